@@ -1,0 +1,42 @@
+"""The errors that feedline raises itself. An exception from the user's code keeps its own type."""
+
+import importlib
+from types import ModuleType
+
+
+class FeedlineError(Exception):
+    """Base of the library's own errors."""
+
+
+class ShippingError(FeedlineError):
+    """An object can't travel to a worker, or a result can't travel back."""
+
+
+class WorkerCrashError(FeedlineError):
+    """A sample keeps killing its worker, or the reader of a stream died."""
+
+
+class StallError(FeedlineError):
+    """A sample made no progress for `timeout` seconds."""
+
+
+class StructureError(FeedlineError):
+    """Elements differ in structure or shape, from each other or from a spec."""
+
+
+class DataError(FeedlineError):
+    """The data is truncated, corrupt, empty, or not what was declared."""
+
+
+class CheckpointError(FeedlineError):
+    """A saved state doesn't belong to this loader."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say which extra brings it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{error}. Install it with: pip install 'feedline[{extra}]'", name=error.name
+        ) from error
