@@ -1,0 +1,105 @@
+"""The names that a suite is written with.
+
+A suite is any module in `benchmarks/` with a list `WORKLOADS`, a list `PROBES`, or both. Every contender's process
+imports it, so it imports frameworks only inside its functions and makes no data until it is asked.
+
+    WORKLOADS = [
+        Workload(
+            name="small",
+            title="32 floats and a label, batch 256",
+            data=Rows,  # a sample is (features, its own index)
+            contenders=[
+                Contender("feedline", with_feedline, role="feedline", imports=["feedline"]),
+                Contender("plain", plain_loop, role="plain"),
+                Contender("torch", with_torch, imports=["torch"], best=[{"workers": 2}], search=grid(workers=[1, 2])),
+            ],
+            targets=[Target(2.0), Target(1.0, over="plain")],
+        )
+    ]
+"""
+
+import itertools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+Setting = Mapping[str, Any]
+
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+BEST_PEER = "best peer"
+
+
+def grid(**choices: Iterable[Any]) -> list[Setting]:
+    """Every combination of the choices."""
+    return [dict(zip(choices, values)) for values in itertools.product(*choices.values())]
+
+
+def last_item(batch: Any) -> Any:
+    return batch[-1]
+
+
+def every_index(data: Any) -> np.ndarray:
+    return np.arange(len(data))
+
+
+@dataclass(frozen=True)
+class Epochs:
+    """Makes a loader out of a function that gives the batches of one epoch."""
+
+    one_epoch: Callable[[], Iterable[Any]]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.one_epoch())
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to load a workload. `build(data, **setting)` gives a loader, and each pass over that is an epoch."""
+
+    name: str
+    build: Callable[..., Iterable[Any]]
+    role: Literal["feedline", "plain", "peer"] = "peer"
+    imports: Sequence[str] = ()
+    """Modules to import before the clock for the first batch starts."""
+    best: Sequence[Setting] = ({},)
+    """The settings of an ordinary run, each in a process of its own."""
+    search: Sequence[Setting] = ()
+    """The settings that `--search` tries."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """`contender` should be at least `ratio` times as fast as `over`: a contender's name, or the best peer."""
+
+    ratio: float
+    over: str = BEST_PEER
+    contender: str = "feedline"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Work that every contender does on the same `data()`, which each one's process makes before any clock starts."""
+
+    name: str
+    title: str
+    data: Callable[[], Any]
+    contenders: Sequence[Contender]
+    targets: Sequence[Target] = ()
+    ids: Callable[[Any], Any] = last_item
+    """From a batch, one non-negative integer for each sample."""
+    expected: Callable[[Any], np.ndarray] = every_index
+    """From the data, the ids of one whole epoch, in any order."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A figure that should stay at or under `limit`. Each round calls `measure()` in a fresh process."""
+
+    name: str
+    title: str
+    measure: Callable[[], float]
+    unit: str
+    limit: float

@@ -1,0 +1,84 @@
+"""The inside of a contender's process: it does what the runner asks, and is idle in between."""
+
+import gc
+import importlib
+import sys
+import time
+import traceback
+from collections.abc import Iterable, Iterator
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import Setting
+from benchmarks.support.consumer import consume_epoch
+
+
+def _named(items: Iterable[Any], name: str) -> Any:
+    return next(item for item in items if item.name == name)
+
+
+class Subject:
+    """Each public method is a request that the runner can make."""
+
+    loader: Iterable[Any] = ()
+
+    def probe(self, suite: str, name: str) -> float:
+        return _named(importlib.import_module(suite).PROBES, name).measure()
+
+    def prepare(self, suite: str, workload: str, contender: str) -> None:
+        self.workload = _named(importlib.import_module(suite).WORKLOADS, workload)
+        self.contender = _named(self.workload.contenders, contender)
+        for module in self.contender.imports:
+            importlib.import_module(module)
+        self.data = self.workload.data()
+        self.expected_counts = np.bincount(self.workload.expected(self.data))
+
+    def start(self, setting: Setting) -> float:
+        """Builds the loader, warms it up with one epoch, and gives the seconds from building to the first batch."""
+        self.close()
+        began = time.perf_counter()
+        self.loader = self.contender.build(self.data, **setting)
+        self._consume(self._noting_first_arrival())
+        return self.first_arrival - began
+
+    def turn(self, seconds: float) -> float:
+        """Runs whole epochs for at least `seconds`, and gives the samples a second."""
+        began = time.perf_counter()
+        samples = self._consume(self.loader)
+        while (elapsed := time.perf_counter() - began) < seconds:
+            samples += self._consume(self.loader)
+        return samples / elapsed
+
+    def close(self) -> None:
+        if hasattr(self.loader, "close"):
+            self.loader.close()
+        self.loader = ()
+        gc.collect()
+
+    def _consume(self, batches: Iterable[Any]) -> int:
+        return consume_epoch(batches, self.workload.ids, self.expected_counts)
+
+    def _noting_first_arrival(self) -> Iterator[Any]:
+        for number, batch in enumerate(self.loader):
+            if number == 0:
+                self.first_arrival = time.perf_counter()
+            yield batch
+
+
+def serve(runner: Connection) -> None:
+    subject = Subject()
+    while True:
+        try:
+            request, arguments = runner.recv()
+        except EOFError:
+            return subject.close()
+        try:
+            runner.send((getattr(subject, request)(*arguments), None))
+        except Exception:
+            runner.send((None, traceback.format_exc()))
+
+
+if __name__ == "__main__":
+    serve(Connection(int(sys.argv[1])))
