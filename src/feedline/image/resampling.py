@@ -1,0 +1,82 @@
+"""Stretch a box of an array to a new shape, each case by the library that is fastest at it."""
+
+import importlib
+import importlib.util
+import math
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from feedline.image.shapes import Array, Box, Shape
+
+# It has no wheel for Linux on ARM, so the extra leaves it out there, and Pillow applies the same filter.
+simd = importlib.import_module("cykooz_resizer") if importlib.util.find_spec("cykooz_resizer") else None
+
+OPENCV_DTYPES = frozenset(map(np.dtype, (np.uint8, np.uint16, np.int16, np.float32, np.float64)))
+
+
+def bilinear(pixels: Array, box: Box, shape: Shape, antialias: bool) -> Array:
+    """As in cropping and then resizing, the filter sees no pixel outside the box."""
+    if pixels.dtype not in OPENCV_DTYPES:
+        raise TypeError(
+            f"can't resize an image of {pixels.dtype}. Convert it to uint8, uint16, int16, float32 or float64; "
+            "if it holds labels, pass it as mask="
+        )
+    top, left = math.floor(box.top), math.floor(box.left)
+    crop = pixels[top : math.ceil(box.bottom), left : math.ceil(box.right)]
+    box = Box(box.top - top, box.left - left, box.bottom - top, box.right - left)
+    if not antialias or (crop.shape[0] <= shape[0] and crop.shape[1] <= shape[1]):
+        resample = _interpolate
+    elif simd and crop.dtype == np.uint8:
+        resample = _convolve_bytes
+    else:
+        resample = _convolve_planes
+    return resample(crop, box, shape).reshape(shape + pixels.shape[2:])
+
+
+def nearest(mask: Array, box: Box, shape: Shape) -> Array:
+    """Takes the label under the centre of each new pixel, so that it stays aligned with `bilinear`."""
+    rows = _centres(box.top, box.bottom, shape[0])
+    columns = _centres(box.left, box.right, shape[1])
+    return mask[rows].take(columns, axis=1)
+
+
+def _centres(start: float, stop: float, count: int) -> Array:
+    return (start + np.arange(0.5, count) * (stop - start) / count).astype(np.intp)
+
+
+def _interpolate(crop: Array, box: Box, shape: Shape) -> Array:
+    """Blends the four nearest pixels. In enlarging, this is the anti-aliased filter too."""
+    if box == (0, 0, *crop.shape[:2]):
+        return cv2.resize(crop, shape[::-1], interpolation=cv2.INTER_LINEAR)
+    step_y, step_x = (box.bottom - box.top) / shape[0], (box.right - box.left) / shape[1]
+    to_source = np.array([[step_x, 0, box.left + (step_x - 1) / 2], [0, step_y, box.top + (step_y - 1) / 2]])
+    flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    return cv2.warpAffine(crop, to_source, shape[::-1], flags=flags, borderMode=cv2.BORDER_REPLICATE)
+
+
+def _convolve_bytes(crop: Array, box: Box, shape: Shape) -> Array:
+    """Pillow's triangle filter, with SIMD."""
+    assert simd
+    height, width, channels = np.atleast_3d(crop).shape
+    kind = simd.PixelType["U8" if channels == 1 else f"U8x{channels}"]
+    options = simd.ResizeOptions(
+        simd.ResizeAlg.convolution(simd.FilterType.bilinear),
+        use_alpha=False,
+        crop_box=simd.CropBox(box.left, box.top, box.right - box.left, box.bottom - box.top),
+    )
+    result = simd.ImageData(shape[1], shape[0], kind)
+    simd.Resizer().resize(simd.ImageData(width, height, kind, crop.tobytes()), result, options)
+    return np.frombuffer(result.get_buffer(), np.uint8).copy()
+
+
+def _convolve_planes(crop: Array, box: Box, shape: Shape) -> Array:
+    """Pillow's triangle filter, on one channel at a time in float32."""
+    corners = (box.left, box.top, box.right, box.bottom)
+    planes = [
+        np.asarray(Image.fromarray(plane.astype(np.float32)).resize(shape[::-1], Image.Resampling.BILINEAR, corners))
+        for plane in np.atleast_3d(crop).transpose(2, 0, 1)
+    ]
+    result = np.stack(planes, axis=-1)
+    return (result if crop.dtype.kind == "f" else result.round()).astype(crop.dtype)
