@@ -32,6 +32,10 @@ class CheckpointError(FeedlineError):
     """A saved state doesn't belong to this loader."""
 
 
+class UsageError(FeedlineError, RuntimeError):
+    """A loader was used after `close()`, or an iterator after a newer pass began."""
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say which extra brings it."""
     try:

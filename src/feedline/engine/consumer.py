@@ -1,0 +1,67 @@
+"""The consumer's end of a pass: takes batches in order, and raises or skips failed samples at their place."""
+
+import logging
+import weakref
+from typing import Any
+
+from feedline.engine.hosts import BaseHost
+from feedline.engine.passes import End, Pass
+from feedline.errors import UsageError
+from feedline.pipeline.failures import NOTHING, Failure, Flawed, place
+
+logger = logging.getLogger("feedline")
+
+
+class Consumer:
+    """Dropping it ends the pass. After a sample's error it can go on; after any other it is exhausted."""
+
+    def __init__(self, host: BaseHost, current: Pass, max_errors: int) -> None:
+        self.errors: list[Failure] = []
+        self._host, self._pass, self._max_errors = host, current, max_errors
+        self._exhausted = False
+        weakref.finalize(self, _abandon, host, current).atexit = False
+
+    def __iter__(self) -> "Consumer":
+        return self
+
+    def __next__(self) -> Any:
+        current = self._pass
+        ready = current.ready
+        while not self._exhausted:
+            if not ready:
+                self._host.wait(current)
+            if current.revoked is not None:
+                raise current.revoked.with_traceback(None)
+            element = ready[0]
+            if len(ready) <= current.wants_room:
+                current.wants_room = 0
+                self._host.nudge()
+            plain = type(element) is not Flawed and type(element) is not End
+            # Nothing is called between here and the return, so Ctrl-C can't lose the batch in between.
+            del ready[0]
+            if plain:
+                return element
+            if (value := self._unwrap(element)) is not NOTHING:
+                return value
+        raise StopIteration
+
+    def _unwrap(self, element: Flawed | End) -> Any:
+        if isinstance(element, End):
+            self._exhausted = True
+            if element.error is not None:
+                raise element.error
+            return NOTHING
+        for failure in element.failures:
+            if not failure.skippable or len(self.errors) >= self._max_errors:
+                error = failure.annotated()
+                if failure.skippable and self._max_errors:
+                    error.add_note(f"feedline: max_errors={self._max_errors} samples were skipped before this one")
+                raise error
+            self.errors.append(failure)
+            logger.warning("skipped a failure in %s:\n%s", place(failure.stage, failure.sample), failure.traceback)
+        return element.value
+
+
+def _abandon(host: BaseHost, current: Pass) -> None:
+    if current.revoked is None and (current.ready or not current.finished):
+        host.revoke(current, UsageError("this pass was abandoned"))

@@ -1,0 +1,141 @@
+"""Owns a loader's workers, and runs passes on them. `Loader` and the adapters are built on this."""
+
+import math
+import os
+import weakref
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+
+from feedline.engine.cpus import cpu_share
+from feedline.engine.driver import Driver
+from feedline.engine.hosts import BaseHost
+from feedline.engine.inline import Inline
+from feedline.engine.passes import Pass
+from feedline.errors import UsageError
+from feedline.pipeline.compiler import Plan
+from feedline.pipeline.description import whole_number
+from feedline.workers.crew import Crew, Snapshot
+from feedline.workers.processes import ProcessCrew
+from feedline.workers.threads import ThreadCrew
+
+
+@runtime_checkable
+class CrewMaker(Protocol):
+    def crew(self) -> Crew: ...
+
+
+Workers = int | Literal["auto"] | CrewMaker
+
+_CLOSED = "this loader is closed: make a new one"
+
+
+class Prepared(NamedTuple):
+    """A plan and the snapshot of it, good for any number of passes until the next is prepared."""
+
+    plan: Plan
+    snapshot: Snapshot
+    host: BaseHost
+
+
+class _State:
+    """What must be shut down, apart from the engine itself so that dropping the engine can do it."""
+
+    def __init__(self) -> None:
+        self.process = os.getpid()
+        self.host: BaseHost | None = None
+        self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+
+    def revoke_all(self, reason: str, but: Pass | None = None) -> None:
+        for old in list(self.passes):
+            if old is not but and self.host is not None:
+                self.passes.discard(old)
+                self.host.revoke(old, UsageError(reason))
+
+    def close(self, for_good: bool) -> None:
+        if self.host is not None and self.process == os.getpid():
+            self.revoke_all(_CLOSED)
+            host, self.host = self.host, None
+            host.close(for_good)
+
+
+_states: weakref.WeakSet[_State] = weakref.WeakSet()
+
+
+def _disown_after_fork() -> None:
+    """The child has neither the driver's thread nor a right to the workers. It may start its own."""
+    for state in _states:
+        for inherited in state.passes:
+            inherited.revoked = UsageError("this iterator belongs to the parent process: iterate over the loader anew")
+        state.__init__()  # type: ignore[misc]
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown_after_fork)
+
+
+class Engine:
+    def __init__(
+        self, workers: Workers = "auto", timeout: float | None = 300, prefetch_bytes: int | None = None
+    ) -> None:
+        if workers != "auto" and not isinstance(workers, CrewMaker):
+            if isinstance(workers, str):
+                raise ValueError(f'workers must be a number, "auto" or fl.Threads(n), not {workers!r}')
+            workers = whole_number("workers", workers)
+        if timeout is not None and not timeout > 0:
+            raise ValueError(f"timeout must be a positive number of seconds, or None for no limit, not {timeout!r}")
+        if prefetch_bytes is not None:
+            prefetch_bytes = max(1, whole_number("prefetch_bytes", prefetch_bytes))
+        self._workers, self._budget = workers, prefetch_bytes
+        self._timeout = math.inf if timeout is None else float(timeout)
+        self._state = _State()
+        _states.add(self._state)
+        self._finalizer = weakref.finalize(self, self._state.close, False)
+
+    def _host_for(self, plan: Plan) -> BaseHost:
+        workers: Any = self._workers
+        if workers == "auto":
+            crew: Crew = (ProcessCrew if plan.program.runs_user_code else ThreadCrew)(cpu_share())
+        elif isinstance(workers, CrewMaker):
+            crew = workers.crew()
+        elif workers:
+            crew = ProcessCrew(workers)
+        else:
+            return Inline(self._timeout)
+        return Driver(crew, self._timeout)
+
+    def check_open(self) -> None:
+        if not self._finalizer.alive:
+            raise UsageError(_CLOSED)
+
+    def is_current(self, prepared: Prepared) -> bool:
+        """False in a fork of the process that prepared it."""
+        return prepared.host is self._state.host
+
+    def prepare(self, plan: Plan) -> Prepared:
+        """End all passes, and take a snapshot of the user's objects as they are now."""
+        self.check_open()
+        self.end_passes()
+        host = self._state.host = self._state.host or self._host_for(plan)
+        return Prepared(plan, host.snapshot(plan.program), host)
+
+    def end_passes(self, but: Pass | None = None) -> None:
+        self._state.revoke_all(
+            "a newer pass over this loader has begun. To read two passes at once, use two loaders.", but
+        )
+
+    def begin(
+        self, prepared: Prepared, key: int, epoch: int, visit: Iterable[int] | None = None, after: Pass | None = None
+    ) -> Pass:
+        """Start a pass, at once or when `after` has no more work to give out."""
+        new = Pass(prepared.host, prepared.plan, prepared.snapshot, key, epoch, self._budget, visit)
+        new.after = after
+        self._state.passes.add(new)
+        prepared.host.begin(new)
+        if not self._finalizer.alive:  # also if another thread has just closed it
+            prepared.host.revoke(new, UsageError(_CLOSED))
+            self._state.close(True)
+        return new
+
+    def close(self) -> None:
+        self._finalizer.detach()
+        self._state.close(True)

@@ -1,0 +1,57 @@
+"""What the inline and the parallel way of running a pass have in common."""
+
+import abc
+import time
+
+from feedline.engine.passes import Pass, PassJob
+from feedline.engine.scheduler import Job
+from feedline.pipeline.tasks import Program
+from feedline.transport.buffers import LocalBuffers
+from feedline.workers.crew import Snapshot
+
+
+class BaseHost(abc.ABC):
+    def __init__(self, workers: int, timeout: float) -> None:
+        self.workers, self.timeout = workers, timeout
+        self.buffers = LocalBuffers()
+        self._waiting: tuple[float, float | None] = (0, None)  # the total so far, and when this wait began
+
+    def waited(self) -> float:
+        total, since = self._waiting
+        return total if since is None else total + time.monotonic() - since
+
+    def wait(self, current: Pass) -> None:
+        """Return when the pass has something ready or is revoked."""
+        self._waiting = self._waiting[0], time.monotonic()
+        try:
+            while not current.ready and current.revoked is None:
+                self.advance(current)
+        finally:
+            self._waiting = self.waited(), None
+
+    @abc.abstractmethod
+    def advance(self, current: Pass) -> None:
+        """Work, or wait for work, for a little while."""
+
+    @abc.abstractmethod
+    def snapshot(self, program: Program) -> Snapshot: ...
+
+    @abc.abstractmethod
+    def begin(self, new: Pass) -> None: ...
+
+    @abc.abstractmethod
+    def revoke(self, old: Pass, reason: BaseException) -> None:
+        """Stop a pass. Safe on any thread, and in a finalizer."""
+
+    @abc.abstractmethod
+    def nudge(self) -> None:
+        """Something that a pass was waiting for has come from the consumer's side."""
+
+    @abc.abstractmethod
+    def submit(self, job: PassJob) -> None: ...
+
+    @abc.abstractmethod
+    def cancel(self, jobs: list[Job]) -> None: ...
+
+    @abc.abstractmethod
+    def close(self, for_good: bool) -> None: ...

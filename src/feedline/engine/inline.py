@@ -1,0 +1,74 @@
+"""`workers=0`: each task runs on the consumer's thread, when its result is needed."""
+
+from feedline.engine.hosts import BaseHost
+from feedline.engine.passes import End, Pass, PassJob
+from feedline.engine.scheduler import Job
+from feedline.errors import UsageError
+from feedline.pipeline.tasks import Program, Read
+from feedline.transport.shipping import survey
+from feedline.workers.crew import Answer, Snapshot
+from feedline.workers.executor import Executor
+from feedline.workers.generators import Generators
+
+
+class _Live(Snapshot):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.executor = Executor(program, Generators(survey(program)) if program.runs_user_code else None)
+
+
+class Inline(BaseHost):
+    def __init__(self, timeout: float) -> None:
+        super().__init__(0, timeout)
+        self._jobs: list[PassJob] = []
+
+    def snapshot(self, program: Program) -> Snapshot:
+        return _Live(program)
+
+    def begin(self, new: Pass) -> None:
+        """Nothing runs before it is asked for."""
+
+    def nudge(self) -> None:
+        """Nothing is ever waiting."""
+
+    def submit(self, job: PassJob) -> None:
+        self._jobs.append(job)
+
+    def cancel(self, jobs: list[Job]) -> None:
+        self._jobs = [job for job in self._jobs if job not in jobs]
+
+    def advance(self, current: Pass) -> None:
+        job = None
+        try:
+            current.pump()
+            mine = [] if current.ready else [job for job in self._jobs if job.owner is current]
+            if mine:
+                job = min(mine, key=lambda job: (isinstance(job.task, Read), job.rank))
+                job.answer = self._run(job)
+                self._jobs.remove(job)
+        except KeyboardInterrupt:
+            # An interrupted task simply runs again. An interrupted generator is dead, and must not look exhausted.
+            if job is None or isinstance(job.task, Read) or job.answer is not None:
+                current.finish(End(UsageError("Ctrl-C broke off this pass. Iterate again for the next one.")))
+            raise
+
+    def _run(self, job: PassJob) -> Answer:
+        executor: Executor = job.owner.snapshot.executor
+        program, progress = executor.program, [0, 0]
+        try:
+            if executor.generators is None:
+                result = executor.execute(job.task, progress, self.buffers.allocate)
+            else:
+                with executor.generators.borrowed():
+                    result = executor.execute(job.task, progress, self.buffers.allocate)
+                    executor.park()
+            return Answer(-1, program.detach(job.task, result))
+        except Exception as error:
+            return Answer(-1, error=program.blame(error, job.task, progress))
+
+    def revoke(self, old: Pass, reason: BaseException) -> None:
+        old.revoke(reason)
+        self._jobs = [job for job in self._jobs if job.owner is not old]
+
+    def close(self, for_good: bool) -> None:
+        self._jobs = []

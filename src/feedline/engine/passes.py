@@ -1,0 +1,214 @@
+"""One pass over a plan: pulls its flow as far ahead as memory allows, and holds what is ready for the consumer."""
+
+import contextlib
+import itertools
+import queue
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from feedline.engine.scheduler import Job
+from feedline.errors import StallError
+from feedline.pipeline.compiler import Plan
+from feedline.pipeline.flows import Chunks, Feed, Lane
+from feedline.pipeline.tasks import Compute, Read, Task
+from feedline.transport.buffers import LocalBuffers
+from feedline.workers.crew import Answer, Snapshot
+
+_DEFAULT_BYTES = 128 << 20
+_MOST_AHEAD = 128  # tasks in one lane, or twice the workers if that is more
+_CURSORS = 1 << 16  # of one stream
+
+
+@dataclass(eq=False)
+class PassJob(Job):
+    owner: Any = None
+    answer: Answer | None = None
+
+
+class Host(Protocol):
+    """What runs a pass's jobs."""
+
+    workers: int  # 0 runs nothing ahead
+    timeout: float
+    buffers: LocalBuffers
+
+    def submit(self, job: PassJob) -> None: ...
+
+    def cancel(self, jobs: list[Job]) -> None: ...
+
+    def waited(self) -> float:
+        """For how many seconds in all the consumer has waited."""
+
+
+@dataclass
+class End:
+    """The last thing that a pass gives."""
+
+    error: BaseException | None = None
+
+
+class Pass:
+    """The consumer only reads `ready`, `bell` and `wants_room`; all else belongs to the thread that drives."""
+
+    _serials = itertools.count()
+
+    def __init__(
+        self, host: Host, plan: Plan, snapshot: Snapshot, key: int, epoch: int, budget: int | None,
+        visit: Iterable[int] | None = None,
+    ) -> None:  # fmt: skip
+        self.snapshot, self.epoch = snapshot, epoch
+        self.feed = Feed()  # after adding to it, nudge the host
+        self.ready: deque[Any] = deque()
+        self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self.wants_room = 0  # if not 0: it has paused until `ready` is shorter than this
+        self.revoked: BaseException | None = None  # why it was stopped early
+        self.finished = False
+        self.all_submitted = False
+        self.after: Pass | None = None  # a pass to let go first
+        self._host, self._serial, self._budget = host, next(self._serials), budget
+        self._single_lane = len(plan.program.segments) == 1 and not plan.program.streams
+        self._lanes = self._collected = 0
+        self._element_size = 0.0
+        self._reader_groups: set[int] = set()
+        self._last_output: dict[str, float] = {}
+        if visit is None:
+            self._chunks: Chunks = plan.flow.chunks(self, key)
+        else:
+            assert isinstance(plan.flow, Lane)
+            self._chunks = plan.flow.chunks(self, key, visit)
+
+    def pump(self) -> None:
+        """Move finished work on, until nothing more has come or enough is ready."""
+        if self.after is not None and not (self.after.finished or self.after.all_submitted):
+            return
+        self.after = None
+        before = len(self.ready)
+        try:
+            while not self.finished and self._has_room():
+                collected = self._collected
+                chunk = next(self._chunks)
+                self.ready.extend([value for _, value in chunk])
+                if not chunk and collected == self._collected:
+                    break
+        except StopIteration:
+            self.finish(End())
+        except Exception as error:
+            self.finish(End(error))
+        if len(self.ready) != before or self.ready:
+            self.ring()
+
+    def _has_room(self) -> bool:
+        room = self._window(self._element_size, least=1) if self._host.workers else 1
+        # Set before the length is read, so that a consumer who makes room just now doesn't go unnoticed.
+        self.wants_room = max(1, room // 2)
+        if len(self.ready) >= room:
+            return False
+        self.wants_room = 0
+        return True
+
+    def revoke(self, reason: BaseException) -> None:
+        self.revoked = self.revoked or reason
+        self.ready = deque()  # lets go of the buffers, and leaves the consumer's own reference consistent
+        self.ring()
+
+    def ring(self) -> None:
+        if self.bell.empty():
+            self.bell.put(None)
+
+    def finish(self, end: End) -> None:
+        if not self.finished:
+            self.finished, self.wants_room = True, 0
+            self.ready.append(end)
+            self._chunks.close()
+            self.ring()
+
+    def _window(self, size: float, least: int) -> int:
+        """How many things of this size fit into one share of the budget. `ready` and each lane have a share."""
+        share = (self._budget or _DEFAULT_BYTES) / (self._lanes + 1)
+        most = max(_MOST_AHEAD, 2 * self._host.workers)
+        return max(1 if self._budget else least, min(most, int(share / max(size, 1))))
+
+    def results(self, tasks: Iterator[Task | None], ahead: int | None = None) -> Generator[Any, None, None]:
+        pending: deque[PassJob] = deque()
+        workers = self._host.workers
+        size: float | None = None
+        failure: Exception | None = None
+        more = True
+        self._lanes += 1
+        try:
+            while more or pending:
+                # Until a result has shown how large they are, there is one task for each worker.
+                window = 1 if not workers else workers if size is None else self._window(size, 2 * workers)
+                while more and len(pending) < min(window, ahead or window):
+                    try:
+                        task = next(tasks)
+                    except StopIteration:
+                        more, self.all_submitted = False, self._single_lane
+                    except Exception as error:  # it is raised at its place, after what came before it
+                        more, failure = False, error
+                    else:
+                        if task is None:
+                            break
+                        pending.append(self._submit(task))
+                        if pending[-1].answer is not None:
+                            break
+                if pending and (answer := pending[0].answer) is not None:
+                    pending.popleft()
+                    self._collected += 1
+                    if answer.error is not None:
+                        raise answer.error
+                    size = answer.size if size is None else max(answer.size, size * 0.9)
+                    self._element_size = answer.size / max(1, len(answer.result[0]))
+                    result, answer = [answer.result], None
+                    yield result.pop()  # nothing here may keep its buffers from being used again
+                elif more or pending:
+                    yield None
+            if failure is not None:
+                raise failure
+        finally:
+            self._lanes -= 1
+            self._host.cancel([job for job in pending if job.answer is None])
+
+    def _submit(self, task: Task) -> PassJob:
+        program, workers = self.snapshot.program, self._host.workers
+        if isinstance(task, Read):
+            group, turn = divmod(task.cursor, _CURSORS)
+            job = PassJob(task, ("stream", task.stream), (self._serial, task.start), owner=self)
+            job.reader = (group + 1) * workers + turn % workers if workers else None
+            job.replayable = program.streams[task.stream].repeatable
+        else:
+            # Later segments go first: their results are nearer to the consumer.
+            job = PassJob(task, task.segment, (self._serial, -task.segment, task.start), owner=self)
+            if task.items and not program.segments[task.segment].step.runs_user_code:
+                job.answer = self._compute_here(task)
+                return job
+        self._host.submit(job)
+        return job
+
+    def _compute_here(self, task: Compute) -> Answer:
+        """Stacking what is already here is cheaper than sending it to a worker."""
+        program = self.snapshot.program
+        result = program.compute(task, [0, 0], self._host.buffers.allocate)
+        return Answer(-1, result, size=program.weigh(task, result))
+
+    @contextlib.contextmanager
+    def readers(self, count: int) -> Iterator[list[int]]:
+        """Streams that are open together have readers apart; one that opens later takes over a closed one's."""
+        group = next(group for group in itertools.count() if group not in self._reader_groups)
+        self._reader_groups.add(group)
+        try:
+            yield [group * _CURSORS + turn for turn in range(count)]
+        finally:
+            self._reader_groups.remove(group)
+
+    def note_output(self, stage: str, found: bool) -> None:
+        now = self._host.waited()
+        if found:
+            self._last_output[stage] = now
+        elif now - self._last_output.setdefault(stage, now) > self._host.timeout:
+            raise StallError(
+                f"{stage} has let no sample through for {self._host.timeout:g} s, and its input may never end. "
+                "If samples are that rare, raise the loader's timeout."
+            )

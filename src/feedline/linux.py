@@ -1,0 +1,112 @@
+"""All that is particular to Linux. Elsewhere, and with FEEDLINE_PORTABLE=1, the portable POSIX path does without."""
+
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import signal
+import stat
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+AVAILABLE = sys.platform == "linux" and not os.environ.get("FEEDLINE_PORTABLE")
+
+_PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+@functools.cache
+def libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None, use_errno=True)
+
+
+def memory_file() -> int:
+    """A file in memory that has no name, and that the size of /dev/shm doesn't limit."""
+    descriptor: int = libc().memfd_create(b"feedline", 1)  # MFD_CLOEXEC; some builds of Python lack the wrapper
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+def die_with_parent() -> None:
+    if AVAILABLE:
+        libc().prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def dying_on_hangup(pipe: int) -> Iterator[None]:
+    """Have the kernel kill this process if the pipe's other end closes while nothing here is watching it."""
+    if not AVAILABLE:
+        yield
+        return
+    import fcntl
+
+    flags = fcntl.fcntl(pipe, fcntl.F_GETFL)
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(pipe, fcntl.F_SETFL, flags | os.O_ASYNC)
+    try:
+        yield
+    finally:
+        fcntl.fcntl(pipe, fcntl.F_SETFL, flags)
+
+
+def safe_to_fork() -> bool:
+    """Whether a copy of this process would inherit neither another thread's locks nor a shared file position."""
+    try:
+        if not AVAILABLE or len(os.listdir("/proc/self/task")) != 1:
+            return False
+        descriptors = [int(name) for name in os.listdir("/proc/self/fd")]
+    except OSError:
+        return False
+    for descriptor in descriptors:
+        with contextlib.suppress(OSError):  # one of them was the listing's own
+            status = os.fstat(descriptor)
+            if descriptor > 2 and stat.S_ISREG(status.st_mode) and status.st_nlink:
+                return False
+    return True
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each large sample's pages to the kernel, only to fault them in again."""
+    if AVAILABLE and (mallopt := getattr(libc(), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def is_unwritten(address: int, size: int) -> bool:
+    """Whether a copy-on-write mapping is known to have no page of its own."""
+    if not AVAILABLE:
+        return False
+    page = os.sysconf("SC_PAGE_SIZE")
+    try:
+        with open("/proc/self/pagemap", "rb") as file:
+            file.seek(address // page * 8)
+            entries = np.frombuffer(file.read(-(-size // page) * 8), np.uint64)
+    except OSError:
+        return False
+    present_swapped_shared = entries >> np.uint64(61)
+    return bool(entries.size) and not ((present_swapped_shared & 1 == 0) & (present_swapped_shared != 0)).any()
+
+
+def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
+    """The CPUs' worth of time that this process's cgroups allow, in version 1 or 2."""
+    quota = math.inf
+    with contextlib.suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers and "cpu" not in controllers.split(","):
+                continue
+            top, names = (
+                (root / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else (root, ["cpu.max"])
+            )
+            own = Path(path.lstrip("/"))
+            for group in (own, *own.parents):
+                with contextlib.suppress(OSError, ValueError):  # no limit here, or "max"
+                    allowed, period = map(int, " ".join((top / group / name).read_text() for name in names).split())
+                    quota = min(quota, allowed / period) if allowed > 0 else quota
+    return quota

@@ -1,0 +1,1 @@
+"""What to compute: the description, its meaning and its plan. No process, thread or clock."""

@@ -1,0 +1,145 @@
+"""The steps that make batches."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import StructureError
+from feedline.pipeline.collate import collate
+from feedline.pipeline.failures import NOTHING, Failure, Flawed
+from feedline.pipeline.permutation import Positions
+from feedline.pipeline.run import MARK, Run
+from feedline.pipeline.stacking import Allocate, Mismatch
+from feedline.pipeline.stages import Function, Stage
+from feedline.pipeline.steps import ENDLESS, Fetched, Length, Source, Step, Table
+from feedline.pipeline.structure import steady
+
+
+@dataclass(frozen=True)
+class Collation:
+    """How samples are joined: by the user's function, or by stacking."""
+
+    function: Function | None = None
+    pad: Any = None
+
+    def join(self, samples: Iterator[Any], capacity: int, allocate: Allocate) -> Any:
+        if self.function is not None:
+            return self.function(list(samples))
+        return collate(samples, capacity, self.pad, allocate)
+
+
+class Batcher(Stage):
+    def __init__(self, child: Step, name: str, collation: Collation) -> None:
+        super().__init__(child, name, collation.function is not None)
+        self.collation, self.single = collation, False
+
+    def allocator(self, run: Run) -> Allocate:
+        return run.allocate if run.output is self else np.empty
+
+    def batches(self, groups: Sequence[Fetched], run: Run) -> Fetched:
+        samples = [list(group.samples) for group in groups]
+        marks = run.marks(self.name, samples)
+        return Fetched((self._batch(group, mark, run) for group, mark in zip(groups, marks)), samples)
+
+    def _batch(self, group: Fetched, mark: int, run: Run) -> Any:
+        failures: list[Failure] = []
+        lost: set[int] = set()
+        sound = _sound(group.elements, failures, lost, mark, run)
+        try:
+            values = steady(sound) if len(group.samples) > 1 else sound
+            batch = next(values, NOTHING)
+            if batch is not NOTHING:
+                batch = self.collation.join(itertools.chain([batch], values), len(group.samples), self.allocator(run))
+        except _Abandoned:
+            batch = NOTHING
+        except BaseException as error:
+            if isinstance(error, Mismatch):
+                kept = [sample for row, sample in enumerate(group.samples) if row not in lost]
+                error = StructureError(error.describe(kept))
+            run.progress[MARK] = mark
+            # Which sample is wrong is a guess, so `max_errors` may not act on it.
+            failures += run.flaw(error, skippable=False).failures
+            batch = NOTHING
+        return Flawed(batch, failures) if failures else batch
+
+
+class _Abandoned(Exception):
+    """A sample failed and none may be skipped, so the rest of the batch is not worth making."""
+
+
+def _sound(elements: Iterator[Any], failures: list[Failure], lost: set[int], mark: int, run: Run) -> Iterator[Any]:
+    for row, element in enumerate(elements):
+        if type(element) is Flawed:
+            failures += element.failures
+            if run.stop_at_failure:
+                raise _Abandoned
+            if (element := element.value) is NOTHING:
+                lost.add(row)
+                continue
+        yield element
+    run.progress[MARK] = mark
+
+
+def batch_count(length: Length, size: int, drop_last: bool) -> Length:
+    if length is None or length == ENDLESS:
+        return length
+    return length // size if drop_last else -(-length // size)
+
+
+class Batch(Batcher):
+    def __init__(self, child: Step, name: str, collation: Collation, size: int, drop_last: bool) -> None:
+        super().__init__(child, name, collation)
+        self.size, self.drop_last = size, drop_last
+        self.length = batch_count(child.length, size, drop_last)
+        self.grain = child.grain * size
+        self.may_gather = collation == Collation() and not isinstance(child, Stage)
+
+    def _members(self, position: int) -> Positions:
+        start = position * self.size
+        end = ENDLESS if self.child.length is None else self.child.length
+        return np.arange(start, min(start + self.size, end), dtype=np.int64)
+
+    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+        members = [self._members(position) for position in positions.tolist()]
+        if self.may_gather and len(members) == 1 and (found := self.child.rows(members[0], key)):
+            samples = [found[1].tolist()]
+            return Fetched(self._gather(*found, members[0], key, run.marks(self.name, samples)[0], run), samples)
+        groups = [self.child.fetch(rows, key, run) for rows in members]
+        return self.batches(
+            [group for group in groups if len(group.samples) >= (self.size if self.drop_last else 1)], run
+        )
+
+    def _gather(
+        self, table: Table, rows: Positions, members: Positions, key: int, mark: int, run: Run
+    ) -> Iterator[Any]:
+        run.progress[MARK] = mark
+        try:
+            batch = table.gather(rows, self.allocator(run))
+        except Exception:  # the route by samples finds out which one is at fault
+            batch = self._batch(self.child.fetch(members, key, run), mark, run)
+        yield batch
+
+
+class Lookup(Batcher):
+    """Reads the keys that a custom order gives. A list or array of keys is a batch."""
+
+    def __init__(self, keys: Step, source: Source, collation: Collation) -> None:
+        super().__init__(keys, f"the batch of {source.name}", collation)
+        self.source = source
+        self.single, self.runs_user_code = True, True
+
+    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+        keys = [
+            key.tolist() if isinstance(key, (np.ndarray, np.integer)) else key for key in self._keys(positions, run)
+        ]
+        if not any(type(key) is list for key in keys):
+            return self.source.read(keys, run)
+        if not all(type(key) is list and key for key in keys):
+            raise StructureError(f"an order must give only keys, or only non-empty lists of keys, but gave {keys!r}")
+        return self.batches([self.source.read(group, run) for group in keys], run)
+
+    def _keys(self, positions: Positions, run: Run) -> Iterator[Any]:
+        return self.child.fetch(positions, 0, run).elements

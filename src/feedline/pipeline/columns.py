@@ -1,0 +1,42 @@
+"""Many small samples travel as a few stacked arrays, which costs a tenth of pickling them one by one."""
+
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.pipeline.stacking import Rows
+from feedline.tensors import is_plain_tensor
+
+_FEW = 4
+_layout = operator.attrgetter("shape", "dtype")
+
+
+class Columns(list[Any]):
+    """A list that pickles field by field where its elements are alike, and unpickles as an equal plain list."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kinds = set(map(type, self))
+        if len(self) > _FEW and len(kinds) == 1:
+            kind, first = kinds.pop(), self[0]
+            if kind is tuple and first and len(set(map(len, self))) == 1:
+                return _tuples, tuple(Columns(map(operator.itemgetter(index), self)) for index in range(len(first)))
+            if kind is dict and first and len(set(map(tuple, self))) == 1:
+                return _dicts, (list(first), *(Columns(map(operator.itemgetter(name), self)) for name in first))
+            if issubclass(kind, (np.integer, np.floating, np.bool_)) and kind is not np.timedelta64:
+                return list, (np.array(self),)
+            if kind is np.ndarray and first.ndim and first.nbytes < Rows.LARGE and len(set(map(_layout, self))) == 1:
+                return list, (np.concatenate(self, dtype=first.dtype).reshape(len(self), *first.shape),)
+            if all(map(is_plain_tensor, self)) and first.nbytes < Rows.LARGE and len(set(map(_layout, self))) == 1:
+                return list, (sys.modules["torch"].stack(self),)
+        return list, (list(self),)
+
+
+def _tuples(*columns: Sequence[Any]) -> list[tuple[Any, ...]]:
+    return list(zip(*columns))
+
+
+def _dicts(names: list[Any], *columns: Sequence[Any]) -> list[dict[Any, Any]]:
+    return [dict(zip(names, row)) for row in zip(*columns)]

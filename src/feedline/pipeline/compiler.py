@@ -1,0 +1,165 @@
+"""Turns each operator into steps where it can fuse with its neighbours, and into a flow where order matters."""
+
+import functools
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.errors import DataError
+from feedline.pipeline import flows, stages, steps
+from feedline.pipeline.batching import Batch, Collation, Lookup
+from feedline.pipeline.flows import Flow
+from feedline.pipeline.seeds import derive, generator
+from feedline.pipeline.stages import Function, Stage
+from feedline.pipeline.steps import ENDLESS, Length, Step
+from feedline.pipeline.tasks import Program, Segment, Stream
+
+Node = Step | Flow
+
+OPEN_SHARDS = 8  # fixed, because the order of a stream may not depend on the machine
+_KEYS_PER_READ = 64
+
+
+@dataclass
+class Plan:
+    program: Program
+    flow: Flow
+
+    @property
+    def seekable(self) -> bool:
+        """Whether any batch can be computed from its position alone."""
+        return isinstance(self.flow, flows.Lane) and _is_indexed(self.flow.step)
+
+
+def _is_indexed(node: Node) -> bool:
+    return isinstance(node, Step) and node.aligned and node.given is None
+
+
+def _lengths(combine: Callable[..., Length], *nodes: Node) -> Length:
+    lengths = [node.length for node in nodes]
+    return None if None in lengths else combine(*lengths)
+
+
+class Compiler:
+    """One method for each operator: it takes the compiled inputs, then the operator's own arguments."""
+
+    def __init__(self) -> None:
+        self.program = Program()
+        self.group = 1  # the size of the batch that lies downstream, which sets the size of tasks
+        self._counts = Counter[str]()
+
+    def finish(self, node: Node) -> Plan:
+        return Plan(self.program, self.flow(node, last=True))
+
+    def number(self, kind: str) -> int:
+        """Random operators are numbered by kind, so that adding another kind leaves their draws alone."""
+        self._counts[kind] += 1
+        return self._counts[kind]
+
+    def root(self, name: str, value: Any) -> Any:
+        self.program.roots.append((name, value))
+        return value
+
+    def step(self, node: Node) -> Step:
+        return node if isinstance(node, Step) else steps.Given(node)
+
+    def aligned(self, node: Node) -> Step:
+        step = self.step(node)
+        return step if step.aligned else steps.Given(self.flow(step))
+
+    def flow(self, node: Node, last: bool = False) -> Flow:
+        if isinstance(node, Flow):
+            return node
+        counted = node
+        while not counted.aligned:
+            assert isinstance(counted, Stage)
+            counted = counted.child
+        self.program.segments.append(Segment(node, named=not last, regrouped=self.group > 1))
+        return flows.Lane(len(self.program.segments) - 1, node, self.group if node.single else 1, counted.length)
+
+    def source(self, name: str, data: Any) -> Node:
+        return self.add_source(name, data, len(data))
+
+    def add_source(self, name: str, data: Any, length: int | None) -> steps.Source:
+        self.program.sources.append(steps.Source(name, self.root("dataset", data), length))
+        return self.program.sources[-1]
+
+    def ordered_source(self, name: str, data: Any, order: Function) -> Node:
+        keys = Stream(
+            f"the order of {name}", functools.partial(_open_order, self.root("order", order)), repeatable=True
+        )
+        flow = self.add_stream(keys, max(self.group, _KEYS_PER_READ), None)
+        return Lookup(steps.Given(flow), self.add_source(name, data, None), Collation())
+
+    def stream(self, name: str, function: Function, shards: Sequence[Any] | None, length: int | None) -> Node:
+        opener = functools.partial(_open_stream, self.root(name, function), self.root("shards", shards))
+        return self.add_stream(Stream(name, opener, 1 if shards is None else len(shards)), self.group, length)
+
+    def add_stream(self, stream: Stream, size: int, length: int | None, width: int = OPEN_SHARDS) -> Flow:
+        stream.regrouped = self.group > 1
+        self.program.streams.append(stream)
+        return flows.Interleave(len(self.program.streams) - 1, stream, size, width, length)
+
+    def concat(self, *parts: Node) -> Node:
+        length = _lengths(lambda *lengths: sum(lengths), *parts)
+        if all(map(_is_indexed, parts)):
+            return steps.Concat([self.step(part) for part in parts], length)
+        return flows.Chain([self.flow(part) for part in parts], length)
+
+    def stage(self, node: Node, kind: type[stages.Map], name: str, function: Function, user: bool = True) -> Node:
+        return kind(self.step(node), name, self.root(name, function), user)
+
+    def random_map(self, node: Node, name: str, function: Function) -> Node:
+        return stages.RandomMap(self.step(node), name, self.root(name, function), self.number("random_map"))
+
+    def enumerate(self, node: Node) -> Node:
+        return stages.Enumerate(self.aligned(node))
+
+    def batch(self, node: Node, name: str, collation: Collation, size: int, drop_last: bool) -> Node:
+        self.root("collate", collation.function)
+        return Batch(self.aligned(node), name, collation, size, drop_last)
+
+    def take(self, node: Node, count: int) -> Node:
+        length = _lengths(lambda length: min(length, count), node)
+        if _is_indexed(node):
+            return steps.Slice(self.step(node), 0, length)
+        return flows.Take(self.flow(node), count, length)
+
+    def skip(self, node: Node, count: int) -> Node:
+        length = _lengths(lambda length: max(length - count, 0), node)
+        if _is_indexed(node):
+            return steps.Slice(self.step(node), count, length)
+        return flows.Skip(self.flow(node), count, length)
+
+    def repeat(self, node: Node, count: int | None) -> Node:
+        if count == 0:
+            return self.take(node, 0)
+        if node.length == ENDLESS:
+            return node
+        if node.length == 0:
+            raise DataError(flows.EMPTY_LAP)
+        length = _lengths(functools.partial(operator.mul, count or ENDLESS), node)
+        if _is_indexed(node):
+            return steps.Repeat(self.step(node), self.number("repeat"), length)
+        return flows.Laps(self.flow(node), count, self.number("repeat"), length)
+
+    def shuffle(self, node: Node) -> Node:
+        return steps.Shuffle(self.step(node), self.number("shuffle"))
+
+    def window(self, node: Node, size: int) -> Node:
+        return flows.Window(self.flow(node), size, self.number("window"))
+
+    def split(self, node: Node, begin: float, end: float, seed: int) -> Node:
+        assert isinstance(node.length, int)
+        start, stop = round(begin * node.length), round(end * node.length)
+        return steps.Slice(steps.Shuffle(self.step(node), 0, derive(seed, "split")), start, stop - start)
+
+
+def _open_order(order: Function, shard: int, epoch: int, key: int) -> Iterator[Any]:
+    yield from order(epoch, generator(key, "order"))
+
+
+def _open_stream(function: Function, shards: Sequence[Any] | None, shard: int, epoch: int, key: int) -> Iterator[Any]:
+    yield from function() if shards is None else function(shards[shard])

@@ -1,0 +1,229 @@
+"""`Pipeline`: what to compute. It holds no position and does no work; each operator returns a new one."""
+
+import functools
+import inspect
+import itertools
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from feedline.pipeline import collate as collation
+from feedline.pipeline import spec as specs
+from feedline.pipeline import stages
+from feedline.pipeline.batching import Collation
+from feedline.pipeline.compiler import Compiler, Node, Plan
+from feedline.pipeline.stages import Function
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is known before any data is touched, which is enough to refuse an order of operators at once."""
+
+    indexed: bool = True  # any element can be computed from its position
+    endless: bool = False
+    shuffled: bool = False
+    repeated: bool = False
+    random: bool = False
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pipeline:
+    _label: str
+    _build: Callable[..., Node]  # a method of `Compiler`
+    _arguments: tuple[Any, ...] = ()
+    _inputs: tuple["Pipeline", ...] = ()
+    _traits: Traits = Traits()
+    _commutes: bool = False  # a shuffle or a split may as well come before it
+    _group: int | None = None  # how many elements of its input it wants together; None passes the question on
+
+    def __repr__(self) -> str:
+        if len(self._inputs) == 1:
+            return f"{self._inputs[0]!r}.{self._label}"
+        return f"{self._label}({list(self._inputs)})" if self._inputs else self._label
+
+    def __iter__(self) -> Any:
+        raise TypeError("a Pipeline only describes the work: iterate over feedline.Loader(pipeline)")
+
+    def map(self, fn: Function) -> "Pipeline":
+        """Replace each element with `fn(element)`. After `.batch`, the elements are batches."""
+        label = _labelled("map", fn)
+        return self._then(label, Compiler.stage, stages.Map, label, fn, commutes=True)
+
+    def random_map(self, fn: Function) -> "Pipeline":
+        """Replace each element with `fn(element, rng)`, where `rng` is a NumPy generator of that element's own."""
+        label = _labelled("random_map", fn)
+        return self._then(label, Compiler.random_map, label, fn, commutes=True, random=True)
+
+    def filter(self, fn: Function) -> "Pipeline":
+        """Keep the elements for which `fn(element)` is true."""
+        label = _labelled("filter", fn)
+        return self._then(label, Compiler.stage, stages.Filter, label, fn, commutes=True, indexed=False)
+
+    def flat_map(self, fn: Function) -> "Pipeline":
+        """Replace each element with all that `fn(element)` returns or yields."""
+        label = _labelled("flat_map", fn)
+        return self._then(label, Compiler.stage, stages.FlatMap, label, fn, group=1, indexed=False)
+
+    def check(self, spec: Any) -> "Pipeline":
+        """Fail each element whose structure, shapes or dtypes are not those of `spec`."""
+        checker = functools.partial(specs.check, spec)
+        return self._then("check(spec)", Compiler.stage, stages.Map, "check(spec)", checker, False, commutes=True)
+
+    def batch(self, n: int, drop_last: bool = False, collate: Function | None = None, pad: Any = None) -> "Pipeline":
+        """Stack each `n` elements, leaf by leaf, or join them with `collate(list_of_elements)`."""
+        size = whole_number("the batch size", n, least=1)
+        label = f"batch({size}{', drop_last=True' if drop_last else ''})"
+        return self._then(label, Compiler.batch, label, _collation(collate, pad), size, drop_last, group=size)
+
+    def unbatch(self) -> "Pipeline":
+        """Replace each batch with its rows."""
+        arguments = stages.FlatMap, "unbatch()", collation.unbatch, False
+        return self._then("unbatch()", Compiler.stage, *arguments, group=1, indexed=False)
+
+    def enumerate(self) -> "Pipeline":
+        """Replace each element with `(position, element)`."""
+        return self._then("enumerate()", Compiler.enumerate)
+
+    def take(self, n: int) -> "Pipeline":
+        """The first `n` elements."""
+        count = whole_number("take's count", n)
+        return self._then(f"take({count})", Compiler.take, count, endless=False)
+
+    def skip(self, n: int) -> "Pipeline":
+        """All but the first `n` elements."""
+        count = whole_number("skip's count", n)
+        if self._traits.shuffled:
+            raise ValueError(
+                ".skip() after .shuffle() would skip other samples in each epoch, and so leak validation data into "
+                "training. Use `train, validation = pipeline.split([0.9, 0.1])`, or skip before you shuffle."
+            )
+        return self._then(f"skip({count})", Compiler.skip, count)
+
+    def repeat(self, n: int | None = None) -> "Pipeline":
+        """`n` laps, or laps without end. Each lap shuffles and draws afresh."""
+        count = None if n is None else whole_number("repeat's count", n)
+        endless = count is None or (self._traits.endless and count > 0)
+        return self._then(
+            f"repeat({'' if n is None else count})", Compiler.repeat, count, endless=endless, repeated=True
+        )
+
+    def shuffle(self, buffer: int | None = None) -> "Pipeline":
+        """A new order in each epoch and lap: a full permutation, or where there can be none, a window of `buffer`."""
+        size = None if buffer is None else whole_number("the shuffle buffer", buffer, least=1)
+        if self._traits.indexed and not self._traits.endless:
+            return self._then("shuffle()", Compiler.shuffle, commutes=True, shuffled=True, random=True)
+        if size is not None:
+            return self._then(f"shuffle({size})", Compiler.window, size, indexed=False, shuffled=True, random=True)
+        if self._commutes:
+            return self._over(self._inputs[0].shuffle())
+        raise ValueError(
+            f"{self!r} can't be shuffled in full, as it is endless or its elements have no index. Put .shuffle() before "
+            "any .repeat(), .flat_map() or .unbatch(), or shuffle through a window with .shuffle(buffer=10_000)."
+        )
+
+    def split(self, fractions: Sequence[float], seed: int = 0) -> tuple["Pipeline", ...]:
+        """Disjoint random parts of these relative sizes, the same in every epoch and with every loader."""
+        seed = whole_number("split's seed", seed)
+        if not fractions or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
+            raise ValueError(f"the fractions must be positive and add up to 1, as in [0.9, 0.1], not {fractions}")
+        traits = self._traits
+        if traits.indexed and not (traits.shuffled or traits.repeated):
+            edges = [0.0, *itertools.accumulate(fractions[:-1]), 1.0]
+            return tuple(
+                self._then(f"split({list(fractions)}, seed={seed})[{part}]", Compiler.split, begin, min(end, 1), seed)
+                for part, (begin, end) in enumerate(itertools.pairwise(edges))
+            )
+        if self._commutes:
+            return tuple(self._over(part) for part in self._inputs[0].split(fractions, seed))
+        raise ValueError(
+            f"{self!r} can't be split into parts that stay disjoint. Split the source first, then add the other "
+            "operators to each part. For a stream, give each part its own shards."
+        )
+
+    def _then(
+        self, label: str, build: Callable[..., Node], *arguments: Any, commutes: bool = False, group: int | None = None,
+        **traits: bool,
+    ) -> "Pipeline":  # fmt: skip
+        return Pipeline(label, build, arguments, (self,), replace(self._traits, **traits), commutes, group)
+
+    def _over(self, other: "Pipeline") -> "Pipeline":
+        """This operator, applied to another input."""
+        shuffled, random = (
+            self._traits.shuffled or other._traits.shuffled,
+            self._traits.random or other._traits.random,
+        )
+        return replace(self, _inputs=(other,), _traits=replace(self._traits, shuffled=shuffled, random=random))
+
+    def _compile(self, compiler: Compiler, group: int) -> Node:
+        wanted = self._group or group
+        inputs = [pipeline._compile(compiler, wanted) for pipeline in self._inputs]
+        compiler.group = wanted
+        return self._build(compiler, *inputs, *self._arguments)
+
+
+def compile_plan(pipeline: Pipeline, stop_at_failure: bool = True) -> Plan:
+    """The plan for the data as it is now: sources are asked for their lengths."""
+    compiler = Compiler()
+    compiler.program.stop_at_failure = stop_at_failure
+    node = pipeline._compile(compiler, 1)
+    compiler.group = 1
+    return compiler.finish(node)
+
+
+def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
+    """The elements of each pipeline, one pipeline after another."""
+    parts = pipeline_list("concat", pipelines)
+    traits = [part._traits for part in parts]
+    if any(trait.endless for trait in traits[:-1]):
+        raise ValueError("only the last pipeline of a concat may be endless. Use .take(n), or .repeat() after concat.")
+    return Pipeline("concat", Compiler.concat, (), parts, joint_traits(parts, endless=traits[-1].endless))
+
+
+def pipeline_list(name: str, pipelines: Iterable[Pipeline]) -> tuple[Pipeline, ...]:
+    parts = () if isinstance(pipelines, Pipeline) else tuple(pipelines)
+    if not parts or not all(isinstance(part, Pipeline) for part in parts):
+        raise TypeError(f"{name} takes a list of one or more pipelines, as in {name}([fl.source(a), fl.source(b)])")
+    return parts
+
+
+def joint_traits(parts: Sequence[Pipeline], endless: bool) -> Traits:
+    traits = [part._traits for part in parts]
+    return Traits(
+        indexed=all(trait.indexed for trait in traits),
+        endless=endless,
+        shuffled=any(trait.shuffled for trait in traits),
+        repeated=any(trait.repeated for trait in traits),
+        random=any(trait.random for trait in traits),
+    )
+
+
+def whole_number(what: str, value: Any, least: int = 0) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be an integer, not {value!r}")
+    if value < least:
+        raise ValueError(f"{what} must be at least {least}, not {value}")
+    return operator.index(value)
+
+
+def _labelled(operator_name: str, fn: Any) -> str:
+    if not callable(fn):
+        raise TypeError(f"{operator_name} takes a function, not {fn!r}")
+    if inspect.iscoroutinefunction(fn):
+        raise TypeError(f"{operator_name} takes a plain function, not an `async def`: call asyncio.run() inside one")
+    return f"{operator_name}({function_name(fn)})"
+
+
+def function_name(fn: Any) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__))
+
+
+def _collation(collate: Function | None, pad: Any) -> Collation:
+    if collate is not None:
+        _labelled("collate", collate)
+        if pad is not None:
+            raise ValueError("give either pad or collate: a collate function does its own padding")
+    return Collation(collate, pad)

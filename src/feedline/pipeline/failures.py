@@ -1,0 +1,62 @@
+"""A sample that fails keeps its place in the order, so that its error surfaces there, or is skipped there."""
+
+import enum
+import reprlib
+import traceback
+from dataclasses import dataclass, field
+from typing import Any
+
+_brief = reprlib.Repr()
+_brief.maxlist, _brief.maxstring, _brief.maxother = 1024, 300, 300
+
+
+def place(stage: str, sample: Any) -> str:
+    """Words for where something happened. A batch is known by the list of its samples."""
+    if sample is NOTHING:
+        return stage
+    return f"{stage}, on {'the batch of samples' if type(sample) is list else 'sample'} {_brief.repr(sample)}"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """One failed sample, as `Loader.errors` lists it."""
+
+    stage: str
+    sample: Any
+    error: BaseException
+    traceback: str = field(repr=False)
+    skippable: bool = field(default=True, repr=False)
+
+    @classmethod
+    def of(cls, error: BaseException, stage: str, sample: Any, skippable: bool = True) -> "Failure":
+        text = "".join(traceback.format_exception(error)).rstrip()
+        if isinstance(error, StopIteration) or not isinstance(error, Exception):
+            # Raised as they are, these would pass for the end of the data or of the program.
+            cause, error = error, RuntimeError(f"your code raised {error!r} in {place(stage, sample)}")
+            error.__cause__ = cause
+        return cls(stage, sample, error, text, skippable)
+
+    def annotated(self) -> BaseException:
+        self.error.add_note(f"feedline: raised in {place(self.stage, self.sample)}\n{self.traceback}")
+        return self.error
+
+
+class Absent(enum.Enum):
+    NOTHING = enum.auto()
+
+
+NOTHING = Absent.NOTHING
+
+
+@dataclass(slots=True)
+class Flawed:
+    """Stands for a failed sample (`value` is NOTHING), or for a batch that lost some."""
+
+    value: Any
+    failures: list[Failure]
+
+    def holding(self, result: Any) -> "Flawed":
+        """These failures, attached to what the next stage made of the value."""
+        if type(result) is Flawed:
+            return Flawed(result.value, self.failures + result.failures)
+        return Flawed(result, self.failures)

@@ -1,0 +1,62 @@
+"""Seeded permutations of any length that can be read at any position, in bounded memory."""
+
+import functools
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.pipeline.seeds import HashedSeed, generator
+
+Positions = NDArray[np.int64]
+
+_TABLE_LIMIT = 1 << 20  # up to here a 4 MB table is faster than arithmetic
+_ROUNDS = 6
+
+
+def permute(positions: Positions, length: int, key: int) -> Positions:
+    """Where each of `positions` goes in the permutation of `range(length)` that `key` names."""
+    if length <= _TABLE_LIMIT:
+        return _tables[length, key][positions].astype(np.int64)
+    moved = _feistel(positions, length, key)
+    # The cipher permutes a slightly larger square: walk on from whatever lands outside.
+    while (outside := moved >= length).any():
+        moved[outside] = _feistel(moved[outside], length, key)
+    return moved
+
+
+class _Tables(dict[tuple[int, int], NDArray[np.int32]]):
+    """The tables in use, dropped together when they outgrow a few of the largest."""
+
+    entries = 0
+
+    def __missing__(self, name: tuple[int, int]) -> NDArray[np.int32]:
+        length, key = name
+        if self.entries > 3 * _TABLE_LIMIT:
+            self.clear()
+            self.entries = 0
+        table = np.arange(length, dtype=np.int32)
+        # RandomState, because NumPy promises never to change its algorithms.
+        np.random.RandomState(generator(key).bit_generator).shuffle(table)
+        self[name] = table
+        self.entries += max(length, 1024)
+        return table
+
+
+_tables = _Tables()
+
+
+@functools.lru_cache(maxsize=64)
+def _round_keys(key: int) -> list[np.uint64]:
+    return list(HashedSeed(key).generate_state(_ROUNDS, np.uint64))
+
+
+def _feistel(positions: Positions, length: int, key: int) -> Positions:
+    side = np.uint64(math.isqrt(length - 1) + 1)
+    left, right = np.divmod(positions.astype(np.uint64), side)
+    for round_key in _round_keys(key):
+        mixed = (right ^ round_key) * np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> np.uint64(32)
+        mixed *= np.uint64(0xBF58476D1CE4E5B9)
+        left, right = right, (left + (mixed >> np.uint64(8))) % side
+    return (left * side + right).astype(np.int64)

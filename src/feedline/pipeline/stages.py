@@ -1,0 +1,133 @@
+"""The steps that call a function on each element."""
+
+import abc
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from feedline.errors import DataError
+from feedline.pipeline.failures import NOTHING, Flawed
+from feedline.pipeline.permutation import Positions
+from feedline.pipeline.run import MARK, ORIGIN, Run
+from feedline.pipeline.seeds import generator
+from feedline.pipeline.steps import Fetched, Step
+from feedline.pipeline.structure import steady
+
+Function = Callable[..., Any]
+
+MOST_OUTPUTS = 10_000_000  # of one call of a flat_map function
+
+
+class Stage(Step):
+    """A step over one child, whose traits it inherits."""
+
+    def __init__(self, child: Step, name: str, runs_user_code: bool) -> None:
+        self.child, self.name = child, name
+        self.length, self.aligned, self.single = child.length, child.aligned, child.single
+        self.grain, self.given = child.grain, child.given
+        self.runs_user_code = runs_user_code or child.runs_user_code
+
+
+def attempt(function: Function, element: Any, run: Run) -> Any:
+    """`function(element)`, or the flaw that takes its place."""
+    if type(element) is Flawed:
+        return element if element.value is NOTHING else element.holding(attempt(function, element.value, run))
+    try:
+        return function(element)
+    except BaseException as error:
+        return run.flaw(error)
+
+
+class Map(Stage):
+    def __init__(self, child: Step, name: str, function: Function, runs_user_code: bool = True) -> None:
+        super().__init__(child, name, runs_user_code)
+        self.function = function
+
+    def bind(self, positions: Positions, key: int, marks: range, run: Run) -> Function:
+        """The function of one element that this fetch applies."""
+        return self.function
+
+    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+        elements, samples = self.child.fetch(positions, key, run)
+        marks = run.marks(self.name, samples, self.child.aligned)
+        return Fetched(self.apply(self.bind(positions, key, marks, run), elements, marks, run), samples)
+
+    def apply(self, function: Function, elements: Iterator[Any], marks: range, run: Run) -> Iterator[Any]:
+        progress = run.progress
+        for element, progress[MARK] in zip(elements, marks):
+            yield attempt(function, element, run)
+
+
+class RandomMap(Map):
+    def __init__(self, child: Step, name: str, function: Function, number: int) -> None:
+        super().__init__(child, name, function)
+        self.number = number
+
+    def bind(self, positions: Positions, key: int, marks: range, run: Run) -> Function:
+        places, progress = positions.tolist(), run.progress
+        siblings = [0] * len(places)  # a flat_map upstream makes several elements at one position
+
+        def draw(element: Any) -> Any:
+            row = progress[MARK] - marks.start if self.aligned else progress[ORIGIN]
+            siblings[row] += 1
+            return self.function(element, generator(key, self.number, places[row], siblings[row]))
+
+        return draw
+
+
+class Enumerate(Map):
+    def __init__(self, child: Step) -> None:
+        super().__init__(child, "enumerate", tuple, runs_user_code=False)
+
+    def bind(self, positions: Positions, key: int, marks: range, run: Run) -> Function:
+        return lambda element: (int(positions[run.progress[MARK] - marks.start]), element)
+
+
+class Expand(Map):
+    """Turns each element into any number of them."""
+
+    def __init__(self, child: Step, name: str, function: Function, runs_user_code: bool = True) -> None:
+        super().__init__(child, name, function, runs_user_code)
+        self.length, self.aligned = None, False
+
+    @abc.abstractmethod
+    def outputs(self, element: Any) -> list[Any]: ...
+
+    def bind(self, positions: Positions, key: int, marks: range, run: Run) -> Function:
+        return self.outputs
+
+    def apply(self, function: Function, elements: Iterator[Any], marks: range, run: Run) -> Iterator[Any]:
+        if self.child.aligned:
+            elements = _noting_origin(elements, run)
+        for outputs in super().apply(function, elements, marks, run):
+            if type(outputs) is Flawed:
+                values = [] if outputs.value is NOTHING else outputs.value
+                outputs = [Flawed(values[0] if values else NOTHING, outputs.failures), *values[1:]]
+            yield from outputs
+
+
+def _noting_origin(elements: Iterator[Any], run: Run) -> Iterator[Any]:
+    progress = run.progress
+    for progress[ORIGIN], element in enumerate(elements):
+        yield element
+
+
+class Filter(Expand):
+    def outputs(self, element: Any) -> list[Any]:
+        return [element] if self.function(element) else []
+
+
+class FlatMap(Expand):
+    def __init__(self, child: Step, name: str, function: Function, runs_user_code: bool = True) -> None:
+        super().__init__(child, name, function, runs_user_code)
+        self.single = False
+
+    def outputs(self, element: Any) -> list[Any]:
+        result = self.function(element)
+        if isinstance(result, Mapping) or not isinstance(result, Iterable):
+            raise TypeError(f"a flat_map function must return its elements in a list or yield them, not {type(result)}")
+        lazy = isinstance(result, Iterator)
+        outputs = list(itertools.islice(steady(result) if lazy else result, MOST_OUTPUTS + 1))
+        if len(outputs) > MOST_OUTPUTS:
+            raise DataError(f"one element made over {MOST_OUTPUTS:,} outputs. Use fl.stream(fn, shards=...) for this.")
+        return outputs

@@ -1,0 +1,234 @@
+"""The steps that run inside a task. These read, or only move positions; `stages` has those that call a function.
+
+`fetch` lays out the work at once, by arithmetic alone, and returns an iterator that does it one sample at a time.
+"""
+
+import abc
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.errors import DataError
+from feedline.pipeline.permutation import Positions, permute
+from feedline.pipeline.run import MARK, Run
+from feedline.pipeline.seeds import derive
+from feedline.pipeline.stacking import Allocate
+
+ENDLESS = math.inf
+Length = int | float | None  # exact, ENDLESS or unknown
+
+
+class Fetched(NamedTuple):
+    elements: Iterator[Any]
+    samples: Sequence[Any]  # the name of the sample at each position
+
+
+class Table(abc.ABC):
+    """A source that can make a whole batch without making its samples."""
+
+    runs_user_code = True
+
+    @abc.abstractmethod
+    def gather(self, rows: Positions, allocate: Allocate) -> Any:
+        """The same as the default collation of these rows."""
+
+
+class Step(abc.ABC):
+    length: Length = None
+    aligned = True  # one element for each position
+    single = True  # its elements are single samples, so that many make a task
+    runs_user_code = False
+    grain = 1  # behind `Given`: how many items one position uses up
+    given: "Given | None" = None
+
+    @abc.abstractmethod
+    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+        """The elements at these positions, in the epoch and lap that `key` stands for."""
+
+    def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
+        """The table and its rows at these positions, if nothing but index arithmetic lies between."""
+        return None
+
+
+class Source(Step):
+    def __init__(self, name: str, data: Any, length: int | None) -> None:
+        self.name, self.data, self.length = name, data, length
+        self.runs_user_code = data.runs_user_code if isinstance(data, Table) else True
+
+    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+        return self.read(positions.tolist(), run)
+
+    def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
+        return (self.data, positions) if isinstance(self.data, Table) else None
+
+    def read(self, keys: list[Any], run: Run) -> Fetched:
+        marks = run.marks(self.name, keys)
+        together = run.marks(self.name, [keys])[0]
+        return Fetched(self._read(keys, marks, together, run), keys)
+
+    def _read(self, keys: list[Any], marks: range, together: int, run: Run) -> Iterator[Any]:
+        data, progress = self.data, run.progress
+        if getattr(type(data), "__getitems__", None) and getattr(data, "__getitems__", None):
+            progress[MARK] = together
+            try:
+                samples = list(data.__getitems__(list(keys)))
+                if len(samples) != len(keys):
+                    raise DataError(f"__getitems__ gave {len(samples)} samples for {len(keys)} keys")
+            except BaseException as error:
+                flaw = run.flaw(error)
+                samples = self._blame(keys, marks, run, flaw)
+            yield from samples
+            return
+        for key, progress[MARK] in zip(keys, marks):
+            try:
+                sample = data[key]
+            except BaseException as error:
+                sample = run.flaw(error)
+            yield sample
+
+    def _blame(self, keys: list[Any], marks: range, run: Run, flaw: Any) -> list[Any]:
+        """After a read of many failed, read them singly to find out which is at fault."""
+        samples, found = [], False
+        for key, run.progress[MARK] in zip(keys, marks):
+            try:
+                [sample] = self.data.__getitems__([key])
+            except BaseException as error:
+                sample, found = run.flaw(error), True
+            samples.append(sample)
+        return samples if found else [flaw, *samples[1:]]
+
+
+class Given(Step):
+    """Elements that come with the task, because an ordered flow had to produce them."""
+
+    def __init__(self, flow: Any) -> None:
+        self.flow = flow
+        self.length = flow.length
+        self.given = self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "flow": None}  # the flow stays with the consumer
+
+    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+        start = int(positions[0]) - run.first_item if len(positions) else 0
+        items = run.items[start : start + len(positions)]
+        return Fetched((value for _, value in items), [sample for sample, _ in items])
+
+
+class Route(NamedTuple):
+    step: Step
+    positions: Positions
+    key: int
+
+
+class Moved(Step):
+    """The child's elements in another order."""
+
+    def __init__(self, child: Step, length: Length) -> None:
+        self.child, self.length = child, length
+        self.single, self.runs_user_code = child.single, child.runs_user_code
+
+    @abc.abstractmethod
+    def move(self, positions: Positions, key: int) -> Positions: ...
+
+    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+        return self.child.fetch(self.move(positions, key), key, run)
+
+    def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
+        return self.child.rows(self.move(positions, key), key)
+
+
+class Slice(Moved):
+    def __init__(self, child: Step, start: int, length: Length) -> None:
+        super().__init__(child, length)
+        self.start = start
+
+    def move(self, positions: Positions, key: int) -> Positions:
+        return positions + self.start
+
+
+class Shuffle(Moved):
+    """A new permutation for each epoch and lap, or with `fixed`, the one that it names."""
+
+    def __init__(self, child: Step, number: int, fixed: int | None = None) -> None:
+        super().__init__(child, child.length)
+        self.number, self.fixed = number, fixed
+
+    def move(self, positions: Positions, key: int) -> Positions:
+        assert isinstance(self.length, int)
+        return permute(
+            positions, self.length, derive(key, "shuffle", self.number) if self.fixed is None else self.fixed
+        )
+
+
+class Joined(Step):
+    """Elements drawn from several parts: laps, or pipelines."""
+
+    def __init__(self, children: Sequence[Step], length: Length) -> None:
+        self.children, self.length = children, length
+        self.single = all(child.single for child in children)
+        self.runs_user_code = any(child.runs_user_code for child in children)
+
+    @abc.abstractmethod
+    def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
+        """For each position, its part and its position in that part."""
+
+    @abc.abstractmethod
+    def part(self, number: int, key: int) -> tuple[Step, int]:
+        """A part's step, and the key to fetch it with."""
+
+    def _routes(self, positions: Positions, key: int) -> tuple[list[int], dict[int, Route]]:
+        parts, inner = self.split(positions, key)
+        order: list[int] = parts.tolist()
+        routes = {}
+        for number in dict.fromkeys(order):
+            step, part_key = self.part(number, key)
+            routes[number] = Route(step, inner[parts == number], part_key)
+        return order, routes
+
+    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+        order, routes = self._routes(positions, key)
+        parts = {number: step.fetch(inner, part_key, run) for number, (step, inner, part_key) in routes.items()}
+        if len(parts) == 1:
+            return parts[order[0]]
+        samples = {number: iter(part.samples) for number, part in parts.items()}
+        return Fetched((next(parts[number].elements) for number in order), [next(samples[number]) for number in order])
+
+    def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
+        _, routes = self._routes(positions, key)
+        step, inner, part_key = next(iter(routes.values()))
+        return step.rows(inner, part_key) if len(routes) == 1 else None
+
+
+def lap_key(key: int, repeat: int, lap: int) -> int:
+    """The first lap of a repeat is the pipeline itself; later ones shuffle and draw afresh."""
+    return derive(key, "lap", repeat, lap) if lap else key
+
+
+class Repeat(Joined):
+    def __init__(self, child: Step, number: int, length: Length) -> None:
+        super().__init__([child], length)
+        self.number = number
+
+    def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
+        assert isinstance(self.children[0].length, int)
+        return np.divmod(positions, self.children[0].length)
+
+    def part(self, number: int, key: int) -> tuple[Step, int]:
+        return self.children[0], lap_key(key, self.number, number)
+
+
+class Concat(Joined):
+    def __init__(self, children: Sequence[Step], length: Length) -> None:
+        super().__init__(children, length)
+        self.starts = np.array([0, *itertools.accumulate(child.length for child in children[:-1])], np.int64)
+
+    def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
+        parts = np.searchsorted(self.starts, positions, side="right") - 1
+        return parts, positions - self.starts[parts]
+
+    def part(self, number: int, key: int) -> tuple[Step, int]:
+        return self.children[number], key

@@ -1,0 +1,129 @@
+"""The containers that samples are made of, and what counts as a leaf.
+
+Mappings, tuples, named tuples, dataclasses and lists are containers. A list of numbers or of strings is a leaf.
+"""
+
+import copy
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.tensors import is_plain_tensor
+
+NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+_ATOMS = frozenset({bool, int, float, str, bytes, type(None), np.ndarray, np.int64, np.float32})
+
+
+def is_list_of(value: object, kinds: tuple[type, ...]) -> bool:
+    """Whether the value is a list, or nested lists, with nothing but `kinds` in it."""
+    if type(value) is not list:
+        return False
+    others = [kind for kind in set(map(type, value)) if not issubclass(kind, kinds)]
+    return not others or (others == [list] and all(is_list_of(item, kinds) for item in value))
+
+
+def fields(value: Any) -> Sequence[Any] | None:
+    """The keys, positions or field names of a container; None for a leaf."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return None
+    if isinstance(value, tuple):
+        return range(len(value))
+    if isinstance(value, list):
+        return None if is_list_of(value, NUMBERS) or is_list_of(value, (str, bytes)) else range(len(value))
+    if isinstance(value, Mapping):
+        return list(value)
+    if dataclasses.is_dataclass(kind):
+        return [field.name for field in dataclasses.fields(value)]
+    return None
+
+
+def is_subscripted(container: object) -> bool:
+    return isinstance(container, (tuple, list, Mapping))
+
+
+def child(container: Any, name: Any) -> Any:
+    return container[name] if is_subscripted(container) else getattr(container, name)
+
+
+def child_path(path: str, container: object, name: Any) -> str:
+    return f"{path}[{name!r}]" if is_subscripted(container) else f"{path}.{name}"
+
+
+def rebuild(template: Any, names: Sequence[Any], children: Sequence[Any]) -> Any:
+    """A container of the template's own class with new children."""
+    kind = type(template)
+    if isinstance(template, (tuple, list)):
+        return kind._make(children) if hasattr(kind, "_make") else kind(children)
+    if isinstance(template, dict):
+        mapping = copy.copy(template)
+        for name, value in zip(names, children):
+            mapping[name] = value
+        return mapping
+    if isinstance(template, Mapping):
+        try:
+            return kind(dict(zip(names, children)))
+        except TypeError:  # its constructor wants something else
+            return dict(zip(names, children))
+    instance = copy.copy(template)  # not through __init__, whose checks are meant for one sample
+    for name, value in zip(names, children):
+        object.__setattr__(instance, name, value)
+    return instance
+
+
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    names = fields(value)
+    if names is None:
+        return function(value)
+    return rebuild(value, names, [map_leaves(function, child(value, name)) for name in names])
+
+
+def leaves(value: Any) -> list[Any]:
+    names = fields(value)
+    return [value] if names is None else [leaf for name in names for leaf in leaves(child(value, name))]
+
+
+def own(value: Any) -> Any:
+    """A copy that shares no container, array or tensor with the value."""
+    return map_leaves(_own_leaf, value)
+
+
+def _own_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, np.ndarray):
+        return np.array(leaf, order="C", subok=not isinstance(leaf, np.memmap))
+    if type(leaf) is list:
+        return [_own_leaf(item) for item in leaf] if leaf and type(leaf[0]) is list else leaf.copy()
+    if type(leaf) is bytearray:
+        return leaf.copy()
+    return leaf.clone() if is_plain_tensor(leaf) else leaf
+
+
+def steady(elements: Iterable[Any]) -> Iterator[Any]:
+    """The elements, copied as they come if the code that makes them fills the same object again and again."""
+    remaining = iter(elements)
+    for first in remaining:
+        as_it_was = own(first)
+        for second in remaining:
+            if _share_memory(first, second):
+                return itertools.chain((as_it_was, own(second)), map(own, remaining))
+            return itertools.chain((first, second), remaining)
+        return iter((first,))
+    return remaining
+
+
+def _share_memory(first: Any, second: Any) -> bool:
+    if type(first) is not type(second):
+        return False
+    if isinstance(first, np.ndarray):
+        return np.may_share_memory(first, second)
+    names = fields(first)
+    if names is None:
+        if is_plain_tensor(first):
+            return is_plain_tensor(second) and bool(first.data_ptr() == second.data_ptr())
+        return first is second and isinstance(first, (list, bytearray))
+    if first is second and not isinstance(first, tuple):
+        return True
+    return names == fields(second) and any(_share_memory(child(first, name), child(second, name)) for name in names)

@@ -1,0 +1,45 @@
+"""The user's own objects as sources: anything indexable, and any iterator."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from feedline.pipeline.compiler import Compiler
+from feedline.pipeline.description import Pipeline, Traits, function_name, whole_number
+
+
+def source(obj: Any, order: Callable[..., Iterable[Any]] | None = None) -> Pipeline:
+    """The elements `obj[0]` to `obj[len(obj) - 1]`, or those at the keys that `order(epoch, rng)` gives.
+
+    If `order` gives lists of keys, each list is a batch.
+    """
+    name = f"source({type(obj).__name__})"
+    if isinstance(obj, (str, bytes)):
+        raise TypeError(f"source takes a collection of samples, not the string {obj!r}. For files, list their paths.")
+    if not hasattr(obj, "__getitem__") or (order is None and not hasattr(obj, "__len__")):
+        raise TypeError(
+            f"source takes an object with len() and [], which a {type(obj).__name__} lacks. "
+            "Make a list of it, or read it with fl.stream(function_that_returns_an_iterator)."
+        )
+    if order is None:
+        return Pipeline(name, Compiler.source, (name, obj))
+    if not callable(order):
+        raise TypeError("order must be a function of (epoch, rng), as in order=lambda epoch, rng: keys")
+    return Pipeline(name, Compiler.ordered_source, (name, obj, order), _traits=Traits(indexed=False, random=True))
+
+
+def stream(
+    fn: Callable[..., Iterable[Any]], shards: Iterable[Any] | None = None, length: int | None = None
+) -> Pipeline:
+    """What `fn()` yields, or `fn(shard)` for each of `shards`, interleaved. Each is read once in a pass."""
+    if not callable(fn):
+        example = "fl.stream(read_lines), not fl.stream(read_lines())" if isinstance(fn, Iterator) else "lambda: data"
+        raise TypeError(f"stream takes a function that returns a new iterator for each pass: {example}")
+    if isinstance(shards, (str, bytes)):
+        raise TypeError(f"shards must be a list, as in shards=[{shards!r}]")
+    if isinstance(shards, int):
+        shards = range(whole_number("the number of shards", shards))
+    elif shards is not None and not isinstance(shards, list):  # a list may still change between passes
+        shards = list(shards)
+    name = f"stream({function_name(fn)})"
+    count = None if length is None else whole_number("length", length)
+    return Pipeline(name, Compiler.stream, (name, fn, shards, count), _traits=Traits(indexed=False))

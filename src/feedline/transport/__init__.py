@@ -1,0 +1,1 @@
+"""Code out to workers, batches back."""

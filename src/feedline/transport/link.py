@@ -1,0 +1,146 @@
+"""Messages between two processes: a small tag, and a value whose large arrays lie in shared buffers."""
+
+import marshal
+import math
+import socket
+import time
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.transport import codec
+from feedline.transport.buffers import SMALL, Incoming, Outgoing
+from feedline.transport.channel import Channel
+from feedline.transport.memory import ALIGNMENT, Handle, Segment, address_of, aligned_bytes, attach, release
+
+_MOST_INLINE = 48 * 1024  # more than this could fill the socket and keep the sender waiting
+_MOST_LOOSE = 8  # more large arrays than this share one buffer
+
+Location = bytes | tuple[int, int, int]  # an array's bytes, or their buffer, offset and size
+
+
+class Parcel(NamedTuple):
+    """A value that has arrived but is not yet unpickled."""
+
+    pickled: bytes
+    arrays: list[NDArray[np.uint8]]
+
+    def open(self) -> Any:
+        return codec.decode(self.pickled, self.arrays)
+
+    @property
+    def size(self) -> int:
+        return len(self.pickled) + sum(map(len, self.arrays))
+
+
+class Message(NamedTuple):
+    tag: Any
+    parcel: Parcel | None
+    handle: Handle | None  # of a segment, which the receiver must release
+
+
+class Link:
+    """Both ends are alike: each writes into buffers of its own and lends them to the other."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self.channel = Channel(connection)
+        self._outgoing, self._incoming = Outgoing(self._announce), Incoming()
+        self._prepared: dict[int, int] = {}  # buffers handed out by `allocate`, by their address
+        self._blocking = connection.getblocking()
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """An array that the next `send` can pass on without a copy, and that is not to be used after that."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < SMALL or dtype.hasobject:
+            return np.empty(shape, dtype)
+        number, view = self._outgoing.take(size)
+        self._prepared[address_of(view)] = number
+        return np.ndarray(shape, dtype, view)
+
+    def share(self, tag: Any, segment: Segment) -> None:
+        self.channel.put(marshal.dumps((tag, None, ())), segment)
+
+    def send(self, tag: Any, value: Any = None, known_classes: Container[int] = ()) -> None:
+        """Queue a message. The tag is made of numbers, strings and tuples."""
+        contents: Any = None
+        if value is not None:
+            pickled, arrays = codec.encode(value, known_classes)
+            contents = marshal.dumps((pickled, self._locate(arrays)))
+            if len(contents) > _MOST_INLINE:
+                number, view = self._outgoing.take(len(contents))
+                view[: len(contents)] = contents
+                contents = number, len(contents)
+        while self._prepared:
+            self._outgoing.give_back(self._prepared.popitem()[1])
+        self.channel.put(marshal.dumps((tag, contents, self._incoming.returns())))
+
+    def flush(self) -> None:
+        self.channel.flush()
+        while self._blocking and self.channel.backed_up:  # the kernel has too many descriptors under way
+            time.sleep(0.001)
+            self.channel.flush()
+
+    def _announce(self, number: int, segment: Segment) -> None:
+        self.channel.put(marshal.dumps((None, (number, segment.size), ())), segment)
+        self.flush()  # at once, so that its descriptor can be closed
+
+    def _locate(self, arrays: list[NDArray[Any]]) -> list[Location]:
+        locations: list[Any] = [array.tobytes() if array.nbytes < SMALL else self._in_place(array) for array in arrays]
+        loose = [index for index, location in enumerate(locations) if location is None]
+        for group in [loose] if len(loose) > _MOST_LOOSE else [[index] for index in loose]:
+            sizes = [-(-arrays[index].nbytes // ALIGNMENT) * ALIGNMENT for index in group]
+            number, view = self._outgoing.take(sum(sizes))
+            offset = 0
+            for index, size in zip(group, sizes):
+                array = arrays[index]
+                np.ndarray(array.shape, array.dtype, view, offset)[...] = array
+                locations[index] = number, offset, array.nbytes
+                offset += size
+        return locations
+
+    def _in_place(self, array: NDArray[Any]) -> Location | None:
+        if self._prepared and array.flags.c_contiguous:
+            number = self._prepared.pop(array.__array_interface__["data"][0], None)
+            if number is not None:
+                return number, 0, array.nbytes
+        return None
+
+    def messages(self) -> Iterator[Message]:
+        """The messages that `channel.receive` has brought."""
+        for payload, handle in self.channel.frames():
+            tag, contents, returns = marshal.loads(payload)
+            for number in returns:
+                self._outgoing.give_back(number)
+            if tag is not None:
+                yield Message(tag, None if contents is None else self._parcel(contents), handle)
+                continue
+            assert handle is not None
+            try:
+                self._incoming.add(contents[0], attach(handle, contents[1]))
+            finally:
+                release(handle)
+
+    def _parcel(self, contents: Any) -> Parcel:
+        if type(contents) is tuple:
+            contents = self._incoming.borrow(contents[0])[: contents[1]]
+        pickled, locations = marshal.loads(contents)
+        borrowed: dict[int, NDArray[np.uint8]] = {}
+        arrays = []
+        for location in locations:
+            if type(location) is bytes:
+                arrays.append(_private_copy(location))
+                continue
+            number, offset, size = location
+            if number not in borrowed:
+                borrowed[number] = self._incoming.borrow(number)
+            array = borrowed[number][offset : offset + size]
+            arrays.append(_private_copy(array.data) if self._incoming.crowded else array)
+        return Parcel(pickled, arrays)
+
+
+def _private_copy(data: bytes | memoryview) -> NDArray[np.uint8]:
+    copy = aligned_bytes(len(data))
+    copy.data[:] = data
+    return copy

@@ -1,0 +1,126 @@
+"""Tells the user's own modules from installed ones, and finds which installed ones their code needs."""
+
+import functools
+import os
+import sys
+import types
+from collections.abc import Callable, Iterable, Sequence
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+_NOT_OWN = tuple(
+    os.path.join(os.path.normcase(folder), "")
+    for folder in (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)))
+)
+_MAIN = ("__main__", "__mp_main__")
+_verdicts: dict[str, tuple[int, bool]] = {}
+
+
+def _namespace(module: Any) -> dict[str, Any]:
+    """Without waking a lazy module."""
+    found: dict[str, Any] = (
+        object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
+    )
+    return found
+
+
+def _is_own(name: str, module: Any) -> bool:
+    file = _namespace(module).get("__file__")
+    if name in _MAIN or not isinstance(file, str) or not file.endswith(".py") or not os.path.isabs(file):
+        return False
+    file = os.path.normcase(file)
+    return not (file.startswith(_NOT_OWN) or "site-packages" in file or "dist-packages" in file)
+
+
+def own_modules() -> dict[str, types.ModuleType]:
+    """The loaded modules that are neither the script, nor installed, nor Python's."""
+    found = {}
+    for name, module in sys.modules.copy().items():
+        verdict = _verdicts.get(name)
+        if verdict is None or verdict[0] != id(module):
+            verdict = _verdicts[name] = id(module), _is_own(name, module)
+        if verdict[1]:
+            found[name] = module
+    return found
+
+
+def is_importable(name: str, module: types.ModuleType) -> bool:
+    """Whether a worker that imports this name gets this module, and doesn't run the user's program again."""
+    spec = _namespace(module).get("__spec__")
+    if spec is None or getattr(spec, "_initializing", False):
+        return False
+    return _origin(name, tuple(sys.path), os.getcwd()) == spec.origin
+
+
+@functools.lru_cache(maxsize=4096)
+def _origin(name: str, search_path: tuple[str, ...], folder: str) -> str | None:
+    package = name.rpartition(".")[0]
+    if package and _origin(package, search_path, folder) is None:
+        return None
+    spec = _find_spec(name, _namespace(sys.modules.get(package)).get("__path__", []) if package else None)
+    return None if spec is None else spec.origin or "namespace"
+
+
+def _find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    finders = (finder for finder in sys.meta_path if not isinstance(finder, ImportWatcher))
+    return next(
+        filter(None, (finder.find_spec(name, path) for finder in finders if hasattr(finder, "find_spec"))), None
+    )
+
+
+def home_of(obj: Any) -> str | None:
+    """The name of the module that must be imported for this object to exist."""
+    kind = type(obj)
+    if issubclass(kind, types.ModuleType):
+        name = _namespace(obj).get("__name__")
+    else:
+        name = (
+            obj.__module__
+            if issubclass(kind, (type, types.FunctionType, types.BuiltinFunctionType))
+            else kind.__module__
+        )
+    return name if isinstance(name, str) else None
+
+
+def installed_needs(names: Iterable[str], own: dict[str, types.ModuleType]) -> list[str]:
+    """The installed modules among these, and those that the user's modules among these refer to, however deeply."""
+    pending, seen = list(names), set[str]()
+    for name in pending:
+        if name not in seen:
+            seen.add(name)
+            if name in own:
+                pending += filter(None, map(home_of, list(vars(own[name]).values())))
+                pending.append(name.rpartition(".")[0])
+    return sorted(
+        name for name in seen - own.keys() - {*_MAIN} if _namespace(sys.modules.get(name)).get("__file__") is not None
+    )
+
+
+class ImportWatcher:
+    """First in `sys.meta_path`, it hears of each import, and can act as soon as the module has run."""
+
+    def __init__(self, hook_for: Callable[[str], Callable[[], None] | None]) -> None:
+        self._hook_for = hook_for
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+        hook = self._hook_for(name)
+        spec = None if hook is None else _find_spec(name, path)
+        if hook is not None and spec is not None and spec.loader is not None:
+            spec.loader = _ThenCall(spec.loader, hook)  # type: ignore[assignment]
+        return spec
+
+
+class _ThenCall:
+    def __init__(self, loader: Any, hook: Callable[[], None]) -> None:
+        self._loader, self._hook = loader, hook
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> Any:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        self._hook()

@@ -1,0 +1,115 @@
+"""Cloudpickle, mended where a script's own classes would not survive the trip or would be damaged by the return."""
+
+import dataclasses
+import enum
+import functools
+import pickle
+import sys
+import weakref
+from collections.abc import Callable, Container
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
+
+Reduced = Any  # what `__reduce__` returns, or NotImplemented
+
+# Tried on every object of no other rule, in both directions. Adapters add those that a framework needs.
+RULES: list[Callable[[Any], Reduced]] = []
+
+# A class that travels by value is known afterwards by a token. Sent back by value, it would overwrite the original.
+_by_token: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_received: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+
+_CACHED_FUNCTION = type(functools.cache(int))
+_SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY")}
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """`known` holds the ids of the classes that the receiver has been sent before."""
+
+    issues_tokens = False
+
+    def __init__(self, file: Any, known: Container[int], buffer_callback: Callable[[Any], Any] | None = None) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback)
+        self.known = known
+        self.classes: dict[int, type] = {}
+
+    def reducer_override(self, obj: Any) -> Reduced:
+        kind = type(obj)
+        if issubclass(kind, type):
+            return self.reduce_class(obj)
+        if is_plain_tensor(obj):  # torch would pickle the whole storage behind a view, and slowly
+            return as_tensor, (as_array(obj), dtype_name(obj), obj.requires_grad)
+        if kind is _CACHED_FUNCTION and not _is_importable(obj):
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if id(obj) in _SENTINELS:
+            return getattr, (dataclasses, _SENTINELS[id(obj)])
+        return self.apply_rules(obj) or super().reducer_override(obj)
+
+    def apply_rules(self, obj: Any) -> Reduced | None:
+        for rule in RULES:
+            if (reduced := rule(obj)) is not NotImplemented:
+                return reduced
+        return None
+
+    def reduce_class(self, cls: type) -> Reduced:
+        if cls is np.ndarray:
+            return NotImplemented
+        if id(cls) in self.known:
+            return _class_of, (id(cls),)
+        if cls in _received:
+            return _class_of, (_received[cls],)
+        reduced = self.apply_rules(cls) or super().reducer_override(cls)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        make, arguments, state, _, _, set_state = reduced
+        if isinstance(cls, enum.EnumMeta):
+            members = {name: _member_attributes(member) for name, member in cls.__members__.items()}
+        else:
+            members = {}
+            if "__slots__" in vars(cls):  # without them its instances would pickle in another form
+                arguments[3]["__slots__"] = vars(cls)["__slots__"]
+        token = None
+        if self.issues_tokens:
+            token = id(cls)
+            self.classes[token] = _by_token[token] = cls
+        return make, arguments, (set_state, state, members, token), None, None, _finish_class
+
+
+def _member_attributes(member: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(member).items() if not name.endswith("_")}
+
+
+def _finish_class(cls: Any, parts: tuple[Any, Any, dict[str, dict[str, Any]], int | None]) -> None:
+    set_state, state, members, token = parts
+    set_state(cls, state)
+    for name, attributes in members.items():
+        if name in cls.__members__:
+            vars(cls[name]).update(attributes)
+    if token is not None and _by_token.get(token) is not cls:
+        _by_token[token], _received[cls] = cls, token
+
+
+def _class_of(token: int) -> type:
+    return _by_token[token]
+
+
+def received_classes() -> list[type]:
+    return list(_received)
+
+
+def _is_importable(function: Any) -> bool:
+    name = function.__module__
+    if name == "__main__" or name in cloudpickle.list_registry_pickle_by_value():
+        return False
+    found = sys.modules.get(name)
+    for part in getattr(function, "__qualname__", "<unnamed>").split("."):
+        found = getattr(found, part, None)
+    return found is function
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)

@@ -1,0 +1,219 @@
+"""The user's objects, as they are at one moment, in a form that another process can rebuild."""
+
+import contextlib
+import io
+import pickle
+import sys
+import threading
+import types
+from collections import deque
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.errors import ShippingError
+from feedline.transport import codec, handles, modules, settings, shelf
+from feedline.transport.graph import find_path
+from feedline.transport.pickling import Pickler, Reduced, received_classes
+from feedline.transport.plain import Discard
+
+NamedGenerators = list[tuple[str, Any]]
+
+_by_value_lock = threading.RLock()
+
+
+@dataclass
+class Shipment:
+    """What travels. Each pickle comes with the numbers of the lifted arrays that it needs."""
+
+    main: tuple[bytes, range]
+    settings: dict[str, tuple[bytes, range]]
+    generator_places: dict[str, list[tuple[settings.Path, int]]]
+
+
+@dataclass
+class Packing:
+    """A shipment, and what stays with its sender."""
+
+    shipment: Shipment
+    arrays: list[NDArray[np.uint8]]
+    classes: dict[int, type]  # sent by value, and kept alive here for the results that will name them
+    imports: list[str]  # the installed modules that it needs
+
+
+class _Shipper(Pickler):
+    issues_tokens = True
+
+    def __init__(self, file: Any, known: Container[int], arrays: list[NDArray[np.uint8]]) -> None:
+        super().__init__(file, known, codec.stays_in_band)
+        self.arrays = arrays
+        self.generators: list[Any] = []
+        self.homes: set[str | None] = set()
+        self.trail: deque[Any] = deque(maxlen=200)
+
+    def reducer_override(self, obj: Any) -> Reduced:
+        kind = type(obj)
+        if kind is np.ndarray or kind is np.memmap:
+            return self.reduce_array(obj)
+        self.trail.append(obj)
+        for number, shared in enumerate(settings.global_generators()):
+            if obj is shared:  # `from random import choice` holds it, and a copy would never be reseeded
+                return _global_generator, (number, kind)
+        if settings.is_generator(obj):
+            self.generators.append(obj)
+        reduced = handles.reduce_handle(obj)
+        if reduced is NotImplemented:
+            reduced = super().reducer_override(obj)
+        if reduced is NotImplemented and issubclass(kind, (type, types.FunctionType, types.ModuleType)):
+            self.homes.add(modules.home_of(obj))
+        return reduced
+
+    def reduce_array(self, array: NDArray[Any]) -> Reduced:
+        if (mapped := handles.reduce_memmap(array)) is not NotImplemented:
+            return mapped
+        if array.nbytes < shelf.LARGE or array.dtype.hasobject:
+            return np.asarray(array).__reduce__()
+        span, offset, strides = shelf.raw_bytes(array)
+        self.arrays.append(span)
+        return np.ndarray, (array.shape, array.dtype, codec.PLACEHOLDER, offset, strides)
+
+
+def _global_generator(number: int, kind: type) -> Any:
+    """Unpickling `kind` has imported the library."""
+    return settings.global_generators()[number]
+
+
+class _Surveyor(_Shipper):
+    """Takes the same walk, but sends nothing and passes over what couldn't be sent."""
+
+    issues_tokens = False
+
+    def reduce_array(self, array: NDArray[Any]) -> Reduced:
+        return array.__reduce__() if array.dtype.hasobject else (list, ())
+
+    def reducer_override(self, obj: Any) -> Reduced:
+        try:
+            reduced = super().reducer_override(obj)
+            if reduced is NotImplemented and not issubclass(type(obj), (type, types.FunctionType)):
+                reducer = self.dispatch_table.get(type(obj))
+                reduced = reducer(obj) if reducer else obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        except Exception:
+            return list, ()
+        return (list, ()) if isinstance(reduced, str) and obj is not list else reduced
+
+
+@contextlib.contextmanager
+def _unimportable_by_value(own: dict[str, types.ModuleType]) -> Iterator[dict[str, types.ModuleType]]:
+    """A module that workers can't import travels as the script does. Gives the others."""
+    importable = {name: module for name, module in own.items() if modules.is_importable(name, module)}
+    with _by_value_lock, contextlib.ExitStack() as stack:
+        for name in own.keys() - importable.keys() - cloudpickle.list_registry_pickle_by_value():
+            if own[name].__name__ == name:
+                cloudpickle.register_pickle_by_value(own[name])
+                stack.callback(cloudpickle.unregister_pickle_by_value, own[name])
+        yield importable
+
+
+def _name_generators(
+    inside: list[Any], own: dict[str, types.ModuleType]
+) -> tuple[NamedGenerators, dict[str, list[tuple[settings.Path, int]]]]:
+    """Name each generator once, and say where in the user's modules it stands."""
+    named = [(str(number), generator) for number, generator in enumerate(inside)]
+    numbers = {id(generator): number for number, generator in enumerate(inside)}
+    places: dict[str, list[tuple[settings.Path, int]]] = {}
+    for name in sorted(own):
+        for path, generator in settings.module_generators(own[name]):
+            if numbers.setdefault(id(generator), len(named)) == len(named):
+                named.append((name + "".join(map(str, path)), generator))
+            places.setdefault(name, []).append((path, numbers[id(generator)]))
+    return named, places
+
+
+def survey(value: Any) -> NamedGenerators:
+    """The generators that `pack` would find, under the same names."""
+    with _unimportable_by_value(modules.own_modules()) as own:
+        surveyor = _Surveyor(Discard(), (), [])
+        with contextlib.suppress(Exception):  # what no worker could be sent has no bytes to agree with
+            surveyor.dump(value)
+        return _name_generators(surveyor.generators, own)[0]
+
+
+def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Packing:
+    """`roots` names the user's objects inside the value, for errors."""
+    arrays: list[NDArray[np.uint8]] = []
+    file = io.BytesIO()
+    shipper = _Shipper(file, (), arrays)
+    everything = modules.own_modules()
+    with _unimportable_by_value(everything) as own:
+        try:
+            shipper.dump(value)
+            generators, places = _name_generators(shipper.generators, own)
+            shipper.dump(generators)  # the same pickler, so that they stay the same objects
+        except Exception as error:
+            raise _refusal(error, roots, list(reversed(shipper.trail))) from error
+        main = file.getvalue(), range(len(arrays))
+        state = {name: _pack_settings(module, own, shipper.classes, arrays) for name, module in own.items()}
+    imports = modules.installed_needs(filter(None, shipper.homes), everything)
+    return Packing(Shipment(main, state, places), arrays, shipper.classes, imports)
+
+
+def _pack_settings(
+    module: types.ModuleType, own: Container[str], classes: dict[int, type], arrays: list[NDArray[np.uint8]]
+) -> tuple[bytes, range]:
+    file, first = io.BytesIO(), len(arrays)
+    shipper = _Shipper(file, classes, arrays)
+    shipper.dump(list(settings.plain_settings(module, own)))
+    classes.update(shipper.classes)
+    return file.getvalue(), range(first, len(arrays))
+
+
+def _refusal(error: Exception, roots: Sequence[tuple[str, Any]], suspects: list[Any]) -> ShippingError:
+    found = find_path(roots, suspects)
+    what = "something in the pipeline" if found is None else f"`{found[0]}` (a {type(found[1]).__qualname__})"
+    return ShippingError(
+        f"{what} can't be sent to a worker process: {error}. Have each worker make its own with "
+        "fl.per_worker(lambda: ...), or keep the work in this process with workers=fl.Threads(n) or workers=0."
+    )
+
+
+class Unpacker:
+    """Rebuilds a shipment, and gives each of the user's modules its state as soon as it is imported."""
+
+    def __init__(self, shipment: Shipment, arrays: Sequence[memoryview]) -> None:
+        self._shipment, self._arrays = shipment, arrays
+        self._unset = set(shipment.settings)
+        self._generators: NamedGenerators = []
+        self._classes: list[type] = []
+
+    def unpack(self) -> tuple[Any, NamedGenerators]:
+        unpickler = self._unpickler(*self._shipment.main)
+        value, self._generators = unpickler.load(), unpickler.load()
+        self._classes = received_classes()  # a later task may name one that nothing else here holds
+        for name in self._shipment.settings.keys() & sys.modules.keys():
+            self._restore(name)
+        return value, self._generators
+
+    def hook_for(self, name: str) -> Callable[[], None] | None:
+        """For an `ImportWatcher`."""
+        return (lambda: self._imported(name)) if name in self._unset else None
+
+    def _imported(self, name: str) -> None:
+        # Early, for the modules that import it; one whose classes are not all defined yet gets a second chance.
+        with contextlib.suppress(AttributeError, ImportError, KeyError):
+            self._restore(name)
+
+    def _restore(self, name: str) -> None:
+        module = sys.modules[name]
+        if name in self._unset:
+            for path, value in self._unpickler(*self._shipment.settings[name]).load():
+                settings.assign(module, path, value)
+            self._unset.discard(name)
+        for path, number in self._shipment.generator_places.get(name, ()) if self._generators else ():
+            settings.assign(module, path, self._generators[number][1])
+
+    def _unpickler(self, pickled: bytes, arrays: range) -> pickle.Unpickler:
+        return pickle.Unpickler(io.BytesIO(pickled), buffers=self._arrays[arrays.start : arrays.stop])

@@ -1,0 +1,39 @@
+"""The page of memory through which a worker process shows its progress, and is told what to skip."""
+
+from feedline.pipeline.run import MARK, ORIGIN
+from feedline.workers.crew import Progress
+
+SIZE = 4096
+
+_STARTED, _IMPORTS, _PHASE = 2, 3, 4
+_LAUNCHING, _LOADING, _WORKING = 0, 1, 2
+_PATIENCE = {_LAUNCHING: 120.0, _LOADING: 10.0, _WORKING: 0.0}  # one import of a framework can take this long
+_RECALLS = slice(256, 512)  # a ring, longer than any worker's queue
+
+
+class Board:
+    def __init__(self, view: memoryview) -> None:
+        self.words = view.cast("q")
+        self._recalls = self.words[_RECALLS]
+
+    def begin(self, serial: int) -> bool:
+        """Start on a task, unless it was recalled."""
+        self.words[MARK] = 0
+        self.words[_STARTED] = serial
+        return self._recalls[serial % len(self._recalls)] != serial
+
+    def recall(self, serial: int) -> bool:
+        """Each side writes before it reads. If they cross all the same, a task runs twice and one result is used."""
+        self._recalls[serial % len(self._recalls)] = serial
+        return self.words[_STARTED] < serial
+
+    def show_loading(self, loading: bool) -> None:
+        self.words[_PHASE] = _LOADING if loading else _WORKING
+
+    def count_import(self) -> None:
+        self.words[_IMPORTS] += 1
+
+    def progress(self, answered: int) -> Progress:
+        words = self.words
+        mark, origin = (words[MARK], words[ORIGIN]) if words[_STARTED] == answered + 1 else (0, 0)
+        return Progress(words[_STARTED], mark, origin, words[_IMPORTS], _PATIENCE[words[_PHASE]])

@@ -1,0 +1,52 @@
+"""What a worker process takes over from the user's process, and what it is denied."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from typing import NamedTuple
+
+_ONE_THREAD = (
+    "OMP_NUM_THREADS OPENBLAS_NUM_THREADS MKL_NUM_THREADS VECLIB_MAXIMUM_THREADS NUMEXPR_NUM_THREADS "
+    "OPENCV_FOR_THREADS_NUM RAYON_NUM_THREADS POLARS_MAX_THREADS TF_NUM_INTRAOP_THREADS TF_NUM_INTEROP_THREADS"
+)
+_FORCED = {
+    **dict.fromkeys(_ONE_THREAD.split(), "1"),
+    "TOKENIZERS_PARALLELISM": "false",
+    **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1" if sys.platform == "win32" else ""),
+    "JAX_PLATFORMS": "cpu",
+}
+# One hash seed for all workers and all runs, so that the order of a set of strings doesn't depend on them.
+_UNLESS_SET = {"PYTHONHASHSEED": "0", "TF_CPP_MIN_LOG_LEVEL": "2"}
+
+
+class Environment(NamedTuple):
+    variables: dict[str, str]
+    folder: str
+    path: list[str]
+    argv: list[str]
+
+    @classmethod
+    def current(cls) -> "Environment":
+        path = [entry for entry in sys.path if isinstance(entry, str)]
+        return cls({**_UNLESS_SET, **os.environ, **_FORCED}, os.getcwd(), path, list(map(str, sys.argv)))
+
+    def enter(self, previous: "Environment | None" = None) -> None:
+        """Only what the user changed is changed, as libraries here may have set variables of their own."""
+        before = previous.variables if previous else {}
+        for name in before.keys() - self.variables.keys():
+            os.environ.pop(name, None)
+        for name, value in self.variables.items() - before.items():
+            if name and "=" not in name:  # Windows keeps hidden ones that can't be set
+                os.environ[name] = value
+        with contextlib.suppress(OSError):
+            os.chdir(self.folder)
+        if previous is None or previous.path != self.path:
+            sys.path[:] = self.path
+        sys.argv[:] = self.argv
+
+    def command(self, module: str, function: str, *arguments: object) -> list[str]:
+        """Calls one of our functions in a new interpreter, which never sees the user's script."""
+        start = f"import sys; sys.path[:] = {self.path!a}; from {module} import {function}; {function}(*{arguments!a})"
+        flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        return [sys.executable, *flags, "-u", "-c", start]

@@ -1,0 +1,87 @@
+"""Reseeds the random generators that the user's code can reach, so that a task's draws depend on the task alone."""
+
+import contextlib
+import random
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from feedline.pipeline.seeds import HashedSeed, derive
+from feedline.transport.modules import ImportWatcher
+from feedline.transport.settings import global_generators
+from feedline.transport.shipping import NamedGenerators
+
+States = list[tuple[Any, Any]]
+
+_GLOBAL_NAMES = ("random", "numpy", "torch")
+
+
+def _seed(generator: Any, key: int, name: str) -> None:
+    if isinstance(generator, random.Random):
+        generator.seed(derive(key, name))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(HashedSeed(key, name)).state  # type: ignore[arg-type]
+    elif isinstance(generator, np.random.RandomState):
+        try:
+            generator.seed(HashedSeed(key, name).generate_state(2))
+        except TypeError:  # it was made over another bit generator than its usual one
+            kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+            generator.set_state(kind(HashedSeed(key, name)).state)
+    else:
+        generator.manual_seed(derive(key, name))
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else generator.get_state()
+
+
+def restore(states: States) -> None:
+    for generator, state in states:
+        if isinstance(generator, random.Random):
+            generator.setstate(state)
+        elif isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = state
+        else:
+            generator.set_state(state)
+
+
+class Generators:
+    """The global generators, and those that were found in the user's objects."""
+
+    def __init__(self, found: NamedGenerators) -> None:
+        self._found = found
+        self._key = 0
+
+    def _all(self) -> NamedGenerators:
+        return [*(pair for pair in zip(_GLOBAL_NAMES, global_generators()) if pair[1] is not None), *self._found]
+
+    def reseed(self, key: int) -> None:
+        self._key = key
+        for name, generator in self._all():
+            _seed(generator, key, name)
+
+    def save(self) -> States:
+        return [(generator, _state(generator)) for _, generator in self._all()]
+
+    def hook_for(self, name: str) -> Callable[[], None] | None:
+        """For an `ImportWatcher`: a function that imports torch itself must find it seeded too."""
+        return (lambda: _seed(global_generators()[2], self._key, "torch")) if name == "torch" else None
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Whatever happens to the generators inside, their owner finds them as they were."""
+        states, watcher = self.save(), ImportWatcher(self.hook_for)
+        if "torch" not in sys.modules:
+            sys.meta_path.insert(0, watcher)
+        try:
+            yield
+        finally:
+            if watcher in sys.meta_path:
+                sys.meta_path.remove(watcher)
+            restore(states)

@@ -1,0 +1,88 @@
+"""A proxy for something that can't travel: each process makes its own on first use."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+from feedline.workers.generators import Generators
+
+T = TypeVar("T")
+
+_lock = threading.RLock()
+built_here: dict[bytes, dict[int, Any]] = {}  # in a worker, what was made outlives the proxies of one pass
+
+
+def per_worker(factory: Callable[[], T]) -> T:
+    """Stands for `factory()`, which each process calls once, when it first uses the result."""
+    if not callable(factory):
+        raise TypeError("per_worker takes a function that makes the object, as in fl.per_worker(lambda: connect())")
+    return cast(T, PerWorker(factory))
+
+
+class PerWorker:
+    __slots__ = ("_feedline_by_process", "_feedline_factory", "_feedline_token")
+
+    def __init__(self, factory: Callable[[], Any]) -> None:
+        self._feedline_factory, self._feedline_token = factory, os.urandom(16)
+        self._feedline_by_process: dict[int, Any] = {}
+
+    def __getstate__(self) -> tuple[Any, bytes]:
+        return self._feedline_factory, self._feedline_token
+
+    def __setstate__(self, state: tuple[Any, bytes]) -> None:
+        self._feedline_factory, self._feedline_token = state
+        self._feedline_by_process = built_here.setdefault(state[1], {})
+
+    def _feedline_value(self) -> Any:
+        values, process = self._feedline_by_process, os.getpid()
+        if process not in values:
+            # Which task makes it depends on the workers, so making it must not move that task's draws.
+            generators = Generators([])
+            with _lock, generators.borrowed():
+                if process not in values:
+                    generators.reseed(0)
+                    values[process] = self._feedline_factory()
+        return values[process]
+
+    def __getattr__(self, name: str) -> Any:
+        # Pickling and introspection probe for private names, which must not bring the object into being.
+        if name.startswith("_feedline") or (name.startswith("_") and os.getpid() not in self._feedline_by_process):
+            raise AttributeError(name)
+        return getattr(self._feedline_value(), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__slots__:
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._feedline_value(), name, value)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._feedline_value()(*arguments, **keywords)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._feedline_value()[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._feedline_value()[key] = value
+
+    def __contains__(self, item: Any) -> bool:
+        return item in self._feedline_value()
+
+    def __len__(self) -> int:
+        return len(self._feedline_value())
+
+    def __bool__(self) -> bool:
+        return bool(self._feedline_value())
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._feedline_value())
+
+    def __next__(self) -> Any:
+        return next(self._feedline_value())
+
+    def __enter__(self) -> Any:
+        return self._feedline_value().__enter__()
+
+    def __exit__(self, *details: Any) -> Any:
+        return self._feedline_value().__exit__(*details)

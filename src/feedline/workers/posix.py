@@ -1,0 +1,184 @@
+"""The user's side of starting and ending worker processes on POSIX systems, through the template."""
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import socket
+import subprocess
+import threading
+import time
+
+from feedline.transport.channel import keep_from_forks
+from feedline.transport.memory import anonymous_file
+from feedline.workers import template
+from feedline.workers.environment import Environment
+
+_SLOW_IMPORTS = {"torch", "tensorflow", "keras", "tf_keras", "jax", "transformers"}
+_LINGER = 1.0  # seconds for which a template with slow imports waits for the successor of a dropped loader
+
+
+class Launcher:
+    """One template serves all the loaders of a program, so each import is paid for once. It goes with the last."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._users = self._releases = 0
+        self._process: subprocess.Popen[bytes] | None = None
+        self._worth_keeping = False
+
+    def acquire(self) -> None:
+        with self._lock:
+            self._users += 1
+            self._ensure_running()
+
+    def release(self, for_good: bool) -> None:
+        with self._lock:
+            self._users -= 1
+            self._releases += 1
+            if for_good or not self._worth_keeping:
+                return self._stop_if_unused(self._releases)
+            timer = threading.Timer(_LINGER, self._stop_if_unused, [self._releases])
+            timer.daemon = True
+            try:
+                timer.start()
+            except RuntimeError:  # the interpreter is exiting
+                self._stop_if_unused(self._releases)
+
+    def _stop_if_unused(self, releases: int) -> None:
+        with self._lock:
+            if not self._users and releases == self._releases:
+                self.stop()
+
+    def stop(self) -> None:
+        with self._lock:
+            process, self._process, self._worth_keeping = self._process, None, False
+            if process is not None:
+                self._control.close()
+                self._lifeline.close()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(0.05)  # for it to reap its workers
+                if process.returncode is None:
+                    template.kill_group(process.pid)
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        process.wait(0.3)
+
+    def _ensure_running(self) -> None:
+        if self._process is not None and self._process.poll() is None:
+            return
+        self.stop()
+        environment = Environment.current()
+        self._control, control = socket.socketpair()
+        lifeline, held = os.pipe()
+        self._lifeline = open(held, "wb", buffering=0)  # noqa: SIM115
+        keep_from_forks(self._control, self._lifeline)
+        with control, open(lifeline, "rb", buffering=0):
+            descriptors = control.fileno(), lifeline
+            self._process = subprocess.Popen(
+                environment.command(template.__name__, "main", *descriptors),
+                env=environment.variables,
+                stdin=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                start_new_session=True,  # out of reach of the terminal's signals
+            )
+
+    def launch(self, environment: Environment, imports: list[str]) -> "Child":
+        """Returns at once: the worker finds its first messages waiting for it."""
+        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+            (channel, far_channel), (report, far_report) = pairs = socket.socketpair(), socket.socketpair()
+            for near, far in pairs:
+                ours.enter_context(near)
+                theirs.enter_context(far)
+                keep_from_forks(near, far)
+            log = anonymous_file()
+            ours.callback(os.close, log)
+            os.write(log, pickle.dumps((environment, imports)))
+            with self._lock, contextlib.suppress(ConnectionError):  # a dead template shows as a dead worker
+                self._ensure_running()
+                self._worth_keeping |= any(name.partition(".")[0] in _SLOW_IMPORTS for name in imports)
+                socket.send_fds(self._control, [b"!"], [far_channel.fileno(), log, far_report.fileno()])
+            ours.pop_all()
+            return Child(self, channel, report, log)
+
+
+class Child:
+    """A worker process. It has ended if `channel` closes, or if `poll` says so when one of `watched` is readable."""
+
+    def __init__(self, launcher: Launcher, channel: socket.socket, report: socket.socket, log: int) -> None:
+        self.channel, self.watched = channel, [report]
+        self._launcher, self._report, self._log = launcher, report, log
+        self._log_read = os.fstat(log).st_size
+        self._reported: list[int] = []
+        self._ended = False
+        report.setblocking(False)
+
+    @property
+    def pid(self) -> int | None:
+        self.poll()
+        return self._reported[0] if self._reported else None
+
+    def poll(self, timeout: float = 0) -> bool:
+        """Whether it has ended, or has lost the template that would say so."""
+        deadline = time.monotonic() + timeout
+        readable = select.poll()
+        readable.register(self._report, select.POLLIN)
+        while not self._ended and readable.poll(max(0, deadline - time.monotonic()) * 1000):
+            data = b""
+            with contextlib.suppress(ConnectionError):
+                data = self._report.recv(2 * template.REPORT.size)
+            self._reported += (number for [number] in template.REPORT.iter_unpack(data))
+            self._ended = not data or len(self._reported) == 2
+        return self._ended
+
+    def fate(self) -> tuple[str, bool]:
+        """How it ended, and whether that came from outside."""
+        self.poll(0.5)
+        if len(self._reported) < 2:
+            return "ended", True
+        code = self._reported[1]
+        if code >= 0:
+            return f"exited with code {code}", False
+        name = next((known.name for known in signal.Signals if known == -code), "a signal")
+        if -code == signal.SIGKILL:
+            return f"was killed by {name} (signal {-code}), as happens when memory runs out", True
+        return f"was killed by {name} (signal {-code})", False
+
+    def log(self) -> str:
+        """What faulthandler has written since the last call."""
+        data = os.pread(self._log, 1 << 20, self._log_read)
+        self._log_read += len(data)
+        return data.decode(errors="replace")
+
+    def dump_stack(self) -> str:
+        self.log()
+        if (pid := self.pid) is None or self._ended:
+            return ""
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, template.STACK_SIGNAL)
+        text = ""
+        for _ in range(25):
+            time.sleep(0.02)
+            if not (more := self.log()) and text:
+                break
+            text += more
+        return text
+
+    def kill(self, stalled: bool = False) -> None:
+        if (pid := self.pid) is not None and len(self._reported) < 2:
+            template.kill_group(pid)
+        elif pid is None and stalled:  # it never came to be, so the template is what is stuck
+            self._launcher.stop()
+
+    def close(self) -> None:
+        self.channel.close()
+        self._report.close()
+        os.close(self._log)
+
+
+_launchers: dict[int, Launcher] = {}
+
+
+def launcher() -> Launcher:
+    """This process's own: a fork of it leaves the parent's alone."""
+    return _launchers.setdefault(os.getpid(), Launcher())

@@ -1,0 +1,132 @@
+"""The life of a worker process."""
+
+import importlib
+import pickle
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from feedline import linux
+from feedline.errors import ShippingError
+from feedline.pipeline.failures import NOTHING, Failure
+from feedline.pipeline.tasks import Compute, Program, Read, Task
+from feedline.transport.link import Link, Message
+from feedline.transport.memory import Handle, attach, release
+from feedline.transport.modules import ImportWatcher
+from feedline.transport.shelf import ShelfView
+from feedline.transport.shipping import Unpacker
+from feedline.workers import board
+from feedline.workers.environment import Environment
+from feedline.workers.executor import Executor
+from feedline.workers.generators import Generators
+from feedline.workers.per_worker import built_here
+
+BOARD, SHELF, LOAD, COMPUTE, READ = range(5)  # to the worker
+RESULT, ERROR, SKIPPED = range(3)  # from it
+
+
+def serve(connection: socket.socket, environment: Environment | None) -> None:
+    """Answer tasks until the other end closes. `environment` is the one that this process is in."""
+    linux.keep_freed_memory()
+    server = _Server(Link(connection), environment)
+    try:
+        server.run()
+    except EOFError:
+        server.unload()
+        built_here.clear()
+
+
+class _Server:
+    def __init__(self, link: Link, environment: Environment | None) -> None:
+        self._link, self._environment = link, environment
+        self._board = board.Board(memoryview(bytearray(board.SIZE)))
+        self._slot = self._serial = 0
+        self._shelf, self._shelf_view = ShelfView(), memoryview(b"")
+        self._executor = Executor(Program(), None)
+        self._hooks: list[Callable[[str], Callable[[], None] | None]] = []
+        self._load_error: BaseException | None = None
+
+    def run(self) -> None:
+        sys.meta_path.insert(0, ImportWatcher(self._importing))
+        while True:
+            self._link.channel.receive()
+            for message in self._link.messages():
+                if message.handle is None:
+                    self._answer(message)
+                    self._link.flush()
+                else:
+                    self._attach(message.handle, *message.tag)
+                    release(message.handle)
+                del message  # it holds buffers, which the sender wants back
+
+    def _importing(self, name: str) -> Callable[[], None] | None:
+        self._board.count_import()
+        return next(filter(None, (hook_for(name) for hook_for in self._hooks)), None)
+
+    def _attach(self, handle: Handle, kind: int, size: int, number: int) -> None:
+        if kind == BOARD:
+            self._board, self._slot = board.Board(attach(handle, size)), number
+            return
+        self._board.show_loading(True)
+        self.unload()
+        if kind == SHELF:
+            self._shelf_view = self._shelf.refresh(handle, size, number)
+            return
+        try:
+            self._load(attach(handle, size))
+        except BaseException as error:
+            self._load_error = ShippingError(
+                f"a worker couldn't rebuild the pipeline: {type(error).__name__}: {error}. Have each worker make the "
+                "object at fault with fl.per_worker(lambda: ...), or use workers=fl.Threads(n) or workers=0."
+            )
+            self._load_error.add_note(traceback.format_exc().rstrip())
+        else:
+            self._set_up()
+        self._board.show_loading(False)
+
+    def _load(self, pickled: memoryview) -> None:
+        environment, shipment, layout = pickle.loads(pickled)
+        environment.enter(self._environment)
+        self._environment = environment
+        importlib.invalidate_caches()
+        unpacker = Unpacker(shipment, [self._shelf_view[offset : offset + size] for offset, size in layout])
+        self._hooks = [unpacker.hook_for]
+        program, found = unpacker.unpack()
+        generators = Generators(found)
+        self._hooks.append(generators.hook_for)
+        self._executor = Executor(program, generators)
+
+    def _set_up(self) -> None:
+        try:
+            if self._executor.program.setup is not None:
+                self._executor.program.setup(self._slot)
+        except BaseException as error:
+            self._load_error = Failure.of(error, "the set-up of a worker", NOTHING).annotated()
+
+    def unload(self) -> None:
+        self._executor.close()
+        self._executor, self._hooks, self._load_error = Executor(Program(), None), [], None
+
+    def _answer(self, message: Message) -> None:
+        self._serial += 1
+        if not self._board.begin(self._serial):
+            return self._link.send((SKIPPED, 0))
+        if self._load_error is not None:
+            return self._link.send((ERROR, 0), self._load_error)
+        began = time.perf_counter()
+        kind, *numbers = message.tag
+        task: Task = Read(*numbers) if kind == READ else Compute(*numbers)
+        program, progress = self._executor.program, self._board.words
+        try:
+            if message.parcel is not None:
+                task = Compute(*numbers, message.parcel.open())  # type: ignore[call-arg]
+            result: Any = self._executor.execute(task, progress, self._link.allocate)
+        except BaseException as error:
+            return self._link.send((ERROR, 0), program.blame(error, task, progress))
+        try:
+            return self._link.send((RESULT, time.perf_counter() - began), result)
+        except (ShippingError, OSError) as error:
+            return self._link.send((ERROR, 0), program.refuse_result(error, task))

@@ -1,0 +1,29 @@
+"""Stacks of stuck or dead workers, cut down to the user's code."""
+
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterable
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+
+
+def _format(frames: Iterable[traceback.FrameSummary]) -> str:
+    frames = list(frames)
+    ours = [index for index, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE)]
+    users = [frame for frame in frames[ours[0] if ours else 0 :] if not frame.filename.startswith(_PACKAGE)]
+    return "".join(traceback.format_list(users or frames)).rstrip()
+
+
+def of_thread(ident: int | None) -> str:
+    frame = sys._current_frames().get(ident or 0)
+    return "" if frame is None else _format(traceback.extract_stack(frame))
+
+
+def from_fault_log(text: str) -> str:
+    """The last stack in faulthandler's output. It lists the main thread last, and the innermost call first."""
+    threads = [frames for part in re.split(r"\n(?=\S)", text) if (frames := _FRAME.findall(part))]
+    frames = reversed(threads[-1]) if threads else ()
+    return _format(traceback.FrameSummary(file, int(line), name) for file, line, name in frames)

@@ -1,0 +1,118 @@
+"""Workers on threads. They see the user's live objects, share the global generators and can't be killed."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.pipeline.description import whole_number
+from feedline.pipeline.run import MARK, ORIGIN
+from feedline.pipeline.tasks import Program, Task
+from feedline.transport.buffers import LocalBuffers
+from feedline.workers import stacks
+from feedline.workers.crew import Answer, Crew, Death, Progress, Snapshot, Worker
+from feedline.workers.executor import Executor
+
+
+@dataclass(frozen=True)
+class Threads:
+    """`workers=fl.Threads(n)`: lets `n` calls of the user's code overlap in this process."""
+
+    count: int
+
+    def __post_init__(self) -> None:
+        whole_number("the number of threads", self.count, least=1)
+
+    def crew(self) -> Crew:
+        return ThreadCrew(self.count)
+
+
+class ThreadCrew(Crew):
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        self.answers: deque[tuple[Worker, Answer]] = deque()
+
+    def snapshot(self, program: Program, settle: Callable[[], None]) -> Snapshot:
+        return Snapshot(program)
+
+    def start(self, slot: int, snapshot: Snapshot) -> Worker:
+        return _ThreadWorker(slot, self)
+
+    def hear(self, ready: list[Any]) -> list[Answer | Death]:
+        answers: list[Answer | Death] = []
+        while self.answers:
+            worker, answer = self.answers.popleft()
+            if isinstance(worker, _ThreadWorker) and self.workers.get(answer.slot) is worker:
+                worker.answered += 1
+                answers.append(answer)
+        return answers
+
+    def close(self, for_good: bool) -> None:
+        threads = [worker.thread for worker in self.workers.values() if isinstance(worker, _ThreadWorker)]
+        super().close(for_good)
+        deadline = time.monotonic() + 0.3
+        for thread in threads:
+            thread.join(max(0, deadline - time.monotonic()))
+
+
+class _ThreadWorker(Worker):
+    def __init__(self, slot: int, crew: ThreadCrew) -> None:
+        self.answered = 0
+        self._slot, self._crew = slot, crew
+        self._tasks: queue.SimpleQueue[tuple[Task, Snapshot] | None] = queue.SimpleQueue()
+        self._recalled: set[int] = set()
+        self._started, self._killed = 0, False
+        self._progress = [0, 0]
+        self.thread = threading.Thread(target=self._serve, name=f"feedline-worker-{slot}", daemon=True)
+        self.thread.start()
+
+    @property
+    def name(self) -> str:
+        return f"worker thread {self._slot}"
+
+    def send(self, task: Task, snapshot: Snapshot) -> None:
+        self._tasks.put((task, snapshot))
+
+    def recall(self, index: int) -> bool:
+        self._recalled.add(self.answered + index + 1)
+        return self._started < self.answered + index + 1
+
+    def progress(self) -> Progress:
+        return Progress(self._started, self._progress[MARK], self._progress[ORIGIN])
+
+    def stack(self) -> str:
+        return stacks.of_thread(self.thread.ident)
+
+    def kill(self, stalled: bool = False) -> None:
+        self._killed = True
+        self._tasks.put(None)
+
+    def _serve(self) -> None:
+        buffers, executor = LocalBuffers(), Executor(Program(), None)
+        while (order := self._tasks.get()) is not None and not self._killed:
+            task, snapshot = order
+            self._progress[MARK] = 0
+            self._started += 1
+            if self._started in self._recalled:
+                self._recalled.remove(self._started)
+                self._crew.answers.append((self, Answer(self._slot, skipped=True)))
+            else:
+                if executor.program is not snapshot.program:
+                    executor.close()
+                    executor = Executor(snapshot.program, None)
+                self._crew.answers.append((self, self._answer(executor, task, buffers)))
+            self._crew.wake()
+        executor.close()
+
+    def _answer(self, executor: Executor, task: Task, buffers: LocalBuffers) -> Answer:
+        began = time.perf_counter()
+        try:
+            result: Any = executor.program.detach(task, executor.execute(task, self._progress, buffers.allocate))
+        except BaseException as error:
+            return Answer(self._slot, error=executor.program.blame(error, task, self._progress))
+        return Answer(
+            self._slot, result, size=executor.program.weigh(task, result), seconds=time.perf_counter() - began
+        )
