@@ -1,0 +1,46 @@
+import gc
+
+import pytest
+
+pytest.register_assert_rewrite("support")
+
+from support import PATIENCE, Script, assert_gone, descendants, shared_memory, wait_until  # noqa: E402
+
+
+@pytest.fixture
+def start_script(tmp_path):
+    """Starts source code as a `Script` in `tmp_path`. What still runs at the end of the test is killed."""
+    scripts = []
+
+    def start_script(source, *arguments, **options):
+        scripts.append(Script(tmp_path, source, *arguments, **options))
+        return scripts[-1]
+
+    yield start_script
+    for script in scripts:
+        script.kill()
+
+
+@pytest.fixture
+def run_script(start_script):
+    """Runs source code to its end. It must exit with `code` before the deadline, and leave no process or file."""
+
+    def run_script(source, *arguments, code=0, deadline=PATIENCE, **options):
+        return start_script(source, *arguments, **options).finish(code, deadline)
+
+    return run_script
+
+
+@pytest.fixture
+def nothing_left():
+    """Checks that the test leaves this process with no new descendant and no new shared memory."""
+    processes, memory = set(descendants()), shared_memory()
+
+    def memory_is_free():
+        if shared_memory() - memory:
+            gc.collect()
+        return not shared_memory() - memory
+
+    yield
+    wait_until(memory_is_free, "shared memory to be freed", 10)
+    assert_gone(set(descendants()) - processes)
