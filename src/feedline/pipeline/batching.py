@@ -132,7 +132,7 @@ class Lookup(Batcher):
         self.single, self.runs_user_code = True, True
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
-        keys = [
+        keys: list[Any] = [
             key.tolist() if isinstance(key, (np.ndarray, np.integer)) else key for key in self._keys(positions, run)
         ]
         if not any(type(key) is list for key in keys):

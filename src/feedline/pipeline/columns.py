@@ -25,7 +25,7 @@ class Columns(list[Any]):
                 return _tuples, tuple(Columns(map(operator.itemgetter(index), self)) for index in range(len(first)))
             if kind is dict and first and len(set(map(tuple, self))) == 1:
                 return _dicts, (list(first), *(Columns(map(operator.itemgetter(name), self)) for name in first))
-            if issubclass(kind, (np.integer, np.floating, np.bool_)) and kind is not np.timedelta64:
+            if issubclass(kind, np.generic) and first.dtype.kind in "biuf":
                 return list, (np.array(self),)
             if kind is np.ndarray and first.ndim and first.nbytes < Rows.LARGE and len(set(map(_layout, self))) == 1:
                 return list, (np.concatenate(self, dtype=first.dtype).reshape(len(self), *first.shape),)

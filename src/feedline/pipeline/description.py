@@ -105,9 +105,8 @@ class Pipeline:
         """`n` laps, or laps without end. Each lap shuffles and draws afresh."""
         count = None if n is None else whole_number("repeat's count", n)
         endless = count is None or (self._traits.endless and count > 0)
-        return self._then(
-            f"repeat({'' if n is None else count})", Compiler.repeat, count, endless=endless, repeated=True
-        )
+        label = f"repeat({'' if n is None else count})"
+        return self._then(label, Compiler.repeat, count, endless=endless, repeated=True)
 
     def shuffle(self, buffer: int | None = None) -> "Pipeline":
         """A new order in each epoch and lap: a full permutation, or where there can be none, a window of `buffer`."""

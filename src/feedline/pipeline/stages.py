@@ -43,6 +43,9 @@ class Map(Stage):
         super().__init__(child, name, runs_user_code)
         self.function = function
 
+    def shuffled(self, positions: Positions, key: int) -> Positions:
+        return self.child.shuffled(positions, key)
+
     def bind(self, positions: Positions, key: int, marks: range, run: Run) -> Function:
         """The function of one element that this fetch applies."""
         return self.function

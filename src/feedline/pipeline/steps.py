@@ -52,6 +52,11 @@ class Step(abc.ABC):
         """The table and its rows at these positions, if nothing but index arithmetic lies between."""
         return None
 
+    def shuffled(self, positions: Positions, key: int) -> Positions:
+        """A shuffle of this step's positions."""
+        assert isinstance(self.length, int)
+        return permute(positions, self.length, key)
+
 
 class Source(Step):
     def __init__(self, name: str, data: Any, length: int | None) -> None:
@@ -63,6 +68,13 @@ class Source(Step):
 
     def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
         return (self.data, positions) if isinstance(self.data, Table) else None
+
+    def shuffled(self, positions: Positions, key: int) -> Positions:
+        """A format that is stored in blocks may shuffle in a way that keeps to a few of them at a time."""
+        if isinstance(self.data, Table) and (own := getattr(self.data, "shuffled", None)):
+            moved: Positions = own(positions, key)
+            return moved
+        return super().shuffled(positions, key)
 
     def read(self, keys: list[Any], run: Run) -> Fetched:
         marks = run.marks(self.name, keys)
@@ -158,10 +170,9 @@ class Shuffle(Moved):
         self.number, self.fixed = number, fixed
 
     def move(self, positions: Positions, key: int) -> Positions:
-        assert isinstance(self.length, int)
-        return permute(
-            positions, self.length, derive(key, "shuffle", self.number) if self.fixed is None else self.fixed
-        )
+        if self.fixed is not None:
+            return self.shuffled(positions, self.fixed)
+        return self.child.shuffled(positions, derive(key, "shuffle", self.number))
 
 
 class Joined(Step):

@@ -61,7 +61,7 @@ class _Loans:
         # Every array, tensor and slice made from this one keeps it alive.
         root = np.frombuffer(view, np.uint8)
         # The callback is C code: safe on any thread, and no Ctrl-C can get lost in it.
-        loan = _Loan(root, self._ended.append)  # type: ignore[arg-type]
+        loan = _Loan(root, self._ended.append)
         loan.buffer, loan.forks = buffer, _forks
         self._open[id(loan)] = loan
         return root

@@ -49,7 +49,7 @@ def is_importable(name: str, module: types.ModuleType) -> bool:
     spec = _namespace(module).get("__spec__")
     if spec is None or getattr(spec, "_initializing", False):
         return False
-    return _origin(name, tuple(sys.path), os.getcwd()) == spec.origin
+    return bool(_origin(name, tuple(sys.path), os.getcwd()) == spec.origin)
 
 
 @functools.lru_cache(maxsize=4096)

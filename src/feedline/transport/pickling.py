@@ -67,7 +67,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return reduced
         make, arguments, state, _, _, set_state = reduced
         if isinstance(cls, enum.EnumMeta):
-            members = {name: _member_attributes(member) for name, member in cls.__members__.items()}
+            members = _member_attributes(cls)
         else:
             members = {}
             if "__slots__" in vars(cls):  # without them its instances would pickle in another form
@@ -79,8 +79,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, arguments, (set_state, state, members, token), None, None, _finish_class
 
 
-def _member_attributes(member: Any) -> dict[str, Any]:
-    return {name: value for name, value in vars(member).items() if not name.endswith("_")}
+def _member_attributes(enumeration: Any) -> dict[str, dict[str, Any]]:
+    return {
+        name: {attribute: value for attribute, value in vars(member).items() if not attribute.endswith("_")}
+        for name, member in enumeration.__members__.items()
+    }
 
 
 def _finish_class(cls: Any, parts: tuple[Any, Any, dict[str, dict[str, Any]], int | None]) -> None:

@@ -20,6 +20,7 @@ from feedline.transport import codec, handles, modules, settings, shelf
 from feedline.transport.graph import find_path
 from feedline.transport.pickling import Pickler, Reduced, received_classes
 from feedline.transport.plain import Discard
+from feedline.transport.settings import Path
 
 NamedGenerators = list[tuple[str, Any]]
 
@@ -32,7 +33,7 @@ class Shipment:
 
     main: tuple[bytes, range]
     settings: dict[str, tuple[bytes, range]]
-    generator_places: dict[str, list[tuple[settings.Path, int]]]
+    generator_places: dict[str, list[tuple[Path, int]]]
 
 
 @dataclass
@@ -120,11 +121,11 @@ def _unimportable_by_value(own: dict[str, types.ModuleType]) -> Iterator[dict[st
 
 def _name_generators(
     inside: list[Any], own: dict[str, types.ModuleType]
-) -> tuple[NamedGenerators, dict[str, list[tuple[settings.Path, int]]]]:
+) -> tuple[NamedGenerators, dict[str, list[tuple[Path, int]]]]:
     """Name each generator once, and say where in the user's modules it stands."""
     named = [(str(number), generator) for number, generator in enumerate(inside)]
     numbers = {id(generator): number for number, generator in enumerate(inside)}
-    places: dict[str, list[tuple[settings.Path, int]]] = {}
+    places: dict[str, list[tuple[Path, int]]] = {}
     for name in sorted(own):
         for path, generator in settings.module_generators(own[name]):
             if numbers.setdefault(id(generator), len(named)) == len(named):

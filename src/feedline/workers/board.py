@@ -1,5 +1,7 @@
 """The page of memory through which a worker process shows its progress, and is told what to skip."""
 
+from typing import Any
+
 from feedline.pipeline.run import MARK, ORIGIN
 from feedline.workers.crew import Progress
 
@@ -13,7 +15,7 @@ _RECALLS = slice(256, 512)  # a ring, longer than any worker's queue
 
 class Board:
     def __init__(self, view: memoryview) -> None:
-        self.words = view.cast("q")
+        self.words: Any = view.cast("q")
         self._recalls = self.words[_RECALLS]
 
     def begin(self, serial: int) -> bool:

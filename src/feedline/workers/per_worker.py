@@ -76,7 +76,7 @@ class PerWorker:
         return bool(self._feedline_value())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._feedline_value())
+        return cast(Iterator[Any], iter(self._feedline_value()))
 
     def __next__(self) -> Any:
         return next(self._feedline_value())

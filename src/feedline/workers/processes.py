@@ -62,7 +62,7 @@ class ProcessCrew(Crew):
     def hear(self, ready: list[Any]) -> list[Answer | Death]:
         events: list[Answer | Death] = []
         for worker, watched in ready:
-            if self.workers.get(worker.slot) is worker and not worker.hear(events, watched):
+            if worker in self.workers.values() and not worker.hear(events, watched):
                 events.append(worker.death())
                 self.kill(worker.slot)
         return events

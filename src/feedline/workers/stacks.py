@@ -25,5 +25,5 @@ def of_thread(ident: int | None) -> str:
 def from_fault_log(text: str) -> str:
     """The last stack in faulthandler's output. It lists the main thread last, and the innermost call first."""
     threads = [frames for part in re.split(r"\n(?=\S)", text) if (frames := _FRAME.findall(part))]
-    frames = reversed(threads[-1]) if threads else ()
-    return _format(traceback.FrameSummary(file, int(line), name) for file, line, name in frames)
+    calls = threads[-1][::-1] if threads else []
+    return _format(traceback.FrameSummary(file, int(line), name) for file, line, name in calls)

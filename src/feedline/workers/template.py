@@ -84,8 +84,9 @@ class _Template:
     def run(self) -> None:
         while True:
             poll = select.poll()
-            for watched in (self._control, self._lifeline, self._signals, *self._reports.values()):
+            for watched in (self._control, self._signals, *self._reports.values()):
                 poll.register(watched, select.POLLIN)
+            poll.register(self._lifeline, select.POLLIN)
             ready = {descriptor for descriptor, _ in poll.poll()}
             if self._lifeline in ready:
                 return
