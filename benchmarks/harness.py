@@ -68,6 +68,8 @@ class Contender:
     """The settings of an ordinary run, each in a process of its own."""
     search: Sequence[Setting] = ()
     """The settings that `--search` tries."""
+    works_ahead: bool = False
+    """It prefetches across epochs, so each turn opens with an untimed epoch that uses up what it made while idle."""
 
 
 @dataclass(frozen=True)

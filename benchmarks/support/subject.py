@@ -45,6 +45,8 @@ class Subject:
 
     def turn(self, seconds: float) -> float:
         """Runs whole epochs for at least `seconds`, and gives the samples a second."""
+        if self.contender.works_ahead:
+            self._consume(self.loader)
         began = time.perf_counter()
         samples = self._consume(self.loader)
         while (elapsed := time.perf_counter() - began) < seconds:

@@ -1,0 +1,28 @@
+"""feedline as a contender."""
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from benchmarks.harness import Contender
+
+Describe = Callable[[ModuleType, Any], Any]
+
+
+def feedline(pipeline: Describe, name: str = "feedline", frozen: bool = False) -> Contender:
+    """A Loader with default settings over `pipeline(fl, data)`."""
+
+    def build(data: Any) -> Any:
+        import feedline as fl
+
+        return fl.Loader(pipeline(fl, data), seed=0, frozen=frozen)
+
+    return Contender(name, build, role="feedline", imports=["feedline"], works_ahead=frozen)
+
+
+def shuffled_source(batch_size: int, **batch_options: Any) -> Describe:
+    return lambda fl, data: fl.source(data).shuffle().batch(batch_size, **batch_options)
+
+
+def shuffled_arrays(batch_size: int) -> Describe:
+    return lambda fl, data: fl.arrays(*data.columns).shuffle().batch(batch_size)
