@@ -13,7 +13,8 @@ from typing import Any
 
 from feedline.engine import scheduler as events
 from feedline.engine.hosts import BaseHost
-from feedline.engine.passes import End, Pass, PassJob
+from feedline.engine.lines import PassJob
+from feedline.engine.passes import End, Pass
 from feedline.engine.scheduler import Job, Scheduler
 from feedline.errors import FeedlineError, StallError, WorkerCrashError
 from feedline.pipeline.tasks import Program
@@ -175,18 +176,22 @@ class Driver(BaseHost):
         worker = self._crew.workers[stall.slot]
         seconds = max(self.timeout, stall.progress.patience)
         what, stack = f"{_place(stall.job, stall.progress)} made no progress for {seconds:g} s", worker.stack()
-        if stall.final:
-            tries = ", twice" if stall.job.blame and stall.job.replayable else ""
+        if stall.final and not _is_merged(stall.job):
+            tries = ", twice" if stall.job.replayable else ""
             _fail(stall.job, StallError(f"{what}{tries}. If it is only slow, raise the loader's timeout.{_at(stack)}"))
         else:
             _warn(f"{what}. Replacing {worker.name} and trying once more.{_at(stack)}")
+            if stall.final:
+                _fail(stall.job, StallError())
         self._crew.kill(stall.slot, stalled=True)
 
     def _crashed(self, crash: events.Crashed) -> None:
         death, job = crash.death, crash.job
         what = death.cause if job is None else f"{death.cause} in {_place(job, death.progress)}"
-        if job is None or not crash.final:
+        if job is None or not crash.final or _is_merged(job):
             _warn(f"{what}. Replacing it.{_at(death.stack)}")
+            if crash.final:
+                _fail(job, WorkerCrashError())
         elif job.replayable or not death.progress.mark:
             remedy = "Run that with workers=0 under a debugger, or leave the sample out."
             _fail(job, WorkerCrashError(f"{what}, as were the workers that tried before. {remedy}{_at(death.stack)}"))
@@ -199,6 +204,10 @@ def _place(job: Any, progress: Progress) -> str:
         return "start-up (importing and unpickling your code)"
     place: str = job.owner.snapshot.program.place(job.task, progress.mark, progress.origin)
     return place
+
+
+def _is_merged(job: Job) -> bool:
+    return bool(getattr(job.task, "merged", False))
 
 
 def _at(stack: str) -> str:

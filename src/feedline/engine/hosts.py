@@ -2,8 +2,10 @@
 
 import abc
 import time
+from typing import Any
 
-from feedline.engine.passes import Pass, PassJob
+from feedline.engine.lines import Pace, PassJob
+from feedline.engine.passes import Pass
 from feedline.engine.scheduler import Job
 from feedline.pipeline.tasks import Program
 from feedline.transport.buffers import LocalBuffers
@@ -14,6 +16,7 @@ class BaseHost(abc.ABC):
     def __init__(self, workers: int, timeout: float) -> None:
         self.workers, self.timeout = workers, timeout
         self.buffers = LocalBuffers()
+        self.paces: dict[Any, Pace] = {}
         self._waiting: tuple[float, float | None] = (0, None)  # the total so far, and when this wait began
 
     def waited(self) -> float:

@@ -1,7 +1,8 @@
 """`workers=0`: each task runs on the consumer's thread, when its result is needed."""
 
 from feedline.engine.hosts import BaseHost
-from feedline.engine.passes import End, Pass, PassJob
+from feedline.engine.lines import PassJob
+from feedline.engine.passes import End, Pass
 from feedline.engine.scheduler import Job
 from feedline.errors import UsageError
 from feedline.pipeline.tasks import Program, Read

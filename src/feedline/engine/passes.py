@@ -3,11 +3,13 @@
 import contextlib
 import itertools
 import queue
+import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from feedline.engine.lines import Line, Pace, PassJob
 from feedline.engine.scheduler import Job
 from feedline.errors import StallError
 from feedline.pipeline.compiler import Plan
@@ -17,14 +19,8 @@ from feedline.transport.buffers import LocalBuffers
 from feedline.workers.crew import Answer, Snapshot
 
 _DEFAULT_BYTES = 128 << 20
-_MOST_AHEAD = 128  # tasks in one lane, or twice the workers if that is more
+_MOST_AHEAD = 256  # tasks in one lane, or twice the workers if that is more
 _CURSORS = 1 << 16  # of one stream
-
-
-@dataclass(eq=False)
-class PassJob(Job):
-    owner: Any = None
-    answer: Answer | None = None
 
 
 class Host(Protocol):
@@ -33,6 +29,7 @@ class Host(Protocol):
     workers: int  # 0 runs nothing ahead
     timeout: float
     buffers: LocalBuffers
+    paces: dict[Any, Pace]
 
     def submit(self, job: PassJob) -> None: ...
 
@@ -131,57 +128,45 @@ class Pass:
         return max(1 if self._budget else least, min(most, int(share / max(size, 1))))
 
     def results(self, tasks: Iterator[Task | None], ahead: int | None = None) -> Generator[Any, None, None]:
-        pending: deque[PassJob] = deque()
+        line = Line(tasks, self.snapshot.program, self._submit, self._host.paces)
         workers = self._host.workers
-        size: float | None = None
-        failure: Exception | None = None
-        more = True
         self._lanes += 1
         try:
-            while more or pending:
+            while not line.is_done:
                 # Until a result has shown how large they are, there is one task for each worker.
-                window = 1 if not workers else workers if size is None else self._window(size, 2 * workers)
-                while more and len(pending) < min(window, ahead or window):
-                    try:
-                        task = next(tasks)
-                    except StopIteration:
-                        more, self.all_submitted = False, self._single_lane
-                    except Exception as error:  # it is raised at its place, after what came before it
-                        more, failure = False, error
-                    else:
-                        if task is None:
-                            break
-                        pending.append(self._submit(task))
-                        if pending[-1].answer is not None:
-                            break
-                if pending and (answer := pending[0].answer) is not None:
-                    pending.popleft()
+                window = 1 if not workers else workers if line.size is None else self._window(line.size, 2 * workers)
+                line.fill(min(window, ahead or window), workers)
+                self.all_submitted = self._single_lane and line.exhausted
+                if line.has_answer:
                     self._collected += 1
-                    if answer.error is not None:
-                        raise answer.error
-                    size = answer.size if size is None else max(answer.size, size * 0.9)
-                    self._element_size = answer.size / max(1, len(answer.result[0]))
-                    result, answer = [answer.result], None
-                    yield result.pop()  # nothing here may keep its buffers from being used again
-                elif more or pending:
+                    yield self._collect(line)  # no variable here may keep its buffers from being used again
+                elif not line.is_done:
                     yield None
-            if failure is not None:
-                raise failure
+            line.raise_held_error()
         finally:
             self._lanes -= 1
-            self._host.cancel([job for job in pending if job.answer is None])
+            self._host.cancel(line.unanswered())
+
+    def _collect(self, line: Line) -> Any:
+        if (answer := line.collect()) is None:
+            return None
+        self._element_size = answer.size / max(1, len(answer.result[0]))
+        return answer.result
 
     def _submit(self, task: Task) -> PassJob:
         program, workers = self.snapshot.program, self._host.workers
         if isinstance(task, Read):
             group, turn = divmod(task.cursor, _CURSORS)
             job = PassJob(task, ("stream", task.stream), (self._serial, task.start), owner=self)
-            job.reader = (group + 1) * workers + turn % workers if workers else None
+            job.pin = (group + 1) * workers + turn % workers if workers else None
             job.replayable = program.streams[task.stream].repeatable
         else:
             # Later segments go first: their results are nearer to the consumer.
             job = PassJob(task, task.segment, (self._serial, -task.segment, task.start), owner=self)
-            if task.items and not program.segments[task.segment].step.runs_user_code:
+            job.replayable = not task.merged  # its line runs the parts again singly
+            step = program.segments[task.segment].step
+            job.pin = task.start % workers if workers and step.in_turn else None
+            if task.items and not step.runs_user_code:
                 job.answer = self._compute_here(task)
                 return job
         self._host.submit(job)
@@ -190,8 +175,9 @@ class Pass:
     def _compute_here(self, task: Compute) -> Answer:
         """Stacking what is already here is cheaper than sending it to a worker."""
         program = self.snapshot.program
+        began = time.perf_counter()
         result = program.compute(task, [0, 0], self._host.buffers.allocate)
-        return Answer(-1, result, size=program.weigh(task, result))
+        return Answer(-1, result, size=program.weigh(task, result), seconds=time.perf_counter() - began)
 
     @contextlib.contextmanager
     def readers(self, count: int) -> Iterator[list[int]]:

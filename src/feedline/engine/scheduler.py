@@ -19,7 +19,7 @@ GRACE = 1.0  # seconds for which a job that nobody wants any more may keep its w
 _LEAD = 0.006  # seconds of work to queue on a worker, so that it never waits for the next message
 _DEEPEST = 64
 _MOST_BLAME = 12  # of one sample
-_BLAME_FOR = {"stall": 6, "crash": 4, "killed": 1}  # an outside kill says little about the sample that it hit
+_BLAME_FOR = {"crash": 4, "killed": 1}  # an outside kill says little about the sample that it hit
 
 
 @dataclass(eq=False)
@@ -27,9 +27,10 @@ class Job:
     task: Any
     kind: Hashable = None  # jobs of one kind take about equally long
     rank: tuple[int, ...] = ()  # lower goes first
-    reader: int | None = None  # the slot that it is pinned to
+    pin: int | None = None  # the only slot that may run it
     replayable: bool = True  # once it has begun
     cancelled: bool = False
+    stalled: bool = False
     blame: Counter[tuple[int, int]] | None = None
 
 
@@ -99,9 +100,9 @@ class Scheduler:
         self._commands: list[Command] = []
 
     def submit(self, job: Job) -> None:
-        if job.reader is not None and job.reader not in self._slots:
-            self._slots[job.reader], self._waiting[job.reader] = _Slot(), []
-        heapq.heappush(self._waiting[job.reader], (job.rank, next(self._order), job))
+        if job.pin is not None and job.pin not in self._slots:
+            self._slots[job.pin] = _Slot()
+        heapq.heappush(self._waiting.setdefault(job.pin, []), (job.rank, next(self._order), job))
 
     def cancel(self, jobs: list[Job]) -> None:
         for job in jobs:
@@ -161,9 +162,9 @@ class Scheduler:
                 self._commands += (Recall(number, position) for position in range(1, len(slot.queue)))
 
     def commands(self) -> list[Command]:
-        for reader, waiting in self._waiting.items():
+        for pin, waiting in self._waiting.items():
             if waiting:
-                self._assign(waiting, self._general if reader is None else [(reader, self._slots[reader])])
+                self._assign(waiting, self._general if pin is None else [(pin, self._slots[pin])])
         commands, self._commands = self._commands, []
         return commands
 
@@ -199,7 +200,8 @@ class Scheduler:
 
     @staticmethod
     def _has_backlog(slot: _Slot) -> bool:
-        return not slot.recalling and len(slot.queue) - slot.unwanted > (slot.queue[0] is not None if slot.queue else 0)
+        behind = itertools.islice(slot.queue, 1, None)
+        return not slot.recalling and any(job is not None and job.pin is None for job in behind)
 
     def _assign(self, waiting: list[tuple[tuple[int, ...], int, Job]], slots: list[tuple[int, _Slot]]) -> None:
         free = [(len(slot.queue), number) for number, slot in slots if not (slot.unwanted or slot.recalling)]
@@ -228,9 +230,12 @@ class Scheduler:
         slot.__init__()  # type: ignore[misc]
         culprit = jobs[0] if jobs else None
         if culprit is not None:
-            culprit.blame = culprit.blame or Counter()
-            culprit.blame[progress.mark, progress.origin] += _BLAME_FOR[offence]
-            final = culprit.blame[progress.mark, progress.origin] >= _MOST_BLAME
+            if offence == "stall":
+                final, culprit.stalled = culprit.stalled, True
+            else:
+                culprit.blame = culprit.blame or Counter()
+                culprit.blame[progress.mark, progress.origin] += _BLAME_FOR[offence]
+                final = culprit.blame[progress.mark, progress.origin] >= _MOST_BLAME
             final = final or (progress.mark > 0 and not culprit.replayable)
         for job in jobs[final:]:
             if job is not None:

@@ -11,7 +11,7 @@ from feedline.errors import StructureError
 from feedline.pipeline.collate import collate
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.pipeline.permutation import Positions
-from feedline.pipeline.run import MARK, Run
+from feedline.pipeline.run import MARK, Abandoned, Run
 from feedline.pipeline.stacking import Allocate, Mismatch
 from feedline.pipeline.stages import Function, Stage
 from feedline.pipeline.steps import ENDLESS, Fetched, Length, Source, Step, Table
@@ -40,47 +40,51 @@ class Batcher(Stage):
         return run.allocate if run.output is self else np.empty
 
     def batches(self, groups: Sequence[Fetched], run: Run) -> Fetched:
-        samples = [list(group.samples) for group in groups]
+        samples = [group.samples for group in groups]
         marks = run.marks(self.name, samples)
         return Fetched((self._batch(group, mark, run) for group, mark in zip(groups, marks)), samples)
 
     def _batch(self, group: Fetched, mark: int, run: Run) -> Any:
         failures: list[Failure] = []
         lost: set[int] = set()
-        sound = _sound(group.elements, failures, lost, mark, run)
+        elements, outer = group.elements, run.abandoning
+        if self.given is not None or not run.stop_at_failure:  # otherwise a failure comes as `Abandoned`
+            elements = _sound(elements, failures, lost, run)
+        run.abandoning = run.stop_at_failure
         try:
-            values = steady(sound) if len(group.samples) > 1 else sound
-            batch = next(values, NOTHING)
-            if batch is not NOTHING:
-                batch = self.collation.join(itertools.chain([batch], values), len(group.samples), self.allocator(run))
-        except _Abandoned:
-            batch = NOTHING
+            # The mark moves on to this step when the last sample has been made.
+            values = itertools.chain(elements, _marking(mark, run))
+            batch = self._join(steady(values) if len(group.samples) > 1 else values, len(group.samples), run)
+        except Abandoned as abandoned:
+            batch, failures = NOTHING, abandoned.flaw.failures
         except BaseException as error:
             if isinstance(error, Mismatch):
-                kept = [sample for row, sample in enumerate(group.samples) if row not in lost]
-                error = StructureError(error.describe(kept))
+                error = StructureError(error.describe([s for row, s in enumerate(group.samples) if row not in lost]))
             run.progress[MARK] = mark
             # Which sample is wrong is a guess, so `max_errors` may not act on it.
-            failures += run.flaw(error, skippable=False).failures
-            batch = NOTHING
-        return Flawed(batch, failures) if failures else batch
+            batch, failures = NOTHING, [*failures, run.failure(error, skippable=False)]
+        run.abandoning = outer
+        return run.settle(Flawed(batch, failures)) if failures else batch
+
+    def _join(self, values: Iterator[Any], capacity: int, run: Run) -> Any:
+        for first in values:
+            return self.collation.join(itertools.chain((first,), values), capacity, self.allocator(run))
+        return NOTHING
 
 
-class _Abandoned(Exception):
-    """A sample failed and none may be skipped, so the rest of the batch is not worth making."""
+def _marking(mark: int, run: Run) -> Iterator[Any]:
+    run.progress[MARK] = mark
+    yield from ()
 
 
-def _sound(elements: Iterator[Any], failures: list[Failure], lost: set[int], mark: int, run: Run) -> Iterator[Any]:
+def _sound(elements: Iterator[Any], failures: list[Failure], lost: set[int], run: Run) -> Iterator[Any]:
     for row, element in enumerate(elements):
         if type(element) is Flawed:
-            failures += element.failures
-            if run.stop_at_failure:
-                raise _Abandoned
+            failures += run.settle(element).failures
             if (element := element.value) is NOTHING:
                 lost.add(row)
                 continue
         yield element
-    run.progress[MARK] = mark
 
 
 def batch_count(length: Length, size: int, drop_last: bool) -> Length:
@@ -95,7 +99,8 @@ class Batch(Batcher):
         self.size, self.drop_last = size, drop_last
         self.length = batch_count(child.length, size, drop_last)
         self.grain = child.grain * size
-        self.may_gather = collation == Collation() and not isinstance(child, Stage)
+        self.separable = True
+        self.may_gather = child.tabular and collation == Collation()
 
     def _members(self, position: int) -> Positions:
         start = position * self.size
@@ -104,23 +109,26 @@ class Batch(Batcher):
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
         members = [self._members(position) for position in positions.tolist()]
-        if self.may_gather and len(members) == 1 and (found := self.child.rows(members[0], key)):
-            samples = [found[1].tolist()]
-            return Fetched(self._gather(*found, members[0], key, run.marks(self.name, samples)[0], run), samples)
+        if self.may_gather and (found := self.child.rows(np.concatenate(members), key)):
+            return self._gathered(*found, members, key, run)
+        least = self.size if self.drop_last else 1
         groups = [self.child.fetch(rows, key, run) for rows in members]
-        return self.batches(
-            [group for group in groups if len(group.samples) >= (self.size if self.drop_last else 1)], run
-        )
+        return self.batches([group for group in groups if len(group.samples) >= least], run)
 
-    def _gather(
-        self, table: Table, rows: Positions, members: Positions, key: int, mark: int, run: Run
-    ) -> Iterator[Any]:
-        run.progress[MARK] = mark
-        try:
-            batch = table.gather(rows, self.allocator(run))
-        except Exception:  # the route by samples finds out which one is at fault
-            batch = self._batch(self.child.fetch(members, key, run), mark, run)
-        yield batch
+    def _gathered(self, table: Table, rows: Positions, members: list[Positions], key: int, run: Run) -> Fetched:
+        edges = list(itertools.accumulate(map(len, members), initial=0))
+        groups = [rows[start:stop] for start, stop in itertools.pairwise(edges)]
+        marks, allocate = run.marks(self.name, groups), self.allocator(run)
+
+        def gather() -> Iterator[Any]:
+            for group, positions, run.progress[MARK] in zip(groups, members, marks):
+                try:
+                    batch = table.gather(group, allocate)
+                except Exception:  # the route by samples finds out which one is at fault
+                    batch = self._batch(self.child.fetch(positions, key, run), run.progress[MARK], run)
+                yield batch
+
+        return Fetched(gather(), groups)
 
 
 class Lookup(Batcher):
@@ -129,7 +137,7 @@ class Lookup(Batcher):
     def __init__(self, keys: Step, source: Source, collation: Collation) -> None:
         super().__init__(keys, f"the batch of {source.name}", collation)
         self.source = source
-        self.single, self.runs_user_code = True, True
+        self.single, self.runs_user_code, self.separable = True, True, source.separable
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
         keys: list[Any] = [

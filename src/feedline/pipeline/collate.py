@@ -6,31 +6,31 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from feedline.errors import StructureError
-from feedline.pipeline.stacking import Allocate, Mismatch, Rows, expect_alike, stack, type_name
+from feedline.pipeline.stacking import Allocate, Mismatch, Rows, Stack, expect_alike, stack, type_name
 from feedline.pipeline.structure import child, child_path, fields, is_subscripted, leaves, rebuild
 
 ROOT = "sample"
 
 
-def collate(samples: Iterator[Any], capacity: int, pad: Any, allocate: Allocate) -> Any:
-    """Stack at least one and at most `capacity` samples."""
+def collate(samples: Iterator[Any], capacity: int, pad: Any, allocate: Allocate, stack: Stack = stack) -> Any:
+    """Join at least one and at most `capacity` samples. `stack` makes one leaf of the batch from its column."""
     first = next(samples)
     if pad is not None or not any(map(Rows.suits, leaves(first))):
-        return _collate_column([first, *samples], ROOT, pad, allocate)
+        return _collate_column([first, *samples], ROOT, pad, allocate, stack)
     builder = _Builder(first, ROOT, capacity, allocate)
     for row, sample in enumerate(itertools.chain([first], samples)):
         builder.append(sample, row)
-    return builder.finish()
+    return builder.finish(stack)
 
 
-def _collate_column(column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> Any:
+def _collate_column(column: Sequence[Any], path: str, pad: Any, allocate: Allocate, stack: Stack) -> Any:
     first = column[0]
     names = fields(first)
     if names is None:
         return stack(column, path, pad, allocate)
     pads = _pads(pad, first, names, path)
     children = [
-        _collate_column(values, child_path(path, first, name), child_pad, allocate)
+        _collate_column(values, child_path(path, first, name), child_pad, allocate, stack)
         for name, values, child_pad in zip(names, transpose(column, names, path), pads)
     ]
     return rebuild(first, names, children)
@@ -93,12 +93,12 @@ class _Builder:
         for builder, pair in zip(self._children, pairs):
             builder.append(pair[1], row)
 
-    def finish(self) -> Any:
+    def finish(self, stack: Stack) -> Any:
         if self._names is not None:
-            return rebuild(self._first, self._names, [builder.finish() for builder in self._children])
+            return rebuild(self._first, self._names, [builder.finish(stack) for builder in self._children])
         if isinstance(self._values, Rows):
-            return self._values.finish(self._path, self._allocate)
-        return _collate_column(self._values, self._path, None, self._allocate)
+            return self._values.finish(self._path, self._allocate, stack)
+        return _collate_column(self._values, self._path, None, self._allocate, stack)
 
 
 def unbatch(batch: Any, path: str = "batch") -> list[Any]:

@@ -6,6 +6,8 @@ import traceback
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 _brief = reprlib.Repr()
 _brief.maxlist, _brief.maxstring, _brief.maxother = 1024, 300, 300
 
@@ -14,7 +16,12 @@ def place(stage: str, sample: Any) -> str:
     """Words for where something happened. A batch is known by the list of its samples."""
     if sample is NOTHING:
         return stage
+    sample = _as_list(sample)
     return f"{stage}, on {'the batch of samples' if type(sample) is list else 'sample'} {_brief.repr(sample)}"
+
+
+def _as_list(sample: Any) -> Any:
+    return sample.tolist() if isinstance(sample, np.ndarray) else sample
 
 
 @dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Failure:
             # Raised as they are, these would pass for the end of the data or of the program.
             cause, error = error, RuntimeError(f"your code raised {error!r} in {place(stage, sample)}")
             error.__cause__ = cause
-        return cls(stage, sample, error, text, skippable)
+        return cls(stage, _as_list(sample), error, text, skippable)
 
     def annotated(self) -> BaseException:
         self.error.add_note(f"feedline: raised in {place(self.stage, self.sample)}\n{self.traceback}")

@@ -17,7 +17,7 @@ _ROUNDS = 6
 def permute(positions: Positions, length: int, key: int) -> Positions:
     """Where each of `positions` goes in the permutation of `range(length)` that `key` names."""
     if length <= _TABLE_LIMIT:
-        return _tables[length, key][positions].astype(np.int64)
+        return _tables[length, key].take(positions).astype(np.int64)
     moved = _feistel(positions, length, key)
     # The cipher permutes a slightly larger square: walk on from whatever lands outside.
     while (outside := moved >= length).any():

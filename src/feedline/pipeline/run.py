@@ -1,8 +1,9 @@
 """One execution of one task: what its steps share, and the record of where it has got to."""
 
 import bisect
+import operator
 from collections.abc import MutableSequence, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +20,11 @@ _UNCOUNTED = 1 << 40
 Item = tuple[Any, Any]  # a sample's name (its index or key, or a list of them for a batch) and its value
 
 
-class _Span(NamedTuple):
-    first_mark: int
-    stage: str
-    samples: Sequence[Any]
-    aligned: bool
+class Abandoned(Exception):
+    """A sample failed and none may be skipped, so the rest of its batch is not worth making."""
+
+    def __init__(self, flaw: Flawed) -> None:
+        self.flaw = flaw
 
 
 class Run:
@@ -39,27 +40,37 @@ class Run:
         self.items, self.first_item = items, first_item
         self.output: object = None  # the step whose batches leave the task, and so are worth a shared buffer
         self.stop_at_failure = False
-        self._spans: list[_Span] = []
+        self.abandoning = False  # a batch is being filled that one failure would end
+        self._spans: list[tuple[int, str, Sequence[Any], bool]] = []
         self._next_mark = 1
 
     def marks(self, stage: str, samples: Sequence[Any], aligned: bool = True) -> range:
         """Reserve a mark for each call that a stage will make on these samples."""
-        marks = range(self._next_mark, self._next_mark + (len(samples) if aligned else _UNCOUNTED))
-        self._spans.append(_Span(marks.start, stage, samples, aligned))
-        self._next_mark = marks.stop
-        return marks
+        first = self._next_mark
+        self._next_mark += len(samples) if aligned else _UNCOUNTED
+        self._spans.append((first, stage, samples, aligned))
+        return range(first, self._next_mark)
 
     def knows(self, mark: int) -> bool:
         return mark < self._next_mark
 
     def locate(self, mark: int, origin: int) -> tuple[str, Any]:
         """The stage and the sample that a mark stands for."""
-        span = self._spans[bisect.bisect_right(self._spans, mark, key=lambda span: span.first_mark) - 1]
-        return span.stage, span.samples[mark - span.first_mark if span.aligned else origin]
+        span = bisect.bisect_right(self._spans, mark, key=operator.itemgetter(0)) - 1
+        first, stage, samples, aligned = self._spans[span]
+        return stage, samples[mark - first if aligned else origin]
+
+    def failure(self, error: BaseException, skippable: bool = True) -> Failure:
+        """Of the call under way."""
+        if isinstance(error, KeyboardInterrupt):
+            raise error
+        return Failure.of(error, *self.locate(self.progress[MARK], self.progress[ORIGIN]), skippable)
 
     def flaw(self, error: BaseException, skippable: bool = True) -> Flawed:
         """What takes the place of the result of the call under way."""
-        if isinstance(error, KeyboardInterrupt):
-            raise error
-        stage, sample = self.locate(self.progress[MARK], self.progress[ORIGIN])
-        return Flawed(NOTHING, [Failure.of(error, stage, sample, skippable)])
+        return self.settle(Flawed(NOTHING, [self.failure(error, skippable)]))
+
+    def settle(self, flaw: Flawed) -> Flawed:
+        if self.abandoning:
+            raise Abandoned(flaw)
+        return flaw

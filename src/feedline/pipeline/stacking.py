@@ -12,6 +12,7 @@ from feedline.pipeline.structure import NUMBERS, is_list_of
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor, is_tensor
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
+Stack = Callable[[Sequence[Any], str, Any, Allocate], Any]
 
 
 class Mismatch(Exception):
@@ -189,7 +190,7 @@ class Rows:
             self._batch[self._filled] = self._array(leaf)
             self._filled += 1
 
-    def finish(self, path: str, allocate: Allocate) -> Any:
+    def finish(self, path: str, allocate: Allocate, stack: Stack) -> Any:
         batch = self._batch[: self._filled]
         if self._tensor_dtype:
             batch = as_tensor(batch, self._tensor_dtype)

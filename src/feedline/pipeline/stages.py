@@ -24,18 +24,8 @@ class Stage(Step):
     def __init__(self, child: Step, name: str, runs_user_code: bool) -> None:
         self.child, self.name = child, name
         self.length, self.aligned, self.single = child.length, child.aligned, child.single
-        self.grain, self.given = child.grain, child.given
+        self.grain, self.given, self.separable = child.grain, child.given, child.separable
         self.runs_user_code = runs_user_code or child.runs_user_code
-
-
-def attempt(function: Function, element: Any, run: Run) -> Any:
-    """`function(element)`, or the flaw that takes its place."""
-    if type(element) is Flawed:
-        return element if element.value is NOTHING else element.holding(attempt(function, element.value, run))
-    try:
-        return function(element)
-    except BaseException as error:
-        return run.flaw(error)
 
 
 class Map(Stage):
@@ -58,7 +48,17 @@ class Map(Stage):
     def apply(self, function: Function, elements: Iterator[Any], marks: range, run: Run) -> Iterator[Any]:
         progress = run.progress
         for element, progress[MARK] in zip(elements, marks):
-            yield attempt(function, element, run)
+            if type(element) is Flawed:
+                if element.value is not NOTHING:
+                    again = range(progress[MARK], progress[MARK] + 1)
+                    element = element.holding(next(Map.apply(self, function, iter([element.value]), again, run)))
+                yield element
+                continue
+            try:
+                result = function(element)
+            except BaseException as error:
+                result = run.flaw(error)
+            yield result
 
 
 class RandomMap(Map):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.errors import DataError
+from feedline.pipeline.failures import NOTHING, Flawed
 from feedline.pipeline.permutation import Positions, permute
 from feedline.pipeline.run import MARK, Run
 from feedline.pipeline.seeds import derive
@@ -40,6 +41,9 @@ class Step(abc.ABC):
     length: Length = None
     aligned = True  # one element for each position
     single = True  # its elements are single samples, so that many make a task
+    separable = True  # fetching positions together makes the same calls as fetching them one by one
+    in_turn = False  # task k must run on worker k modulo their number, as the user's code looks at which it is
+    tabular = False  # `rows` may find a table
     runs_user_code = False
     grain = 1  # behind `Given`: how many items one position uses up
     given: "Given | None" = None
@@ -60,40 +64,35 @@ class Step(abc.ABC):
 
 class Source(Step):
     def __init__(self, name: str, data: Any, length: int | None) -> None:
-        self.name, self.data, self.length = name, data, length
-        self.runs_user_code = data.runs_user_code if isinstance(data, Table) else True
+        self.name, self.length = name, length
+        self.hold(data)
+
+    def hold(self, data: Any) -> None:
+        self.data, self.tabular = data, isinstance(data, Table)
+        self.runs_user_code = data.runs_user_code if self.tabular else True
+        self.separable = not (getattr(type(data), "__getitems__", None) and getattr(data, "__getitems__", None))
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
         return self.read(positions.tolist(), run)
 
     def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
-        return (self.data, positions) if isinstance(self.data, Table) else None
+        return (self.data, positions) if self.tabular else None
 
     def shuffled(self, positions: Positions, key: int) -> Positions:
         """A format that is stored in blocks may shuffle in a way that keeps to a few of them at a time."""
-        if isinstance(self.data, Table) and (own := getattr(self.data, "shuffled", None)):
+        if self.tabular and (own := getattr(self.data, "shuffled", None)):
             moved: Positions = own(positions, key)
             return moved
         return super().shuffled(positions, key)
 
     def read(self, keys: list[Any], run: Run) -> Fetched:
         marks = run.marks(self.name, keys)
-        together = run.marks(self.name, [keys])[0]
-        return Fetched(self._read(keys, marks, together, run), keys)
+        if self.separable:
+            return Fetched(self._read_each(keys, marks, run), keys)
+        return Fetched(self._read_together(keys, marks, run.marks(self.name, [keys])[0], run), keys)
 
-    def _read(self, keys: list[Any], marks: range, together: int, run: Run) -> Iterator[Any]:
+    def _read_each(self, keys: list[Any], marks: range, run: Run) -> Iterator[Any]:
         data, progress = self.data, run.progress
-        if getattr(type(data), "__getitems__", None) and getattr(data, "__getitems__", None):
-            progress[MARK] = together
-            try:
-                samples = list(data.__getitems__(list(keys)))
-                if len(samples) != len(keys):
-                    raise DataError(f"__getitems__ gave {len(samples)} samples for {len(keys)} keys")
-            except BaseException as error:
-                flaw = run.flaw(error)
-                samples = self._blame(keys, marks, run, flaw)
-            yield from samples
-            return
         for key, progress[MARK] in zip(keys, marks):
             try:
                 sample = data[key]
@@ -101,16 +100,28 @@ class Source(Step):
                 sample = run.flaw(error)
             yield sample
 
-    def _blame(self, keys: list[Any], marks: range, run: Run, flaw: Any) -> list[Any]:
-        """After a read of many failed, read them singly to find out which is at fault."""
-        samples, found = [], False
+    def _read_together(self, keys: list[Any], marks: range, mark: int, run: Run) -> Iterator[Any]:
+        run.progress[MARK] = mark
+        try:
+            samples = list(self.data.__getitems__(list(keys)))
+            if len(samples) != len(keys):
+                raise DataError(f"__getitems__ gave {len(samples)} samples for {len(keys)} keys")
+        except BaseException as error:
+            failure = run.failure(error)
+        else:
+            yield from samples
+            return
+        # Read them singly to find out which is at fault. If none is, the failure stands for the first.
+        samples = []
         for key, run.progress[MARK] in zip(keys, marks):
             try:
                 [sample] = self.data.__getitems__([key])
             except BaseException as error:
-                sample, found = run.flaw(error), True
+                sample = run.flaw(error)
             samples.append(sample)
-        return samples if found else [flaw, *samples[1:]]
+        if Flawed not in map(type, samples):
+            samples[0] = run.settle(Flawed(NOTHING, [failure]))
+        yield from samples
 
 
 class Given(Step):
@@ -142,6 +153,7 @@ class Moved(Step):
     def __init__(self, child: Step, length: Length) -> None:
         self.child, self.length = child, length
         self.single, self.runs_user_code = child.single, child.runs_user_code
+        self.separable, self.tabular = child.separable, child.tabular
 
     @abc.abstractmethod
     def move(self, positions: Positions, key: int) -> Positions: ...
@@ -181,6 +193,8 @@ class Joined(Step):
     def __init__(self, children: Sequence[Step], length: Length) -> None:
         self.children, self.length = children, length
         self.single = all(child.single for child in children)
+        self.separable = all(child.separable for child in children)
+        self.tabular = all(child.tabular for child in children)
         self.runs_user_code = any(child.runs_user_code for child in children)
 
     @abc.abstractmethod

@@ -26,6 +26,13 @@ class Compute(NamedTuple):
     start: int
     stop: int
     items: Sequence[Item] = ()
+    merged: bool = False  # it stands for one task at each position, run together because they are so short
+
+
+def merge(tasks: Sequence[Compute]) -> Compute:
+    first = tasks[0]
+    items = Columns(item for task in tasks for item in task.items) if first.items else ()
+    return Compute(first.segment, first.key, first.start, tasks[-1].stop, items, True)
 
 
 class Read(NamedTuple):
@@ -57,6 +64,10 @@ class Segment:
     step: Step
     named: bool  # its results say which samples they are, for a later segment to name in errors
     regrouped: bool  # its results are taken apart again, so small arrays may travel stacked
+
+    def can_merge(self, task: Compute, following: Compute) -> bool:
+        adjacent = task.start + 1 == task.stop == following.start == following.stop - 1
+        return adjacent and self.step.aligned and self.step.separable and not self.step.in_turn
 
     @property
     def makes_copies(self) -> bool:
@@ -113,14 +124,21 @@ class Program:
         run.output, run.stop_at_failure = step, self.stop_at_failure
         return step.fetch(np.arange(task.start, task.stop, dtype=np.int64), task.key, run), run
 
-    def compute(self, task: Compute, progress: MutableSequence[int], allocate: Allocate) -> tuple[list[Any], list[Any]]:
-        """The names of the resulting elements, and the elements."""
+    def compute(
+        self, task: Compute, progress: MutableSequence[int], allocate: Allocate, seed: Callable[..., Any] | None = None
+    ) -> tuple[list[Any], list[Any]]:
+        """The names of the resulting elements, and the elements. `seed(*parts)` is called as each task begins."""
         segment = self.segments[task.segment]
         (elements, samples), _ = self._lay_out(task, progress, allocate)
+        if seed is not None:
+            starts = range(task.start, task.stop if task.merged else task.start + 1)
+            elements = _seeding(elements, [(task.key, task.segment, start) for start in starts], seed)
         if not segment.step.aligned:
             origins: list[int] = []
             values = list(steady(_noting(elements, origins, progress)))
             samples = [samples[origin] for origin in origins]
+        elif task.merged:
+            values = list(elements if segment.makes_copies else map(_own_element, elements))
         else:
             values = list(steady(elements) if len(samples) > 1 else elements)
         names = list(samples) if segment.named else [None] * len(values)
@@ -156,15 +174,26 @@ class Program:
 
     def detach(self, task: Task, result: Any) -> Any:
         """A result that shares no memory with the user's objects, as if it had come from another process."""
-        if isinstance(task, Read) or self.segments[task.segment].makes_copies:
+        if isinstance(task, Read) or task.merged or self.segments[task.segment].makes_copies:
             return result
-        return result[0], [Flawed(own(v.value), v.failures) if type(v) is Flawed else own(v) for v in result[1]]
+        return result[0], list(map(_own_element, result[1]))
 
     @staticmethod
     def weigh(task: Task, result: Any) -> int:
         """About how many bytes a result holds."""
         elements = result.elements if isinstance(task, Read) else result[1]
         return len(elements) and len(elements) * sum(map(_size_of, leaves(elements[0])))
+
+
+def _seeding(elements: Iterator[Any], keys: list[tuple[int, ...]], seed: Callable[..., Any]) -> Iterator[Any]:
+    for parts in keys:
+        seed(*parts)
+        yield from itertools.islice(elements, 1)
+    yield from elements
+
+
+def _own_element(element: Any) -> Any:
+    return Flawed(own(element.value), element.failures) if type(element) is Flawed else own(element)
 
 
 def _size_of(leaf: Any) -> int:

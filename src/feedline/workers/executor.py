@@ -8,7 +8,6 @@ from typing import Any
 
 from feedline.errors import WorkerCrashError
 from feedline.pipeline.run import MARK
-from feedline.pipeline.seeds import derive
 from feedline.pipeline.stacking import Allocate
 from feedline.pipeline.tasks import Compute, Portion, Program, Read, Task
 from feedline.workers.generators import Generators, States, restore
@@ -30,9 +29,7 @@ class Executor:
 
     def execute(self, task: Task, progress: MutableSequence[int], allocate: Allocate) -> Any:
         if isinstance(task, Compute):
-            if self.generators is not None:
-                self.generators.reseed(derive(task.key, task.segment, task.start))
-            return self.program.compute(task, progress, allocate)
+            return self.program.compute(task, progress, allocate, self.generators and self.generators.reseed)
         return self._read(task, progress)
 
     def _read(self, task: Read, progress: MutableSequence[int]) -> Portion:
@@ -53,7 +50,7 @@ class Executor:
                 itertools.islice(elements, task.start, None) if task.start else elements
             )
             if self.generators is not None:
-                self.generators.reseed(derive(task.key, "stream", task.stream, task.shard))
+                self.generators.reseed(task.key, "stream", task.stream, task.shard)
         elif cursor.states is not None:
             restore(cursor.states)
         cursor.states, self._drawing = None, cursor

@@ -15,22 +15,20 @@ from feedline.transport.shipping import NamedGenerators
 
 States = list[tuple[Any, Any]]
 
-_GLOBAL_NAMES = ("random", "numpy", "torch")
 
-
-def _seed(generator: Any, key: int, name: str) -> None:
+def _seed(generator: Any, seed: int) -> None:
     if isinstance(generator, random.Random):
-        generator.seed(derive(key, name))
+        generator.seed(seed)
     elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(HashedSeed(key, name)).state  # type: ignore[arg-type]
+        generator.bit_generator.state = type(generator.bit_generator)(HashedSeed(seed)).state  # type: ignore[arg-type]
     elif isinstance(generator, np.random.RandomState):
         try:
-            generator.seed(HashedSeed(key, name).generate_state(2))
+            generator.seed(np.array(divmod(seed, 1 << 32), np.uint32))
         except TypeError:  # it was made over another bit generator than its usual one
             kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
-            generator.set_state(kind(HashedSeed(key, name)).state)
+            generator.set_state(kind(HashedSeed(seed)).state)
     else:
-        generator.manual_seed(derive(key, name))
+        generator.manual_seed(seed)
 
 
 def _state(generator: Any) -> Any:
@@ -56,22 +54,23 @@ class Generators:
 
     def __init__(self, found: NamedGenerators) -> None:
         self._found = found
-        self._key = 0
+        self._key: tuple[int | str, ...] = ()
 
     def _all(self) -> NamedGenerators:
-        return [*(pair for pair in zip(_GLOBAL_NAMES, global_generators()) if pair[1] is not None), *self._found]
+        python, numpy, torch = global_generators()
+        return [("random", python), ("numpy", numpy), *([] if torch is None else [("torch", torch)]), *self._found]
 
-    def reseed(self, key: int) -> None:
+    def reseed(self, *key: int | str) -> None:
         self._key = key
         for name, generator in self._all():
-            _seed(generator, key, name)
+            _seed(generator, derive(*key, name))
 
     def save(self) -> States:
         return [(generator, _state(generator)) for _, generator in self._all()]
 
     def hook_for(self, name: str) -> Callable[[], None] | None:
         """For an `ImportWatcher`: a function that imports torch itself must find it seeded too."""
-        return (lambda: _seed(global_generators()[2], self._key, "torch")) if name == "torch" else None
+        return (lambda: _seed(global_generators()[2], derive(*self._key, name))) if name == "torch" else None
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:

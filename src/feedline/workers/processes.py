@@ -46,7 +46,7 @@ class ProcessCrew(Crew):
 
     def snapshot(self, program: Program, settle: Callable[[], None]) -> Snapshot:
         for source, data in zip(program.sources, self._packer.pack([source.data for source in program.sources])):
-            source.data = data
+            source.hold(data)
         return _Shipped(program, self._shelf, settle)
 
     def start(self, slot: int, snapshot: _Shipped) -> Worker:
@@ -119,7 +119,7 @@ class _ProcessWorker(Worker):
             if isinstance(task, Read):
                 link.send((serve.READ, *task))
             else:
-                link.send((serve.COMPUTE, *task[:4]), task.items or None, snapshot.classes)
+                link.send((serve.COMPUTE, *task[:4], task.merged), task.items or None, snapshot.classes)
         self._unanswered.append((task, snapshot.program))
 
     def flush(self) -> None:

@@ -118,11 +118,11 @@ class _Server:
             return self._link.send((ERROR, 0), self._load_error)
         began = time.perf_counter()
         kind, *numbers = message.tag
-        task: Task = Read(*numbers) if kind == READ else Compute(*numbers)
+        task: Task = Read(*numbers) if kind == READ else Compute._make((*numbers[:4], (), numbers[4]))
         program, progress = self._executor.program, self._board.words
         try:
-            if message.parcel is not None:
-                task = Compute(*numbers, message.parcel.open())  # type: ignore[call-arg]
+            if message.parcel is not None and isinstance(task, Compute):
+                task = task._replace(items=message.parcel.open())
             result: Any = self._executor.execute(task, progress, self._link.allocate)
         except BaseException as error:
             return self._link.send((ERROR, 0), program.blame(error, task, progress))

@@ -1,0 +1,119 @@
+"""A line of tasks: submitted ahead, answered in any order, collected in the order in which they came."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.engine.scheduler import Job
+from feedline.pipeline.tasks import Compute, Program, Task, merge
+from feedline.workers.crew import Answer
+
+_MERGED_SECONDS, _MERGED_BYTES, _MOST_MERGED = 0.002, 4 << 20, 64
+_PROOF = 100  # tasks that must have been short before any are merged, as a slow one holds up its companions
+
+
+@dataclass(eq=False)
+class PassJob(Job):
+    owner: Any = None
+    answer: Answer | None = None
+    parts: Sequence[Task] = ()
+
+
+@dataclass
+class Pace:
+    """How long the tasks of one segment take. It is remembered from pass to pass."""
+
+    seconds: float = 0
+    count: int = 0
+
+    def record(self, seconds: float, tasks: int) -> None:
+        self.count += tasks
+        self.seconds += (seconds / tasks - self.seconds) / min(self.count, 8)
+
+
+class Line:
+    """Very short tasks are merged into one job, which changes no result but saves most of the messages."""
+
+    def __init__(
+        self, tasks: Iterator[Task | None], program: Program, submit: Callable[[Task], PassJob], paces: dict[Any, Pace]
+    ) -> None:
+        self.size: float | None = None  # of one task's result, leaning to the larger
+        self.exhausted = False
+        self._tasks, self._program, self._submit, self._paces = tasks, program, submit, paces
+        self._jobs: deque[PassJob] = deque()
+        self._open = 0  # tasks in those jobs
+        self._pace = Pace()
+        self._error: Exception | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return self.exhausted and not self._jobs
+
+    @property
+    def has_answer(self) -> bool:
+        return bool(self._jobs) and self._jobs[0].answer is not None
+
+    def unanswered(self) -> list[Job]:
+        return [job for job in self._jobs if job.answer is None]
+
+    def raise_held_error(self) -> None:
+        """An error in making the tasks comes at its place, after their results."""
+        if self._error is not None:
+            raise self._error
+
+    def fill(self, window: int, workers: int) -> None:
+        """Submit tasks until `window` are open, or no more are to be had yet."""
+        most = self._most_merged(window, workers)
+        parts: list[Any] = []
+        while (parts or self._open + most <= window) and (task := self._next_task()) is not None:
+            if parts and not self._program.segments[parts[0].segment].can_merge(parts[-1], task):  # type: ignore[arg-type]
+                self._jobs.append(self._job(parts))
+                parts, most = [], 1
+            parts.append(task)
+            if len(parts) >= most:
+                self._jobs.append(self._job(parts))
+                parts = []
+                if self._jobs[-1].answer is not None:  # made on the spot, so nothing is gained by running ahead
+                    break
+        if parts:
+            self._jobs.append(self._job(parts))
+
+    def _most_merged(self, window: int, workers: int) -> int:
+        if self._pace.count < _PROOF or self.size is None or not workers:
+            return 1
+        by_time, by_size = _MERGED_SECONDS / max(self._pace.seconds, 1e-6), _MERGED_BYTES / max(self.size, 1)
+        return max(1, int(min(by_time, by_size, window / (4 * workers), _MOST_MERGED)))
+
+    def _next_task(self) -> Task | None:
+        try:
+            return None if self.exhausted else next(self._tasks)
+        except Exception as error:
+            self.exhausted, self._error = True, None if isinstance(error, StopIteration) else error
+            return None
+
+    def _job(self, parts: Sequence[Any]) -> PassJob:
+        job = self._submit(merge(parts) if len(parts) > 1 else parts[0])
+        job.parts = parts
+        self._open += len(parts)
+        return job
+
+    def collect(self) -> Answer | None:
+        """The first job's answer, or None if that job has had to be taken apart."""
+        job = self._jobs.popleft()
+        answer, count = job.answer, len(job.parts)
+        assert answer is not None
+        self._open -= count
+        if answer.error is not None:
+            if count == 1:
+                raise answer.error
+            singles = [self._job([part]) for part in job.parts]  # so that the error comes after the sound ones
+            for single in singles:
+                single.stalled = job.stalled
+            self._jobs.extendleft(reversed(singles))
+            return None
+        self.size = max(answer.size / count, (self.size or 0) * 0.9)
+        if isinstance(job.task, Compute):
+            self._pace = self._paces.get(job.kind) or self._paces.setdefault(job.kind, Pace())
+            self._pace.record(answer.seconds, count)
+        return answer
