@@ -39,7 +39,13 @@ BEST = {
         "spdl": grid(threads=[CORES + 1], prefetch=[16]),
     },
     "tokens": PURE_PYTHON,
-    "jpeg": PURE_PYTHON,
+    "jpeg": {
+        "torch": grid(collate=["default"], workers=[CORES + 1], prefetch=[2]),
+        "keras": grid(threads=[CORES], queue=[3]),
+        "tfdata": grid(parallel_calls=[CORES + 1], prefetch=[2]),
+        "grain": grid(threads=[CORES], prefetch=[4]),
+        "spdl": grid(threads=[CORES + 1], prefetch=[2]),
+    },
     "short": PURE_PYTHON,
     "arrays": {
         "torch": grid(collate=["to tensors"], workers=[1], prefetch=[2]),

@@ -1,0 +1,170 @@
+"""The engine suite's kinds of work with other sizes, dtypes and nesting, beside the plain loop and tuned torch."""
+
+import random
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import BEST_PEER, CORES, Contender, Epochs, Target, Workload, grid
+from benchmarks.peers import WORKERS, peer, plain_loop
+from benchmarks.support.batching import Fetch, collate, fetch_samples
+from benchmarks.support.datasets import Columns, Rows, Scaled, Texts, noise, take
+from benchmarks.support.ours import Describe, feedline, shuffled_arrays, shuffled_source
+
+STREAM_BATCH = 32
+
+
+class Nested(Rows):
+    def __getitem__(self, index: int) -> tuple[dict[str, Any], int]:
+        row = self.features[index]
+        sensors = {name: {"position": row[0], "velocity": row[1], "force": row[2]} for name in ("arm", "hand", "base")}
+        step = {"reward": index / 7, "done": index % 50 == 0, "action": (row[3], index % 4)}
+        return {"sensors": sensors, "step": step}, index
+
+
+class Captions(Texts):
+    def __getitem__(self, index: int) -> tuple[str, str, int]:
+        return f"train/{index:08d}.jpg", self.text(index).title(), index
+
+
+class Ragged(Rows):
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        return self.features[index, : 16 + index * 37 % (self.features.shape[1] - 15)], index
+
+
+class Tensors(Scaled):
+    def __init__(self, length: int, shape: tuple[int, ...]) -> None:
+        import torch
+
+        self.length, self.image = length, torch.from_numpy(noise(shape))
+
+
+class Lines(Texts):
+    def read(self) -> Iterator[tuple[str, int]]:
+        """The lines in a new order each time, which no reader can enter in the middle."""
+        return ((self.text(index), index) for index in random.sample(range(len(self)), len(self)))
+
+    def encode(self, line: tuple[str, int]) -> tuple[np.ndarray, int]:
+        return self.tokenise(line[0]), line[1]
+
+
+def fetch_padded(data: Ragged, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rows, labels = zip(*(data[index] for index in indices.tolist()))
+    padded = np.zeros((len(rows), max(map(len, rows))), rows[0].dtype)
+    for target, row in zip(padded, rows):
+        target[: len(row)] = row
+    return padded, np.array(labels)
+
+
+def fetch_tensors(data: Tensors, indices: np.ndarray) -> Any:
+    from torch.utils.data import default_collate
+
+    return default_collate([data[index] for index in indices.tolist()])
+
+
+def wanted(sample: tuple[np.ndarray, int]) -> bool:
+    return sample[1] % 4 != 0
+
+
+def fetch_filtered(data: Rows, indices: np.ndarray) -> Any:
+    """Leaves the batch short, which spares the peers the regrouping that feedline does."""
+    return collate([sample for index in indices.tolist() if wanted(sample := data[index])])
+
+
+def encoded_batches(data: Lines, worker: int = 0, workers: int = 1) -> Iterator[Any]:
+    """The usual IterableDataset: every worker reads the whole stream and keeps its own share."""
+    lines = (line for line in data.read() if line[1] % workers == worker)
+    while batch := [data.encode(line) for _, line in zip(range(STREAM_BATCH), lines)]:
+        yield collate(batch)
+
+
+def torch_stream(data: Lines, workers: int) -> Iterable[Any]:
+    from benchmarks.peers.torch import stream
+
+    return stream(partial(encoded_batches, data), workers)
+
+
+def varied(
+    name: str,
+    title: str,
+    data: Callable[[], Any],
+    batch_size: int,
+    *,
+    pipeline: Describe | None = None,
+    fetch: Fetch = fetch_samples,
+    over: str = BEST_PEER,
+    **options: Any,
+) -> Workload:
+    also = grid(collate=["default"], workers=[CORES], prefetch=[2]) if fetch is fetch_samples else ()
+    contenders = [
+        feedline(pipeline or shuffled_source(batch_size)),
+        plain_loop(batch_size, fetch),
+        peer("torch", batch_size, BEST[name], fetch, also),
+    ]
+    return Workload(name, f"{title}, batch {batch_size}", data, contenders, [Target(1, over)], **options)
+
+
+# torch's winners of `--search` on two cores.
+BEST = {
+    "nested": grid(collate=["numpy"], workers=[CORES + 1], prefetch=[2]),
+    "uint8": grid(collate=["to tensors"], workers=[CORES + 1], prefetch=[2]),
+    "strings": grid(collate=["numpy"], workers=[CORES + 1], prefetch=[2]),
+    "ragged": grid(collate=["numpy"], workers=[CORES], prefetch=[8]),
+    "tensors": grid(collate=["numpy"], workers=[CORES], prefetch=[8]),
+    "batch1": grid(collate=["numpy"], workers=[1], prefetch=[2]),
+    "batch8": grid(collate=["default"], workers=[CORES], prefetch=[2]),
+    "filter": grid(collate=["numpy"], workers=[CORES], prefetch=[8]),
+    "small-arrays": grid(collate=["numpy"], workers=[1], prefetch=[2]),
+}
+
+WORKLOADS = [
+    varied("nested", "Nested dict of 14 leaves", partial(Nested, 16_384, 4, 8), 128),
+    varied("uint8", "128x128x3 uint8 images, one multiply", partial(Scaled, 16_384, (128, 128, 3), np.uint8), 128),
+    varied("strings", "Two strings and a label", partial(Captions, 50_000, words=20), 256),
+    varied(
+        "ragged",
+        "16 to 512 int32 tokens, padded",
+        partial(Ragged, 50_000, 512, dtype=np.int32),
+        64,
+        pipeline=shuffled_source(64, pad=0),
+        fetch=fetch_padded,
+    ),
+    varied(
+        "tensors", "3x64x64 torch tensors, one multiply", partial(Tensors, 8192, (3, 64, 64)), 64, fetch=fetch_tensors
+    ),
+    varied("batch1", "256 float64s", partial(Rows, 2048, 256, dtype=np.float64), 1),
+    varied("batch8", "3x224x224 floats, one multiply", partial(Scaled, 1024, (3, 224, 224)), 8),
+    varied(
+        "filter",
+        "28x28 floats, a quarter filtered out",
+        partial(Rows, 60_000, 28, 28),
+        256,
+        pipeline=lambda fl, data: fl.source(data).shuffle().filter(wanted).batch(256),
+        fetch=fetch_filtered,
+        expected=lambda data: np.flatnonzero(np.arange(len(data)) % 4),
+    ),
+    Workload(
+        "stream",
+        f"A stream of lines, then tokenising, batch {STREAM_BATCH}",
+        partial(Lines, 2048),
+        [
+            feedline(lambda fl, data: fl.stream(data.read).map(data.encode).batch(STREAM_BATCH)),
+            Contender("plain", lambda data: Epochs(partial(encoded_batches, data)), role="plain"),
+            Contender(
+                "torch", torch_stream, imports=["torch"], best=grid(workers=[CORES]), search=grid(workers=WORKERS)
+            ),
+        ],
+        [Target(1)],
+    ),
+    varied(
+        "small-arrays",
+        "`fl.arrays` of 8-float rows",
+        partial(Columns, 500_000, 8),
+        256,
+        pipeline=shuffled_arrays(256),
+        fetch=take,
+        over="plain",
+    ),
+]
