@@ -118,8 +118,8 @@ class Pipeline:
         if self._commutes:
             return self._over(self._inputs[0].shuffle())
         raise ValueError(
-            f"{self!r} can't be shuffled in full, as it is endless or its elements have no index. Put .shuffle() before "
-            "any .repeat(), .flat_map() or .unbatch(), or shuffle through a window with .shuffle(buffer=10_000)."
+            f"{self!r} can't be shuffled in full, as it is endless or its elements have no index. Put .shuffle() "
+            "before any .repeat(), .flat_map() or .unbatch(), or shuffle through a window: .shuffle(buffer=10_000)."
         )
 
     def split(self, fractions: Sequence[float], seed: int = 0) -> tuple["Pipeline", ...]:

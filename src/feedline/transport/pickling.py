@@ -24,6 +24,8 @@ _by_token: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary(
 _received: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 _CACHED_FUNCTION = type(functools.cache(int))
+# Sentinels are compared by identity, so a copy of one would pass for a field's real default.
+_TF_FIELDS = "tensorflow.python.framework.extension_type_field"
 _SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY")}
 
 
@@ -47,6 +49,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         if id(obj) in _SENTINELS:
             return getattr, (dataclasses, _SENTINELS[id(obj)])
+        if kind.__module__ == _TF_FIELDS and obj is sys.modules[_TF_FIELDS].ExtensionTypeField.NO_DEFAULT:
+            return getattr, (sys.modules[_TF_FIELDS].ExtensionTypeField, "NO_DEFAULT")
         return self.apply_rules(obj) or super().reducer_override(obj)
 
     def apply_rules(self, obj: Any) -> Reduced | None:

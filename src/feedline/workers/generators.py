@@ -12,8 +12,11 @@ from feedline.pipeline.seeds import HashedSeed, derive
 from feedline.transport.modules import ImportWatcher
 from feedline.transport.settings import global_generators
 from feedline.transport.shipping import NamedGenerators
+from feedline.workers.tensorflow_draws import DIVERSIONS, TensorFlowDraws, divert_loaded
 
 States = list[tuple[Any, Any]]
+
+_TENSORFLOW = TensorFlowDraws()
 
 
 def _seed(generator: Any, seed: int) -> None:
@@ -58,7 +61,8 @@ class Generators:
 
     def _all(self) -> NamedGenerators:
         python, numpy, torch = global_generators()
-        return [("random", python), ("numpy", numpy), *([] if torch is None else [("torch", torch)]), *self._found]
+        shared = [("random", python), ("numpy", numpy), ("tensorflow", _TENSORFLOW)]
+        return [*shared, *([] if torch is None else [("torch", torch)]), *self._found]
 
     def reseed(self, *key: int | str) -> None:
         self._key = key
@@ -69,18 +73,18 @@ class Generators:
         return [(generator, _state(generator)) for _, generator in self._all()]
 
     def hook_for(self, name: str) -> Callable[[], None] | None:
-        """For an `ImportWatcher`: a function that imports torch itself must find it seeded too."""
+        """For an `ImportWatcher`: a function that imports a framework itself must find it seeded too."""
+        if name in DIVERSIONS:
+            return divert_loaded
         return (lambda: _seed(global_generators()[2], derive(*self._key, name))) if name == "torch" else None
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """Whatever happens to the generators inside, their owner finds them as they were."""
         states, watcher = self.save(), ImportWatcher(self.hook_for)
-        if "torch" not in sys.modules:
-            sys.meta_path.insert(0, watcher)
+        sys.meta_path = [watcher, *sys.meta_path]  # a new list, as another thread may be going through the old
         try:
             yield
         finally:
-            if watcher in sys.meta_path:
-                sys.meta_path.remove(watcher)
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not watcher]
             restore(states)

@@ -1,0 +1,161 @@
+"""A loader for frameworks that choose the order themselves, look ahead, and leave a pass to come back to it later."""
+
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from feedline.engine.consumer import Consumer
+from feedline.engine.engine import Prepared
+from feedline.engine.loader import Loader
+from feedline.engine.passes import End, Pass
+from feedline.pipeline.compiler import Plan
+from feedline.pipeline.description import Pipeline, compile_plan
+from feedline.pipeline.failures import NOTHING, Flawed
+from feedline.pipeline.seeds import derive
+from feedline.pipeline.steps import ENDLESS
+
+EVERY = range(1 << 62)
+
+_SKIPPED = object()
+
+
+class Counter(Consumer):
+    """Knows how many positions it has got past, those of failed and skipped elements included."""
+
+    def __init__(self, prepared: Prepared, current: Pass, max_errors: int) -> None:
+        super().__init__(prepared.host, current, max_errors)
+        self.prepared, self.current = prepared, current
+        self.passed = 0
+
+    def __next__(self) -> Any:
+        while (element := self.next_position()) is NOTHING:
+            pass
+        return element
+
+    def next_position(self) -> Any:
+        """The element at the next position, or NOTHING if that is skipped."""
+        element = super().__next__()
+        self.passed += 1
+        return NOTHING if element is _SKIPPED else element
+
+    def _unwrap(self, element: Flawed | End) -> Any:
+        if isinstance(element, End):
+            return super()._unwrap(element)
+        try:
+            value = super()._unwrap(element)
+        except Exception:
+            self.passed += 1
+            raise
+        return _SKIPPED if value is NOTHING else value
+
+
+class Reader(Loader):
+    def __init__(self, pipeline: Pipeline, **options: Any) -> None:
+        super().__init__(pipeline, **options)
+        self.lock = threading.RLock()  # tf.data reads on threads of its own
+
+    @property
+    def may_skip(self) -> bool:
+        return self._max_errors > 0
+
+    def plan(self) -> Plan:
+        return self._prepared.plan if self._prepared else compile_plan(self.pipeline, not self.may_skip)
+
+    @property
+    def next_epoch(self) -> int:
+        return self._epoch
+
+    def use_epoch(self) -> int:
+        self._epoch += 1
+        return self._epoch - 1
+
+    def end_passes(self) -> None:
+        self._engine.end_passes()
+
+    def begin(self, epoch: int, visit: Sequence[int] | None = None) -> Counter:
+        """End the other passes and begin one, on a new snapshot unless frozen. Only a seekable plan heeds `visit`."""
+        engine, prepared = self._engine, self._prepared
+        if prepared is None or not engine.is_current(prepared):
+            prepared = engine.prepare(self.plan())
+            self._prepared = prepared if self._frozen else None
+        engine.end_passes()
+        current = engine.begin(prepared, derive(self.seed, epoch), epoch, visit if prepared.plan.seekable else None)
+        counter = Counter(prepared, current, self._max_errors)
+        self.errors = counter.errors
+        return counter
+
+
+def spread(plan: Plan, count: int) -> Sequence[int]:
+    """Positions that show what a pass is like: the first two, and others evenly up to the last."""
+    length = plan.flow.length
+    if not plan.seekable or not isinstance(length, int):
+        return EVERY[:count]
+    if length <= count or count < 3:
+        return range(min(length, count))
+    return [0, *(1 + (length - 2) * step // (count - 2) for step in range(count - 1))]
+
+
+class Reading:
+    """Some positions of one epoch. For a plan that is not seekable, they must be a `range`.
+
+    Where it can seek, it goes on from where it was if another pass has ended its own, and computes at most `stride`
+    positions ahead.
+    """
+
+    def __init__(self, reader: Reader, epoch: int, positions: Sequence[int] = EVERY, stride: int | None = None) -> None:
+        self._reader, self._epoch, self._stride = reader, epoch, stride
+        self._counter: Counter | None = None
+        self._elements: Iterator[Any] = iter(())
+        self.plan = reader.plan()
+        length = self.plan.flow.length
+        if self.plan.seekable and isinstance(positions, range) and length != ENDLESS:
+            assert isinstance(length, int)
+            positions = range(positions.start, min(positions.stop, length), positions.step)
+        self._positions = positions  # from the first of the pass under way
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        with self._reader.lock:
+            return self._seek_next() if self.plan.seekable else self._stream_next()
+
+    def pause(self) -> None:
+        """Where it can seek, drop what was made ahead, so that the rest comes from a new snapshot."""
+        if self.plan.seekable and self._counter is not None:
+            self._positions, self._counter = self._positions[self._counter.passed :], None
+
+    def _begin(self, visit: Sequence[int] | None) -> Counter:
+        try:
+            return self._reader.begin(self._epoch, visit)
+        except Exception:
+            self._positions = EVERY[:0]  # it would only fail again
+            raise
+
+    def _seek_next(self) -> Any:
+        if self._counter is not None and self._counter.current.revoked:
+            self.pause()
+        while self._counter is not None or self._positions:
+            if self._counter is None:
+                self._counter = self._begin(self._positions[: self._stride])
+            if (element := next(self._counter, NOTHING)) is not NOTHING:
+                return element
+            if self._counter.passed < len(self._positions[: self._stride]):
+                break  # an error has ended the pass
+            self.pause()
+        raise StopIteration
+
+    def _stream_next(self) -> Any:
+        if not self._positions:
+            raise StopIteration
+        if self._counter is None:
+            assert isinstance(self._positions, range)
+            self._counter, wanted = self._begin(None), self._positions
+            self._elements = itertools.islice(self._counter, wanted.start, wanted.stop, wanted.step)
+            if wanted == EVERY:
+                self._elements = self._counter  # which, unlike a slice of it, goes on after a sample's error
+        element = next(self._elements)
+        if self._counter.passed == self.plan.flow.length:
+            next(self._counter, None)  # nobody will ask for more, and a stream that is too long must still be an error
+        return element

@@ -1,0 +1,165 @@
+"""Makes the random ops of TensorFlow and Keras draw from the task that is running on this thread.
+
+Their state is spread over cached kernels, traced graphs and variables, where it can't be reseeded cheaply, or at all
+without harm to a model in the same process. So the few functions that they all draw through are diverted instead.
+"""
+
+import contextlib
+import functools
+import random
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+_MOST_KEYS = 1000  # each draw leaves a kernel in TensorFlow's cache
+
+_local = threading.local()
+_keys_drawn: set[int] = set()
+_diverted: set[str] = set()
+_drawing_functions: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class _DrawInTrace(BaseException):
+    """Breaks off a trace, which would keep the seeds of whichever task came first."""
+
+
+class _Task:
+    def __init__(self, key: int) -> None:
+        self.key = key
+        self.has_drawn = self.in_function = False
+        self.own_generators: list[Any] = []  # which the task seeded itself, and so may rely on
+
+    @functools.cached_property
+    def rng(self) -> random.Random:
+        return random.Random(self.key)
+
+    def draws_for(self, generator: Any) -> bool:
+        self.note_draw()
+        return not any(generator is own for own in self.own_generators)
+
+    def note_draw(self) -> None:
+        if self.in_function:
+            raise _DrawInTrace
+
+
+def _global_seed(task: _Task, original: Any) -> int:
+    return task.key
+
+
+def _op_seeds(task: _Task, original: Any, *args: Any, **kwargs: Any) -> Any:
+    """A kernel that is cached for this key has moved on from its first draw, so a replay needs a new one."""
+    task.note_draw()
+    if not task.has_drawn:
+        if task.key in _keys_drawn or len(_keys_drawn) >= _MOST_KEYS:
+            sys.modules["tensorflow.python.eager.context"].context().clear_kernel_cache()
+            _keys_drawn.clear()
+        _keys_drawn.add(task.key)
+        task.has_drawn = True
+    return original(*args, **kwargs)
+
+
+def _set_global_seed(task: _Task, original: Any, seed: Any) -> None:
+    task.note_draw()
+    if seed is not None:
+        _local.task = _Task(int(seed))
+
+
+def _operation_seed(task: _Task, original: Any) -> int:
+    return task.rng.randint(0, 2**31 - 1)
+
+
+def _call_function(task: _Task, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A `tf.function` runs as a graph, unless it turns out to draw."""
+    if function not in _drawing_functions:
+        nested, task.in_function = task.in_function, True
+        try:
+            return original(function, *args, **kwargs)
+        except _DrawInTrace:
+            _drawing_functions.add(function)
+        finally:
+            task.in_function = nested
+    task.note_draw()
+    args, kwargs = sys.modules["tensorflow"].nest.map_structure(_as_argument, (args, kwargs))
+    return function.python_function(*args, **kwargs)
+
+
+def _as_argument(value: Any) -> Any:
+    return sys.modules["tensorflow"].constant(value) if isinstance(value, (np.ndarray, np.generic)) else value
+
+
+def _make_generator(task: _Task, original: Any, generator: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(generator, *args, **kwargs)
+    if getattr(generator, "_initial_seed", True) is not None:
+        task.own_generators.append(generator)
+
+
+def _skip(task: _Task, original: Any, generator: Any, delta: Any) -> Any:
+    if not task.draws_for(generator):
+        return original(generator, delta)
+    state = [task.rng.getrandbits(63) for _ in range(generator.state.shape[0])]
+    return sys.modules["tensorflow"].constant(state, "int64")
+
+
+def _next_seed(task: _Task, original: Any, generator: Any, ordered: bool = True) -> Any:
+    if not task.draws_for(generator):
+        return original(generator, ordered)
+    seed = [task.rng.getrandbits(30), task.rng.getrandbits(30)]
+    operations = getattr(generator.backend, "ops", generator.backend)  # older releases keep them at the top
+    return operations.convert_to_tensor(seed, dtype=generator.state.dtype)
+
+
+# For each module: the class in it, if any, the function, and what a task calls in its place.
+DIVERSIONS: dict[str, list[tuple[str, str, Callable[..., Any]]]] = {
+    "tensorflow.python.eager.context": [
+        ("", "global_seed", _global_seed),
+        ("", "set_global_seed", _set_global_seed),
+        ("", "internal_operation_seed", _operation_seed),
+    ],
+    "tensorflow.python.framework.random_seed": [("", "get_seed", _op_seeds)],
+    "tensorflow.python.eager.polymorphic_function.polymorphic_function": [("Function", "__call__", _call_function)],
+    "tensorflow.python.ops.stateful_random_ops": [
+        ("Generator", "__init__", _make_generator),
+        ("Generator", "skip", _skip),
+    ],
+    "keras.src.random.seed_generator": [
+        ("SeedGenerator", "__init__", _make_generator),
+        ("SeedGenerator", "next", _next_seed),
+    ],
+}
+
+
+def _in_tasks(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        task = getattr(_local, "task", None)
+        return original(*args, **kwargs) if task is None else replacement(task, original, *args, **kwargs)
+
+    return either
+
+
+def divert_loaded() -> None:
+    for name in DIVERSIONS:
+        if name in sys.modules and name not in _diverted:
+            _diverted.add(name)
+            for class_name, function, replacement in DIVERSIONS[name]:
+                with contextlib.suppress(AttributeError):  # another release has moved it
+                    owner = getattr(sys.modules[name], class_name) if class_name else sys.modules[name]
+                    setattr(owner, function, _in_tasks(replacement, getattr(owner, function)))
+
+
+class TensorFlowDraws:
+    """Has the methods of a torch generator."""
+
+    def manual_seed(self, key: int) -> None:
+        divert_loaded()
+        _local.task = _Task(key)
+
+    def get_state(self) -> _Task | None:
+        return getattr(_local, "task", None)
+
+    def set_state(self, task: _Task | None) -> None:
+        _local.task = task
