@@ -1,0 +1,61 @@
+"""Accelerate's `prepare`, without losing feedline."""
+
+from typing import Any
+
+from torch.utils import data
+
+from feedline.torch.loader import DataLoader
+from feedline.torch.pipelines import PipelineDataset
+
+
+def prepare(accelerator: Any, *objects: Any, **options: Any) -> Any:
+    """`accelerator.prepare(*objects)`, with every DataLoader among them, also one prepared before, run by feedline."""
+    inputs = [_as_stock(each) if _is_bare_loader(each) else each for each in objects]
+    fresh = [index for index, each in enumerate(objects) if _wrapper_of(each) is None]
+    results = list(objects)
+    if fresh:
+        prepared = accelerator.prepare(*(inputs[index] for index in fresh), **options)
+        for index, result in zip(fresh, prepared if len(fresh) > 1 else [prepared]):
+            results[index] = result
+    for original, result in zip(objects, results):
+        if (wrapper := _wrapper_of(result)) is not None:
+            _take_over(wrapper, original)
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _wrapper_of(loader: Any) -> Any:
+    """The object of Accelerate's that holds the real loader, if this is one or, on XLA, holds one."""
+    for candidate in (loader, getattr(loader, "__dict__", {}).get("_loader")):
+        if "base_dataloader" in getattr(candidate, "__dict__", ()):
+            return candidate
+    return None
+
+
+def _is_bare_loader(each: Any) -> bool:
+    return issubclass(type(each), DataLoader)  # a wrapper lies about its `__class__`
+
+
+def _recast(kind: type, *states: dict[str, Any]) -> Any:
+    loader: Any = object.__new__(kind)
+    for state in states:
+        vars(loader).update(state)
+    return loader
+
+
+def _as_stock(loader: DataLoader[Any]) -> Any:
+    return _recast(data.DataLoader, loader.__getstate__())
+
+
+def _take_over(wrapper: Any, original: Any) -> None:
+    """Keep the wrapper, with its sharding and its moves to the device, and change the loader inside it."""
+    base = wrapper.base_dataloader
+    if isinstance(base, DataLoader):
+        return
+    if type(base) is not data.DataLoader:
+        raise ValueError("feedline can't stand in for a StatefulDataLoader: set use_stateful_dataloader=False")
+    if isinstance(base.dataset, PipelineDataset):
+        base.dataset.dispatched = type(wrapper).__name__ == "DataLoaderDispatcher"
+    elif isinstance(getattr(base.dataset, "dataset", None), PipelineDataset):
+        raise ValueError("Accelerate can share a pipeline out only by dispatching: leave dispatch_batches unset")
+    model = original if _is_bare_loader(original) else DataLoader(base.dataset, None)
+    wrapper.base_dataloader = _recast(type(model), model.__getstate__(), vars(base))

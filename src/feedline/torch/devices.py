@@ -1,0 +1,90 @@
+"""Pins batches and copies them to a device, on a thread of its own so that the training step goes on meanwhile."""
+
+import functools
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from feedline.lookahead import Prefetched, Start
+from feedline.pipeline.structure import child, fields, rebuild
+from feedline.torch.conversion import as_tensor
+
+
+def prefetch(loader: Iterable[Any], device: torch.device | str | int, *, depth: int = 2) -> Prefetched:
+    """The loader's batches with their tensors and arrays on `device`, copied `depth` batches ahead."""
+    return Prefetched(loader, functools.partial(_copier, torch.device(device)), depth)
+
+
+def pin(batch: Any) -> Any:
+    """As torch pins, and inside dataclasses too."""
+    if hasattr(batch, "pin_memory"):
+        return batch.pin_memory()
+    return _map_parts(pin, batch)
+
+
+def pinner() -> Start:
+    # A new thread is on device 0, and pinning from there would open a context on it for every rank.
+    select = functools.partial(torch.accelerator.set_device_index, torch.accelerator.current_device_index())
+    thread = ThreadPoolExecutor(1, "feedline-pin", select)
+    return lambda batch: thread.submit(pin, batch).result
+
+
+def _map_parts(function: Callable[[Any], Any], batch: Any) -> Any:
+    names = fields(batch)
+    if names is None or type(batch) is torch.Size:
+        return batch
+    return rebuild(batch, names, [function(child(batch, name)) for name in names])
+
+
+def _map_tensors(function: Callable[[torch.Tensor], Any], other: Callable[[Any], Any], batch: Any) -> Any:
+    """`other` gets the objects that move themselves, such as a PackedSequence, part of which must stay on the CPU."""
+    batch = as_tensor(batch)
+    if isinstance(batch, torch.Tensor):
+        return function(batch)
+    if callable(getattr(batch, "to", None)):
+        return other(batch)
+    return _map_parts(functools.partial(_map_tensors, function, other), batch)
+
+
+def _copier(device: torch.device) -> Start:
+    thread = ThreadPoolExecutor(1, "feedline-copy")  # it ends when the pass is dropped
+    if device.type == "cuda":
+        return _CudaCopier(device, thread).start
+
+    def move(part: Any) -> Any:
+        return part.to(device)
+
+    return lambda batch: thread.submit(_map_tensors, move, move, batch).result
+
+
+class _CudaCopier:
+    """Copies on a stream of its own, from pinned memory: both are needed for a copy to overlap with kernels."""
+
+    def __init__(self, device: torch.device, thread: ThreadPoolExecutor) -> None:
+        self._device = device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
+        self._stream, self._thread = torch.cuda.Stream(self._device), thread
+
+    def start(self, batch: Any) -> Callable[[], Any]:
+        copied = self._thread.submit(self._copy, batch)
+        return lambda: _map_tensors(self._hand_over, lambda part: part.to(self._device), copied.result())
+
+    def _copy(self, batch: Any) -> Any:
+        torch.cuda.set_device(self._device)
+        with torch.cuda.stream(self._stream):
+            copied = _map_tensors(self._copy_tensor, lambda part: part, batch)
+        self._stream.synchronize()  # `batch` is held until here, so its memory can't be reused under the copy
+        return copied
+
+    def _copy_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not tensor.is_cpu or tensor.layout is not torch.strided:
+            return tensor
+        return tensor.pin_memory().to(self._device, non_blocking=True)
+
+    def _hand_over(self, tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.device != self._device or tensor.layout is not torch.strided:
+            return tensor.to(self._device)
+        # Otherwise the allocator could give its memory to the next copy while the step's kernels still read it.
+        tensor.record_stream(torch.cuda.current_stream(self._device))
+        return tensor

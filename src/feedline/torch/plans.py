@@ -1,0 +1,73 @@
+"""Turns a DataLoader's arguments, as they are now, into work for the engine."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils import data
+
+from feedline.pipeline.compiler import Compiler, Node, Plan
+from feedline.pipeline.tasks import Stream
+from feedline.torch import stock
+from feedline.torch.conversion import as_default_collate
+from feedline.torch.indexed import Fetch, Reading
+from feedline.torch.iterable import Reader, only_seeds
+from feedline.torch.worker import Identity, unchanged
+
+Function = Callable[[Any], Any]
+
+
+def collation_of(loader: data.DataLoader[Any]) -> tuple[Function | None, Function]:
+    """What the worker calls, which is None for the default collation, and what finishes the batch here."""
+    if loader.batch_sampler is None:
+        by_default = loader.collate_fn is data.default_convert
+        return (unchanged, data.default_convert) if by_default else (loader.collate_fn, unchanged)
+    if loader.collate_fn is data.default_collate and not stock.added_collators():
+        return None, as_default_collate
+    return loader.collate_fn, unchanged
+
+
+def identify(loader: data.DataLoader[Any], draws: stock.Draws, dataset: Any, init: Any) -> Identity:
+    init = init if loader.num_workers else None
+    return Identity(dataset, loader.num_workers, draws.base_seed, init, stock.added_collators())
+
+
+def plan_for(loader: data.DataLoader[Any], draws: stock.Draws) -> Plan:
+    compiler = Compiler()
+    dataset, init = draws.dataset_and_init(loader)
+    function = compiler.root("collate_fn", collation_of(loader)[0])
+    identity = identify(loader, draws, compiler.root("dataset", dataset), compiler.root("worker_init_fn", init))
+    if isinstance(dataset, data.IterableDataset):
+        reader = Reader(identity, function, loader.batch_size, loader.drop_last)
+        readers = max(1, loader.num_workers)
+        stream = Stream(f"the batches of {type(dataset).__name__}", reader.open, readers, fresh=True)
+        node: Node = compiler.add_stream(stream, 1, None, readers)
+    else:
+        set_up_by(compiler, identity)
+        node = Fetch(dataset, _reading(loader), function, loader.in_order)
+    return compiler.finish(node)
+
+
+def set_up_by(compiler: Compiler, identity: Identity) -> None:
+    if only_seeds(identity.init):  # each task is seeded anyway, and workers would have to import that framework
+        identity.init = None
+    compiler.program.setup = identity.assume
+
+
+def _reading(loader: data.DataLoader[Any]) -> Reading:
+    if loader.batch_sampler is None:
+        return "one key"
+    dataset: Any = loader.dataset
+    while type(dataset) is data.Subset:  # its `__getitems__` only passes the keys on
+        dataset = dataset.dataset
+    return "__getitems__" if getattr(dataset, "__getitems__", None) else "key by key"
+
+
+def shares_memory(dataset: Any) -> bool:
+    """Whether it holds a shared tensor, which is how a script tells torch's persistent workers of a new epoch."""
+    if isinstance(dataset, torch.Tensor):
+        return dataset.is_cpu and dataset.is_shared()
+    if isinstance(dataset, data.ConcatDataset | data.ChainDataset):
+        return any(map(shares_memory, dataset.datasets))
+    parts = getattr(dataset, "__dict__", {}).values()
+    return any(shares_memory(part) for part in parts if isinstance(part, torch.Tensor | data.Dataset))
