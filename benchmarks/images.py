@@ -144,7 +144,7 @@ def tfdata_peer(name: str, antialias: bool, reduced: bool) -> Contender:
 
 def torch_peer(name: str, reduced: bool) -> Contender:
     search = grid(workers=[CORES, CORES + 1])
-    return Contender(name, partial(with_torch, reduced=reduced), imports=["torch"], best=search, search=search)
+    return Contender(name, partial(with_torch, reduced=reduced), imports=["torch"], best=search[-1:], search=search)
 
 
 def workload(name: str, title: str, *, large: bool, antialias: bool) -> Workload:

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import math
+import threading
 
 import cv2
 import numpy as np
@@ -12,6 +13,9 @@ from feedline.image.shapes import Array, Box, Shape
 
 # It has no wheel for Linux on ARM, so the extra leaves it out there, and Pillow applies the same filter.
 simd = importlib.import_module("cykooz_resizer") if importlib.util.find_spec("cykooz_resizer") else None
+
+# A resizer keeps its scratch memory from call to call, and serves one thread at a time.
+_per_thread = threading.local()
 
 OPENCV_DTYPES = frozenset(map(np.dtype, (np.uint8, np.uint16, np.int16, np.float32, np.float64)))
 
@@ -61,13 +65,12 @@ def _convolve_bytes(crop: Array, box: Box, shape: Shape) -> Array:
     assert simd
     height, width, channels = np.atleast_3d(crop).shape
     kind = simd.PixelType["U8" if channels == 1 else f"U8x{channels}"]
-    options = simd.ResizeOptions(
-        simd.ResizeAlg.convolution(simd.FilterType.bilinear),
-        use_alpha=False,
-        crop_box=simd.CropBox(box.left, box.top, box.right - box.left, box.bottom - box.top),
-    )
+    if not hasattr(_per_thread, "resizer"):
+        _per_thread.options = simd.ResizeOptions(simd.ResizeAlg.convolution(simd.FilterType.bilinear), use_alpha=False)
+        _per_thread.resizer = simd.Resizer()
+    _per_thread.options.crop_box = simd.CropBox(box.left, box.top, box.right - box.left, box.bottom - box.top)
     result = simd.ImageData(shape[1], shape[0], kind)
-    simd.Resizer().resize(simd.ImageData(width, height, kind, crop.tobytes()), result, options)
+    _per_thread.resizer.resize(simd.ImageData(width, height, kind, crop.tobytes()), result, _per_thread.options)
     return np.frombuffer(result.get_buffer(), np.uint8).copy()
 
 

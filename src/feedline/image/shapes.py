@@ -24,7 +24,7 @@ class Box(NamedTuple):
 def as_shape(size: Size) -> Shape:
     """A number stands for a square."""
     try:
-        sides = [operator.index(side) for side in (size if isinstance(size, tuple | list) else np.ravel(size))]
+        sides = [operator.index(side) for side in ([size] if isinstance(size, int) else np.ravel(size))]
     except TypeError:
         raise TypeError(f"size must be an integer or (height, width) in integers, not {size!r}") from None
     if len(sides) not in (1, 2) or min(sides) < 1:
