@@ -1,0 +1,203 @@
+"""TFRecord, tar, Parquet and JSON Lines files to batches, beside the usual Python route for each.
+
+A record is an integer and a payload of 100 bytes or 100 kB. The files are in the page cache.
+"""
+
+import base64
+import io
+import json
+import os
+import subprocess
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from benchmarks.harness import CORES, Contender, Epochs, Probe, Target, Workload, grid
+from benchmarks.support.ours import feedline
+
+AUTOTUNE = -1
+SHARDS = 4
+SMALL, LARGE = 100, 100_000
+BATCH = {SMALL: 256, LARGE: 32}
+COUNT = {SMALL: 102_400, LARGE: 2048}
+WINDOW = {SMALL: 10_000, LARGE: 500}  # of the peers that can shuffle only through a buffer
+ROW_GROUP = {SMALL: 25_600, LARGE: 128}
+
+Records = Iterator[tuple[int, bytes]]
+
+
+def write_tfrecord(path: Path, records: Records, size: int) -> None:
+    from feedline.sources import examples, tfrecord  # so that only tf.data's process holds TensorFlow
+
+    def checked(data: bytes) -> bytes:
+        return data + tfrecord._masked(tfrecord._crc32c()(data)).to_bytes(4, "little")
+
+    example = examples._example_class()()
+    index, payload = example.features.feature["id"].int64_list, example.features.feature["data"].bytes_list
+    with path.open("wb") as file:
+        for number, data in records:
+            index.value[:], payload.value[:] = [number], [data]
+            message = example.SerializeToString()
+            file.write(checked(len(message).to_bytes(8, "little")) + checked(message))
+
+
+def write_tar(path: Path, records: Records, size: int) -> None:
+    with tarfile.open(path, "w", format=tarfile.USTAR_FORMAT) as archive:
+        for number, data in records:
+            for name, content in ((f"{number}.id", b"%d" % number), (f"{number}.data", data)):
+                member = tarfile.TarInfo(name)
+                member.size = len(content)
+                archive.addfile(member, io.BytesIO(content))
+
+
+def write_parquet(path: Path, records: Records, size: int) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    pq.write_table(pa.table(list(map(list, zip(*records))), ["id", "data"]), path, row_group_size=ROW_GROUP[size])
+
+
+def write_jsonl(path: Path, records: Records, size: int) -> None:
+    with path.open("w") as file:
+        for number, data in records:
+            print(json.dumps({"id": number, "data": base64.b64encode(data)[:size].decode()}), file=file)
+
+
+WRITERS = {"tfrecord": write_tfrecord, "tar": write_tar, "parquet": write_parquet, "jsonl": write_jsonl}
+
+
+class Shards:
+    def __init__(self, kind: str, size: int, times: int = 1) -> None:
+        self.kind, self.size, self.batch_size = kind, size, BATCH[size]
+        self.count = times * COUNT[size] // (10 if (kind, size) == ("tar", SMALL) else 1)
+        self.folder = tempfile.TemporaryDirectory()
+        self.paths = [os.path.join(self.folder.name, f"{shard}.{kind}") for shard in range(SHARDS * times)]
+        rng = np.random.default_rng(0)
+        for path, numbers in zip(self.paths, np.array_split(np.arange(self.count), len(self.paths))):
+            pool = rng.bytes(size * len(numbers))
+            payloads = (pool[start : start + size] for start in range(0, len(pool), size))
+            WRITERS[kind](Path(path), zip(numbers.tolist(), payloads), size)
+
+    def __len__(self) -> int:
+        return self.count
+
+
+def pipeline(fl: Any, kind: str, paths: list[str], batch_size: int, shuffle: bool) -> Any:
+    if kind == "tfrecord":
+        source = fl.tfrecord(paths, {"id": int, "data": bytes})
+    else:
+        source = getattr(fl, "webdataset" if kind == "tar" else kind)(paths)
+    return (source.shuffle() if shuffle else source).batch(batch_size)
+
+
+def with_tfdata(shards: Shards, shuffle: bool, *, reads: int | None, calls: int) -> Epochs:
+    import tensorflow as tf
+
+    features = {"id": tf.io.FixedLenFeature([], tf.int64), "data": tf.io.FixedLenFeature([], tf.string)}
+    dataset = tf.data.TFRecordDataset(shards.paths, num_parallel_reads=reads)
+    dataset = (dataset.shuffle(WINDOW[shards.size]) if shuffle else dataset).batch(shards.batch_size)
+    dataset = dataset.repeat().map(partial(tf.io.parse_example, features=features), num_parallel_calls=calls)
+    # One endless iterator, since ending one can wait seconds for tf.data's autotuner.
+    batches = dataset.prefetch(2).as_numpy_iterator()
+    return Epochs(lambda: (listed(next(batches)) for _ in range(len(shards) // shards.batch_size)))
+
+
+def listed(batch: dict[str, Any]) -> dict[str, Any]:
+    """The harness can't read an array of objects."""
+    return {"id": np.asarray(batch["id"]), "data": list(batch["data"])}
+
+
+def with_webdataset(shards: Shards, shuffle: bool, *, workers: int) -> Any:
+    import webdataset
+    from torch.utils.data import DataLoader
+
+    dataset = webdataset.WebDataset(shards.paths, shardshuffle=SHARDS if shuffle else False)
+    dataset = (dataset.shuffle(WINDOW[shards.size]) if shuffle else dataset).batched(shards.batch_size)
+    return DataLoader(dataset, batch_size=None, num_workers=workers, persistent_workers=workers > 0)
+
+
+def with_datasets(shards: Shards, shuffle: bool, streaming: bool) -> Epochs:
+    """Without `streaming` it first copies the files into Arrow files of its own, which is not timed."""
+    os.environ["HF_HUB_OFFLINE"], os.environ["HF_HOME"] = "1", shards.folder.name
+    import datasets
+
+    datasets.disable_progress_bars()
+    builder = "json" if shards.kind == "jsonl" else shards.kind
+    dataset = datasets.load_dataset(builder, data_files=shards.paths, split="train", streaming=streaming)
+    options = {"buffer_size": WINDOW[shards.size]} if streaming else {"keep_in_memory": True}
+    return Epochs(lambda: map(listed, (dataset.shuffle(**options) if shuffle else dataset).iter(shards.batch_size)))
+
+
+def peers(kind: str, size: int, shuffle: bool) -> list[Contender]:
+    if kind == "tfrecord":
+        search = grid(reads=[None, CORES], calls=[AUTOTUNE, CORES])
+        best = grid(reads=[None, CORES] if size == LARGE else [None], calls=[CORES])
+        build = partial(with_tfdata, shuffle=shuffle)
+        return [Contender("tfdata", build, imports=["tensorflow"], best=best, search=search, works_ahead=True)]
+    if kind == "tar":
+        search = grid(workers=[0, CORES])
+        build = partial(with_webdataset, shuffle=shuffle)
+        return [Contender("webdataset", build, imports=["torch", "webdataset"], best=search, search=search)]
+    return [
+        Contender(name, partial(with_datasets, shuffle=shuffle, streaming=streaming))
+        for name, streaming in (("datasets-streaming", True), ("datasets-converted", False))
+    ]
+
+
+def tar_ids(batch: Any) -> list[int]:
+    return list(map(int, batch["id"]))
+
+
+def workload(kind: str, size: int, shuffle: bool) -> Workload:
+    others = peers(kind, size, shuffle)
+    return Workload(
+        f"{kind}-{'small' if size == SMALL else 'large'}{'-shuffled' * shuffle}",
+        f"{size:,}-byte records, batch {BATCH[size]}, {'shuffled' if shuffle else 'in order'}",
+        partial(Shards, kind, size),
+        [feedline(lambda fl, shards: pipeline(fl, kind, shards.paths, shards.batch_size, shuffle)), *others],
+        [Target(2, over=peer.name) for peer in others],
+        ids=tar_ids if kind == "tar" else itemgetter("id"),
+    )
+
+
+def peak_megabytes(kind: str, batch_size: int, paths: list[str]) -> float:
+    """Of this process and its workers during a shuffled pass, with each shared page counted once."""
+    import feedline as fl
+
+    peak = 0
+    with fl.Loader(pipeline(fl, kind, paths, batch_size, shuffle=True), seed=0) as loader:
+        period = max(1, len(loader) // 20)
+        for step, _ in enumerate(loader):
+            if step % period == 0:
+                family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+                peak = max(peak, sum(process.memory_full_info().pss for process in family))
+    return peak / 1e6
+
+
+def memory_growth(kind: str, size: int) -> float:
+    """Ten times the data against once, each in a new interpreter. Both are more than Parquet's cache holds."""
+    shards = Shards(kind, size, times={SMALL: 10, LARGE: 2}[size])
+    once = shards.paths * (3 if (kind, size) == ("parquet", SMALL) else 1)
+    script = "from benchmarks.records import peak_megabytes; print(peak_megabytes(*{!r}))"
+    peaks = [
+        float(subprocess.check_output([sys.executable, "-c", script.format((kind, shards.batch_size, paths))]))
+        for paths in (once, once * 10)
+    ]
+    return peaks[1] / peaks[0]
+
+
+WORKLOADS = [workload(kind, size, shuffle) for kind in WRITERS for size in BATCH for shuffle in (False, True)]
+PROBES = [
+    Probe(f"{kind}-{name}-memory", f"Peak memory at ten times the size, {kind}, {size:,}-byte records",
+          partial(memory_growth, kind, size), "x", 1.5)
+    for kind in WRITERS
+    for name, size in (("small", SMALL), ("large", LARGE))
+]  # fmt: skip

@@ -1,0 +1,68 @@
+"""Arrow columns, in a form from which any few rows can be taken quickly."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.errors import require
+from feedline.pipeline.permutation import Positions
+from feedline.sources.rows import Column
+
+Take = Callable[[Positions], Column]
+
+
+def taker(column: Any) -> Take:
+    """A function from rows to their values, which share no memory with the column unless they are immutable."""
+    types = require("pyarrow", "parquet").types
+    if types.is_dictionary(column.type):
+        column = column.cast(column.type.value_type)
+    kind = column.type
+    if _is_numeric(column, types):
+        return functools.partial(np.take, column.to_numpy(), axis=0)
+    if types.is_string(kind) or types.is_large_string(kind) or types.is_binary(kind) or types.is_large_binary(kind):
+        return functools.partial(_take_objects, column.to_numpy())
+    if types.is_integer(kind):  # with nulls
+        numbers = np.array([*column.fill_null(0).to_numpy(), None], object)[:-1]
+        numbers[column.is_null().to_numpy()] = None
+        return functools.partial(_take_objects, numbers)
+    array = column.combine_chunks()
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        return _list_taker(array, types)
+    return lambda rows: array.take(rows).to_pylist()
+
+
+def _is_numeric(column: Any, types: Any) -> bool:
+    """Whether NumPy has a dtype for it. A null float is NaN, as pandas writes NaN as null, and a null time is NaT."""
+    kind = column.type
+    if types.is_floating(kind) or types.is_timestamp(kind) or types.is_date(kind) or types.is_duration(kind):
+        return True
+    return bool((types.is_integer(kind) or types.is_boolean(kind)) and not column.null_count)
+
+
+def _take_objects(values: NDArray[Any], rows: Positions) -> list[Any]:
+    taken: list[Any] = values[rows].tolist()
+    return taken
+
+
+def _list_taker(array: Any, types: Any) -> Take:
+    flat = array.flatten()
+    if not _is_numeric(flat, types):
+        return lambda rows: array.take(rows).to_pylist()
+    values = flat.to_numpy(zero_copy_only=False)
+    if types.is_fixed_size_list(array.type):
+        lengths = np.full(len(array), array.type.list_size)
+    else:
+        lengths = np.diff(array.offsets.to_numpy())
+    if not array.null_count and lengths.min() == lengths.max():
+        return functools.partial(np.take, values.reshape(len(array), lengths[0]), axis=0)
+    valid = array.is_valid().to_numpy(zero_copy_only=False)
+    ends = np.cumsum(lengths * valid)
+
+    def take(rows: Positions) -> list[Any]:
+        spans = zip(ends[rows].tolist(), lengths[rows].tolist(), valid[rows].tolist())
+        return [values[end - length : end].copy() if present else None for end, length, present in spans]
+
+    return take

@@ -1,0 +1,159 @@
+"""Tables of delimited text, with the names of the columns in the first row."""
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from feedline.pipeline.description import Pipeline, whole_number
+from feedline.sources.cells import Converter, converter, infer
+from feedline.sources.dialects import Dialect, likeliest_delimiter
+from feedline.sources.files import File, Locations, Options, find_files
+from feedline.sources.framing import MAX_RECORD_BYTES, naming
+from feedline.sources.records import records
+from feedline.sources.rows import Decoded, column_names
+from feedline.sources.text import Lines, Text, excerpt
+from feedline.sources.windows import Malformed, Window, streaming
+
+_SAMPLE_ROWS, _SAMPLE_BYTES = 10_000, 8 << 20
+_EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?(?:\r\n?|\n)')
+_NUMBER = re.compile(r"[-+]?\d*\.?\d+")
+
+
+def csv(
+    files: Locations,
+    columns: Sequence[str] | None = None,
+    *,
+    types: Mapping[str, Any] | None = None,
+    names: Sequence[str] | None = None,
+    skip_lines: int = 0,
+    delimiter: str | None = None,
+    quote: str | None = '"',
+    decimal: str = ".",
+    encoding: str = "utf-8",
+    stream: bool = False,
+    shuffle_files: bool = False,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    storage_options: Options = None,
+) -> Pipeline:
+    """Each row as a dict of all its columns, or of those in `columns`.
+
+    types: `int`, `float`, `bool`, `str` or a function of the text, by column. Others are told from the first rows.
+    names: the names of the columns, for files with no header.
+    skip_lines: how many lines come before the table.
+    delimiter: None finds a comma, semicolon, tab or bar.
+    """
+    for option, mark in (("delimiter", delimiter), ("quote", quote)):
+        if mark is not None and not (len(mark) == 1 and mark.isascii() and mark not in "\r\n"):
+            raise ValueError(f"{option} must be one ASCII character, not {mark!r}")
+    if decimal not in (".", ","):
+        raise ValueError(f'decimal must be "." or ",", not {decimal!r}')
+    if not isinstance(types or {}, Mapping) or not all(map(callable, (types or {}).values())):
+        raise TypeError(f'types must be a dict such as {{"price": float, "zip": str}}, not {types!r}')
+    shape = Shape(column_names(names), whole_number("skip_lines", skip_lines), delimiter, quote)
+    kind, found = Csv(column_names(columns), shape, encoding, max_record_bytes), find_files(files, storage_options)
+    kind.choose_types(found, types or {}, decimal)
+    return records("csv", kind, found, stream, shuffle_files)
+
+
+class Shape(NamedTuple):
+    names: list[str] | None
+    skip_lines: int
+    delimiter: str | None
+    quote: str | None
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Of one file."""
+
+    dialect: Dialect
+    names: list[str]  # a column with no name has ""
+    places: list[int]  # of the wanted columns
+
+
+class Csv(Text):
+    def __init__(self, columns: list[str] | None, shape: Shape, encoding: str, max_record_bytes: int) -> None:
+        super().__init__(encoding, max_record_bytes)
+        self.columns, self.wants_all, self.shape = columns or [], columns is None, shape
+        self.converters: list[Converter] = []
+
+    def choose_types(self, files: list[File], types: Mapping[str, Any], decimal: str) -> None:
+        """Once for all passes and files, so that a column never changes its type."""
+        rows = list(itertools.islice(itertools.chain.from_iterable(map(self._first_rows, files)), _SAMPLE_ROWS))
+        if unknown := [name for name in types if name not in self.columns]:
+            raise ValueError(f"types names {unknown}, but the columns are {self.columns}")
+        with naming(files[0]):
+            for place, name in enumerate(self.columns):
+                kind = types.get(name) or infer(name, [row[place] for row in rows], decimal)
+                self.converters.append(converter(name, kind, decimal))
+
+    def _first_rows(self, file: File) -> Iterator[list[str]]:
+        with streaming(file, self.compression(file), self.recode_from) as window:
+            start, layout = self.read_head(window, file)
+            for edges in self.edges(window, file, start, layout):
+                for record in window.take(edges):
+                    try:
+                        yield self._row(record, layout)
+                    except Malformed:
+                        continue  # it fails in its turn, where it can be skipped
+                if edges[-1] > _SAMPLE_BYTES:
+                    return
+
+    def head(self, window: Window, file: File) -> tuple[int, Layout]:
+        start, _ = super().head(window, file)
+        for _ in range(self.shape.skip_lines):
+            start += len(self.record_at(window, start, Lines()))
+        delimiter = self.shape.delimiter
+        if hint := _EXCEL_HINT.match(window.at(start, 16)):
+            start, delimiter = start + hint.end(), delimiter or self.text(hint[1])
+        delimiter = delimiter or likeliest_delimiter(window.at(start, 64 << 10), self.shape.quote)
+        dialect, names = Dialect(delimiter, self.shape.quote), self.shape.names
+        if names is None:
+            end = next(itertools.chain.from_iterable(self.scan_lines(window, start, dialect)), None)
+            if end is None:
+                raise Malformed("it is empty, with not even a header")
+            start, names = end, self._header(window.at(start, end - start), dialect)
+        return start, Layout(dialect, names, self._places(names))
+
+    def _header(self, record: bytes, dialect: Dialect) -> list[str]:
+        names = [name.strip() for name in dialect.cells(self.text(record))]
+        numbers = [name for name in names if _NUMBER.fullmatch(name)]
+        counts_up = all(name.isdigit() for name in numbers) and len(numbers) > 1
+        if numbers and not (counts_up and sorted(set(numbers), key=int) == numbers) and not self.columns:
+            raise Malformed(
+                f"its first row, {excerpt(dialect.delimiter.join(names))}, looks like data. If there is no header, "
+                "pass names=[...]. If this is the header, choose from it with columns=[...]."
+            )
+        return names
+
+    def _places(self, names: list[str]) -> list[int]:
+        named = list(filter(None, names))
+        self.columns = self.columns or named
+        if not set(self.columns) <= set(named) or (self.wants_all and set(named) != set(self.columns)):
+            raise Malformed(
+                f"its columns are {named}, not {self.columns}. Choose some that every file has with columns=[...]; "
+                "if lines come before the header, pass skip_lines."
+            )
+        if len(set(named)) < len(named) and (twice := [name for name in self.columns if named.count(name) > 1]):
+            raise Malformed(f"it has several columns named {twice[0]!r}. Rename them with names=[...], skip_lines=1.")
+        places = {name: place for place, name in enumerate(names)}
+        return [places[name] for name in self.columns]
+
+    def scan(self, window: Window, start: int, head: Layout) -> Iterator[list[int]]:
+        return self.scan_lines(window, start, head.dialect)
+
+    def decode(self, records: list[bytes], heads: Sequence[Layout]) -> Decoded:
+        cells = zip(*map(self._row, records, heads))
+        return {name: convert(column) for name, convert, column in zip(self.columns, self.converters, cells)}
+
+    def _row(self, record: bytes, layout: Layout) -> list[str]:
+        text = self.text(record)
+        cells, count = layout.dialect.cells(text), len(layout.names)
+        if len(cells) != count and (any(cells[count:]) or any(layout.names[len(cells) :])):
+            raise Malformed(
+                f"it has {len(cells)} cells, but there are {count} columns, {layout.names}: {excerpt(text.strip())}. "
+                "If lines come before the header, pass skip_lines; if the delimiter is another, pass delimiter."
+            )
+        return [cells[place] for place in layout.places]

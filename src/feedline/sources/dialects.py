@@ -1,0 +1,79 @@
+"""The grammar of delimited text.
+
+The `csv` module can't say at which byte a row ends, and its limit on a cell's size is shared by the whole process.
+"""
+
+import re
+from collections import Counter
+
+from feedline.sources.text import LINE_END, Lines, excerpt
+from feedline.sources.windows import Malformed
+
+_DELIMITERS = ",;\t|"
+
+
+class Dialect(Lines):
+    """A cell is quoted only if it begins with the quote, after any spaces. Inside it, a quote is written twice."""
+
+    def __init__(self, delimiter: str, quote: str | None) -> None:
+        self.delimiter, self.quote = delimiter, quote
+        self.filler = Lines.filler + delimiter.encode()
+        mark, gap = re.escape(delimiter), "" if delimiter == " " else " *+"
+        self._blank_lines = re.compile(rf"(?:[ \t{mark}]*+[\r\n])*+")
+        if quote is not None:
+            q = re.escape(quote)
+            inside, opening, bare = f"(?:[^{q}]++|{q}{q})*+", gap + q, rf"[^{mark}\r\n]*+"
+            loose_cell = f"(?:{opening}{inside}{q}|(?!{opening})){bare}"
+            row = f"{loose_cell}(?:{mark}{loose_cell})*+"
+            self.record, self._last = re.compile(f"{row}{LINE_END}".encode()), re.compile(f"{row}{LINE_END}?".encode())
+            self._pieces = re.compile(f"{row}{LINE_END}|(?s:.+)".encode())
+            self._cell = re.compile(f"(?:{opening}({inside}){q}{gap}|(?!{opening})({bare})){mark}|((?s:.+))")
+
+    def split(self, block: bytes) -> list[bytes]:
+        if self.quote is None or self.quote.encode() not in block:
+            return super().split(block)
+        return self._pieces.findall(block)
+
+    def check_last(self, piece: bytes) -> None:
+        if self.quote is not None and not self._last.fullmatch(piece):
+            raise Malformed(
+                "it opens a quote that is never closed: the file is truncated, or its quotes are plain text "
+                "and it needs quote=None"
+            )
+
+    def cells(self, record: str) -> list[str]:
+        """Without the spaces around cells, but for those inside quotes."""
+        blank = self._blank_lines.match(record)
+        row = record[blank.end() if blank else 0 :].rstrip("\r\n")
+        if self.quote is None or self.quote not in row:
+            cells = row.split(self.delimiter)
+            return [cell.strip(" ") for cell in cells] if " " in row else cells
+        found = self._cell.findall(row + self.delimiter)
+        if found[-1][2]:
+            raise Malformed(
+                f"text follows the closing quote of a cell: {excerpt(found[-1][2][:-1])}. "
+                "A quote inside a quoted cell must be written twice; if quotes are plain text, pass quote=None."
+            )
+        return [quoted.replace(2 * self.quote, self.quote) or bare.strip(" ") for quoted, bare, _ in found]
+
+
+def likeliest_delimiter(beginning: bytes, quote: str | None) -> str:
+    """The one that gives the most rows as many cells as the first has, if that is more than one."""
+    scores = {delimiter: _score(beginning, Dialect(delimiter, quote)) for delimiter in _DELIMITERS}
+    best = max(scores, key=scores.__getitem__)
+    if len(tied := [delimiter for delimiter, score in scores.items() if score == scores[best]]) > 1 and scores[best][0]:
+        raise Malformed(f"its delimiter may be any of {tied}. Pass delimiter.")
+    return best
+
+
+def _score(beginning: bytes, dialect: Dialect) -> tuple[int, int]:
+    rows = [piece for piece in dialect.split(beginning)[:100] if piece.strip(dialect.filler)]
+    counts = [_cell_count(row, dialect) for row in rows]
+    return (Counter(counts)[counts[0]], counts[0]) if counts and counts[0] > 1 else (0, 0)
+
+
+def _cell_count(row: bytes, dialect: Dialect) -> int:
+    try:
+        return len(dialect.cells(row.decode("latin-1")))
+    except Malformed:
+        return 0

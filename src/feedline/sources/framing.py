@@ -1,0 +1,73 @@
+"""What a format must say for its files to be read as records, whether by index or as streams."""
+
+import abc
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from feedline.errors import DataError
+from feedline.pipeline.description import whole_number
+from feedline.sources.files import File
+from feedline.sources.rows import Decoded
+from feedline.sources.windows import Malformed, Window, compression_by_name
+
+MAX_RECORD_BYTES = 128 << 20
+
+
+class Format(abc.ABC):
+    """Its methods raise `Malformed`. It travels to the workers, so it holds only plain data."""
+
+    recode_from: str | None = None  # an encoding in which the ends of records can't be found byte by byte
+    mostly_copies = False  # decoding a large record takes less time than sending it to another process
+
+    def __init__(self, max_record_bytes: int) -> None:
+        self.limit = whole_number("max_record_bytes", max_record_bytes, least=1)
+
+    def compression(self, file: File) -> str | None:
+        return compression_by_name(file)
+
+    def head(self, window: Window, file: File) -> tuple[int, Any]:
+        """Where the first record begins, and what `scan` and `decode` need to know of this file."""
+        return 0, None
+
+    @abc.abstractmethod
+    def scan(self, window: Window, start: int, head: Any) -> Iterator[list[int]]:
+        """Where each record ends and the next begins, a block's worth at a time. All of it has been seen to exist."""
+
+    @abc.abstractmethod
+    def decode(self, records: list[bytes], heads: Sequence[Any]) -> Decoded:
+        """The samples in these records, each of which comes with the head of its file."""
+
+    def place(self, file: File, number: int, offset: int) -> str:
+        inflated = " once decompressed" if self.compression(file) else ""
+        return f"{file.name}, record {number} (at byte {offset}{inflated})"
+
+    def error(self, file: File, number: int, offset: int, cause: Malformed) -> DataError:
+        error = DataError(f"{self.place(file, number, offset)}: {cause}")
+        error.__cause__ = cause.__cause__
+        return error
+
+    def too_large(self) -> Malformed:
+        return Malformed(f"it is over the limit of {self.limit:,} bytes. If it is sound, raise max_record_bytes.")
+
+    def read_head(self, window: Window, file: File) -> tuple[int, Any]:
+        with naming(file):
+            return self.head(window, file)
+
+    def edges(self, window: Window, file: File, start: int, head: Any) -> Iterator[list[int]]:
+        """As `scan`, but each list opens with where its first record begins, and errors say where they are."""
+        count = 0
+        try:
+            for ends in filter(None, self.scan(window, start, head)):
+                yield [start, *ends]
+                count, start = count + len(ends), ends[-1]
+        except Malformed as cause:
+            raise self.error(file, count, start, cause) from cause.__cause__
+
+
+@contextlib.contextmanager
+def naming(file: File) -> Iterator[None]:
+    try:
+        yield
+    except Malformed as cause:
+        raise DataError(f"{file.name}: {cause}") from cause.__cause__

@@ -1,0 +1,236 @@
+"""Parquet files, read a row group at a time."""
+
+import contextlib
+import itertools
+import logging
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.errors import DataError, require
+from feedline.pipeline.compiler import Compiler, Node
+from feedline.pipeline.description import Pipeline, whole_number
+from feedline.pipeline.permutation import Positions, permute
+from feedline.sources import arrow
+from feedline.sources.blocks import Blocks, find
+from feedline.sources.files import File, LocalFile, Locations, Options, any_remote, as_of_now, each, find_files
+from feedline.sources.records import label
+from feedline.sources.rows import Column, Decoded, FileTable, column_names, reordered, rising, runs
+
+logger = logging.getLogger("feedline")
+
+_VALUE_BYTES = 8  # what a value takes at least once decoded, however well it was compressed
+
+
+def parquet(
+    files: Locations,
+    columns: Sequence[str] | None = None,
+    *,
+    shuffle_bytes: int = 256 << 20,
+    max_row_group_bytes: int = 2 << 30,
+    storage_options: Options = None,
+) -> Pipeline:
+    """Each row as a dict of all its columns, or of those in `columns`.
+
+    shuffle_bytes: how much decoded data a worker holds. A shuffle mixes that much at a time, or two row groups.
+    """
+    require("pyarrow.parquet", "parquet")
+    budget, limit = (
+        whole_number("shuffle_bytes", shuffle_bytes),
+        whole_number("max_row_group_bytes", max_row_group_bytes),
+    )
+    catalogue = _Catalogue(find_files(files, storage_options), column_names(columns), budget, limit)
+    name = label("parquet", catalogue.files)
+    return Pipeline(name, _build, (name, catalogue))
+
+
+def _build(compiler: Compiler, name: str, catalogue: "_Catalogue") -> Node:
+    return compiler.source(name, catalogue.current())
+
+
+@contextlib.contextmanager
+def _reading(file: File, place: str, metadata: Any = None) -> Iterator[Any]:
+    """The file as pyarrow reads it. No object of pyarrow's is ever sent to a worker: its import starts a thread."""
+    library, reader = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet").ParquetFile
+    local = isinstance(file, LocalFile)
+    with library.OSFile(file.path) if local else library.PythonFile(_Ranges(file), "r") as opened:
+        try:
+            yield reader(opened, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
+        except (library.ArrowException, OSError, UnicodeError, OverflowError) as error:
+            if isinstance(error, (ConnectionError, TimeoutError, MemoryError)) or getattr(error, "errno", None):
+                raise
+            file.check_unchanged()
+            raise DataError(f"{file.name}, {place}: it is truncated, corrupt or not Parquet ({error})") from error
+    file.check_unchanged()
+
+
+class _Ranges:
+    """A remote file for pyarrow, which asks for just the ranges that it needs."""
+
+    closed = False
+
+    def __init__(self, file: File) -> None:
+        if file.size is None:
+            raise DataError(f'the size of {file.name} is unknown. Put "simplecache::" before its URL to download it.')
+        self._file, self._size, self._position = file, file.size, 0
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def read(self, size: int) -> bytes:
+        start, size = self._position, max(0, min(size, self._size - self._position))
+        self._position += size
+        return self._file.read([start], [size])[0] if size else b""
+
+    def close(self) -> None:
+        self.closed = True
+
+
+class Group(NamedTuple):
+    file: File
+    number: int  # type: ignore[assignment]
+    rows: int
+    size: int  # about, of the wanted columns once decoded
+
+
+class _Catalogue:
+    """Keeps the files' row groups from pass to pass, for as long as each file stays the same."""
+
+    def __init__(self, files: list[File], columns: list[str] | None, budget: int, limit: int) -> None:
+        self.files, self.wants_all, self.budget, self.limit = files, columns is None, budget, limit
+        with _reading(files[0], "footer") as reader:
+            self.columns: list[str] = columns or reader.schema_arrow.names
+        self._groups = {files[0]: self._read_groups(files[0])}
+
+    def current(self) -> "RowGroups":
+        files, known = as_of_now(self.files), self._groups
+        found = each(lambda file: known.get(file) or self._read_groups(file), files, any_remote(files))
+        self._groups = dict(zip(files, found))
+        if not any(found):
+            raise DataError(f"there are no rows in {files[0].name}{' or the other files' * (len(files) > 1)}")
+        return RowGroups(list(itertools.chain.from_iterable(found)), self.columns, self.budget)
+
+    def _read_groups(self, file: File) -> list[Group]:
+        with _reading(file, "footer") as reader:
+            metadata, names = reader.metadata, reader.schema_arrow.names
+            if any(names.count(name) != 1 for name in self.columns) or self.wants_all * len(names) > len(self.columns):
+                raise DataError(
+                    f"{file.name} has the columns {names}, not one each of {self.columns}. "
+                    "Choose some that every file has with columns=[...]."
+                )
+            leaves = [leaf for leaf, path in enumerate(reader.reader.column_paths) if path[0] in self.columns]
+            stored = list(map(metadata.row_group, range(metadata.num_row_groups)))
+            groups = [Group(file, number, group.num_rows, _size(group, leaves)) for number, group in enumerate(stored)]
+        if sum(group.rows for group in groups) != metadata.num_rows or any(group.rows < 0 for group in groups):
+            raise DataError(f"{file.name}, footer: it is corrupt, as its counts of rows don't add up")
+        for group in groups:
+            if group.size > self.limit:
+                raise DataError(
+                    f"{file.name}, row group {group.number}: its {group.size:,} bytes are over the limit of "
+                    f"{self.limit:,}. Choose fewer columns, write smaller row groups, or raise max_row_group_bytes."
+                )
+        return [group for group in groups if group.rows]
+
+
+def _size(group: Any, leaves: list[int]) -> int:
+    chunks = map(group.column, leaves)
+    return sum(
+        max(chunk.total_uncompressed_size, _VALUE_BYTES * max(chunk.num_values, group.num_rows)) for chunk in chunks
+    )
+
+
+class RowGroups(FileTable):
+    """Each process holds the row groups that it read last. They go with this object, which lasts for one pass."""
+
+    def __init__(self, groups: list[Group], columns: list[str], budget: int) -> None:
+        self.groups, self.columns, self.budget = groups, columns, budget
+        sizes = [group.size for group in groups]
+        window = len(groups) if sum(sizes) <= budget else max(2, budget // max(sizes))
+        self._all = Blocks.of_sizes([group.rows for group in groups], window)
+        self.blocks = self._all if window < len(groups) else None
+        # With no function of the user's either, this keeps the work on threads, which share what is decoded.
+        self.runs_user_code = any_remote(group.file for group in groups)
+        self._held: dict[int, _Slot] = {}  # the least recently used first
+        self._lock = threading.Lock()
+        self._decodes = 0
+        self._footer: tuple[File, Any] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowGroups, (self.groups, self.columns, self.budget)
+
+    def __len__(self) -> int:
+        return int(self._all.edges[-1])
+
+    def shuffled(self, positions: Positions, key: int) -> Positions:
+        return self.blocks.shuffled(positions, key) if self.blocks else permute(positions, len(self), key)
+
+    def decode(self, rows: Positions) -> Decoded:
+        rows, back = rising(rows)
+        numbers = find(self._all.edges, rows)
+        inner, wanted = rows - self._all.edges[numbers], runs(numbers)
+        in_order = back is None and len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1
+        parts: dict[int, list[Column]] = {}
+        # Those that are held come first, so that making room for the others can't push them out.
+        for number, start, stop in sorted(wanted, key=lambda run: run[0] not in self._held):
+            slot = self._slot(number, min(2, self._all.window) if in_order else self._all.window)
+            parts[number] = [take(inner[start:stop]) for take in self._takers(number, slot)]
+        columns = zip(*(parts[number] for number, _, _ in wanted))
+        return {name: reordered(_joined(column), back) for name, column in zip(self.columns, columns)}
+
+    def _slot(self, number: int, room: int) -> "_Slot":
+        with self._lock:
+            slot = self._held.pop(number, None) or _Slot()
+            while len(self._held) > room:  # one more than a window, for a thread that is a little behind
+                del self._held[next(iter(self._held))]
+            self._held[number] = slot
+            return slot
+
+    def _takers(self, number: int, slot: "_Slot") -> list[arrow.Take]:
+        with slot.lock:
+            if slot.takers is None and slot.damage is None:
+                try:
+                    slot.takers = self._read(self.groups[number])
+                except DataError as error:  # kept, or each of its rows would be decoded to fail again
+                    slot.damage = str(error)
+        if slot.takers is None:
+            raise DataError(slot.damage)
+        return slot.takers
+
+    def _read(self, group: Group) -> list[arrow.Take]:
+        self._decodes += 1
+        if self._decodes == 100 * len(self.groups) and self.blocks:
+            logger.warning(
+                "each row group of %s is being decoded many times over. "
+                "Put .shuffle() right after fl.parquet(...), or raise shuffle_bytes.",
+                group.file.name,
+            )
+        file, footer, place = group.file, self._footer, f"row group {group.number}"
+        with _reading(file, place, footer[1] if footer and footer[0] == file else None) as reader:
+            self._footer = file, reader.metadata
+            table = reader.read_row_group(group.number, self.columns, use_threads=False)
+            if table.num_rows != group.rows:
+                raise DataError(f"{file.name}, {place}: it is corrupt, with {table.num_rows} rows of {group.rows}")
+            table.validate(full=True)
+            return [arrow.taker(table.column(name)) for name in self.columns]
+
+
+class _Slot:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.takers: list[arrow.Take] | None = None
+        self.damage: str | None = None
+
+
+def _joined(parts: Sequence[Column]) -> Column:
+    if len(parts) == 1:
+        return parts[0]
+    if len({(part.dtype, part.shape[1:]) if isinstance(part, np.ndarray) else None for part in parts}) == 1:
+        if isinstance(parts[0], np.ndarray):
+            return np.concatenate(parts)
+    return list(itertools.chain.from_iterable(parts))

@@ -1,0 +1,95 @@
+"""Files of records as a pipeline: indexed if they can be read anywhere, else streamed, a file to a shard."""
+
+import functools
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from feedline.pipeline.compiler import Compiler, Node
+from feedline.pipeline.description import Pipeline, Traits
+from feedline.pipeline.failures import NOTHING, Failure, Flawed
+from feedline.pipeline.permutation import permute
+from feedline.pipeline.seeds import derive
+from feedline.pipeline.tasks import Stream
+from feedline.sources.files import File, any_remote, as_of_now, each
+from feedline.sources.framing import Format
+from feedline.sources.index import Index
+from feedline.sources.rows import samples_of
+from feedline.sources.windows import Malformed, streaming
+
+
+def label(source: str, files: list[File]) -> str:
+    more = f" and {len(files) - 1} more" if len(files) > 1 else ""
+    return f"{source}({os.path.basename(files[0].name)!r}{more})"
+
+
+def records(source: str, kind: Format, files: list[File], stream: bool, shuffle_files: bool) -> Pipeline:
+    name = label(source, files)
+    stream = stream or shuffle_files or kind.recode_from is not None or any(file.size is None for file in files)
+    if stream or any(each(kind.compression, files, any_remote(files))):
+        traits = Traits(indexed=False, shuffled=shuffle_files, random=shuffle_files)
+        return Pipeline(name, _streamed, (name, kind, files, shuffle_files), _traits=traits)
+    return Pipeline(name, _indexed, (name, _Indexer(kind, files)))
+
+
+class _Indexer:
+    """Keeps the index from pass to pass, for as long as the files stay the same."""
+
+    def __init__(self, kind: Format, files: list[File]) -> None:
+        self.kind, self.files = kind, files
+        self._index: Index | None = None
+
+    def current(self) -> Index:
+        files, index = as_of_now(self.files), self._index
+        if index is None or index.files != files:
+            index = self._index = Index(self.kind, files, index)
+        return index
+
+
+def _indexed(compiler: Compiler, name: str, indexer: _Indexer) -> Node:
+    return compiler.source(name, indexer.current())
+
+
+def _streamed(compiler: Compiler, name: str, kind: Format, files: list[File], shuffle: bool) -> Node:
+    number = compiler.number("shuffle_files") if shuffle else None
+    opener = functools.partial(_open_shard, name, kind, as_of_now(files), number)
+    return compiler.add_stream(Stream(name, opener, len(files), repeatable=True, fresh=True), compiler.group, None)
+
+
+def _open_shard(
+    name: str, kind: Format, files: list[File], shuffle: int | None, shard: int, epoch: int, key: int
+) -> Iterator[Any]:
+    file = files[shard]
+    if shuffle is not None:
+        file = files[permute(np.array([shard]), len(files), derive(key, "files", shuffle))[0]]
+    for position, sample in enumerate(_samples(kind, file)):
+        if type(sample) is _Bad:
+            error = kind.error(file, position, sample.offset, sample.cause)
+            sample = Flawed(NOTHING, [Failure.of(error, name, position if len(files) == 1 else (shard, position))])
+        yield sample
+
+
+class _Bad:
+    def __init__(self, offset: int, cause: Malformed) -> None:
+        self.offset, self.cause = offset, cause
+
+
+def _samples(kind: Format, file: File) -> Iterator[Any]:
+    with streaming(file, kind.compression(file), kind.recode_from) as window:
+        start, head = kind.read_head(window, file)
+        for edges in kind.edges(window, file, start, head):
+            found = window.take(edges)
+            try:
+                samples = samples_of(kind.decode(found, [head] * len(found)))
+            except Malformed:
+                samples = [_sample(kind, record, head, offset) for record, offset in zip(found, edges)]
+            yield from samples
+
+
+def _sample(kind: Format, record: bytes, head: Any, offset: int) -> Any:
+    try:
+        return samples_of(kind.decode([record], [head]))[0]
+    except Malformed as cause:
+        return _Bad(offset, cause)

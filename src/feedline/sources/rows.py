@@ -1,0 +1,79 @@
+"""Decoded rows, as a list of samples or as named columns, become samples or a batch."""
+
+import abc
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.pipeline.collate import collate
+from feedline.pipeline.permutation import Positions
+from feedline.pipeline.stacking import Allocate
+from feedline.pipeline.steps import Table
+
+Column = list[Any] | NDArray[Any]
+Decoded = list[Any] | dict[str, Column]
+
+
+def samples_of(decoded: Decoded) -> list[Any]:
+    if isinstance(decoded, list):
+        return decoded
+    names = list(decoded)
+    return [dict(zip(names, row)) for row in zip(*decoded.values())]
+
+
+def _stacked(column: Column, allocate: Allocate) -> Any:
+    if isinstance(column, list):
+        return collate(iter(column), len(column), None, allocate)
+    batch = allocate(column.shape, column.dtype)
+    batch[...] = column
+    return batch
+
+
+class FileTable(Table):
+    @abc.abstractmethod
+    def __len__(self) -> int: ...
+
+    @abc.abstractmethod
+    def decode(self, rows: Positions) -> Decoded: ...
+
+    def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        return samples_of(self.decode(np.asarray(rows, np.int64)))
+
+    def gather(self, rows: Positions, allocate: Allocate) -> Any:
+        decoded = self.decode(rows)
+        if isinstance(decoded, list):
+            return _stacked(decoded, allocate)
+        return {name: _stacked(column, allocate) for name, column in decoded.items()}
+
+
+def runs(values: NDArray[Any]) -> list[tuple[int, int, int]]:
+    """The value, start and stop of each run of equal values."""
+    starts = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist()]
+    return list(zip(values[starts].tolist(), starts, [*starts[1:], len(values)]))
+
+
+def rising(rows: Positions) -> tuple[Positions, Positions | None]:
+    """The rows in rising order, and if that is another, the indices that put them back."""
+    if (rows[1:] >= rows[:-1]).all():
+        return rows, None
+    order = rows.argsort()
+    back = np.empty_like(order)
+    back[order] = np.arange(len(order))
+    return rows[order], back
+
+
+def reordered(column: Any, back: Positions | None) -> Any:
+    if back is None:
+        return column
+    return list(map(column.__getitem__, back.tolist())) if isinstance(column, list) else column[back]
+
+
+def column_names(columns: Any) -> list[str] | None:
+    if columns is None:
+        return None
+    names = [columns] if isinstance(columns, str) else list(columns)
+    if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
+        raise ValueError(f"columns must be a list of one or more distinct names, not {columns!r}")
+    return names

@@ -1,0 +1,99 @@
+"""What the formats with a record to a line have in common."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from feedline.sources.files import File, LocalFile
+from feedline.sources.framing import Format
+from feedline.sources.windows import BLOCK, Malformed, Window
+
+LINE_END = r"(?:\r\n?|\n)"
+_COUNTED_BYTES = 16 << 20  # an error further into a file isn't worth reading all before it to number its line
+
+
+class Lines:
+    """How a text falls into records. Those that hold nothing but the bytes in `filler` are blank."""
+
+    filler = b" \t\r\n"
+    record = re.compile(rf"[^\r\n]*+{LINE_END}".encode())
+
+    def split(self, block: bytes) -> list[bytes]:
+        """Pieces that add up to the block. The last may be unfinished."""
+        return block.splitlines(keepends=True)
+
+    def check_last(self, piece: bytes) -> None:
+        """Raises if the file can't end like this."""
+
+
+class Text(Format):
+    """A record is a line with the blank ones before it."""
+
+    def __init__(self, encoding: str, max_record_bytes: int) -> None:
+        super().__init__(max_record_bytes)
+        self.encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+        if "\n".encode(self.encoding) != b"\n" or "2022" in self.encoding:
+            self.recode_from, self.encoding = self.encoding, "utf-8"
+
+    def text(self, data: bytes) -> str:
+        try:
+            return data.decode(self.encoding)
+        except UnicodeDecodeError as error:
+            raise Malformed(
+                f"it is not {self.encoding} text: {data[max(0, error.start - 20) : error.end + 20]!r}. Name its "
+                'encoding, such as encoding="cp1252" (Excel\'s plain CSV) or encoding="utf-16" ("Unicode" on Windows).'
+            ) from None
+
+    def head(self, window: Window, file: File) -> tuple[int, Any]:
+        beginning = window.at(0, 64)
+        if b"\0" in beginning:
+            self.text(beginning)
+            raise Malformed(f'it is binary, or needs encoding="utf-16-le" or the like: it begins {beginning[:16]!r}')
+        return len(codecs.BOM_UTF8) * beginning.startswith(codecs.BOM_UTF8), None
+
+    def scan_lines(self, window: Window, start: int, lines: Lines) -> Iterator[list[int]]:
+        at, size = start, min(BLOCK // 2, self.limit)
+        while block := window.at(at, size):
+            pieces = lines.split(block)
+            if len(block) == size or len(pieces) > 1:
+                pieces.pop()
+            else:
+                lines.check_last(block)
+            pieces = pieces or [self.record_at(window, at, lines)]
+            ends = at + np.cumsum(np.fromiter(map(len, pieces), np.int64, len(pieces)))
+            at = int(ends[-1])
+            filler = lines.filler
+            found = ends[[piece[0] not in filler or bool(piece.lstrip(filler)) for piece in pieces]].tolist()
+            if (found[0] if found else at) - start > self.limit:
+                raise self.too_large()
+            yield found
+            start = found[-1] if found else start
+
+    def record_at(self, window: Window, start: int, lines: Lines) -> bytes:
+        size = 0
+        while size <= self.limit:
+            size = min(max(2 * size, BLOCK), self.limit + 1)
+            block = window.at(start, size)
+            if found := lines.record.match(block):
+                return found[0]
+            if len(block) < size:
+                lines.check_last(block)
+                return block
+        raise self.too_large()
+
+    def place(self, file: File, number: int, offset: int) -> str:
+        place = super().place(file, number, offset)
+        if not isinstance(file, LocalFile) or offset > _COUNTED_BYTES or self.recode_from or self.compression(file):
+            return place
+        with file.open() as opened:
+            before, record = opened.read(offset), opened.read(4096)
+        before += record[: len(record) - len(record.lstrip())]
+        breaks = before.count(b"\n") + before.count(b"\r") - before.count(b"\r\n")
+        return f"{place}, line {breaks + 1}"
+
+
+def excerpt(text: str) -> str:
+    return repr(text if len(text) <= 80 else text[:77] + "...")

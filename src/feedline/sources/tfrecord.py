@@ -1,0 +1,115 @@
+"""TFRecord files, without TensorFlow. A record is its length, that length's checksum, its data and its checksum."""
+
+import functools
+import operator
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import require
+from feedline.pipeline.description import Pipeline
+from feedline.sources.examples import Features
+from feedline.sources.files import File, Locations, Options, find_files
+from feedline.sources.framing import MAX_RECORD_BYTES, Format
+from feedline.sources.records import records
+from feedline.sources.rows import Decoded
+from feedline.sources.windows import BLOCK, Malformed, Window, compression_by_name
+
+_HEADER = struct.Struct("<QI")
+_FRAME = _HEADER.size + 4
+_payload = operator.itemgetter(slice(_HEADER.size, -4))
+_checksum = operator.itemgetter(slice(-4, None))
+
+
+def tfrecord(
+    files: Locations,
+    features: Mapping[str, Any] | None = None,
+    *,
+    stream: bool = False,
+    shuffle_files: bool = False,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    storage_options: Options = None,
+) -> Pipeline:
+    """Records as bytes, or `tf.train.Example`s as dicts: `features={"image": bytes, "box": list[float]}`."""
+    _crc32c()
+    kind = TFRecord(None if features is None else Features(features), max_record_bytes)
+    return records("tfrecord", kind, find_files(files, storage_options), stream, shuffle_files)
+
+
+@functools.cache
+def _crc32c() -> Callable[[bytes], int]:
+    value: Callable[[bytes], int] = require("google_crc32c", "tfrecord").value
+    return value
+
+
+def _masked(crc: Any) -> Any:
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _length(header: bytes) -> int | None:
+    """The length in a header that is whole and sound."""
+    if len(header) < _HEADER.size:
+        return None
+    length, checksum = _HEADER.unpack(header)
+    return length if _masked(_crc32c()(header[:8])) == checksum else None
+
+
+class TFRecord(Format):
+    mostly_copies = True
+
+    def __init__(self, features: Features | None, max_record_bytes: int) -> None:
+        super().__init__(max_record_bytes)
+        self.features = features
+
+    def compression(self, file: File) -> str | None:
+        """By content, as TensorFlow gives compressed files no suffix. A length may look like a magic number."""
+        with file.open(reading_ahead=False) as opened:
+            header = opened.read(_HEADER.size)
+        if _length(header) is not None:
+            return None
+        if header.startswith(b"\x1f\x8b\x08"):
+            return "gzip"
+        if len(header) > 1 and header[0] & 0x8F == 8 and int.from_bytes(header[:2]) % 31 == 0:
+            return "zlib"
+        return compression_by_name(file)
+
+    def scan(self, window: Window, start: int, head: Any) -> Iterator[list[int]]:
+        sizes: dict[bytes, int] = {}  # lengths repeat, so most headers have been checked before
+        size = 0
+        # After a large record, look at the next header alone, so that the data between needn't be read.
+        while block := window.at(start, BLOCK // 4 if size < 8192 else _HEADER.size):
+            ends, at, last = [], 0, len(block) - _HEADER.size
+            if len(sizes) > 1 << 14:
+                sizes.clear()
+            try:
+                while at <= last or not at:
+                    header = block[at : at + 12]
+                    size = sizes.get(header) or sizes.setdefault(header, self._size(header))
+                    at += size
+                    ends.append(start + at)
+                if at > len(block) and not window.at(start + at - 1, 1):
+                    ends.pop()
+                    raise Malformed(f"the file is truncated: it ends inside this record of {size - _FRAME:,} bytes")
+            except Malformed:
+                yield ends
+                raise
+            yield ends
+            start += at
+
+    def _size(self, header: bytes) -> int:
+        if len(header) < _HEADER.size:
+            raise Malformed("the file is truncated: it ends inside this record's header")
+        if (length := _length(header)) is None:
+            raise Malformed("its length fails its checksum, so the file is corrupt from here on or is not a TFRecord")
+        if length > self.limit:
+            raise self.too_large()
+        return length + _FRAME
+
+    def decode(self, records: list[bytes], heads: Sequence[Any]) -> Decoded:
+        payloads = list(map(_payload, records))
+        computed = np.fromiter(map(_crc32c(), payloads), np.uint32, len(payloads))
+        if _masked(computed).astype("<u4").tobytes() != b"".join(map(_checksum, records)):
+            raise Malformed("it is corrupt: its data fails its checksum")
+        return payloads if self.features is None else self.features.parse(payloads)

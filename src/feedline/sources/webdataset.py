@@ -1,0 +1,78 @@
+"""Tar files in which the neighbouring members that share a name up to its first dot are one sample."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from feedline.pipeline.description import Pipeline
+from feedline.sources import tar
+from feedline.sources.files import File, Locations, Options, find_files
+from feedline.sources.framing import MAX_RECORD_BYTES, Format
+from feedline.sources.records import records
+from feedline.sources.rows import Decoded
+from feedline.sources.windows import Malformed, Window
+
+# Leaves out hidden files, such as the ._x.jpg that macOS adds, and what is under a top name like __meta__.
+_NAME = re.compile(r"(?!(?:\./)?__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
+_SAMPLES_BYTES = 256 << 10
+
+
+def webdataset(
+    files: Locations,
+    *,
+    stream: bool = False,
+    shuffle_files: bool = False,
+    max_record_bytes: int = MAX_RECORD_BYTES,
+    storage_options: Options = None,
+) -> Pipeline:
+    """Samples of tar shards: `a/1.jpg` and `a/1.cls` give `{"__key__": "a/1", "__url__": ..., "jpg": ..., "cls": ...}`."""
+    return records("webdataset", Shard(max_record_bytes), find_files(files, storage_options), stream, shuffle_files)
+
+
+class Shard(Format):
+    """A record is the members of one sample, with any before or among them that belong to none."""
+
+    mostly_copies = True
+
+    def head(self, window: Window, file: File) -> tuple[int, Any]:
+        return 0, file.name
+
+    def scan(self, window: Window, start: int, head: Any) -> Iterator[list[int]]:
+        ends: list[int] = []
+        key, end, given = None, start, start
+        try:
+            for member in tar.members(window.at):
+                named = _NAME.fullmatch(member.name)
+                if named and named[1] != key:
+                    if key is not None:
+                        ends.append(start := end)
+                    key = named[1]
+                if member.end - start > self.limit:
+                    raise self.too_large()
+                end = member.end if named else end
+                if start - given > _SAMPLES_BYTES:
+                    yield ends
+                    ends, given = [], start
+        except Malformed:
+            yield ends
+            raise
+        yield ends if key is None else [*ends, end]
+
+    def decode(self, records: list[bytes], heads: Sequence[Any]) -> Decoded:
+        return list(map(_sample, records, heads))
+
+
+def _sample(record: bytes, url: str) -> dict[str, Any]:
+    sample: dict[str, Any] = {"__key__": "", "__url__": url}
+    for member in tar.members(lambda offset, size: record[offset : offset + size], len(record)):
+        if named := _NAME.fullmatch(member.name):
+            sample["__key__"], field = named[1], named[2].lower()
+            if field in sample:
+                raise Malformed(f"it holds {member.name!r} twice")
+            if not member.is_plain:
+                raise Malformed(
+                    f"{member.name!r} is a link or a special or sparse file. "
+                    "Make the shard with `tar --dereference --hard-dereference`, and without --sparse."
+                )
+            sample[field] = record[member.start : member.start + member.size]
+    return sample

@@ -1,0 +1,128 @@
+"""Views of a file's bytes for a reader that only moves forwards, through compression if there is any."""
+
+import codecs
+import contextlib
+import functools
+import importlib
+import os
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
+
+from feedline.errors import require
+from feedline.sources.files import REMOTE_BLOCK, File, LocalFile
+
+BLOCK = 1 << 20
+
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "zlib": zlib.decompressobj,
+    "gzip": lambda: zlib.decompressobj(16 + zlib.MAX_WBITS),
+    "bzip2": lambda: importlib.import_module("bz2").BZ2Decompressor(),
+    "xz": lambda: importlib.import_module("lzma").LZMADecompressor(),
+    "zstd": lambda: require(_ZSTD, "zstd").ZstdDecompressor(),
+}
+_SUFFIXES = {".gz": "gzip", ".tgz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
+
+
+class Malformed(ValueError):
+    """What is wrong with some bytes. Whoever catches it knows the file and the place."""
+
+
+class Window(Protocol):
+    def at(self, offset: int, size: int) -> bytes:
+        """These bytes, or fewer at the end of the file."""
+
+
+def compression_by_name(file: File) -> str | None:
+    return _SUFFIXES.get(os.path.splitext(file.name)[1].lower())
+
+
+class Seeking:
+    """Skips what is not asked for."""
+
+    def __init__(self, file: File) -> None:
+        assert file.size is not None
+        self._file, self._size = file, file.size
+        self._least = 16 << 10 if isinstance(file, LocalFile) else REMOTE_BLOCK
+        self._start, self._held = 0, b""
+
+    def at(self, offset: int, size: int) -> bytes:
+        size = min(size, self._size - offset)
+        if size <= 0:
+            return b""
+        if offset < self._start or offset + size > self._start + len(self._held):
+            [self._held] = self._file.read([offset], [min(max(size, self._least), self._size - offset)])
+            self._start = offset
+        return self._held[offset - self._start : offset - self._start + size]
+
+
+class Streaming:
+    """Reads everything once, and holds what has not been taken."""
+
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces = pieces
+        self._start, self._held = 0, bytearray()
+
+    def at(self, offset: int, size: int) -> bytes:
+        begin = offset - self._start
+        while len(self._held) < begin + size and (piece := next(self._pieces, None)) is not None:
+            self._held += piece
+        with memoryview(self._held) as held:
+            return bytes(held[begin : begin + size])
+
+    def take(self, edges: list[int]) -> list[bytes]:
+        """The bytes between these offsets, which can't be asked for again."""
+        offsets = [edge - self._start for edge in edges]
+        with memoryview(self._held) as held:
+            records = [bytes(held[start:stop]) for start, stop in zip(offsets, offsets[1:])]
+        del self._held[: offsets[-1]]
+        self._start = edges[-1]
+        return records
+
+
+@contextlib.contextmanager
+def streaming(file: File, compression: str | None, recode_from: str | None = None) -> Iterator[Streaming]:
+    """The file's content. With `recode_from`, text in that encoding comes as UTF-8."""
+    with contextlib.closing(_stored(file)) as stored:
+        pieces = stored if compression is None else _decompressed(stored, compression)
+        yield Streaming(pieces if recode_from is None else _recoded(pieces, recode_from))
+
+
+def _stored(file: File) -> Any:
+    local = isinstance(file, LocalFile)
+    with file.open() as opened:
+        file.check_unchanged()
+        for piece in iter(functools.partial(opened.read, BLOCK // 4), b""):
+            if local:
+                file.check_unchanged()
+            yield piece
+    file.check_unchanged()
+
+
+def _decompressed(pieces: Iterator[bytes], compression: str) -> Iterator[bytes]:
+    """Not `bz2.open` or `lzma.open`: they take a corrupt second stream for the end of the file."""
+    decompressor = _DECOMPRESSORS[compression]()
+    for piece in pieces:
+        output = b""
+        while piece or output:
+            if decompressor.eof:
+                if not (piece := piece.lstrip(b"\0")):  # gzip and xz allow padding
+                    break
+                decompressor = _DECOMPRESSORS[compression]()
+            try:
+                output = decompressor.decompress(piece, BLOCK)
+            except Exception as error:  # each library has its own class
+                raise Malformed(f"its {compression} compression is corrupt ({error})") from error
+            yield output
+            piece = decompressor.unused_data if decompressor.eof else getattr(decompressor, "unconsumed_tail", b"")
+    if not decompressor.eof:
+        raise Malformed(f"the file is truncated: its {compression} compression stops before its end")
+
+
+def _recoded(pieces: Iterator[bytes], encoding: str) -> Iterator[bytes]:
+    try:
+        yield from map(str.encode, codecs.iterdecode(pieces, encoding))
+    except UnicodeError as error:
+        raise Malformed(f"it is not {encoding} text ({error})") from error
