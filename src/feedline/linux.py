@@ -110,3 +110,15 @@ def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/pro
                     allowed, period = map(int, " ".join((top / group / name).read_text() for name in names).split())
                     quota = min(quota, allowed / period) if allowed > 0 else quota
     return quota
+
+
+def unnamed_file(folder: Path) -> int | None:
+    """A new file in the folder that vanishes with this process unless it is given a name."""
+    if AVAILABLE and os.path.isdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # not every file system has them
+            return os.open(folder, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    return None
+
+
+def give_name(unnamed: int, path: Path) -> None:
+    os.link(f"/proc/self/fd/{unnamed}", path, src_dir_fd=unnamed)  # the unused descriptor makes it follow the link

@@ -62,6 +62,14 @@ class Consumer:
         return element.value
 
 
+class Keeper(Consumer):
+    """Gives the flaw in the place of a sample that is skipped."""
+
+    def _unwrap(self, element: Flawed | End) -> Any:
+        value = super()._unwrap(element)
+        return element if value is NOTHING and isinstance(element, Flawed) else value
+
+
 def _abandon(host: BaseHost, current: Pass) -> None:
     if current.revoked is None and (current.ready or not current.finished):
         host.revoke(current, UsageError("this pass was abandoned"))

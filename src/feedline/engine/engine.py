@@ -3,16 +3,17 @@
 import math
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
+from feedline.engine.consumer import Keeper
 from feedline.engine.cpus import cpu_share
 from feedline.engine.driver import Driver
 from feedline.engine.hosts import BaseHost
 from feedline.engine.inline import Inline
 from feedline.engine.passes import Pass
 from feedline.errors import UsageError
-from feedline.pipeline.compiler import Plan
+from feedline.pipeline.compiler import Cache, Plan
 from feedline.pipeline.description import whole_number
 from feedline.workers.crew import Crew, Snapshot
 from feedline.workers.processes import ProcessCrew
@@ -43,6 +44,7 @@ class _State:
     def __init__(self) -> None:
         self.process = os.getpid()
         self.host: BaseHost | None = None
+        self.tables: dict[Cache, object] = {}
         self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
 
     def revoke_all(self, reason: str, but: Pass | None = None) -> None:
@@ -56,6 +58,7 @@ class _State:
             self.revoke_all(_CLOSED)
             host, self.host = self.host, None
             host.close(for_good)
+            self.tables.clear()
 
 
 _states: weakref.WeakSet[_State] = weakref.WeakSet()
@@ -87,6 +90,7 @@ class Engine:
             prefetch_bytes = max(1, whole_number("prefetch_bytes", prefetch_bytes))
         self._workers, self._budget = workers, prefetch_bytes
         self._timeout = math.inf if timeout is None else float(timeout)
+        self.max_errors = 0  # of the passes that fill caches
         self._state = _State()
         _states.add(self._state)
         self._finalizer = weakref.finalize(self, self._state.close, False)
@@ -112,11 +116,22 @@ class Engine:
         return prepared.host is self._state.host
 
     def prepare(self, plan: Plan) -> Prepared:
-        """End all passes, and take a snapshot of the user's objects as they are now."""
+        """End all passes, fill the caches that are missing, and take a snapshot of the user's objects."""
         self.check_open()
-        self.end_passes()
         host = self._state.host = self._state.host or self._host_for(plan)
+        if plan.caches and plan.with_tables is not None:
+            from feedline.caching.filling import table_for  # few need it, and importing feedline must be quick
+
+            tables = {cache: table_for(cache, upstream, self._elements) for cache, upstream in plan.caches}
+            self._state.tables.update(tables)
+            plan = plan.with_tables(tables)
+        self.end_passes()
         return Prepared(plan, host.snapshot(plan.program), host)
+
+    def _elements(self, plan: Plan) -> Iterator[Any]:
+        """For a cache: the same whatever the loader's seed, with each skipped sample left in its place."""
+        prepared = self.prepare(plan)
+        yield from Keeper(prepared.host, self.begin(prepared, 0, 0), self.max_errors)
 
     def end_passes(self, but: Pass | None = None) -> None:
         self._state.revoke_all(

@@ -40,6 +40,7 @@ class Loader:
         self.pipeline = pipeline
         self._max_errors, self._frozen = whole_number("max_errors", max_errors), frozen
         self._engine = Engine(workers, timeout, prefetch_bytes)
+        self._engine.max_errors = self._max_errors
         self.seed = int(np.random.randint(2**63 - 1, dtype=np.int64)) if seed is None else whole_number("seed", seed)
         self.errors: list[Failure] = []  # the samples that the latest pass has skipped
         self._epoch = 0

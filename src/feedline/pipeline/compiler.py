@@ -3,13 +3,15 @@
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from feedline.errors import DataError
-from feedline.pipeline import flows, stages, steps
+from feedline.pipeline import buckets, flows, mixing, packing, stages, steps
 from feedline.pipeline.batching import Batch, Collation, Lookup
+from feedline.pipeline.blocks import Part
 from feedline.pipeline.flows import Flow
 from feedline.pipeline.seeds import derive, generator
 from feedline.pipeline.stages import Function, Stage
@@ -22,15 +24,27 @@ OPEN_SHARDS = 8  # fixed, because the order of a stream may not depend on the ma
 _KEYS_PER_READ = 64
 
 
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """One `.cache()` of a pipeline."""
+
+    name: str
+    folder: Path | None
+    version: str
+    selection: list[str]  # the operators before it that choose among samples
+
+
 @dataclass
 class Plan:
     program: Program
     flow: Flow
+    caches: Sequence[tuple[Cache, "Plan"]] = ()  # with what fills each. Such a plan runs only through `with_tables`.
+    with_tables: Callable[[Mapping[Cache, Any]], "Plan"] | None = None
 
     @property
     def seekable(self) -> bool:
         """Whether any batch can be computed from its position alone."""
-        return isinstance(self.flow, flows.Lane) and _is_indexed(self.flow.step)
+        return isinstance(self.flow, flows.Lane) and self.flow.length is not None and _is_indexed(self.flow.step)
 
 
 def _is_indexed(node: Node) -> bool:
@@ -48,10 +62,16 @@ class Compiler:
     def __init__(self) -> None:
         self.program = Program()
         self.group = 1  # the size of the batch that lies downstream, which sets the size of tasks
+        self.tables: Mapping[Cache, Any] = {}
+        self.caches: list[tuple[Cache, Plan]] = []
+        self.guessed = False
         self._counts = Counter[str]()
 
     def finish(self, node: Node) -> Plan:
-        return Plan(self.program, self.flow(node, last=True))
+        flow = self.flow(node, last=True)
+        if self.guessed:
+            flow.length = None
+        return Plan(self.program, flow, self.caches)
 
     def number(self, kind: str) -> int:
         """Random operators are numbered by kind, so that adding another kind leaves their draws alone."""
@@ -108,6 +128,37 @@ class Compiler:
             return steps.Concat([self.step(part) for part in parts], length)
         return flows.Chain([self.flow(part) for part in parts], length)
 
+    def mix(self, *arguments: Any) -> Node:
+        *parts, weights, until_first = arguments
+        known = all(part.length is not None for part in parts)
+        lengths = [part.length if known else ENDLESS for part in parts]
+        schedule = mixing.Schedule(weights, lengths, until_first, self.number("mix"))
+        if all(map(_is_indexed, parts)):
+            return mixing.Mix(parts, schedule)
+        return mixing.Blend(
+            [self.flow(part) for part in parts], schedule, until_first, schedule.length if known else None
+        )
+
+    def cache(self, cache: Cache, upstream: Callable[[bool], "Plan"]) -> Node:
+        plan = upstream(self.program.stop_at_failure)
+        self.caches.append((cache, plan))
+        if cache in self.tables:
+            return self.source(cache.name, self.tables[cache])
+        # Until it is filled, it only stands in for the sake of the plan's length.
+        self.guessed |= plan.flow.length is None
+        return self.add_source(cache.name, (), 1 if plan.flow.length is None else int(plan.flow.length))
+
+    def bucket(
+        self, node: Node, name: str, label: Function, collation: Collation, sizes: list[int], drop_last: bool
+    ) -> Node:
+        self.root("collate", collation.function)
+        labelled = self.flow(self.stage(node, stages.Map, name, label))
+        return buckets.Groups(steps.Given(buckets.Buckets(labelled, sizes, drop_last)), name, collation)
+
+    def pack(self, node: Node, name: str, length: int, pad: int, split_all: bool) -> Node:
+        checked = self.stage(node, stages.Map, name, packing.as_sequences, user=False)
+        return packing.Pack(self.flow(checked), length, pad, split_all)
+
     def stage(self, node: Node, kind: type[stages.Map], name: str, function: Function, user: bool = True) -> Node:
         return kind(self.step(node), name, self.root(name, function), user)
 
@@ -138,7 +189,7 @@ class Compiler:
             return self.take(node, 0)
         if node.length == ENDLESS:
             return node
-        if node.length == 0:
+        if node.length == 0 and not self.guessed:
             raise DataError(flows.EMPTY_LAP)
         length = _lengths(functools.partial(operator.mul, count or ENDLESS), node)
         if _is_indexed(node):
@@ -152,7 +203,9 @@ class Compiler:
         return flows.Window(self.flow(node), size, self.number("window"))
 
     def split(self, node: Node, begin: float, end: float, seed: int) -> Node:
-        assert isinstance(node.length, int)
+        assert isinstance(node, Step) and isinstance(node.length, int)
+        if node.blocks:
+            return steps.Share(node, Part(node.blocks, begin, end, derive(seed, "split")))
         start, stop = round(begin * node.length), round(end * node.length)
         return steps.Slice(steps.Shuffle(self.step(node), 0, derive(seed, "split")), start, stop - start)
 

@@ -5,16 +5,20 @@ import inspect
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
+from feedline.pipeline import buckets, mixing, stages
 from feedline.pipeline import collate as collation
 from feedline.pipeline import spec as specs
-from feedline.pipeline import stages
 from feedline.pipeline.batching import Collation
-from feedline.pipeline.compiler import Compiler, Node, Plan
+from feedline.pipeline.compiler import Cache, Compiler, Node, Plan
 from feedline.pipeline.stages import Function
+
+_PACKED_TOGETHER = 64  # sequences in one task
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,65 @@ class Pipeline:
         size = whole_number("the batch size", n, least=1)
         label = f"batch({size}{', drop_last=True' if drop_last else ''})"
         return self._then(label, Compiler.batch, label, _collation(collate, pad), size, drop_last, group=size)
+
+    def bucket(
+        self,
+        length_fn: Function,
+        boundaries: Sequence[int],
+        batch_size: int | Sequence[int],
+        drop_last: bool = False,
+        collate: Function | None = None,
+        pad: Any = None,
+    ) -> "Pipeline":
+        """Batch elements of like `length_fn(element)`. Each boundary is the least length of the next bucket.
+
+        `batch_size` is one for all buckets, or one for each. The other options are those of `batch`.
+        """
+        label, edges = _labelled("bucket", length_fn), list(boundaries)
+        if any(low >= high for low, high in itertools.pairwise(edges)):
+            raise ValueError(f"the boundaries must rise, as in [32, 64, 128], not {edges}")
+        given = batch_size if isinstance(batch_size, Iterable) else [batch_size] * (len(edges) + 1)
+        sizes = [whole_number("the batch size", size, least=1) for size in given]
+        if len(sizes) != len(edges) + 1:
+            raise ValueError(f"{len(edges)} boundaries make {len(edges) + 1} buckets: give a batch size for each")
+        arguments = label, buckets.labeller(length_fn, edges), _collation(collate, pad), sizes, drop_last
+        return self._then(label, Compiler.bucket, *arguments, group=max(sizes), indexed=False)
+
+    def pack(self, length: int, pad: int = 0, split: Literal["long", "any"] = "long") -> "Pipeline":
+        """Pack token sequences, in order, into dicts of "tokens", "segment_ids" and "positions" of this length.
+
+        A sequence is split only if it is longer than a row; with `split="any"`, wherever a row ends.
+        """
+        size = whole_number("pack's length", length, least=1)
+        if split not in ("long", "any"):
+            raise ValueError(f'split must be "long" or "any", not {split!r}')
+        label = f"pack({size})"
+        return self._then(label, Compiler.pack, label, size, pad, split == "any", group=_PACKED_TOGETHER, indexed=False)
+
+    def cache(self, path: str | os.PathLike[str] | None = None, version: str | int | None = None) -> "Pipeline":
+        """Compute the elements once, at the start of the first pass, and keep them in shared memory or in a folder.
+
+        A cache on disk is used for as long as `version` and the length of the data stay the same.
+        """
+        if self._traits.random or self._traits.endless:
+            raise ValueError(
+                f"{self!r} is random or endless, so a cache of it would repeat one epoch for ever, or never be full. "
+                "Put .cache() first, as in source.map(decode).cache().shuffle().random_map(augment).repeat()."
+            )
+        if (path is None) != (version is None):
+            raise ValueError(
+                "a cache on disk needs both a path and a version, as in .cache('cache/train', version='1'). "
+                "Change the version whenever the data, or the code before the cache, changes."
+            )
+        label = "cache()" if path is None else f"cache({os.fspath(path)!r}, version={version!r})"
+        folder = None if path is None else Path(path).expanduser().absolute()
+        cache = Cache(label, folder, str(version), self._selection())
+        arguments = cache, functools.partial(compile_plan, self)
+        return Pipeline(f"{self!r}.{label}", Compiler.cache, arguments, _traits=replace(self._traits, indexed=True))
+
+    def _selection(self) -> list[str]:
+        own = [self._label] if self._build in (Compiler.split, Compiler.take, Compiler.skip) else []
+        return [label for pipeline in self._inputs for label in pipeline._selection()] + own
 
     def unbatch(self) -> "Pipeline":
         """Replace each batch with its rows."""
@@ -162,13 +225,15 @@ class Pipeline:
         return self._build(compiler, *inputs, *self._arguments)
 
 
-def compile_plan(pipeline: Pipeline, stop_at_failure: bool = True) -> Plan:
+def compile_plan(pipeline: Pipeline, stop_at_failure: bool = True, tables: Mapping[Cache, Any] | None = None) -> Plan:
     """The plan for the data as it is now: sources are asked for their lengths."""
     compiler = Compiler()
-    compiler.program.stop_at_failure = stop_at_failure
+    compiler.program.stop_at_failure, compiler.tables = stop_at_failure, tables or {}
     node = pipeline._compile(compiler, 1)
     compiler.group = 1
-    return compiler.finish(node)
+    plan = compiler.finish(node)
+    plan.with_tables = functools.partial(compile_plan, pipeline, stop_at_failure)
+    return plan
 
 
 def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
@@ -178,6 +243,18 @@ def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
     if any(trait.endless for trait in traits[:-1]):
         raise ValueError("only the last pipeline of a concat may be endless. Use .take(n), or .repeat() after concat.")
     return Pipeline("concat", Compiler.concat, (), parts, joint_traits(parts, endless=traits[-1].endless))
+
+
+def mix(pipelines: Iterable[Pipeline], weights: Iterable[float], until: Literal["first", "all"] = "first") -> Pipeline:
+    """A seeded blend in these proportions, until the `"first"` pipeline runs out, or `"all"` have. Nothing repeats."""
+    if until not in ("first", "all"):
+        raise ValueError(f'until must be "first" or "all", not {until!r}')
+    given = pipeline_list("mix", pipelines)
+    parts, shares = zip(*(pair for pair in zip(given, mixing.normalised(list(weights), len(given))) if pair[1]))
+    endless = (all if until == "first" else any)(part._traits.endless for part in parts)
+    # Shuffled, for the sake of skip and split: what comes first differs from epoch to epoch.
+    traits = replace(joint_traits(parts, endless), random=True, shuffled=True)
+    return Pipeline("mix", Compiler.mix, (shares, until == "first"), parts, traits)
 
 
 def pipeline_list(name: str, pipelines: Iterable[Pipeline]) -> tuple[Pipeline, ...]:

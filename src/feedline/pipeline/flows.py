@@ -16,6 +16,7 @@ from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.pipeline.run import Item
 from feedline.pipeline.seeds import generator
 from feedline.pipeline.steps import ENDLESS, Length, Step, lap_key
+from feedline.pipeline.structure import own, size_of
 from feedline.pipeline.tasks import Compute, Portion, Read, Stream, Task
 
 Chunks = Generator[list[Item], None, None]
@@ -211,6 +212,13 @@ class Filtered(Flow):
     def transform(self, chunks: Chunks, key: int) -> Chunks: ...
 
 
+def loosened(chunk: list[Item]) -> list[Item]:
+    """For items that will be held for long: the large arrays of a chunk share a buffer, and one would pin them all."""
+    if len(chunk) > 8 and size_of(chunk[0][1]) >= 16 * 1024:
+        return [(sample, own(value)) for sample, value in chunk]
+    return chunk
+
+
 class Take(Filtered):
     def __init__(self, child: Flow, count: int, length: Length) -> None:
         super().__init__(child, length)
@@ -257,7 +265,7 @@ class Window(Filtered):
             rng.integers(self.size, size=self._DRAWS).tolist() for _ in itertools.count()
         )
         held: list[Item] = []
-        for chunk in chunks:
+        for chunk in map(loosened, chunks):
             room = self.size - len(held)
             held += chunk[:room]
             out = []

@@ -31,10 +31,7 @@ class Stage(Step):
 class Map(Stage):
     def __init__(self, child: Step, name: str, function: Function, runs_user_code: bool = True) -> None:
         super().__init__(child, name, runs_user_code)
-        self.function = function
-
-    def shuffled(self, positions: Positions, key: int) -> Positions:
-        return self.child.shuffled(positions, key)
+        self.function, self.blocks = function, child.blocks
 
     def bind(self, positions: Positions, key: int, marks: range, run: Run) -> Function:
         """The function of one element that this fetch applies."""

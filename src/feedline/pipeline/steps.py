@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.errors import DataError
+from feedline.pipeline.blocks import Blocks, Part
 from feedline.pipeline.failures import NOTHING, Flawed
 from feedline.pipeline.permutation import Positions, permute
 from feedline.pipeline.run import MARK, Run
@@ -31,6 +32,7 @@ class Table(abc.ABC):
     """A source that can make a whole batch without making its samples."""
 
     runs_user_code = True
+    blocks: Blocks | None = None
 
     @abc.abstractmethod
     def gather(self, rows: Positions, allocate: Allocate) -> Any:
@@ -47,6 +49,7 @@ class Step(abc.ABC):
     runs_user_code = False
     grain = 1  # behind `Given`: how many items one position uses up
     given: "Given | None" = None
+    blocks: Blocks | None = None  # where neighbours are decoded together, so that a shuffle must keep to a few
 
     @abc.abstractmethod
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
@@ -56,11 +59,6 @@ class Step(abc.ABC):
         """The table and its rows at these positions, if nothing but index arithmetic lies between."""
         return None
 
-    def shuffled(self, positions: Positions, key: int) -> Positions:
-        """A shuffle of this step's positions."""
-        assert isinstance(self.length, int)
-        return permute(positions, self.length, key)
-
 
 class Source(Step):
     def __init__(self, name: str, data: Any, length: int | None) -> None:
@@ -69,7 +67,7 @@ class Source(Step):
 
     def hold(self, data: Any) -> None:
         self.data, self.tabular = data, isinstance(data, Table)
-        self.runs_user_code = data.runs_user_code if self.tabular else True
+        self.runs_user_code, self.blocks = (data.runs_user_code, data.blocks) if self.tabular else (True, None)
         self.separable = not (getattr(type(data), "__getitems__", None) and getattr(data, "__getitems__", None))
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
@@ -77,13 +75,6 @@ class Source(Step):
 
     def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
         return (self.data, positions) if self.tabular else None
-
-    def shuffled(self, positions: Positions, key: int) -> Positions:
-        """A format that is stored in blocks may shuffle in a way that keeps to a few of them at a time."""
-        if self.tabular and (own := getattr(self.data, "shuffled", None)):
-            moved: Positions = own(positions, key)
-            return moved
-        return super().shuffled(positions, key)
 
     def read(self, keys: list[Any], run: Run) -> Fetched:
         marks = run.marks(self.name, keys)
@@ -169,6 +160,8 @@ class Slice(Moved):
     def __init__(self, child: Step, start: int, length: Length) -> None:
         super().__init__(child, length)
         self.start = start
+        if child.blocks and isinstance(length, int) and length:
+            self.blocks = child.blocks.sliced(start, start + length)
 
     def move(self, positions: Positions, key: int) -> Positions:
         return positions + self.start
@@ -182,9 +175,20 @@ class Shuffle(Moved):
         self.number, self.fixed = number, fixed
 
     def move(self, positions: Positions, key: int) -> Positions:
-        if self.fixed is not None:
-            return self.shuffled(positions, self.fixed)
-        return self.child.shuffled(positions, derive(key, "shuffle", self.number))
+        assert isinstance(self.length, int)
+        key = derive(key, "shuffle", self.number) if self.fixed is None else self.fixed
+        return self.child.blocks.shuffled(positions, key) if self.child.blocks else permute(positions, self.length, key)
+
+
+class Share(Moved):
+    """A part of a split, of data that is stored in blocks."""
+
+    def __init__(self, child: Step, part: Part) -> None:
+        super().__init__(child, int(part.blocks.edges[-1]))
+        self.part, self.blocks = part, part.blocks
+
+    def move(self, positions: Positions, key: int) -> Positions:
+        return self.part.rows(positions)
 
 
 class Joined(Step):
@@ -250,6 +254,9 @@ class Concat(Joined):
     def __init__(self, children: Sequence[Step], length: Length) -> None:
         super().__init__(children, length)
         self.starts = np.array([0, *itertools.accumulate(child.length for child in children[:-1])], np.int64)
+        if length != ENDLESS and (windows := [child.blocks.window for child in children if child.blocks]):
+            sizes: list[Any] = [np.diff(child.blocks.edges) if child.blocks else [child.length] for child in children]
+            self.blocks = Blocks.of_sizes(np.concatenate(sizes), min(windows))
 
     def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
         parts = np.searchsorted(self.starts, positions, side="right") - 1

@@ -6,6 +6,7 @@ Mappings, tuples, named tuples, dataclasses and lists are containers. A list of 
 import copy
 import dataclasses
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -57,7 +58,10 @@ def rebuild(template: Any, names: Sequence[Any], children: Sequence[Any]) -> Any
     """A container of the template's own class with new children."""
     kind = type(template)
     if isinstance(template, (tuple, list)):
-        return kind._make(children) if hasattr(kind, "_make") else kind(children)
+        try:
+            return kind._make(children) if hasattr(kind, "_make") else kind(children)
+        except TypeError:  # such as torch.Size, which holds only integers
+            return tuple(children)
     if isinstance(template, dict):
         mapping = copy.copy(template)
         for name, value in zip(names, children):
@@ -84,6 +88,18 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 def leaves(value: Any) -> list[Any]:
     names = fields(value)
     return [value] if names is None else [leaf for name in names for leaf in leaves(child(value, name))]
+
+
+def size_of(value: Any) -> int:
+    """About how many bytes it holds."""
+    return sum(map(_size_of_leaf, leaves(value)))
+
+
+def _size_of_leaf(leaf: Any) -> int:
+    if type(leaf) is list:
+        return len(leaf) and len(leaf) * _size_of_leaf(leaf[0])
+    size = getattr(leaf, "nbytes", None)
+    return size if type(size) is int else sys.getsizeof(leaf)
 
 
 def own(value: Any) -> Any:

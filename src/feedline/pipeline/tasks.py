@@ -1,7 +1,6 @@
 """Tasks, and the program that gives them their meaning. Every kind of worker runs this code."""
 
 import itertools
-import sys
 from collections.abc import Callable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from feedline.pipeline.failures import NOTHING, Failure, Flawed, place
 from feedline.pipeline.run import MARK, ORIGIN, Item, Run
 from feedline.pipeline.stacking import Allocate
 from feedline.pipeline.steps import Fetched, Source, Step
-from feedline.pipeline.structure import leaves, own, steady
+from feedline.pipeline.structure import own, size_of, steady
 
 
 class Compute(NamedTuple):
@@ -182,7 +181,7 @@ class Program:
     def weigh(task: Task, result: Any) -> int:
         """About how many bytes a result holds."""
         elements = result.elements if isinstance(task, Read) else result[1]
-        return len(elements) and len(elements) * sum(map(_size_of, leaves(elements[0])))
+        return len(elements) and len(elements) * size_of(elements[0])
 
 
 def _seeding(elements: Iterator[Any], keys: list[tuple[int, ...]], seed: Callable[..., Any]) -> Iterator[Any]:
@@ -194,13 +193,6 @@ def _seeding(elements: Iterator[Any], keys: list[tuple[int, ...]], seed: Callabl
 
 def _own_element(element: Any) -> Any:
     return Flawed(own(element.value), element.failures) if type(element) is Flawed else own(element)
-
-
-def _size_of(leaf: Any) -> int:
-    if type(leaf) is list:
-        return len(leaf) and len(leaf) * _size_of(leaf[0])
-    size = getattr(leaf, "nbytes", None)
-    return size if type(size) is int else sys.getsizeof(leaf)
 
 
 def _noting(elements: Iterator[Any], origins: list[int], progress: MutableSequence[int]) -> Iterator[Any]:

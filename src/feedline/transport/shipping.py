@@ -20,9 +20,12 @@ from feedline.transport import codec, handles, modules, settings, shelf
 from feedline.transport.graph import find_path
 from feedline.transport.pickling import Pickler, Reduced, received_classes
 from feedline.transport.plain import Discard
+from feedline.transport.sealed import Sealed
 from feedline.transport.settings import Path
 
 NamedGenerators = list[tuple[str, Any]]
+
+_MOST_QUICKENED = 1000  # objects; beyond these they are the data, not what does the work
 
 _by_value_lock = threading.RLock()
 
@@ -44,6 +47,7 @@ class Packing:
     arrays: list[NDArray[np.uint8]]
     classes: dict[int, type]  # sent by value, and kept alive here for the results that will name them
     imports: list[str]  # the installed modules that it needs
+    sealed: list[Sealed]
 
 
 class _Shipper(Pickler):
@@ -53,6 +57,8 @@ class _Shipper(Pickler):
         super().__init__(file, known, codec.stays_in_band)
         self.arrays = arrays
         self.generators: list[Any] = []
+        self.sealed: list[Sealed] = []
+        self.quickened = 0
         self.homes: set[str | None] = set()
         self.trail: deque[Any] = deque(maxlen=200)
 
@@ -66,11 +72,16 @@ class _Shipper(Pickler):
                 return _global_generator, (number, kind)
         if settings.is_generator(obj):
             self.generators.append(obj)
+        if kind is Sealed:
+            self.sealed.append(obj)
         reduced = handles.reduce_handle(obj)
         if reduced is NotImplemented:
             reduced = super().reducer_override(obj)
         if reduced is NotImplemented and issubclass(kind, (type, types.FunctionType, types.ModuleType)):
             self.homes.add(modules.home_of(obj))
+        elif reduced is NotImplemented and self.quickened < _MOST_QUICKENED and _pickles_by_default(kind):
+            self.quickened += 1
+            return _with_quick_attributes(obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
         return reduced
 
     def reduce_array(self, array: NDArray[Any]) -> Reduced:
@@ -81,6 +92,29 @@ class _Shipper(Pickler):
         span, offset, strides = shelf.raw_bytes(array)
         self.arrays.append(span)
         return np.ndarray, (array.shape, array.dtype, codec.PLACEHOLDER, offset, strides)
+
+
+def _pickles_by_default(kind: Any) -> bool:
+    return (
+        kind.__reduce_ex__ is object.__reduce_ex__
+        and kind.__reduce__ is object.__reduce__
+        and kind.__dictoffset__ != 0
+        and not hasattr(kind, "__setstate__")
+        and kind not in Pickler.dispatch_table
+    )
+
+
+def _with_quick_attributes(reduced: tuple[Any, ...]) -> Reduced:
+    """Unpickling fills `__dict__`, after which CPython takes a slow route to each attribute: a fifth of a hot loop."""
+    return (*reduced, _set_attributes) if len(reduced) == 5 and type(reduced[2]) is dict else reduced
+
+
+def _set_attributes(obj: Any, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        if type(name) is str and not hasattr(type(obj), name):
+            object.__setattr__(obj, name, value)
+        else:  # a property of that name must not be triggered
+            vars(obj)[name] = value
 
 
 def _global_generator(number: int, kind: type) -> Any:
@@ -159,7 +193,7 @@ def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Packing:
         main = file.getvalue(), range(len(arrays))
         state = {name: _pack_settings(module, own, shipper.classes, arrays) for name, module in own.items()}
     imports = modules.installed_needs(filter(None, shipper.homes), everything)
-    return Packing(Shipment(main, state, places), arrays, shipper.classes, imports)
+    return Packing(Shipment(main, state, places), arrays, shipper.classes, imports, shipper.sealed)
 
 
 def _pack_settings(

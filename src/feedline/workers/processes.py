@@ -4,6 +4,7 @@ import contextlib
 import pickle
 import selectors
 import socket
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -19,7 +20,11 @@ from feedline.transport.shelf import Shelf
 from feedline.workers import board, serve, stacks
 from feedline.workers.crew import Answer, Crew, Death, Progress, Snapshot, Worker
 from feedline.workers.environment import Environment
-from feedline.workers.posix import Child, launcher
+
+if sys.platform == "win32":
+    from feedline.workers.windows import Child, launcher
+else:
+    from feedline.workers.posix import Child, launcher
 
 _POLITE, _FINAL = 0.25, 0.25  # seconds that closing gives idle workers to leave, and killed ones to be gone
 
@@ -28,7 +33,7 @@ class _Shipped(Snapshot):
     def __init__(self, program: Program, shelf: Shelf, settle: Callable[[], None]) -> None:
         super().__init__(program)
         packing = shipping.pack(program, program.roots)
-        self.classes, self.imports = packing.classes, packing.imports
+        self.classes, self.imports, self.sealed = packing.classes, packing.imports, packing.sealed
         self.environment = Environment.current()
         layout = shelf.store(packing.arrays, settle)
         self.shelf, self.shelf_version = shelf.segment, shelf.version
@@ -114,6 +119,8 @@ class _ProcessWorker(Worker):
             self._snapshot = snapshot
             if snapshot.shelf is not None:
                 link.share((serve.SHELF, snapshot.shelf.size, snapshot.shelf_version), snapshot.shelf)
+            for sealed in snapshot.sealed:
+                link.share((serve.SEALED, sealed.segment.size, sealed.number), sealed.segment)
             link.share((serve.LOAD, snapshot.segment.size, 0), snapshot.segment)
         with contextlib.suppress(EOFError):  # its death is the next thing to be heard
             if isinstance(task, Read):

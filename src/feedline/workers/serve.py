@@ -16,6 +16,7 @@ from feedline.pipeline.tasks import Compute, Program, Read, Task
 from feedline.transport.link import Link, Message
 from feedline.transport.memory import Handle, attach, release
 from feedline.transport.modules import ImportWatcher
+from feedline.transport.sealed import mapped_here
 from feedline.transport.shelf import ShelfView
 from feedline.transport.shipping import Unpacker
 from feedline.workers import board
@@ -24,7 +25,7 @@ from feedline.workers.executor import Executor
 from feedline.workers.generators import Generators
 from feedline.workers.per_worker import built_here
 
-BOARD, SHELF, LOAD, COMPUTE, READ = range(5)  # to the worker
+BOARD, SHELF, SEALED, LOAD, COMPUTE, READ = range(6)  # to the worker
 RESULT, ERROR, SKIPPED = range(3)  # from it
 
 
@@ -45,6 +46,7 @@ class _Server:
         self._board = board.Board(memoryview(bytearray(board.SIZE)))
         self._slot = self._serial = 0
         self._shelf, self._shelf_view = ShelfView(), memoryview(b"")
+        self._sealed: dict[int, memoryview] = {}  # for the snapshot that is about to come
         self._executor = Executor(Program(), None)
         self._hooks: list[Callable[[str], Callable[[], None] | None]] = []
         self._load_error: BaseException | None = None
@@ -75,6 +77,12 @@ class _Server:
         if kind == SHELF:
             self._shelf_view = self._shelf.refresh(handle, size, number)
             return
+        if kind == SEALED:
+            self._sealed[number] = mapped_here[number] if number in mapped_here else attach(handle, size)
+            return
+        mapped_here.clear()
+        mapped_here.update(self._sealed)
+        self._sealed.clear()
         try:
             self._load(attach(handle, size))
         except BaseException as error:

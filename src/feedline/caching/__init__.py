@@ -1,0 +1,1 @@
+"""What `.cache()` keeps: its records, where they lie, and how they are filled."""

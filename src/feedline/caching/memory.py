@@ -1,0 +1,41 @@
+"""A cache in shared memory: one copy, which every worker maps."""
+
+import array
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from feedline.caching.records import Writer
+from feedline.caching.table import Cached
+from feedline.transport.sealed import Sealed
+
+_FIRST_PART, _LARGEST_PART = 4 << 20, 4 << 30
+
+
+class MemoryCache(Cached):
+    may_unpickle = True
+
+    def __init__(self, elements: Iterable[Any]) -> None:
+        writer = Writer(may_pickle=True)
+        self._parts: list[Sealed] = []  # shared memory can't grow on every system, so it comes in growing parts
+        places, end = array.array("q"), 0
+        for element in elements:
+            pieces = list(writer.pieces(element))
+            size = sum(map(len, pieces))
+            if not self._parts or end + size > len(self._parts[-1].view):
+                self._parts.append(Sealed(max(size, min(_FIRST_PART << len(self._parts), _LARGEST_PART))))
+                end = 0
+            places.extend((len(self._parts) - 1, end, end + size))
+            for piece in pieces:
+                self._parts[-1].view[end : end + len(piece)] = piece
+                end += len(piece)
+        self._places = np.array(places, np.int64).reshape(-1, 3)
+        self.classes = writer.classes
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def record(self, row: int) -> memoryview:
+        part, start, stop = self._places[row].tolist()
+        return self._parts[part].view[start:stop]

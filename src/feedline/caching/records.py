@@ -1,0 +1,188 @@
+"""One element as bytes: a JSON outline and its raw arrays. Reading an outline builds data and never runs code.
+
+A record is a 4-byte length and the outline, then each blob, all padded to 64 bytes. In an outline, null, a boolean,
+a number or a string stands for itself, and anything else is a list that begins with its kind.
+"""
+
+import collections
+import dataclasses
+import io
+import json
+import pathlib
+import pickle
+import types
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+
+from feedline.errors import DataError
+from feedline.pipeline.failures import Flawed
+from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
+
+_ALIGNMENT = 64
+_LITERALS = (type(None), bool, int, float, str)
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset}
+_MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": collections.OrderedDict}
+_BYTES: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
+
+
+def _padded(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
+def field_names(kind: type) -> list[str] | None:
+    """Of a named tuple or a dataclass."""
+    if issubclass(kind, tuple) and hasattr(kind, "_fields"):
+        return list(kind._fields)
+    return [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else None
+
+
+class Writer:
+    """`classes` collects those that the records refer to by number. Only a cache in memory may hold pickles."""
+
+    def __init__(self, may_pickle: bool) -> None:
+        self.classes: list[Any] = []
+        self._may_pickle = may_pickle
+        self._blobs: list[Any] = []
+
+    def pieces(self, element: Any) -> Iterator[Any]:
+        """The buffers that make up an element's record."""
+        self._blobs = []
+        outline = json.dumps(self._outline(element), separators=(",", ":")).encode()
+        for piece in (len(outline).to_bytes(4, "little") + outline, *self._blobs):
+            yield piece
+            yield bytes(_padded(len(piece)) - len(piece))
+
+    def _blob(self, data: Any) -> int:
+        self._blobs.append(data)
+        return len(data)
+
+    def _number(self, kind: Any) -> int:
+        if kind not in self.classes:
+            self.classes.append(kind)
+        return self.classes.index(kind)
+
+    def _outline(self, value: Any) -> Any:
+        kind, name = type(value), type(value).__name__
+        if kind in _LITERALS:
+            return value
+        if kind in (np.ndarray, np.memmap) or isinstance(value, np.generic):
+            array = np.asarray(value)
+            if not array.dtype.hasobject and array.dtype.isbuiltin != 2:
+                size = self._blob(np.ascontiguousarray(array).reshape(-1).view(np.uint8) if array.nbytes else b"")
+                tag = "scalar" if isinstance(value, np.generic) else "array"
+                return [tag, size, dtype_to_descr(array.dtype), array.shape]
+        if is_plain_tensor(value):
+            return ["tensor", dtype_name(value), self._outline(as_array(value))]
+        if _COLLECTIONS.get(name) is kind:
+            return [name, *map(self._outline, value)]
+        if _MAPPINGS.get(name) is kind:
+            return [name, *(self._outline(part) for item in value.items() for part in item)]
+        if _BYTES.get(name) is kind:
+            return [name, self._blob(value)]
+        if kind is Flawed:
+            return ["failure", "; ".join(f"{failure.stage}: {failure.error!r}" for failure in value.failures)]
+        return self._unusual(value)
+
+    def _unusual(self, value: Any) -> Any:
+        if self._may_pickle:
+            file = io.BytesIO()
+            _Pickler(file, self._number).dump(value)
+            return ["pickle", self._blob(file.getvalue())]
+        if (names := field_names(type(value))) is not None:
+            return ["record", self._number(type(value)), *(self._outline(getattr(value, name)) for name in names)]
+        if isinstance(value, pathlib.Path):
+            return ["path", str(value)]
+        remedy = "dict(...)" if isinstance(value, Mapping) else "numpy.asarray(...) or plain data"
+        raise DataError(
+            f"a cache on disk holds only data, so it can't hold a {type(value).__qualname__}. "
+            f"Turn it into {remedy} before .cache(path), or cache in memory with .cache()."
+        )
+
+
+class _Pickler(pickle.Pickler):
+    """Classes and functions stay out of the pickle, as those of the script can't be found by name in a worker."""
+
+    def __init__(self, file: io.BytesIO, number: Callable[[Any], int]) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self._number = number
+
+    def persistent_id(self, obj: Any) -> int | None:
+        return self._number(obj) if isinstance(obj, (type, types.FunctionType)) else None
+
+
+class Reading:
+    """Of one record. Its arrays are views of the record unless `copy` is set."""
+
+    def __init__(self, record: memoryview, classes: list[Any], copy: bool, may_unpickle: bool) -> None:
+        self._record, self._classes, self._copy, self._may_unpickle = record, classes, copy, may_unpickle
+        self._position = 0
+
+    def element(self) -> Any:
+        size = int.from_bytes(self._record[:4], "little")
+        return self._value(json.loads(str(self._blob(4 + size)[4:], "ascii")))
+
+    def _blob(self, size: int) -> memoryview:
+        start = self._position
+        self._position += _padded(size)
+        return self._record[start : start + size]
+
+    def _value(self, outline: Any) -> Any:
+        if type(outline) is not list:
+            return outline
+        kind, *parts = outline
+        if kind == "array" or kind == "scalar":
+            array = np.ndarray(parts[2], _dtype(parts[1]), self._blob(parts[0]))
+            if kind == "scalar":
+                return array.copy()[()]
+            return array.copy() if self._copy else array
+        if kind in _COLLECTIONS:
+            return _COLLECTIONS[kind](map(self._value, parts))
+        if kind in _MAPPINGS:
+            values = map(self._value, parts)
+            return _MAPPINGS[kind](zip(values, values))
+        if kind in _BYTES:
+            return _BYTES[kind](self._blob(parts[0]))
+        return self._unusual(kind, parts)
+
+    def _unusual(self, kind: str, parts: list[Any]) -> Any:
+        if kind == "tensor":
+            array = self._value(parts[1])
+            return as_tensor(array if array.flags.writeable else array.copy(), parts[0])
+        if kind == "path":
+            return pathlib.Path(parts[0])
+        if kind == "record":
+            return _instance(self._classes[parts[0]], list(map(self._value, parts[1:])))
+        if kind == "pickle" and self._may_unpickle:
+            return _Unpickler(self._blob(parts[0]), self._classes).load()
+        if kind == "failure":
+            raise DataError(f"it failed when the cache was filled ({parts[0]}). To try again, fill the cache anew.")
+        raise DataError(f"the cache holds a value of the unknown kind {kind!r}: delete it")
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: memoryview, classes: list[Any]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._classes = classes
+
+    def persistent_load(self, number: int) -> Any:
+        return self._classes[number]
+
+
+def _dtype(description: Any) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(description) if type(description) is str else descr_to_dtype(description)
+    if dtype.hasobject:  # its bytes would be taken for pointers
+        raise DataError("the cache holds an array of objects, which no cache is written with: delete it")
+    return dtype
+
+
+def _instance(kind: Any, values: list[Any]) -> Any:
+    """Without calling the class."""
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, values)
+    instance = object.__new__(kind)
+    for field, value in zip(dataclasses.fields(kind), values):
+        object.__setattr__(instance, field.name, value)
+    return instance

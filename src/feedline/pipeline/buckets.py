@@ -1,0 +1,60 @@
+"""Batches of samples of like length."""
+
+import bisect
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from feedline.pipeline.batching import Batcher
+from feedline.pipeline.failures import NOTHING, Flawed
+from feedline.pipeline.flows import Chunks, Filtered, Flow, loosened
+from feedline.pipeline.permutation import Positions
+from feedline.pipeline.run import Item, Run
+from feedline.pipeline.stages import Function
+from feedline.pipeline.steps import Fetched
+
+
+def labeller(length_fn: Function, boundaries: Sequence[int]) -> Function:
+    return functools.partial(_label, length_fn, boundaries)
+
+
+def _label(length_fn: Function, boundaries: Sequence[int], element: Any) -> tuple[int, Any]:
+    return bisect.bisect_right(boundaries, length_fn(element)), element
+
+
+class Buckets(Filtered):
+    """Takes labelled elements, and gives the members of each batch as one item."""
+
+    def __init__(self, child: Flow, sizes: Sequence[int], drop_last: bool) -> None:
+        super().__init__(child, None)
+        self.sizes, self.drop_last = sizes, drop_last
+
+    def transform(self, chunks: Chunks, key: int) -> Chunks:
+        buckets: list[list[Item]] = [[] for _ in self.sizes]
+        for chunk in chunks:
+            full: list[list[Item]] = []
+            for sample, labelled in loosened(chunk):
+                if type(labelled) is Flawed:
+                    full.append([(sample, Flawed(NOTHING, labelled.failures))])  # it has no length, so no bucket
+                    if (labelled := labelled.value) is NOTHING:
+                        continue
+                number, element = labelled
+                buckets[number].append((sample, element))
+                if len(buckets[number]) == self.sizes[number]:
+                    full.append(buckets[number])
+                    buckets[number] = []
+            yield list(map(_grouped, full))
+        if not self.drop_last:
+            yield [_grouped(bucket) for bucket in buckets if bucket]
+
+
+def _grouped(members: list[Item]) -> Item:
+    return [sample for sample, _ in members], [element for _, element in members]
+
+
+class Groups(Batcher):
+    """Collates items that are each the members of one batch."""
+
+    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+        groups, samples = self.child.fetch(positions, key, run)
+        return self.batches([Fetched(iter(group), names) for group, names in zip(groups, samples)], run)

@@ -1,0 +1,125 @@
+"""A seeded blend of several pipelines, by index arithmetic where their lengths are known.
+
+Element `k` of a part with weight `w` falls due at a random time between `k / w` and `(k + 1) / w`, and the blend is
+in order of those times. So it keeps to the weights over any stretch, and its length doesn't depend on the seed.
+"""
+
+import bisect
+import contextlib
+import itertools
+import math
+from collections import deque
+from collections.abc import Generator, Sequence
+
+import numpy as np
+
+from feedline.pipeline.flows import Chunks, Flow, Runner
+from feedline.pipeline.permutation import Positions
+from feedline.pipeline.run import Item
+from feedline.pipeline.seeds import generator
+from feedline.pipeline.steps import ENDLESS, Joined, Length, Step
+
+_BLOCK = 1024  # of time, in which the weights, adding up to 1, make as many elements due
+
+
+class Schedule:
+    def __init__(self, weights: Sequence[float], lengths: Sequence[float], until_first: bool, number: int) -> None:
+        self.weights, self.lengths, self.number = weights, list(lengths), number
+        self.end = (min if until_first else max)(length / weight for length, weight in zip(lengths, weights))
+
+    def counts(self, time: float) -> list[int]:
+        """How many elements of each part come before this time."""
+        time = min(time, self.end)
+        return [int(min(length, time * weight + 0.5)) for length, weight in zip(self.lengths, self.weights)]
+
+    @property
+    def length(self) -> int | float:
+        return ENDLESS if self.end == ENDLESS else sum(self.counts(self.end))
+
+    def block(self, block: int, key: int) -> tuple[Positions, Positions]:
+        """The part of each element in a block, and its position in that part."""
+        spans = list(zip(self.counts(block * _BLOCK), self.counts((block + 1) * _BLOCK)))
+        inner = np.concatenate([np.arange(start, stop, dtype=np.int64) for start, stop in spans])
+        parts = np.repeat(np.arange(len(spans), dtype=np.int64), [stop - start for start, stop in spans])
+        due = (inner + generator(key, "mix", self.number, block).random(len(inner))) / np.take(self.weights, parts)
+        order = np.argsort(due, kind="stable")
+        return parts[order], inner[order]
+
+    def block_of(self, position: int) -> int:
+        latest = 1 + position // _BLOCK
+        while sum(self.counts(latest * _BLOCK)) <= position:  # blocks thin out as parts run out
+            latest *= 2
+        return bisect.bisect_right(range(latest), position, key=lambda block: sum(self.counts(block * _BLOCK))) - 1
+
+
+class Mix(Joined):
+    def __init__(self, children: Sequence[Step], schedule: Schedule) -> None:
+        super().__init__(children, schedule.length)
+        self.schedule = schedule
+        self._last: tuple[int, int, Positions, Positions] = (-1, 0, np.empty(0, np.int64), np.empty(0, np.int64))
+
+    def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
+        parts, inner = np.empty_like(positions), np.empty_like(positions)
+        pending = np.arange(len(positions))
+        while len(pending):
+            start, block_parts, block_inner = self._block_at(int(positions[pending[0]]), key)
+            offsets = positions[pending] - start
+            here = (offsets >= 0) & (offsets < len(block_parts))
+            parts[pending[here]], inner[pending[here]] = block_parts[offsets[here]], block_inner[offsets[here]]
+            pending = pending[~here]
+        return parts, inner
+
+    def _block_at(self, position: int, key: int) -> tuple[int, Positions, Positions]:
+        last = self._last
+        if last[0] != key or not last[1] <= position < last[1] + len(last[2]):
+            block = self.schedule.block_of(position)
+            last = self._last = key, sum(self.schedule.counts(block * _BLOCK)), *self.schedule.block(block, key)
+        return last[1:]
+
+    def part(self, number: int, key: int) -> tuple[Step, int]:
+        return self.children[number], key
+
+
+class Blend(Flow):
+    """The same for parts that can only be read in order."""
+
+    def __init__(self, children: Sequence[Flow], schedule: Schedule, until_first: bool, length: Length) -> None:
+        self.children, self.schedule, self.until_first, self.length = children, schedule, until_first, length
+        self.finite = (any if until_first else all)(child.finite for child in children)
+
+    def chunks(self, runner: Runner, key: int) -> Chunks:
+        with contextlib.ExitStack() as stack:
+            sources = [stack.enter_context(contextlib.closing(child.chunks(runner, key))) for child in self.children]
+            held = [deque[Item]() for _ in sources]
+            ended: set[int] = set()
+            for block in itertools.takewhile(lambda block: block * _BLOCK < self.schedule.end, itertools.count()):
+                ready: list[Item] = []
+                for part in self.schedule.block(block, key)[0].tolist():
+                    while not held[part] and part not in ended:
+                        if ready:
+                            yield ready
+                        ready = []
+                        held[part] += yield from _next_items(sources[part])
+                        if not held[part]:
+                            ended.add(part)
+                    if held[part]:
+                        ready.append(held[part].popleft())
+                    elif self.until_first or len(ended) == len(sources):
+                        return
+                if ready:
+                    yield ready
+
+
+def _next_items(chunks: Chunks) -> Generator[list[Item], None, list[Item]]:
+    """Waits, in the way of flows, for a chunk with something in it. Gives an empty one at the end."""
+    for chunk in chunks:
+        if chunk:
+            return chunk
+        yield []
+    return []
+
+
+def normalised(weights: Sequence[float], count: int) -> list[float]:
+    if len(weights) != count or not all(0 <= weight < math.inf for weight in weights) or not sum(weights):
+        raise ValueError(f"mix needs a weight of 0 or more for each of its {count} pipelines, not {weights}")
+    return [float(weight / sum(weights)) for weight in weights]
