@@ -1,6 +1,9 @@
 import gc
+import sys
 
 import pytest
+
+import feedline as fl
 
 pytest.register_assert_rewrite("support")
 
@@ -42,5 +45,15 @@ def nothing_left():
         return not shared_memory() - memory
 
     yield
-    wait_until(memory_is_free, "shared memory to be freed", 10)
+    if hasattr(sys, "last_value"):  # the test has failed, and pytest holds its variables
+        return
+    wait_until(memory_is_free, "shared memory to be freed", 3)
     assert_gone(set(descendants()) - processes)
+
+
+@pytest.fixture(scope="module")
+def warm_start():
+    """Keeps a loader open, as the other loaders of a program then start their workers much sooner."""
+    with fl.Loader(fl.source([0]).map(lambda x: x), workers=1) as loader:
+        list(loader)
+        yield
