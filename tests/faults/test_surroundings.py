@@ -175,7 +175,8 @@ def test_a_store_client_that_has_been_used_in_the_parent(run_script, tmp_path):
         class Echo(http.server.BaseHTTPRequestHandler):
             protocol_version = "HTTP/1.1"
             def do_GET(self):
-                self.wfile.write(f"HTTP/1.1 200 OK\\r\\nContent-Length: {len(self.path)}\\r\\n\\r\\n{self.path}".encode())
+                head = f"HTTP/1.1 200 OK\\r\\nContent-Length: {len(self.path)}\\r\\n\\r\\n"
+                self.wfile.write((head + self.path).encode())
         server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), Echo)
         threading.Thread(target=server.serve_forever, daemon=True).start()
         store.PORT = server.server_port
