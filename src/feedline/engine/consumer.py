@@ -1,5 +1,6 @@
 """The consumer's end of a pass: takes batches in order, and raises or skips failed samples at their place."""
 
+import copy
 import logging
 import weakref
 from typing import Any
@@ -19,7 +20,7 @@ class Consumer:
         self.errors: list[Failure] = []
         self._host, self._pass, self._max_errors = host, current, max_errors
         self._exhausted = False
-        weakref.finalize(self, _abandon, host, current).atexit = False
+        weakref.finalize(self, _abandon, weakref.ref(host), weakref.ref(current)).atexit = False
 
     def __iter__(self) -> "Consumer":
         return self
@@ -31,7 +32,7 @@ class Consumer:
             if not ready:
                 self._host.wait(current)
             if current.revoked is not None:
-                raise current.revoked.with_traceback(None)
+                raise copy.copy(current.revoked)
             element = ready[0]
             if len(ready) <= current.wants_room:
                 current.wants_room = 0
@@ -49,14 +50,13 @@ class Consumer:
         if isinstance(element, End):
             self._exhausted = True
             if element.error is not None:
-                raise element.error
+                raise element.surrender()
             return NOTHING
         for failure in element.failures:
             if not failure.skippable or len(self.errors) >= self._max_errors:
-                error = failure.annotated()
                 if failure.skippable and self._max_errors:
-                    error.add_note(f"feedline: max_errors={self._max_errors} samples were skipped before this one")
-                raise error
+                    failure.error.add_note(f"feedline: max_errors={self._max_errors} samples were skipped before this")
+                raise failure.surrender()
             self.errors.append(failure)
             logger.warning("skipped a failure in %s:\n%s", place(failure.stage, failure.sample), failure.traceback)
         return element.value
@@ -70,6 +70,7 @@ class Keeper(Consumer):
         return element if value is NOTHING and isinstance(element, Flawed) else value
 
 
-def _abandon(host: BaseHost, current: Pass) -> None:
-    if current.revoked is None and (current.ready or not current.finished):
+def _abandon(weak_host: weakref.ref[BaseHost], weak_pass: weakref.ref[Pass]) -> None:
+    host, current = weak_host(), weak_pass()
+    if host and current and current.revoked is None and (current.ready or not current.finished):
         host.revoke(current, UsageError("this pass was abandoned"))

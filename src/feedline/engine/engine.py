@@ -1,6 +1,7 @@
 """Owns a loader's workers, and runs passes on them. `Loader` and the adapters are built on this."""
 
 import math
+import numbers
 import os
 import weakref
 from collections.abc import Iterable, Iterator
@@ -84,7 +85,7 @@ class Engine:
             if isinstance(workers, str):
                 raise ValueError(f'workers must be a number, "auto" or fl.Threads(n), not {workers!r}')
             workers = whole_number("workers", workers)
-        if timeout is not None and not timeout > 0:
+        if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
             raise ValueError(f"timeout must be a positive number of seconds, or None for no limit, not {timeout!r}")
         if prefetch_bytes is not None:
             prefetch_bytes = max(1, whole_number("prefetch_bytes", prefetch_bytes))

@@ -69,6 +69,8 @@ class Inline(BaseHost):
 
     def revoke(self, old: Pass, reason: BaseException) -> None:
         old.revoke(reason)
+        if isinstance(old.snapshot, _Live) and old.after is None:  # one that is only queued has opened nothing
+            old.snapshot.executor.close()
         self._jobs = [job for job in self._jobs if job.owner is not old]
 
     def close(self, for_good: bool) -> None:

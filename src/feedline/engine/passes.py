@@ -45,6 +45,11 @@ class End:
 
     error: BaseException | None = None
 
+    def surrender(self) -> BaseException:
+        error, self.error = self.error, None
+        assert error is not None
+        return error
+
 
 class Pass:
     """The consumer only reads `ready`, `bell` and `wants_room`; all else belongs to the thread that drives."""
@@ -78,7 +83,7 @@ class Pass:
 
     def pump(self) -> None:
         """Move finished work on, until nothing more has come or enough is ready."""
-        if self.after is not None and not (self.after.finished or self.after.all_submitted):
+        if self.after is not None and not (self.after.finished or self.after.all_submitted or self.after.revoked):
             return
         self.after = None
         before = len(self.ready)
@@ -188,6 +193,9 @@ class Pass:
             yield [group * _CURSORS + turn for turn in range(count)]
         finally:
             self._reader_groups.remove(group)
+
+    def close_shard(self, last: Read) -> None:
+        self._submit(last._replace(start=0, stop=0))
 
     def note_output(self, stage: str, found: bool) -> None:
         now = self._host.waited()

@@ -36,16 +36,17 @@ def _collate_column(column: Sequence[Any], path: str, pad: Any, allocate: Alloca
     return rebuild(first, names, children)
 
 
-def transpose(column: Sequence[Any], names: Sequence[Any], path: str) -> list[list[Any]]:
-    """For containers like the first, a list of values for each of its fields."""
-    subscripted = is_subscripted(column[0])
-    if len(set(map(type, column))) > 1:
+def transpose(column: Sequence[Any], names: Sequence[Any], path: str) -> Sequence[Sequence[Any]]:
+    """For containers like the first, the values of each of its fields."""
+    first = column[0]
+    if operator.countOf(map(type, column), type(first)) < len(column):
         expect_alike(column, path, type_name)
         expect_alike(column, path, lambda value: f"class {id(type(value)):#x}", "It was defined twice.")
-    if not subscripted:
+    if not is_subscripted(first):
         return [list(map(operator.attrgetter(name), column)) for name in names]
     # A defaultdict would make up a key that it lacks, so only the plain types take the short cut.
-    if len(set(map(len, column))) > 1 or (isinstance(column[0], Mapping) and type(column[0]) is not dict):
+    plain = type(first) is dict or isinstance(first, (tuple, list))
+    if not plain or operator.countOf(map(len, column), len(first)) < len(column):
         expect_alike(column, path, _outline)
     try:
         return [list(map(operator.itemgetter(name), column)) for name in names]

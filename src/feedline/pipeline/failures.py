@@ -24,7 +24,7 @@ def _as_list(sample: Any) -> Any:
     return sample.tolist() if isinstance(sample, np.ndarray) else sample
 
 
-@dataclass(frozen=True)
+@dataclass
 class Failure:
     """One failed sample, as `Loader.errors` lists it."""
 
@@ -43,9 +43,11 @@ class Failure:
             error.__cause__ = cause
         return cls(stage, _as_list(sample), error, text, skippable)
 
-    def annotated(self) -> BaseException:
-        self.error.add_note(f"feedline: raised in {place(self.stage, self.sample)}\n{self.traceback}")
-        return self.error
+    def surrender(self) -> BaseException:
+        """The error to raise. It will hold the catcher's frames, so it can't stay here, where the loader holds it."""
+        error, self.error = self.error, RuntimeError(f"{type(self.error).__qualname__} was raised already")
+        error.add_note(f"feedline: raised in {place(self.stage, self.sample)}\n{self.traceback}")
+        return error
 
 
 class Absent(enum.Enum):

@@ -45,6 +45,9 @@ class Runner(Protocol):
     def readers(self, count: int) -> contextlib.AbstractContextManager[list[int]]:
         """Cursors that no other open stream has."""
 
+    def close_shard(self, last: Read) -> None:
+        """Nothing more is wanted of a shard that has not ended."""
+
     def note_output(self, stage: str, found: bool) -> None:
         """Raises if a stage that may never end has let nothing through for too long."""
 
@@ -178,24 +181,28 @@ class Interleave(Flow):
                 chunks.close()
 
     def _shard(self, runner: Runner, key: int, shard: int, cursor: int) -> Chunks:
-        tasks = (
-            Read(self.number, key, start, start + self.size, runner.epoch, shard, cursor)
-            for start in itertools.count(0, self.size)
-        )
-        position = 0
-        with contextlib.closing(runner.results(tasks, ahead=max(3, 32 // self.width))) as results:
-            portion: Portion | None
-            for portion in results:
+        first = Read(self.number, key, 0, self.size, runner.epoch, shard, cursor)
+        tasks = (first._replace(start=start, stop=start + self.size) for start in itertools.count(0, self.size))
+        results = runner.results(tasks, ahead=max(3, 32 // self.width))
+        position, ended, sample = 0, False, self.stream.sample
+        try:
+            while not ended:
+                portion: Portion | None = next(results)
                 if portion is None:
                     yield []
                     continue
-                sample = self.stream.sample
+                ended = len(portion.elements) < self.size
                 yield [(sample(shard, at), element) for at, element in enumerate(portion.elements, position)]
                 position += len(portion.elements)
                 if portion.failure is not None:
-                    raise portion.failure.annotated()
-                if len(portion.elements) < self.size:
-                    return
+                    raise portion.failure.surrender()
+        except GeneratorExit:
+            results.close()
+            if not ended:
+                runner.close_shard(first)
+            raise
+        finally:
+            results.close()
 
 
 class Filtered(Flow):

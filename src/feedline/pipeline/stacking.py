@@ -1,6 +1,7 @@
 """One leaf of many samples becomes one array. Nothing is broadcast or cast: dtypes promote as in `numpy.stack`."""
 
 import math
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,9 @@ from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor, i
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 Stack = Callable[[Sequence[Any], str, Any, Allocate], Any]
+
+_TINY = 1024  # bytes
+_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
 
 
 class Mismatch(Exception):
@@ -48,7 +52,7 @@ def stack(column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> Any
         try:
             if (quick := _stack_uniform(first, column, allocate)) is not None:
                 return quick
-        except (TypeError, ValueError, RuntimeError):
+        except (TypeError, ValueError, RuntimeError, AttributeError):
             pass  # they differ somehow: the general route promotes them, or says how
     kinds = {_kind(value) for value in {type(value): value for value in column}.values()}
     if any(type(value) is list and not is_list_of(value, NUMBERS) for value in column):
@@ -68,14 +72,12 @@ def stack(column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> Any
 def _stack_uniform(first: Any, column: Sequence[Any], allocate: Allocate) -> Any:
     """The usual cases in one call each, or None."""
     kind = type(first)
-    if kind is np.ndarray and first.ndim and len(set(map(len, column))) == 1:
-        batch = allocate((len(column), *first.shape), first.dtype)
-        # Checks every other dimension and the dtypes.
-        np.concatenate(column, out=batch.reshape(len(column) * len(first), *first.shape[1:]), casting="no")
-        return batch
+    if kind is np.ndarray and first.ndim:
+        return _stack_same_arrays(first, column, allocate)
     if isinstance(first, NUMBERS) or (kind is list and first and isinstance(first[0], NUMBERS)):
         numbers = np.array(column)
-        if numbers.dtype.kind in "biufc":
+        # It promotes two at a time, which for mixed NumPy scalars can end higher than `numpy.stack` does.
+        if numbers.dtype.kind in "biufc" and (numbers.itemsize == 8 or len(set(map(type, column))) == 1):
             batch = allocate(numbers.shape, numbers.dtype)
             batch[...] = numbers
             return batch
@@ -84,6 +86,24 @@ def _stack_uniform(first: Any, column: Sequence[Any], allocate: Allocate) -> Any
     elif is_tensor(first):
         return sys.modules["torch"].stack(column)
     return None
+
+
+def _stack_same_arrays(first: NDArray[Any], column: Sequence[Any], allocate: Allocate) -> NDArray[Any] | None:
+    count, shape, dtype = len(column), first.shape, first.dtype
+    if 0 < first.nbytes <= _TINY and dtype.kind in "biuf" and first.flags.c_contiguous:
+        # Joining bytes costs a quarter of what concatenate does for each row, which pays for the checks.
+        if operator.countOf(map(_shape, column), shape) + operator.countOf(map(_dtype, column), dtype) < 2 * count:
+            return None
+        joined = b"".join(column)
+        batch = allocate((count, *shape), dtype)
+        batch[...] = np.ndarray(batch.shape, dtype, joined)
+        return batch
+    if operator.countOf(map(len, column), shape[0]) < count:
+        return None
+    batch = allocate((count, *shape), dtype)
+    # This checks the other dimensions and the dtypes.
+    np.concatenate(column, out=batch.reshape(count * shape[0], *shape[1:]), casting="no")
+    return batch
 
 
 def _kind(value: Any) -> str:

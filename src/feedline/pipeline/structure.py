@@ -31,6 +31,8 @@ def fields(value: Any) -> Sequence[Any] | None:
     kind = type(value)
     if kind in _ATOMS:
         return None
+    if kind is dict:
+        return list(value)
     if isinstance(value, tuple):
         return range(len(value))
     if isinstance(value, list):
@@ -43,7 +45,7 @@ def fields(value: Any) -> Sequence[Any] | None:
 
 
 def is_subscripted(container: object) -> bool:
-    return isinstance(container, (tuple, list, Mapping))
+    return isinstance(container, (tuple, dict, list, Mapping))
 
 
 def child(container: Any, name: Any) -> Any:
@@ -57,6 +59,10 @@ def child_path(path: str, container: object, name: Any) -> str:
 def rebuild(template: Any, names: Sequence[Any], children: Sequence[Any]) -> Any:
     """A container of the template's own class with new children."""
     kind = type(template)
+    if kind is tuple:
+        return tuple(children)
+    if kind is dict:
+        return dict(zip(names, children))
     if isinstance(template, (tuple, list)):
         try:
             return kind._make(children) if hasattr(kind, "_make") else kind(children)
@@ -79,6 +85,8 @@ def rebuild(template: Any, names: Sequence[Any], children: Sequence[Any]) -> Any
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple([function(item) if type(item) in _ATOMS else map_leaves(function, item) for item in value])
     names = fields(value)
     if names is None:
         return function(value)
@@ -86,6 +94,8 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def leaves(value: Any) -> list[Any]:
+    if type(value) is tuple and _ATOMS.issuperset(map(type, value)):
+        return list(value)
     names = fields(value)
     return [value] if names is None else [leaf for name in names for leaf in leaves(child(value, name))]
 
@@ -108,6 +118,8 @@ def own(value: Any) -> Any:
 
 
 def _own_leaf(leaf: Any) -> Any:
+    if type(leaf) in _ATOMS:
+        return leaf.copy() if type(leaf) is np.ndarray else leaf
     if isinstance(leaf, np.ndarray):
         return np.array(leaf, order="C", subok=not isinstance(leaf, np.memmap))
     if type(leaf) is list:
@@ -135,6 +147,10 @@ def _share_memory(first: Any, second: Any) -> bool:
         return False
     if isinstance(first, np.ndarray):
         return np.may_share_memory(first, second)
+    if type(first) in _ATOMS:
+        return False
+    if type(first) is tuple:
+        return any(map(_share_memory, first, second))
     names = fields(first)
     if names is None:
         if is_plain_tensor(first):

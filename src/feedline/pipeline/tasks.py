@@ -158,7 +158,7 @@ class Program:
 
     def blame(self, error: BaseException, task: Task, progress: Sequence[int]) -> BaseException:
         """An error that escaped from a task, made fit to end the pass with."""
-        return Failure.of(error, self.place(task, progress[MARK], progress[ORIGIN]), NOTHING).annotated()
+        return Failure.of(error, self.place(task, progress[MARK], progress[ORIGIN]), NOTHING).surrender()
 
     def refuse_result(self, error: Exception, task: Task) -> BaseException:
         if not isinstance(error, ShippingError):

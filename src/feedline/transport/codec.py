@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import FeedlineError, ShippingError
+from feedline.transport.graph import attributes
 from feedline.transport.pickling import Pickler, Reduced
 
 PLACEHOLDER = pickle.PickleBuffer(bytearray())  # stands in the pickle for the next lifted array
@@ -27,13 +28,14 @@ class _Encoder(Pickler):
         super().__init__(file, known, stays_in_band)
         self.arrays = arrays
         self.last: Any = None
+        self.as_it_is: BaseException | None = None
 
     def reducer_override(self, obj: Any) -> Reduced:
         kind = type(obj)
         if (kind is np.ndarray or kind is np.memmap) and self.arrays is not None and not obj.dtype.hasobject:
             self.arrays.append(obj)
             return np.ndarray, (obj.shape, dtype_code(obj.dtype), PLACEHOLDER)
-        if issubclass(kind, BaseException):
+        if issubclass(kind, BaseException) and obj is not self.as_it_is:
             return _rebuild_exception, (_exception_forms(obj, self.known), f"{kind.__qualname__}: {_text(obj)}")
         if issubclass(kind, io.TextIOWrapper):  # cloudpickle would put its contents in its place
             raise TypeError("cannot pickle an open file")
@@ -71,7 +73,7 @@ def _exception_forms(error: BaseException, known: Container[int]) -> list[bytes]
     kind = type(error)
     reduced: Any = _builtin_base(kind).__reduce__(error)
     forms: list[Any] = [
-        (_new_exception, (kind, reduced[1]), reduced[2] if len(reduced) > 2 else {}),
+        (_new_exception, (kind, reduced[1]), {**attributes(error), **(reduced[2] if len(reduced) > 2 else {})}),
         (_new_exception, (kind, (_text(error),)), {"__notes__": getattr(error, "__notes__", [])}),
     ]
     if kind.__reduce__ is not _builtin_base(kind).__reduce__:  # it says itself how it is to be made
@@ -80,7 +82,9 @@ def _exception_forms(error: BaseException, known: Container[int]) -> list[bytes]
     for form in forms:
         file = io.BytesIO()
         try:
-            Pickler(file, known).dump(form)
+            encoder = _Encoder(file, known, None)
+            encoder.as_it_is = error
+            encoder.dump(form)
         except Exception:
             continue
         pickles.append(file.getvalue())

@@ -1,6 +1,7 @@
 """Open handles and locks don't travel, so each worker gets its own: read-only things are opened again."""
 
 import functools
+import gc
 import gzip
 import io
 import mmap
@@ -31,6 +32,8 @@ def reduce_handle(obj: Any) -> Reduced:
         return _at, (_Call(gzip.open, _path_of(obj.fileobj)), obj.tell())
     if issubclass(kind, getattr(sys.modules.get("sqlite3"), "Connection", ())):
         return _reduce_database(obj)
+    if kind is getattr(sys.modules.get("sqlite3"), "Cursor", None):
+        return _cursor, (obj.connection, obj.row_factory)
     if kind.__module__.startswith("h5py._hl") and hasattr(kind, "file"):
         return _reduce_hdf5(obj)
     return NotImplemented
@@ -70,8 +73,35 @@ def _reduce_file(file: Any) -> Reduced:
         raise TypeError("it is open for writing, and workers would write over each other")
     if not isinstance(file, io.TextIOWrapper):
         return _at, (_Call(open, _path_of(file), "rb"), file.tell())
-    wrapper = _Call(io.TextIOWrapper, file.buffer, file.encoding, file.errors)
-    return _at, (wrapper, file.tell())
+    _path_of(file)
+    position = _text_position(file)
+    return _at, (_Call(io.TextIOWrapper, file.buffer, file.encoding, file.errors, _newline_mode(file)), position)
+
+
+def _newline_mode(file: io.TextIOWrapper) -> str | None:
+    """It has no attribute for this, but holds it just before its `errors`."""
+    held = gc.get_referents(file)
+    before = held[[item is file.errors for item in held].index(True) - 1]
+    return before if type(before) is str and before in ("", "\n", "\r", "\r\n") else None
+
+
+def _text_position(file: io.TextIOWrapper) -> int:
+    try:
+        return file.tell()
+    except OSError:  # after `next(file)`, as when a header is skipped, only counting tells
+        left = _read_on(file)
+        file.seek(0)
+        whole = _read_on(file)
+        file.seek(0)
+        _read_on(file, whole - left)
+        return file.tell()
+
+
+def _read_on(file: io.TextIOWrapper, most: int = sys.maxsize) -> int:
+    count = 0
+    while text := file.read(min(most - count, 1 << 20)):
+        count += len(text)
+    return count
 
 
 def _closed_file() -> io.BytesIO:
@@ -116,6 +146,12 @@ def _open_database(source: str | bytes, detect_types: int, row_factory: Any, tex
     return connection
 
 
+def _cursor(connection: Any, row_factory: Any) -> Any:
+    cursor = connection.cursor()
+    cursor.row_factory = row_factory
+    return cursor
+
+
 def _reduce_hdf5(node: Any) -> Reduced:
     if not node.id.valid:
         return _closed_file, ()
@@ -139,11 +175,26 @@ def reduce_memmap(array: NDArray[Any]) -> Reduced:
         whole = whole.base
     if not (isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap) and array.size):
         return NotImplemented
-    if whole.mode == "c" or whole.filename is None or not os.path.isfile(whole.filename):
+    if whole.mode == "c" or whole.filename is None or not _still_in_file(whole):
         return NotImplemented  # what it holds is not, or no longer, in a file
     offset = array.ctypes.data - whole.ctypes.data
     mapped = _Call(np.memmap, whole.filename, np.uint8, "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes)
     return _view_of, (type(array), array.shape, array.dtype, mapped, offset, array.strides)
+
+
+def _still_in_file(whole: Any) -> bool:
+    """Another file may have taken its name. A mapping doesn't tell which file it is of, so they are spot-checked."""
+    mapped = whole.base
+    try:
+        with open(whole.filename, "rb", buffering=0) as file:
+            start = whole.offset - whole.offset % mmap.ALLOCATIONGRANULARITY
+            spots = np.linspace(0, max(0, len(mapped) - 512), 16).astype(np.int64).tolist()
+            return os.fstat(file.fileno()).st_size == mapped.size() and all(
+                file.seek(start + spot) >= 0 and file.read(len(piece := mapped[spot : spot + 512])) == piece
+                for spot in spots
+            )
+    except OSError:
+        return False
 
 
 def _view_of(kind: Any, shape: Any, dtype: Any, mapped: Any, offset: int, strides: Any) -> Any:

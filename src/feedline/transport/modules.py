@@ -14,6 +14,7 @@ _NOT_OWN = tuple(
 )
 _MAIN = ("__main__", "__mp_main__")
 _verdicts: dict[str, tuple[int, bool]] = {}
+_versions: dict[str, tuple[Any, int]] = {}
 
 
 def _namespace(module: Any) -> dict[str, Any]:
@@ -82,18 +83,30 @@ def home_of(obj: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def installed_needs(names: Iterable[str], own: dict[str, types.ModuleType]) -> list[str]:
-    """The installed modules among these, and those that the user's modules among these refer to, however deeply."""
-    pending, seen = list(names), set[str]()
-    for name in pending:
-        if name not in seen:
-            seen.add(name)
-            if name in own:
-                pending += filter(None, map(home_of, list(vars(own[name]).values())))
-                pending.append(name.rpartition(".")[0])
-    return sorted(
-        name for name in seen - own.keys() - {*_MAIN} if _namespace(sys.modules.get(name)).get("__file__") is not None
-    )
+def reached(names: Iterable[str], own: dict[str, types.ModuleType]) -> set[str]:
+    """These modules, and those that the user's modules among them refer to, however deeply."""
+    pending, seen = [(name, True) for name in names], set[tuple[str, bool]]()
+    for name, used in pending:  # a package that is only on the way to a module doesn't bring its other modules
+        namespace = _namespace(sys.modules.get(name))
+        is_bare_folder = "__path__" in namespace and not namespace.get("__file__")
+        if (name, used) not in seen and (name in own or is_bare_folder):
+            homes = filter(None, map(home_of, list(namespace.values())))
+            pending += ((home, True) for home in homes if used or not home.startswith(f"{name}."))
+            pending.append((name.rpartition(".")[0], False))
+        seen.add((name, used))
+    return {name for name, _ in seen}
+
+
+def version_of(name: str, module: types.ModuleType) -> int:
+    """Goes up each time that the module is reloaded."""
+    spec = _namespace(module).get("__spec__")
+    last, version = _versions.get(name, (spec, 0))
+    _versions[name] = spec, version + (last is not spec)
+    return _versions[name][1]
+
+
+def installed(names: set[str], own: dict[str, types.ModuleType]) -> list[str]:
+    return sorted(name for name in names - own.keys() - {*_MAIN} if _namespace(sys.modules.get(name)).get("__file__"))
 
 
 class ImportWatcher:

@@ -3,8 +3,10 @@
 import dataclasses
 import enum
 import functools
+import marshal
 import pickle
 import sys
+import types
 import weakref
 from collections.abc import Callable, Container
 from typing import Any
@@ -23,6 +25,7 @@ RULES: list[Callable[[Any], Reduced]] = []
 _by_token: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _received: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
+_DISPATCHER = functools.singledispatch(print).__code__  # type: ignore[attr-defined]
 _CACHED_FUNCTION = type(functools.cache(int))
 # Sentinels are compared by identity, so a copy of one would pass for a field's real default.
 _TF_FIELDS = "tensorflow.python.framework.extension_type_field"
@@ -43,6 +46,15 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(obj)
         if issubclass(kind, type):
             return self.reduce_class(obj)
+        if kind is types.CodeType:  # cloudpickle would drop its file's name, which errors must give
+            return marshal.loads, (marshal.dumps(obj),)
+        if (
+            kind is types.FunctionType
+            and "registry" in vars(obj)
+            and obj.__code__ is _DISPATCHER
+            and not _is_importable(obj)
+        ):
+            return functools.singledispatch, (obj.__wrapped__,), dict(obj.registry), None, None, _register_all
         if is_plain_tensor(obj):  # torch would pickle the whole storage behind a view, and slowly
             return as_tensor, (as_array(obj), dtype_name(obj), obj.requires_grad)
         if kind is _CACHED_FUNCTION and not _is_importable(obj):
@@ -74,7 +86,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             members = _member_attributes(cls)
         else:
             members = {}
-            if "__slots__" in vars(cls):  # without them its instances would pickle in another form
+            if "__slots__" in vars(cls) and not issubclass(
+                cls, tuple
+            ):  # without them its instances would pickle in another form
                 arguments[3]["__slots__"] = vars(cls)["__slots__"]
         token = None
         if self.issues_tokens:
@@ -92,6 +106,10 @@ def _member_attributes(enumeration: Any) -> dict[str, dict[str, Any]]:
 
 def _finish_class(cls: Any, parts: tuple[Any, Any, dict[str, dict[str, Any]], int | None]) -> None:
     set_state, state, members, token = parts
+    if token is not None and cls in _received and not members:  # it is the class of an earlier pass, used again
+        for name, value in list(vars(cls).items()):
+            if name not in state[0] and name[:1] != "_" and type(value) is not types.MemberDescriptorType:
+                delattr(cls, name)
     set_state(cls, state)
     for name, attributes in members.items():
         if name in cls.__members__:
@@ -116,6 +134,11 @@ def _is_importable(function: Any) -> bool:
     for part in getattr(function, "__qualname__", "<unnamed>").split("."):
         found = getattr(found, part, None)
     return found is function
+
+
+def _register_all(dispatcher: Any, registry: dict[type, Any]) -> None:
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)
 
 
 def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:

@@ -16,6 +16,7 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _VALUES = (enum.Enum, pathlib.PurePath, np.generic, np.dtype, slice, complex, range)
 _VALUE_MODULES = frozenset({"datetime", "decimal", "fractions", "uuid"})
 _BUILTIN_MODULES = _VALUE_MODULES | {"builtins", "collections", "pathlib", "numpy"}
+_BEHAVIOUR = (property, classmethod, staticmethod, types.GetSetDescriptorType, types.MemberDescriptorType)
 _HOLDERS = (tuple, collections.OrderedDict, collections.defaultdict, collections.Counter, types.SimpleNamespace)
 
 
@@ -51,6 +52,8 @@ def is_plain(value: Any, builtin_only: bool = False) -> bool:
     """With `builtin_only`, the value must also be made of types that the standard pickler sends well."""
     if type(value) in _ATOMS:
         return True
+    if issubclass(type(value), _BEHAVIOUR):
+        return False
     inspector = _Inspector(Discard(), pickle.HIGHEST_PROTOCOL)
     inspector.builtin_only = builtin_only
     try:

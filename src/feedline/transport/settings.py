@@ -8,7 +8,7 @@ import enum
 import random
 import sys
 import types
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,9 @@ from feedline.transport.plain import is_plain
 
 Path = tuple[Hop, ...]
 
-_DEEPEST, _MOST_ITEMS, _MOST_OBJECTS = 6, 64, 500  # of the search for generators under one global
-_INERT = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, np.ndarray, str, bytes, int, float)
+_DEEPEST, _MOST_ITEMS, _MOST_OBJECTS = 6, 256, 500  # of the search under one global
+_CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, enum.EnumMeta)
+_INERT = (np.ndarray, str, bytes, int, float, type(None))
 
 
 def global_generators() -> tuple[Any, ...]:
@@ -37,48 +38,83 @@ def is_generator(obj: Any) -> bool:
     return not any(obj is shared for shared in global_generators())
 
 
-def _public(holder: Any) -> Iterator[tuple[str, Any]]:
-    return ((name, value) for name, value in attributes(holder).items() if not str(name).startswith("__"))
-
-
-def plain_settings(module: types.ModuleType, own: Container[str]) -> Iterator[tuple[Path, Any]]:
-    for name, value in _public(module):
-        if issubclass(type(value), (types.ModuleType, types.FunctionType, enum.EnumMeta)):
+def _walk(root: Path, value: Any, deepest: int, enters: Callable[[Any], bool]) -> Iterator[tuple[Path, Any]]:
+    """The value and, nearest first and within bounds, what lies in it. `enters` is asked after each is given."""
+    pending, seen = [(root, value)], set[int]()
+    for path, obj in pending:
+        if issubclass(type(obj), _CODE):
             continue
-        is_class = issubclass(type(value), type)
-        if not is_class and is_plain(value):
-            yield (Hop(name),), value
-        elif value.__module__ == module.__name__ if is_class else type(value).__module__ in own:
-            for inner, setting in _public(value):
-                if type(setting) is not types.FunctionType and is_plain(setting):
-                    yield (Hop(name), Hop(inner)), setting
-
-
-def module_generators(module: types.ModuleType) -> Iterator[tuple[Path, Any]]:
-    for name, value in _public(module):
-        pending: list[tuple[Path, Any]] = [((Hop(name),), value)]
-        seen: set[int] = set()
-        for path, obj in pending:
-            if issubclass(type(obj), _INERT) or id(obj) in seen or len(seen) > _MOST_OBJECTS:
-                continue
+        yield path, obj
+        if len(path) < deepest and id(obj) not in seen and len(seen) < _MOST_OBJECTS and enters(obj):
             seen.add(id(obj))
-            if is_generator(obj):
+            pending += (
+                ((*path, hop), part)
+                for hop, part in parts(obj, _MOST_ITEMS)
+                if type(hop.name) is int or (type(hop.name) is str and hop.name[:2] != "__")
+            )
+
+
+def _globals(module: types.ModuleType) -> list[tuple[Path, Any]]:
+    return [
+        ((Hop(name),), value)
+        for name, value in list(vars(module).items())
+        if not issubclass(type(value), _CODE)
+        and name[:2] != "__"
+        and not (issubclass(type(value), type) and value.__module__ != module.__name__)
+    ]
+
+
+def plain_settings(module: types.ModuleType, own: Container[str], thorough: bool) -> Iterator[tuple[Path, Any]]:
+    plain = False
+
+    def enters(holder: Any) -> bool:
+        kind = type(holder)
+        is_own = (holder if issubclass(kind, type) else kind).__module__ in own
+        return not plain and (is_own or kind in (dict, list, tuple) or kind.__module__ in ("types", "argparse"))
+
+    for root, value in _globals(module):
+        for path, obj in _walk(root, value, _DEEPEST if thorough else 2, enters):
+            if plain := is_plain(obj):
                 yield path, obj
-            elif len(path) < _DEEPEST and (not issubclass(type(obj), type) or obj.__module__ == module.__name__):
-                pending += (
-                    ((*path, hop), part)
-                    for hop, part in parts(obj, _MOST_ITEMS)
-                    if type(hop.name) is int or (type(hop.name) is str and not hop.name.startswith("__"))
-                )
 
 
-def assign(module: types.ModuleType, path: Path, value: Any) -> None:
-    """Set a value, unless the place for it exists only in the user's process."""
+def generators_in(value: Any, root: Path = (), deepest: int = _DEEPEST) -> Iterator[tuple[Path, Any]]:
+    def enters(obj: Any) -> bool:
+        return not issubclass(type(obj), _INERT) and (obj is value or not issubclass(type(obj), type))
+
+    for path, obj in _walk(root, value, deepest, enters):
+        if not issubclass(type(obj), _INERT) and is_generator(obj):
+            yield path, obj
+
+
+def module_generators(module: types.ModuleType, thorough: bool) -> Iterator[tuple[Path, Any]]:
+    for root, value in _globals(module):
+        yield from generators_in(value, root, _DEEPEST if thorough else 1)
+
+
+def assign(module: types.ModuleType, path: Path, value: Any, refilled: dict[int, Any]) -> None:
+    """Set a value, unless the place for it exists only in the user's process.
+
+    A dict, list or set is refilled, for the sake of whatever else refers to it; but only once, as two names for one
+    object here may stand for two objects there.
+    """
     holder: Any = module
     with contextlib.suppress(AttributeError, LookupError, TypeError):
-        for hop in path[:-1]:
-            holder = holder[hop.name] if hop.subscript else getattr(holder, hop.name)
-        if path[-1].subscript:
-            holder[path[-1].name] = value
+        for name, subscript in path[:-1]:
+            holder = holder[name] if subscript else getattr(holder, name)
+        name, subscript = path[-1]
+        if type(value) in (dict, list, set):
+            old = (
+                (holder.get(name) if type(holder) is dict else holder[name])
+                if subscript
+                else attributes(holder).get(name)
+            )
+            if type(old) is type(value) and id(old) not in refilled:
+                target: Any = refilled.setdefault(id(old), old)
+                target.clear()
+                target.extend(value) if type(value) is list else target.update(value)
+                return
+        if subscript:
+            holder[name] = value
         else:
-            (type if isinstance(holder, type) else object).__setattr__(holder, path[-1].name, value)
+            (type if isinstance(holder, type) else object).__setattr__(holder, name, value)

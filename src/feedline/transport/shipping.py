@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import linecache
 import pickle
 import sys
 import threading
@@ -27,6 +28,7 @@ NamedGenerators = list[tuple[str, Any]]
 
 _MOST_QUICKENED = 1000  # objects; beyond these they are the data, not what does the work
 
+_imported_versions: dict[str, int] = {}  # in a worker
 _by_value_lock = threading.RLock()
 
 
@@ -37,6 +39,8 @@ class Shipment:
     main: tuple[bytes, range]
     settings: dict[str, tuple[bytes, range]]
     generator_places: dict[str, list[tuple[Path, int]]]
+    versions: dict[str, int]  # of the user's modules
+    cells: dict[str, Any]  # linecache's entries for code that is in no file, as in a notebook
 
 
 @dataclass
@@ -58,8 +62,9 @@ class _Shipper(Pickler):
         self.arrays = arrays
         self.generators: list[Any] = []
         self.sealed: list[Sealed] = []
+        self.files: set[str] = set()
         self.quickened = 0
-        self.homes: set[str | None] = set()
+        self.homes: set[str] = set()
         self.trail: deque[Any] = deque(maxlen=200)
 
     def reducer_override(self, obj: Any) -> Reduced:
@@ -72,13 +77,15 @@ class _Shipper(Pickler):
                 return _global_generator, (number, kind)
         if settings.is_generator(obj):
             self.generators.append(obj)
+        if kind is types.CodeType:
+            self.files.add(obj.co_filename)
         if kind is Sealed:
             self.sealed.append(obj)
         reduced = handles.reduce_handle(obj)
         if reduced is NotImplemented:
             reduced = super().reducer_override(obj)
         if reduced is NotImplemented and issubclass(kind, (type, types.FunctionType, types.ModuleType)):
-            self.homes.add(modules.home_of(obj))
+            self.homes.add(modules.home_of(obj) or "")
         elif reduced is NotImplemented and self.quickened < _MOST_QUICKENED and _pickles_by_default(kind):
             self.quickened += 1
             return _with_quick_attributes(obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
@@ -88,7 +95,7 @@ class _Shipper(Pickler):
         if (mapped := handles.reduce_memmap(array)) is not NotImplemented:
             return mapped
         if array.nbytes < shelf.LARGE or array.dtype.hasobject:
-            return np.asarray(array).__reduce__()
+            return np.array(array).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         span, offset, strides = shelf.raw_bytes(array)
         self.arrays.append(span)
         return np.ndarray, (array.shape, array.dtype, codec.PLACEHOLDER, offset, strides)
@@ -144,7 +151,10 @@ class _Surveyor(_Shipper):
 @contextlib.contextmanager
 def _unimportable_by_value(own: dict[str, types.ModuleType]) -> Iterator[dict[str, types.ModuleType]]:
     """A module that workers can't import travels as the script does. Gives the others."""
+    if getattr(script := sys.modules.get("__mp_main__"), "__name__", "") == "__mp_main__":
+        own = {**own, "__mp_main__": script}  # type: ignore[dict-item]  # its name in a child of multiprocessing
     importable = {name: module for name, module in own.items() if modules.is_importable(name, module)}
+    importable.pop("__mp_main__", None)
     with _by_value_lock, contextlib.ExitStack() as stack:
         for name in own.keys() - importable.keys() - cloudpickle.list_registry_pickle_by_value():
             if own[name].__name__ == name:
@@ -154,14 +164,14 @@ def _unimportable_by_value(own: dict[str, types.ModuleType]) -> Iterator[dict[st
 
 
 def _name_generators(
-    inside: list[Any], own: dict[str, types.ModuleType]
+    inside: list[Any], own: dict[str, types.ModuleType], reached: set[str]
 ) -> tuple[NamedGenerators, dict[str, list[tuple[Path, int]]]]:
     """Name each generator once, and say where in the user's modules it stands."""
     named = [(str(number), generator) for number, generator in enumerate(inside)]
     numbers = {id(generator): number for number, generator in enumerate(inside)}
     places: dict[str, list[tuple[Path, int]]] = {}
     for name in sorted(own):
-        for path, generator in settings.module_generators(own[name]):
+        for path, generator in settings.module_generators(own[name], thorough=name in reached):
             if numbers.setdefault(id(generator), len(named)) == len(named):
                 named.append((name + "".join(map(str, path)), generator))
             places.setdefault(name, []).append((path, numbers[id(generator)]))
@@ -174,7 +184,7 @@ def survey(value: Any) -> NamedGenerators:
         surveyor = _Surveyor(Discard(), (), [])
         with contextlib.suppress(Exception):  # what no worker could be sent has no bytes to agree with
             surveyor.dump(value)
-        return _name_generators(surveyor.generators, own)[0]
+        return _name_generators(surveyor.generators, own, modules.reached(surveyor.homes, own))[0]
 
 
 def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Packing:
@@ -186,22 +196,29 @@ def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Packing:
     with _unimportable_by_value(everything) as own:
         try:
             shipper.dump(value)
-            generators, places = _name_generators(shipper.generators, own)
+            reached = modules.reached(shipper.homes, own)
+            generators, places = _name_generators(shipper.generators, own, reached)
             shipper.dump(generators)  # the same pickler, so that they stay the same objects
         except Exception as error:
             raise _refusal(error, roots, list(reversed(shipper.trail))) from error
         main = file.getvalue(), range(len(arrays))
-        state = {name: _pack_settings(module, own, shipper.classes, arrays) for name, module in own.items()}
-    imports = modules.installed_needs(filter(None, shipper.homes), everything)
-    return Packing(Shipment(main, state, places), arrays, shipper.classes, imports, shipper.sealed)
+        state = {
+            name: _pack_settings(settings.plain_settings(module, own, name in reached), shipper.classes, arrays)
+            for name, module in own.items()
+        }
+    imports = modules.installed(reached, everything)
+    versions = {name: modules.version_of(name, module) for name, module in own.items()}
+    cells = {name: entry for name in shipper.files if (entry := linecache.cache.get(name, ()))[1:2] == (None,)}
+    shipment = Shipment(main, state, places, versions, cells)
+    return Packing(shipment, arrays, shipper.classes, imports, shipper.sealed)
 
 
 def _pack_settings(
-    module: types.ModuleType, own: Container[str], classes: dict[int, type], arrays: list[NDArray[np.uint8]]
+    found: Iterator[tuple[Path, Any]], classes: dict[int, type], arrays: list[NDArray[np.uint8]]
 ) -> tuple[bytes, range]:
     file, first = io.BytesIO(), len(arrays)
     shipper = _Shipper(file, classes, arrays)
-    shipper.dump(list(settings.plain_settings(module, own)))
+    shipper.dump([(tuple(map(tuple, path)), value) for path, value in found])
     classes.update(shipper.classes)
     return file.getvalue(), range(first, len(arrays))
 
@@ -223,14 +240,25 @@ class Unpacker:
         self._unset = set(shipment.settings)
         self._generators: NamedGenerators = []
         self._classes: list[type] = []
+        self._refilled: dict[int, Any] = {}
 
     def unpack(self) -> tuple[Any, NamedGenerators]:
+        self._forget_reloaded_modules()
+        linecache.cache.update(self._shipment.cells)
         unpickler = self._unpickler(*self._shipment.main)
         value, self._generators = unpickler.load(), unpickler.load()
         self._classes = received_classes()  # a later task may name one that nothing else here holds
         for name in self._shipment.settings.keys() & sys.modules.keys():
             self._restore(name)
         return value, self._generators
+
+    def _forget_reloaded_modules(self) -> None:
+        """If the user has reloaded one, all of theirs are imported anew, since they hold parts of each other."""
+        versions = self._shipment.versions
+        if any(_imported_versions.get(name, version) != version for name, version in versions.items()):
+            for name in versions:
+                sys.modules.pop(name, None)
+        _imported_versions.update(versions)
 
     def hook_for(self, name: str) -> Callable[[], None] | None:
         """For an `ImportWatcher`."""
@@ -245,10 +273,10 @@ class Unpacker:
         module = sys.modules[name]
         if name in self._unset:
             for path, value in self._unpickler(*self._shipment.settings[name]).load():
-                settings.assign(module, path, value)
+                settings.assign(module, path, value, self._refilled)
             self._unset.discard(name)
         for path, number in self._shipment.generator_places.get(name, ()) if self._generators else ():
-            settings.assign(module, path, self._generators[number][1])
+            settings.assign(module, path, self._generators[number][1], self._refilled)
 
     def _unpickler(self, pickled: bytes, arrays: range) -> pickle.Unpickler:
         return pickle.Unpickler(io.BytesIO(pickled), buffers=self._arrays[arrays.start : arrays.stop])

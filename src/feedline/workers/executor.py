@@ -35,6 +35,9 @@ class Executor:
     def _read(self, task: Read, progress: MutableSequence[int]) -> Portion:
         """A stream is seeded once, when it opens, so that it may also seed itself."""
         stream, cursor = self.program.streams[task.stream], self._cursors.get(task.cursor)
+        if not task.stop:
+            self._close(task.cursor)
+            return Portion([], None)
         progress[MARK] = 1
         if cursor is None and task.start and not stream.repeatable:
             raise WorkerCrashError(

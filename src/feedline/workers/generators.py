@@ -1,8 +1,10 @@
 """Reseeds the random generators that the user's code can reach, so that a task's draws depend on the task alone."""
 
 import contextlib
+import functools
 import random
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,35 +12,44 @@ import numpy as np
 
 from feedline.pipeline.seeds import HashedSeed, derive
 from feedline.transport.modules import ImportWatcher
-from feedline.transport.settings import global_generators
+from feedline.transport.settings import generators_in, global_generators
 from feedline.transport.shipping import NamedGenerators
 from feedline.workers.tensorflow_draws import DIVERSIONS, TensorFlowDraws, divert_loaded
 
 States = list[tuple[Any, Any]]
 
 _TENSORFLOW = TensorFlowDraws()
+_current = threading.local()
 
 
-def _seed(generator: Any, seed: int) -> None:
+def _seeder(generator: Any) -> Callable[[int], Any]:
     if isinstance(generator, random.Random):
-        generator.seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(HashedSeed(seed)).state  # type: ignore[arg-type]
-    elif isinstance(generator, np.random.RandomState):
-        try:
-            generator.seed(np.array(divmod(seed, 1 << 32), np.uint32))
-        except TypeError:  # it was made over another bit generator than its usual one
-            kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
-            generator.set_state(kind(HashedSeed(seed)).state)
-    else:
-        generator.manual_seed(seed)
+        return generator.seed
+    if isinstance(generator, np.random.Generator):
+        return functools.partial(_seed_bits, generator.bit_generator)
+    if isinstance(generator, np.random.RandomState):
+        return functools.partial(_seed_legacy, generator)
+    seeder: Callable[[int], Any] = generator.manual_seed
+    return seeder
+
+
+def _seed_bits(bits: Any, seed: int) -> None:
+    bits.__setstate__(type(bits)(HashedSeed(seed)).__getstate__())  # with its seed, from which it spawns
+
+
+def _seed_legacy(generator: np.random.RandomState, seed: int) -> None:
+    try:
+        generator.seed(divmod(seed, 1 << 32))
+    except TypeError:  # it was made over another bit generator than its usual one
+        kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+        generator.set_state(kind(HashedSeed(seed)).state)
 
 
 def _state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
+        return generator.bit_generator.__getstate__()
     return generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else generator.get_state()
 
 
@@ -47,9 +58,23 @@ def restore(states: States) -> None:
         if isinstance(generator, random.Random):
             generator.setstate(state)
         elif isinstance(generator, np.random.Generator):
-            generator.bit_generator.state = state
+            generator.bit_generator.__setstate__(state)
         else:
             generator.set_state(state)
+
+
+class LateGenerators:
+    """Those in an object that is made while tasks run. Each task seeds them when it first reaches for the object."""
+
+    def __init__(self, name: str, holder: Any) -> None:
+        self._seeders = [(derive(name, str(path)), _seeder(generator)) for path, generator in generators_in(holder)]
+        self._task: list[int] | None = None
+
+    def catch_up(self) -> None:
+        if self._seeders and (task := getattr(_current, "task", None)) and task is not self._task:
+            self._task = task
+            for name, seed in self._seeders:
+                seed(task[0] ^ name)
 
 
 class Generators:
@@ -57,34 +82,45 @@ class Generators:
 
     def __init__(self, found: NamedGenerators) -> None:
         self._found = found
-        self._key: tuple[int | str, ...] = ()
+        self._key = 0
+        self._list()
 
-    def _all(self) -> NamedGenerators:
+    def _list(self) -> None:
         python, numpy, torch = global_generators()
-        shared = [("random", python), ("numpy", numpy), ("tensorflow", _TENSORFLOW)]
-        return [*shared, *([] if torch is None else [("torch", torch)]), *self._found]
+        shared = [("random", python), ("numpy", numpy), ("tensorflow", _TENSORFLOW), ("torch", torch)]
+        self._all = [(name, generator) for name, generator in (*shared, *self._found) if generator is not None]
+        self._seeders = [(derive(name), _seeder(generator)) for name, generator in self._all]
+        self._has_torch = torch is not None
 
-    def reseed(self, *key: int | str) -> None:
-        self._key = key
-        for name, generator in self._all():
-            _seed(generator, derive(*key, name))
+    def _refresh(self) -> None:
+        if not self._has_torch and "torch" in sys.modules:
+            self._list()
+
+    def reseed(self, *parts: int | str) -> None:
+        self._refresh()
+        key = self._key = derive(*parts)
+        _current.task = [key]  # a new object, even for the same key
+        for name, seed in self._seeders:
+            seed(key ^ name)
 
     def save(self) -> States:
-        return [(generator, _state(generator)) for _, generator in self._all()]
+        self._refresh()
+        return [(generator, _state(generator)) for _, generator in self._all]
 
     def hook_for(self, name: str) -> Callable[[], None] | None:
         """For an `ImportWatcher`: a function that imports a framework itself must find it seeded too."""
         if name in DIVERSIONS:
             return divert_loaded
-        return (lambda: _seed(global_generators()[2], derive(*self._key, name))) if name == "torch" else None
+        return (lambda: global_generators()[2].manual_seed(self._key ^ derive(name))) if name == "torch" else None
 
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """Whatever happens to the generators inside, their owner finds them as they were."""
-        states, watcher = self.save(), ImportWatcher(self.hook_for)
+        states, watcher, task = self.save(), ImportWatcher(self.hook_for), getattr(_current, "task", None)
         sys.meta_path = [watcher, *sys.meta_path]  # a new list, as another thread may be going through the old
         try:
             yield
         finally:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not watcher]
             restore(states)
+            _current.task = task

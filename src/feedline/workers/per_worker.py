@@ -5,7 +5,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
-from feedline.workers.generators import Generators
+from feedline.pipeline.description import function_name
+from feedline.workers.generators import Generators, LateGenerators
 
 T = TypeVar("T")
 
@@ -42,8 +43,12 @@ class PerWorker:
             with _lock, generators.borrowed():
                 if process not in values:
                     generators.reseed(0)
-                    values[process] = self._feedline_factory()
-        return values[process]
+                    value, code = self._feedline_factory(), getattr(self._feedline_factory, "__code__", None)
+                    name = f"{function_name(self._feedline_factory)}:{code and code.co_firstlineno}"
+                    values[process] = value, LateGenerators(name, value)
+        value, late_generators = values[process]
+        late_generators.catch_up()
+        return value
 
     def __getattr__(self, name: str) -> Any:
         # Pickling and introspection probe for private names, which must not bring the object into being.

@@ -1,6 +1,7 @@
 """The user's side of starting and ending worker processes on POSIX systems, through the template."""
 
 import contextlib
+import functools
 import os
 import pickle
 import select
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 
 from feedline.transport.channel import keep_from_forks
 from feedline.transport.memory import anonymous_file
@@ -51,8 +53,11 @@ class Launcher:
             if not self._users and releases == self._releases:
                 self.stop()
 
-    def stop(self) -> None:
+    def stop(self, only: object = None) -> None:
+        """With `only`, unless that template has been replaced already."""
         with self._lock:
+            if only not in (None, self._process):
+                return
             process, self._process, self._worth_keeping = self._process, None, False
             if process is not None:
                 self._control.close()
@@ -99,15 +104,17 @@ class Launcher:
                 self._worth_keeping |= any(name.partition(".")[0] in _SLOW_IMPORTS for name in imports)
                 socket.send_fds(self._control, [b"!"], [far_channel.fileno(), log, far_report.fileno()])
             ours.pop_all()
-            return Child(self, channel, report, log)
+            return Child(functools.partial(self.stop, self._process), channel, report, log)
 
 
 class Child:
     """A worker process. It has ended if `channel` closes, or if `poll` says so when one of `watched` is readable."""
 
-    def __init__(self, launcher: Launcher, channel: socket.socket, report: socket.socket, log: int) -> None:
+    def __init__(
+        self, stop_template: Callable[[], None], channel: socket.socket, report: socket.socket, log: int
+    ) -> None:
         self.channel, self.watched = channel, [report]
-        self._launcher, self._report, self._log = launcher, report, log
+        self._stop_template, self._report, self._log = stop_template, report, log
         self._log_read = os.fstat(log).st_size
         self._reported: list[int] = []
         self._ended = False
@@ -167,8 +174,8 @@ class Child:
     def kill(self, stalled: bool = False) -> None:
         if (pid := self.pid) is not None and len(self._reported) < 2:
             template.kill_group(pid)
-        elif pid is None and stalled:  # it never came to be, so the template is what is stuck
-            self._launcher.stop()
+        elif pid is None and (stalled or self._ended):  # it never came to be, so the template is stuck or dying
+            self._stop_template()
 
     def close(self) -> None:
         self.channel.close()

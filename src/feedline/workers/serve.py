@@ -112,7 +112,7 @@ class _Server:
             if self._executor.program.setup is not None:
                 self._executor.program.setup(self._slot)
         except BaseException as error:
-            self._load_error = Failure.of(error, "the set-up of a worker", NOTHING).annotated()
+            self._load_error = Failure.of(error, "the set-up of a worker", NOTHING).surrender()
 
     def unload(self) -> None:
         self._executor.close()
