@@ -1,11 +1,13 @@
 """A loader for frameworks that choose the order themselves, look ahead, and leave a pass to come back to it later."""
 
+import gc
 import itertools
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
-from feedline.engine.consumer import Consumer
+from feedline.engine.consumer import Keeper
 from feedline.engine.engine import Prepared
 from feedline.engine.loader import Loader
 from feedline.engine.passes import End, Pass
@@ -17,10 +19,8 @@ from feedline.pipeline.steps import ENDLESS
 
 EVERY = range(1 << 62)
 
-_SKIPPED = object()
 
-
-class Counter(Consumer):
+class Counter(Keeper):
     """Knows how many positions it has got past, those of failed and skipped elements included."""
 
     def __init__(self, prepared: Prepared, current: Pass, max_errors: int) -> None:
@@ -37,23 +37,44 @@ class Counter(Consumer):
         """The element at the next position, or NOTHING if that is skipped."""
         element = super().__next__()
         self.passed += 1
-        return NOTHING if element is _SKIPPED else element
+        return NOTHING if type(element) is Flawed else element
 
     def _unwrap(self, element: Flawed | End) -> Any:
-        if isinstance(element, End):
-            return super()._unwrap(element)
         try:
-            value = super()._unwrap(element)
+            return super()._unwrap(element)
         except Exception:
-            self.passed += 1
+            self.passed += isinstance(element, Flawed)
             raise
-        return _SKIPPED if value is NOTHING else value
+
+
+class _Census:
+    """Frameworks keep a dropped dataset in reference cycles, and the collector doesn't know that it owns processes."""
+
+    _FEW = 6
+
+    def __init__(self) -> None:
+        self._readers: weakref.WeakSet[Reader] = weakref.WeakSet()
+        self._most = self._FEW
+
+    def add(self, reader: "Reader") -> None:
+        if len(self._readers) >= self._most:
+            gc.collect()
+            self._most = len(self._readers) + self._FEW
+        self._readers.add(reader)
+
+
+_census = _Census()
 
 
 class Reader(Loader):
     def __init__(self, pipeline: Pipeline, **options: Any) -> None:
         super().__init__(pipeline, **options)
         self.lock = threading.RLock()  # tf.data reads on threads of its own
+        _census.add(self)
+
+    @property
+    def is_endless(self) -> bool:
+        return self.pipeline._traits.endless
 
     @property
     def may_skip(self) -> bool:

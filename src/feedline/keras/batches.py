@@ -1,0 +1,135 @@
+"""The object that the user holds. Keras reads it through a `Call`; plain indexing and iteration work too."""
+
+import operator
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from feedline.engine.reader import EVERY, Reader, Reading
+from feedline.pipeline.description import Pipeline
+from feedline.pipeline.failures import NOTHING, Failure
+from feedline.pipeline.structure import is_list_of, map_leaves
+
+
+class Batches:
+    """Batches for Keras, loaded in parallel. Attributes that it lacks are those of the dataset that it wraps."""
+
+    source: Any
+    reader: Reader
+    _by_index: "_ByIndex"
+
+    # Anything more would start Keras's own pool on top of ours.
+    workers, use_multiprocessing, max_queue_size = 1, False, 10
+
+    def __init__(self, source: Any, reader: Reader) -> None:
+        vars(self).update(source=source, reader=reader, _by_index=_ByIndex(reader))
+
+    def __repr__(self) -> str:
+        return f"feedline.keras.dataset({self.source!r})"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a feedline.keras.dataset owns processes: use its .source, which is what it wraps")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or self.is_pipeline:
+            raise AttributeError(f"{self!r} has no attribute {name!r}")
+        return getattr(self.source, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.source, name, value)
+
+    @property
+    def is_pipeline(self) -> bool:
+        return isinstance(self.source, Pipeline)
+
+    @property
+    def num_batches(self) -> int | None:
+        """None if there is no end, or if the number is not known in advance."""
+        length = self.reader.plan().flow.length
+        return length if isinstance(length, int) else None
+
+    def __len__(self) -> int:
+        return len(self.reader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getitem__(self, index: int) -> Any:
+        """A batch of the coming epoch. That is used up once its end has been announced and all of it read."""
+        with self.reader.lock:
+            return self.for_keras(self._by_index.read(operator.index(index)))
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from map(self.for_keras, Reading(self.reader, self.reader.use_epoch()))
+
+    def for_keras(self, batch: Any) -> Any:
+        """Keras would take a pipeline's list of strings for a container of many inputs."""
+        return map_leaves(_strings_as_array, batch) if self.is_pipeline else batch
+
+    def on_epoch_begin(self) -> None:
+        self._run_hook("on_epoch_begin")
+
+    def on_epoch_end(self) -> None:
+        self._run_hook("on_epoch_end")
+
+    def _run_hook(self, name: str) -> None:
+        with self.reader.lock:  # so that no snapshot sees half of its work
+            self._by_index.end_epoch()
+            if (hook := getattr(self.source, name, None)) is not None:
+                hook()
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass this epoch of the loader."""
+        self.reader.set_epoch(epoch)
+
+    @property
+    def errors(self) -> list[Failure]:
+        """What the latest pass has skipped under `max_errors`."""
+        return self.reader.errors
+
+    def close(self) -> None:
+        """End the workers. Batches that you hold stay valid."""
+        self.reader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self.close()
+
+
+def _strings_as_array(leaf: Any) -> Any:
+    return np.array(leaf) if is_list_of(leaf, (str, bytes)) else leaf
+
+
+class _ByIndex:
+    """Serves any index, and works ahead once it is asked for two in a row."""
+
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._reading: Reading | None = None
+        self._expected: tuple[int, int] | None = None  # the epoch and the index
+        self._served: set[int] = set()
+
+    def read(self, index: int) -> Any:
+        reader, epoch = self._reader, self._reader.next_epoch
+        in_a_row = self._expected == (epoch, index)
+        reading, self._reading, self._expected = self._reading, None, None
+        if reading is None or not in_a_row:
+            plan = reader.plan()
+            index = (range(plan.flow.length) if isinstance(plan.flow.length, int) else EVERY)[index]
+            ahead = in_a_row or not plan.seekable
+            reading = Reading(reader, epoch, EVERY[index:], None if ahead else 1)
+        else:
+            ahead = True
+        if (batch := next(reading, NOTHING)) is NOTHING:
+            raise IndexError(f"there is no batch {index}")
+        self._reading, self._expected = reading if ahead else None, (epoch, index + 1)
+        self._served.add(index)
+        return batch
+
+    def end_epoch(self) -> None:
+        if self._served and len(self._served) == self._reader.plan().flow.length:
+            self._reader.use_epoch()
+        self._reading, self._expected, self._served = None, None, set()

@@ -1,0 +1,95 @@
+"""All that feedline knows of Keras 3's internals.
+
+Through `__getitem__` alone, a dataset can't tell a peek from an epoch, can't know what to load next, and can't end a
+stream. So Keras's adapter for `PyDataset` is swapped for a subclass, for our datasets only.
+"""
+
+import functools
+import importlib
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from keras.src.trainers.data_adapters.data_adapter_utils import get_tensor_spec
+from keras.src.trainers.data_adapters.py_dataset_adapter import PyDataset, PyDatasetAdapter
+from keras.src.trainers.epoch_iterator import EpochIterator
+
+from feedline.engine.reader import EVERY
+from feedline.keras.batches import Batches
+from feedline.keras.calls import Call
+
+_PEEKS = 4  # batches from which the TensorFlow backend's signature is made
+
+
+class _Indices(PyDataset):  # type: ignore[misc]
+    """Keras's own adapter over this gives the order, and the shard, that it would have read."""
+
+    def __init__(self, dataset: Batches) -> None:
+        super().__init__()
+        self._dataset, self._seekable = dataset, dataset.reader.plan().seekable
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._dataset.num_batches if self._seekable else None
+
+    def __getitem__(self, index: int) -> tuple[int]:
+        return (index,)
+
+
+class _Adapter(PyDatasetAdapter):  # type: ignore[misc]
+    def __init__(self, epochs: Any) -> None:
+        stock = epochs.data_adapter
+        super().__init__(stock.py_dataset, class_weight=stock.class_weight, shuffle=stock.shuffle)
+        self._epochs, self._steps = weakref.proxy(epochs), epochs.steps_per_epoch
+        self._indices = PyDatasetAdapter(_Indices(stock.py_dataset), shuffle=stock.shuffle)
+        self._call = Call(stock.py_dataset, self._steps, _PEEKS + 2 * epochs.steps_per_execution)
+        self._was_reset = False  # Keras announces the end of an epoch when it has finished peeking
+
+    def _order(self) -> Sequence[int]:
+        indices = (index for (index,) in self._indices._get_iterator())
+        if self._indices.num_batches is not None:
+            return list(indices)
+        first, second = itertools.islice(indices, 2)
+        return EVERY[first :: second - first]
+
+    def _get_iterator(self) -> Iterator[Any]:
+        yield from map(self._standardize_batch, self._call.batches(self._order(), may_be_peek=not self._was_reset))
+
+    def get_tf_dataset(self) -> Any:
+        tf, specs = map(importlib.import_module, ("tensorflow", "feedline.tensorflow.specs"))
+        batches = map(self._standardize_batch, self._call.peek(_PEEKS, self._order()))
+        signature = specs.widen(get_tensor_spec(list(batches)), self.py_dataset.reader.pipeline)
+        dataset = tf.data.Dataset.from_generator(self._get_iterator, output_signature=signature)
+        options = tf.data.Options()
+        # Keras makes two iterators in each epoch, and tuning or rewriting this dataset only makes that slower.
+        options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
+        options.experimental_optimization.inject_prefetch = False
+        reads_past_hooks = self._steps is not None and not self.py_dataset.is_pipeline
+        return (dataset if reads_past_hooks else dataset.prefetch(2)).with_options(options)
+
+    def on_epoch_begin(self) -> None:
+        self._call.refresh()
+        super().on_epoch_begin()
+        self._indices.on_epoch_begin()
+        if self._steps is None:  # Keras would cut each epoch to the length of the first
+            self._epochs._num_batches = self.num_batches
+
+    def on_epoch_end(self) -> None:
+        self._was_reset = True
+        self._call.refresh()
+        super().on_epoch_end()
+        self._indices.on_epoch_end()
+
+
+@functools.cache
+def install() -> None:
+    initialise = EpochIterator.__init__
+
+    @functools.wraps(initialise)
+    def with_our_adapter(epochs: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(epochs, *args, **kwargs)
+        if isinstance(getattr(epochs.data_adapter, "py_dataset", None), Batches):
+            epochs.data_adapter = _Adapter(epochs)
+
+    EpochIterator.__init__ = with_our_adapter

@@ -1,0 +1,83 @@
+"""`dataset`: a pipeline, or the user's own dataset, as an object that the loaded Keras takes."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from feedline.engine.reader import Reader
+from feedline.errors import require
+from feedline.keras import stand_in
+from feedline.keras.batches import Batches
+from feedline.pipeline.compiler import Compiler, Node
+from feedline.pipeline.description import Pipeline, Traits, whole_number
+from feedline.pipeline.steps import ENDLESS
+
+_ADAPTERS = {"keras": "feedline.keras.keras3", "tf_keras": "feedline.keras.legacy"}
+
+
+def dataset(x: Any, **loader_options: Any) -> Any:
+    """A pipeline of batches, a `PyDataset` or a `Sequence`, loaded in parallel for `fit`, `evaluate` and `predict`.
+
+    The options are those of `feedline.Loader`. `workers` defaults to the dataset's own, where it has set them.
+    """
+    if isinstance(x, Batches):
+        x = x.source
+    if isinstance(x, Pipeline):
+        reader = Reader(x, **loader_options)
+    else:
+        _check_indexable(x)
+        name = f"source({type(x).__name__})"
+        pipeline = Pipeline(name, _batches_of, (name, x), _traits=Traits(endless=_count(x) is None))
+        reader = Reader(pipeline, **{"workers": _own_workers(x), **loader_options})
+    return _class_for(_loaded_packages())(x, reader)
+
+
+def _check_indexable(x: Any) -> None:
+    if isinstance(x, Iterator):
+        remedy = "For a generator, pass fl.stream(generator_function)."
+    elif hasattr(x, "__array__") or isinstance(x, (tuple, dict)):
+        remedy = "For arrays, pass fl.arrays(x, y).batch(n)."
+    elif isinstance(x, (str, bytes)) or not hasattr(x, "__getitem__"):
+        remedy = "For a Loader, pass its pipeline and its options."
+    else:
+        return
+    raise TypeError(f"dataset takes a pipeline, a PyDataset or a Sequence, not a {type(x).__name__}. {remedy}")
+
+
+def _count(x: Any) -> int | None:
+    """None for an infinite dataset. A `Sequence` may use the name `num_batches` for anything."""
+    is_py_dataset = isinstance(x, stand_in.loaded_base("keras") or ())
+    count = x.num_batches if is_py_dataset else len(x)
+    return None if count is None else whole_number("the number of batches", count)
+
+
+def _batches_of(compiler: Compiler, name: str, x: Any) -> Node:
+    source = compiler.add_source(name, x, _count(x))
+    if source.length is None:
+        source.length = ENDLESS
+    return source
+
+
+def _own_workers(x: Any) -> Any:
+    """One thread is what a `PyDataset` has when nothing was asked for."""
+    workers = getattr(x, "workers", None)
+    if not isinstance(workers, int) or (workers == 1 and not getattr(x, "use_multiprocessing", False)):
+        return "auto"
+    return workers
+
+
+def _loaded_packages() -> tuple[str, ...]:
+    if not sys.modules.keys() & stand_in.BASES:
+        require("keras", "keras")
+    return tuple(package for package in stand_in.BASES if stand_in.loaded_base(package))
+
+
+@functools.cache
+def _class_for(packages: tuple[str, ...]) -> type[Batches]:
+    """Each Keras takes only subclasses of its own base, and a program may have loaded both."""
+    for package in packages:
+        importlib.import_module(_ADAPTERS[package]).install()
+    bases = filter(None, map(stand_in.loaded_base, packages))
+    return type("Dataset", (Batches, *bases), {"__module__": "feedline.keras", "__doc__": Batches.__doc__})

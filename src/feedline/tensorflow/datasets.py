@@ -1,0 +1,45 @@
+"""`dataset`: a pipeline as a `tf.data.Dataset`."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from feedline.engine.reader import Reader, Reading, spread
+from feedline.pipeline.description import Pipeline
+from feedline.tensorflow import specs
+from feedline.tensorflow.bridge import Readers, as_dataset
+
+_SAMPLES, _BATCHES = 32, 8  # from which a spec is inferred
+
+
+def dataset(x: Pipeline, *, spec: Any = None, **loader_options: Any) -> Any:
+    """A `tf.data.Dataset` of the pipeline's elements. Each iteration over it is the next epoch.
+
+    spec: the `tf.TypeSpec` of each leaf. Without it, a few elements are computed now to infer it.
+    The other options are those of `feedline.Loader`.
+    """
+    if not isinstance(x, Pipeline):
+        raise TypeError(
+            f"dataset takes a pipeline, not a {type(x).__name__}: try fl.source(data).batch(n). "
+            "To run a function over a tf.data.Dataset, use feedline.tensorflow.map."
+        )
+    readers = Readers(x, loader_options)
+    spec = _infer(readers.first) if spec is None else specs.given(spec)
+    return as_dataset(readers, Reading, spec, _cardinality(readers.first))
+
+
+def _cardinality(reader: Reader) -> int:
+    if reader.is_endless:
+        return int(tf.data.INFINITE_CARDINALITY)
+    length = reader.plan().flow.length
+    return length if isinstance(length, int) and not reader.may_skip else int(tf.data.UNKNOWN_CARDINALITY)
+
+
+def _infer(reader: Reader) -> Any:
+    plan, batched = reader.plan(), bool(specs.batchers(reader.pipeline))
+    positions = spread(plan, _BATCHES if batched else _SAMPLES)
+    spec = specs.widen(specs.infer(Reading(reader, reader.next_epoch, positions)), reader.pipeline)
+    # A skipped sample shortens its batch, and a stream of ready-made batches may end in a short one.
+    if reader.may_skip if batched else not plan.seekable and specs.looks_batched(spec):
+        return specs.with_any_batch_size(spec)
+    return spec

@@ -1,0 +1,124 @@
+"""`map`: a Python function over a `tf.data.Dataset`, in worker processes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from feedline.engine.reader import Counter, Reader
+from feedline.pipeline import flows, stages
+from feedline.pipeline.compiler import Compiler, Node
+from feedline.pipeline.description import Pipeline, Traits, function_name
+from feedline.pipeline.failures import NOTHING
+from feedline.pipeline.structure import map_leaves
+from feedline.tensorflow import specs
+from feedline.tensorflow.bridge import Readers, as_dataset
+
+_PROBED = 4  # elements from which a spec is inferred
+_MOST_AHEAD, _BYTES_AHEAD = 128, 64 << 20  # of the input
+
+
+def map(tf_dataset: Any, fn: Callable[..., Any], *, spec: Any = None, **loader_options: Any) -> Any:
+    """A dataset of `fn(element)`, in order. `fn` gets eager tensors, and a tuple as separate arguments.
+
+    spec: the `tf.TypeSpec` or dtype of each leaf of the result. Without it, `fn` is called now on the first few
+        elements to infer dtypes and ranks; sizes stay open, as they do behind `tf.py_function`.
+    The other options are those of `feedline.Loader`.
+    """
+    if not isinstance(tf_dataset, tf.data.Dataset):
+        raise TypeError(f"map takes a tf.data.Dataset and then a function, not a {type(tf_dataset).__name__}")
+    if not callable(fn):
+        raise TypeError(f"map takes a function, not {fn!r}")
+    name = f"map({function_name(fn)})"
+    readers = Readers(Pipeline(name, _mapped, (name, fn), _traits=Traits(indexed=False)), loader_options)
+    inputs = _with_own_threads(tf_dataset)
+    if spec is None:
+        spec = specs.ranks_only(specs.infer(_Results(inputs, readers.first, 0, _PROBED)))
+    cardinality = tf.data.UNKNOWN_CARDINALITY if readers.first.may_skip else tf_dataset.cardinality()
+    return as_dataset(readers, functools.partial(_Results, inputs), specs.given(spec), int(cardinality))
+
+
+def _with_own_threads(inputs: Any) -> Any:
+    """It is read from inside an op, which holds one of the shared threads: perhaps the only one."""
+    if inputs.options().threading.private_threadpool_size is not None:
+        return inputs
+    options = tf.data.Options()
+    options.threading.private_threadpool_size = 0  # one for each core
+    return inputs.with_options(options)
+
+
+def _mapped(compiler: Compiler, name: str, fn: Callable[..., Any]) -> Node:
+    return compiler.stage(flows.Fed(), stages.Map, name, functools.partial(_call, compiler.root(name, fn)))
+
+
+def _call(fn: Callable[..., Any], element: Any) -> Any:
+    return map_leaves(_plain, fn(*element) if type(element) is tuple else fn(element))
+
+
+def _plain(leaf: Any) -> Any:
+    """An array comes back through shared memory, where a tensor would be copied once more."""
+    return np.asarray(leaf) if isinstance(leaf, tf.Tensor) else leaf
+
+
+def _size(element: Any) -> int:
+    tensors = (leaf for leaf in tf.nest.flatten(element, expand_composites=True) if leaf is not None)
+    arrays = [np.asarray(tensor) for tensor in tensors]
+    return sum(sum(len(text) for text in array.flat) if array.dtype.hasobject else array.nbytes for array in arrays)
+
+
+class _Results:
+    """One pass. The thread that asks for a result also reads the input and hands it to the workers."""
+
+    def __init__(self, inputs: Any, reader: Reader, epoch: int, limit: int | None = None) -> None:
+        self._dataset, self._reader, self._epoch, self._limit = inputs, reader, epoch, limit
+        self._counter: Counter | None = None
+        self._begun = False
+        self._fed = 0
+        self._window = 1
+        self._input_error: Exception | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._begun:
+            self._begun, self._inputs = True, iter(self._dataset)
+            self._counter = self._reader.begin(self._epoch)
+        while (counter := self._counter) is not None:
+            self._feed(counter)
+            if self._input_error is not None and counter.passed == self._fed:
+                error, self._input_error = self._input_error, None
+                raise error
+            if (result := counter.next_position()) is not NOTHING:
+                return result
+        raise StopIteration
+
+    def _feed(self, counter: Counter) -> None:
+        """Keep every worker supplied, and while there is nothing else to do, read further ahead."""
+        host, feed, before = counter.prepared.host, counter.current.feed, self._fed
+        least = max(1, 2 * host.workers)
+        while not feed.ended and self._input_error is None:
+            ahead = self._fed - counter.passed
+            if ahead >= least and (ahead >= self._window or counter.current.ready or not host.workers):
+                break
+            self._read_one(feed)
+            if ahead < least or feed.ended:
+                host.nudge()
+        if self._fed != before and feed.elements:
+            host.nudge()
+
+    def _read_one(self, feed: flows.Feed) -> None:
+        try:
+            element = NOTHING if self._fed == self._limit else next(self._inputs, NOTHING)
+        except tf.errors.OpError as error:
+            self._input_error, self._limit = error, self._limit and self._limit - 1
+            return
+        if element is NOTHING:
+            feed.ended = True
+            return
+        if self._fed % _MOST_AHEAD == 0:
+            self._window = min(_MOST_AHEAD, _BYTES_AHEAD // max(1, _size(element)))
+        self._fed += 1
+        feed.elements.append(element)

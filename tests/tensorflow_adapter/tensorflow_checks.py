@@ -1,0 +1,273 @@
+"""A script, so that its classes are a script's own."""
+
+import dataclasses
+import gc
+import importlib
+import os
+import time
+import unittest
+from typing import NamedTuple
+
+import keras
+import numpy as np
+import psutil
+import tensorflow as tf
+
+import feedline as fl
+import feedline.tensorflow as ftf
+from feedline.workers.tensorflow_draws import DIVERSIONS
+
+Spec = tf.TensorSpec
+
+
+class Inner(tf.experimental.ExtensionType):
+    values: tf.RaggedTensor
+    unit: str = "cm"
+
+
+class Outer(tf.experimental.ExtensionType):
+    size: tf.Tensor
+    inner: Inner
+
+
+class Pair(NamedTuple):
+    first: object
+    second: object
+
+
+@dataclasses.dataclass
+class Record:
+    number: int
+    note: object = None
+
+
+def outer(number):
+    return Outer(tf.fill([number], number), Inner(tf.ragged.constant([[number] * number, [1]], tf.int32)))
+
+
+def describe(value):
+    return type(value), type(value.inner), value.size.numpy().tolist(), value.inner.values.to_list(), value.inner.unit
+
+
+def values(dataset):
+    return [tf.nest.map_structure(lambda leaf: leaf.numpy().tolist(), element) for element in dataset]
+
+
+def scalars(dataset):
+    return [np.asarray(element).item() for element in dataset]
+
+
+def fail_on_three(number):
+    if number == 3:
+        raise ValueError("three is bad")
+    return number
+
+
+class Dataset(unittest.TestCase):
+    def test_spec_cardinality_and_epochs_are_the_loaders(self):
+        pipeline = fl.source(range(10)).shuffle().random_map(lambda n, rng: {"x": rng.random(3), "n": n}).batch(4)
+        dataset = ftf.dataset(pipeline, seed=1)
+        self.assertEqual(dataset.element_spec, {"x": Spec([None, 3], tf.float64), "n": Spec([None], tf.int64)})
+        self.assertEqual(len(dataset), 3)
+        loader = fl.Loader(pipeline, seed=1, workers=0)
+        expected = [{name: leaf.tolist() for name, leaf in batch.items()} for _ in range(3) for batch in loader]
+        self.assertEqual(values(dataset) + values(dataset.repeat(2)), expected)
+
+    def test_other_cardinalities(self):
+        numbers = fl.source(range(5))
+        endless, filtered = ftf.dataset(numbers.repeat()), ftf.dataset(numbers.filter(bool))
+        self.assertEqual(endless.cardinality(), tf.data.INFINITE_CARDINALITY)
+        self.assertEqual(scalars(endless.take(7)), [0, 1, 2, 3, 4, 0, 1])
+        self.assertEqual(filtered.cardinality(), tf.data.UNKNOWN_CARDINALITY)
+        self.assertEqual(scalars(filtered), [1, 2, 3, 4])
+        self.assertEqual(ftf.dataset(numbers.batch(2, drop_last=True)).element_spec, Spec([2], tf.int64))
+        self.assertEqual(scalars(ftf.dataset(numbers.take(0), spec=tf.int64)), [])
+        self.assertRaisesRegex(fl.DataError, "spec=", ftf.dataset, numbers.take(0))
+
+    def test_shapes_that_vary(self):
+        dataset = ftf.dataset(fl.source(range(500)).map(lambda n: np.ones((2, 3 if n < 499 else 4), np.uint8)))
+        self.assertEqual(dataset.element_spec, Spec([2, None], tf.uint8))
+        padded = ftf.dataset(fl.stream(lambda: [[7]] * 20 + [[7, 8, 9]]).batch(2, pad=0))
+        self.assertEqual(values(padded)[-2:], [[[7], [7]], [[7, 8, 9]]])
+        ready_made = ftf.dataset(fl.stream(lambda: [np.zeros((4, 2))] * 40 + [np.zeros((1, 2))]))
+        self.assertEqual([len(batch) for batch in ready_made], [4] * 40 + [1])
+
+    def test_a_shape_that_was_not_foreseen_is_an_error_with_a_remedy(self):
+        pipeline = fl.stream(lambda: range(50)).map(lambda n: np.zeros(1 + (n == 40)))
+        with self.assertRaisesRegex(tf.errors.OpError, r"element 40 .* shape \(2,\).* spec="):
+            list(ftf.dataset(pipeline))
+        self.assertEqual(sum(map(len, ftf.dataset(pipeline, spec=Spec([None], tf.float64)))), 51)
+
+    def test_strings_and_containers(self):
+        pipeline = fl.source(["é", ""]).map(lambda text: Pair([text, b"a\0", np.array([text])], Record(len(text))))
+        first, second = ftf.dataset(pipeline)
+        self.assertEqual([leaf.numpy() for leaf in first.first[:2]], ["é".encode(), b"a\0"])
+        self.assertEqual(second.first[2].numpy().tolist(), [b""])
+        self.assertEqual(second.second, {"number": 0, "note": None})
+        self.assertEqual(values(ftf.dataset(fl.source(["a", "bc", "d"]).batch(2))), [[b"a", b"bc"], [b"d"]])
+        self.assertRaisesRegex(fl.StructureError, "can't become a tensor", ftf.dataset, fl.source([object()]))
+
+    def test_nothing_is_cast(self):
+        for value, dtype in [(1.7, tf.int32), (np.float64(1), tf.float32), (300, tf.uint8), ("1", tf.int32)]:
+            with self.assertRaisesRegex(tf.errors.OpError, "Nothing is cast"):
+                list(ftf.dataset(fl.source([value]), spec=Spec([], dtype), workers=0))
+        dataset = ftf.dataset(fl.source([(3, 0.5, [])]), spec=(tf.int32, tf.float32, tf.int8), workers=0)
+        self.assertEqual(values(dataset), [(3, 0.5, [])])
+
+    def test_ragged_sparse_and_extension_types(self):
+        def make(n):
+            return tf.ragged.constant([[[n]], [[1] * n, []]]), tf.SparseTensor([[n]], [float(n)], [n + 1]), outer(n)
+
+        elements = list(ftf.dataset(fl.source(range(1, 4)).map(make)))
+        self.assertEqual(len(elements), 3)
+        for n, (ragged, sparse, custom) in enumerate(elements, 1):
+            self.assertEqual(ragged.to_list(), [[[n]], [[1] * n, []]])
+            self.assertEqual(tf.sparse.to_dense(sparse).numpy().tolist(), [0] * n + [n])
+            self.assertEqual(describe(custom), describe(outer(n)))
+
+    def test_a_plain_loader_gives_the_scripts_extension_types(self):
+        loader = fl.Loader(fl.source(range(3)).map(outer))
+        self.assertEqual(list(map(describe, loader)), [describe(outer(n)) for n in range(3)])
+
+    def test_two_iterators_at_once(self):
+        dataset = ftf.dataset(fl.stream(lambda: range(6)))
+        self.assertEqual(values(tf.data.Dataset.zip(dataset, dataset.skip(1))), [(n, n + 1) for n in range(5)])
+
+    def test_no_buffer_is_recycled_while_tensorflow_holds_it(self):
+        pipeline = fl.source(range(200)).map(lambda n: np.full(1 << 14, n, np.int32)).batch(2)
+        dataset = ftf.dataset(pipeline, prefetch_bytes=1)
+        address = lambda tensor: np.asarray(memoryview(tensor)).ctypes.data  # noqa: E731
+        # The premise: tensors are views of our buffers, and those are reused once the tensors have gone.
+        self.assertLess(len({address(tensor) for tensor in dataset}), 50)
+        shared = [each for each in psutil.Process().memory_maps(grouped=False) if "s" in each.perms]
+        held, cached = list(dataset), dataset.cache()
+        shared += [each for each in psutil.Process().memory_maps(grouped=False) if "s" in each.perms]
+        spans = [range(*(int(end, 16) for end in each.addr.split("-"))) for each in shared]
+        self.assertTrue(all(any(address(tensor) in span for span in spans) for tensor in held))
+        for kept in (cached, dataset.shuffle(100), dataset.prefetch(50), cached, held):
+            self.assertEqual(
+                sorted(np.unique(batch).tolist() for batch in kept), [[n, n + 1] for n in range(0, 200, 2)]
+            )
+
+
+class Map(unittest.TestCase):
+    def test_it_gives_what_py_function_gives(self):
+        def work(number, parts):
+            assert tf.is_tensor(number) and tf.executing_eagerly()
+            return [tf.range(number), parts["text"].numpy() * int(number), os.getpid()]
+
+        inputs = tf.data.Dataset.range(300).map(lambda n: (n % 7, {"text": tf.strings.as_string(n)}))
+        dataset = ftf.map(inputs, work)
+        self.assertEqual(dataset.element_spec, (Spec([None], tf.int64), Spec([], tf.string), Spec([], tf.int64)))
+        self.assertEqual(len(dataset), 300)
+        for _ in range(2):
+            results = [(row.tolist(), text, pid == os.getpid()) for row, text, pid in dataset.as_numpy_iterator()]
+            self.assertEqual(results, [(list(range(n % 7)), b"%d" % n * (n % 7), False) for n in range(300)])
+
+    def test_composites_go_in_and_come_out(self):
+        made = ftf.map(tf.data.Dataset.range(9), lambda n: outer(int(n) // 5 * 3))
+        self.assertEqual(list(map(describe, made)), [describe(outer(n // 5 * 3)) for n in range(9)])
+        sums = ftf.map(made, lambda value: tf.reduce_sum(value.inner.values), spec=Spec([], tf.int32))
+        self.assertEqual(scalars(sums), [1] * 5 + [10] * 4)
+
+    def test_an_endless_input_and_one_that_runs_in_parallel(self):
+        inputs = tf.data.Dataset.counter().map(lambda n: tf.py_function(lambda m: m * 2, [n], tf.int64), 2)
+        for workers in (0, 2):
+            self.assertEqual(scalars(ftf.map(inputs, lambda n: n + 1, workers=workers).take(4)), [1, 3, 5, 7])
+
+    def test_an_error_of_the_input_comes_at_its_place(self):
+        inputs = tf.data.Dataset.from_tensor_slices(["1", "2", "x", "4"]).map(tf.strings.to_number)
+        dataset = ftf.map(inputs, lambda number: number * 2)
+        results = iter(dataset)
+        self.assertEqual([float(next(results)), float(next(results))], [2, 4])
+        self.assertRaisesRegex(tf.errors.OpError, "convert string: x", next, results)
+        self.assertEqual(scalars(dataset.ignore_errors()), [2, 4, 8])
+
+
+class Errors(unittest.TestCase):
+    def both(self, function, **options):
+        yield ftf.dataset(fl.source(range(6)).map(function), **options)
+        yield ftf.map(tf.data.Dataset.range(6), function, **options)
+
+    def test_an_error_keeps_its_place_message_sample_and_traceback(self):
+        for dataset in self.both(fail_on_three):
+            elements = iter(dataset)
+            self.assertEqual([int(next(elements)) for _ in range(3)], [0, 1, 2])
+            with self.assertRaises(tf.errors.InvalidArgumentError) as caught:
+                next(elements)
+            for part in ("map(fail_on_three), on sample 3", 'raise ValueError("three is bad")', "in fail_on_three"):
+                self.assertIn(part, str(caught.exception))
+            self.assertEqual(scalars(dataset.ignore_errors()), [0, 1, 2, 4, 5])
+
+    def test_max_errors_skips(self):
+        for dataset in self.both(lambda n: fail_on_three(max(int(n), 3)), max_errors=4, spec=tf.int64):
+            self.assertEqual(scalars(dataset), [4, 5])
+
+    def test_stop_iteration_and_a_crash_are_not_the_end_of_the_data(self):
+        for function, message in [
+            (lambda n: next(iter([n][: int(n != 5)])), "StopIteration"),
+            (lambda n: os._exit(3) if n == 5 else n, "WorkerCrashError"),
+        ]:
+            for dataset in self.both(function, spec=tf.int64):
+                self.assertRaisesRegex(tf.errors.OpError, message, list, dataset)
+        self.assertEqual(scalars(dataset.ignore_errors()), [0, 1, 2, 3, 4])
+
+    def test_a_dropped_dataset_leaves_no_process(self):
+        gc.collect()
+        for dataset in self.both(lambda n: os.getpid()):
+            pid = int(next(iter(dataset.prefetch(2))))
+        del dataset
+        deadline = time.monotonic() + 20
+        while psutil.pid_exists(pid):
+            self.assertLess(time.monotonic(), deadline)
+            gc.collect()
+            time.sleep(0.05)
+
+
+class Draws(unittest.TestCase):
+    def test_every_way_to_draw_differs_by_sample_and_epoch_but_not_by_worker(self):
+        traced = tf.function(lambda x: x + tf.random.uniform([]))
+        layer, generator = keras.layers.GaussianNoise(1.0, seed=1), tf.random.Generator.from_seed(1)
+
+        def draw(number):
+            return [
+                tf.random.uniform([]),
+                tf.random.uniform([], seed=1),
+                tf.function(lambda: traced(np.float32(0)))(),
+                keras.random.uniform([]),
+                layer(tf.zeros([1]), training=True)[0],
+                generator.uniform([]),
+            ]
+
+        runs = []
+        for workers in (0, 1, 3):
+            dataset = ftf.map(tf.data.Dataset.range(6), draw, workers=workers, seed=0)
+            runs.append(values(dataset.repeat(2)))
+        self.assertEqual(runs, [runs[0]] * 3)
+        self.assertEqual(len({number for row in runs[0] for number in row}), 6 * 12)
+
+    def test_a_seed_that_the_function_sets_itself_is_honoured(self):
+        def draw(number):
+            own = [tf.random.Generator.from_seed(number).uniform([]), keras.random.uniform([], seed=number)]
+            tf.random.set_seed(number)
+            return [float(value) for value in (*own, tf.random.uniform([]))]
+
+        numbers = [5, 5, 6]
+        self.assertEqual(list(fl.Loader(fl.source(numbers).map(draw), workers=1)), list(map(draw, numbers)))
+
+    def test_a_function_that_does_not_draw_stays_a_graph(self):
+        is_eager = tf.function(lambda: tf.executing_eagerly())
+        self.assertEqual(scalars(ftf.map(tf.data.Dataset.range(2), lambda _: is_eager())), [False, False])
+
+    def test_no_diverted_name_has_moved(self):
+        list(fl.Loader(fl.source([1]).map(str), workers=0))
+        for name, diversions in DIVERSIONS.items():
+            for class_name, function, _ in diversions:
+                module = importlib.import_module(name)
+                self.assertTrue(getattr(getattr(module, class_name, module), function).__wrapped__)
+
+
+if __name__ == "__main__":
+    with fl.Loader(fl.source([0]).map(tf.constant), workers=1) as keeper:  # so that workers import TensorFlow once
+        list(keeper)
+        unittest.main()
