@@ -35,11 +35,12 @@ class Consumer:
                 raise copy.copy(current.revoked)
             element = ready[0]
             if len(ready) <= current.wants_room:
-                current.wants_room = 0
+                current.wants_room, current.taking = 0, 1
                 self._host.nudge()
             plain = type(element) is not Flawed and type(element) is not End
             # Nothing is called between here and the return, so Ctrl-C can't lose the batch in between.
             del ready[0]
+            current.taking = 0
             if plain:
                 return element
             if (value := self._unwrap(element)) is not NOTHING:

@@ -64,6 +64,8 @@ class Driver(BaseHost):
         self._crew.wake()
 
     def advance(self, current: Pass) -> None:
+        if current.wants_room:
+            self.nudge()
         try:
             current.bell.get(timeout=0.25)  # not for ever: on Windows, Ctrl-C can't break into a wait
         except queue.Empty:

@@ -52,7 +52,7 @@ class End:
 
 
 class Pass:
-    """The consumer only reads `ready`, `bell` and `wants_room`; all else belongs to the thread that drives."""
+    """The consumer only reads `ready` and `bell`, and says when there is room; all else belongs to the thread that drives."""
 
     _serials = itertools.count()
 
@@ -65,6 +65,7 @@ class Pass:
         self.ready: deque[Any] = deque()
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self.wants_room = 0  # if not 0: it has paused until `ready` is shorter than this
+        self.taking = 0  # 1 while the consumer, having said that there is room, has yet to make it
         self.revoked: BaseException | None = None  # why it was stopped early
         self.finished = False
         self.all_submitted = False
@@ -105,7 +106,7 @@ class Pass:
         room = self._window(self._element_size, least=1) if self._host.workers else 1
         # Set before the length is read, so that a consumer who makes room just now doesn't go unnoticed.
         self.wants_room = max(1, room // 2)
-        if len(self.ready) >= room:
+        if -self.taking + len(self.ready) >= room:
             return False
         self.wants_room = 0
         return True

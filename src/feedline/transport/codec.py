@@ -70,25 +70,29 @@ def _text(error: BaseException) -> str:
 
 def _exception_forms(error: BaseException, known: Container[int]) -> list[bytes]:
     """Pickles of an exception, from the whole of it down to its class and message."""
+
+    def pickled(value: Any) -> bytes | None:
+        file = io.BytesIO()
+        encoder = _Encoder(file, known, None)
+        encoder.as_it_is = error
+        try:
+            encoder.dump(value)
+        except Exception:
+            return None
+        return file.getvalue()
+
     kind = type(error)
     reduced: Any = _builtin_base(kind).__reduce__(error)
+    state = {**attributes(error), **(reduced[2] if len(reduced) > 2 else {})}
+    state = {name: value for name, value in state.items() if pickled(value)}
     forms: list[Any] = [
-        (_new_exception, (kind, reduced[1]), {**attributes(error), **(reduced[2] if len(reduced) > 2 else {})}),
+        (_new_exception, (kind, reduced[1]), state),
+        (_new_exception, (kind, (_text(error),)), state),
         (_new_exception, (kind, (_text(error),)), {"__notes__": getattr(error, "__notes__", [])}),
     ]
     if kind.__reduce__ is not _builtin_base(kind).__reduce__:  # it says itself how it is to be made
         forms.insert(0, (_same, (error,), {}))
-    pickles = []
-    for form in forms:
-        file = io.BytesIO()
-        try:
-            encoder = _Encoder(file, known, None)
-            encoder.as_it_is = error
-            encoder.dump(form)
-        except Exception:
-            continue
-        pickles.append(file.getvalue())
-    return pickles
+    return list(filter(None, map(pickled, forms)))
 
 
 def _builtin_base(kind: type[BaseException]) -> Any:

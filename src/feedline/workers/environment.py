@@ -15,6 +15,7 @@ _FORCED = {
     "TOKENIZERS_PARALLELISM": "false",
     **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1" if sys.platform == "win32" else ""),
     "JAX_PLATFORMS": "cpu",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",  # or importing pyarrow starts a thread, and nothing can fork
 }
 # One hash seed for all workers and all runs, so that the order of a set of strings doesn't depend on them.
 _UNLESS_SET = {"PYTHONHASHSEED": "0", "TF_CPP_MIN_LOG_LEVEL": "2"}

@@ -125,7 +125,7 @@ class _Template:
         environment, imports = pickle.loads(os.pread(log, os.fstat(log).st_size, 0))
         environment.enter(self._environment)
         self._environment = environment
-        if linux.AVAILABLE:
+        if linux.safe_to_fork():
             self._import(imports)
         pid = self._fork(channel, log, report) if linux.safe_to_fork() else self._spawn(channel, log, environment)
         os.close(channel)

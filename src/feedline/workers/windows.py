@@ -1,5 +1,6 @@
 """Starting and ending worker processes on Windows. Each is in a job object that dies with the user's process."""
 
+import contextlib
 import ctypes
 import faulthandler
 import msvcrt
@@ -62,36 +63,36 @@ class Child:
         self._log, self._request = anonymous_file(), Segment(1)
         self._job = _checked(_kernel.CreateJobObjectW(None, None))
         _checked(_kernel.SetInformationJobObject(self._job, _EXTENDED_LIMITS, _KILL_ON_CLOSE, len(_KILL_ON_CLOSE)))
-        self.channel, far = socket.socketpair()
-        with far:
-            for end in (self.channel, far):
-                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self._process = self._start(environment, [far.fileno(), msvcrt.get_osfhandle(self._log)])
+        self._process = self._start(environment, msvcrt.get_osfhandle(self._log))
         self.pid: int | None = self._process.pid
-        # Until it is in the job it has been sent no code, and leaves by itself when its channel closes.
+        # Until it is in the job it has been sent nothing, and leaves by itself when its input closes.
         if process := _kernel.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, self.pid):
             _kernel.AssignProcessToJobObject(self._job, wintypes.HANDLE(process))
             _kernel.CloseHandle(wintypes.HANDLE(process))
+        self.channel, far = socket.socketpair()
+        assert self._process.stdin is not None
+        with far, contextlib.suppress(OSError), self._process.stdin:  # if it is dead already, `channel` will say so
+            for end in (self.channel, far):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._process.stdin.write(far.share(self._process.pid))
 
-    def _start(self, environment: Environment, handles: list[int]) -> "subprocess.Popen[bytes]":
-        command = environment.command(__name__, "work", *handles, self._request.handle)
+    def _start(self, environment: Environment, log_handle: int) -> "subprocess.Popen[bytes]":
+        command = environment.command(__name__, "work", log_handle, self._request.handle)
         variables = environment.variables
         if sys.prefix != sys.base_prefix:  # a venv's python.exe is only a launcher, with the real one as its child
             command[0] = sys._base_executable  # type: ignore[attr-defined]
             variables = {**variables, "__PYVENV_LAUNCHER__": sys.executable}
-        for handle in handles:
-            os.set_handle_inheritable(handle, True)
+        os.set_handle_inheritable(log_handle, True)
         try:
             return subprocess.Popen(
                 command,
                 env=variables,
-                stdin=subprocess.DEVNULL,
-                startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
+                stdin=subprocess.PIPE,
+                startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": [log_handle]}),
                 creationflags=subprocess.CREATE_NEW_PROCESS_GROUP,  # out of reach of Ctrl-C
             )
         finally:
-            for handle in handles:
-                os.set_handle_inheritable(handle, False)
+            os.set_handle_inheritable(log_handle, False)
 
     def poll(self, timeout: float = 0) -> bool:
         try:
@@ -134,19 +135,19 @@ class Child:
         os.close(self._log)
 
 
-def work(channel: int, log_handle: int, request_name: str) -> None:
+def work(log_handle: int, request_name: str) -> None:
     _kernel.SetErrorMode(_NO_CRASH_DIALOG)
     signal.signal(signal.SIGBREAK, signal.SIG_IGN)
-    for handle in (channel, log_handle):
-        os.set_handle_inheritable(handle, False)
+    os.set_handle_inheritable(log_handle, False)
     log = msvcrt.open_osfhandle(log_handle, 0)
     faulthandler.enable(log)
     try:
-        request = attach(request_name, 1)
-    except EOFError:  # the loader has gone already
+        channel, request = socket.fromshare(sys.stdin.buffer.read()), attach(request_name, 1)
+    except (EOFError, ValueError):  # the loader has gone already
         os._exit(0)
+    channel.set_inheritable(False)
     threading.Thread(target=_show_stack_on_request, args=(log, request), daemon=True).start()
-    serve(socket.socket(socket.AF_INET, fileno=channel), None)
+    serve(channel, None)
     os._exit(0)
 
 
