@@ -45,13 +45,18 @@ def running(processes):
 
 def descendants(process=None):
     """The running processes below this one, without the console hosts that Windows adds."""
-    found = []
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for child in running((process or psutil.Process()).children(recursive=True)):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if child.name().lower() != "conhost.exe":
-                    found.append(child)
-    return found
+    try:
+        children = (process or psutil.Process()).children(recursive=True)
+    except psutil.NoSuchProcess:
+        return []
+    return [child for child in running(children) if not _is_console_host(child)]
+
+
+def _is_console_host(process):
+    try:
+        return "conhost.exe" in process.cmdline()[0].lower()  # Wine can't tell a process's name
+    except (psutil.Error, OSError, IndexError):
+        return False
 
 
 def assert_gone(processes, seconds=20):
