@@ -52,7 +52,7 @@ class End:
 
 
 class Pass:
-    """The consumer only reads `ready` and `bell`, and says when there is room; all else belongs to the thread that drives."""
+    """The consumer only takes from `ready`, and says when there is room. All else is for the thread that drives."""
 
     _serials = itertools.count()
 
