@@ -35,12 +35,12 @@ Records = Iterator[tuple[int, bytes]]
 
 
 def write_tfrecord(path: Path, records: Records, size: int) -> None:
-    from feedline.sources import examples, tfrecord  # so that only tf.data's process holds TensorFlow
+    from feedline.sources import messages, tfrecord  # so that only tf.data's process holds TensorFlow
 
     def checked(data: bytes) -> bytes:
         return data + tfrecord._masked(tfrecord._crc32c()(data)).to_bytes(4, "little")
 
-    example = examples._example_class()()
+    example = messages.message_class("Example")()
     index, payload = example.features.feature["id"].int64_list, example.features.feature["data"].bytes_list
     with path.open("wb") as file:
         for number, data in records:

@@ -13,6 +13,8 @@ from feedline.sources.rows import Column
 
 Take = Callable[[Positions], Column]
 
+_LARGE = 4096
+
 
 def taker(column: Any) -> Take:
     """A function from rows to their values, which share no memory with the column unless they are immutable."""
@@ -21,8 +23,10 @@ def taker(column: Any) -> Take:
         column = column.cast(column.type.value_type)
     kind = column.type
     if _is_numeric(column, types):
-        return functools.partial(np.take, column.to_numpy(), axis=0)
+        return functools.partial(column.to_numpy().take, axis=0)
     if types.is_string(kind) or types.is_large_string(kind) or types.is_binary(kind) or types.is_large_binary(kind):
+        if column.nbytes >= _LARGE * len(column):  # each is copied only when it is wanted
+            return functools.partial(_take_singly, column)
         return functools.partial(_take_objects, column.to_numpy())
     if types.is_integer(kind):  # with nulls
         numbers = np.array([*column.fill_null(0).to_numpy(), None], object)[:-1]
@@ -42,6 +46,10 @@ def _is_numeric(column: Any, types: Any) -> bool:
     return bool((types.is_integer(kind) or types.is_boolean(kind)) and not column.null_count)
 
 
+def _take_singly(column: Any, rows: Positions) -> list[Any]:
+    return [column[row].as_py() for row in rows.tolist()]
+
+
 def _take_objects(values: NDArray[Any], rows: Positions) -> list[Any]:
     taken: list[Any] = values[rows].tolist()
     return taken
@@ -57,7 +65,7 @@ def _list_taker(array: Any, types: Any) -> Take:
     else:
         lengths = np.diff(array.offsets.to_numpy())
     if not array.null_count and lengths.min() == lengths.max():
-        return functools.partial(np.take, values.reshape(len(array), lengths[0]), axis=0)
+        return functools.partial(values.reshape(len(array), lengths[0]).take, axis=0)
     valid = array.is_valid().to_numpy(zero_copy_only=False)
     ends = np.cumsum(lengths * valid)
 

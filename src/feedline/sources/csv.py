@@ -71,6 +71,7 @@ class Layout:
     dialect: Dialect
     names: list[str]  # a column with no name has ""
     places: list[int]  # of the wanted columns
+    unnamed: list[int]  # must be empty. Not the first column, which is where pandas writes its index
 
 
 class Csv(Text):
@@ -115,7 +116,8 @@ class Csv(Text):
             if end is None:
                 raise Malformed("it is empty, with not even a header")
             start, names = end, self._header(window.at(start, end - start), dialect)
-        return start, Layout(dialect, names, self._places(names))
+        unnamed = [place for place, name in enumerate(names) if place and not name and self.wants_all]
+        return start, Layout(dialect, names, self._places(names), unnamed)
 
     def _header(self, record: bytes, dialect: Dialect) -> list[str]:
         names = [name.strip() for name in dialect.cells(self.text(record))]
@@ -155,5 +157,10 @@ class Csv(Text):
             raise Malformed(
                 f"it has {len(cells)} cells, but there are {count} columns, {layout.names}: {excerpt(text.strip())}. "
                 "If lines come before the header, pass skip_lines; if the delimiter is another, pass delimiter."
+            )
+        if layout.unnamed and any(cells[place] for place in layout.unnamed if place < len(cells)):
+            raise Malformed(
+                f"it has a value in a column with no name: {excerpt(text.strip())}. If lines come before the header, "
+                "pass skip_lines; to leave the column out, choose the others with columns=[...]."
             )
         return [cells[place] for place in layout.places]

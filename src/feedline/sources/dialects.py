@@ -4,7 +4,6 @@ The `csv` module can't say at which byte a row ends, and its limit on a cell's s
 """
 
 import re
-from collections import Counter
 
 from feedline.sources.text import LINE_END, Lines, excerpt
 from feedline.sources.windows import Malformed
@@ -58,7 +57,10 @@ class Dialect(Lines):
 
 
 def likeliest_delimiter(beginning: bytes, quote: str | None) -> str:
-    """The one that gives the most rows as many cells as the first has, if that is more than one."""
+    """The one that gives the most rows as many cells as the first has, if that is more than one.
+
+    If the first row has one cell, a mark that parts the later rows alike makes that row a title, and so an error.
+    """
     scores = {delimiter: _score(beginning, Dialect(delimiter, quote)) for delimiter in _DELIMITERS}
     best = max(scores, key=scores.__getitem__)
     if len(tied := [delimiter for delimiter, score in scores.items() if score == scores[best]]) > 1 and scores[best][0]:
@@ -69,7 +71,9 @@ def likeliest_delimiter(beginning: bytes, quote: str | None) -> str:
 def _score(beginning: bytes, dialect: Dialect) -> tuple[int, int]:
     rows = [piece for piece in dialect.split(beginning)[:100] if piece.strip(dialect.filler)]
     counts = [_cell_count(row, dialect) for row in rows]
-    return (Counter(counts)[counts[0]], counts[0]) if counts and counts[0] > 1 else (0, 0)
+    if counts and counts[0] > 1:
+        return counts.count(counts[0]), counts[0]
+    return 0, int(len(counts) > 2 and len(set(counts[len(counts) // 2 :])) == 1 and counts[-1] > 1)
 
 
 def _cell_count(row: bytes, dialect: Dialect) -> int:

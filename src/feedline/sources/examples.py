@@ -1,6 +1,5 @@
-"""`tf.train.Example` messages, parsed by protobuf into the columns that the user declared."""
+"""`tf.train.Example` messages become the columns that the user declared."""
 
-import functools
 import types
 import typing
 from collections.abc import Mapping
@@ -8,34 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.errors import require
+from feedline.sources.messages import DTYPES, entries, flattened, message_class
 from feedline.sources.rows import Column
 from feedline.sources.windows import Malformed
 
 _LISTS = {bytes: "bytes_list", str: "bytes_list", float: "float_list", int: "int64_list"}
 _TYPES = {"bytes_list": "bytes", "float_list": "float", "int64_list": "int"}
-_DTYPES = {float: np.float32, int: np.int64}
-
-
-@functools.cache
-def _example_class() -> Any:
-    """Built in a pool of its own, so that it can't clash with TensorFlow's and needs no generated code."""
-    descriptors = require("google.protobuf.descriptor_pb2", "tfrecord")
-    field = descriptors.FieldDescriptorProto
-    file = descriptors.FileDescriptorProto(name="example.proto", syntax="proto3")
-    feature = file.message_type.add(name="Feature", oneof_decl=[{"name": "kind"}])
-    for number, (name, kind) in enumerate(zip(_TYPES, (field.TYPE_BYTES, field.TYPE_FLOAT, field.TYPE_INT64)), 1):
-        file.message_type.add(name=name).field.add(name="value", number=1, type=kind, label=field.LABEL_REPEATED)
-        feature.field.add(name=name, number=number, type_name=f".{name}", oneof_index=0)
-    features = file.message_type.add(name="Features")
-    entry = features.nested_type.add(name="FeatureEntry", options={"map_entry": True})
-    entry.field.add(name="key", number=1, type=field.TYPE_STRING)
-    entry.field.add(name="value", number=2, type_name=".Feature")
-    features.field.add(name="feature", number=1, type_name=".Features.FeatureEntry", label=field.LABEL_REPEATED)
-    file.message_type.add(name="Example").field.add(name="features", number=1, type_name=".Features")
-    pool = require("google.protobuf.descriptor_pool", "tfrecord").DescriptorPool()
-    pool.Add(file)
-    return require("google.protobuf.message_factory", "tfrecord").GetMessageClass(pool.FindMessageTypeByName("Example"))
+_FEW, _LARGE = 16, 8192  # records that are fewer, or larger on average, are quicker parsed singly
 
 
 class Feature(NamedTuple):
@@ -78,13 +56,34 @@ class Feature(NamedTuple):
             )
         return self.typed(values) if self.many else self.typed(values)[0]
 
-    def typed(self, values: list[Any]) -> Column:
-        if self.kind in _DTYPES:
-            return np.array(values, _DTYPES[self.kind])
+    def column(self, stored: list[bytes]) -> Column | None:
+        """This feature of many examples, from its message in each."""
+        found = flattened(stored, _LISTS[self.kind])
+        if found is None:
+            return None
+        values, counts = found
+        if self.kind is str:
+            values = self.typed(values)
+        if not self.many:
+            return values if len(values) == len(counts) and counts.all() else None
+        if isinstance(values, np.ndarray) and counts.min() == counts.max():
+            return values.reshape(len(counts), counts[0])
+        return [values[end - count : end] for end, count in zip(counts.cumsum().tolist(), counts.tolist())]
+
+    def typed(self, values: Any) -> Column:
+        if dtype := DTYPES.get(_LISTS[self.kind]):
+            return np.array(values, dtype)
         try:
             return values if self.kind is bytes else list(map(bytes.decode, values))
         except UnicodeDecodeError:
             raise Malformed(f"its feature {self.name!r} is not UTF-8 text. Declare it as bytes.") from None
+
+
+def _feature_map(payload: bytes) -> Any:
+    try:
+        return message_class("Example").FromString(payload).features.feature
+    except Exception as error:
+        raise Malformed("it is not a tf.train.Example. To get its bytes, leave out features=.") from error
 
 
 class Features:
@@ -92,12 +91,20 @@ class Features:
         if not isinstance(declared, Mapping) or not declared:
             raise TypeError(f'features must be a dict such as {{"image": bytes, "label": int}}, not {declared!r}')
         self.features = [Feature.declared(name, annotation) for name, annotation in declared.items()]
-        _example_class()
+        message_class("Example")
 
     def parse(self, payloads: list[bytes]) -> dict[str, Column]:
-        parse = _example_class().FromString
-        try:
-            maps = [parse(payload).features.feature for payload in payloads]
-        except Exception as error:
-            raise Malformed("it is not a tf.train.Example. To get its bytes, leave out features=.") from error
-        return {feature.name: list(map(feature.value, maps)) for feature in self.features}
+        if len(payloads) >= _FEW and sum(map(len, payloads)) < _LARGE * len(payloads):
+            columns = self._parse_together(payloads)
+            if columns is not None:
+                return columns
+        rows = [[feature.value(found) for feature in self.features] for found in map(_feature_map, payloads)]
+        return {feature.name: list(column) for feature, column in zip(self.features, zip(*rows))}
+
+    def _parse_together(self, payloads: list[bytes]) -> dict[str, Column] | None:
+        """None if anything is missing or amiss: the examples are then parsed singly, which says what."""
+        stored = entries(payloads, [feature.name for feature in self.features])
+        if stored is None:
+            return None
+        columns = {feature.name: feature.column(values) for feature, values in zip(self.features, stored)}
+        return None if any(column is None for column in columns.values()) else typing.cast(Any, columns)

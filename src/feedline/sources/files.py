@@ -25,6 +25,7 @@ Result = TypeVar("Result")
 REMOTE_BLOCK = 8 << 20
 
 _REQUESTS_AT_ONCE = 16
+_REQUEST_BYTES = 64 << 10  # cost about as much as one more request
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _SECRETS = re.compile(r"(?<=://)[^/@]*:[^/@]*@|\?.*=.*")  # a password, or the query of a signed URL
 # Each fsspec file system has its own word for a file's version.
@@ -49,7 +50,7 @@ class File(abc.ABC):
 
     @abc.abstractmethod
     def read(self, starts: list[int], sizes: list[int]) -> list[bytes]:
-        """These ranges of this version of the file."""
+        """These ranges, in rising order, of this version of the file."""
 
     def check_unchanged(self) -> None:
         if self.now() != self:
@@ -120,6 +121,13 @@ class RemoteFile(File):
         return opened
 
     def read(self, starts: list[int], sizes: list[int]) -> list[bytes]:
+        first, span = starts[0], starts[-1] + sizes[-1] - starts[0]
+        if span >= min(sum(sizes) + _REQUEST_BYTES * (len(sizes) - 1), REMOTE_BLOCK):
+            return self._fetch(starts, sizes)
+        [joined] = self._fetch([first], [span])
+        return [joined[start - first : start - first + size] for start, size in zip(starts, sizes)]
+
+    def _fetch(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         ends = [start + size for start, size in zip(starts, sizes)]
         pieces: list[Any] = self.system.cat_ranges([self.path] * len(starts), starts, ends, on_error="return")
         self.check_unchanged()

@@ -23,7 +23,6 @@ EXTENSIONS = (
     ".ppm",
     ".pgm",
     ".avif",
-    ".jp2",
 )
 _NOT_DATA = (".", "__MACOSX", "@eaDir")  # hidden, or what a zip tool or a NAS has added
 
@@ -43,9 +42,7 @@ def image_folder(
     root = os.fspath(root)
     found = _remote_images(root, storage_options) if is_url(root) else _local_images(os.path.expanduser(root))
     if not any(found.values()):
-        raise DataError(
-            f"{root} has no images in a folder for each class, such as {os.path.join(root, 'cat', '1.jpg')}"
-        )
+        raise DataError(f"{root} has no images in a folder for each class, such as cat/1.jpg")
     names = sorted(found) if classes is None else list(classes)
     if classes is None and (empty := [name for name in names if not found[name]]):
         raise DataError(

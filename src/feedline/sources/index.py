@@ -1,5 +1,8 @@
 """Records that are read by their position, from where a scan of the files has found them."""
 
+import bisect
+import io
+import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,13 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import DataError
+from feedline.pipeline.blocks import find
 from feedline.pipeline.permutation import Positions
 from feedline.sources.files import File, RemoteFile, any_remote, each
 from feedline.sources.framing import Format
-from feedline.sources.rows import Decoded, FileTable, reordered, rising, runs
+from feedline.sources.rows import Decoded, FileTable, are_consecutive, reordered, rising, runs
 from feedline.sources.windows import Malformed, Seeking
 
 _STRIDE = 32  # records from one stored offset to the next
+_EARLIER = np.tri(_STRIDE, k=-1, dtype=np.int64)
 _LARGE = 4096  # from this mean size on, a record is worth a read of its own
 _LONG_DOWNLOAD = 1 << 30
 
@@ -50,25 +55,30 @@ class Offsets:
 
     def __getitem__(self, rows: Positions) -> Positions:
         strides, places = np.divmod(rows, _STRIDE)
-        earlier = self.sizes.reshape(-1, _STRIDE)[strides] * (np.arange(_STRIDE) < places[:, None])
-        offsets: Positions = self._starts[strides] + earlier.sum(axis=1, dtype=np.int64)
+        earlier = np.einsum("ij,ij->i", self.sizes.reshape(-1, _STRIDE).take(strides, 0), _EARLIER.take(places, 0))
+        offsets: Positions = self._starts[strides] + earlier
         return offsets
+
+    def of_row(self, row: int) -> int:
+        return int(self._starts[row // _STRIDE]) + int(sum(self.sizes[row - row % _STRIDE : row].tolist()))
 
 
 class Index(FileTable):
     def __init__(self, kind: Format, files: list[File], earlier: "Index | None") -> None:
         """Scans the files, but for those that are as `earlier` found them."""
+        super().__init__()
         self.kind, self.files = kind, files
         known = {} if earlier is None else {file: earlier._scan_of(number) for number, file in enumerate(earlier.files)}
         unknown = [file for file in dict.fromkeys(files) if file not in known]
         _warn_of_download(unknown)
         known.update(zip(unknown, each(lambda file: _scan(kind, file), unknown, any_remote(unknown))))
         self._starts, self._heads, sizes = zip(*map(known.__getitem__, files))
-        self._firsts = np.cumsum([0, *map(len, sizes)], dtype=np.int64)
+        self._firsts = list(itertools.accumulate(map(len, sizes), initial=0))
+        self._edges = np.array(self._firsts, np.int64)
         if not len(self):
             raise DataError(f"there are no records in {files[0].name}{' or the other files' * (len(files) > 1)}")
         self._offsets, self._remote = Offsets(sizes), any_remote(files)
-        laid_out = self._offsets[self._firsts]
+        laid_out = self._offsets[self._edges]
         self._shifts = np.array(self._starts, np.int64) - laid_out[:-1]
         self._large = bool(laid_out[-1] >= _LARGE * len(self)) and not self._remote
         # With no function of the user's either, this keeps the work on threads.
@@ -79,39 +89,38 @@ class Index(FileTable):
         return Scan(self._starts[number], self._heads[number], sizes)
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return self._firsts[-1]
 
     def decode(self, rows: Positions) -> Decoded:
-        rows, back = rising(rows)
-        numbers = np.searchsorted(self._firsts, rows, side="right") - 1
-        starts = self._offsets[rows] + self._shifts[numbers]
-        records = self._read(numbers, starts.tolist(), self._offsets.sizes[rows].tolist())
-        heads = list(map(self._heads.__getitem__, reordered(numbers, back).tolist()))
+        first, last = int(rows[0]), int(rows[-1])
+        number = bisect.bisect_right(self._firsts, first) - 1
+        if last >= self._firsts[number + 1] or not are_consecutive(rows):
+            return self._decode_scattered(rows)
+        file, sizes = self.files[number], self._offsets.sizes[first : last + 1].tolist()
+        start = self._offsets.of_row(first) + int(self._shifts[number])
+        if self._large:
+            records = file.read(list(itertools.accumulate(sizes[:-1], initial=start)), sizes)
+        else:
+            records = list(map(io.BytesIO(file.read([start], [sum(sizes)])[0]).read, sizes))
         try:
-            return self.kind.decode(reordered(records, back), heads)
+            return self.kind.decode(records, [self._heads[number]] * len(rows))
         except Malformed as cause:
             if len(rows) > 1:  # they will be read singly, to find which is at fault
                 raise
-            number = int(numbers[0])
-            record = int(rows[0] - self._firsts[number])
-            raise self.kind.error(self.files[number], record, int(starts[0]), cause) from cause.__cause__
+            raise self.kind.error(file, first - self._firsts[number], start, cause) from cause.__cause__
 
-    def _read(self, numbers: Positions, starts: list[int], sizes: list[int]) -> list[bytes]:
+    def _decode_scattered(self, rows: Positions) -> Decoded:
+        rows, back = rising(rows)
+        numbers = find(self._edges, rows)
+        starts, sizes = (self._offsets[rows] + self._shifts[numbers]).tolist(), self._offsets.sizes[rows].tolist()
+
         def read_file(run: tuple[int, int, int]) -> list[bytes]:
-            file, part = self.files[run[0]], slice(*run[1:])
-            return _read_ranges(file, starts[part], sizes[part], may_join=not self._large)
+            number, begin, end = run
+            return self.files[number].read(starts[begin:end], sizes[begin:end])
 
-        return [record for records in each(read_file, runs(numbers), self._remote) for record in records]
-
-
-def _read_ranges(file: File, starts: list[int], sizes: list[int], may_join: bool) -> list[bytes]:
-    """Ranges in rising order, with one read if that is cheaper than a read for each."""
-    first, span = starts[0], starts[-1] + sizes[-1] - starts[0]
-    spare = 64 << 10 if isinstance(file, RemoteFile) else 1 << 10  # bytes that cost as much as one more read
-    if not may_join or span >= sum(sizes) + spare * (len(sizes) - 1) or span > _LONG_DOWNLOAD:
-        return file.read(starts, sizes)
-    [joined] = file.read([first], [span])
-    return [joined[start - first : start - first + size] for start, size in zip(starts, sizes)]
+        records = list(itertools.chain.from_iterable(each(read_file, runs(numbers), self._remote)))
+        heads = list(map(self._heads.__getitem__, reordered(numbers, back).tolist()))
+        return self.kind.decode(reordered(records, back), heads)
 
 
 def _warn_of_download(files: list[File]) -> None:

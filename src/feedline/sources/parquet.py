@@ -1,23 +1,24 @@
 """Parquet files, read a row group at a time."""
 
+import bisect
 import contextlib
 import itertools
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline.errors import DataError, require
+from feedline.pipeline.blocks import Blocks, find
 from feedline.pipeline.compiler import Compiler, Node
 from feedline.pipeline.description import Pipeline, whole_number
-from feedline.pipeline.permutation import Positions, permute
+from feedline.pipeline.permutation import Positions
 from feedline.sources import arrow
-from feedline.sources.blocks import Blocks, find
 from feedline.sources.files import File, LocalFile, Locations, Options, any_remote, as_of_now, each, find_files
 from feedline.sources.records import label
-from feedline.sources.rows import Column, Decoded, FileTable, column_names, reordered, rising, runs
+from feedline.sources.rows import Column, Decoded, FileTable, are_consecutive, column_names, reordered, rising, runs
 
 logger = logging.getLogger("feedline")
 
@@ -37,10 +38,8 @@ def parquet(
     shuffle_bytes: how much decoded data a worker holds. A shuffle mixes that much at a time, or two row groups.
     """
     require("pyarrow.parquet", "parquet")
-    budget, limit = (
-        whole_number("shuffle_bytes", shuffle_bytes),
-        whole_number("max_row_group_bytes", max_row_group_bytes),
-    )
+    budget = whole_number("shuffle_bytes", shuffle_bytes)
+    limit = whole_number("max_row_group_bytes", max_row_group_bytes)
     catalogue = _Catalogue(find_files(files, storage_options), column_names(columns), budget, limit)
     name = label("parquet", catalogue.files)
     return Pipeline(name, _build, (name, catalogue))
@@ -94,7 +93,7 @@ class _Ranges:
 
 class Group(NamedTuple):
     file: File
-    number: int  # type: ignore[assignment]
+    number: int
     rows: int
     size: int  # about, of the wanted columns once decoded
 
@@ -149,10 +148,12 @@ class RowGroups(FileTable):
     """Each process holds the row groups that it read last. They go with this object, which lasts for one pass."""
 
     def __init__(self, groups: list[Group], columns: list[str], budget: int) -> None:
+        super().__init__()
         self.groups, self.columns, self.budget = groups, columns, budget
         sizes = [group.size for group in groups]
         window = len(groups) if sum(sizes) <= budget else max(2, budget // max(sizes))
         self._all = Blocks.of_sizes([group.rows for group in groups], window)
+        self._firsts: list[int] = self._all.edges.tolist()
         self.blocks = self._all if window < len(groups) else None
         # With no function of the user's either, this keeps the work on threads, which share what is decoded.
         self.runs_user_code = any_remote(group.file for group in groups)
@@ -165,42 +166,54 @@ class RowGroups(FileTable):
         return RowGroups, (self.groups, self.columns, self.budget)
 
     def __len__(self) -> int:
-        return int(self._all.edges[-1])
-
-    def shuffled(self, positions: Positions, key: int) -> Positions:
-        return self.blocks.shuffled(positions, key) if self.blocks else permute(positions, len(self), key)
+        return self._firsts[-1]
 
     def decode(self, rows: Positions) -> Decoded:
+        number = bisect.bisect_right(self._firsts, int(rows[0])) - 1
+        if len(rows) > 1 and rows[-1] < self._firsts[number + 1] and are_consecutive(rows):
+            inner = rows - self._firsts[number]
+            takers = self._takers(number, room=2, instead=range(number + 1, min(number + 2, len(self.groups))))
+            return {name: take(inner) for name, take in zip(self.columns, takers)}
         rows, back = rising(rows)
         numbers = find(self._all.edges, rows)
-        inner, wanted = rows - self._all.edges[numbers], runs(numbers)
-        in_order = back is None and len(rows) > 1 and rows[-1] - rows[0] == len(rows) - 1
+        inner, spans = rows - self._all.edges[numbers], {number: slice(*span) for number, *span in runs(numbers)}
         parts: dict[int, list[Column]] = {}
         # Those that are held come first, so that making room for the others can't push them out.
-        for number, start, stop in sorted(wanted, key=lambda run: run[0] not in self._held):
-            slot = self._slot(number, min(2, self._all.window) if in_order else self._all.window)
-            parts[number] = [take(inner[start:stop]) for take in self._takers(number, slot)]
-        columns = zip(*(parts[number] for number, _, _ in wanted))
+        order = sorted(spans, key=lambda number: number not in self._held)
+        for done, number in enumerate(order, 1):
+            takers = self._takers(number, self._all.window, itertools.islice(order, done, None))
+            parts[number] = [take(inner[spans[number]]) for take in takers]
+        columns = zip(*map(parts.__getitem__, spans))
         return {name: reordered(_joined(column), back) for name, column in zip(self.columns, columns)}
+
+    def _takers(self, number: int, room: int, instead: Iterable[int]) -> list[arrow.Take]:
+        """While another thread decodes this row group, this one decodes the first free one of `instead`."""
+        slot = self._slot(number, room)
+        if slot.takers is None:
+            for other in instead if slot.lock.locked() else ():
+                if not (spare := self._slot(other, room)).lock.locked() and spare.takers is None:
+                    self._fill(spare, other)
+                    break
+            self._fill(slot, number)
+        if slot.takers is None:
+            raise DataError(slot.damage)
+        return slot.takers
 
     def _slot(self, number: int, room: int) -> "_Slot":
         with self._lock:
             slot = self._held.pop(number, None) or _Slot()
-            while len(self._held) > room:  # one more than a window, for a thread that is a little behind
+            while len(self._held) > room:  # one more than asked, for a thread that is a little behind
                 del self._held[next(iter(self._held))]
             self._held[number] = slot
             return slot
 
-    def _takers(self, number: int, slot: "_Slot") -> list[arrow.Take]:
+    def _fill(self, slot: "_Slot", number: int) -> None:
         with slot.lock:
             if slot.takers is None and slot.damage is None:
                 try:
                     slot.takers = self._read(self.groups[number])
                 except DataError as error:  # kept, or each of its rows would be decoded to fail again
                     slot.damage = str(error)
-        if slot.takers is None:
-            raise DataError(slot.damage)
-        return slot.takers
 
     def _read(self, group: Group) -> list[arrow.Take]:
         self._decodes += 1
@@ -230,7 +243,7 @@ class _Slot:
 def _joined(parts: Sequence[Column]) -> Column:
     if len(parts) == 1:
         return parts[0]
-    if len({(part.dtype, part.shape[1:]) if isinstance(part, np.ndarray) else None for part in parts}) == 1:
-        if isinstance(parts[0], np.ndarray):
-            return np.concatenate(parts)
+    layouts = {(part.dtype, part.shape[1:]) if isinstance(part, np.ndarray) else None for part in parts}
+    if len(layouts) == 1 and None not in layouts:
+        return np.concatenate(parts)
     return list(itertools.chain.from_iterable(parts))

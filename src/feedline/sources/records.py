@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,9 +71,9 @@ def _open_shard(
         yield sample
 
 
-class _Bad:
-    def __init__(self, offset: int, cause: Malformed) -> None:
-        self.offset, self.cause = offset, cause
+class _Bad(NamedTuple):
+    offset: int
+    cause: Malformed
 
 
 def _samples(kind: Format, file: File) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """Decoded rows, as a list of samples or as named columns, become samples or a batch."""
 
 import abc
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,13 +26,25 @@ def samples_of(decoded: Decoded) -> list[Any]:
 
 def _stacked(column: Column, allocate: Allocate) -> Any:
     if isinstance(column, list):
+        if type(column[0]) in (bytes, str) and len(set(map(type, column))) == 1:
+            return column
         return collate(iter(column), len(column), None, allocate)
     batch = allocate(column.shape, column.dtype)
     batch[...] = column
     return batch
 
 
+@functools.cache
+def _recycle_freed_pages() -> None:
+    """glibc gives freed pages back until it has once freed a block this large, and faulting them in again would
+    halve the speed of large records. Any program that uses NumPy soon frees such a block; this one is never touched."""
+    np.empty(31 << 20, np.uint8)
+
+
 class FileTable(Table):
+    def __init__(self) -> None:
+        _recycle_freed_pages()
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
@@ -52,6 +65,11 @@ def runs(values: NDArray[Any]) -> list[tuple[int, int, int]]:
     """The value, start and stop of each run of equal values."""
     starts = [0, *(np.flatnonzero(values[1:] != values[:-1]) + 1).tolist()]
     return list(zip(values[starts].tolist(), starts, [*starts[1:], len(values)]))
+
+
+def are_consecutive(rows: Positions) -> bool:
+    first, last = int(rows[0]), int(rows[-1])
+    return last - first == len(rows) - 1 and rows.tobytes() == np.arange(first, last + 1, dtype=rows.dtype).tobytes()
 
 
 def rising(rows: Positions) -> tuple[Positions, Positions | None]:

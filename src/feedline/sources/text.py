@@ -49,7 +49,7 @@ class Text(Format):
 
     def head(self, window: Window, file: File) -> tuple[int, Any]:
         beginning = window.at(0, 64)
-        if b"\0" in beginning:
+        if b"\0" in beginning.partition(b"\n")[0]:
             self.text(beginning)
             raise Malformed(f'it is binary, or needs encoding="utf-16-le" or the like: it begins {beginning[:16]!r}')
         return len(codecs.BOM_UTF8) * beginning.startswith(codecs.BOM_UTF8), None

@@ -19,6 +19,7 @@ from feedline.sources.windows import BLOCK, Malformed, Window, compression_by_na
 
 _HEADER = struct.Struct("<QI")
 _FRAME = _HEADER.size + 4
+_LARGE = 8192
 _payload = operator.itemgetter(slice(_HEADER.size, -4))
 _checksum = operator.itemgetter(slice(-4, None))
 
@@ -79,7 +80,7 @@ class TFRecord(Format):
         sizes: dict[bytes, int] = {}  # lengths repeat, so most headers have been checked before
         size = 0
         # After a large record, look at the next header alone, so that the data between needn't be read.
-        while block := window.at(start, BLOCK // 4 if size < 8192 else _HEADER.size):
+        while block := window.at(start, BLOCK // 4 if size < _LARGE else _HEADER.size):
             ends, at, last = [], 0, len(block) - _HEADER.size
             if len(sizes) > 1 << 14:
                 sizes.clear()
@@ -108,7 +109,8 @@ class TFRecord(Format):
         return length + _FRAME
 
     def decode(self, records: list[bytes], heads: Sequence[Any]) -> Decoded:
-        payloads = list(map(_payload, records))
+        is_view = self.features is not None and len(records[0]) > _LARGE
+        payloads: list[Any] = list(map(_payload, map(memoryview, records) if is_view else records))
         computed = np.fromiter(map(_crc32c(), payloads), np.uint32, len(payloads))
         if _masked(computed).astype("<u4").tobytes() != b"".join(map(_checksum, records)):
             raise Malformed("it is corrupt: its data fails its checksum")

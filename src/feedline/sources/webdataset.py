@@ -25,7 +25,7 @@ def webdataset(
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
 ) -> Pipeline:
-    """Samples of tar shards: `a/1.jpg` and `a/1.cls` give `{"__key__": "a/1", "__url__": ..., "jpg": ..., "cls": ...}`."""
+    """Samples of tar shards: `1.jpg` and `1.cls` give `{"__key__": "1", "__url__": ..., "jpg": ..., "cls": ...}`."""
     return records("webdataset", Shard(max_record_bytes), find_files(files, storage_options), stream, shuffle_files)
 
 

@@ -4,10 +4,11 @@ import codecs
 import contextlib
 import functools
 import importlib
+import itertools
 import os
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
 from feedline.errors import require
@@ -76,7 +77,7 @@ class Streaming:
         """The bytes between these offsets, which can't be asked for again."""
         offsets = [edge - self._start for edge in edges]
         with memoryview(self._held) as held:
-            records = [bytes(held[start:stop]) for start, stop in zip(offsets, offsets[1:])]
+            records = [bytes(held[start:stop]) for start, stop in itertools.pairwise(offsets)]
         del self._held[: offsets[-1]]
         self._start = edges[-1]
         return records
@@ -90,7 +91,7 @@ def streaming(file: File, compression: str | None, recode_from: str | None = Non
         yield Streaming(pieces if recode_from is None else _recoded(pieces, recode_from))
 
 
-def _stored(file: File) -> Any:
+def _stored(file: File) -> Generator[bytes, None, None]:
     local = isinstance(file, LocalFile)
     with file.open() as opened:
         file.check_unchanged()

@@ -1,0 +1,154 @@
+import csv
+import io
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from record_files import read, read_skipping
+
+import feedline as fl
+
+CLEAN = 'id,name,price\n1,"Café, ""A""",1.5\n2,5" disk,-2\n'
+ROWS = [{"id": 1, "name": 'Café, "A"', "price": 1.5}, {"id": 2, "name": '5" disk', "price": -2.0}]
+
+
+@pytest.fixture
+def table(tmp_path):
+    def table(content, *arguments, **options):
+        (tmp_path / "data.csv").write_bytes(content.encode() if isinstance(content, str) else content)
+        return fl.csv(tmp_path / "data.csv", *arguments, **options)
+
+    return table
+
+
+def with_delimiter(mark):
+    return CLEAN.replace(",", mark).replace(f"Café{mark}", "Café,")
+
+
+SAVED = {
+    "clean": (CLEAN, {}),
+    "excel utf-8": ("\ufeff" + CLEAN.replace("\n", "\r\n"), {}),
+    "old mac": (CLEAN.replace("\n", "\r"), {}),
+    "no last newline": (CLEAN.rstrip(), {}),
+    "semicolons": (with_delimiter(";"), {}),
+    "tabs": (with_delimiter("\t"), {}),
+    "bars": (with_delimiter("|"), {}),
+    "spaces": (with_delimiter(" , "), {}),
+    "excel's hint": ("sep=:\r\n" + with_delimiter(":"), {}),
+    "empty rows": ("\n,,\n" + CLEAN.replace("\n", "\n\n,,\r\n"), {}),
+    "empty columns": (CLEAN.replace("\n", ",,\n"), {}),
+    "pandas' index": ("".join(map("{},{}\n".format, ["", 0, 1], CLEAN.splitlines())), {}),
+    "title": ('Prices, "2024\r\n\r\n' + CLEAN, {"skip_lines": 2}),
+    "no header": (CLEAN.partition("\n")[2], {"names": ["id", "name", "price"]}),
+    "decimal comma": (with_delimiter(";").replace("1.5", "1,5"), {"decimal": ","}),
+    "cp1252": (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
+    "unicode text": (with_delimiter("\t").encode("utf-16"), {"encoding": "utf-16"}),
+}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("content", "options"), SAVED.values(), ids=SAVED)
+def test_files_as_people_save_them(table, content, options, stream):
+    assert read(table(content, stream=stream, **options)) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (SAVED["no header"][0], "names="),
+        (SAVED["decimal comma"][0], "column 'price' .* '1,5' .* decimal="),
+        (SAVED["cp1252"][0], 'line 2: .*encoding="cp1252"'),
+        (SAVED["unicode text"][0], 'encoding="utf-16"'),
+        ("Prices\n" + CLEAN, "skip_lines"),
+        ("Prices,,\n" + CLEAN, "skip_lines"),
+        ("Prices\n" + with_delimiter(";").replace(",", ""), "skip_lines"),
+        (CLEAN + "3,short\n", "line 4: it has 2 cells, but there are 3 columns"),
+        (CLEAN + "3,a,b,1\n", "line 4: it has 4 cells"),
+        (CLEAN + '3,"open,1\n4,b,2\n', "line 4: it opens a quote that is never closed"),
+        (CLEAN + '3,"a"b,1\n', "line 4: text follows the closing quote"),
+        (CLEAN + "Total,,-0.5\n", "column 'id' has numbers, but 'Total'"),
+        ('a,b\n"1,234",$5\n', "'1,234' is not a plain one"),
+        ("a,a\n1,2\n", "several columns named 'a'"),
+        ("a,b;c\n1,2;3\n", "delimiter may be any of"),
+        ("", "it is empty"),
+        (b"PK\x03\x04\x14\x00\x06\x00", "it is binary"),
+    ],
+)
+def test_what_cannot_be_read_says_why(table, content, words):
+    with pytest.raises(fl.DataError, match=rf"data\.csv.*{words}"):
+        read(table(content))
+
+
+def test_types_are_told_from_the_values(table):
+    text = "n,x,gaps,flag,zip,key,word,none\n1,1,3,TRUE,01234,12345678901234567890,NA,\n-2,1e-3,N/A,false,99999,1,b,\n"
+    [batch] = read(table(text).batch(2))
+    assert [batch[name].dtype for name in ("n", "x", "gaps", "flag")] == [np.int64, np.float64, np.float64, np.bool_]
+    np.testing.assert_equal(
+        list(batch.values()),
+        [
+            [1, -2],
+            [1, 1e-3],
+            [3, np.nan],
+            [1, 0],
+            ["01234", "99999"],
+            ["12345678901234567890", "1"],
+            ["NA", "b"],
+            [""] * 2,
+        ],
+    )
+
+
+def test_chosen_columns_and_types(table):
+    source = table('a,b,c\n1,"1,234",x\n', ["b", "a"], types={"a": str, "b": lambda text: int(text.replace(",", ""))})
+    assert [list(row.items()) for row in read(source, workers=1)] == [[("b", 1234), ("a", "1")]]
+    with pytest.raises(fl.DataError, match=r"its columns are \['a', 'b'\], not \['z'\]"):
+        table("a,b\n1,2\n", ["z"])
+    with pytest.raises(ValueError, match=r"types names \['z'\]"):
+        table("a,b\n1,2\n", types={"z": int})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_late_value_is_never_cast(table, stream):
+    source = table("n,s\n" + "1,a\n" * 10_000 + "1.5,a\n1_0,a\n2,a\n", stream=stream).batch(5000)
+    batches, (fraction, _) = read_skipping(source)
+    assert np.concatenate([batch["n"] for batch in batches]).tolist() == [1] * 10_000 + [2]
+    assert "line 10002: column 'n' has '1.5'" in fraction
+    assert "types={'n': float}" in fraction
+
+
+def test_each_file_has_its_own_header(tmp_path):
+    for name, text in {"a": "x,y\n1,2\n", "b": "y;x\n4.5;3\n", "c": "x,y,z\n5,6,7\n"}.items():
+        (tmp_path / name).write_text(text)
+    assert read(fl.csv(tmp_path / "[ab]")) == [{"x": 1, "y": 2}, {"x": 3, "y": 4.5}]
+    assert read(fl.csv(tmp_path / "*", ["x"])) == [{"x": 1}, {"x": 3}, {"x": 5}]
+    with pytest.raises(fl.DataError, match=r"c: its columns are \['x', 'y', 'z'\]"):
+        read(fl.csv(tmp_path / "*"))
+
+
+def test_quotes_as_plain_text(table):
+    assert read(table('a\tb\n"x\ty"\n', quote=None)) == [{"a": '"x', "b": 'y"'}]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_quoted_lines_across_blocks(table, stream):
+    cells = ['a,"\r\n' * count for count in (1, 87_000, 1, 400_000, 60_000, 60_000)]
+    text = io.StringIO()
+    csv.writer(text).writerows([["n", "text"], *enumerate(cells)])
+    assert [row["text"] for row in read(table(text.getvalue(), stream=stream))] == cells
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(
+    st.lists(st.tuples(*[st.text('a ,;"\n\r\t\\é', max_size=6)] * 2), min_size=1, max_size=5),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_ALL, csv.QUOTE_MINIMAL]),
+    st.booleans(),
+)
+def test_whatever_the_csv_module_writes(tmp_path_factory, rows, delimiter, quoting, stream):
+    if quoting == csv.QUOTE_MINIMAL:  # spaces around a bare cell don't count, nor do rows with nothing in them
+        rows = [(f"a{first}a", second.strip(" ")) for first, second in rows]
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    with path.open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([("p", "q"), *rows])
+    assert [(row["p"], row["q"]) for row in read(fl.csv(path, stream=stream))] == rows
