@@ -64,7 +64,8 @@ class _CudaCopier:
 
     def __init__(self, device: torch.device, thread: ThreadPoolExecutor) -> None:
         self._device = device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
-        self._stream, self._thread = torch.cuda.Stream(self._device), thread
+        self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+        self._thread = thread
 
     def start(self, batch: Any) -> Callable[[], Any]:
         copied = self._thread.submit(self._copy, batch)

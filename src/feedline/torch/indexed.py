@@ -1,7 +1,8 @@
 """Reads a map-style dataset: one task for each of the sampler's keys, or lists of keys."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from feedline.pipeline.batching import Batch, Collation
 from feedline.pipeline.flows import Fed
@@ -10,66 +11,106 @@ from feedline.pipeline.run import MARK, Run
 from feedline.pipeline.steps import Fetched, Given
 from feedline.pipeline.structure import steady
 from feedline.torch.collation import join
+from feedline.torch.worker import Identity
 
-Reading = Literal["one key", "key by key", "__getitems__"]
+Reading = Literal["one key", "key by key", "__getitems__", "rows of tensors"]
+
+_TRIAL = 64  # batches after which a dataset that has not looked at its worker is taken not to care
+
+
+class _Marks(NamedTuple):
+    each: range
+    together: int
+    collating: int
+
+
+class Asked(NamedTuple):
+    """A batch from a worker whose dataset has looked at which worker that is."""
+
+    batch: Any
 
 
 class Fetch(Batch):
     """The first failure ends its batch, and the pass can go on, as in torch."""
 
-    def __init__(self, dataset: Any, reading: Reading, function: Callable[[Any], Any] | None, in_turn: bool) -> None:
+    def __init__(self, identity: Identity, reading: Reading, function: Callable[[Any], Any] | None) -> None:
         super().__init__(Given(Fed()), "collate_fn", Collation(function), 1, False)
-        self.dataset, self.reading = dataset, reading
-        self.source = f"the dataset {type(dataset).__name__}"
-        self.runs_user_code, self.in_turn = True, in_turn
+        self.identity, self.reading, self.runs_user_code = identity, reading, True
+        self.source = f"the dataset {type(identity.dataset).__name__}"
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
         requests = list(self.child.fetch(positions, key, run).elements)
         groups = [[request] if self.reading == "one key" else list(request) for request in requests]
         names = requests if self.reading == "one key" else groups
-        calls = [self._lay_out(*each, run) for each in zip(requests, groups, names)]
-        return Fetched((call() for call in calls), names)
+        marks = [
+            _Marks(run.marks(self.source, keys), run.marks(self.source, [name])[0], run.marks(self.name, [name])[0])
+            for keys, name in zip(groups, names)
+        ]
+        return Fetched((self._try(*each, run) for each in zip(positions.tolist(), requests, groups, marks)), names)
 
-    def _lay_out(self, request: Any, keys: list[Any], name: Any, run: Run) -> Callable[[], Any]:
-        each = run.marks(self.source, keys)
-        [together], [collating] = run.marks(self.source, [name]), run.marks(self.name, [name])
-        function = self.collation.function
-
-        def make() -> Any:
-            try:
-                if self.reading == "key by key":
-                    samples = self._each(keys, each, collating, run)
-                    return join(function, steady(samples) if len(keys) > 1 else samples, keys, self.allocator(run))
-                run.progress[MARK] = together
-                found = self.dataset[request] if self.reading == "one key" else self._together(request, each, run)
-                run.progress[MARK] = collating
-                if function is not None:  # `__getitems__` may give it anything, such as a finished batch
-                    return function(found)
-                names = keys if len(found) == len(keys) else range(len(found))
-                return join(None, iter(found), names, self.allocator(run))
-            except BaseException as error:
-                return run.flaw(error)
-
-        return make
-
-    def _each(self, keys: list[Any], marks: range, collating: int, run: Run) -> Iterator[Any]:
-        dataset, progress = self.dataset, run.progress
-        for key, progress[MARK] in zip(keys, marks):
-            yield dataset[key]
-        progress[MARK] = collating
-
-    def _together(self, keys: Sequence[Any], marks: range, run: Run) -> Any:
-        together = run.progress[MARK]
+    def _try(self, position: int, request: Any, keys: list[Any], marks: _Marks, run: Run) -> Any:
+        self.identity.take_turn(position)
+        run.progress[MARK] = marks.together
         try:
-            return self.dataset.__getitems__(keys)
+            batch = self._make(request, keys, marks, run)
+        except BaseException as error:
+            return run.flaw(error)
+        return Asked(batch) if self.identity.asked else batch
+
+    def _make(self, request: Any, keys: list[Any], marks: _Marks, run: Run) -> Any:
+        dataset, function = self.identity.dataset, self.collation.function
+        if self.reading == "rows of tensors" and set(map(type, keys)) == {int}:
+            with contextlib.suppress(IndexError):  # key by key, the error names its sample
+                return dataset[keys]
+        if self.reading in ("key by key", "rows of tensors"):
+            samples = self._each(keys, marks, run)
+            return join(function, steady(samples) if len(keys) > 1 else samples, keys, self.allocator(run))
+        found = dataset[request] if self.reading == "one key" else self._together(request, marks, run)
+        run.progress[MARK] = marks.collating
+        if function is not None:  # `__getitems__` may give it anything, such as a finished batch
+            return function(found)
+        return join(None, iter(found), keys if len(found) == len(keys) else range(len(found)), self.allocator(run))
+
+    def _each(self, keys: list[Any], marks: _Marks, run: Run) -> Iterator[Any]:
+        dataset, progress = self.identity.dataset, run.progress
+        for key, progress[MARK] in zip(keys, marks.each):
+            yield dataset[key]
+        progress[MARK] = marks.collating
+
+    def _together(self, keys: Sequence[Any], marks: _Marks, run: Run) -> Any:
+        read = self.identity.dataset.__getitems__
+        try:
+            return read(keys)
         except Exception as error:
             failure = error
-        for key, run.progress[MARK] in zip(keys, marks):  # the sample that is at fault, if one is, raises here
+        for key, run.progress[MARK] in zip(keys, marks.each):  # the sample that is at fault, if one is, raises here
             try:
-                self.dataset.__getitems__([key])
+                read([key])
             except type(failure):
                 raise
             except Exception:
                 break
-        run.progress[MARK] = together
+        run.progress[MARK] = marks.together
         raise failure
+
+
+class Turns:
+    """In torch, batch k is made by worker k modulo their number. That costs speed, so it holds only if it shows."""
+
+    def __init__(self) -> None:
+        self._seen = 0
+        self._asked = False
+
+    def watch(self, step: Fetch, results: Iterator[Any], in_order: bool) -> Iterator[Any]:
+        def decide() -> None:
+            step.in_turn = in_order and (self._asked or self._seen < _TRIAL or step.identity.init is not None)
+
+        def unwrap(result: Any) -> Any:
+            self._seen += 1
+            if type(result) is Asked:
+                self._asked, result = True, result.batch
+            decide()
+            return result
+
+        decide()
+        return map(unwrap, results)

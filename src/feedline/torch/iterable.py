@@ -1,6 +1,7 @@
 """Reads an `IterableDataset`: each worker iterates over its own copy and makes its own batches, as in torch.
 
 If nothing has told the copies apart by their first item, they would all give the same, so only worker 0 goes on.
+A `worker_init_fn` may have told them apart in any way, so after one the copies are compared in the user's process.
 """
 
 import hashlib
@@ -40,13 +41,13 @@ class Reader:
     ) -> None:
         self.identity, self.function, self.size, self.drop_last = identity, function, size, drop_last
         self._generators: shipping.NamedGenerators | None = None
-        self._changed_to: bytes | None = None
+        self._copy: bytes | None = None
 
     def open(self, worker: int, epoch: int, key: int) -> Iterator[Made]:
         """Workers often shuffle alike and then take their own part, so their generators must stay as torch has them."""
         fresh = self._generators is None or not self.identity.workers
         if self._generators is None:
-            self._generators = shipping.survey(self.identity)
+            self._generators = shipping.survey(_reach_of(self.identity))
         return self._read(worker, epoch, fresh, Generators(self._generators).save())
 
     def _read(self, worker: int, epoch: int, fresh: bool, states: States) -> Iterator[Made]:
@@ -54,7 +55,7 @@ class Reader:
         if fresh:
             self._set_up(worker, epoch)
         for batch in self._batches(self._items(worker)):
-            yield Made(batch, worker, None if self.identity.asked else self._changed_to)
+            yield Made(batch, worker, None if self.identity.asked else self._copy)
 
     def _set_up(self, worker: int, epoch: int) -> None:
         identity = self.identity
@@ -64,11 +65,9 @@ class Reader:
             )
         if not identity.workers:
             return identity.seed(worker)
-        watched = identity.workers > 1 and not only_seeds(identity.init)
-        before = _state_of(identity) if watched else None
         identity.assume(worker)
-        if watched and not identity.asked and (after := _state_of(identity)) != before:
-            self._changed_to = after
+        if identity.workers > 1 and not (identity.asked or only_seeds(identity.init)):
+            self._copy = _state_of(identity)
         return None
 
     def _items(self, worker: int) -> Iterator[Any]:
@@ -76,7 +75,7 @@ class Reader:
         identity.asked, identity.alone = identity.asked and not identity.alone, False
         items = iter(identity.dataset)
         first = list(itertools.islice(items, 1))
-        identity.alone = not identity.asked and self._changed_to is None
+        identity.alone = not identity.asked and self._copy is None
         return itertools.chain(first, items) if first and not (identity.alone and worker) else iter(())
 
     def _batches(self, items: Iterator[Any]) -> Iterator[Any]:
@@ -112,11 +111,16 @@ def only_seeds(init: Any) -> bool:
     return init is None or (home in _FRAMEWORKS and getattr(function, "__name__", "") in _SEEDING_ONLY)
 
 
+def _reach_of(identity: Identity) -> Any:
+    """The user's objects. In a worker a class of the script pickles as a token, so its contents are listed too."""
+    classes = [{name: value for name, value in vars(cls).items() if name != "_abc_impl"} for cls in received_classes()]
+    return identity.dataset, identity.init, classes
+
+
 def _state_of(identity: Identity) -> bytes:
     """A digest of the places where `worker_init_fn` can leave word of a shard. Unreadable ones differ from any."""
-    classes = [{name: value for name, value in vars(cls).items() if name != "_abc_impl"} for cls in received_classes()]
     try:
-        packing = shipping.pack((identity.dataset, identity.init, classes, dict(os.environ), os.getcwd()), [])
+        packing = shipping.pack((_reach_of(identity), dict(os.environ), os.getcwd()), [])
     except ShippingError:
         return os.urandom(16)
     return _digest(repr((packing.shipment, [zlib.crc32(array.data) for array in packing.arrays])).encode())

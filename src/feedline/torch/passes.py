@@ -15,6 +15,7 @@ from feedline.lookahead import Lookahead
 from feedline.pipeline.seeds import derive
 from feedline.torch import devices, pipelines, plans, stock
 from feedline.torch.conversion import as_tensors
+from feedline.torch.indexed import Turns
 from feedline.torch.iterable import without_duplicates
 from feedline.torch.pipelines import PipelineDataset
 from feedline.torch.sampling import Keys
@@ -49,7 +50,7 @@ class Stations:
     """torch lets a script read several passes of a loader at once. Each then has workers of its own."""
 
     def __init__(self) -> None:
-        self.passes = 0
+        self.passes, self.turns = 0, Turns()
         self._all: list[Station] = []
         self._closed = False
         self._lock = threading.RLock()
@@ -118,7 +119,7 @@ class Batches:
         prepared = station.prepared
         if prepared is None or station.prepared_for is not draws or not engine.is_current(prepared):
             prepared = engine.prepare(plans.plan_for(loader, draws))
-        frozen = loader.persistent_workers and not plans.shares_memory(loader.dataset)
+        frozen = loader.persistent_workers and not plans.hears_of_epochs(loader.dataset)
         station.prepared, station.prepared_for = (prepared, draws) if frozen else (None, None)
         engine.end_passes()
         # The rank, because a script often gives every process of its job the same seed.
@@ -129,6 +130,8 @@ class Batches:
         if self._keys is None:
             results = without_duplicates(results)
         else:
+            step: Any = prepared.plan.program.segments[0].step
+            results = self._stations.turns.watch(step, results, loader.in_order)
             self._keys.attach(current.feed)
             self._nudge = prepared.host.nudge
             self._nudge()

@@ -8,6 +8,7 @@ from torch.utils import data
 
 from feedline.pipeline.compiler import Compiler, Node, Plan
 from feedline.pipeline.tasks import Stream
+from feedline.tensors import is_plain_tensor
 from feedline.torch import stock
 from feedline.torch.conversion import as_default_collate
 from feedline.torch.indexed import Fetch, Reading
@@ -29,7 +30,7 @@ def collation_of(loader: data.DataLoader[Any]) -> tuple[Function | None, Functio
 
 def identify(loader: data.DataLoader[Any], draws: stock.Draws, dataset: Any, init: Any) -> Identity:
     init = init if loader.num_workers else None
-    return Identity(dataset, loader.num_workers, draws.base_seed, init, stock.added_collators())
+    return Identity(dataset, loader.num_workers, draws.base_seed, init, stock.added_collators(), loader.in_order)
 
 
 def plan_for(loader: data.DataLoader[Any], draws: stock.Draws) -> Plan:
@@ -44,7 +45,7 @@ def plan_for(loader: data.DataLoader[Any], draws: stock.Draws) -> Plan:
         node: Node = compiler.add_stream(stream, 1, None, readers)
     else:
         set_up_by(compiler, identity)
-        node = Fetch(dataset, _reading(loader), function, loader.in_order)
+        node = Fetch(identity, _reading(loader, function), function)
     return compiler.finish(node)
 
 
@@ -54,20 +55,24 @@ def set_up_by(compiler: Compiler, identity: Identity) -> None:
     compiler.program.setup = identity.assume
 
 
-def _reading(loader: data.DataLoader[Any]) -> Reading:
+def _reading(loader: data.DataLoader[Any], function: Function | None) -> Reading:
     if loader.batch_sampler is None:
         return "one key"
     dataset: Any = loader.dataset
     while type(dataset) is data.Subset:  # its `__getitems__` only passes the keys on
         dataset = dataset.dataset
+    if function is None and type(dataset) is data.TensorDataset and all(map(is_plain_tensor, dataset.tensors)):
+        return "rows of tensors"
     return "__getitems__" if getattr(dataset, "__getitems__", None) else "key by key"
 
 
-def shares_memory(dataset: Any) -> bool:
-    """Whether it holds a shared tensor, which is how a script tells torch's persistent workers of a new epoch."""
+def hears_of_epochs(dataset: Any) -> bool:
+    """Whether it changes even in torch's persistent workers: through a shared tensor, or as a DataPipe's seed does."""
+    if isinstance(dataset, data.IterDataPipe):
+        return True
     if isinstance(dataset, torch.Tensor):
-        return dataset.is_cpu and dataset.is_shared()
+        return dataset.is_cpu and dataset.is_shared()  # type: ignore[no-untyped-call]
     if isinstance(dataset, data.ConcatDataset | data.ChainDataset):
-        return any(map(shares_memory, dataset.datasets))
+        return any(map(hears_of_epochs, dataset.datasets))
     parts = getattr(dataset, "__dict__", {}).values()
-    return any(shares_memory(part) for part in parts if isinstance(part, torch.Tensor | data.Dataset))
+    return any(hears_of_epochs(part) for part in parts if isinstance(part, torch.Tensor | data.Dataset))

@@ -32,7 +32,11 @@ def _stop_waiting() -> None:
         _waiting.pop(purpose)(sys.modules[_DATA])
 
 
-class Dataset(Generic[_T_co]):
+class _Empty(Generic[_T_co]):
+    """Has the layout of torch's class, so that Python lets that take its place as a base."""
+
+
+class Dataset(_Empty[_T_co]):
     def __getitem__(self, index: Any) -> _T_co:
         raise NotImplementedError("a subclass of Dataset must define __getitem__")
 
@@ -43,9 +47,9 @@ class IterableDataset(Dataset[_T_co], Iterable[_T_co]):
 
 def reduce_base(obj: Any) -> Reduced:
     """A rule for `pickling.RULES`."""
-    for name in ("Dataset", "IterableDataset"):
-        if obj is getattr(sys.modules[_DATA], name):
-            return _base, (name,)
+    data = sys.modules[_DATA]
+    if obj is data.Dataset or obj is data.IterableDataset:
+        return _base, (obj.__name__,)
     return NotImplemented
 
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch.utils import data
 from torch.utils.data import dataloader
 from torch.utils.data._utils import collate
@@ -20,8 +21,13 @@ class Draws(dataloader._BaseDataLoaderIter):
 
     def open_sampler(self, loader: data.DataLoader[Any]) -> Iterator[Any]:
         if loader.num_workers:  # torch then opens it a second time, which a sampler that isn't lazy can tell
+            first_seed = None if self._passes else self._shared_seed
             self._reset(loader)
-        return self._sampler_iter
+            if first_seed is not None:  # a DataPipe's, with which torch's workers have started by then
+                pipe: Any = loader.dataset
+                data.graph_settings.apply_random_seed(pipe, torch.Generator().manual_seed(first_seed))
+        keys: Iterator[Any] = self._sampler_iter
+        return keys
 
     @property
     def sampler(self) -> Any:

@@ -21,11 +21,19 @@ class Identity:
     base_seed: int
     init: Callable[[int], None] | None
     collators: dict[Any, Any]  # what the user has added to torch's `default_collate_fn_map`
+    in_order: bool
     asked: bool = False  # the user's code has looked at the worker's number, or at how many there are
     alone: bool = False  # the other workers have stood down
+    number: int = 0
+
+    def take_turn(self, position: int) -> None:
+        """Until it shows that it matters, any worker may make a batch, under the number that torch's would have."""
+        if self.in_order and self.workers and self.init is None:
+            self.number = position % self.workers
 
     def assume(self, number: int) -> None:
-        with_torch("identity", functools.partial(self._publish, number))
+        self.number = number
+        with_torch("identity", self._publish)
         self.seed(number)
         if self.init is not None:
             self.init(number)
@@ -38,17 +46,19 @@ class Identity:
         if (generator := global_generators()[2]) is not None:
             generator.manual_seed(self.base_seed + number)
 
-    def _publish(self, number: int, data: Any) -> None:
+    def _publish(self, data: Any) -> None:
         identity, state = self, data._utils.worker
 
         class WorkerInfo(state.WorkerInfo):  # type: ignore[misc,name-defined]
             def __getattribute__(self, name: str) -> Any:
-                if name in ("id", "num_workers"):
-                    identity.asked = True
-                return 1 if name == "num_workers" and identity.alone else super().__getattribute__(name)
+                if name == "seed":
+                    return identity.base_seed + identity.number
+                if name not in ("id", "num_workers"):
+                    return super().__getattribute__(name)
+                identity.asked = True
+                return identity.number if name == "id" else 1 if identity.alone else identity.workers
 
-        seed = self.base_seed + number
-        state._worker_info = WorkerInfo(id=number, num_workers=self.workers, seed=seed, dataset=self.dataset)
+        state._worker_info = WorkerInfo(id=0, num_workers=0, seed=0, dataset=self.dataset)
         data._utils.collate.default_collate_fn_map.update({**_private_stacking(data), **self.collators})
 
 

@@ -1,0 +1,65 @@
+"""A pipeline in the place of a dataset."""
+
+import numpy as np
+import pytest
+import torch
+import torch_support as ts
+from torch.utils import data
+
+import feedline as fl
+from feedline.torch import DataLoader
+
+pytestmark = pytest.mark.usefixtures("warm_workers")
+
+NUMBERS = fl.source(range(7))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_its_batches_keep_their_structure_and_become_tensors(workers):
+    loader = DataLoader(NUMBERS.map(lambda i: (np.float32(i), {"name": str(i)})).batch(4), num_workers=workers)
+    expected = [
+        (torch.tensor([0.0, 1, 2, 3]), {"name": list("0123")}),
+        (torch.tensor([4.0, 5, 6]), {"name": list("456")}),
+    ]
+    assert (len(loader), ts.plain(list(loader))) == (2, ts.plain(expected))
+
+
+def test_the_arguments_that_batch():
+    assert list(DataLoader(NUMBERS)) == list(range(7))
+    assert [batch.tolist() for batch in DataLoader(NUMBERS.take(2), batch_size=1)] == [[0], [1]]
+    loader = DataLoader(NUMBERS, batch_size=3, drop_last=True, collate_fn=sum)
+    assert (len(loader), list(loader)) == (2, [3, 12])
+    assert list(DataLoader(NUMBERS.take(2), collate_fn=str)) == ["0", "1"]
+
+
+@pytest.mark.parametrize("arguments", [{"num_workers": 2}, {"num_workers": 2, "persistent_workers": True}])
+def test_torchs_seed_and_the_epoch_fix_the_order(arguments):
+    def loader(seed, **arguments):
+        torch.manual_seed(seed)
+        return DataLoader(fl.source(range(50)), shuffle=True, **arguments)
+
+    inline = loader(0)
+    first, second = list(inline), list(inline)
+    assert sorted(first) == list(range(50))
+    assert second != first != list(loader(1))
+    parallel = loader(0, **arguments)
+    assert [list(parallel), list(parallel)] == [first, second]
+    parallel.set_epoch(0)
+    assert list(parallel) == first
+
+
+def test_its_workers_are_set_up():
+    state = {}
+    pipeline = NUMBERS.take(1).map(lambda _: (state["worker"], data.get_worker_info().num_workers))
+    assert list(DataLoader(pipeline, num_workers=1, worker_init_fn=lambda worker: state.update(worker=worker))) == [
+        (0, 1)
+    ]
+
+
+def test_what_a_pipeline_cannot_do():
+    with pytest.raises(ValueError, match="no sampler"):
+        DataLoader(NUMBERS, sampler=[0])
+    with pytest.raises(TypeError, match="not known"):
+        len(DataLoader(NUMBERS.filter(bool)))
+    with pytest.raises(TypeError, match=r"feedline\.torch\.prepare"):
+        list(data.DataLoader(DataLoader(NUMBERS).dataset))
