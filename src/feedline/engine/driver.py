@@ -105,6 +105,7 @@ class Driver(BaseHost):
         finally:
             for current in self._passes:
                 current.finish(End(self._failure))
+                current.ring()
             self._passes.clear()
             self._crew.close(self._closing is not False)
 
@@ -112,11 +113,16 @@ class Driver(BaseHost):
         self._pump()
         self._obey()
         self._crew.flush()
+        # Last, so that the consumer doesn't wake only to wait for the interpreter lock.
+        for current in self._passes:
+            if current.ready:
+                current.ring()
+        self._passes = [current for current in self._passes if not current.finished]
         while self._settle_requests and self._is_settled():
             self._settle_requests.popleft().set()
         due = self._scheduler.next_tick()
         self._awake_since = None
-        if self._scheduler.lead > 2 * _NAP:
+        if self._scheduler.can_wait(_NAP):
             time.sleep(_NAP)
         ready = self._crew.select(None if due is None else max(0, self._ticked + due - time.monotonic()))
         self._awake_since = self.waited()
@@ -140,7 +146,6 @@ class Driver(BaseHost):
                 current.finish(End(current.revoked))
             else:
                 current.pump()
-        self._passes = [current for current in self._passes if not current.finished]
 
     def _tick(self) -> None:
         now, waited = time.monotonic(), self.waited()

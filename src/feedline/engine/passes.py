@@ -87,7 +87,6 @@ class Pass:
         if self.after is not None and not (self.after.finished or self.after.all_submitted or self.after.revoked):
             return
         self.after = None
-        before = len(self.ready)
         try:
             while not self.finished and self._has_room():
                 collected = self._collected
@@ -99,8 +98,6 @@ class Pass:
             self.finish(End())
         except Exception as error:
             self.finish(End(error))
-        if len(self.ready) != before or self.ready:
-            self.ring()
 
     def _has_room(self) -> bool:
         room = self._window(self._element_size, least=1) if self._host.workers else 1
@@ -125,7 +122,6 @@ class Pass:
             self.finished, self.wants_room = True, 0
             self.ready.append(end)
             self._chunks.close()
-            self.ring()
 
     def _window(self, size: float, least: int) -> int:
         """How many things of this size fit into one share of the budget. `ready` and each lane have a share."""
@@ -139,8 +135,10 @@ class Pass:
         self._lanes += 1
         try:
             while not line.is_done:
-                # Until a result has shown how large they are, there is one task for each worker.
-                window = 1 if not workers else workers if line.size is None else self._window(line.size, 2 * workers)
+                if line.size is None or not workers:  # few, until a result has shown how large they are
+                    window = max(1, workers * (1 if self._budget else 2))
+                else:
+                    window = self._window(line.size, 2 * workers)
                 line.fill(min(window, ahead or window), workers)
                 self.all_submitted = self._single_lane and line.exhausted
                 if line.has_answer:

@@ -177,13 +177,15 @@ class Scheduler:
         """No worker is running anything that was cancelled."""
         return not any(slot.unwanted for slot in self._slots.values())
 
-    @property
-    def lead(self) -> float:
-        """For how many seconds every worker has work queued."""
-        slots = [
-            slot for number, slot in self._slots.items() if slot.queue or (number < self._workers and self._seconds)
-        ]
-        return min((self._queued_seconds(slot) for slot in slots), default=0)
+    def can_wait(self, seconds: float) -> bool:
+        """Whether several answers would come in this time, without any worker running out of work."""
+        for number, slot in self._slots.items():
+            if slot.queue or number < self._workers:
+                last = slot.queue[-1] if slot.queue else None
+                usual = 0 if last is None else self._seconds.get(last.kind, 0)
+                if usual > seconds / 2 or (len(slot.queue) - 1) * usual < 2 * seconds:
+                    return False
+        return True
 
     def next_tick(self) -> float | None:
         """In how many seconds `tick` is wanted, if at all."""
@@ -193,10 +195,6 @@ class Scheduler:
         if any(not slot.queue for slot in slots) and any(map(self._has_backlog, slots)):
             return 0.003
         return min(0.25, self._timeout / 8)
-
-    def _queued_seconds(self, slot: _Slot) -> float:
-        last = slot.queue[-1] if slot.queue else None
-        return 0 if last is None else (len(slot.queue) - 1) * self._seconds.get(last.kind, 0)
 
     @staticmethod
     def _has_backlog(slot: _Slot) -> bool:

@@ -1,6 +1,7 @@
 """The user's objects, as they are at one moment, in a form that another process can rebuild."""
 
 import contextlib
+import importlib
 import io
 import linecache
 import pickle
@@ -218,7 +219,7 @@ def _pack_settings(
 ) -> tuple[bytes, range]:
     file, first = io.BytesIO(), len(arrays)
     shipper = _Shipper(file, classes, arrays)
-    shipper.dump([(tuple(map(tuple, path)), value) for path, value in found])
+    shipper.dump([(tuple(map(tuple, path)), value) for path, value in found])  # plain tuples pickle faster
     classes.update(shipper.classes)
     return file.getvalue(), range(first, len(arrays))
 
@@ -258,6 +259,8 @@ class Unpacker:
         if any(_imported_versions.get(name, version) != version for name, version in versions.items()):
             for name in versions:
                 sys.modules.pop(name, None)
+        if not versions.items() <= _imported_versions.items():
+            importlib.invalidate_caches()  # a module's file may be newer than this process's look at its folder
         _imported_versions.update(versions)
 
     def hook_for(self, name: str) -> Callable[[], None] | None:

@@ -50,7 +50,12 @@ def _state(generator: Any) -> Any:
         return generator.getstate()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.__getstate__()
-    return generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else generator.get_state()
+    if not isinstance(generator, np.random.RandomState):
+        return generator.get_state()
+    state: Any = generator.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":
+        state["state"]["key"] = state["state"]["key"].tolist()  # it is read back an item at a time
+    return state
 
 
 def restore(states: States) -> None:

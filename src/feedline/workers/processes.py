@@ -30,7 +30,7 @@ _POLITE, _FINAL = 0.25, 0.25  # seconds that closing gives idle workers to leave
 
 
 class _Shipped(Snapshot):
-    def __init__(self, program: Program, shelf: Shelf, settle: Callable[[], None]) -> None:
+    def __init__(self, program: Program, shelf: Shelf, settle: Callable[[], None], last: Segment | None) -> None:
         super().__init__(program)
         packing = shipping.pack(program, program.roots)
         self.classes, self.imports, self.sealed = packing.classes, packing.imports, packing.sealed
@@ -38,21 +38,27 @@ class _Shipped(Snapshot):
         layout = shelf.store(packing.arrays, settle)
         self.shelf, self.shelf_version = shelf.segment, shelf.version
         pickled = pickle.dumps((self.environment, packing.shipment, layout), pickle.HIGHEST_PROTOCOL)
-        self.segment = Segment(len(pickled))
-        self.segment.view[:] = pickled
+        if last is not None and last.size == len(pickled) and pickled.startswith(last.view):
+            self.segment = last
+        else:
+            self.segment = Segment(len(pickled))
+            self.segment.view[:] = pickled
 
 
 class ProcessCrew(Crew):
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self._shelf, self._packer = Shelf(), Packer()
+        self._last_pickle: Segment | None = None
         self._launcher = launcher()
         self._launcher.acquire()  # it starts up while the first snapshot is taken
 
     def snapshot(self, program: Program, settle: Callable[[], None]) -> Snapshot:
         for source, data in zip(program.sources, self._packer.pack([source.data for source in program.sources])):
             source.hold(data)
-        return _Shipped(program, self._shelf, settle)
+        shipped = _Shipped(program, self._shelf, settle, self._last_pickle)
+        self._last_pickle = shipped.segment
+        return shipped
 
     def start(self, slot: int, snapshot: _Shipped) -> Worker:
         return _ProcessWorker(slot, self._launcher.launch(snapshot.environment, snapshot.imports), self.selector)
@@ -84,7 +90,7 @@ class ProcessCrew(Crew):
                         worker.child.kill()
             super().close(for_good)
         finally:
-            self._shelf, self._packer = Shelf(), Packer()
+            self._shelf, self._packer, self._last_pickle = Shelf(), Packer(), None
             self._launcher.release(for_good)
 
     def abort(self) -> None:

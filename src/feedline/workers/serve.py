@@ -1,6 +1,5 @@
 """The life of a worker process."""
 
-import importlib
 import pickle
 import socket
 import sys
@@ -99,7 +98,6 @@ class _Server:
         environment, shipment, layout = pickle.loads(pickled)
         environment.enter(self._environment)
         self._environment = environment
-        importlib.invalidate_caches()
         unpacker = Unpacker(shipment, [self._shelf_view[offset : offset + size] for offset, size in layout])
         self._hooks = [unpacker.hook_for]
         program, found = unpacker.unpack()
