@@ -95,7 +95,7 @@ def test_a_file_that_changes_during_a_pass_is_an_error(name, options, tmp_path):
     kind = KINDS[name]
     count = 40_000 if options else 100  # more than a stream reads at once
     path = kind.write(tmp_path / "data", range(count, 2 * count))
-    samples = iter(fl.Loader(kind.source(path, **options), workers=0))
+    samples = iter(fl.Loader(kind.source(path, **options).batch(count // 10), workers=0))
     next(samples)
     before = path.stat()
     kind.write(path, range(2 * count, 3 * count))

@@ -66,6 +66,11 @@ def test_random_examples_with_sound_checksums(tmp_path):
     assert read(source.take(1))[0]["n"] == 7
     samples, errors = outcome(lambda: source)
     assert len(samples[1]) + errors == 601
+    # Among sound neighbours, a damaged example is parsed with them in one go, and must leave them alone.
+    crowds = [[example] * 8 + [mutated(example, rng)] + [example] * 7 for _ in range(150)]
+    (tmp_path / "damaged").write_bytes(tfrecord_bytes(record for crowd in crowds for record in crowd))
+    for batch in read_skipping(source.batch(16, collate=list))[0]:
+        assert [(sample["n"], *sample["x"]) for sample in batch[:8] + batch[-7:]] == [(7, 1)] * 15
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -89,7 +94,7 @@ def tar_header(name, size, kind=tarfile.REGTYPE):
 def test_huge_records_are_refused_under_a_cap_on_memory(run_script, tmp_path):
     def bomb(beginning, filling):
         """Four gigabytes once decompressed."""
-        return gzip.compress(beginning) + zlib.compress(filling * (16 << 20), wbits=31) * 256
+        return gzip.compress(beginning) + zlib.compress(filling * (1 << 20), wbits=31) * 4096
 
     files = {
         "tfrecord.plain": tfrecord_header(2**60),

@@ -157,7 +157,9 @@ def find_files(locations: Locations, options: Options) -> list[File]:
     """The files in the order given, with the matches of each glob sorted."""
     if isinstance(locations, (str, os.PathLike)):
         locations = [locations]
-    given = list(locations) if isinstance(locations, Iterable) and not hasattr(locations, "read") else [locations]
+    given: list[Any] = (
+        list(locations) if isinstance(locations, Iterable) and not hasattr(locations, "read") else [locations]
+    )
     if not all(isinstance(location, (str, os.PathLike)) for location in given):
         raise TypeError(f"files must be a path, a glob, a URL or a list of them, not {locations!r:.200}")
     if not given:

@@ -18,7 +18,7 @@ DTYPES = {"float_list": np.float32, "int64_list": np.int64}
 
 _KINDS = {"bytes_list": "TYPE_BYTES", "float_list": "TYPE_FLOAT", "int64_list": "TYPE_INT64"}
 # Data that happens to equal its mark only makes the marks too many, which is noticed.
-_MARKS = {"bytes_list": b"\xff", "float_list": -1.2345678 * 2**-100, "int64_list": -0x5BD1E995_27D4EB2F}
+_MARKS: dict[str, Any] = {"bytes_list": b"\xff", "float_list": -1.2345678 * 2**-100, "int64_list": -0x5BD1E995_27D4EB2F}
 _MARK_KEY = b"\xff"  # a real key is UTF-8
 
 
@@ -58,7 +58,7 @@ def message_class(name: str) -> Any:
 @functools.cache
 def _mark(kind: str | None) -> Any:
     if kind is None:
-        entry = {"key": [_MARK_KEY], "value": [b""]}
+        entry = {"key": [_MARK_KEY], "value": [_MARK_KEY]}
         return message_class("FlatExample")(features={"feature": entry}).SerializeToString()
     return message_class("FlatFeature")(**{kind: {"value": [_MARKS[kind]]}}).SerializeToString()
 
@@ -80,14 +80,16 @@ def entries(examples: list[bytes], names: list[str]) -> list[list[bytes]] | None
         return None
     first = keys[: keys.index(_MARK_KEY) + 1]
     if keys == first * count and all(first.count(key) == 1 for key in wanted):
-        return [values[first.index(key) :: len(first)] for key in wanted]
+        *stored, marks = (values[first.index(key) :: len(first)] for key in [*wanted, _MARK_KEY])
+        return stored if marks == [_MARK_KEY] * count else None
     # Some writers put the keys of each example in another order.
     numbers = dict(zip([_MARK_KEY, *wanted], itertools.count()))
     found = np.fromiter(map(numbers.get, keys, itertools.repeat(-1)), np.int32, len(keys))
     owners, places = (found == 0).cumsum(), [np.flatnonzero(found == numbers[key]) for key in wanted]
     if not all(np.array_equal(owners[each], np.arange(count)) for each in places):
         return None
-    return [list(map(values.__getitem__, each.tolist())) for each in places]
+    *stored, marks = (list(map(values.__getitem__, each.tolist())) for each in [*places, np.flatnonzero(found == 0)])
+    return stored if marks == [_MARK_KEY] * count else None
 
 
 def flattened(features: list[bytes], kind: str) -> tuple[Any, NDArray[np.intp]] | None:

@@ -110,7 +110,7 @@ class TFRecord(Format):
 
     def decode(self, records: list[bytes], heads: Sequence[Any]) -> Decoded:
         is_view = self.features is not None and len(records[0]) > _LARGE
-        payloads: list[Any] = list(map(_payload, map(memoryview, records) if is_view else records))
+        payloads: list[Any] = list(map(_payload, [memoryview(each) for each in records] if is_view else records))
         computed = np.fromiter(map(_crc32c(), payloads), np.uint32, len(payloads))
         if _masked(computed).astype("<u4").tobytes() != b"".join(map(_checksum, records)):
             raise Malformed("it is corrupt: its data fails its checksum")
