@@ -7,8 +7,10 @@ import textwrap
 import warnings
 
 import numpy as np
+import psutil
 import pytest
 import torch
+from support import assert_gone
 from torch.utils import data
 
 import feedline as fl
@@ -109,6 +111,17 @@ def test_the_user_is_told_when_accelerate_swaps_the_loader(accelerator):
     assert (type(rest.base_dataloader), [batch.tolist() for batch in rest]) == (feedline.torch.DataLoader, [[4, 5]])
 
 
+def test_loaders_that_the_accelerator_keeps_do_not_pile_up_workers(accelerator):
+    def evaluate():
+        loader = feedline.torch.DataLoader(range(1), collate_fn=lambda _: torch.tensor(os.getpid()), num_workers=1)
+        [worker] = feedline.torch.prepare(accelerator, loader)
+        return psutil.Process(int(worker))
+
+    assert_gone([evaluate() for _ in range(3)][:-1])
+    with pytest.raises(TypeError, match="only a DataLoader"):
+        feedline.torch.prepare(accelerator, fl.Loader(PIPELINE))
+
+
 def test_the_trainer_of_transformers(tmp_path, monkeypatch):
     transformers, tokenizers = pytest.importorskip("transformers"), pytest.importorskip("tokenizers")
     monkeypatch.setattr(os, "environ", os.environ.copy())
@@ -146,7 +159,7 @@ TWO_RANKS = """
     import accelerate, lightning, numpy as np, torch
     from lightning.fabric.plugins.environments import TorchElasticEnvironment
     import feedline as fl
-    from feedline.torch import DataLoader, prepare
+    from feedline.torch import DataLoader, prefetch, prepare
 
     class Noisy(torch.utils.data.Dataset):
         def __len__(self):
@@ -180,12 +193,15 @@ TWO_RANKS = """
 
     def accelerated(dataset):
         with warnings.catch_warnings(action="error", category=RuntimeWarning):
-            batches = list(prepare(accelerator, DataLoader(dataset, 2, shuffle=True, num_workers=1)))
+            batches = list(prefetch(prepare(accelerator, DataLoader(dataset, 2, shuffle=True, num_workers=1)), 'cpu'))
         return [torch.cat(part).tolist() for part in zip(*batches)]
 
     torch.manual_seed(0)
     accelerator = accelerate.Accelerator(cpu=True)
     seen = {"accelerate": accelerated(Noisy()), "dispatched": accelerated(fl.source(Noisy()))}
+    with warnings.catch_warnings(record=True) as told:
+        list(prefetch(DataLoader(Noisy()), "cpu"))
+    seen["hidden"] = [str(each.message) for each in told]
     print("seen", json.dumps({**seen, "lightning": fit(Noisy()), "pipeline": fit(fl.source(Noisy()))}))
 """
 
@@ -202,6 +218,7 @@ def test_two_ranks_share_the_data_or_are_told(start_script):
     for way in ("accelerate", "dispatched"):
         assert sorted(one[way][0] + other[way][0]) == list(range(8))
         assert len({*one[way][1], *other[way][1]}) == 8
+    assert "reads the whole dataset" in one["hidden"][0]
     (first, told), (second, _) = one["lightning"], other["lightning"]
     assert sorted(first[:4] + second[:4]) == sorted(first[4:] + second[4:]) == list(range(8))
     assert first[:4] != first[4:]

@@ -1,15 +1,25 @@
 """Accelerate's `prepare`, without losing feedline."""
 
+import weakref
 from typing import Any
 
 from torch.utils import data
 
+from feedline.engine.loader import Loader
+from feedline.lookahead import Prefetched
 from feedline.torch.loader import DataLoader
 from feedline.torch.pipelines import PipelineDataset
+
+_earlier: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
 
 def prepare(accelerator: Any, *objects: Any, **options: Any) -> Any:
     """`accelerator.prepare(*objects)`, with every DataLoader among them, also one prepared before, run by feedline."""
+    if any(isinstance(each, Loader | Prefetched) for each in objects):
+        raise TypeError(
+            "Accelerate shards only a DataLoader: prepare a feedline.torch.DataLoader, which takes a pipeline too. "
+            "The prepared loader puts batches on the device itself."
+        )
     inputs = [_as_stock(each) if _is_bare_loader(each) else each for each in objects]
     fresh = [index for index, each in enumerate(objects) if _wrapper_of(each) is None]
     results = list(objects)
@@ -59,3 +69,8 @@ def _take_over(wrapper: Any, original: Any) -> None:
         raise ValueError("Accelerate can share a pipeline out only by dispatching: leave dispatch_batches unset")
     model = original if _is_bare_loader(original) else DataLoader(base.dataset, None)
     wrapper.base_dataloader = _recast(type(model), model.__getstate__(), vars(base))
+    # An accelerator keeps every loader for ever, and Trainer prepares a new one for each evaluation.
+    for loader in list(_earlier):
+        if not loader.persistent_workers:
+            loader._stations.drop_idle()
+    _earlier.add(wrapper.base_dataloader)

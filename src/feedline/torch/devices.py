@@ -1,20 +1,45 @@
 """Pins batches and copies them to a device, on a thread of its own so that the training step goes on meanwhile."""
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+from torch.utils import data
 
 from feedline.lookahead import Prefetched, Start
 from feedline.pipeline.structure import child, fields, rebuild
 from feedline.torch.conversion import as_tensor
 
+_WHOLE = (data.SequentialSampler, data.RandomSampler)
+_PLAIN = (data.BatchSampler, type(None))
+
 
 def prefetch(loader: Iterable[Any], device: torch.device | str | int, *, depth: int = 2) -> Prefetched:
     """The loader's batches with their tensors and arrays on `device`, copied `depth` batches ahead."""
-    return Prefetched(loader, functools.partial(_copier, torch.device(device)), depth)
+    target = torch.device(device)
+
+    def starter() -> Start:
+        _warn_if_unsharded(loader)
+        return _copier(target)
+
+    return Prefetched(loader, starter, depth)
+
+
+def _warn_if_unsharded(loader: Any) -> None:
+    """Lightning and Accelerate shard a DataLoader, but not one that is inside another object."""
+    batches = getattr(loader, "batch_sampler", None)
+    sampler = getattr(batches, "sampler", None) if batches is not None else getattr(loader, "sampler", None)
+    in_a_job = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if in_a_job and torch.distributed.get_world_size() > 1 and type(sampler) in _WHOLE and type(batches) in _PLAIN:
+        warnings.warn(
+            "feedline: every process of this job reads the whole dataset, as no framework can shard a loader inside "
+            "prefetch(). Give the loader a DistributedSampler, or give the framework the loader itself.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
 
 
 def pin(batch: Any) -> Any:

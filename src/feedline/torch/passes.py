@@ -69,6 +69,10 @@ class Stations:
             self._all = [chosen, *(station for station in self._all if station not in free)]  # the rest are dropped
             return chosen
 
+    def drop_idle(self) -> None:
+        with self._lock:
+            self._all = [station for station in self._all if not station.is_free]
+
     def close(self) -> None:
         self._closed = True
         for station in list(self._all):
