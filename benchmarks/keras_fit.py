@@ -89,7 +89,7 @@ def piped(batch_size: int, epochs: int, data: Any) -> Epochs:
 
 
 def workload(name: str, title: str, data: Any, batch_size: int, epochs: int, ratio: float) -> Workload:
-    usual = [{"threads": 1}, {"threads": CORES}, {"processes": CORES}]
+    usual = [{"threads": 1}, {"threads": CORES}]
     every = grid(threads=[1, CORES, 2 * CORES]) + grid(processes=[1, CORES, 2 * CORES])
     contenders = [
         Contender("feedline", partial(wrapped, batch_size, epochs), "feedline", ["keras"]),
@@ -105,7 +105,7 @@ WORKLOADS = [
         "large", "224x224x3 bytes to floats, batch 64", partial(Pictures, 768, 224, 224, 3, dtype=np.uint8), 64, 2, 2
     ),
     workload("short", "Epochs of six batches of 32, tokenising", partial(Texts, 6 * 32), 32, 10, 2),
-    workload("small", "32 floats, batch 32", partial(Rows, 16_000, 32), 32, 2, 1),
+    workload("small", "32 floats, batch 32", partial(Rows, 8000, 32), 32, 2, 1),
 ]
 
 

@@ -1,17 +1,15 @@
-"""All that feedline knows of Keras 3's internals.
+"""Our adapter for Keras 3, which is built on its internals.
 
 Through `__getitem__` alone, a dataset can't tell a peek from an epoch, can't know what to load next, and can't end a
 stream. So Keras's adapter for `PyDataset` is swapped for a subclass, for our datasets only.
 """
 
 import functools
-import importlib
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from keras.src.trainers.data_adapters.data_adapter_utils import get_tensor_spec
 from keras.src.trainers.data_adapters.py_dataset_adapter import PyDataset, PyDatasetAdapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 
@@ -57,16 +55,11 @@ class _Adapter(PyDatasetAdapter):  # type: ignore[misc]
         yield from map(self._standardize_batch, self._call.batches(self._order(), may_be_peek=not self._was_reset))
 
     def get_tf_dataset(self) -> Any:
-        tf, specs = map(importlib.import_module, ("tensorflow", "feedline.tensorflow.specs"))
-        batches = map(self._standardize_batch, self._call.peek(_PEEKS, self._order()))
-        signature = specs.widen(get_tensor_spec(list(batches)), self.py_dataset.reader.pipeline)
-        dataset = tf.data.Dataset.from_generator(self._get_iterator, output_signature=signature)
-        options = tf.data.Options()
-        # Keras makes two iterators in each epoch, and tuning or rewriting this dataset only makes that slower.
-        options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
-        options.experimental_optimization.inject_prefetch = False
-        reads_past_hooks = self._steps is not None and not self.py_dataset.is_pipeline
-        return (dataset if reads_past_hooks else dataset.prefetch(2)).with_options(options)
+        from feedline.keras.tf_data import as_dataset  # the other backends need no TensorFlow
+
+        batches = list(map(self._standardize_batch, self._call.peek(_PEEKS, self._order())))
+        may_read_ahead = self._steps is None or self.py_dataset.is_pipeline  # or it would read past the hooks
+        return as_dataset(self._get_iterator, batches, self.py_dataset, may_read_ahead)
 
     def on_epoch_begin(self) -> None:
         self._call.refresh()

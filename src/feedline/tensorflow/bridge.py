@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,8 +14,23 @@ from feedline.engine.reader import Reader
 from feedline.errors import StructureError
 from feedline.pipeline.description import Pipeline
 from feedline.tensorflow import leaves
+from feedline.transport import pickling
 
+_TF_FUNCTION = type(tf.function(lambda: None))
+_as_written = tf.autograph.experimental.do_not_convert
+
+_CHUNK_SECONDS, _CHUNK_BYTES = 0.02, 1 << 20
+
+Row = tuple[Any, ...] | Exception  # the arrays of an element, or the error in its place
 Begin = Callable[[Reader, int], Iterator[Any]]  # of a reader and an epoch; it does nothing before the first `next`
+
+
+def _reduce_function(obj: Any) -> Any:
+    """A `tf.function` travels without its traces, which can't be pickled."""
+    return obj._clone(obj.python_function).__reduce_ex__(5) if type(obj) is _TF_FUNCTION else NotImplemented
+
+
+pickling.RULES.append(_reduce_function)
 
 
 class Readers:
@@ -39,69 +55,83 @@ class Readers:
             self._idle.append(reader)
 
 
-class _Errors:
-    """An error travels in its element's place, and is raised after the cardinality has been counted.
-
-    Otherwise `ignore_errors` would leave the count short, and spin for ever on the error about that.
-    """
-
-    def __init__(self, specs: list[Any]) -> None:
-        self._waiting: dict[int, Exception] = {}
-        self._tickets = itertools.count(1)
-        self._blanks = [_blank(spec) for spec in specs]
-
-    def row_for(self, error: Exception) -> tuple[Any, ...]:
-        ticket = next(self._tickets)
-        self._waiting[ticket] = error
-        return ticket, *self._blanks
-
-    def raise_error(self, ticket: Any) -> None:
-        raise self._waiting.pop(int(ticket))
-
-
-def _blank(spec: Any) -> Any:
-    shape = [size or 0 for size in spec.shape] if spec.shape.rank else []
-    return np.full(shape, b"" if spec.dtype == tf.string else 0, spec.dtype.as_numpy_dtype)
-
-
-def _rows(elements: Iterator[Any], spec: Any, cardinality: int, errors: _Errors) -> Iterator[tuple[Any, ...]]:
-    failure = None
+def _rows(elements: Iterator[Any], spec: Any) -> Iterator[Row]:
     for position in itertools.count():
         try:
-            yield 0, *_flatten(next(elements), spec, position)
+            yield _flatten(next(elements), spec, position)
         except StopIteration:
-            if failure is None or position >= cardinality:
-                return
-            yield errors.row_for(failure)  # it has ended the pass, and stands for all that is missing
+            return
         except Exception as error:
-            failure = error
-            yield errors.row_for(error)
+            yield error
 
 
-def _flatten(element: Any, spec: Any, position: int) -> list[Any]:
+def _flatten(element: Any, spec: Any, position: int) -> Row:
     try:
-        return leaves.flatten(element, spec)
+        return tuple(leaves.flatten(element, spec))
     except StructureError as error:
-        raise StructureError(f"in element {position} of the pass, {error}") from None
+        return StructureError(f"in element {position} of the pass, {error}")
 
 
-def as_dataset(readers: Readers, begin: Begin, spec: Any, cardinality: int) -> Any:
-    flat = leaves.flat_specs(spec)
-    errors = _Errors(flat)
+def chunks(rows: Iterator[Row]) -> Iterator[Row]:
+    """Runs of small, like rows that come quickly, stacked: each step of a generator costs tf.data a third of a ms."""
+    held: list[tuple[Any, ...]] = []
+    began = time.monotonic()
+    for row in rows:
+        if held and (isinstance(row, Exception) or any(a.shape != b.shape for a, b in zip(row, held[0]))):
+            yield _stacked(held)
+            began = time.monotonic()
+        if isinstance(row, Exception):
+            yield row
+            continue
+        held.append(row)
+        if time.monotonic() - began > _CHUNK_SECONDS or len(held) * sum(leaf.nbytes for leaf in row) > _CHUNK_BYTES:
+            yield _stacked(held)
+            began = time.monotonic()
+    if held:
+        yield _stacked(held)
 
-    def one_pass() -> Iterator[tuple[Any, ...]]:
+
+def _stacked(held: list[tuple[Any, ...]]) -> Row:
+    """Empties the list."""
+    chunk = tuple(np.stack(column) if len(column) > 1 else column[0][None] for column in zip(*held))
+    held.clear()
+    return chunk
+
+
+def _raising(row: Row) -> Row:
+    """Outside any generator, which would end with the error where `ignore_errors` wants to go on."""
+    if isinstance(row, Exception):
+        raise row
+    return row
+
+
+def from_rows(generator: Callable[[], Iterator[Row]], flat_specs: list[Any], in_chunks: bool) -> Any:
+    outer = tf.TensorShape([None] if in_chunks else [])
+    signature = tuple(tf.TensorSpec(outer + leaf.shape, leaf.dtype) for leaf in flat_specs)
+    rows = tf.data.Dataset.from_generator(generator, output_signature=signature)
+    return rows.unbatch() if in_chunks else rows
+
+
+def _declared(rows: Any, cardinality: int) -> Any:
+    """Under `ignore_errors`, `assert_cardinality` would find the count short, and report that for ever.
+
+    tf.data takes the repetition of an unknown number of elements for infinite, even if there are none.
+    """
+    if cardinality == tf.data.UNKNOWN_CARDINALITY:
+        return rows
+    rows = rows.concatenate(rows.take(0).filter(_as_written(lambda *row: False)).repeat())
+    return rows if cardinality == tf.data.INFINITE_CARDINALITY else rows.take(cardinality)
+
+
+def as_dataset(readers: Readers, begin: Begin, spec: Any, cardinality: int, in_chunks: bool) -> Any:
+    """Chunks cost a copy, so they are for samples and not for batches."""
+
+    def one_pass() -> Iterator[Row]:
         with readers.borrow() as (reader, epoch):
-            yield from _rows(begin(reader, epoch), spec, cardinality, errors)
+            rows = _rows(begin(reader, epoch), spec)
+            yield from chunks(rows) if in_chunks else rows
 
-    def fail(ticket: Any) -> Any:
-        return tf.numpy_function(errors.raise_error, [ticket], tf.int64)
-
-    @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
-    def assemble(ticket: Any, *tensors: Any) -> Any:
-        tf.cond(tf.equal(ticket, 0), lambda: ticket, lambda: fail(ticket))
-        return leaves.assemble(spec, iter(tensors))
-
-    rows = tf.data.Dataset.from_generator(one_pass, output_signature=(tf.TensorSpec([], tf.int64), *flat))
-    if cardinality != tf.data.UNKNOWN_CARDINALITY:
-        rows = rows.apply(tf.data.experimental.assert_cardinality(cardinality))
-    return rows.map(assemble)
+    if not (flat := leaves.flat_specs(spec)):
+        raise StructureError(f"an element of tf.data needs at least one tensor, but these are {spec!r}")
+    rows = _declared(from_rows(lambda: map(_raising, one_pass()), flat, in_chunks), cardinality)
+    return rows.map(_as_written(lambda *tensors: leaves.assemble(spec, iter(tensors))))

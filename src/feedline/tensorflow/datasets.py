@@ -25,7 +25,7 @@ def dataset(x: Pipeline, *, spec: Any = None, **loader_options: Any) -> Any:
         )
     readers = Readers(x, loader_options)
     spec = _infer(readers.first) if spec is None else specs.given(spec)
-    return as_dataset(readers, Reading, spec, _cardinality(readers.first))
+    return as_dataset(readers, Reading, spec, _cardinality(readers.first), in_chunks=not specs.batchers(x))
 
 
 def _cardinality(reader: Reader) -> int:

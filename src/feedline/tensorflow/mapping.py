@@ -13,7 +13,7 @@ from feedline.pipeline.compiler import Compiler, Node
 from feedline.pipeline.description import Pipeline, Traits, function_name
 from feedline.pipeline.failures import NOTHING
 from feedline.pipeline.structure import map_leaves
-from feedline.tensorflow import specs
+from feedline.tensorflow import inputs, specs
 from feedline.tensorflow.bridge import Readers, as_dataset
 
 _PROBED = 4  # elements from which a spec is inferred
@@ -31,29 +31,23 @@ def map(tf_dataset: Any, fn: Callable[..., Any], *, spec: Any = None, **loader_o
         raise TypeError(f"map takes a tf.data.Dataset and then a function, not a {type(tf_dataset).__name__}")
     if not callable(fn):
         raise TypeError(f"map takes a function, not {fn!r}")
-    name = f"map({function_name(fn)})"
-    readers = Readers(Pipeline(name, _mapped, (name, fn), _traits=Traits(indexed=False)), loader_options)
-    inputs = _with_own_threads(tf_dataset)
+    flat, name = inputs.flattened(tf_dataset), f"map({function_name(fn)})"
+    call = functools.partial(_call, fn, inputs.element_spec(tf_dataset), [leaf.dtype for leaf in flat.element_spec])
+    readers = Readers(Pipeline(name, _mapped, (name, fn, call), _traits=Traits(indexed=False)), loader_options)
     if spec is None:
-        spec = specs.ranks_only(specs.infer(_Results(inputs, readers.first, 0, _PROBED)))
+        spec = specs.ranks_only(specs.infer(_Results(flat, readers.first, 0, _PROBED)))
     cardinality = tf.data.UNKNOWN_CARDINALITY if readers.first.may_skip else tf_dataset.cardinality()
-    return as_dataset(readers, functools.partial(_Results, inputs), specs.given(spec), int(cardinality))
+    begin = functools.partial(_Results, flat)
+    return as_dataset(readers, begin, specs.given(spec), int(cardinality), in_chunks=True)
 
 
-def _with_own_threads(inputs: Any) -> Any:
-    """It is read from inside an op, which holds one of the shared threads: perhaps the only one."""
-    if inputs.options().threading.private_threadpool_size is not None:
-        return inputs
-    options = tf.data.Options()
-    options.threading.private_threadpool_size = 0  # one for each core
-    return inputs.with_options(options)
+def _mapped(compiler: Compiler, name: str, fn: Callable[..., Any], call: Callable[..., Any]) -> Node:
+    compiler.root(name, fn)
+    return compiler.stage(flows.Fed(), stages.Map, name, call)
 
 
-def _mapped(compiler: Compiler, name: str, fn: Callable[..., Any]) -> Node:
-    return compiler.stage(flows.Fed(), stages.Map, name, functools.partial(_call, compiler.root(name, fn)))
-
-
-def _call(fn: Callable[..., Any], element: Any) -> Any:
+def _call(fn: Callable[..., Any], spec: Any, dtypes: list[Any], arrays: inputs.Arrays) -> Any:
+    element = inputs.element_of(arrays, spec, dtypes)
     return map_leaves(_plain, fn(*element) if type(element) is tuple else fn(element))
 
 
@@ -62,17 +56,11 @@ def _plain(leaf: Any) -> Any:
     return np.asarray(leaf) if isinstance(leaf, tf.Tensor) else leaf
 
 
-def _size(element: Any) -> int:
-    tensors = (leaf for leaf in tf.nest.flatten(element, expand_composites=True) if leaf is not None)
-    arrays = [np.asarray(tensor) for tensor in tensors]
-    return sum(sum(len(text) for text in array.flat) if array.dtype.hasobject else array.nbytes for array in arrays)
-
-
 class _Results:
     """One pass. The thread that asks for a result also reads the input and hands it to the workers."""
 
-    def __init__(self, inputs: Any, reader: Reader, epoch: int, limit: int | None = None) -> None:
-        self._dataset, self._reader, self._epoch, self._limit = inputs, reader, epoch, limit
+    def __init__(self, flat: Any, reader: Reader, epoch: int, limit: int | None = None) -> None:
+        self._dataset, self._reader, self._epoch, self._limit = flat, reader, epoch, limit
         self._counter: Counter | None = None
         self._begun = False
         self._fed = 0
@@ -84,7 +72,7 @@ class _Results:
 
     def __next__(self) -> Any:
         if not self._begun:
-            self._begun, self._inputs = True, iter(self._dataset)
+            self._begun, self._cursor = True, inputs.Cursor(self._dataset)
             self._counter = self._reader.begin(self._epoch)
         while (counter := self._counter) is not None:
             self._feed(counter)
@@ -111,14 +99,14 @@ class _Results:
 
     def _read_one(self, feed: flows.Feed) -> None:
         try:
-            element = NOTHING if self._fed == self._limit else next(self._inputs, NOTHING)
+            element = None if self._fed == self._limit else self._cursor.read()
         except tf.errors.OpError as error:
             self._input_error, self._limit = error, self._limit and self._limit - 1
             return
-        if element is NOTHING:
+        if element is None:
             feed.ended = True
             return
         if self._fed % _MOST_AHEAD == 0:
-            self._window = min(_MOST_AHEAD, _BYTES_AHEAD // max(1, _size(element)))
+            self._window = min(_MOST_AHEAD, _BYTES_AHEAD // max(1, inputs.size_of(element)))
         self._fed += 1
         feed.elements.append(element)

@@ -1,0 +1,61 @@
+"""A `tf.data.Dataset` read as plain arrays, which become its elements again in a worker."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from feedline.tensorflow import leaves
+
+Arrays = tuple[Any, ...]
+
+
+def element_spec(dataset: Any) -> Any:
+    return tf.nest.map_structure(lambda spec: None if spec.value_type is type(None) else spec, dataset.element_spec)
+
+
+def element_of(arrays: Sequence[Any], spec: Any, dtypes: Sequence[Any]) -> Any:
+    return leaves.assemble(spec, map(tf.constant, arrays, dtypes))
+
+
+@tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
+def _dense_parts(*element: Any) -> tuple[Any, ...]:
+    return tuple(leaves.flat_specs(element))
+
+
+def flattened(dataset: Any) -> Any:
+    """It is read from inside an op, which holds one of the shared threads, perhaps the only one: so it has its own."""
+    options = tf.data.Options()
+    options.threading.private_threadpool_size = dataset.options().threading.private_threadpool_size or 0  # one a core
+    flat = dataset.map(_dense_parts).with_options(options)
+    if any(spec.dtype in (tf.variant, tf.resource) for spec in flat.element_spec):
+        raise TypeError(f"only tensors can be sent to a worker, not {dataset.element_spec}. Batch any windows first.")
+    return flat
+
+
+class Cursor:
+    """Goes through a flattened dataset with the raw ops, which take a quarter of the time of `next(iterator)`."""
+
+    def __init__(self, flat: Any) -> None:
+        specs = flat.element_spec
+        self._layout = {"output_types": [spec.dtype for spec in specs], "output_shapes": [spec.shape for spec in specs]}
+        with tf.device("CPU"):
+            self._handle = tf.raw_ops.AnonymousIteratorV3(**self._layout)
+            tf.raw_ops.MakeIterator(dataset=tf.data.experimental.to_variant(flat), iterator=self._handle)
+
+    def read(self) -> Arrays | None:
+        """None at the end."""
+        try:
+            tensors = tf.raw_ops.IteratorGetNext(iterator=self._handle, **self._layout)
+        except tf.errors.OutOfRangeError:
+            return None
+        return tuple(tensor.numpy() for tensor in tensors)
+
+
+def size_of(arrays: Arrays) -> int:
+    texts = (text for array in arrays if isinstance(array, bytes) or array.dtype.hasobject for text in _flat(array))
+    return sum(getattr(array, "nbytes", 0) for array in arrays) + sum(map(len, texts))
+
+
+def _flat(texts: Any) -> Any:
+    return [texts] if isinstance(texts, bytes) else texts.flat
