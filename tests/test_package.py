@@ -21,7 +21,7 @@ def test_importing_it_imports_no_framework(run_script):
     script = run_script("""
         import sys
         before = set(sys.modules)
-        import feedline
+        from feedline import *
         print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
     """)
     assert {name for name in script.stdout.split() if "cython" not in name} == {"feedline", "numpy", "cloudpickle"}

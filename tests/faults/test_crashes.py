@@ -111,8 +111,8 @@ def test_any_process_of_the_loader_may_be_killed_at_any_moment(run_script):
             luck = random.Random(0)
             for pause in [0.01, 0.05, 0.1, 0.3, 0.02, 0.3, 0.01, 0.2]:
                 time.sleep(pause)
-                with contextlib.suppress(psutil.Error):
-                    while not (victims := [p for p in psutil.Process().children(True) if "conhost" not in p.name()]):
+                with contextlib.suppress(psutil.Error, OSError):
+                    while not (victims := [p for p in psutil.Process().children(True) if "-c" in p.cmdline()]):
                         time.sleep(0.001)
                     luck.choice(victims).kill()
 
