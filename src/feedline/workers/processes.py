@@ -72,7 +72,8 @@ class ProcessCrew(Crew):
 
     def hear(self, ready: list[Any]) -> list[Answer | Death]:
         events: list[Answer | Death] = []
-        for worker, watched in ready:
+        # A socket that has reported its end to a send need not report it again, so a quiet moment checks as well.
+        for worker, watched in ready or [(worker, True) for worker in self._processes() if not worker.child.watched]:
             if worker in self.workers.values() and not worker.hear(events, watched):
                 events.append(worker.death())
                 self.kill(worker.slot)
