@@ -90,11 +90,11 @@ class Shards:
         return self.count
 
 
-def pipeline(fl: Any, kind: str, paths: list[str], batch_size: int, shuffle: bool) -> Any:
+def pipeline(fl: Any, kind: str, paths: list[str], batch_size: int, shuffle: bool, **options: Any) -> Any:
     if kind == "tfrecord":
         source = fl.tfrecord(paths, {"id": int, "data": bytes})
     else:
-        source = getattr(fl, "webdataset" if kind == "tar" else kind)(paths)
+        source = getattr(fl, "webdataset" if kind == "tar" else kind)(paths, **options)
     return (source.shuffle() if shuffle else source).batch(batch_size)
 
 
@@ -172,8 +172,8 @@ def peak_megabytes(kind: str, batch_size: int, paths: list[str]) -> float:
     """Of this process and its workers during a shuffled pass, with each shared page counted once."""
     import feedline as fl
 
-    peak = 0
-    with fl.Loader(pipeline(fl, kind, paths, batch_size, shuffle=True), seed=0) as loader:
+    peak, options = 0, {"shuffle_bytes": 32 << 20} if kind == "parquet" else {}  # so that even once overfills it
+    with fl.Loader(pipeline(fl, kind, paths, batch_size, shuffle=True, **options), seed=0) as loader:
         period = max(1, len(loader) // 20)
         for step, _ in enumerate(loader):
             if step % period == 0:
@@ -183,13 +183,12 @@ def peak_megabytes(kind: str, batch_size: int, paths: list[str]) -> float:
 
 
 def memory_growth(kind: str, size: int) -> float:
-    """Ten times the data against once, each in a new interpreter. Both are more than Parquet's cache holds."""
-    shards = Shards(kind, size, times={SMALL: 10, LARGE: 2}[size])
-    once = shards.paths * (3 if (kind, size) == ("parquet", SMALL) else 1)
+    """Ten times the data against once, each in a new interpreter."""
+    shards = Shards(kind, size, times=3 if size == SMALL else 1)
     script = "from benchmarks.records import peak_megabytes; print(peak_megabytes(*{!r}))"
     peaks = [
         float(subprocess.check_output([sys.executable, "-c", script.format((kind, shards.batch_size, paths))]))
-        for paths in (once, once * 10)
+        for paths in (shards.paths, shards.paths * 10)
     ]
     return peaks[1] / peaks[0]
 
