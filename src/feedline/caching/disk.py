@@ -76,7 +76,7 @@ def _published(path: Path) -> Iterator[BinaryIO]:
 
 class DiskCache(Cached):
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
         if path.stat().st_size < _TRAILER.size:
             raise self._damaged("it is truncated")
         self._data = data = np.asarray(np.memmap(path, np.uint8, "r"))
@@ -98,7 +98,7 @@ class DiskCache(Cached):
         self.classes = [self._loaded_class(name, fields) for name, fields in about["classes"]]
 
     def _damaged(self, how: str) -> DataError:
-        return DataError(f"the cache {self._path} is damaged: {how}. Delete it, and it will be filled again.")
+        return DataError(f"the cache {self.path} is damaged: {how}. Delete it, and it will be filled again.")
 
     def _loaded_class(self, name: str, fields: list[str]) -> type:
         """Among the classes that the program has defined: a cache never makes it import anything."""
@@ -112,7 +112,7 @@ class DiskCache(Cached):
             if kind.__qualname__ == name and field_names(kind) == fields:
                 return kind
         raise DataError(
-            f"the cache {self._path} holds instances of {name}({', '.join(fields)}), which this program has not "
+            f"the cache {self.path} holds instances of {name}({', '.join(fields)}), which this program has not "
             "defined. Import that class, or name a new version."
         )
 

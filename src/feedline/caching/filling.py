@@ -13,7 +13,15 @@ from feedline.pipeline.compiler import Cache, Plan
 _tables: weakref.WeakValueDictionary[tuple[Cache, str], Cached] = weakref.WeakValueDictionary()
 
 
-def table_for(cache: Cache, upstream: Plan, elements: Callable[[Plan], Iterable[Any]]) -> Cached:
+def tables_for(plan: Plan, elements: Callable[[Plan], Iterable[Any]]) -> dict[Cache, Cached]:
+    tables = {cache: _table_for(cache, upstream, elements) for cache, upstream in plan.caches}
+    files = [table.path for table in tables.values() if isinstance(table, disk.DiskCache)]
+    if len(set(files)) < len(files):
+        raise ValueError(f"two caches would be one file in {files[0].parent}: give each its own folder or version")
+    return tables
+
+
+def _table_for(cache: Cache, upstream: Plan, elements: Callable[[Plan], Iterable[Any]]) -> Cached:
     program = upstream.program
     sizes = [[source.length for source in program.sources], [stream.shard_count for stream in program.streams]]
     outline = [upstream.flow.length, *sizes, cache.selection]

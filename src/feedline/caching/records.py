@@ -18,7 +18,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from feedline.errors import DataError
-from feedline.pipeline.failures import Flawed
+from feedline.pipeline.failures import NOTHING, Flawed, Incomplete
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
 
 _ALIGNMENT = 64
@@ -83,7 +83,8 @@ class Writer:
         if _BYTES.get(name) is kind:
             return [name, self._blob(value)]
         if kind is Flawed:
-            return ["failure", "; ".join(f"{failure.stage}: {failure.error!r}" for failure in value.failures)]
+            rest = [] if value.value is NOTHING else [self._outline(value.value)]
+            return ["failure", "; ".join(f"{failure.stage}: {failure.error!r}" for failure in value.failures), *rest]
         return self._unusual(value)
 
     def _unusual(self, value: Any) -> Any:
@@ -158,7 +159,9 @@ class Reading:
         if kind == "pickle" and self._may_unpickle:
             return _Unpickler(self._blob(parts[0]), self._classes).load()
         if kind == "failure":
-            raise DataError(f"it failed when the cache was filled ({parts[0]}). To try again, fill the cache anew.")
+            error = Incomplete(f"it failed when the cache was filled ({parts[0]}). To try again, fill the cache anew.")
+            error.rest = self._value(parts[1]) if len(parts) > 1 else NOTHING
+            raise error
         raise DataError(f"the cache holds a value of the unknown kind {kind!r}: delete it")
 
 

@@ -19,13 +19,22 @@ class Consumer:
     def __init__(self, host: BaseHost, current: Pass, max_errors: int) -> None:
         self.errors: list[Failure] = []
         self._host, self._pass, self._max_errors = host, current, max_errors
-        self._exhausted = False
+        self._exhausted = self._in_use = False
         weakref.finalize(self, _abandon, weakref.ref(host), weakref.ref(current)).atexit = False
 
     def __iter__(self) -> "Consumer":
         return self
 
     def __next__(self) -> Any:
+        if self._in_use:
+            raise UsageError("two threads can't take from one iterator at once: guard it with a lock")
+        self._in_use = True
+        try:
+            return self._take()
+        finally:
+            self._in_use = False
+
+    def _take(self) -> Any:
         current = self._pass
         ready = current.ready
         while not self._exhausted:
@@ -68,7 +77,7 @@ class Keeper(Consumer):
 
     def _unwrap(self, element: Flawed | End) -> Any:
         value = super()._unwrap(element)
-        return element if value is NOTHING and isinstance(element, Flawed) else value
+        return element if isinstance(element, Flawed) else value
 
 
 def _abandon(weak_host: weakref.ref[BaseHost], weak_pass: weakref.ref[Pass]) -> None:

@@ -103,10 +103,11 @@ class Driver(BaseHost):
         except BaseException as error:
             self._failure = error
         finally:
-            for current in self._passes:
+            for current in (*self._passes, *self._arrivals):
                 current.finish(End(self._failure))
                 current.ring()
-            self._passes.clear()
+            # An iterator that is kept keeps this object, which must not keep the snapshots.
+            self._passes, self._arrivals, self._scheduler = [], deque(), Scheduler(0, self.timeout)
             self._crew.close(self._closing is not False)
 
     def _turn(self) -> None:
@@ -162,7 +163,7 @@ class Driver(BaseHost):
     def _do(self, command: Any) -> None:
         kind = type(command)
         if kind is events.Run:
-            self._crew.send(command.slot, command.job.task, command.job.owner.snapshot)
+            self._crew.send(command.slot, command.job.task, command.job.snapshot)
         elif kind is events.Deliver:
             command.job.answer = command.answer
         elif kind is events.Recall:
@@ -209,7 +210,7 @@ class Driver(BaseHost):
 def _place(job: Any, progress: Progress) -> str:
     if progress.patience:
         return "start-up (importing and unpickling your code)"
-    place: str = job.owner.snapshot.program.place(job.task, progress.mark, progress.origin)
+    place: str = job.snapshot.program.place(job.task, progress.mark, progress.origin)
     return place
 
 

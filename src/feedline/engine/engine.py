@@ -121,9 +121,9 @@ class Engine:
         self.check_open()
         host = self._state.host = self._state.host or self._host_for(plan)
         if plan.caches and plan.with_tables is not None:
-            from feedline.caching.filling import table_for  # few need it, and importing feedline must be quick
+            from feedline.caching.filling import tables_for  # few need it, and importing feedline must be quick
 
-            tables = {cache: table_for(cache, upstream, self._elements) for cache, upstream in plan.caches}
+            tables = tables_for(plan, self._elements)
             self._state.tables.update(tables)
             plan = plan.with_tables(tables)
         self.end_passes()

@@ -1,5 +1,7 @@
 """`workers=0`: each task runs on the consumer's thread, when its result is needed."""
 
+import contextlib
+
 from feedline.engine.hosts import BaseHost
 from feedline.engine.lines import PassJob
 from feedline.engine.passes import End, Pass
@@ -24,6 +26,7 @@ class Inline(BaseHost):
         self._jobs: list[PassJob] = []
 
     def snapshot(self, program: Program) -> Snapshot:
+        self._jobs = []
         return _Live(program)
 
     def begin(self, new: Pass) -> None:
@@ -54,7 +57,7 @@ class Inline(BaseHost):
             raise
 
     def _run(self, job: PassJob) -> Answer:
-        executor: Executor = job.owner.snapshot.executor
+        executor: Executor = job.snapshot.executor
         program, progress = executor.program, [0, 0]
         try:
             if executor.generators is None:
@@ -69,9 +72,12 @@ class Inline(BaseHost):
 
     def revoke(self, old: Pass, reason: BaseException) -> None:
         old.revoke(reason)
-        if isinstance(old.snapshot, _Live) and old.after is None:  # one that is only queued has opened nothing
-            old.snapshot.executor.close()
+        snapshot, begun = old.snapshot, old.after is None
+        with contextlib.suppress(ValueError):  # another thread is running it, and will find it revoked
+            old.finish(End(reason))
         self._jobs = [job for job in self._jobs if job.owner is not old]
+        if begun and isinstance(snapshot, _Live):
+            snapshot.executor.close()
 
     def close(self, for_good: bool) -> None:
         self._jobs = []

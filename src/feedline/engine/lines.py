@@ -16,6 +16,7 @@ _PROOF = 100  # tasks that must have been short before any are merged, as a slow
 @dataclass(eq=False)
 class PassJob(Job):
     owner: Any = None
+    snapshot: Any = None
     answer: Answer | None = None
     parts: Sequence[Task] = ()
 
@@ -51,10 +52,14 @@ class Line:
         return self.exhausted and not self._jobs
 
     @property
+    def has_jobs(self) -> bool:
+        return bool(self._jobs)
+
+    @property
     def has_answer(self) -> bool:
         return bool(self._jobs) and self._jobs[0].answer is not None
 
-    def unanswered(self) -> list[Job]:
+    def unanswered(self) -> list[PassJob]:
         return [job for job in self._jobs if job.answer is None]
 
     def raise_held_error(self) -> None:

@@ -14,12 +14,13 @@ from feedline.engine.scheduler import Job
 from feedline.errors import StallError
 from feedline.pipeline.compiler import Plan
 from feedline.pipeline.flows import Chunks, Feed, Lane
-from feedline.pipeline.tasks import Compute, Read, Task
+from feedline.pipeline.tasks import Compute, Program, Read, Task
 from feedline.transport.buffers import LocalBuffers
 from feedline.workers.crew import Answer, Snapshot
 
 _DEFAULT_BYTES = 128 << 20
 _MOST_AHEAD = 256  # tasks in one lane, or twice the workers if that is more
+_MOST_PULLS = 256  # in one go
 _CURSORS = 1 << 16  # of one stream
 
 
@@ -34,6 +35,8 @@ class Host(Protocol):
     def submit(self, job: PassJob) -> None: ...
 
     def cancel(self, jobs: list[Job]) -> None: ...
+
+    def nudge(self) -> None: ...
 
     def waited(self) -> float:
         """For how many seconds in all the consumer has waited."""
@@ -67,12 +70,13 @@ class Pass:
         self.wants_room = 0  # if not 0: it has paused until `ready` is shorter than this
         self.taking = 0  # 1 while the consumer, having said that there is room, has yet to make it
         self.revoked: BaseException | None = None  # why it was stopped early
-        self.finished = False
+        self.finished = self.waiting = False
         self.all_submitted = False
         self.after: Pass | None = None  # a pass to let go first
         self._host, self._serial, self._budget = host, next(self._serials), budget
         self._single_lane = len(plan.program.segments) == 1 and not plan.program.streams
-        self._lanes = self._collected = 0
+        self._lanes = self._shards = self._collected = 0
+        self._spared: list[PassJob] = []
         self._element_size = 0.0
         self._reader_groups: set[int] = set()
         self._last_output: dict[str, float] = {}
@@ -88,12 +92,15 @@ class Pass:
             return
         self.after = None
         try:
-            while not self.finished and self._has_room():
-                collected = self._collected
+            for _ in range(_MOST_PULLS):
+                if self.finished or not self._has_room():
+                    return
+                collected, self.waiting = self._collected, False
                 chunk = next(self._chunks)
                 self.ready.extend([value for _, value in chunk])
-                if not chunk and collected == self._collected:
-                    break
+                if self.waiting and not chunk and collected == self._collected:
+                    return
+            self._host.nudge()  # there is more to do, after a look at the workers
         except StopIteration:
             self.finish(End())
         except Exception as error:
@@ -122,6 +129,7 @@ class Pass:
             self.finished, self.wants_room = True, 0
             self.ready.append(end)
             self._chunks.close()
+            self.snapshot = Snapshot(Program())  # an iterator that is kept must not keep its shared memory
 
     def _window(self, size: float, least: int) -> int:
         """How many things of this size fit into one share of the budget. `ready` and each lane have a share."""
@@ -133,6 +141,7 @@ class Pass:
         line = Line(tasks, self.snapshot.program, self._submit, self._host.paces)
         workers = self._host.workers
         self._lanes += 1
+        self._shards += ahead is not None
         try:
             while not line.is_done:
                 if line.size is None or not workers:  # few, until a result has shown how large they are
@@ -145,11 +154,18 @@ class Pass:
                     self._collected += 1
                     yield self._collect(line)  # no variable here may keep its buffers from being used again
                 elif not line.is_done:
+                    self.waiting |= line.has_jobs
                     yield None
             line.raise_held_error()
         finally:
             self._lanes -= 1
-            self._host.cancel(line.unanswered())
+            self._shards -= ahead is not None
+            # Cancelling may cost a worker its life, and a reader's may hold other shards that are still wanted.
+            unwanted = line.unanswered()
+            if ahead is not None:
+                self._spared = [job for job in self._spared if job.answer is None] + unwanted
+                unwanted, self._spared = ([], self._spared) if self._shards else (self._spared, [])
+            self._host.cancel([*unwanted])
 
     def _collect(self, line: Line) -> Any:
         if (answer := line.collect()) is None:
@@ -161,12 +177,14 @@ class Pass:
         program, workers = self.snapshot.program, self._host.workers
         if isinstance(task, Read):
             group, turn = divmod(task.cursor, _CURSORS)
-            job = PassJob(task, ("stream", task.stream), (self._serial, task.start), owner=self)
-            job.pin = (group + 1) * workers + turn % workers if workers else None
+            job = PassJob(task, ("stream", task.stream), (self._serial, task.start), owner=self, snapshot=self.snapshot)
+            job.pin = workers + (group + turn) % workers if workers else None
             job.replayable = program.streams[task.stream].repeatable
         else:
             # Later segments go first: their results are nearer to the consumer.
-            job = PassJob(task, task.segment, (self._serial, -task.segment, task.start), owner=self)
+            job = PassJob(
+                task, task.segment, (self._serial, -task.segment, task.start), owner=self, snapshot=self.snapshot
+            )
             job.replayable = not task.merged  # its line runs the parts again singly
             step = program.segments[task.segment].step
             job.pin = task.start % workers if workers and step.in_turn else None
@@ -180,12 +198,15 @@ class Pass:
         """Stacking what is already here is cheaper than sending it to a worker."""
         program = self.snapshot.program
         began = time.perf_counter()
-        result = program.compute(task, [0, 0], self._host.buffers.allocate)
+        try:
+            result = program.compute(task, [0, 0], self._host.buffers.allocate)
+        except Exception as error:
+            return Answer(-1, error=error)
         return Answer(-1, result, size=program.weigh(task, result), seconds=time.perf_counter() - began)
 
     @contextlib.contextmanager
     def readers(self, count: int) -> Iterator[list[int]]:
-        """Streams that are open together have readers apart; one that opens later takes over a closed one's."""
+        """Streams that are open together have cursors apart; one that opens later takes over a closed one's."""
         group = next(group for group in itertools.count() if group not in self._reader_groups)
         self._reader_groups.add(group)
         try:
@@ -199,7 +220,7 @@ class Pass:
     def note_output(self, stage: str, found: bool) -> None:
         now = self._host.waited()
         if found:
-            self._last_output[stage] = now
+            self._last_output.pop(stage, None)  # nobody may want its next for a long time
         elif now - self._last_output.setdefault(stage, now) > self._host.timeout:
             raise StallError(
                 f"{stage} has let no sample through for {self._host.timeout:g} s, and its input may never end. "

@@ -100,6 +100,8 @@ class Batch(Batcher):
         self.length = batch_count(child.length, size, drop_last)
         self.grain = child.grain * size
         self.separable = True
+        if collation.function is None:
+            child.lend()
         self.may_gather = child.tabular and collation == Collation()
 
     def _members(self, position: int) -> Positions:

@@ -103,7 +103,7 @@ class _Builder:
 
 
 def unbatch(batch: Any, path: str = "batch") -> list[Any]:
-    """The rows of a batch. A list is always a column here, as `collate` makes one of strings and objects."""
+    """The rows of a batch. A list is a column, as `collate` makes of strings, unless all its items are batched."""
     names = fields(batch)
     if type(batch) is list and not (names and all(_is_batched(item) for item in batch)):
         return batch

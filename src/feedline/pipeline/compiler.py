@@ -146,7 +146,7 @@ class Compiler:
             return self.source(cache.name, self.tables[cache])
         # Until it is filled, it only stands in for the sake of the plan's length.
         self.guessed |= plan.flow.length is None
-        return self.add_source(cache.name, (), 1 if plan.flow.length is None else int(plan.flow.length))
+        return self.add_source(cache.name, (), 1 << 30 if plan.flow.length is None else int(plan.flow.length))
 
     def bucket(
         self, node: Node, name: str, label: Function, collation: Collation, sizes: list[int], drop_last: bool
@@ -155,7 +155,7 @@ class Compiler:
         labelled = self.flow(self.stage(node, stages.Map, name, label))
         return buckets.Groups(steps.Given(buckets.Buckets(labelled, sizes, drop_last)), name, collation)
 
-    def pack(self, node: Node, name: str, length: int, pad: int, split_all: bool) -> Node:
+    def pack(self, node: Node, name: str, length: int, pad: Any, split_all: bool) -> Node:
         checked = self.stage(node, stages.Map, name, packing.as_sequences, user=False)
         return packing.Pack(self.flow(checked), length, pad, split_all)
 
@@ -189,7 +189,7 @@ class Compiler:
             return self.take(node, 0)
         if node.length == ENDLESS:
             return node
-        if node.length == 0 and not self.guessed:
+        if node.length == 0:
             raise DataError(flows.EMPTY_LAP)
         length = _lengths(functools.partial(operator.mul, count or ENDLESS), node)
         if _is_indexed(node):

@@ -104,7 +104,7 @@ class Pipeline:
         arguments = label, buckets.labeller(length_fn, edges), _collation(collate, pad), sizes, drop_last
         return self._then(label, Compiler.bucket, *arguments, group=max(sizes), indexed=False)
 
-    def pack(self, length: int, pad: int = 0, split: Literal["long", "any"] = "long") -> "Pipeline":
+    def pack(self, length: int, pad: Any = 0, split: Literal["long", "any"] = "long") -> "Pipeline":
         """Pack token sequences, in order, into dicts of "tokens", "segment_ids" and "positions" of this length.
 
         A sequence is split only if it is longer than a row; with `split="any"`, wherever a row ends.
@@ -138,6 +138,8 @@ class Pipeline:
 
     def _selection(self) -> list[str]:
         own = [self._label] if self._build in (Compiler.split, Compiler.take, Compiler.skip) else []
+        if self._build is Compiler.cache:
+            return list(self._arguments[0].selection)
         return [label for pipeline in self._inputs for label in pipeline._selection()] + own
 
     def unbatch(self) -> "Pipeline":

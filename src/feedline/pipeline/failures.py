@@ -8,6 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline.errors import DataError
+from feedline.pipeline.structure import own
+
 _brief = reprlib.Repr()
 _brief.maxlist, _brief.maxstring, _brief.maxother = 1024, 300, 300
 
@@ -69,3 +72,13 @@ class Flawed:
         if type(result) is Flawed:
             return Flawed(result.value, self.failures + result.failures)
         return Flawed(result, self.failures)
+
+
+def own_element(element: Any) -> Any:
+    return Flawed(own(element.value), element.failures) if type(element) is Flawed else own(element)
+
+
+class Incomplete(DataError):
+    """Raised by a source for an element that lacks a part. If the failure is skipped, `rest` takes its place."""
+
+    rest: Any = NOTHING

@@ -15,6 +15,7 @@ from feedline.pipeline.columns import Columns
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.pipeline.run import Item
 from feedline.pipeline.seeds import generator
+from feedline.pipeline.stacking import Rows
 from feedline.pipeline.steps import ENDLESS, Length, Step, lap_key
 from feedline.pipeline.structure import own, size_of
 from feedline.pipeline.tasks import Compute, Portion, Read, Stream, Task
@@ -38,6 +39,7 @@ class Runner(Protocol):
 
     epoch: int
     feed: Feed
+    waiting: bool  # set by a flow that has nothing to give until something comes from outside
 
     def results(self, tasks: Iterator[Task | None], ahead: int | None = None) -> Generator[Any, None, None]:
         """The result of each task, in order. None, going in or coming out, means "not yet"."""
@@ -66,6 +68,7 @@ class Fed(Flow):
     def chunks(self, runner: Runner, key: int) -> Chunks:
         feed, positions = runner.feed, itertools.count()
         while not feed.ended or feed.elements:
+            runner.waiting |= not feed.elements
             yield [(next(positions), feed.elements.popleft()) for _ in range(len(feed.elements))]
         if feed.error is not None:
             raise feed.error
@@ -102,21 +105,21 @@ class Lane(Flow):
     def _fed_tasks(self, runner: Runner, key: int) -> Generator[Compute | None, None, None]:
         assert self.step.given is not None
         starts = itertools.count(0, self.size)
-        with contextlib.closing(
-            regroup(self.step.given.flow.chunks(runner, key), self.size * self.step.grain)
-        ) as groups:
+        grain = self.step.grain
+        groups = regroup(self.step.given.flow.chunks(runner, key), self.size * grain, grain)
+        with contextlib.closing(groups):
             for items in groups:
                 if items:
                     start = next(starts)
-                    yield Compute(self.segment, key, start, start + -(-len(items) // self.step.grain), Columns(items))
+                    yield Compute(self.segment, key, start, start + -(-len(items) // grain), Columns(items))
                 else:
                     yield None
 
 
-def regroup(chunks: Chunks, size: int) -> Chunks:
-    """The same items in chunks of `size`, bar the last."""
+def regroup(chunks: Chunks, size: int, grain: int) -> Chunks:
+    """The same items in chunks of `size`, bar the last. Before an error come those that make whole grains."""
     held: list[Item] = []
-    with contextlib.closing(chunks):
+    try:
         for chunk in chunks:
             held += chunk
             whole = len(held) - len(held) % size
@@ -125,6 +128,11 @@ def regroup(chunks: Chunks, size: int) -> Chunks:
             del held[:whole]
             if not whole:
                 yield []
+    except Exception:
+        yield held[: len(held) - len(held) % grain]
+        raise
+    finally:
+        chunks.close()
     if held:
         yield held
 
@@ -221,7 +229,7 @@ class Filtered(Flow):
 
 def loosened(chunk: list[Item]) -> list[Item]:
     """For items that will be held for long: the large arrays of a chunk share a buffer, and one would pin them all."""
-    if len(chunk) > 8 and size_of(chunk[0][1]) >= 16 * 1024:
+    if len(chunk) > 8 and size_of(chunk[0][1]) >= Rows.LARGE // 2:
         return [(sample, own(value)) for sample, value in chunk]
     return chunk
 

@@ -106,8 +106,7 @@ class Blend(Flow):
                         ready.append(held[part].popleft())
                     elif self.until_first or len(ended) == len(sources):
                         return
-                if ready:
-                    yield ready
+                yield ready
 
 
 def _next_items(chunks: Chunks) -> Generator[list[Item], None, list[Item]]:

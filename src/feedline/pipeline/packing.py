@@ -1,5 +1,6 @@
 """Token sequences packed into rows of one length."""
 
+import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,8 +9,9 @@ from numpy.typing import NDArray
 
 from feedline.errors import StructureError
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
-from feedline.pipeline.flows import Chunks, Filtered, Flow
+from feedline.pipeline.flows import Chunks, Filtered, Flow, Runner
 from feedline.pipeline.run import Item
+from feedline.pipeline.stacking import exact_pad
 
 Sequences = dict[str, NDArray[Any]]
 
@@ -42,22 +44,31 @@ class _Row:
         self.sizes.append(size)
         self.room -= size
 
-    def finish(self, pad: int) -> Item:
+    def finish(self, pad: Any) -> Item:
         row = {name: np.concatenate([piece[name] for piece in self.pieces]) for name in self.pieces[0]}
         row["segment_ids"] = np.repeat(np.arange(1, len(self.sizes) + 1, dtype=np.int32), self.sizes)
         row["positions"] = np.concatenate([np.arange(size, dtype=np.int32) for size in self.sizes])
         if self.room:
             for name, array in row.items():
-                row[name] = np.concatenate([array, np.full(self.room, 0 if name in _ADDED else pad, array.dtype)])
+                fill = 0 if name in _ADDED else pad.get(name, 0) if isinstance(pad, Mapping) else pad
+                row[name] = np.concatenate([array, np.full(self.room, exact_pad(fill, array.dtype, name))])
         return self.samples, row
 
 
 class Pack(Filtered):
     """Keeps the order. With `split_all` every row but the last is full; otherwise only overlong sequences are split."""
 
-    def __init__(self, child: Flow, length: int, pad: int, split_all: bool) -> None:
+    def __init__(self, child: Flow, length: int, pad: Any, split_all: bool) -> None:
         super().__init__(child, None)
+        self._found: bool | None = None  # whether the last chunk had a token; None if it had no sequence
         self.row_length, self.pad, self.split_all = length, pad, split_all
+
+    def chunks(self, runner: Runner, key: int) -> Chunks:
+        with contextlib.closing(super().chunks(runner, key)) as chunks:
+            for rows in chunks:
+                if not self.finite and self._found is not None:
+                    runner.note_output(f"pack({self.row_length})", self._found)
+                yield rows
 
     def transform(self, chunks: Chunks, key: int) -> Chunks:
         row, names = _Row(self.row_length), None
@@ -72,6 +83,7 @@ class Pack(Filtered):
 
         for chunk in chunks:
             rows: list[Item] = []
+            room = row.room
             for sample, sequences in chunk:
                 if type(sequences) is Flawed:
                     failures += sequences.failures
@@ -92,5 +104,6 @@ class Pack(Filtered):
                     start += size
                     if not row.room:
                         rows += close_row()
+            self._found = (bool(rows) or room != row.room) if chunk else None
             yield rows
         yield list(close_row())

@@ -14,25 +14,17 @@ _TABLE_LIMIT = 1 << 20  # up to here a 4 MB table is faster than arithmetic
 _ROUNDS = 6
 
 
-def permute(positions: Positions, length: int, key: int) -> Positions:
-    """Where each of `positions` goes in the permutation of `range(length)` that `key` names."""
-    if length <= _TABLE_LIMIT:
-        return _tables[length, key].take(positions).astype(np.int64)
-    moved = _feistel(positions, length, key)
-    # The cipher permutes a slightly larger square: walk on from whatever lands outside.
-    while (outside := moved >= length).any():
-        moved[outside] = _feistel(moved[outside], length, key)
-    return moved
-
-
-class _Tables(dict[tuple[int, int], NDArray[np.int32]]):
-    """The tables in use, dropped together when they outgrow a few of the largest."""
+class Tables(dict[tuple[int, int], NDArray[np.int32]]):
+    """The permutations last used by one owner. They are dropped together when a third would be one too many."""
 
     entries = 0
 
+    def __reduce__(self) -> tuple[type["Tables"], tuple[()]]:
+        return Tables, ()
+
     def __missing__(self, name: tuple[int, int]) -> NDArray[np.int32]:
         length, key = name
-        if self.entries > 3 * _TABLE_LIMIT:
+        if self.entries >= (3 * _TABLE_LIMIT if self is _shared else max(2 * length, 1 << 17)):
             self.clear()
             self.entries = 0
         table = np.arange(length, dtype=np.int32)
@@ -43,7 +35,18 @@ class _Tables(dict[tuple[int, int], NDArray[np.int32]]):
         return table
 
 
-_tables = _Tables()
+_shared = Tables()
+
+
+def permute(positions: Positions, length: int, key: int, tables: Tables = _shared) -> Positions:
+    """Where each of `positions` goes in the permutation of `range(length)` that `key` names."""
+    if length <= _TABLE_LIMIT:
+        return tables[length, key].take(positions).astype(np.int64)
+    moved = _feistel(positions, length, key)
+    # The cipher permutes a slightly larger square: walk on from whatever lands outside.
+    while (outside := moved >= length).any():
+        moved[outside] = _feistel(moved[outside], length, key)
+    return moved
 
 
 @functools.lru_cache(maxsize=64)

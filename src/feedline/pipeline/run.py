@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.pipeline.failures import NOTHING, Failure, Flawed
+from feedline.pipeline.failures import NOTHING, Failure, Flawed, Incomplete
 from feedline.pipeline.stacking import Allocate
 
 # Two integers tell where a task is, and cost one store for each call of the user's code. Another process can read
@@ -68,7 +68,8 @@ class Run:
 
     def flaw(self, error: BaseException, skippable: bool = True) -> Flawed:
         """What takes the place of the result of the call under way."""
-        return self.settle(Flawed(NOTHING, [self.failure(error, skippable)]))
+        rest = vars(error).pop("rest", NOTHING) if isinstance(error, Incomplete) else NOTHING
+        return self.settle(Flawed(rest, [self.failure(error, skippable)]))
 
     def settle(self, flaw: Flawed) -> Flawed:
         if self.abandoning:

@@ -126,7 +126,7 @@ def _stack_tensors(column: Sequence[Any], path: str, pad: Any, allocate: Allocat
     dtype = torch.cat([tensor.new_empty(0) for tensor in tensors]).dtype
     batch = torch.empty((len(tensors), *_largest_shape(tensors)), dtype=dtype)
     if len({tensor.shape for tensor in tensors}) > 1:
-        batch.fill_(pad if dtype.is_floating_point else _exact_pad(pad, as_array(batch).dtype, path).item())
+        batch.fill_(pad if dtype.is_floating_point else exact_pad(pad, as_array(batch).dtype, path).item())
     return _fill_corners(batch, tensors)
 
 
@@ -142,7 +142,7 @@ def _stack_arrays(column: Sequence[Any], path: str, pad: Any, allocate: Allocate
         _expect_same_rank(arrays, path)
     batch = allocate((len(arrays), *_largest_shape(arrays)), dtype)
     if len({array.shape for array in arrays}) > 1:
-        batch[...] = _exact_pad(pad, dtype, path)
+        batch[...] = exact_pad(pad, dtype, path)
     _fill_corners(batch, arrays)
     return batch
 
@@ -174,7 +174,7 @@ def _fill_corners(batch: Any, arrays: Sequence[Any]) -> Any:
     return batch
 
 
-def _exact_pad(pad: Any, dtype: np.dtype[Any], path: str) -> NDArray[Any]:
+def exact_pad(pad: Any, dtype: np.dtype[Any], path: str) -> NDArray[Any]:
     with np.errstate(invalid="ignore"):
         value = np.asarray(pad).astype(dtype)
     if dtype.kind in "biu" and value != pad:

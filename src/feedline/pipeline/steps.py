@@ -13,11 +13,12 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.pipeline.blocks import Blocks, Part
-from feedline.pipeline.failures import NOTHING, Flawed
-from feedline.pipeline.permutation import Positions, permute
+from feedline.pipeline.failures import NOTHING, Flawed, own_element
+from feedline.pipeline.permutation import Positions, Tables, permute
 from feedline.pipeline.run import MARK, Run
 from feedline.pipeline.seeds import derive
 from feedline.pipeline.stacking import Allocate
+from feedline.pipeline.structure import steady
 
 ENDLESS = math.inf
 Length = int | float | None  # exact, ENDLESS or unknown
@@ -59,10 +60,14 @@ class Step(abc.ABC):
         """The table and its rows at these positions, if nothing but index arithmetic lies between."""
         return None
 
+    def lend(self) -> None:  # noqa: B027
+        """Its elements will only be read, so they need not be copies."""
+
 
 class Source(Step):
     def __init__(self, name: str, data: Any, length: int | None) -> None:
         self.name, self.length = name, length
+        self._lent = False
         self.hold(data)
 
     def hold(self, data: Any) -> None:
@@ -76,8 +81,14 @@ class Source(Step):
     def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
         return (self.data, positions) if self.tabular else None
 
+    def lend(self) -> None:
+        self._lent = True
+
     def read(self, keys: list[Any], run: Run) -> Fetched:
         marks = run.marks(self.name, keys)
+        if not self._lent and self.separable and isinstance(self.data, (list, tuple, dict, np.ndarray)):
+            # These hand out what they hold, which a map that edits its sample in place would change for good.
+            return Fetched(map(own_element, self._read_each(keys, marks, run)), keys)
         if self.separable:
             return Fetched(self._read_each(keys, marks, run), keys)
         return Fetched(self._read_together(keys, marks, run.marks(self.name, [keys])[0], run), keys)
@@ -146,6 +157,9 @@ class Moved(Step):
         self.single, self.runs_user_code = child.single, child.runs_user_code
         self.separable, self.tabular = child.separable, child.tabular
 
+    def lend(self) -> None:
+        self.child.lend()
+
     @abc.abstractmethod
     def move(self, positions: Positions, key: int) -> Positions: ...
 
@@ -173,11 +187,14 @@ class Shuffle(Moved):
     def __init__(self, child: Step, number: int, fixed: int | None = None) -> None:
         super().__init__(child, child.length)
         self.number, self.fixed = number, fixed
+        self._tables = Tables()
 
     def move(self, positions: Positions, key: int) -> Positions:
         assert isinstance(self.length, int)
         key = derive(key, "shuffle", self.number) if self.fixed is None else self.fixed
-        return self.child.blocks.shuffled(positions, key) if self.child.blocks else permute(positions, self.length, key)
+        if self.child.blocks:
+            return self.child.blocks.shuffled(positions, key)
+        return permute(positions, self.length, key, self._tables)
 
 
 class Share(Moved):
@@ -200,6 +217,10 @@ class Joined(Step):
         self.separable = all(child.separable for child in children)
         self.tabular = all(child.tabular for child in children)
         self.runs_user_code = any(child.runs_user_code for child in children)
+
+    def lend(self) -> None:
+        for child in self.children:
+            child.lend()
 
     @abc.abstractmethod
     def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
@@ -224,12 +245,17 @@ class Joined(Step):
         if len(parts) == 1:
             return parts[order[0]]
         samples = {number: iter(part.samples) for number, part in parts.items()}
-        return Fetched((next(parts[number].elements) for number in order), [next(samples[number]) for number in order])
+        elements = {number: _steadily(part.elements) for number, part in parts.items()}
+        return Fetched((next(elements[number]) for number in order), [next(samples[number]) for number in order])
 
     def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
         _, routes = self._routes(positions, key)
         step, inner, part_key = next(iter(routes.values()))
         return step.rows(inner, part_key) if len(routes) == 1 else None
+
+
+def _steadily(elements: Iterator[Any]) -> Iterator[Any]:
+    yield from steady(elements)
 
 
 def lap_key(key: int, repeat: int, lap: int) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.errors import ShippingError
 from feedline.pipeline.batching import Batch
 from feedline.pipeline.columns import Columns
-from feedline.pipeline.failures import NOTHING, Failure, Flawed, place
+from feedline.pipeline.failures import NOTHING, Failure, own_element, place
 from feedline.pipeline.run import MARK, ORIGIN, Item, Run
 from feedline.pipeline.stacking import Allocate
 from feedline.pipeline.steps import Fetched, Source, Step
@@ -137,7 +137,7 @@ class Program:
             values = list(steady(_noting(elements, origins, progress)))
             samples = [samples[origin] for origin in origins]
         elif task.merged:
-            values = list(elements if segment.makes_copies else map(_own_element, elements))
+            values = list(elements if segment.makes_copies else map(own_element, elements))
         else:
             values = list(steady(elements) if len(samples) > 1 else elements)
         names = list(samples) if segment.named else [None] * len(values)
@@ -175,7 +175,7 @@ class Program:
         """A result that shares no memory with the user's objects, as if it had come from another process."""
         if isinstance(task, Read) or task.merged or self.segments[task.segment].makes_copies:
             return result
-        return result[0], list(map(_own_element, result[1]))
+        return result[0], list(map(own_element, result[1]))
 
     @staticmethod
     def weigh(task: Task, result: Any) -> int:
@@ -189,10 +189,6 @@ def _seeding(elements: Iterator[Any], keys: list[tuple[int, ...]], seed: Callabl
         seed(*parts)
         yield from itertools.islice(elements, 1)
     yield from elements
-
-
-def _own_element(element: Any) -> Any:
-    return Flawed(own(element.value), element.failures) if type(element) is Flawed else own(element)
 
 
 def _noting(elements: Iterator[Any], origins: list[int], progress: MutableSequence[int]) -> Iterator[Any]:

@@ -1,55 +1,90 @@
 """Aligned arrays, gathered a batch at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from feedline.errors import StructureError
-from feedline.pipeline.collate import unbatch
-from feedline.pipeline.compiler import Compiler
+from feedline.pipeline.collate import collate
+from feedline.pipeline.compiler import Compiler, Node
 from feedline.pipeline.description import Pipeline
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.stacking import Allocate
 from feedline.pipeline.steps import Table
-from feedline.pipeline.structure import NUMBERS, is_list_of, leaves, map_leaves
+from feedline.pipeline.structure import NUMBERS, child, fields, is_list_of, leaves, own, rebuild
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
+
+_NAME = "arrays(...)"
 
 
 def arrays(*columns: Any) -> Pipeline:
     """The rows of equally long arrays: `arrays(x, y)` gives tuples, `arrays({"x": x})` dicts, `arrays(x)` rows."""
-    table = Arrays(map_leaves(_column, columns[0] if len(columns) == 1 else columns))
-    len(table)
-    return Pipeline("arrays(...)", Compiler.source, ("arrays(...)", table))
+    structure = columns[0] if len(columns) == 1 else columns
+    Arrays(structure)  # refuses what is wrong now, not at the first batch
+    return Pipeline(_NAME, _compile, (structure,))
+
+
+def _compile(compiler: Compiler, structure: Any) -> Node:
+    return compiler.source(_NAME, Arrays(structure))  # anew for each pass, as lists are copied into arrays
+
+
+def _map_columns(function: Callable[[Any], Any], structure: Any) -> Any:
+    names = None if isinstance(structure, list) else fields(structure)
+    if names is None:
+        return function(structure)
+    return rebuild(structure, names, [_map_columns(function, child(structure, name)) for name in names])
 
 
 def _column(leaf: Any) -> Any:
-    if is_list_of(leaf, NUMBERS) or hasattr(leaf, "iloc"):  # a pandas object takes labels in [], not positions
+    if isinstance(leaf, range) or hasattr(leaf, "iloc"):  # a pandas object takes labels in [], not positions
         return np.asarray(leaf)
-    if type(leaf) is not list and not getattr(leaf, "shape", ()):
+    if isinstance(leaf, list):
+        if is_list_of(leaf, NUMBERS) and not (leaf and type(leaf[0]) is list):
+            return np.asarray(leaf)
+        if leaf and getattr(leaf[0], "shape", ()):
+            raise TypeError(
+                "a list of arrays could be several columns, or the rows of one. "
+                "Give several as a tuple or dict; for rows, use numpy.stack(rows) or fl.source(rows)."
+            )
+        return np.fromiter(leaf, object, len(leaf))
+    if not getattr(leaf, "shape", ()):
         raise TypeError(f"arrays takes arrays with a row for each sample, not a {type(leaf).__name__}")
     return leaf
 
 
 class Arrays(Table):
-    def __init__(self, columns: Any) -> None:
-        self.columns = columns
-        self.runs_user_code = not all(_is_plain(leaf) or type(leaf) is list for leaf in leaves(columns))
-
-    def __len__(self) -> int:
-        lengths = [len(leaf) if type(leaf) is list else leaf.shape[0] for leaf in leaves(self.columns)]
+    def __init__(self, structure: Any) -> None:
+        self.columns = _map_columns(_column, structure)
+        self.runs_user_code = not all(map(_is_plain, leaves(self.columns)))
+        lengths = [leaf.shape[0] for leaf in leaves(self.columns)]
         if len(set(lengths)) != 1:
             raise StructureError(f"arrays takes one or more arrays of one length, but their lengths are {lengths}")
-        return int(lengths[0])
+        self._length = int(lengths[0])
+
+    def __len__(self) -> int:
+        return self._length
 
     def __getitem__(self, row: int) -> Any:
         return self.__getitems__([row])[0]
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        return unbatch(self.gather(np.asarray(rows, np.int64), np.empty))
+        return _rows(self.columns, np.asarray(rows, np.int64))
 
     def gather(self, rows: Positions, allocate: Allocate) -> Any:
-        return map_leaves(lambda column: _gather(column, rows, allocate), self.columns)
+        def batch_of(column: Any) -> Any:
+            batch = _gather(column, rows, allocate)
+            return collate(iter(batch), len(rows), None, allocate) if type(batch) is list else batch
+
+        return _map_columns(batch_of, self.columns)
+
+
+def _rows(structure: Any, rows: Positions) -> list[Any]:
+    names = fields(structure)
+    if names is None:
+        return list(_gather(structure, rows, np.empty))
+    columns = [_rows(child(structure, name), rows) for name in names]
+    return [rebuild(structure, names, row) for row in zip(*columns)]
 
 
 def _is_plain(column: Any) -> bool:
@@ -57,9 +92,10 @@ def _is_plain(column: Any) -> bool:
 
 
 def _gather(column: Any, rows: Positions, allocate: Allocate) -> Any:
+    """An array; or for a column of strings or other objects, a list."""
     if isinstance(column, np.ndarray):
         if column.dtype.kind in "OSUT" and column.ndim == 1:
-            return column[rows].tolist()  # as the default collation gives strings and objects
+            return list(map(own, column[rows].tolist()))
         if not _is_plain(column):
             return column[rows]
         batch = allocate((len(rows), *column.shape[1:]), column.dtype)
@@ -68,8 +104,6 @@ def _gather(column: Any, rows: Positions, allocate: Allocate) -> Any:
         else:
             batch[...] = column[rows]  # take() would copy the whole column first
         return batch
-    if type(column) is list:
-        return [column[row] for row in rows.tolist()]
     if is_plain_tensor(column):
         return as_tensor(_gather(as_array(column), rows, allocate), dtype_name(column))
     # h5py and its kind want each row once, in rising order.

@@ -43,7 +43,7 @@ class _Encoder(Pickler):
         return super().reducer_override(obj)
 
 
-def encode(value: Any, known: Container[int] = ()) -> tuple[bytes, list[NDArray[Any]]]:
+def encode(value: Any, known: Container[int] = ()) -> tuple[memoryview, list[NDArray[Any]]]:
     file = io.BytesIO()
     arrays: list[NDArray[Any]] = []
     encoder = _Encoder(file, known, arrays)
@@ -51,10 +51,10 @@ def encode(value: Any, known: Container[int] = ()) -> tuple[bytes, list[NDArray[
         encoder.dump(value)
     except Exception as error:
         raise ShippingError(f"it holds a {type(encoder.last).__qualname__} that can't be pickled ({error})") from error
-    return file.getvalue(), arrays
+    return file.getbuffer(), arrays
 
 
-def decode(pickled: bytes, arrays: Sequence[Any]) -> Any:
+def decode(pickled: Any, arrays: Sequence[Any]) -> Any:
     try:
         return pickle.loads(pickled, buffers=arrays)
     except BaseException as error:

@@ -24,7 +24,7 @@ Location = bytes | tuple[int, int, int]  # an array's bytes, or their buffer, of
 class Parcel(NamedTuple):
     """A value that has arrived but is not yet unpickled."""
 
-    pickled: bytes
+    pickled: bytes | NDArray[np.uint8]
     arrays: list[NDArray[np.uint8]]
 
     def open(self) -> Any:
@@ -67,7 +67,9 @@ class Link:
         contents: Any = None
         if value is not None:
             pickled, arrays = codec.encode(value, known_classes)
-            contents = marshal.dumps((pickled, self._locate(arrays)))
+            small = len(pickled) < _MOST_INLINE
+            [place] = [bytes(pickled)] if small else self._locate([np.frombuffer(pickled, np.uint8)])
+            contents = marshal.dumps((place, self._locate(arrays)))
             if len(contents) > _MOST_INLINE:
                 number, view = self._outgoing.take(len(contents))
                 view[: len(contents)] = contents
@@ -126,6 +128,8 @@ class Link:
         if type(contents) is tuple:
             contents = self._incoming.borrow(contents[0])[: contents[1]]
         pickled, locations = marshal.loads(contents)
+        if type(pickled) is tuple:
+            pickled = self._incoming.borrow(pickled[0])[: pickled[2]]
         borrowed: dict[int, NDArray[np.uint8]] = {}
         arrays = []
         for location in locations:

@@ -59,7 +59,9 @@ class Packer:
     def pack(self, sources: Sequence[Any]) -> list[Any]:
         """Each of the sources, packed if it is a long list of plain data."""
         last, self._last = self._last, {}
-        return [self._pack(source, last.get(id(source))) for source in sources]
+        distinct = {id(source): source for source in sources}
+        packed = {number: self._pack(source, last.get(number)) for number, source in distinct.items()}
+        return [packed[id(source)] for source in sources]
 
     def _pack(self, items: Any, last: tuple[list[Any], PackedList] | None) -> Any:
         if type(items) not in (list, tuple) or len(items) < _LONG:

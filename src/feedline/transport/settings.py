@@ -19,6 +19,12 @@ from feedline.transport.plain import is_plain
 Path = tuple[Hop, ...]
 
 _DEEPEST, _MOST_ITEMS, _MOST_OBJECTS = 6, 256, 500  # of the search under one global
+# Of installed libraries: those that loading code is known to set.
+_LIBRARY_SWITCHES = {
+    "PIL.Image": ("MAX_IMAGE_PIXELS",),
+    "PIL.ImageFile": ("LOAD_TRUNCATED_IMAGES",),
+    "PIL.PngImagePlugin": ("MAX_TEXT_CHUNK", "MAX_TEXT_MEMORY"),
+}
 _CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, enum.EnumMeta)
 _INERT = (np.ndarray, str, bytes, int, float, type(None))
 
@@ -78,6 +84,24 @@ def plain_settings(module: types.ModuleType, own: Container[str], thorough: bool
                 yield path, obj
 
 
+def of_libraries() -> Iterator[tuple[str, Iterator[tuple[Path, Any]]]]:
+    for name, switches in _LIBRARY_SWITCHES.items():
+        if (module := sys.modules.get(name)) is not None:
+            yield name, iter([((Hop(switch),), vars(module)[switch]) for switch in switches if switch in vars(module)])
+    if (torch := sys.modules.get("torch")) is not None and hasattr(torch, "get_default_dtype"):
+        yield "torch", iter([((), _TorchDefault(torch.get_default_dtype()))])
+
+
+class _TorchDefault:
+    """Unpickling it sets the default dtype."""
+
+    def __init__(self, dtype: Any) -> None:
+        self._dtype = dtype
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return sys.modules["torch"].set_default_dtype, (self._dtype,)
+
+
 def generators_in(value: Any, root: Path = (), deepest: int = _DEEPEST) -> Iterator[tuple[Path, Any]]:
     def enters(obj: Any) -> bool:
         return not issubclass(type(obj), _INERT) and (obj is value or not issubclass(type(obj), type))
@@ -99,6 +123,8 @@ def assign(module: types.ModuleType, path: Path, value: Any, refilled: dict[int,
     object here may stand for two objects there.
     """
     holder: Any = module
+    if not path:  # unpickling the value has done all
+        return
     with contextlib.suppress(AttributeError, LookupError, TypeError):
         for name, subscript in path[:-1]:
             holder = holder[name] if subscript else getattr(holder, name)

@@ -1,8 +1,10 @@
 """The large arrays inside the user's objects lie in one mapping, which every worker sees copy-on-write."""
 
+import contextlib
 import os
+import threading
+from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -15,8 +17,10 @@ from feedline.transport.memory import ALIGNMENT, Handle, Segment, address_of, at
 
 LARGE = 16 * 1024
 
-_PIECE = 8 << 20
+_PIECE = 2 << 20
 _SLACK = 1 << 20
+
+Region = tuple[int, NDArray[np.uint8]]  # an offset on the shelf, and what belongs there
 
 
 def raw_bytes(array: NDArray[Any]) -> tuple[NDArray[np.uint8], int, tuple[int, ...]]:
@@ -40,39 +44,81 @@ class Shelf:
         self.segment: Segment | None = None
         self.version = 0  # of the segment, not of its contents
 
-    def store(self, spans: Sequence[NDArray[np.uint8]], before_writing: Callable[[], None]) -> list[tuple[int, int]]:
-        """Give the offset and size of each span."""
-        layout = [(0, 0)] * len(spans)
-        end = 0
-        # Largest first, so that a small array which changes its size doesn't move a large one.
-        for index in sorted(range(len(spans)), key=lambda index: -len(spans[index])):
-            layout[index] = end, len(spans[index])
-            end += -(-len(spans[index]) // ALIGNMENT) * ALIGNMENT
+    def store(
+        self, spans: Sequence[NDArray[np.uint8]], before_writing: Callable[[], None] | None
+    ) -> list[tuple[int, int]]:
+        """Give the offset and size of each span. Without `before_writing`, what was stored is never written over."""
+        regions, layout, end = _lay_out(spans)
         if not spans:
             self.segment = None
             return layout
-        fresh = self.segment is None or not end <= self.segment.size <= 2 * (end + _SLACK)
-        if self.segment is None or fresh:
-            self.segment, self.version = Segment(end + end // 16 + _SLACK), self.version + 1
-        stored = np.frombuffer(self.segment.view, np.uint8)
-        pieces = [
-            (stored[offset : offset + size][start : start + _PIECE], span[start : start + _PIECE])
-            for span, (offset, size) in zip(spans, layout)
-            for start in range(0, size, _PIECE)
-        ]
-        if not fresh:
-            pieces = [piece for piece, differs in zip(pieces, _each(_differs, pieces)) if differs]
-            if pieces:
+        if self.segment is not None and end <= self.segment.size <= 2 * (end + _SLACK):
+            pieces = _pieces(self.segment, regions)
+            changed = [piece for piece, differs in zip(pieces, _each(_differs, pieces)) if differs is not False]
+            if changed and before_writing is not None:
                 before_writing()
-        _each(np.copyto, pieces)
+                _each(np.copyto, changed)
+            if not changed or before_writing is not None:
+                return layout
+        self.segment, self.version = Segment(end + end // 16 + _SLACK), self.version + 1
+        _each(np.copyto, _pieces(self.segment, regions))
         return layout
 
 
+def _lay_out(spans: Sequence[NDArray[np.uint8]]) -> tuple[list[Region], list[tuple[int, int]], int]:
+    """Spans that overlap, as many windows on one series do, are stored once."""
+    starts = [span.ctypes.data for span in spans]
+    groups: list[tuple[int, list[int]]] = []  # where each ends, and its spans
+    for index in sorted(range(len(spans)), key=starts.__getitem__):
+        end = starts[index] + len(spans[index])
+        if groups and starts[index] < groups[-1][0]:
+            groups[-1][1].append(index)
+            groups[-1] = max(end, groups[-1][0]), groups[-1][1]
+        else:
+            groups.append((end, [index]))
+    regions, layout, offset = [], [(0, 0)] * len(spans), 0
+    # Largest first, so that a small array which changes its size doesn't move a large one.
+    for end, members in sorted(groups, key=lambda group: (starts[group[1][0]] - group[0], min(group[1]))):
+        start = starts[members[0]]
+        regions.append((offset, as_strided(spans[members[0]], (end - start,), (1,))))
+        for index in members:
+            layout[index] = offset + starts[index] - start, len(spans[index])
+        offset += -(-(end - start) // ALIGNMENT) * ALIGNMENT
+    return regions, layout, offset
+
+
+def _pieces(segment: Segment, regions: list[Region]) -> list[tuple[Any, Any]]:
+    """Pairs of what is stored and what should be."""
+    stored = np.frombuffer(segment.view, np.uint8)
+    return [
+        (stored[offset : offset + len(span)][start : start + _PIECE], span[start : start + _PIECE])
+        for offset, span in regions
+        for start in range(0, len(span), _PIECE)
+    ]
+
+
 def _each(function: Callable[[Any, Any], Any], pieces: list[tuple[Any, Any]]) -> list[Any]:
-    if sum(len(piece) for piece, _ in pieces) <= _PIECE:
-        return [function(*piece) for piece in pieces]
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
-        return list(threads.map(function, *zip(*pieces)))
+    """On a few threads. Not a ThreadPoolExecutor, which refuses work once the main thread has ended."""
+    results: list[Any] = [None] * len(pieces)
+    waiting = deque(enumerate(pieces))
+
+    def work() -> None:
+        while waiting:
+            with contextlib.suppress(IndexError):
+                index, piece = waiting.popleft()
+                results[index] = function(*piece)
+
+    count = min(os.cpu_count() or 1, 8, 1 + sum(len(piece) for piece, _ in pieces) // (4 * _PIECE))
+    helpers = [threading.Thread(target=work, daemon=True) for _ in range(count - 1)]
+    try:
+        for helper in helpers:
+            helper.start()
+        work()
+    finally:
+        waiting.clear()
+        for helper in filter(threading.Thread.is_alive, helpers):
+            helper.join()
+    return results
 
 
 def _differs(stored: NDArray[np.uint8], span: NDArray[np.uint8]) -> bool:

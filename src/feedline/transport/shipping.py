@@ -53,6 +53,7 @@ class Packing:
     classes: dict[int, type]  # sent by value, and kept alive here for the results that will name them
     imports: list[str]  # the installed modules that it needs
     sealed: list[Sealed]
+    homes: set[str]  # of the classes and functions that it names
 
 
 class _Shipper(Pickler):
@@ -208,10 +209,11 @@ def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Packing:
             for name, module in own.items()
         }
     imports = modules.installed(reached, everything)
+    state |= {name: _pack_settings(found, {}, arrays) for name, found in settings.of_libraries()}
     versions = {name: modules.version_of(name, module) for name, module in own.items()}
     cells = {name: entry for name in shipper.files if (entry := linecache.cache.get(name, ()))[1:2] == (None,)}
     shipment = Shipment(main, state, places, versions, cells)
-    return Packing(shipment, arrays, shipper.classes, imports, shipper.sealed)
+    return Packing(shipment, arrays, shipper.classes, imports, shipper.sealed, shipper.homes)
 
 
 def _pack_settings(

@@ -20,6 +20,7 @@ from feedline.transport.shelf import Shelf
 from feedline.workers import board, serve, stacks
 from feedline.workers.crew import Answer, Crew, Death, Progress, Snapshot, Worker
 from feedline.workers.environment import Environment
+from feedline.workers.per_worker import PerWorker
 
 if sys.platform == "win32":
     from feedline.workers.windows import Child, launcher
@@ -35,7 +36,8 @@ class _Shipped(Snapshot):
         packing = shipping.pack(program, program.roots)
         self.classes, self.imports, self.sealed = packing.classes, packing.imports, packing.sealed
         self.environment = Environment.current()
-        layout = shelf.store(packing.arrays, settle)
+        # What `per_worker` made outlives its pass, and may hold views of the shelf.
+        layout = shelf.store(packing.arrays, None if PerWorker.__module__ in packing.homes else settle)
         self.shelf, self.shelf_version = shelf.segment, shelf.version
         pickled = pickle.dumps((self.environment, packing.shipment, layout), pickle.HIGHEST_PROTOCOL)
         if last is not None and last.size == len(pickled) and pickled.startswith(last.view):

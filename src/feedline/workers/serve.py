@@ -11,6 +11,7 @@ from typing import Any
 from feedline import linux
 from feedline.errors import ShippingError
 from feedline.pipeline.failures import NOTHING, Failure
+from feedline.pipeline.run import MARK
 from feedline.pipeline.tasks import Compute, Program, Read, Task
 from feedline.transport.link import Link, Message
 from feedline.transport.memory import Handle, attach, release
@@ -44,6 +45,7 @@ class _Server:
         self._link, self._environment = link, environment
         self._board = board.Board(memoryview(bytearray(board.SIZE)))
         self._slot = self._serial = 0
+        self._imports: set[str] = set()
         self._shelf, self._shelf_view = ShelfView(), memoryview(b"")
         self._sealed: dict[int, memoryview] = {}  # for the snapshot that is about to come
         self._executor = Executor(Program(), None)
@@ -64,7 +66,9 @@ class _Server:
                 del message  # it holds buffers, which the sender wants back
 
     def _importing(self, name: str) -> Callable[[], None] | None:
-        self._board.count_import()
+        if name not in self._imports:  # a loop that keeps trying one import is not progress
+            self._imports.add(name)
+            self._board.count_import()
         return next(filter(None, (hook_for(name) for hook_for in self._hooks)), None)
 
     def _attach(self, handle: Handle, kind: int, size: int, number: int) -> None:
@@ -132,6 +136,7 @@ class _Server:
             result: Any = self._executor.execute(task, progress, self._link.allocate)
         except BaseException as error:
             return self._link.send((ERROR, 0), program.blame(error, task, progress))
+        progress[MARK] = progress[MARK] if isinstance(task, Read) else 0  # no one call is to blame from here on
         try:
             return self._link.send((RESULT, time.perf_counter() - began), result)
         except (ShippingError, OSError) as error:
