@@ -38,7 +38,8 @@ def running(processes):
     alive = []
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+            # Wine gives no time of creation for one that is on its way out, and soon uses its id again.
+            if process.is_running() and process.create_time() > 0 and process.status() != psutil.STATUS_ZOMBIE:
                 alive.append(process)
     return alive
 
@@ -60,7 +61,7 @@ def _is_console_host(process):
 
 
 def assert_gone(processes, seconds=20):
-    wait_until(lambda: not running(processes), f"the end of {list(processes)}", seconds)
+    wait_until(lambda: not running(processes), f"the end of {[process.pid for process in processes]}", seconds)
 
 
 def shared_memory():
