@@ -39,7 +39,8 @@ class _Adapter(PyDatasetAdapter):  # type: ignore[misc]
     def __init__(self, epochs: Any) -> None:
         stock = epochs.data_adapter
         super().__init__(stock.py_dataset, class_weight=stock.class_weight, shuffle=stock.shuffle)
-        self._epochs, self._steps = weakref.proxy(epochs), epochs.steps_per_epoch
+        self._epochs: Any = weakref.proxy(epochs)
+        self._steps = epochs.steps_per_epoch
         self._indices = PyDatasetAdapter(_Indices(stock.py_dataset), shuffle=stock.shuffle)
         self._call = Call(stock.py_dataset, self._steps, _PEEKS + 2 * epochs.steps_per_execution)
         self._was_reset = False  # Keras announces the end of an epoch when it has finished peeking
