@@ -45,7 +45,7 @@ def write(path: Path, version: str, elements: Iterable[Any]) -> None:
                 end += file.write(piece)
                 checksum = zlib.crc32(piece, checksum)
             index.extend((start, end, checksum))
-        classes = [[kind.__qualname__, field_names(kind)] for kind in writer.classes]
+        classes = [[kind.__module__, kind.__qualname__, field_names(kind)] for kind in writer.classes]
         about = {"version": version, "length": len(index) // 3, "classes": classes, "id": os.urandom(16).hex()}
         footer = json.dumps(about).encode()
         tail = np.asarray(index, "<i8").tobytes() + footer
@@ -95,22 +95,23 @@ class DiskCache(Cached):
             raise self._damaged("its index is corrupt") from None
         self._index = data[start : end - footer_size].view("<i8").reshape(-1, 3)
         self._id: str = f"{about['id']} {path.stat().st_mtime_ns}"
-        self.classes = [self._loaded_class(name, fields) for name, fields in about["classes"]]
+        self.classes = [self._loaded_class(*described) for described in about["classes"]]
 
     def _damaged(self, how: str) -> DataError:
         return DataError(f"the cache {self.path} is damaged: {how}. Delete it, and it will be filled again.")
 
-    def _loaded_class(self, name: str, fields: list[str]) -> type:
+    def _loaded_class(self, module: str, name: str, fields: list[str]) -> type:
         """Among the classes that the program has defined: a cache never makes it import anything."""
         kinds: list[type] = [object]
         seen: set[int] = set()
         for kind in kinds:
-            fresh = [child for child in type.__subclasses__(kind) if id(child) not in seen]
+            children: list[type] = type.__subclasses__(kind)
+            fresh = [child for child in children if id(child) not in seen]
             seen.update(map(id, fresh))
             kinds += fresh
-        for kind in reversed(kinds):  # of one defined again, as in a notebook, the latest
-            if kind.__qualname__ == name and field_names(kind) == fields:
-                return kind
+        # Of one defined again, as in a notebook, the latest. A script's class may since have moved to a module.
+        if alike := [kind for kind in reversed(kinds) if kind.__qualname__ == name and field_names(kind) == fields]:
+            return max(alike, key=lambda kind: kind.__module__ == module)
         raise DataError(
             f"the cache {self.path} holds instances of {name}({', '.join(fields)}), which this program has not "
             "defined. Import that class, or name a new version."

@@ -38,4 +38,4 @@ class MemoryCache(Cached):
 
     def record(self, row: int) -> memoryview:
         part, start, stop = self._places[row].tolist()
-        return self._parts[part].view[start:stop]
+        return self._parts[int(part)].view[int(start) : int(stop)]

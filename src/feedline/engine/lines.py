@@ -72,7 +72,7 @@ class Line:
         most = self._most_merged(window, workers)
         parts: list[Any] = []
         while (parts or self._open + most <= window) and (task := self._next_task()) is not None:
-            if parts and not self._program.segments[parts[0].segment].can_merge(parts[-1], task):  # type: ignore[arg-type]
+            if parts and not self._program.segments[parts[0].segment].can_merge(parts[-1], task):
                 self._jobs.append(self._job(parts))
                 parts, most = [], 1
             parts.append(task)

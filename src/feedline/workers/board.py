@@ -22,12 +22,12 @@ class Board:
         """Start on a task, unless it was recalled."""
         self.words[MARK] = 0
         self.words[_STARTED] = serial
-        return self._recalls[serial % len(self._recalls)] != serial
+        return bool(self._recalls[serial % len(self._recalls)] != serial)
 
     def recall(self, serial: int) -> bool:
         """Each side writes before it reads. If they cross all the same, a task runs twice and one result is used."""
         self._recalls[serial % len(self._recalls)] = serial
-        return self.words[_STARTED] < serial
+        return bool(self.words[_STARTED] < serial)
 
     def show_loading(self, loading: bool) -> None:
         self.words[_PHASE] = _LOADING if loading else _WORKING

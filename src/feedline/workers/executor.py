@@ -29,7 +29,7 @@ class Executor:
 
     def execute(self, task: Task, progress: MutableSequence[int], allocate: Allocate) -> Any:
         if isinstance(task, Compute):
-            return self.program.compute(task, progress, allocate, self.generators and self.generators.reseed)
+            return self.program.compute(task, progress, allocate, self.generators.reseed if self.generators else None)
         return self._read(task, progress)
 
     def _read(self, task: Read, progress: MutableSequence[int]) -> Portion:

@@ -63,7 +63,7 @@ def restore(states: States) -> None:
         if isinstance(generator, random.Random):
             generator.setstate(state)
         elif isinstance(generator, np.random.Generator):
-            generator.bit_generator.__setstate__(state)
+            generator.bit_generator.__setstate__(state)  # type: ignore[attr-defined]
         else:
             generator.set_state(state)
 
