@@ -99,7 +99,8 @@ class Engine:
     def _host_for(self, plan: Plan) -> BaseHost:
         workers: Any = self._workers
         if workers == "auto":
-            crew: Crew = (ProcessCrew if plan.program.runs_user_code else ThreadCrew)(cpu_share())
+            # Gathering arrays is bound by memory, which a few threads can keep busy.
+            crew: Crew = ProcessCrew(cpu_share()) if plan.program.runs_user_code else ThreadCrew(min(cpu_share(), 4))
         elif isinstance(workers, CrewMaker):
             crew = workers.crew()
         elif workers:

@@ -9,7 +9,7 @@ from feedline.engine.scheduler import Job
 from feedline.pipeline.tasks import Compute, Program, Task, merge
 from feedline.workers.crew import Answer
 
-_MERGED_SECONDS, _MERGED_BYTES, _MOST_MERGED = 0.002, 4 << 20, 64
+_MERGED_SECONDS, _MERGED_BYTES, _MOST_MERGED = 0.008, 32 << 20, 64
 _PROOF = 100  # tasks that must have been short before any are merged, as a slow one holds up its companions
 
 

@@ -104,30 +104,42 @@ class Batch(Batcher):
             child.lend()
         self.may_gather = child.tabular and collation == Collation()
 
-    def _members(self, position: int) -> Positions:
-        start = position * self.size
+    def _members(self, first: int, count: int) -> Positions:
+        """Of `count` batches in a row."""
         end = ENDLESS if self.child.length is None else self.child.length
-        return np.arange(start, min(start + self.size, end), dtype=np.int64)
+        return np.arange(first * self.size, min((first + count) * self.size, end), dtype=np.int64)
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
-        members = [self._members(position) for position in positions.tolist()]
-        if self.may_gather and (found := self.child.rows(np.concatenate(members), key)):
-            return self._gathered(*found, members, key, run)
+        numbers: list[int] = positions.tolist()
+        if self.may_gather:
+            if numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+                found, sizes = self.child.rows(self._members(numbers[0], len(numbers)), key), [self.size] * len(numbers)
+            else:
+                members = [self._members(number, 1) for number in numbers]
+                found, sizes = self.child.rows(np.concatenate(members), key), list(map(len, members))
+            if found:
+                return self._gathered(*found, sizes, numbers, key, run)
         least = self.size if self.drop_last else 1
-        groups = [self.child.fetch(rows, key, run) for rows in members]
+        groups = [self.child.fetch(self._members(number, 1), key, run) for number in numbers]
         return self.batches([group for group in groups if len(group.samples) >= least], run)
 
-    def _gathered(self, table: Table, rows: Positions, members: list[Positions], key: int, run: Run) -> Fetched:
-        edges = list(itertools.accumulate(map(len, members), initial=0))
-        groups = [rows[start:stop] for start, stop in itertools.pairwise(edges)]
+    def _gathered(
+        self, table: Table, rows: Positions, sizes: list[int], numbers: list[int], key: int, run: Run
+    ) -> Fetched:
+        spans = list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
+        groups = [rows[span] for span in spans]
         marks, allocate = run.marks(self.name, groups), self.allocator(run)
 
         def gather() -> Iterator[Any]:
-            for group, positions, run.progress[MARK] in zip(groups, members, marks):
+            run.progress[MARK] = marks.start
+            if len(spans) > 1 and (batches := table.gather_many(rows, spans, allocate)) is not None:
+                yield from batches
+                return
+            for group, number, run.progress[MARK] in zip(groups, numbers, marks):
                 try:
                     batch = table.gather(group, allocate)
                 except Exception:  # the route by samples finds out which one is at fault
-                    batch = self._batch(self.child.fetch(positions, key, run), run.progress[MARK], run)
+                    batch = self._batch(self.child.fetch(self._members(number, 1), key, run), run.progress[MARK], run)
                 yield batch
 
         return Fetched(gather(), groups)

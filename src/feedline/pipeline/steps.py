@@ -39,6 +39,10 @@ class Table(abc.ABC):
     def gather(self, rows: Positions, allocate: Allocate) -> Any:
         """The same as the default collation of these rows."""
 
+    def gather_many(self, rows: Positions, spans: Sequence[slice], allocate: Allocate) -> Sequence[Any] | None:
+        """The batch of each span of the rows, if it is quicker to make them together. It may not fail."""
+        return None
+
 
 class Step(abc.ABC):
     length: Length = None

@@ -1,5 +1,6 @@
 """Aligned arrays, gathered a batch at a time."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from feedline.pipeline.structure import NUMBERS, child, fields, is_list_of, leav
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
 
 _NAME = "arrays(...)"
+_ALIGNMENT = 64
 
 
 def arrays(*columns: Any) -> Pipeline:
@@ -61,6 +63,8 @@ class Arrays(Table):
         if len(set(lengths)) != 1:
             raise StructureError(f"arrays takes one or more arrays of one length, but their lengths are {lengths}")
         self._length = int(lengths[0])
+        numeric = all(type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" for leaf in leaves(self.columns))
+        self._row_bytes = math.gcd(*(leaf[:1].nbytes for leaf in leaves(self.columns))) if numeric else None
 
     def __len__(self) -> int:
         return self._length
@@ -69,7 +73,8 @@ class Arrays(Table):
         return self.__getitems__([row])[0]
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        return _rows(self.columns, np.asarray(rows, np.int64))
+        positions = np.asarray(rows, np.int64)
+        return _split(self.columns, lambda column: list(_gather(column, positions, np.empty)))
 
     def gather(self, rows: Positions, allocate: Allocate) -> Any:
         def batch_of(column: Any) -> Any:
@@ -78,13 +83,22 @@ class Arrays(Table):
 
         return _map_columns(batch_of, self.columns)
 
+    def gather_many(self, rows: Positions, spans: Sequence[slice], allocate: Allocate) -> Sequence[Any] | None:
+        """Slices of one gather, where each slice would still be aligned."""
+        if self._row_bytes is None or any(span.start * self._row_bytes % _ALIGNMENT for span in spans):
+            return None
+        return _split(self.columns, lambda column: list(map(_gather(column, rows, allocate).__getitem__, spans)))
 
-def _rows(structure: Any, rows: Positions) -> list[Any]:
+
+def _split(structure: Any, pieces_of: Callable[[Any], list[Any]]) -> list[Any]:
+    """A structure for each piece, of which every column gives equally many."""
     names = fields(structure)
     if names is None:
-        return list(_gather(structure, rows, np.empty))
-    columns = [_rows(child(structure, name), rows) for name in names]
-    return [rebuild(structure, names, row) for row in zip(*columns)]
+        return pieces_of(structure)
+    columns = [_split(child(structure, name), pieces_of) for name in names]
+    return (
+        list(zip(*columns)) if type(structure) is tuple else [rebuild(structure, names, row) for row in zip(*columns)]
+    )
 
 
 def _is_plain(column: Any) -> bool:

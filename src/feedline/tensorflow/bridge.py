@@ -14,23 +14,13 @@ from feedline.engine.reader import Reader
 from feedline.errors import StructureError
 from feedline.pipeline.description import Pipeline
 from feedline.tensorflow import leaves
-from feedline.transport import pickling
 
-_TF_FUNCTION = type(tf.function(lambda: None))
 _as_written = tf.autograph.experimental.do_not_convert
 
 _CHUNK_SECONDS, _CHUNK_BYTES = 0.02, 1 << 20
 
 Row = tuple[Any, ...] | Exception  # the arrays of an element, or the error in its place
 Begin = Callable[[Reader, int], Iterator[Any]]  # of a reader and an epoch; it does nothing before the first `next`
-
-
-def _reduce_function(obj: Any) -> Any:
-    """A `tf.function` travels without its traces, which can't be pickled."""
-    return obj._clone(obj.python_function).__reduce_ex__(5) if type(obj) is _TF_FUNCTION else NotImplemented
-
-
-pickling.RULES.append(_reduce_function)
 
 
 class Readers:

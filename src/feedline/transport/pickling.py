@@ -27,6 +27,7 @@ _received: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 _DISPATCHER = functools.singledispatch(print).__code__  # type: ignore[attr-defined]
 _CACHED_FUNCTION = type(functools.cache(int))
+_TF_FUNCTIONS = "tensorflow.python.eager.polymorphic_function.polymorphic_function"
 # Sentinels are compared by identity, so a copy of one would pass for a field's real default.
 _TF_FIELDS = "tensorflow.python.framework.extension_type_field"
 _SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY")}
@@ -63,6 +64,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return getattr, (dataclasses, _SENTINELS[id(obj)])
         if kind.__module__ == _TF_FIELDS and obj is sys.modules[_TF_FIELDS].ExtensionTypeField.NO_DEFAULT:
             return getattr, (sys.modules[_TF_FIELDS].ExtensionTypeField, "NO_DEFAULT")
+        if kind.__module__ == _TF_FUNCTIONS and kind.__name__ == "Function":  # without its traces, which don't pickle
+            return obj._clone(obj.python_function).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return self.apply_rules(obj) or super().reducer_override(obj)
 
     def apply_rules(self, obj: Any) -> Reduced | None:
