@@ -11,13 +11,23 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 ROOT = Path(__file__).parents[2]
 POLL_SECONDS = 0.25
 EXIT_SECONDS = 5
+QUIET_SECONDS = 3
 
 
 class SubjectError(Exception):
     """The process raised, died or hung. The message is one line, and a note holds the details."""
+
+
+def wait_until_quiet() -> None:
+    """A contender goes on prefetching after its turn, and that must not be on the next one's clock."""
+    deadline = time.monotonic() + QUIET_SECONDS
+    while sum(psutil.cpu_percent(0.05, percpu=True)) > 25 and time.monotonic() < deadline:
+        pass
 
 
 class SubjectProcess:
@@ -39,6 +49,7 @@ class SubjectProcess:
 
     def ask(self, request: str, *arguments: Any) -> Any:
         """Calls a method of the `Subject` in the process."""
+        wait_until_quiet()
         try:
             self._channel.send((request, arguments))
             self._wait_for_answer()

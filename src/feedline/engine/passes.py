@@ -18,7 +18,7 @@ from feedline.pipeline.tasks import Compute, Program, Read, Task
 from feedline.transport.buffers import LocalBuffers
 from feedline.workers.crew import Answer, Snapshot
 
-_DEFAULT_BYTES = 512 << 20
+_DEFAULT_BYTES = 256 << 20
 _MOST_AHEAD = 256  # tasks in one lane, or twice the workers if that is more
 _MOST_PULLS = 256  # in one go
 _CURSORS = 1 << 16  # of one stream
