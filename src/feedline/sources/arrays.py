@@ -44,7 +44,7 @@ def _column(leaf: Any) -> Any:
     if isinstance(leaf, list):
         if is_list_of(leaf, NUMBERS) and not (leaf and type(leaf[0]) is list):
             return np.asarray(leaf)
-        if leaf and getattr(leaf[0], "ndim", 0):
+        if any(getattr(item, "ndim", 0) > 0 for item in leaf[:1]):
             raise TypeError(
                 "a list of arrays could be several columns, or the rows of one. "
                 "Give several as a tuple or dict; for rows, use numpy.stack(rows) or fl.source(rows)."
