@@ -162,14 +162,19 @@ def test_pack_pads_each_field_exactly():
         one_pass(samples.pack(2, pad=-100), workers=0)
 
 
-def test_the_switches_of_pillow_and_torch_reach_the_workers(run_script):
+def test_the_switches_of_pillow_and_torch_reach_a_worker_that_imports_them_late(run_script):
     pytest.importorskip("PIL")
     pytest.importorskip("torch")
     script = run_script("""
-        import torch, feedline as fl
-        from PIL import ImageFile
-        ImageFile.LOAD_TRUNCATED_IMAGES = True
+        import PIL.ImageFile, torch, feedline as fl
+        PIL.ImageFile.LOAD_TRUNCATED_IMAGES = True
         torch.set_default_dtype(torch.float64)
-        print(*fl.Loader(fl.source([0]).map(lambda _: (ImageFile.LOAD_TRUNCATED_IMAGES, torch.zeros(1).dtype))))
+
+        def load(_):
+            import PIL.ImageFile, torch
+            return PIL.ImageFile.LOAD_TRUNCATED_IMAGES, torch.zeros(1).dtype, torch.rand(1).item()
+
+        [inline], [in_worker] = (fl.Loader(fl.source([0]).map(load), workers=n, seed=1) for n in (0, 1))
+        print(in_worker[:2], inline == in_worker)
     """)
-    assert script.stdout == "(True, torch.float64)\n"
+    assert script.stdout == "(True, torch.float64) True\n"

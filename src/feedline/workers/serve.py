@@ -1,5 +1,6 @@
 """The life of a worker process."""
 
+import functools
 import pickle
 import socket
 import sys
@@ -40,6 +41,11 @@ def serve(connection: socket.socket, environment: Environment | None) -> None:
         built_here.clear()
 
 
+def _call_each(hooks: list[Callable[[], None]]) -> None:
+    for hook in hooks:
+        hook()
+
+
 class _Server:
     def __init__(self, link: Link, environment: Environment | None) -> None:
         self._link, self._environment = link, environment
@@ -69,7 +75,8 @@ class _Server:
         if name not in self._imports:  # a loop that keeps trying one import is not progress
             self._imports.add(name)
             self._board.count_import()
-        return next(filter(None, (hook_for(name) for hook_for in self._hooks)), None)
+        hooks = list(filter(None, (hook_for(name) for hook_for in self._hooks)))
+        return functools.partial(_call_each, hooks) if hooks else None
 
     def _attach(self, handle: Handle, kind: int, size: int, number: int) -> None:
         if kind == BOARD:
