@@ -1,4 +1,5 @@
 import gc
+import signal
 import sys
 
 import pytest
@@ -8,6 +9,9 @@ import feedline as fl
 pytest.register_assert_rewrite("support")
 
 from support import PATIENCE, Script, assert_gone, descendants, shared_memory, wait_until  # noqa: E402
+
+# A shell starts its background jobs with Ctrl-C ignored, which the scripts under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -174,7 +174,9 @@ class Script:
         # A process that came too late to be seen still holds the pipes.
         wait_until(lambda: not any(reader.is_alive() for reader in self._readers), "its output to close", 20)
         assert code is None or self.process.returncode == code, f"exit code {self.process.returncode} from {self}"
-        assert [path for path in self._temporary.rglob("*") if path.is_file() and path.suffix != ".pyc"] == []
+        # TensorFlow removes AutoGraph's files at exit, which a worker that is killed in mid-task never reaches.
+        files = [path for path in self._temporary.rglob("*") if path.is_file() and "__autograph" not in path.name]
+        assert [path for path in files if path.suffix != ".pyc"] == []
         return self
 
     def kill(self):

@@ -1,6 +1,7 @@
 """`map`: a Python function over a `tf.data.Dataset`, in worker processes."""
 
 import functools
+import time
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -17,7 +18,8 @@ from feedline.tensorflow import inputs, specs
 from feedline.tensorflow.bridge import Readers, as_dataset
 
 _PROBED = 4  # elements from which a spec is inferred
-_MOST_AHEAD, _BYTES_AHEAD = 128, 64 << 20  # of the input
+_MOST_AHEAD, _BYTES_AHEAD = 256, 64 << 20  # of the input
+_BURST_SECONDS = 0.01
 
 
 def map(tf_dataset: Any, fn: Callable[..., Any], *, spec: Any = None, **loader_options: Any) -> Any:
@@ -84,12 +86,14 @@ class _Results:
         raise StopIteration
 
     def _feed(self, counter: Counter) -> None:
-        """Keep every worker supplied, and while there is nothing else to do, read further ahead."""
+        """Keep every worker supplied. The rest is read in bursts, so that short tasks can share a message."""
         host, feed, before = counter.prepared.host, counter.current.feed, self._fed
         least = max(1, 2 * host.workers)
+        burst_end = time.monotonic() + _BURST_SECONDS * (self._fed - counter.passed <= self._window * 3 // 4)
         while not feed.ended and self._input_error is None:
             ahead = self._fed - counter.passed
-            if ahead >= least and (ahead >= self._window or counter.current.ready or not host.workers):
+            is_wanted = counter.current.ready and time.monotonic() >= burst_end
+            if ahead >= least and (ahead >= self._window or is_wanted or not host.workers):
                 break
             self._read_one(feed)
             if ahead < least or feed.ended:

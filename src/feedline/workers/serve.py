@@ -1,5 +1,6 @@
 """The life of a worker process."""
 
+import atexit
 import functools
 import pickle
 import socket
@@ -32,6 +33,7 @@ RESULT, ERROR, SKIPPED = range(3)  # from it
 
 def serve(connection: socket.socket, environment: Environment | None) -> None:
     """Answer tasks until the other end closes. `environment` is the one that this process is in."""
+    atexit._clear()  # those of the template are not this process's to run
     linux.keep_freed_memory()
     server = _Server(Link(connection), environment)
     try:
@@ -39,6 +41,7 @@ def serve(connection: socket.socket, environment: Environment | None) -> None:
     except EOFError:
         server.unload()
         built_here.clear()
+        atexit._run_exitfuncs()  # libraries remove their temporary files there
 
 
 def _call_each(hooks: list[Callable[[], None]]) -> None:
