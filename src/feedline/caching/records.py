@@ -22,6 +22,7 @@ from feedline.pipeline.failures import NOTHING, Flawed, Incomplete
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
 
 _ALIGNMENT = 64
+_parse = json.JSONDecoder().raw_decode  # `loads` takes as long again to look for white space
 _LITERALS = (type(None), bool, int, float, str)
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": collections.OrderedDict}
@@ -123,7 +124,7 @@ class Reading:
 
     def element(self) -> Any:
         size = int.from_bytes(self._record[:4], "little")
-        return self._value(json.loads(str(self._blob(4 + size)[4:], "ascii")))
+        return self._value(_parse(str(self._blob(4 + size)[4:], "ascii"))[0])
 
     def _blob(self, size: int) -> memoryview:
         start = self._position

@@ -86,6 +86,10 @@ class _Builder:
         if self._names is None:
             self._values.append(value)
             return
+        if type(value) is type(self._first) is tuple and len(value) == len(self._children):
+            for builder, part in zip(self._children, value):
+                builder.append(part, row)
+            return
         try:
             pairs = transpose((self._first, value), self._names, self._path)
         except Mismatch as mismatch:
