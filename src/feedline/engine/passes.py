@@ -141,7 +141,8 @@ class Pass:
         line = Line(tasks, self.snapshot.program, self._submit, self._host.paces)
         workers = self._host.workers
         self._lanes += 1
-        self._shards += ahead is not None
+        is_shard = ahead is not None
+        self._shards += is_shard
         try:
             while not line.is_done:
                 if line.size is None or not workers:  # few, until a result has shown how large they are
@@ -159,12 +160,17 @@ class Pass:
             line.raise_held_error()
         finally:
             self._lanes -= 1
-            self._shards -= ahead is not None
-            # Cancelling may cost a worker its life, and a reader's may hold other shards that are still wanted.
-            unwanted = line.unanswered()
-            if ahead is not None:
-                self._spared = [job for job in self._spared if job.answer is None] + unwanted
-                unwanted, self._spared = ([], self._spared) if self._shards else (self._spared, [])
+            if is_shard:
+                self._leave_shard(line.unanswered())
+            else:
+                self._host.cancel([*line.unanswered()])
+
+    def _leave_shard(self, unwanted: list[PassJob]) -> None:
+        """Cancelling may cost a reader its life, so it waits until no other shard is open."""
+        self._shards -= 1
+        self._spared = [job for job in self._spared if job.answer is None] + unwanted
+        if not self._shards:
+            unwanted, self._spared = self._spared, []
             self._host.cancel([*unwanted])
 
     def _collect(self, line: Line) -> Any:

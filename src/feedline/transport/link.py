@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from feedline.transport import codec
 from feedline.transport.buffers import SMALL, Incoming, Outgoing
 from feedline.transport.channel import Channel
-from feedline.transport.memory import ALIGNMENT, Handle, Segment, address_of, aligned_bytes, attach, release
+from feedline.transport.memory import Handle, Segment, address_of, aligned_bytes, attach, release, round_up
 
 _MOST_INLINE = 48 * 1024  # more than this could fill the socket and keep the sender waiting
 _MOST_LOOSE = 8  # more large arrays than this share one buffer
@@ -68,7 +68,7 @@ class Link:
         if value is not None:
             pickled, arrays = codec.encode(value, known_classes)
             small = len(pickled) < _MOST_INLINE
-            [place] = [bytes(pickled)] if small else self._locate([np.frombuffer(pickled, np.uint8)])
+            place = bytes(pickled) if small else self._locate([np.frombuffer(pickled, np.uint8)])[0]
             contents = marshal.dumps((place, self._locate(arrays)))
             if len(contents) > _MOST_INLINE:
                 number, view = self._outgoing.take(len(contents))
@@ -92,7 +92,7 @@ class Link:
         locations: list[Any] = [array.tobytes() if array.nbytes < SMALL else self._in_place(array) for array in arrays]
         loose = [index for index, location in enumerate(locations) if location is None]
         for group in [loose] if len(loose) > _MOST_LOOSE else [[index] for index in loose]:
-            sizes = [-(-arrays[index].nbytes // ALIGNMENT) * ALIGNMENT for index in group]
+            sizes = [round_up(arrays[index].nbytes) for index in group]
             number, view = self._outgoing.take(sum(sizes))
             offset = 0
             for index, size in zip(group, sizes):

@@ -22,6 +22,11 @@ def address_of(buffer: Any) -> int:
     return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
 
 
+def round_up(size: int) -> int:
+    """To where the next aligned array may begin."""
+    return -(-size // ALIGNMENT) * ALIGNMENT
+
+
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
     """Private memory, uninitialised."""
     raw = np.empty(size + ALIGNMENT, np.uint8)

@@ -13,7 +13,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from feedline import linux
-from feedline.transport.memory import ALIGNMENT, Handle, Segment, address_of, attach
+from feedline.transport.memory import Handle, Segment, address_of, attach, round_up
 
 LARGE = 16 * 1024
 
@@ -83,7 +83,7 @@ def _lay_out(spans: Sequence[NDArray[np.uint8]]) -> tuple[list[Region], list[tup
         regions.append((offset, as_strided(spans[members[0]], (end - start,), (1,))))
         for index in members:
             layout[index] = offset + starts[index] - start, len(spans[index])
-        offset += -(-(end - start) // ALIGNMENT) * ALIGNMENT
+        offset += round_up(end - start)
     return regions, layout, offset
 
 
