@@ -25,7 +25,7 @@ _HOMES = {
         for name in ("arrays", "csv", "image_folder", "jsonl", "parquet", "tfrecord", "webdataset")
     },
 }
-_SUBPACKAGES = ("image", "jax", "keras", "tensorflow", "torch")
+_SUBPACKAGES = ("image", "jax", "keras", "ray", "tensorflow", "torch")
 
 if TYPE_CHECKING:
     from feedline.engine.loader import Loader

@@ -8,7 +8,7 @@ import os
 import signal
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -91,6 +91,24 @@ def is_unwritten(address: int, size: int) -> bool:
         return False
     present_swapped_shared = entries >> np.uint64(61)
     return bool(entries.size) and not ((present_swapped_shared & 1 == 0) & (present_swapped_shared != 0)).any()
+
+
+def queue_clock() -> Callable[[], float]:
+    """A clock of the seconds for which this thread has been kept waiting for a CPU. It stands still if unknown."""
+    try:
+        descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY) if AVAILABLE else None
+    except OSError:
+        descriptor = None
+    return float if descriptor is None else lambda: int(os.pread(descriptor, 99, 0).split()[1]) / 1e9
+
+
+def private_memory(pid: int | None) -> int | None:
+    """The bytes that a process shares with no other."""
+    try:
+        lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines() if AVAILABLE else []
+    except OSError:
+        return None
+    return sum(int(line.split()[1]) << 10 for line in lines if line.startswith("Private_Dirty:")) or None
 
 
 def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:

@@ -8,6 +8,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from feedline.engine import scheduler as s
 from feedline.workers.crew import Answer, Death, Progress
+from feedline.workers.usage import Usage
 
 TIMEOUT = 100
 MODEL_JOBS = st.sampled_from(["sound", "sound", "sound", "crashes", "stalls"])
@@ -59,7 +60,7 @@ class Model(RuleBasedStateMachine):
         job, skip = self.queues[slot][0]
         if skip or job.task == "sound":
             self.queues[slot].popleft()
-            self.scheduler.answered(Answer(slot, job, seconds=seconds, skipped=skip))
+            self.scheduler.answered(Answer(slot, job, usage=Usage(seconds), skipped=skip))
         elif job.task == "crashes":
             self.die(slot, from_outside=False)
         self.obey()
@@ -165,10 +166,10 @@ def test_a_slow_sample_is_reported_once_then_tried_twice():
 
 def test_work_queued_behind_a_straggler_moves_to_an_idle_worker():
     scheduler, jobs, _ = started(6, workers=2)
-    scheduler.answered(Answer(1, seconds=0.0001))
+    scheduler.answered(Answer(1, usage=Usage(0.0001)))
     on_free_worker = [command for command in scheduler.commands() if isinstance(command, s.Run) and command.slot == 1]
     for _ in on_free_worker:
-        scheduler.answered(Answer(1, seconds=0.0001))
+        scheduler.answered(Answer(1, usage=Usage(0.0001)))
     scheduler.commands()
     for _ in range(2):
         scheduler.tick(0.01, 0.01, {0: Progress(1, 1, 0)})

@@ -1,6 +1,7 @@
 """`workers=0`: each task runs on the consumer's thread, when its result is needed."""
 
 import contextlib
+import functools
 
 from feedline.engine.hosts import BaseHost
 from feedline.engine.lines import PassJob
@@ -12,6 +13,7 @@ from feedline.transport.shipping import survey
 from feedline.workers.crew import Answer, Snapshot
 from feedline.workers.executor import Executor
 from feedline.workers.generators import Generators
+from feedline.workers.usage import Meter
 
 
 class _Live(Snapshot):
@@ -24,6 +26,7 @@ class Inline(BaseHost):
     def __init__(self, timeout: float) -> None:
         super().__init__(0, timeout)
         self._jobs: list[PassJob] = []
+        self._meter = Meter()
 
     def snapshot(self, program: Program) -> Snapshot:
         self._jobs = []
@@ -59,14 +62,15 @@ class Inline(BaseHost):
     def _run(self, job: PassJob) -> Answer:
         executor: Executor = job.snapshot.executor
         program, progress = executor.program, [0, 0]
+        execute = functools.partial(executor.execute, job.task, self.buffers.allocate)
         try:
             if executor.generators is None:
-                result = executor.execute(job.task, progress, self.buffers.allocate)
+                result, usage = self._meter.measure(job.task, progress, execute)
             else:
                 with executor.generators.borrowed():
-                    result = executor.execute(job.task, progress, self.buffers.allocate)
+                    result, usage = self._meter.measure(job.task, progress, execute)
                     executor.park()
-            return Answer(-1, program.detach(job.task, result))
+            return Answer(-1, program.detach(job.task, result), usage=usage)
         except Exception as error:
             return Answer(-1, error=program.blame(error, job.task, progress))
 

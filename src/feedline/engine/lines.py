@@ -120,5 +120,5 @@ class Line:
         self.size = max(answer.size / count, (self.size or 0) * 0.9)
         if isinstance(job.task, Compute):
             self._pace = self._paces.get(job.kind) or self._paces.setdefault(job.kind, Pace())
-            self._pace.record(answer.seconds, count)
+            self._pace.record(answer.usage.seconds, count)
         return answer

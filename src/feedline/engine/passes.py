@@ -17,6 +17,7 @@ from feedline.pipeline.flows import Chunks, Feed, Lane
 from feedline.pipeline.tasks import Compute, Program, Read, Task
 from feedline.transport.buffers import LocalBuffers
 from feedline.workers.crew import Answer, Snapshot
+from feedline.workers.usage import Usage
 
 _DEFAULT_BYTES = 256 << 20
 _MOST_AHEAD = 256  # tasks in one lane, or twice the workers if that is more
@@ -208,7 +209,7 @@ class Pass:
             result = program.compute(task, [0, 0], self._host.buffers.allocate)
         except Exception as error:
             return Answer(-1, error=error)
-        return Answer(-1, result, size=program.weigh(task, result), seconds=time.perf_counter() - began)
+        return Answer(-1, result, size=program.weigh(task, result), usage=Usage(time.perf_counter() - began))
 
     @contextlib.contextmanager
     def readers(self, count: int) -> Iterator[list[int]]:

@@ -129,8 +129,8 @@ class Scheduler:
         elif answer.skipped:
             self.submit(job)
         else:
-            usual = self._seconds.get(job.kind, answer.seconds)
-            self._seconds[job.kind] = usual + (answer.seconds - usual) / 8
+            usual = self._seconds.get(job.kind, answer.usage.seconds)
+            self._seconds[job.kind] = usual + (answer.usage.seconds - usual) / 8
             self._commands.append(Deliver(job, answer))
 
     def died(self, death: Death) -> None:

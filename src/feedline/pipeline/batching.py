@@ -11,7 +11,7 @@ from feedline.errors import StructureError
 from feedline.pipeline.collate import collate
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.pipeline.permutation import Positions
-from feedline.pipeline.run import MARK, Abandoned, Run
+from feedline.pipeline.run import MARK, Abandoned, Run, Watcher
 from feedline.pipeline.stacking import Allocate, Mismatch
 from feedline.pipeline.stages import Function, Stage
 from feedline.pipeline.steps import ENDLESS, Fetched, Length, Source, Step, Table
@@ -50,6 +50,8 @@ class Batcher(Stage):
         elements, outer = group.elements, run.abandoning
         if self.given is not None or not run.stop_at_failure:  # otherwise a failure comes as `Abandoned`
             elements = _sound(elements, failures, lost, run)
+        if run.watcher is not None:
+            elements = _lapping(elements, mark, run.watcher)
         run.abandoning = run.stop_at_failure
         try:
             # The mark moves on to this step when the last sample has been made.
@@ -75,6 +77,12 @@ class Batcher(Stage):
 def _marking(mark: int, run: Run) -> Iterator[Any]:
     run.progress[MARK] = mark
     yield from ()
+
+
+def _lapping(elements: Iterator[Any], mark: int, watcher: Watcher) -> Iterator[Any]:
+    for element in elements:
+        watcher.lap(mark)  # copying it into the batch is no part of making it
+        yield element
 
 
 def _sound(elements: Iterator[Any], failures: list[Failure], lost: set[int], run: Run) -> Iterator[Any]:

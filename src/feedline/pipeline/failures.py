@@ -13,6 +13,7 @@ from feedline.pipeline.structure import own
 
 _brief = reprlib.Repr()
 _brief.maxlist, _brief.maxstring, _brief.maxother = 1024, 300, 300
+brief = _brief.repr
 
 
 def place(stage: str, sample: Any) -> str:
@@ -20,7 +21,7 @@ def place(stage: str, sample: Any) -> str:
     if sample is NOTHING:
         return stage
     sample = _as_list(sample)
-    return f"{stage}, on {'the batch of samples' if type(sample) is list else 'sample'} {_brief.repr(sample)}"
+    return f"{stage}, on {'the batch of samples' if type(sample) is list else 'sample'} {brief(sample)}"
 
 
 def _as_list(sample: Any) -> Any:

@@ -3,7 +3,7 @@
 import bisect
 import operator
 from collections.abc import MutableSequence, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,24 @@ class Abandoned(Exception):
         self.flaw = flaw
 
 
+class Span(NamedTuple):
+    """The marks of one stage's calls on some samples."""
+
+    first: int
+    stage: str
+    samples: Sequence[Any]
+    aligned: bool
+
+
+class Watcher:
+    """Stands in for a task's progress, to see each mark as it is made."""
+
+    run: "Run | None" = None
+
+    def lap(self, mark: int) -> None:
+        """What comes next is this call's work, though the last call is still the one to blame for a crash."""
+
+
 class Run:
     def __init__(
         self,
@@ -41,14 +59,17 @@ class Run:
         self.output: object = None  # the step whose batches leave the task, and so are worth a shared buffer
         self.stop_at_failure = False
         self.abandoning = False  # a batch is being filled that one failure would end
-        self._spans: list[tuple[int, str, Sequence[Any], bool]] = []
+        self.spans: list[Span] = []
         self._next_mark = 1
+        self.watcher = progress if isinstance(progress, Watcher) else None
+        if self.watcher is not None:
+            self.watcher.run = self
 
     def marks(self, stage: str, samples: Sequence[Any], aligned: bool = True) -> range:
         """Reserve a mark for each call that a stage will make on these samples."""
         first = self._next_mark
         self._next_mark += len(samples) if aligned else _UNCOUNTED
-        self._spans.append((first, stage, samples, aligned))
+        self.spans.append(Span(first, stage, samples, aligned))
         return range(first, self._next_mark)
 
     def knows(self, mark: int) -> bool:
@@ -56,8 +77,8 @@ class Run:
 
     def locate(self, mark: int, origin: int) -> tuple[str, Any]:
         """The stage and the sample that a mark stands for."""
-        span = bisect.bisect_right(self._spans, mark, key=operator.itemgetter(0)) - 1
-        first, stage, samples, aligned = self._spans[span]
+        span = bisect.bisect_right(self.spans, mark, key=operator.itemgetter(0)) - 1
+        first, stage, samples, aligned = self.spans[span]
         return stage, samples[mark - first if aligned else origin]
 
     def failure(self, error: BaseException, skippable: bool = True) -> Failure:

@@ -25,13 +25,14 @@ class Compute(NamedTuple):
     start: int
     stop: int
     items: Sequence[Item] = ()
-    merged: bool = False  # it stands for one task at each position, run together because they are so short
+    merged: int = 0  # if it stands for several tasks that are run together: the positions of each
+    careful: bool = False  # a worker was lost on it, so its calls may not overlap, to show which one is to blame
 
 
 def merge(tasks: Sequence[Compute]) -> Compute:
     first = tasks[0]
     items = Columns(item for task in tasks for item in task.items) if first.items else ()
-    return Compute(first.segment, first.key, first.start, tasks[-1].stop, items, True)
+    return Compute(first.segment, first.key, first.start, tasks[-1].stop, items, first.stop - first.start)
 
 
 class Read(NamedTuple):

@@ -10,7 +10,14 @@ SIZE = 4096
 _STARTED, _IMPORTS, _PHASE = 2, 3, 4
 _LAUNCHING, _LOADING, _WORKING = 0, 1, 2
 _PATIENCE = {_LAUNCHING: 120.0, _LOADING: 10.0, _WORKING: 0.0}  # one import of a framework can take this long
+_NOTE = slice(8, 256)
 _RECALLS = slice(256, 512)  # a ring, longer than any worker's queue
+
+
+def leave_note(words: Any, stack: str) -> None:
+    """Say where the call that the worker waits for is, which the worker's own stack doesn't show."""
+    view = words[_NOTE].cast("B")
+    view[:] = stack.encode()[-len(view) :].ljust(len(view))
 
 
 class Board:
@@ -28,6 +35,9 @@ class Board:
         """Each side writes before it reads. If they cross all the same, a task runs twice and one result is used."""
         self._recalls[serial % len(self._recalls)] = serial
         return bool(self.words[_STARTED] < serial)
+
+    def note(self) -> str:
+        return str(self.words[_NOTE], errors="ignore").rstrip("\0 ")
 
     def show_loading(self, loading: bool) -> None:
         self.words[_PHASE] = _LOADING if loading else _WORKING

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from feedline.pipeline.tasks import Program, Task
 from feedline.transport.channel import keep_from_forks
+from feedline.workers.usage import Usage
 
 
 class Snapshot:
@@ -35,7 +36,7 @@ class Answer(NamedTuple):
     result: Any = None
     error: BaseException | None = None  # ends the pass, unlike a failed sample, which is part of a result
     size: int = 0
-    seconds: float = 0
+    usage: Usage = Usage()
     skipped: bool = False  # it had been recalled
 
 
@@ -68,6 +69,10 @@ class Worker(abc.ABC):
     @abc.abstractmethod
     def kill(self, stalled: bool = False) -> None:
         """Nothing more is heard from it."""
+
+    def memory(self) -> int | None:
+        """The bytes of this machine's memory that it alone holds, if known. For any thread."""
+        return None
 
 
 class Crew(abc.ABC):

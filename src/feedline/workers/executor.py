@@ -27,7 +27,7 @@ class Executor:
         self._cursors: dict[int, _Cursor] = {}
         self._drawing: _Cursor | None = None
 
-    def execute(self, task: Task, progress: MutableSequence[int], allocate: Allocate) -> Any:
+    def execute(self, task: Task, allocate: Allocate, progress: MutableSequence[int]) -> Any:
         if isinstance(task, Compute):
             return self.program.compute(task, progress, allocate, self.generators.reseed if self.generators else None)
         return self._read(task, progress)

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from feedline import linux
 from feedline.errors import ShippingError
 from feedline.pipeline.tasks import Program, Read, Task
 from feedline.transport import shipping
@@ -21,6 +22,7 @@ from feedline.workers import board, serve, stacks
 from feedline.workers.crew import Answer, Crew, Death, Progress, Snapshot, Worker
 from feedline.workers.environment import Environment
 from feedline.workers.per_worker import PerWorker
+from feedline.workers.usage import Usage
 
 if sys.platform == "win32":
     from feedline.workers.windows import Child, launcher
@@ -113,6 +115,7 @@ class _ProcessWorker(Worker):
         self._snapshot: _Shipped | None = None
         self._unanswered: deque[tuple[Task, Program]] = deque()
         self._answered = 0
+        self._pid: int | None = None  # asking the child is for the driving thread alone
         self._interest = selectors.EVENT_READ
         selector.register(child.channel, self._interest, (self, False))
         for watched in child.watched:
@@ -135,7 +138,7 @@ class _ProcessWorker(Worker):
             if isinstance(task, Read):
                 link.send((serve.READ, *task))
             else:
-                link.send((serve.COMPUTE, *task[:4], task.merged), task.items or None, snapshot.classes)
+                link.send((serve.COMPUTE, *task[:4], (), *task[5:]), task.items or None, snapshot.classes)
         self._unanswered.append((task, snapshot.program))
 
     def flush(self) -> None:
@@ -163,7 +166,8 @@ class _ProcessWorker(Worker):
     def _answer(self, message: Message) -> Answer:
         task, program = self._unanswered.popleft()
         self._answered += 1
-        kind, seconds = message.tag
+        self._pid = self._pid or self.child.pid
+        kind, *usage = message.tag
         if message.parcel is None:
             return Answer(self.slot, skipped=True)
         try:
@@ -172,7 +176,7 @@ class _ProcessWorker(Worker):
             return Answer(self.slot, error=program.refuse_result(error, task))
         if kind == serve.ERROR:
             return Answer(self.slot, error=value)
-        return Answer(self.slot, value, None, message.parcel.size, seconds)
+        return Answer(self.slot, value, None, message.parcel.size, Usage(*usage))
 
     def death(self) -> Death:
         cause, from_outside = self.child.fate()
@@ -186,7 +190,10 @@ class _ProcessWorker(Worker):
         return self._board.progress(self._answered)
 
     def stack(self) -> str:
-        return stacks.from_fault_log(self.child.dump_stack())
+        return self._board.note() or stacks.from_fault_log(self.child.dump_stack())
+
+    def memory(self) -> int | None:
+        return linux.private_memory(self._pid)
 
     def ask_to_leave(self) -> None:
         """It may finish a short task, and close its streams and files. One that is starting up has none."""

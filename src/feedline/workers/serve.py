@@ -5,10 +5,8 @@ import functools
 import pickle
 import socket
 import sys
-import time
 import traceback
 from collections.abc import Callable
-from typing import Any
 
 from feedline import linux
 from feedline.errors import ShippingError
@@ -26,6 +24,7 @@ from feedline.workers.environment import Environment
 from feedline.workers.executor import Executor
 from feedline.workers.generators import Generators
 from feedline.workers.per_worker import built_here
+from feedline.workers.usage import Meter
 
 BOARD, SHELF, SEALED, LOAD, COMPUTE, READ = range(6)  # to the worker
 RESULT, ERROR, SKIPPED = range(3)  # from it
@@ -54,6 +53,7 @@ class _Server:
         self._link, self._environment = link, environment
         self._board = board.Board(memoryview(bytearray(board.SIZE)))
         self._slot = self._serial = 0
+        self._meter = Meter(whole_process=True)
         self._imports: set[str] = set()
         self._shelf, self._shelf_view = ShelfView(), memoryview(b"")
         self._sealed: dict[int, memoryview] = {}  # for the snapshot that is about to come
@@ -133,21 +133,22 @@ class _Server:
     def _answer(self, message: Message) -> None:
         self._serial += 1
         if not self._board.begin(self._serial):
-            return self._link.send((SKIPPED, 0))
+            return self._link.send((SKIPPED,))
         if self._load_error is not None:
-            return self._link.send((ERROR, 0), self._load_error)
-        began = time.perf_counter()
+            return self._link.send((ERROR,), self._load_error)
         kind, *numbers = message.tag
-        task: Task = Read(*numbers) if kind == READ else Compute._make((*numbers[:4], (), numbers[4]))
+        task: Task = Read(*numbers) if kind == READ else Compute(*numbers)
         program, progress = self._executor.program, self._board.words
         try:
             if message.parcel is not None and isinstance(task, Compute):
                 task = task._replace(items=message.parcel.open())
-            result: Any = self._executor.execute(task, progress, self._link.allocate)
+            execute = functools.partial(self._executor.execute, task, self._link.allocate)
+            result, usage = self._meter.measure(task, progress, execute)
         except BaseException as error:
-            return self._link.send((ERROR, 0), program.blame(error, task, progress))
+            return self._link.send((ERROR,), program.blame(error, task, progress))
         progress[MARK] = progress[MARK] if isinstance(task, Read) else 0  # no one call is to blame from here on
         try:
-            return self._link.send((RESULT, time.perf_counter() - began), result)
+            self._link.send((RESULT, *usage), result)
+            return self._meter.sent()
         except (ShippingError, OSError) as error:
-            return self._link.send((ERROR, 0), program.refuse_result(error, task))
+            return self._link.send((ERROR,), program.refuse_result(error, task))

@@ -1,5 +1,6 @@
 """Workers on threads. They see the user's live objects, share the global generators and can't be killed."""
 
+import functools
 import queue
 import threading
 import time
@@ -12,9 +13,10 @@ from feedline.pipeline.description import whole_number
 from feedline.pipeline.run import MARK, ORIGIN
 from feedline.pipeline.tasks import Program, Task
 from feedline.transport.buffers import LocalBuffers
-from feedline.workers import stacks
+from feedline.workers import board, stacks
 from feedline.workers.crew import Answer, Crew, Death, Progress, Snapshot, Worker
 from feedline.workers.executor import Executor
+from feedline.workers.usage import Meter
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,8 @@ class _ThreadWorker(Worker):
         self._tasks: queue.SimpleQueue[tuple[Task, Snapshot] | None] = queue.SimpleQueue()
         self._recalled: set[int] = set()
         self._started, self._killed = 0, False
-        self._progress = [0, 0]
+        self._board, self._meter = board.Board(memoryview(bytearray(board.SIZE))), Meter()
+        self._progress = self._board.words
         self.thread = threading.Thread(target=self._serve, name=f"feedline-worker-{slot}", daemon=True)
         self.thread.start()
 
@@ -84,7 +87,7 @@ class _ThreadWorker(Worker):
         return Progress(self._started, self._progress[MARK], self._progress[ORIGIN])
 
     def stack(self) -> str:
-        return stacks.of_thread(self.thread.ident)
+        return self._board.note() or stacks.of_thread(self.thread.ident)
 
     def kill(self, stalled: bool = False) -> None:
         self._killed = True
@@ -108,11 +111,10 @@ class _ThreadWorker(Worker):
         executor.close()
 
     def _answer(self, executor: Executor, task: Task, buffers: LocalBuffers) -> Answer:
-        began = time.perf_counter()
+        program, execute = executor.program, functools.partial(executor.execute, task, buffers.allocate)
         try:
-            result: Any = executor.program.detach(task, executor.execute(task, self._progress, buffers.allocate))
+            result, usage = self._meter.measure(task, self._progress, execute)
+            result = program.detach(task, result)
         except BaseException as error:
-            return Answer(self._slot, error=executor.program.blame(error, task, self._progress))
-        return Answer(
-            self._slot, result, size=executor.program.weigh(task, result), seconds=time.perf_counter() - began
-        )
+            return Answer(self._slot, error=program.blame(error, task, self._progress))
+        return Answer(self._slot, result, None, program.weigh(task, result), usage)

@@ -1,0 +1,106 @@
+"""What each task used: its time always, and the time of each call as often as that stays too cheap to notice."""
+
+import heapq
+import time
+from collections.abc import Callable, MutableSequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline import linux
+from feedline.pipeline.failures import brief
+from feedline.pipeline.run import MARK, ORIGIN, Run, Watcher
+from feedline.pipeline.tasks import Read, Task
+
+SLOWEST = 10  # calls that are remembered
+
+_SHARE = 0.005  # of the work's time may go on timing calls
+_ADVANCE = 0.003  # seconds, so that a short run is timed in full
+_TASK_COST, _CALL_COST = 30e-6, 0.5e-6
+
+
+class Usage(NamedTuple):
+    """Plain values only, so that it fits into a message's tag."""
+
+    seconds: float = 0
+    began: float = 0  # by the wall clock, which machines share
+    cpu: float = 0  # of the whole process
+    queued: float = 0  # ready to run, with no CPU to run on
+    sending: float = 0  # the result before this one
+    stages: tuple[tuple[str, float], ...] = ()  # empty unless its calls were timed
+    slowest: tuple[tuple[float, str, Any], ...] = ()  # seconds, stage, sample
+
+
+class _Stopwatch(Watcher):
+    def __init__(self, words: MutableSequence[int]) -> None:
+        self.words = words
+        self.log: list[int] = []  # a mark, an origin and a time, again and again
+
+    def __getitem__(self, index: int) -> int:
+        return self.words[index]
+
+    def __setitem__(self, index: int, value: int) -> None:
+        words = self.words
+        words[index] = value
+        if index == MARK:
+            self.log += value, words[ORIGIN], time.perf_counter_ns()
+
+    def lap(self, mark: int) -> None:
+        self.log += mark, 0, time.perf_counter_ns()
+
+
+class Meter:
+    """One for each worker. `whole_process` says that nothing else runs in this process."""
+
+    def __init__(self, whole_process: bool = False) -> None:
+        self._credit: dict[int, float] = {}
+        self._slowest = [0.0] * SLOWEST  # a heap
+        self._queued = linux.queue_clock() if whole_process else None
+        self._ended = self._sending = 0.0
+
+    def measure(self, task: Task, progress: MutableSequence[int], execute: Callable[[Any], Any]) -> tuple[Any, Usage]:
+        """The result of `execute(progress)`, and what it used."""
+        segment = -1 if isinstance(task, Read) else task.segment
+        credit = self._credit.get(segment, _ADVANCE)
+        watch = _Stopwatch(progress) if credit > 0 and segment >= 0 else None
+        cpu, queued = (time.process_time(), self._queued()) if self._queued else (0, 0)
+        began = time.perf_counter()
+        result = execute(watch or progress)
+        seconds = time.perf_counter() - began
+        if self._queued:
+            cpu, queued = time.process_time() - cpu, self._queued() - queued
+        calls: Any = ()
+        if watch is not None and watch.log and watch.run is not None:
+            credit -= _TASK_COST + _CALL_COST * len(watch.log) / 3
+            watch.lap(0)
+            calls = self._calls(np.array(watch.log).reshape(-1, 3), watch.run)
+            watch.run = None  # a cycle would keep the task's buffers from being used again
+        self._credit[segment] = min(credit + _SHARE * seconds, _ADVANCE)
+        self._ended = time.perf_counter()
+        return result, Usage(seconds, time.time() - (self._ended - began), cpu, queued, self._sending, *calls)
+
+    def sent(self) -> None:
+        self._sending = time.perf_counter() - self._ended
+
+    def _calls(self, log: Any, run: Run) -> tuple[Any, Any]:
+        marks, origins, seconds = log[:-1, 0], log[:-1, 1], np.diff(log[:, 2]) / 1e9
+        spans = np.searchsorted([span.first for span in run.spans], marks, side="right") - 1
+        stages: dict[str, float] = {}
+        for span, total in zip(run.spans, np.bincount(np.maximum(spans, 0), seconds).tolist()):
+            stages[span.stage] = stages.get(span.stage, 0) + total
+        slowest = []
+        slow = np.flatnonzero(seconds > self._slowest[0])
+        for call in slow[np.argsort(-seconds[slow])][: 4 * SLOWEST].tolist():
+            stage, sample = run.locate(int(marks[call]), int(origins[call]))
+            if seconds[call] > self._slowest[0] and (name := name_of(sample)) is not None:
+                heapq.heapreplace(self._slowest, seconds[call])
+                slowest.append((float(seconds[call]), stage, name))
+        return tuple(stages.items()), tuple(slowest)
+
+
+def name_of(sample: Any) -> Any:
+    """A sample's index or key as a plain value, or None for a batch."""
+    if isinstance(sample, (list, np.ndarray)):
+        return None
+    is_pair = type(sample) is tuple and all(type(part) is int for part in sample)
+    return sample if is_pair or type(sample) in (int, str) else brief(sample)
