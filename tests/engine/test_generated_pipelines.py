@@ -2,11 +2,10 @@
 
 import collections
 import dataclasses
-import itertools
-import random
 
 import numpy as np
 import pytest
+from generated import OPERATORS, SOURCES, build, chunked
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import fingerprint, one_pass
@@ -29,47 +28,6 @@ def _warm_template():
         yield
 
 
-def chunked(items, size, drop_last):
-    chunks = [items[start : start + size] for start in range(0, len(items), size)]
-    return [chunk for chunk in chunks if len(chunk) == size or not drop_last]
-
-
-def total(batch):
-    return int(np.sum(batch))
-
-
-# Each turns a pipeline of integers into another; the second does the same to a list, if it isn't random.
-OPERATORS = {
-    "map": (lambda p, n: p.map(lambda x: x * 3 + n), lambda xs, n: [x * 3 + n for x in xs]),
-    "filter": (lambda p, n: p.filter(lambda x: x % (n + 1)), lambda xs, n: [x for x in xs if x % (n + 1)]),
-    "flat_map": (lambda p, n: p.flat_map(lambda x: range(x % 3)), lambda xs, n: [y for x in xs for y in range(x % 3)]),
-    "take": (lambda p, n: p.take(5 * n), lambda xs, n: xs[: 5 * n]),
-    "skip": (lambda p, n: p.skip(n), lambda xs, n: xs[n:]),
-    "repeat": (lambda p, n: fl.concat([p, fl.source([n])]).repeat(2), lambda xs, n: [*xs, n] * 2),
-    "endless": (
-        lambda p, n: fl.concat([fl.source([n]), p]).repeat().take(9 * n),
-        lambda xs, n: list(itertools.islice(itertools.cycle([n, *xs]), 9 * n)),
-    ),
-    "enumerate": (lambda p, n: p.enumerate().map(sum), lambda xs, n: [sum(pair) for pair in enumerate(xs)]),
-    "batch": (lambda p, n: p.batch(n).map(total), lambda xs, n: [sum(c) for c in chunked(xs, n, False)]),
-    "drop_last": (
-        lambda p, n: p.batch(n, drop_last=True).unbatch().map(int),
-        lambda xs, n: list(itertools.chain(*chunked(xs, n, True))),
-    ),
-    "shuffle": (lambda p, n: p.shuffle(n + 1), None),
-    "random_map": (lambda p, n: p.random_map(lambda x, rng: x + int(rng.integers(99))), None),
-    "globals": (lambda p, n: p.map(lambda x: x + random.randrange(99) + np.random.randint(99)), None),
-    "failing": (lambda p, n: p.map(lambda x: x + 1 // ((x - n) % 11)), None),
-}
-SOURCES = {
-    "source": lambda count: fl.source(range(count)),
-    "arrays": lambda count: fl.arrays(np.arange(count)).map(int),
-    "stream": lambda count: fl.stream(lambda: range(count)),
-    "shards": lambda count: fl.stream(lambda shard: range(shard, count, 3), shards=[0, 1, 2]),
-    "order": lambda count: fl.source(range(count), order=lambda epoch, rng: range(count)),
-}
-
-
 def two_epochs(pipeline, workers, **options):
     with fl.Loader(pipeline, workers=workers, seed=5, max_errors=10**6, **options) as loader:
         return [(fingerprint(list(loader)), [(e.stage, e.sample) for e in loader.errors]) for _ in range(2)]
@@ -84,12 +42,7 @@ def two_epochs(pipeline, workers, **options):
     options=st.sampled_from([{}, {"frozen": True}, {"prefetch_bytes": 1}]),
 )
 def test_generated_pipelines(source, count, operators, size, options):
-    pipeline, expected, shuffled = SOURCES[source](count), list(range(count)), False
-    for name, n in operators:
-        if not (name == "skip" and shuffled):
-            on_pipeline, on_list = OPERATORS[name]
-            pipeline, shuffled = on_pipeline(pipeline, n), shuffled or name == "shuffle"
-            expected = None if expected is None or on_list is None else on_list(expected, n)
+    pipeline, expected = build(source, count, operators)
     pipeline = pipeline.batch(size)
     if expected is not None:
         assert [batch.tolist() for batch in one_pass(pipeline, workers=0)] == chunked(expected, size, False)

@@ -25,6 +25,8 @@ def _table_for(cache: Cache, upstream: Plan, elements: Callable[[Plan], Iterable
     program = upstream.program
     sizes = [[source.length for source in program.sources], [stream.shard_count for stream in program.streams]]
     outline = [upstream.flow.length, *sizes, cache.selection]
+    if upstream.deal.world > 1:
+        outline.append(list(upstream.deal))
     if (table := _tables.get((cache, repr(outline)))) is None:
         if cache.folder is None:
             table = MemoryCache(elements(upstream))

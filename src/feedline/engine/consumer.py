@@ -3,6 +3,7 @@
 import copy
 import logging
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 from feedline.engine.hosts import BaseHost
@@ -13,11 +14,24 @@ from feedline.pipeline.failures import NOTHING, Failure, Flawed, place
 logger = logging.getLogger("feedline")
 
 
+@dataclass(slots=True)
+class Receipt:
+    """What the consumer has received. A batch that raised counts once a later one has come: a resume retries it."""
+
+    position: int = 0
+    skipped: int = 0
+    ended: bool = False
+
+
 class Consumer:
     """Dropping it ends the pass. After a sample's error it can go on; after any other it is exhausted."""
 
-    def __init__(self, host: BaseHost, current: Pass, max_errors: int) -> None:
+    def __init__(self, host: BaseHost, current: Pass, max_errors: int, skipped: int = 0, even: bool = False) -> None:
+        """`skipped` samples were so before a resume. With `even`, no element may be lost whole."""
         self.errors: list[Failure] = []
+        self.position = current.first  # the positions passed, those of failed and skipped elements included
+        self.receipt = Receipt(current.first, skipped)
+        self._skipped, self._even = skipped, even
         self._host, self._pass, self._max_errors = host, current, max_errors
         self._exhausted = self._in_use = False
         weakref.finalize(self, _abandon, weakref.ref(host), weakref.ref(current)).atexit = False
@@ -51,8 +65,11 @@ class Consumer:
             del ready[0]
             current.taking = 0
             if plain:
+                self.receipt.skipped = self._skipped
+                self.receipt.position = self.position = self.position + 1
                 return element
             if (value := self._unwrap(element)) is not NOTHING:
+                self.receipt.position, self.receipt.skipped = self.position, self._skipped
                 return value
         raise StopIteration
 
@@ -61,13 +78,20 @@ class Consumer:
             self._exhausted = True
             if element.error is not None:
                 raise element.surrender()
+            self.receipt.ended = True
             return NOTHING
+        self.position += 1
+        if self._even and self._max_errors and element.value is NOTHING:
+            error = element.failures[0].surrender()
+            error.add_note('feedline: skipping a whole step would leave this rank behind, which tail="drop" forbids')
+            raise error
         for failure in element.failures:
-            if not failure.skippable or len(self.errors) >= self._max_errors:
+            if not failure.skippable or self._skipped >= self._max_errors:
                 if failure.skippable and self._max_errors:
                     failure.error.add_note(f"feedline: max_errors={self._max_errors} samples were skipped before this")
                 raise failure.surrender()
             self.errors.append(failure)
+            self._skipped += 1
             logger.warning("skipped a failure in %s:\n%s", place(failure.stage, failure.sample), failure.traceback)
         return element.value
 

@@ -14,6 +14,7 @@ from feedline.engine.hosts import BaseHost
 from feedline.engine.inline import Inline
 from feedline.engine.passes import Pass
 from feedline.errors import UsageError
+from feedline.pipeline.bookmarks import BEGINNING, Bookmark
 from feedline.pipeline.compiler import Cache, Plan
 from feedline.pipeline.description import whole_number
 from feedline.workers.crew import Crew, Snapshot
@@ -141,10 +142,11 @@ class Engine:
         )
 
     def begin(
-        self, prepared: Prepared, key: int, epoch: int, visit: Iterable[int] | None = None, after: Pass | None = None
-    ) -> Pass:
+        self, prepared: Prepared, key: int, epoch: int, visit: Iterable[int] | None = None, after: Pass | None = None,
+        start: Bookmark = BEGINNING,
+    ) -> Pass:  # fmt: skip
         """Start a pass, at once or when `after` has no more work to give out."""
-        new = Pass(prepared.host, prepared.plan, prepared.snapshot, key, epoch, self._budget, visit)
+        new = Pass(prepared.host, prepared.plan, prepared.snapshot, key, epoch, self._budget, visit, start)
         new.after = after
         self._state.passes.add(new)
         prepared.host.begin(new)

@@ -1,13 +1,16 @@
 """`Loader`: each iteration over it is the next epoch of a pipeline."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy as np
 
+from feedline.engine.checkpoint import Checkpoint, Identity, Underway
 from feedline.engine.consumer import Consumer
 from feedline.engine.engine import Engine, Prepared, Workers
 from feedline.engine.passes import Pass
+from feedline.pipeline.bookmarks import BEGINNING
+from feedline.pipeline.compiler import Plan
 from feedline.pipeline.description import Pipeline, compile_plan, whole_number
 from feedline.pipeline.failures import Failure
 from feedline.pipeline.seeds import derive
@@ -39,13 +42,17 @@ class Loader:
             raise TypeError(f"Loader takes a pipeline, not a {type(pipeline).__name__}: try fl.source(data).batch(n)")
         self.pipeline = pipeline
         self._max_errors, self._frozen = whole_number("max_errors", max_errors), frozen
+        _expect_equal_steps(pipeline)
         self._engine = Engine(workers, timeout, prefetch_bytes)
         self._engine.max_errors = self._max_errors
-        self.seed = int(np.random.randint(2**63 - 1, dtype=np.int64)) if seed is None else whole_number("seed", seed)
+        self.seed = _seed_for(pipeline) if seed is None else whole_number("seed", seed)
         self.errors: list[Failure] = []  # the samples that the latest pass has skipped
         self._epoch = 0
         self._prepared: Prepared | None = None  # kept only if frozen
         self._upcoming: Pass | None = None
+        self._resume: Checkpoint | None = None  # where the next pass begins, if not at its start
+        self._underway: Underway | None = None
+        self._state_source: Callable[[], dict[str, Any] | None] | None = None  # set by what reads ahead of the user
 
     def __repr__(self) -> str:
         return f"Loader({self.pipeline!r}, seed={self.seed})"
@@ -54,7 +61,7 @@ class Loader:
         return _Epoch(self)
 
     def __len__(self) -> int:
-        length = (self._prepared.plan if self._prepared else compile_plan(self.pipeline)).flow.length
+        length = self._plan().flow.length
         if not isinstance(length, int):
             why = "never ends" if length else "has a length that is not known before it has run"
             raise TypeError(f"{self.pipeline!r} {why}")
@@ -64,13 +71,40 @@ class Loader:
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch."""
-        self._epoch = whole_number("the epoch", epoch)
+        """Make the next pass this epoch. If a state of this epoch has been loaded, the pass still goes on from it."""
+        self._epoch, self._state_source = whole_number("the epoch", epoch), None
+        if self._resume is not None and self._resume.epoch != self._epoch:
+            self._resume = None
+        if self._underway is not None:
+            self._underway.set_aside()
+
+    def state_dict(self) -> dict[str, Any]:
+        """How far the consumer has got, as plain JSON data."""
+        return (self._state_source and self._state_source()) or self._own_state()
+
+    def _own_state(self) -> dict[str, Any]:
+        current = self._underway.checkpoint() if self._underway else None
+        current = (
+            current or self._resume or Checkpoint(Identity.of(self.pipeline, self._plan()), self.seed, self._epoch)
+        )
+        return current.to_json()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass the rest of the one that the state is of, and take its seed. A pass under way ends."""
+        loaded, plan = Checkpoint.from_json(state), self._plan()
+        if (rest := loaded.fitted_to(self.pipeline, plan).rest) is not None:
+            compile_plan(self.pipeline._rest(rest, plan.deal))  # which raises if it can't be done
+        self._engine.end_passes()
+        self.seed, self._epoch = loaded.seed, loaded.epoch
+        self._resume = loaded if loaded.position or loaded.rest else None
+        self._upcoming = self._underway = self._state_source = None
 
     def close(self) -> None:
         """End the workers. Batches that you hold stay valid."""
         self._engine.close()
         self._prepared = self._upcoming = None
+        if self._underway is not None:  # which holds the plan, and through it any cache
+            self._resume, self._underway = self._underway.checkpoint() or self._resume, None
 
     def __enter__(self) -> Self:
         return self
@@ -78,23 +112,68 @@ class Loader:
     def __exit__(self, *details: object) -> None:
         self.close()
 
-    def _begin(self) -> Consumer:
-        engine, epoch = self._engine, self._epoch
-        engine.check_open()
+    def _plan(self) -> Plan:
+        return self._prepared.plan if self._prepared else compile_plan(self.pipeline, not self._max_errors)
+
+    def _prepare(self) -> Prepared:
+        """A new snapshot, unless frozen."""
+        self._engine.check_open()
         prepared = self._prepared
-        if prepared is None or not engine.is_current(prepared):
-            prepared = engine.prepare(compile_plan(self.pipeline, stop_at_failure=not self._max_errors))
+        if prepared is None or not self._engine.is_current(prepared):
+            prepared = self._engine.prepare(compile_plan(self.pipeline, not self._max_errors))
+            self._prepared = prepared if self._frozen else None
+        return prepared
+
+    def _prepare_resume(self, resume: Checkpoint) -> tuple[Prepared, Checkpoint]:
+        plan = self._plan()
+        begun = resume.fitted_to(self.pipeline, plan)  # the data may have changed since the state was loaded
+        if begun.rest is None:
+            return self._prepare(), begun
+        self._prepared = None
+        rest = self.pipeline._rest(begun.rest, plan.deal)
+        return self._engine.prepare(compile_plan(rest, not self._max_errors)), begun
+
+    def _begin(self) -> Consumer:
+        engine, epoch, key = self._engine, self._epoch, derive(self.seed, self._epoch)
+        if self._resume is None:
+            prepared = self._prepare()
+            begun, start = Checkpoint(Identity.of(self.pipeline, prepared.plan), self.seed, epoch), BEGINNING
+        else:
+            prepared, begun = self._prepare_resume(self._resume)
+            start = begun.start_in(prepared.plan, key)
         current, self._upcoming = self._upcoming, None
         if current is not None and (current.epoch != epoch or current.revoked):
             current = None
         engine.end_passes(but=current)
-        current = current or engine.begin(prepared, derive(self.seed, epoch), epoch)
-        consumer = Consumer(prepared.host, current, self._max_errors)
-        if self._frozen:
-            self._prepared = prepared
+        current = current or engine.begin(prepared, key, epoch, start=start)
+        consumer = Consumer(prepared.host, current, self._max_errors, begun.skipped, self.pipeline._traits.even)
+        if self._prepared is prepared:
             self._upcoming = engine.begin(prepared, derive(self.seed, epoch + 1), epoch + 1, after=current)
-        self._epoch, self.errors = epoch + 1, consumer.errors
+        self._underway = Underway(begun, prepared.plan.flow, key, current.trail, consumer.receipt)
+        self._epoch, self.errors, self._resume, self._state_source = epoch + 1, consumer.errors, None, None
         return consumer
+
+
+def _seed_for(pipeline: Pipeline) -> int:
+    traits = pipeline._traits
+    if traits.sharded and traits.random:
+        raise ValueError(
+            "a sharded, random pipeline needs the same seed on every rank, or the ranks' parts would overlap: "
+            "give one, as in fl.Loader(pipeline, seed=0)"
+        )
+    if traits.sharded and not traits.indexed:  # its code may draw, and all ranks must see the same elements
+        return 0
+    return int(np.random.randint(2**63 - 1, dtype=np.int64))
+
+
+def _expect_equal_steps(pipeline: Pipeline) -> None:
+    traits = pipeline._traits
+    if traits.uneven:
+        raise ValueError(
+            f"with {traits.uneven} in {pipeline!r}, ranks may take different numbers of steps, and the job would hang. "
+            'Put .shard(tail="drop") after it; or fix the number of steps, as in '
+            '.shard(tail="drop").filter(fn).repeat().batch(n).take(steps); or, for evaluation, use tail="keep".'
+        )
 
 
 class _Epoch:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from feedline.engine.lines import Line, Pace, PassJob
 from feedline.engine.scheduler import Job
 from feedline.errors import StallError
+from feedline.pipeline.bookmarks import BEGINNING, Bookmark, Trail
 from feedline.pipeline.compiler import Plan
 from feedline.pipeline.flows import Chunks, Feed, Lane
 from feedline.pipeline.tasks import Compute, Program, Read, Task
@@ -62,9 +63,10 @@ class Pass:
 
     def __init__(
         self, host: Host, plan: Plan, snapshot: Snapshot, key: int, epoch: int, budget: int | None,
-        visit: Iterable[int] | None = None,
+        visit: Iterable[int] | None = None, start: Bookmark = BEGINNING,
     ) -> None:  # fmt: skip
         self.snapshot, self.epoch = snapshot, epoch
+        self.trail, self.first = Trail(), start.start + start.skip
         self.feed = Feed()  # after adding to it, nudge the host
         self.ready: deque[Any] = deque()
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -82,10 +84,10 @@ class Pass:
         self._reader_groups: set[int] = set()
         self._last_output: dict[str, float] = {}
         if visit is None:
-            self._chunks: Chunks = plan.flow.chunks(self, key)
+            self._chunks: Chunks = plan.flow.resume(self, key, start)
         else:
             assert isinstance(plan.flow, Lane)
-            self._chunks = plan.flow.chunks(self, key, visit)
+            self._chunks = plan.flow.visit(self, key, visit)
 
     def pump(self) -> None:
         """Move finished work on, until nothing more has come or enough is ready."""

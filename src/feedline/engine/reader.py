@@ -10,9 +10,9 @@ from typing import Any, Self
 from feedline.engine.consumer import Keeper
 from feedline.engine.engine import Prepared
 from feedline.engine.loader import Loader
-from feedline.engine.passes import End, Pass
+from feedline.engine.passes import Pass
 from feedline.pipeline.compiler import Plan
-from feedline.pipeline.description import Pipeline, compile_plan
+from feedline.pipeline.description import Pipeline
 from feedline.pipeline.failures import NOTHING, Flawed
 from feedline.pipeline.seeds import derive
 from feedline.pipeline.steps import ENDLESS
@@ -23,10 +23,13 @@ EVERY = range(1 << 62)
 class Counter(Keeper):
     """Knows how many positions it has got past, those of failed and skipped elements included."""
 
-    def __init__(self, prepared: Prepared, current: Pass, max_errors: int) -> None:
-        super().__init__(prepared.host, current, max_errors)
+    def __init__(self, prepared: Prepared, current: Pass, max_errors: int, even: bool) -> None:
+        super().__init__(prepared.host, current, max_errors, even=even)
         self.prepared, self.current = prepared, current
-        self.passed = 0
+
+    @property
+    def passed(self) -> int:
+        return self.position
 
     def __next__(self) -> Any:
         while (element := self.next_position()) is NOTHING:
@@ -36,15 +39,7 @@ class Counter(Keeper):
     def next_position(self) -> Any:
         """The element at the next position, or NOTHING if that is skipped."""
         element = super().__next__()
-        self.passed += 1
         return NOTHING if type(element) is Flawed else element
-
-    def _unwrap(self, element: Flawed | End) -> Any:
-        try:
-            return super()._unwrap(element)
-        except Exception:
-            self.passed += isinstance(element, Flawed)
-            raise
 
 
 class _Census:
@@ -81,7 +76,7 @@ class Reader(Loader):
         return self._max_errors > 0
 
     def plan(self) -> Plan:
-        return self._prepared.plan if self._prepared else compile_plan(self.pipeline, not self.may_skip)
+        return self._plan()
 
     @property
     def next_epoch(self) -> int:
@@ -96,13 +91,10 @@ class Reader(Loader):
 
     def begin(self, epoch: int, visit: Sequence[int] | None = None) -> Counter:
         """End the other passes and begin one, on a new snapshot unless frozen. Only a seekable plan heeds `visit`."""
-        engine, prepared = self._engine, self._prepared
-        if prepared is None or not engine.is_current(prepared):
-            prepared = engine.prepare(self.plan())
-            self._prepared = prepared if self._frozen else None
+        engine, prepared = self._engine, self._prepare()
         engine.end_passes()
         current = engine.begin(prepared, derive(self.seed, epoch), epoch, visit if prepared.plan.seekable else None)
-        counter = Counter(prepared, current, self._max_errors)
+        counter = Counter(prepared, current, self._max_errors, self.pipeline._traits.even)
         self.errors = counter.errors
         return counter
 

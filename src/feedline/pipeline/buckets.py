@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline.pipeline.batching import Batcher
+from feedline.pipeline.bookmarks import Bookmark, Trail
 from feedline.pipeline.failures import NOTHING, Flawed
-from feedline.pipeline.flows import Chunks, Filtered, Flow, loosened
+from feedline.pipeline.flows import Chunks, Filtered, Flow, Runner, loosened
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.run import Item, Run
 from feedline.pipeline.stages import Function
@@ -23,26 +24,43 @@ def _label(length_fn: Function, boundaries: Sequence[int], element: Any) -> tupl
 
 
 class Buckets(Filtered):
-    """Takes labelled elements, and gives the members of each batch as one item."""
+    """Takes labelled elements, and gives the members of each batch as one item.
+
+    A landmark is where the oldest element that still waits came in, how many batches had been made by then, and how
+    full each bucket was. It begins again from there, with stand-ins for the elements before.
+    """
 
     def __init__(self, child: Flow, sizes: Sequence[int], drop_last: bool) -> None:
         super().__init__(child, None)
         self.sizes, self.drop_last = sizes, drop_last
 
-    def transform(self, chunks: Chunks, key: int) -> Chunks:
-        buckets: list[list[Item]] = [[] for _ in self.sizes]
+    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+        if not (mark := trail.find(self, key, count).mark):
+            return Bookmark(0, count)
+        return self.over_child(trail, key, Bookmark(mark[1], count - mark[1], mark), mark[0])
+
+    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        position, made, *fills = at.mark or (0, 0, *(0 for _ in self.sizes))
+        buckets: list[list[Item]] = [[(None, None)] * fill for fill in fills]
+        begun = {number: tuple(at.mark) for number, fill in enumerate(fills) if fill}  # oldest first
         for chunk in chunks:
             full: list[list[Item]] = []
             for sample, labelled in loosened(chunk):
+                position, before = position + 1, made + len(full)
                 if type(labelled) is Flawed:
                     full.append([(sample, Flawed(NOTHING, labelled.failures))])  # it has no length, so no bucket
                     if (labelled := labelled.value) is NOTHING:
                         continue
                 number, element = labelled
+                if not buckets[number]:
+                    begun[number] = position - 1, before, *map(len, buckets)
                 buckets[number].append((sample, element))
                 if len(buckets[number]) == self.sizes[number]:
+                    runner.trail.leave(self, key, made + len(full), *next(iter(begun.values())))
                     full.append(buckets[number])
                     buckets[number] = []
+                    del begun[number]
+            made += len(full)
             yield list(map(_grouped, full))
         if not self.drop_last:
             yield [_grouped(bucket) for bucket in buckets if bucket]

@@ -3,16 +3,18 @@
 import functools
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from feedline.errors import DataError
-from feedline.pipeline import buckets, flows, mixing, packing, stages, steps
+from feedline.errors import CheckpointError, DataError
+from feedline.pipeline import buckets, flows, mixing, packing, sharding, stages, steps
 from feedline.pipeline.batching import Batch, Collation, Lookup
 from feedline.pipeline.blocks import Part
 from feedline.pipeline.flows import Flow
+from feedline.pipeline.interleave import Interleave
+from feedline.pipeline.ranks import WHOLE, Deal, find_deal
 from feedline.pipeline.seeds import derive, generator
 from feedline.pipeline.stages import Function, Stage
 from feedline.pipeline.steps import ENDLESS, Length, Step
@@ -40,6 +42,8 @@ class Plan:
     flow: Flow
     caches: Sequence[tuple[Cache, "Plan"]] = ()  # with what fills each. Such a plan runs only through `with_tables`.
     with_tables: Callable[[Mapping[Cache, Any]], "Plan"] | None = None
+    lengths: Sequence[int | None] = ()  # of its sources, and for a stream the number of shards too
+    deal: Deal = WHOLE
 
     @property
     def seekable(self) -> bool:
@@ -65,13 +69,17 @@ class Compiler:
         self.tables: Mapping[Cache, Any] = {}
         self.caches: list[tuple[Cache, Plan]] = []
         self.guessed = False
+        self.deal = WHOLE  # of the input of the operator at hand
+        self.latest_deal = WHOLE
         self._counts = Counter[str]()
+        self._lengths: list[int | None] = []
+        self._earlier_rank: Deal | None = None
 
     def finish(self, node: Node) -> Plan:
         flow = self.flow(node, last=True)
         if self.guessed:
             flow.length = None
-        return Plan(self.program, flow, self.caches)
+        return Plan(self.program, flow, self.caches, None, self._lengths, self.latest_deal)
 
     def number(self, kind: str) -> int:
         """Random operators are numbered by kind, so that adding another kind leaves their draws alone."""
@@ -96,11 +104,12 @@ class Compiler:
         while not counted.aligned:
             assert isinstance(counted, Stage)
             counted = counted.child
-        self.program.segments.append(Segment(node, named=not last, regrouped=self.group > 1))
+        self.program.segments.append(Segment(node, named=not last, regrouped=self.group > 1, deal=self.deal))
         return flows.Lane(len(self.program.segments) - 1, node, self.group if node.single else 1, counted.length)
 
     def source(self, name: str, data: Any) -> Node:
-        return self.add_source(name, data, len(data))
+        self._lengths.append(len(data))
+        return self.add_source(name, data, self._lengths[-1])
 
     def add_source(self, name: str, data: Any, length: int | None) -> steps.Source:
         self.program.sources.append(steps.Source(name, self.root("dataset", data), length))
@@ -110,6 +119,7 @@ class Compiler:
         keys = Stream(
             f"the order of {name}", functools.partial(_open_order, self.root("order", order)), repeatable=True
         )
+        self._lengths.append(len(data) if isinstance(data, Sized) else None)
         flow = self.add_stream(keys, max(self.group, _KEYS_PER_READ), None)
         return Lookup(steps.Given(flow), self.add_source(name, data, None), Collation())
 
@@ -120,7 +130,8 @@ class Compiler:
     def add_stream(self, stream: Stream, size: int, length: int | None, width: int = OPEN_SHARDS) -> Flow:
         stream.regrouped = self.group > 1
         self.program.streams.append(stream)
-        return flows.Interleave(len(self.program.streams) - 1, stream, size, width, length)
+        self._lengths += stream.shard_count, length
+        return Interleave(len(self.program.streams) - 1, stream, size, width, length)
 
     def concat(self, *parts: Node) -> Node:
         length = _lengths(lambda *lengths: sum(lengths), *parts)
@@ -141,9 +152,17 @@ class Compiler:
 
     def cache(self, cache: Cache, upstream: Callable[[bool], "Plan"]) -> Node:
         plan = upstream(self.program.stop_at_failure)
+        if plan.deal is not WHOLE:
+            if self._earlier_rank is not None:
+                raise CheckpointError(
+                    f"{cache.name} holds one rank's part, so the rest of this epoch can't be dealt anew. Resume with "
+                    f"{self._earlier_rank.world} ranks, or from the end of an epoch."
+                )
+            self.latest_deal = plan.deal
         self.caches.append((cache, plan))
+        self._lengths += plan.lengths
         if cache in self.tables:
-            return self.source(cache.name, self.tables[cache])
+            return self.add_source(cache.name, self.tables[cache], len(self.tables[cache]))
         # Until it is filled, it only stands in for the sake of the plan's length.
         self.guessed |= plan.flow.length is None
         return self.add_source(cache.name, (), 1 << 30 if plan.flow.length is None else int(plan.flow.length))
@@ -163,7 +182,7 @@ class Compiler:
         return kind(self.step(node), name, self.root(name, function), user)
 
     def random_map(self, node: Node, name: str, function: Function) -> Node:
-        return stages.RandomMap(self.step(node), name, self.root(name, function), self.number("random_map"))
+        return stages.RandomMap(self.step(node), name, self.root(name, function), self.number("random_map"), self.deal)
 
     def enumerate(self, node: Node) -> Node:
         return stages.Enumerate(self.aligned(node))
@@ -198,6 +217,27 @@ class Compiler:
 
     def shuffle(self, node: Node) -> Node:
         return steps.Shuffle(self.step(node), self.number("shuffle"))
+
+    def shard(self, node: Node, given: Deal | None, even: bool, offset: int = 0) -> Node:
+        deal = self.latest_deal = (self._earlier_rank or given or find_deal())._replace(offset=offset)
+        if _is_indexed(node):
+            return sharding.Shard(self.step(node), deal, even)
+        if isinstance(node, Lookup) and node.given is not None:  # deal the keys, so that each rank reads only its own
+            return Lookup(steps.Given(sharding.Dealt(node.given.flow, deal, even)), node.source, node.collation)
+        if isinstance(node, Interleave) and not even and node.length is None and len(node.shards) >= deal.world:
+            node.shards = node.shards[deal.rank :: deal.world]
+            node.width = min(node.width, len(node.shards))
+            return node
+        return sharding.Dealt(self.flow(node), deal, even)
+
+    def gather(self, compile_rank: Callable[["Compiler", int], Node], rest: sharding.Rest) -> Node:
+        """What each rank of an earlier job had yet to take."""
+        counts, group, ranks = self._counts, self.group, []
+        for rank in range(rest.world):
+            self._counts, self._earlier_rank = counts.copy(), Deal(rank, rest.world)
+            ranks.append(self.step(compile_rank(self, group)))
+        self._earlier_rank = None
+        return sharding.Gathered(ranks, rest.done)
 
     def window(self, node: Node, size: int) -> Node:
         return flows.Window(self.flow(node), size, self.number("window"))

@@ -11,11 +11,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from feedline.pipeline import buckets, mixing, stages
 from feedline.pipeline import collate as collation
 from feedline.pipeline import spec as specs
 from feedline.pipeline.batching import Collation
 from feedline.pipeline.compiler import Cache, Compiler, Node, Plan
+from feedline.pipeline.ranks import WHOLE, Deal
+from feedline.pipeline.sharding import Rest
 from feedline.pipeline.stages import Function
 
 _PACKED_TOGETHER = 64  # sequences in one task
@@ -30,6 +34,9 @@ class Traits:
     shuffled: bool = False
     repeated: bool = False
     random: bool = False
+    sharded: bool = False
+    even: bool = False  # every rank is to take the same number of steps
+    uneven: str = ""  # what keeps them from it
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -41,11 +48,20 @@ class Pipeline:
     _traits: Traits = Traits()
     _commutes: bool = False  # a shuffle or a split may as well come before it
     _group: int | None = None  # how many elements of its input it wants together; None passes the question on
+    _grain: int | None = None  # how many elements of its input make each of its own, where no other position matters
+    _identity: str | None = None  # what a saved state knows it by, if not by its label
 
     def __repr__(self) -> str:
         if len(self._inputs) == 1:
             return f"{self._inputs[0]!r}.{self._label}"
         return f"{self._label}({list(self._inputs)})" if self._inputs else self._label
+
+    def _outline(self) -> str:
+        """Saved states hold this, so it must stay the same from release to release."""
+        own, inputs = self._identity or self._label, [pipeline._outline() for pipeline in self._inputs]
+        if len(inputs) == 1:
+            return f"{inputs[0]}.{own}"
+        return f"{own}[{', '.join(inputs)}]" if inputs else own
 
     def __iter__(self) -> Any:
         raise TypeError("a Pipeline only describes the work: iterate over feedline.Loader(pipeline)")
@@ -53,33 +69,36 @@ class Pipeline:
     def map(self, fn: Function) -> "Pipeline":
         """Replace each element with `fn(element)`. After `.batch`, the elements are batches."""
         label = _labelled("map", fn)
-        return self._then(label, Compiler.stage, stages.Map, label, fn, commutes=True)
+        return self._then(label, Compiler.stage, stages.Map, label, fn, commutes=True, grain=1)
 
     def random_map(self, fn: Function) -> "Pipeline":
         """Replace each element with `fn(element, rng)`, where `rng` is a NumPy generator of that element's own."""
         label = _labelled("random_map", fn)
-        return self._then(label, Compiler.random_map, label, fn, commutes=True, random=True)
+        return self._then(label, Compiler.random_map, label, fn, commutes=True, grain=1, random=True)
 
     def filter(self, fn: Function) -> "Pipeline":
         """Keep the elements for which `fn(element)` is true."""
         label = _labelled("filter", fn)
-        return self._then(label, Compiler.stage, stages.Filter, label, fn, commutes=True, indexed=False)
+        return self._recounted(label, Compiler.stage, stages.Filter, label, fn, commutes=True)
 
     def flat_map(self, fn: Function) -> "Pipeline":
         """Replace each element with all that `fn(element)` returns or yields."""
         label = _labelled("flat_map", fn)
-        return self._then(label, Compiler.stage, stages.FlatMap, label, fn, group=1, indexed=False)
+        return self._recounted(label, Compiler.stage, stages.FlatMap, label, fn, group=1)
 
     def check(self, spec: Any) -> "Pipeline":
         """Fail each element whose structure, shapes or dtypes are not those of `spec`."""
         checker = functools.partial(specs.check, spec)
-        return self._then("check(spec)", Compiler.stage, stages.Map, "check(spec)", checker, False, commutes=True)
+        arguments = stages.Map, "check(spec)", checker, False
+        return self._then("check(spec)", Compiler.stage, *arguments, commutes=True, grain=1)
 
     def batch(self, n: int, drop_last: bool = False, collate: Function | None = None, pad: Any = None) -> "Pipeline":
         """Stack each `n` elements, leaf by leaf, or join them with `collate(list_of_elements)`."""
         size = whole_number("the batch size", n, least=1)
         label = f"batch({size}{', drop_last=True' if drop_last else ''})"
-        return self._then(label, Compiler.batch, label, _collation(collate, pad), size, drop_last, group=size)
+        return self._then(
+            label, Compiler.batch, label, _collation(collate, pad), size, drop_last, group=size, grain=size
+        )
 
     def bucket(
         self,
@@ -102,7 +121,8 @@ class Pipeline:
         if len(sizes) != len(edges) + 1:
             raise ValueError(f"{len(edges)} boundaries make {len(edges) + 1} buckets: give a batch size for each")
         arguments = label, buckets.labeller(length_fn, edges), _collation(collate, pad), sizes, drop_last
-        return self._then(label, Compiler.bucket, *arguments, group=max(sizes), indexed=False)
+        identity = f"{label[:-1]}, {np.asarray(edges).tolist()}, {sizes}, drop_last={bool(drop_last)})"
+        return self._recounted(label, Compiler.bucket, *arguments, group=max(sizes), identity=identity)
 
     def pack(self, length: int, pad: Any = 0, split: Literal["long", "any"] = "long") -> "Pipeline":
         """Pack token sequences, in order, into dicts of "tokens", "segment_ids" and "positions" of this length.
@@ -113,7 +133,8 @@ class Pipeline:
         if split not in ("long", "any"):
             raise ValueError(f'split must be "long" or "any", not {split!r}')
         label = f"pack({size})"
-        return self._then(label, Compiler.pack, label, size, pad, split == "any", group=_PACKED_TOGETHER, indexed=False)
+        arguments, identity = (label, size, pad, split == "any"), f"pack({size}, split={split!r})"
+        return self._recounted(label, Compiler.pack, *arguments, group=_PACKED_TOGETHER, identity=identity)
 
     def cache(self, path: str | os.PathLike[str] | None = None, version: str | int | None = None) -> "Pipeline":
         """Compute the elements once, at the start of the first pass, and keep them in shared memory or in a folder.
@@ -134,7 +155,8 @@ class Pipeline:
         folder = None if path is None else Path(path).expanduser().absolute()
         cache = Cache(label, folder, str(version), self._selection())
         arguments = cache, functools.partial(compile_plan, self)
-        return Pipeline(f"{self!r}.{label}", Compiler.cache, arguments, _traits=replace(self._traits, indexed=True))
+        traits, identity = replace(self._traits, indexed=True), f"{self._outline()}.cache()"
+        return Pipeline(f"{self!r}.{label}", Compiler.cache, arguments, _traits=traits, _identity=identity)
 
     def _selection(self) -> list[str]:
         own = [self._label] if self._build in (Compiler.split, Compiler.take, Compiler.skip) else []
@@ -145,7 +167,7 @@ class Pipeline:
     def unbatch(self) -> "Pipeline":
         """Replace each batch with its rows."""
         arguments = stages.FlatMap, "unbatch()", collation.unbatch, False
-        return self._then("unbatch()", Compiler.stage, *arguments, group=1, indexed=False)
+        return self._recounted("unbatch()", Compiler.stage, *arguments, group=1)
 
     def enumerate(self) -> "Pipeline":
         """Replace each element with `(position, element)`."""
@@ -171,7 +193,8 @@ class Pipeline:
         count = None if n is None else whole_number("repeat's count", n)
         endless = count is None or (self._traits.endless and count > 0)
         label = f"repeat({'' if n is None else count})"
-        return self._then(label, Compiler.repeat, count, endless=endless, repeated=True)
+        uneven = "" if endless else self._traits.uneven
+        return self._then(label, Compiler.repeat, count, endless=endless, repeated=True, uneven=uneven)
 
     def shuffle(self, buffer: int | None = None) -> "Pipeline":
         """A new order in each epoch and lap: a full permutation, or where there can be none, a window of `buffer`."""
@@ -193,7 +216,7 @@ class Pipeline:
         if not fractions or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
             raise ValueError(f"the fractions must be positive and add up to 1, as in [0.9, 0.1], not {fractions}")
         traits = self._traits
-        if traits.indexed and not (traits.shuffled or traits.repeated):
+        if traits.indexed and not (traits.shuffled or traits.repeated or traits.sharded):
             edges = [0.0, *itertools.accumulate(fractions[:-1]), 1.0]
             return tuple(
                 self._then(f"split({list(fractions)}, seed={seed})[{part}]", Compiler.split, begin, min(end, 1), seed)
@@ -206,24 +229,65 @@ class Pipeline:
             "operators to each part. For a stream, give each part its own shards."
         )
 
+    def shard(self, rank: int | None = None, world: int | None = None, *, tail: Literal["drop", "keep"]) -> "Pipeline":
+        """This process's part of a job. With `tail="drop"` all ranks take equal steps; `"keep"` loses no sample.
+
+        Without `rank` and `world`, each pass asks torch.distributed, JAX, or the launcher's variables.
+        """
+        if tail not in ("drop", "keep"):
+            raise ValueError(f'tail must be "drop" (for training) or "keep" (for evaluation), not {tail!r}')
+        if self._traits.sharded:
+            raise ValueError(f"{self!r} is sharded already. Shard once, with the rank and size of the whole job.")
+        if (rank is None) != (world is None):
+            raise ValueError("give shard both rank and world, or neither")
+        deal = None if rank is None else Deal(whole_number("rank", rank), whole_number("world", world, least=1))
+        if deal is not None and deal.rank >= deal.world:
+            raise ValueError(f"rank must be from 0 to {deal.world - 1} in a world of {deal.world}, not {rank}")
+        if not self._traits.indexed and self._commutes and self._grain == 1:  # or each rank would map every element
+            return self._over(self._inputs[0].shard(rank, world, tail=tail))
+        identity, even = f"shard(tail={tail!r})", tail == "drop"
+        label = identity if deal is None else f"shard({deal.rank}, {deal.world}, tail={tail!r})"
+        return self._then(label, Compiler.shard, deal, even, commutes=True, identity=identity, sharded=True, even=even)
+
+    def _rest(self, rest: Rest, deal: Deal) -> "Pipeline":
+        """This rank's part of what is left of an epoch that other ranks began."""
+        if self._grain is not None:
+            return replace(self, _inputs=(self._inputs[0]._rest(rest, deal),))
+        if self._build is Compiler.shard:
+            return replace(self, _arguments=(deal, self._traits.even, rest.done * rest.world + rest.offset))
+        gathered = Pipeline("the rest", Compiler.gather, (self._compile, rest))
+        return replace(
+            gathered._then("shard", Compiler.shard, deal, self._traits.even, rest.offset), _traits=self._traits
+        )
+
+    def _step_size(self) -> int:
+        """How many of the elements that `_rest` deals go into each of its own."""
+        return 1 if self._grain is None else self._grain * self._inputs[0]._step_size()
+
     def _then(
         self, label: str, build: Callable[..., Node], *arguments: Any, commutes: bool = False, group: int | None = None,
-        **traits: bool,
+        grain: int | None = None, identity: str | None = None, **traits: Any,
     ) -> "Pipeline":  # fmt: skip
-        return Pipeline(label, build, arguments, (self,), replace(self._traits, **traits), commutes, group)
+        traits_now = replace(self._traits, **traits)
+        return Pipeline(label, build, arguments, (self,), traits_now, commutes, group, grain, identity)
+
+    def _recounted(self, label: str, build: Callable[..., Node], *arguments: Any, **options: Any) -> "Pipeline":
+        """For an operator whose number of elements depends on the data."""
+        traits = self._traits
+        uneven = traits.uneven or (f".{label}" if traits.even and not traits.endless else "")
+        return self._then(label, build, *arguments, indexed=False, uneven=uneven, **options)
 
     def _over(self, other: "Pipeline") -> "Pipeline":
         """This operator, applied to another input."""
-        shuffled, random = (
-            self._traits.shuffled or other._traits.shuffled,
-            self._traits.random or other._traits.random,
-        )
-        return replace(self, _inputs=(other,), _traits=replace(self._traits, shuffled=shuffled, random=random))
+        names = "shuffled", "random", "sharded", "even"
+        traits: Any = {name: getattr(self._traits, name) or getattr(other._traits, name) for name in names}
+        return replace(self, _inputs=(other,), _traits=replace(self._traits, **traits))
 
     def _compile(self, compiler: Compiler, group: int) -> Node:
         wanted = self._group or group
         inputs = [pipeline._compile(compiler, wanted) for pipeline in self._inputs]
         compiler.group = wanted
+        compiler.deal = compiler.latest_deal if any(pipeline._traits.sharded for pipeline in self._inputs) else WHOLE
         return self._build(compiler, *inputs, *self._arguments)
 
 
@@ -232,7 +296,7 @@ def compile_plan(pipeline: Pipeline, stop_at_failure: bool = True, tables: Mappi
     compiler = Compiler()
     compiler.program.stop_at_failure, compiler.tables = stop_at_failure, tables or {}
     node = pipeline._compile(compiler, 1)
-    compiler.group = 1
+    compiler.group, compiler.deal = 1, compiler.latest_deal
     plan = compiler.finish(node)
     plan.with_tables = functools.partial(compile_plan, pipeline, stop_at_failure)
     return plan
@@ -256,7 +320,8 @@ def mix(pipelines: Iterable[Pipeline], weights: Iterable[float], until: Literal[
     endless = (all if until == "first" else any)(part._traits.endless for part in parts)
     # Shuffled, for the sake of skip and split: what comes first differs from epoch to epoch.
     traits = replace(joint_traits(parts, endless), random=True, shuffled=True)
-    return Pipeline("mix", Compiler.mix, (shares, until == "first"), parts, traits)
+    identity = f"mix({[round(share, 9) for share in shares]}, until={until!r})"
+    return Pipeline("mix", Compiler.mix, (shares, until == "first"), parts, traits, _identity=identity)
 
 
 def pipeline_list(name: str, pipelines: Iterable[Pipeline]) -> tuple[Pipeline, ...]:
@@ -268,7 +333,15 @@ def pipeline_list(name: str, pipelines: Iterable[Pipeline]) -> tuple[Pipeline, .
 
 def joint_traits(parts: Sequence[Pipeline], endless: bool) -> Traits:
     traits = [part._traits for part in parts]
+    even = any(trait.even for trait in traits)
+    causes = [
+        trait.uneven or ('tail="keep"' if trait.sharded and not (trait.even or trait.endless) else "")
+        for trait in traits
+    ]
     return Traits(
+        sharded=any(trait.sharded for trait in traits),
+        even=even,
+        uneven=max(causes) if even and not endless else "",
         indexed=all(trait.indexed for trait in traits),
         endless=endless,
         shuffled=any(trait.shuffled for trait in traits),

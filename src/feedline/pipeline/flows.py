@@ -10,7 +10,10 @@ from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from feedline.errors import DataError
+from feedline.pipeline.bookmarks import BEGINNING, Bookmark, Trail
 from feedline.pipeline.columns import Columns
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.pipeline.run import Item
@@ -18,7 +21,7 @@ from feedline.pipeline.seeds import generator
 from feedline.pipeline.stacking import Rows
 from feedline.pipeline.steps import ENDLESS, Length, Step, lap_key
 from feedline.pipeline.structure import own, size_of
-from feedline.pipeline.tasks import Compute, Portion, Read, Stream, Task
+from feedline.pipeline.tasks import Compute, Read, Task
 
 Chunks = Generator[list[Item], None, None]
 
@@ -39,6 +42,7 @@ class Runner(Protocol):
 
     epoch: int
     feed: Feed
+    trail: Trail
     waiting: bool  # set by a flow that has nothing to give until something comes from outside
 
     def results(self, tasks: Iterator[Task | None], ahead: int | None = None) -> Generator[Any, None, None]:
@@ -59,13 +63,34 @@ class Flow(abc.ABC):
     finite = False  # known to end
 
     @abc.abstractmethod
-    def chunks(self, runner: Runner, key: int) -> Chunks: ...
+    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        """The items from `at.start` on."""
+
+    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+        """The way to its item `count`, in a pass that has got that far."""
+        return trail.find(self, key, count)
+
+    def resume(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        return without_first(self.chunks(runner, key, at), at.skip)
+
+
+def without_first(chunks: Chunks, count: int) -> Chunks:
+    return _dropping(chunks, count) if count else chunks
+
+
+def _dropping(chunks: Chunks, unwanted: int) -> Chunks:
+    with contextlib.closing(chunks):
+        while unwanted > 0 and (chunk := next(chunks, None)) is not None:
+            yield chunk[unwanted:]
+            unwanted -= len(chunk)
+        chunk = None  # or its buffers would be held for the whole pass
+        yield from chunks
 
 
 class Fed(Flow):
     """The elements of the pass's `Feed`, named by their positions."""
 
-    def chunks(self, runner: Runner, key: int) -> Chunks:
+    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         feed, positions = runner.feed, itertools.count()
         while not feed.ended or feed.elements:
             runner.waiting |= not feed.elements
@@ -82,31 +107,56 @@ class Lane(Flow):
         self.length = step.length
         self.finite = step.given.flow.finite if step.given else positions != ENDLESS
 
-    def chunks(self, runner: Runner, key: int, visit: Iterable[int] | None = None) -> Chunks:
-        """`visit` gives the positions of an indexed segment to compute, in place of all of them in order."""
-        if visit is not None:
-            tasks: Generator[Compute | None, None, None] = (Compute(self.segment, key, at, at + 1) for at in visit)
+    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+        if self.step.aligned:
+            first = count - count % self.size  # tasks keep their bounds, by which they are seeded
+            at = Bookmark(first, count - first)
         else:
-            tasks = self._fed_tasks(runner, key) if self.step.given else self._indexed_tasks(key)
+            at = trail.find(self, key, count)
+            first = at.mark[0] if at.mark else 0
+        given = self.step.given
+        return at._replace(inner=[given.flow.bookmark(trail, key, first * self.step.grain)]) if given else at
+
+    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        first, made = at.mark[0] if at.mark else at.start, at.start
+        tasks = self._fed_tasks(runner, key, first, at.child()) if self.step.given else self._indexed_tasks(key, first)
+        if self.step.aligned:
+            yield from self._items(runner, tasks)
+            return
+        runner.trail.leave(self, key, made, first)
         with contextlib.closing(tasks), contextlib.closing(runner.results(tasks)) as results:
             for result in results:
                 items = [] if result is None else list(zip(*result))
-                if result is not None and not self.step.aligned and not self.finite:
-                    runner.note_output(getattr(self.step, "name", "the pipeline"), bool(items))
+                if result is not None:
+                    first, made = first + self.size, made + len(items)
+                    if items:
+                        runner.trail.leave(self, key, made, first)
+                    if not self.finite:
+                        runner.note_output(getattr(self.step, "name", "the pipeline"), bool(items))
                 yield items
 
-    def _indexed_tasks(self, key: int) -> Generator[Compute, None, None]:
+    def visit(self, runner: Runner, key: int, positions: Iterable[int]) -> Chunks:
+        """These positions of an indexed segment, in place of all of them in order."""
+        return self._items(runner, (Compute(self.segment, key, at, at + 1) for at in positions))
+
+    @staticmethod
+    def _items(runner: Runner, tasks: Generator[Compute | None, None, None]) -> Chunks:
+        with contextlib.closing(tasks), contextlib.closing(runner.results(tasks)) as results:
+            for result in results:
+                yield [] if result is None else list(zip(*result))
+
+    def _indexed_tasks(self, key: int, first: int) -> Generator[Compute | None, None, None]:
         assert self.positions is not None
-        for start in itertools.count(0, self.size):
+        for start in itertools.count(first, self.size):
             if start >= self.positions:
                 return
             yield Compute(self.segment, key, start, int(min(start + self.size, self.positions)))
 
-    def _fed_tasks(self, runner: Runner, key: int) -> Generator[Compute | None, None, None]:
+    def _fed_tasks(self, runner: Runner, key: int, first: int, at: Bookmark) -> Generator[Compute | None, None, None]:
         assert self.step.given is not None
-        starts = itertools.count(0, self.size)
+        starts = itertools.count(first, self.size)
         grain = self.step.grain
-        groups = regroup(self.step.given.flow.chunks(runner, key), self.size * grain, grain)
+        groups = regroup(self.step.given.flow.resume(runner, key, at), self.size * grain, grain)
         with contextlib.closing(groups):
             for items in groups:
                 if items:
@@ -137,94 +187,28 @@ def regroup(chunks: Chunks, size: int, grain: int) -> Chunks:
         yield held
 
 
-class Interleave(Flow):
-    """A stream's shards, `width` of them open at a time, giving one element each in turn."""
-
-    def __init__(self, number: int, stream: Stream, size: int, width: int, length: Length) -> None:
-        self.number, self.stream, self.size, self.length = number, stream, size, length
-        self.width = min(width, stream.shard_count)
-        self.finite = length is not None
-
-    def chunks(self, runner: Runner, key: int) -> Chunks:
-        count = 0
-        with runner.readers(self.width) as cursors, contextlib.closing(self._turns(runner, key, cursors)) as chunks:
-            for chunk in chunks:
-                count += len(chunk)
-                if self.length is not None and count > self.length:
-                    yield chunk[: len(chunk) - count + int(self.length)]
-                    raise DataError(f"{self.stream.name} has more than the {self.length} elements that length= says")
-                yield chunk
-        if self.length is not None and count < self.length:
-            raise DataError(f"{self.stream.name} ended after {count} elements, but length= says {self.length}")
-
-    def _turns(self, runner: Runner, key: int, cursors: list[int]) -> Chunks:
-        shards = iter(range(self.stream.shard_count))
-        turns = deque((cursor, self._shard(runner, key, next(shards), cursor), deque[Item]()) for cursor in cursors)
-        if self.stream.shard_count == 1:
-            yield from turns[0][1]
-            return
-        ready: list[Item] = []
-        try:
-            for _, chunks, held in turns:
-                held += next(chunks)  # sets every reader going before the first is waited for
-            while turns:
-                cursor, chunks, held = turns[0]
-                if held:
-                    ready.append(held.popleft())
-                    turns.rotate(-1)
-                    continue
-                if ready:
-                    yield ready
-                    ready = []
-                if (chunk := next(chunks, None)) is not None:
-                    held += chunk
-                    if not chunk:
-                        yield []
-                elif (shard := next(shards, None)) is not None:
-                    turns[0] = cursor, self._shard(runner, key, shard, cursor), held
-                else:
-                    turns.popleft()
-        finally:
-            for _, chunks, _ in turns:
-                chunks.close()
-
-    def _shard(self, runner: Runner, key: int, shard: int, cursor: int) -> Chunks:
-        first = Read(self.number, key, 0, self.size, runner.epoch, shard, cursor)
-        tasks = (first._replace(start=start, stop=start + self.size) for start in itertools.count(0, self.size))
-        results = runner.results(tasks, ahead=max(3, 32 // self.width))
-        position, ended, sample = 0, False, self.stream.sample
-        try:
-            while not ended:
-                portion: Portion | None = next(results)
-                if portion is None:
-                    yield []
-                    continue
-                ended = len(portion.elements) < self.size
-                yield [(sample(shard, at), element) for at, element in enumerate(portion.elements, position)]
-                position += len(portion.elements)
-                if portion.failure is not None:
-                    raise portion.failure.surrender()
-        except GeneratorExit:
-            results.close()
-            if not ended:
-                runner.close_shard(first)
-            raise
-        finally:
-            results.close()
-
-
 class Filtered(Flow):
     """A flow over one other."""
 
     def __init__(self, child: Flow, length: Length) -> None:
         self.child, self.length, self.finite = child, length, child.finite
 
-    def chunks(self, runner: Runner, key: int) -> Chunks:
-        with contextlib.closing(self.child.chunks(runner, key)) as chunks:
-            yield from self.transform(chunks, key)
+    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+        """Its landmarks begin with the position in the child."""
+        at = trail.find(self, key, count)
+        return self.over_child(trail, key, at, at.mark[0]) if at.mark else at
+
+    def over_child(self, trail: Trail, key: int, at: Bookmark, position: int) -> Bookmark:
+        return at._replace(inner=[self.child.bookmark(trail, key, position)])
+
+    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        if at.mark:
+            runner.trail.leave(self, key, at.start, *at.mark)
+        with contextlib.closing(self.child.resume(runner, key, at.child())) as chunks:
+            yield from self.transform(chunks, runner, key, at)
 
     @abc.abstractmethod
-    def transform(self, chunks: Chunks, key: int) -> Chunks: ...
+    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks: ...
 
 
 def loosened(chunk: list[Item]) -> list[Item]:
@@ -239,8 +223,11 @@ class Take(Filtered):
         super().__init__(child, length)
         self.count, self.finite = count, True
 
-    def transform(self, chunks: Chunks, key: int) -> Chunks:
-        wanted = self.count
+    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+        return self.over_child(trail, key, Bookmark(count), min(count, self.count))
+
+    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        wanted = self.count - at.start
         while wanted > 0 and (chunk := next(chunks, None)) is not None:
             yield chunk[:wanted]
             wanted -= len(chunk)
@@ -251,8 +238,11 @@ class Skip(Filtered):
         super().__init__(child, length)
         self.count = count
 
-    def transform(self, chunks: Chunks, key: int) -> Chunks:
-        unwanted = self.count
+    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+        return self.over_child(trail, key, Bookmark(count), count + self.count) if count else BEGINNING
+
+    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        unwanted = 0 if at.start else self.count
         failures: list[Failure] = []  # a failure may have moved the cut, so it is reported all the same
         for chunk in chunks:
             failures += (f for _, value in chunk[:unwanted] if type(value) is Flawed for f in value.failures)
@@ -273,13 +263,30 @@ class Window(Filtered):
         super().__init__(child, child.length)
         self.size, self.number = size, number
 
-    def transform(self, chunks: Chunks, key: int) -> Chunks:
+    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+        """Its landmarks give the oldest item held. It begins by taking that in, with stand-ins for all before."""
+        at = trail.find(self, key, count)
+        if not at.mark or (start := at.mark[0] - self.size) <= 0:
+            return Bookmark(0, count)
+        return self.over_child(trail, key, Bookmark(start, count - start), at.mark[0])
+
+    def _slots(self, rng: np.random.Generator, trail: Trail, key: int, start: int) -> Iterator[list[int]]:
+        """Drawn in fixed blocks, so that how the items were chunked can't matter."""
+        stride = max(16, min(self._DRAWS, 1 << self.size.bit_length() >> 2))
+        came_at = np.zeros(self.size, np.int64)
+        for block in itertools.count(0, self._DRAWS):
+            slots = rng.integers(self.size, size=self._DRAWS)
+            for made in range(block, block + self._DRAWS, stride) if block + self._DRAWS > start else ():
+                trail.leave(self, key, made, int(came_at.min()))
+                first = max(made, start)
+                some = slots[first - block : made + stride - block]
+                came_at[some] = np.arange(len(some)) + first + self.size
+                yield some.tolist()
+
+    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
         rng = generator(key, "window", self.number)
-        # Drawn in fixed blocks, so that how the items were chunked can't matter.
-        slots = itertools.chain.from_iterable(
-            rng.integers(self.size, size=self._DRAWS).tolist() for _ in itertools.count()
-        )
-        held: list[Item] = []
+        slots = itertools.chain.from_iterable(self._slots(rng, runner.trail, key, at.start))
+        held: list[Item] = [(None, None)] * self.size if at.start else []
         for chunk in map(loosened, chunks):
             room = self.size - len(held)
             held += chunk[:room]
@@ -291,27 +298,54 @@ class Window(Filtered):
         yield [held[index] for index in rng.permutation(len(held)).tolist()]
 
 
-class Laps(Flow):
+class InTurn(Flow):
+    """Parts one after another. A landmark is the number of the part that begins there."""
+
+    count: int | None  # of parts
+    may_be_empty = True
+
+    @abc.abstractmethod
+    def part(self, number: int, key: int) -> tuple[Flow, int]:
+        """A part's flow, and the key to read it with."""
+
+    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+        at = trail.find(self, key, count)
+        if not at.mark:
+            return at
+        flow, part_key = self.part(at.mark[0], key)
+        inner = flow.bookmark(trail, part_key, at.skip)
+        return Bookmark(at.start + inner.start, inner.skip, at.mark, [inner._replace(skip=0)])
+
+    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        inner, made = at.child(), at.start
+        for number in itertools.islice(itertools.count(), at.mark[0] if at.mark else 0, self.count):
+            flow, part_key = self.part(number, key)
+            before = made - inner.start
+            runner.trail.leave(self, key, before, number)
+            with contextlib.closing(flow.chunks(runner, part_key, inner)) as chunks:
+                for chunk in chunks:
+                    made += len(chunk)
+                    yield chunk
+            if made == before and not self.may_be_empty:
+                raise DataError(EMPTY_LAP)
+            inner = BEGINNING
+
+
+class Laps(InTurn):
+    may_be_empty = False
+
     def __init__(self, child: Flow, count: int | None, number: int, length: Length) -> None:
         self.child, self.count, self.number, self.length = child, count, number, length
         self.finite = child.finite and count is not None
 
-    def chunks(self, runner: Runner, key: int) -> Chunks:
-        for lap in itertools.islice(itertools.count(), self.count):
-            empty = True
-            with contextlib.closing(self.child.chunks(runner, lap_key(key, self.number, lap))) as chunks:
-                for chunk in chunks:
-                    empty = empty and not chunk
-                    yield chunk
-            if empty:
-                raise DataError(EMPTY_LAP)
+    def part(self, number: int, key: int) -> tuple[Flow, int]:
+        return self.child, lap_key(key, self.number, number)
 
 
-class Chain(Flow):
+class Chain(InTurn):
     def __init__(self, children: Sequence[Flow], length: Length) -> None:
-        self.children, self.length = children, length
+        self.children, self.count, self.length = children, len(children), length
         self.finite = all(child.finite for child in children)
 
-    def chunks(self, runner: Runner, key: int) -> Chunks:
-        for child in self.children:
-            yield from child.chunks(runner, key)
+    def part(self, number: int, key: int) -> tuple[Flow, int]:
+        return self.children[number], key

@@ -13,6 +13,7 @@ from collections.abc import Generator, Sequence
 
 import numpy as np
 
+from feedline.pipeline.bookmarks import Bookmark, Trail
 from feedline.pipeline.flows import Chunks, Flow, Runner
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.run import Item
@@ -81,18 +82,29 @@ class Mix(Joined):
 
 
 class Blend(Flow):
-    """The same for parts that can only be read in order."""
+    """The same for parts that can only be read in order. A landmark is a block, and each part's items before it."""
 
     def __init__(self, children: Sequence[Flow], schedule: Schedule, until_first: bool, length: Length) -> None:
         self.children, self.schedule, self.until_first, self.length = children, schedule, until_first, length
         self.finite = (any if until_first else all)(child.finite for child in children)
 
-    def chunks(self, runner: Runner, key: int) -> Chunks:
+    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+        at = trail.find(self, key, count)
+        return at._replace(
+            inner=[child.bookmark(trail, key, taken) for child, taken in zip(self.children, at.mark[1:])]
+        )
+
+    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        first, *taken = at.mark or (0, *(0 for _ in self.children))
         with contextlib.ExitStack() as stack:
-            sources = [stack.enter_context(contextlib.closing(child.chunks(runner, key))) for child in self.children]
+            sources = [
+                stack.enter_context(contextlib.closing(child.resume(runner, key, at.child(number))))
+                for number, child in enumerate(self.children)
+            ]
             held = [deque[Item]() for _ in sources]
             ended: set[int] = set()
-            for block in itertools.takewhile(lambda block: block * _BLOCK < self.schedule.end, itertools.count()):
+            for block in itertools.takewhile(lambda block: block * _BLOCK < self.schedule.end, itertools.count(first)):
+                runner.trail.leave(self, key, sum(taken), block, *taken)
                 ready: list[Item] = []
                 for part in self.schedule.block(block, key)[0].tolist():
                     while not held[part] and part not in ended:
@@ -104,7 +116,9 @@ class Blend(Flow):
                             ended.add(part)
                     if held[part]:
                         ready.append(held[part].popleft())
+                        taken[part] += 1
                     elif self.until_first or len(ended) == len(sources):
+                        yield ready
                         return
                 yield ready
 

@@ -1,6 +1,5 @@
 """Token sequences packed into rows of one length."""
 
-import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import StructureError
+from feedline.pipeline.bookmarks import Bookmark
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.pipeline.flows import Chunks, Filtered, Flow, Runner
 from feedline.pipeline.run import Item
@@ -56,27 +56,24 @@ class _Row:
 
 
 class Pack(Filtered):
-    """Keeps the order. With `split_all` every row but the last is full; otherwise only overlong sequences are split."""
+    """Keeps the order. With `split_all` every row but the last is full; otherwise only overlong sequences are split.
+
+    A landmark is the sequence, and the token in it, with which a row begins.
+    """
 
     def __init__(self, child: Flow, length: int, pad: Any, split_all: bool) -> None:
         super().__init__(child, None)
-        self._found: bool | None = None  # whether the last chunk had a token; None if it had no sequence
         self.row_length, self.pad, self.split_all = length, pad, split_all
 
-    def chunks(self, runner: Runner, key: int) -> Chunks:
-        with contextlib.closing(super().chunks(runner, key)) as chunks:
-            for rows in chunks:
-                if not self.finite and self._found is not None:
-                    runner.note_output(f"pack({self.row_length})", self._found)
-                yield rows
-
-    def transform(self, chunks: Chunks, key: int) -> Chunks:
-        row, names = _Row(self.row_length), None
+    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        row, names, made = _Row(self.row_length), None, at.start
+        position, offset = at.mark or (0, 0)
         failures: list[Failure] = []
 
         def close_row() -> Iterator[Item]:
-            nonlocal row, failures
+            nonlocal row, failures, made
             if row.sizes or failures:
+                made += 1
                 samples, packed = row.finish(self.pad) if row.sizes else ([], NOTHING)
                 yield samples, Flawed(packed, failures) if failures else packed
             row, failures = _Row(self.row_length), []
@@ -85,7 +82,8 @@ class Pack(Filtered):
             rows: list[Item] = []
             room = row.room
             for sample, sequences in chunk:
-                if type(sequences) is Flawed:
+                position += 1
+                if flawed := type(sequences) is Flawed:
                     failures += sequences.failures
                     if (sequences := sequences.value) is NOTHING:
                         if len(failures) >= self.row_length:  # or an endless run of failures would never surface
@@ -95,15 +93,18 @@ class Pack(Filtered):
                 if sequences.keys() != names:
                     yield rows
                     raise StructureError(f"sample {sample!r} has keys {list(sequences)}, the first had {list(names)}")
-                start, stop = 0, len(next(iter(sequences.values())))
+                start, stop, offset = offset, len(next(iter(sequences.values()))), 0
                 if row.room < stop <= self.row_length and not self.split_all:
                     rows += close_row()
                 while start < stop:
+                    if not (row.sizes or failures or flawed):
+                        runner.trail.leave(self, key, made, position - 1, start)
                     size = min(row.room, stop - start)
                     row.add(sample, sequences, start, size)
                     start += size
                     if not row.room:
                         rows += close_row()
-            self._found = (bool(rows) or room != row.room) if chunk else None
+            if chunk and not self.finite:
+                runner.note_output(f"pack({self.row_length})", bool(rows) or room != row.room)
             yield rows
         yield list(close_row())

@@ -8,6 +8,7 @@ from typing import Any
 from feedline.errors import DataError
 from feedline.pipeline.failures import NOTHING, Flawed
 from feedline.pipeline.permutation import Positions
+from feedline.pipeline.ranks import Deal
 from feedline.pipeline.run import MARK, ORIGIN, Run
 from feedline.pipeline.seeds import generator
 from feedline.pipeline.steps import Fetched, Step
@@ -59,12 +60,12 @@ class Map(Stage):
 
 
 class RandomMap(Map):
-    def __init__(self, child: Step, name: str, function: Function, number: int) -> None:
+    def __init__(self, child: Step, name: str, function: Function, number: int, deal: Deal) -> None:
         super().__init__(child, name, function)
-        self.number = number
+        self.number, self.deal = number, deal
 
     def bind(self, positions: Positions, key: int, marks: range, run: Run) -> Function:
-        places, progress = positions.tolist(), run.progress
+        places, progress = list(map(self.deal.position, positions.tolist())), run.progress
         siblings = [0] * len(places)  # a flat_map upstream makes several elements at one position
 
         def draw(element: Any) -> Any:

@@ -11,6 +11,7 @@ from feedline.errors import ShippingError
 from feedline.pipeline.batching import Batch
 from feedline.pipeline.columns import Columns
 from feedline.pipeline.failures import NOTHING, Failure, own_element, place
+from feedline.pipeline.ranks import WHOLE, Deal
 from feedline.pipeline.run import MARK, ORIGIN, Item, Run
 from feedline.pipeline.stacking import Allocate
 from feedline.pipeline.steps import Fetched, Source, Step
@@ -64,6 +65,7 @@ class Segment:
     step: Step
     named: bool  # its results say which samples they are, for a later segment to name in errors
     regrouped: bool  # its results are taken apart again, so small arrays may travel stacked
+    deal: Deal = WHOLE  # so that ranks with one seed draw differently
 
     def can_merge(self, task: Compute, following: Compute) -> bool:
         adjacent = task.start + 1 == task.stop == following.start == following.stop - 1
@@ -132,7 +134,7 @@ class Program:
         (elements, samples), _ = self._lay_out(task, progress, allocate)
         if seed is not None:
             starts = range(task.start, task.stop if task.merged else task.start + 1)
-            elements = _seeding(elements, [(task.key, task.segment, start) for start in starts], seed)
+            elements = _seeding(elements, [(task.key, task.segment, segment.deal.position(at)) for at in starts], seed)
         if not segment.step.aligned:
             origins: list[int] = []
             values = list(steady(_noting(elements, origins, progress)))

@@ -1,0 +1,148 @@
+"""What `state_dict` saves, and whether it fits the loader that it is given to. docs/distributed.md has the format."""
+
+import hashlib
+import itertools
+import operator
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+from feedline.engine.consumer import Receipt
+from feedline.errors import CheckpointError
+from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.compiler import Plan
+from feedline.pipeline.description import Pipeline
+from feedline.pipeline.flows import Flow
+from feedline.pipeline.sharding import Rest
+
+FORMAT = 1
+
+_KIND = "feedline.Loader"
+_LONGEST = 600  # characters of a description; the rest is a digest
+
+
+def check_format(state: Any, kind: str, newest: int) -> None:
+    if not isinstance(state, Mapping) or state.get("kind") != kind or type(state.get("format")) is not int:
+        found = f"a state of {state['kind']}" if isinstance(state, Mapping) and "kind" in state else f"{state!r:.100}"
+        raise CheckpointError(f"load_state_dict takes what {kind}'s state_dict() gave, not {found}")
+    if not 1 <= state["format"] <= newest:
+        raise CheckpointError(
+            f"this state has format {state['format']}, and this feedline reads up to format {newest}: upgrade feedline"
+        )
+
+
+def _short(text: str) -> str:
+    if len(text) <= _LONGEST:
+        return text
+    return f"{text[:_LONGEST]}... {hashlib.blake2b(text.encode(errors='replace'), digest_size=8).hexdigest()}"
+
+
+class Identity(NamedTuple):
+    pipeline: str
+    lengths: str
+    rank: int
+    world: int
+
+    @classmethod
+    def of(cls, pipeline: Pipeline, plan: Plan) -> Self:
+        lengths = ", ".join("unknown" if length is None else str(length) for length in plan.lengths)
+        return cls(_short(pipeline._outline()), _short(lengths), plan.deal.rank, plan.deal.world)
+
+    def expect(self, found: "Identity") -> None:
+        remedy = "Build the loader as it was, or begin the epoch anew with set_epoch(state['epoch'])."
+        if self.pipeline != found.pipeline:
+            same = len(list(itertools.takewhile(bool, map(operator.eq, self.pipeline, found.pipeline))))
+            raise CheckpointError(
+                f"the state is of a different pipeline:\n  saved: {self.pipeline}\n  this:  {found.pipeline}\n"
+                f"         {' ' * same}^\n{remedy}"
+            )
+        if self.lengths != found.lengths:
+            raise CheckpointError(
+                f"the state is of data of a different length: {self.lengths} when it was saved, {found.lengths} now "
+                f"(a stream has two numbers, its shards and its elements). {remedy}"
+            )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    identity: Identity
+    seed: int
+    epoch: int
+    position: int = 0  # in this rank's pass
+    skipped: int = 0  # samples, which count towards `max_errors`
+    bookmark: Bookmark | None = None  # only a quick way to the position
+    rest: Rest | None = None  # if another number of ranks began the epoch
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "kind": _KIND,
+            "format": FORMAT,
+            **self.identity._asdict(),
+            "seed": self.seed,
+            "epoch": self.epoch,
+            "position": self.position,
+            "skipped": self.skipped,
+            "bookmark": self.bookmark and self.bookmark.to_json(),
+            "rest": self.rest and list(self.rest),
+        }
+
+    @classmethod
+    def from_json(cls, state: Mapping[str, Any]) -> Self:
+        check_format(state, _KIND, FORMAT)
+        try:
+            identity = Identity(str(state["pipeline"]), str(state["lengths"]), state["rank"], state["world"])
+            numbers = [state[name] for name in ("seed", "epoch", "position", "skipped")]
+            bookmark, rest = state["bookmark"], state["rest"] and Rest(*state["rest"])
+            for number in itertools.chain(identity[2:], numbers, rest or ()):
+                if type(number) is not int or number < 0:
+                    raise ValueError(number)
+            seed, epoch, position, skipped = numbers
+            return cls(identity, seed, epoch, position, skipped, bookmark and Bookmark.from_json(bookmark), rest)
+        except (KeyError, TypeError, ValueError) as error:
+            raise CheckpointError(f"this state is damaged ({error!r}): load it just as state_dict() gave it") from None
+
+    def fitted_to(self, pipeline: Pipeline, plan: Plan) -> "Checkpoint":
+        """The same point of the job, for this rank."""
+        saved, identity = self.identity, Identity.of(pipeline, plan)
+        saved.expect(identity)
+        if saved == identity:
+            return self
+        if saved.world == identity.world or not (self.position or self.rest):
+            return replace(self, identity=identity, bookmark=None)
+        if not plan.seekable:
+            raise CheckpointError(
+                f"the state is from the middle of an epoch of {saved.world} ranks, and this job has {identity.world}. "
+                "Only a pipeline that can seek (no stream, filter, window, bucket or pack) can deal the rest anew: "
+                f"resume with {saved.world} ranks, or from the end of an epoch."
+            )
+        done = self.position * pipeline._step_size()
+        rest = (
+            self.rest._replace(offset=self.rest.offset + done * saved.world) if self.rest else Rest(saved.world, done)
+        )
+        return replace(self, identity=identity, position=0, bookmark=None, rest=rest)
+
+    def start_in(self, plan: Plan, key: int) -> Bookmark:
+        if self.bookmark is not None and self.bookmark.start + self.bookmark.skip == self.position:
+            return self.bookmark
+        return plan.flow.bookmark(Trail(), key, self.position)
+
+
+class Underway:
+    """A pass that has begun. It holds no batch, and doesn't keep the pass alive."""
+
+    def __init__(self, begun: Checkpoint, flow: Flow, key: int, trail: Trail, receipt: Receipt) -> None:
+        self._begun, self._flow, self._key, self._trail, self._receipt = begun, flow, key, trail, receipt
+        self._set_aside_at: int | None = None
+
+    def set_aside(self) -> None:
+        """The user has turned to the next pass, unless more is taken from this one."""
+        self._set_aside_at = self._receipt.position
+
+    def checkpoint(self) -> Checkpoint | None:
+        position = self._receipt.position
+        if self._receipt.ended or position == self._set_aside_at:
+            return None
+        if position == self._begun.position:
+            return self._begun
+        bookmark = self._flow.bookmark(self._trail, self._key, position)
+        return replace(self._begun, position=position, skipped=self._receipt.skipped, bookmark=bookmark)

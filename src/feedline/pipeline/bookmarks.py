@@ -1,0 +1,52 @@
+"""How a flow goes on from the middle of a pass without making all that came before."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+_KEPT = 1 << 14  # landmarks of one flow; it runs ahead of the consumer by far fewer, unless behind a huge window
+
+
+class Bookmark(NamedTuple):
+    """A flow begins at its item `start`, and whoever reads it drops `skip` more. Any flow can begin at 0."""
+
+    start: int = 0
+    skip: int = 0
+    mark: Sequence[int] = ()  # what the flow must know to begin there
+    inner: Sequence["Bookmark"] = ()  # for the flows that it reads
+
+    def child(self, number: int = 0) -> "Bookmark":
+        return self.inner[number] if self.inner else BEGINNING
+
+    def to_json(self) -> list[Any]:
+        return [self.start, self.skip, list(self.mark), [inner.to_json() for inner in self.inner]]
+
+    @classmethod
+    def from_json(cls, value: Any) -> "Bookmark":
+        start, skip, mark, inner = value
+        if not all(type(number) is int and number >= 0 for number in (start, skip, *mark)):
+            raise ValueError(value)
+        return cls(start, skip, mark, [cls.from_json(each) for each in inner])
+
+
+BEGINNING = Bookmark()
+
+
+class Trail:
+    """The landmarks that the flows of a pass have lately gone by. One thread writes it, and any may read."""
+
+    def __init__(self) -> None:
+        self._landmarks: dict[object, list[tuple[int, ...]]] = {}
+
+    def leave(self, flow: object, key: int, made: int, *mark: int) -> None:
+        """Having made this many items, the flow could begin again from `mark`."""
+        landmarks = self._landmarks.setdefault(flow, [])
+        landmarks.append((key, made, *mark))
+        if len(landmarks) >= 2 * _KEPT:
+            self._landmarks[flow] = landmarks[_KEPT:]
+
+    def find(self, flow: object, key: int, count: int) -> Bookmark:
+        """From the last landmark before item `count`. Whether one just at it has been left yet depends on timing."""
+        for landmark in reversed(self._landmarks.get(flow, ())):
+            if landmark[0] == key and landmark[1] < count:
+                return Bookmark(landmark[1], count - landmark[1], landmark[2:])
+        return Bookmark(0, count)

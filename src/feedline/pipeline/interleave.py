@@ -1,0 +1,118 @@
+"""The flow that reads a stream."""
+
+import contextlib
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+
+from feedline.errors import DataError
+from feedline.pipeline.bookmarks import Bookmark
+from feedline.pipeline.flows import Chunks, Flow, Runner, without_first
+from feedline.pipeline.run import Item
+from feedline.pipeline.steps import Length
+from feedline.pipeline.tasks import Portion, Read, Stream
+
+
+@dataclass(slots=True)
+class _Open:
+    shard: int
+    cursor: int
+    chunks: Chunks
+    read: int
+    held: deque[Item] = field(default_factory=deque)
+
+
+class Interleave(Flow):
+    """A stream's shards, `width` of them open at a time, giving one element each in turn.
+
+    A landmark is how many shards have been opened, then each open one and how much of it has been given.
+    """
+
+    def __init__(self, number: int, stream: Stream, size: int, width: int, length: Length) -> None:
+        self.number, self.stream, self.size, self.length = number, stream, size, length
+        self.shards = range(stream.shard_count)
+        self.width = min(width, stream.shard_count)
+        self.finite = length is not None
+
+    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        count = at.start
+        with runner.readers(self.width) as cursors, contextlib.closing(self._turns(runner, key, cursors, at)) as chunks:
+            for chunk in chunks:
+                count += len(chunk)
+                if self.length is not None and count > self.length:
+                    yield chunk[: len(chunk) - count + int(self.length)]
+                    raise DataError(f"{self.stream.name} has more than the {self.length} elements that length= says")
+                yield chunk
+        if self.length is not None and count < self.length:
+            raise DataError(f"{self.stream.name} ended after {count} elements, but length= says {self.length}")
+
+    def _turns(self, runner: Runner, key: int, cursors: list[int], at: Bookmark) -> Chunks:
+        def open_shard(cursor: int, shard: int, given: int = 0) -> _Open:
+            return _Open(shard, cursor, without_first(self._shard(runner, key, shard, cursor), given), given)
+
+        def leave_landmark() -> None:
+            places = (number for turn in turns for number in (turn.shard, turn.read - len(turn.held)))
+            runner.trail.leave(self, key, made, opened, *places)
+
+        if len(self.shards) == 1:
+            yield from self._shard(runner, key, self.shards[0], cursors[0])
+            return
+        if at.mark:
+            opened, turns = at.mark[0], deque(map(open_shard, cursors, at.mark[1::2], at.mark[2::2]))
+        else:
+            opened, turns = len(cursors), deque(map(open_shard, cursors, self.shards))
+        made = at.start
+        ready: list[Item] = []
+        leave_landmark()
+        try:
+            for turn in turns:
+                turn.held += next(turn.chunks)  # sets every reader going before the first is waited for
+                turn.read += len(turn.held)
+            while turns:
+                turn = turns[0]
+                if turn.held:
+                    ready.append(turn.held.popleft())
+                    turns.rotate(-1)
+                    continue
+                if ready:
+                    made += len(ready)
+                    yield ready
+                    ready = []
+                if (chunk := next(turn.chunks, None)) is not None:
+                    turn.held += chunk
+                    turn.read += len(chunk)
+                    if not chunk:
+                        yield []
+                    continue
+                if opened < len(self.shards):
+                    turns[0], opened = open_shard(turn.cursor, self.shards[opened]), opened + 1
+                else:
+                    turns.popleft()
+                leave_landmark()
+        finally:
+            for turn in turns:
+                turn.chunks.close()
+
+    def _shard(self, runner: Runner, key: int, shard: int, cursor: int) -> Chunks:
+        first = Read(self.number, key, 0, self.size, runner.epoch, shard, cursor)
+        tasks = (first._replace(start=start, stop=start + self.size) for start in itertools.count(0, self.size))
+        results = runner.results(tasks, ahead=max(3, 32 // self.width))
+        position, ended, sample = 0, False, self.stream.sample
+        try:
+            while not ended:
+                portion: Portion | None = next(results)
+                if portion is None:
+                    yield []
+                    continue
+                ended = len(portion.elements) < self.size
+                yield [(sample(shard, at), element) for at, element in enumerate(portion.elements, position)]
+                position += len(portion.elements)
+                if portion.failure is not None:
+                    raise portion.failure.surrender()
+        except GeneratorExit:
+            results.close()
+            if not ended:
+                runner.close_shard(first)
+            raise
+        finally:
+            results.close()

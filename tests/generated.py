@@ -1,0 +1,73 @@
+"""The parts from which tests generate pipelines of integers."""
+
+import itertools
+import random
+
+import numpy as np
+
+import feedline as fl
+
+
+def chunked(items, size, drop_last):
+    chunks = [items[start : start + size] for start in range(0, len(items), size)]
+    return [chunk for chunk in chunks if len(chunk) == size or not drop_last]
+
+
+def total(batch):
+    return int(np.sum(batch))
+
+
+# Each turns a pipeline of integers into another; the second does the same to a list, if it isn't random.
+OPERATORS = {
+    "map": (lambda p, n: p.map(lambda x: x * 3 + n), lambda xs, n: [x * 3 + n for x in xs]),
+    "filter": (lambda p, n: p.filter(lambda x: x % (n + 1)), lambda xs, n: [x for x in xs if x % (n + 1)]),
+    "flat_map": (lambda p, n: p.flat_map(lambda x: range(x % 3)), lambda xs, n: [y for x in xs for y in range(x % 3)]),
+    "take": (lambda p, n: p.take(5 * n), lambda xs, n: xs[: 5 * n]),
+    "skip": (lambda p, n: p.skip(n), lambda xs, n: xs[n:]),
+    "repeat": (lambda p, n: fl.concat([p, fl.source([n])]).repeat(2), lambda xs, n: [*xs, n] * 2),
+    "endless": (
+        lambda p, n: fl.concat([fl.source([n]), p]).repeat().take(9 * n),
+        lambda xs, n: list(itertools.islice(itertools.cycle([n, *xs]), 9 * n)),
+    ),
+    "enumerate": (lambda p, n: p.enumerate().map(sum), lambda xs, n: [sum(pair) for pair in enumerate(xs)]),
+    "batch": (lambda p, n: p.batch(n).map(total), lambda xs, n: [sum(c) for c in chunked(xs, n, False)]),
+    "drop_last": (
+        lambda p, n: p.batch(n, drop_last=True).unbatch().map(int),
+        lambda xs, n: list(itertools.chain(*chunked(xs, n, True))),
+    ),
+    "shuffle": (lambda p, n: p.shuffle(n + 1), None),
+    "random_map": (lambda p, n: p.random_map(lambda x, rng: x + int(rng.integers(99))), None),
+    "globals": (lambda p, n: p.map(lambda x: x + random.randrange(99) + np.random.randint(99)), None),
+    "bucket": (lambda p, n: p.bucket(lambda x: x % 7, [1, 4], n).map(total), None),
+    "pack": (
+        lambda p, n: (
+            p.map(lambda x: np.full(x % 9, x))
+            .pack(n + 2, split=("long", "any")[n % 2])
+            .map(lambda row: total(row["tokens"]))
+        ),
+        None,
+    ),
+    "mix": (lambda p, n: fl.mix([p, fl.source(range(4 * n))], [3, 1], until=("first", "all")[n % 2]), None),
+    "failing": (lambda p, n: p.map(lambda x: x + 1 // ((x - n) % 11)), None),
+}
+SOURCES = {
+    "source": lambda count: fl.source(range(count)),
+    "arrays": lambda count: fl.arrays(np.arange(count)).map(int),
+    "stream": lambda count: fl.stream(lambda: range(count)),
+    "shards": lambda count: fl.stream(lambda shard: range(shard, count, 3), shards=[0, 1, 2]),
+    "many shards": lambda count: fl.stream(
+        lambda shard: range(8 * shard, min(count, 8 * shard + shard % 9)), shards=30
+    ),
+    "order": lambda count: fl.source(range(count), order=lambda epoch, rng: range(count)),
+}
+
+
+def build(source, count, operators):
+    """A pipeline, and its elements if a plain list can tell them."""
+    pipeline, expected = SOURCES[source](count), None if source == "many shards" else list(range(count))
+    for name, n in operators:
+        if not (name == "skip" and pipeline._traits.shuffled):
+            on_pipeline, on_list = OPERATORS[name]
+            pipeline = on_pipeline(pipeline, n)
+            expected = None if expected is None or on_list is None else on_list(expected, n)
+    return pipeline, expected
