@@ -4,7 +4,7 @@ import marshal
 import math
 import socket
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from feedline.transport import codec
 from feedline.transport.buffers import SMALL, Incoming, Outgoing
 from feedline.transport.channel import Channel
-from feedline.transport.memory import Handle, Segment, address_of, aligned_bytes, attach, release, round_up
+from feedline.transport.memory import Handle, Segment, address_of, attach, private_copy, release, round_up
 
 _MOST_INLINE = 48 * 1024  # more than this could fill the socket and keep the sender waiting
 _MOST_LOOSE = 8  # more large arrays than this share one buffer
@@ -64,9 +64,14 @@ class Link:
 
     def send(self, tag: Any, value: Any = None, known_classes: Container[int] = ()) -> None:
         """Queue a message. The tag is made of numbers, strings and tuples."""
+        if value is None:
+            return self.forward(tag, None, ())
+        return self.forward(tag, *codec.encode(value, known_classes))
+
+    def forward(self, tag: Any, pickled: Any, arrays: Sequence[NDArray[Any]]) -> None:
+        """Queue a message whose value, if it has one, is encoded already."""
         contents: Any = None
-        if value is not None:
-            pickled, arrays = codec.encode(value, known_classes)
+        if pickled is not None:
             small = len(pickled) < _MOST_INLINE
             place = bytes(pickled) if small else self._locate([np.frombuffer(pickled, np.uint8)])[0]
             contents = marshal.dumps((place, self._locate(arrays)))
@@ -88,7 +93,7 @@ class Link:
         self.channel.put(marshal.dumps((None, (number, segment.size), ())), segment)
         self.flush()  # at once, so that its descriptor can be closed
 
-    def _locate(self, arrays: list[NDArray[Any]]) -> list[Location]:
+    def _locate(self, arrays: Sequence[NDArray[Any]]) -> list[Location]:
         locations: list[Any] = [array.tobytes() if array.nbytes < SMALL else self._in_place(array) for array in arrays]
         loose = [index for index, location in enumerate(locations) if location is None]
         for group in [loose] if len(loose) > _MOST_LOOSE else [[index] for index in loose]:
@@ -134,17 +139,11 @@ class Link:
         arrays = []
         for location in locations:
             if type(location) is bytes:
-                arrays.append(_private_copy(location))
+                arrays.append(private_copy(location))
                 continue
             number, offset, size = location
             if number not in borrowed:
                 borrowed[number] = self._incoming.borrow(number)
             array = borrowed[number][offset : offset + size]
-            arrays.append(_private_copy(array.data) if self._incoming.crowded else array)
+            arrays.append(private_copy(array.data) if self._incoming.crowded else array)
         return Parcel(pickled, arrays)
-
-
-def _private_copy(data: bytes | memoryview) -> NDArray[np.uint8]:
-    copy = aligned_bytes(len(data))
-    copy.data[:] = data
-    return copy

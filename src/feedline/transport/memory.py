@@ -34,6 +34,12 @@ def aligned_bytes(size: int) -> NDArray[np.uint8]:
     return raw[start : start + size]
 
 
+def private_copy(data: bytes | memoryview) -> NDArray[np.uint8]:
+    copy = aligned_bytes(len(data))
+    copy.data[:] = data
+    return copy
+
+
 def anonymous_file() -> int:
     if linux.AVAILABLE:
         return linux.memory_file()

@@ -25,12 +25,18 @@ def _namespace(module: Any) -> dict[str, Any]:
     return found
 
 
+def is_own_path(path: str) -> bool:
+    """Whether a file or folder is neither installed, nor Python's, nor ours."""
+    path = os.path.join(os.path.normcase(path), "")
+    return not (path.startswith(_NOT_OWN) or "site-packages" in path or "dist-packages" in path)
+
+
+def is_own_file(file: object) -> bool:
+    return isinstance(file, str) and file.endswith(".py") and os.path.isabs(file) and is_own_path(file)
+
+
 def _is_own(name: str, module: Any) -> bool:
-    file = _namespace(module).get("__file__")
-    if name in _MAIN or not isinstance(file, str) or not file.endswith(".py") or not os.path.isabs(file):
-        return False
-    file = os.path.normcase(file)
-    return not (file.startswith(_NOT_OWN) or "site-packages" in file or "dist-packages" in file)
+    return name not in _MAIN and is_own_file(_namespace(module).get("__file__"))
 
 
 def own_modules() -> dict[str, types.ModuleType]:
@@ -58,11 +64,11 @@ def _origin(name: str, search_path: tuple[str, ...], folder: str) -> str | None:
     package = name.rpartition(".")[0]
     if package and _origin(package, search_path, folder) is None:
         return None
-    spec = _find_spec(name, _namespace(sys.modules.get(package)).get("__path__", []) if package else None)
+    spec = find_spec(name, _namespace(sys.modules.get(package)).get("__path__", []) if package else None)
     return None if spec is None else spec.origin or "namespace"
 
 
-def _find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
     finders = (finder for finder in sys.meta_path if not isinstance(finder, ImportWatcher))
     return next(
         filter(None, (finder.find_spec(name, path) for finder in finders if hasattr(finder, "find_spec"))), None
@@ -117,7 +123,7 @@ class ImportWatcher:
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
         hook = self._hook_for(name)
-        spec = None if hook is None else _find_spec(name, path)
+        spec = None if hook is None else find_spec(name, path)
         if hook is not None and spec is not None and spec.loader is not None:
             spec.loader = _ThenCall(spec.loader, hook)  # type: ignore[assignment]
         return spec

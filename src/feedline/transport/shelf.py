@@ -17,7 +17,7 @@ from feedline.transport.memory import Handle, Segment, address_of, attach, round
 
 LARGE = 16 * 1024
 
-_PIECE = 2 << 20
+PIECE = 2 << 20
 _SLACK = 1 << 20
 
 Region = tuple[int, NDArray[np.uint8]]  # an offset on the shelf, and what belongs there
@@ -43,6 +43,7 @@ class Shelf:
     def __init__(self) -> None:
         self.segment: Segment | None = None
         self.version = 0  # of the segment, not of its contents
+        self.stamps = np.zeros(0, np.int64)  # how often each PIECE bytes of the segment have been written to
 
     def store(
         self, spans: Sequence[NDArray[np.uint8]], before_writing: Callable[[], None] | None
@@ -57,12 +58,20 @@ class Shelf:
             changed = [piece for piece, differs in zip(pieces, _each(_differs, pieces)) if differs is not False]
             if changed and before_writing is not None:
                 before_writing()
-                _each(np.copyto, changed)
+                self._write(self.segment, changed)
             if not changed or before_writing is not None:
                 return layout
         self.segment, self.version = Segment(end + end // 16 + _SLACK), self.version + 1
-        _each(np.copyto, _pieces(self.segment, regions))
+        self.stamps = np.zeros(-(-self.segment.size // PIECE), np.int64)
+        self._write(self.segment, _pieces(self.segment, regions))
         return layout
+
+    def _write(self, segment: Segment, pieces: list[tuple[Any, Any]]) -> None:
+        base = address_of(segment.view)
+        for stored, _ in pieces:
+            start = stored.ctypes.data - base
+            self.stamps[start // PIECE : (start + len(stored) - 1) // PIECE + 1] += 1
+        _each(np.copyto, pieces)
 
 
 def _lay_out(spans: Sequence[NDArray[np.uint8]]) -> tuple[list[Region], list[tuple[int, int]], int]:
@@ -91,9 +100,9 @@ def _pieces(segment: Segment, regions: list[Region]) -> list[tuple[Any, Any]]:
     """Pairs of what is stored and what should be."""
     stored = np.frombuffer(segment.view, np.uint8)
     return [
-        (stored[offset : offset + len(span)][start : start + _PIECE], span[start : start + _PIECE])
+        (stored[offset : offset + len(span)][start : start + PIECE], span[start : start + PIECE])
         for offset, span in regions
-        for start in range(0, len(span), _PIECE)
+        for start in range(0, len(span), PIECE)
     ]
 
 
@@ -108,7 +117,7 @@ def _each(function: Callable[[Any, Any], Any], pieces: list[tuple[Any, Any]]) ->
                 index, piece = waiting.popleft()
                 results[index] = function(*piece)
 
-    count = min(os.cpu_count() or 1, 8, 1 + sum(len(piece) for piece, _ in pieces) // (4 * _PIECE))
+    count = min(os.cpu_count() or 1, 8, 1 + sum(len(piece) for piece, _ in pieces) // (4 * PIECE))
     helpers = [threading.Thread(target=work, daemon=True) for _ in range(count - 1)]
     try:
         for helper in helpers:

@@ -6,10 +6,11 @@ from feedline.pipeline.run import MARK, ORIGIN
 from feedline.workers.crew import Progress
 
 SIZE = 4096
+LAUNCH_PATIENCE = 120.0
 
 _STARTED, _IMPORTS, _PHASE = 2, 3, 4
 _LAUNCHING, _LOADING, _WORKING = 0, 1, 2
-_PATIENCE = {_LAUNCHING: 120.0, _LOADING: 10.0, _WORKING: 0.0}  # one import of a framework can take this long
+_PATIENCE = {_LAUNCHING: LAUNCH_PATIENCE, _LOADING: 10.0, _WORKING: 0.0}  # one import can take this long
 _NOTE = slice(8, 256)
 _RECALLS = slice(256, 512)  # a ring, longer than any worker's queue
 

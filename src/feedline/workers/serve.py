@@ -26,7 +26,7 @@ from feedline.workers.generators import Generators
 from feedline.workers.per_worker import built_here
 from feedline.workers.usage import Meter
 
-BOARD, SHELF, SEALED, LOAD, COMPUTE, READ = range(6)  # to the worker
+BOARD, ENTER, SHELF, SEALED, LOAD, COMPUTE, READ = range(7)  # to the worker
 RESULT, ERROR, SKIPPED = range(3)  # from it
 
 
@@ -66,12 +66,14 @@ class _Server:
         while True:
             self._link.channel.receive()
             for message in self._link.messages():
-                if message.handle is None:
-                    self._answer(message)
-                    self._link.flush()
-                else:
+                if message.handle is not None:
                     self._attach(message.handle, *message.tag)
                     release(message.handle)
+                elif message.tag[0] == ENTER:
+                    self._enter(message)
+                else:
+                    self._answer(message)
+                    self._link.flush()
                 del message  # it holds buffers, which the sender wants back
 
     def _importing(self, name: str) -> Callable[[], None] | None:
@@ -81,12 +83,19 @@ class _Server:
         hooks = list(filter(None, (hook_for(name) for hook_for in self._hooks)))
         return functools.partial(_call_each, hooks) if hooks else None
 
+    def _enter(self, message: Message) -> None:
+        """The first that is heard of a new snapshot."""
+        assert message.parcel is not None
+        self._board.show_loading(True)
+        self.unload()
+        environment = message.parcel.open()
+        environment.enter(self._environment)
+        self._environment = environment
+
     def _attach(self, handle: Handle, kind: int, size: int, number: int) -> None:
         if kind == BOARD:
             self._board, self._slot = board.Board(attach(handle, size)), number
             return
-        self._board.show_loading(True)
-        self.unload()
         if kind == SHELF:
             self._shelf_view = self._shelf.refresh(handle, size, number)
             return
@@ -109,9 +118,7 @@ class _Server:
         self._board.show_loading(False)
 
     def _load(self, pickled: memoryview) -> None:
-        environment, shipment, layout = pickle.loads(pickled)
-        environment.enter(self._environment)
-        self._environment = environment
+        _, shipment, layout = pickle.loads(pickled)
         unpacker = Unpacker(shipment, [self._shelf_view[offset : offset + size] for offset, size in layout])
         self._hooks = [unpacker.hook_for]
         program, found = unpacker.unpack()

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_BARE_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$(?!\n    )', re.MULTILINE)
 
 
 def _format(frames: Iterable[traceback.FrameSummary]) -> str:
@@ -15,6 +16,11 @@ def _format(frames: Iterable[traceback.FrameSummary]) -> str:
     ours = [index for index, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE)]
     users = [frame for frame in frames[ours[0] if ours else 0 :] if not frame.filename.startswith(_PACKAGE)]
     return "".join(traceback.format_list(users or frames)).rstrip()
+
+
+def with_source(stack: str) -> str:
+    """Adds the lines of code that another machine had no file for."""
+    return _BARE_FRAME.sub(lambda frame: _format([traceback.FrameSummary(frame[1], int(frame[2]), frame[3])]), stack)
 
 
 def of_thread(ident: int | None) -> str:
