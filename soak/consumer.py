@@ -1,0 +1,157 @@
+"""Reads a case as an unruly user would, and checks all that comes."""
+
+import json
+import random
+import re
+import threading
+import time
+import traceback
+from collections import Counter, deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import feedline as fl
+from soak.cases import STREAMS, Case, Epoch, State, digest, saved
+from soak.faults import Saboteur, interrupted_next
+
+_END = b"the end"
+_MOST_KILLS = 12  # that one sample survives
+
+
+class Consumer:
+    def __init__(self, case: Case, rng: random.Random, saboteur: Saboteur) -> None:
+        self.case, self.tally = case, Counter[str]()
+        self.history: deque[str] = deque(maxlen=12)
+        self.alive_at: float | None = None  # when it last got anywhere, while it runs
+        self._rng, self._saboteur = rng, saboteur
+        self._epochs = case.expected()
+        steps = max(10, sum(len(epoch.steps) for epoch in self._epochs))
+        self._whims = rng.choice([0, 2, 6]) / steps  # the chance of leaving a pass, at each batch
+        self._interrupts = rng.choice([0, 0.1, 0.5])
+        self._kept: list[tuple[Any, bytes]] = []
+        self._pass_began = deque([0, 0], maxlen=2)  # in blows; a frozen loader starts a pass during the one before
+        self._was_interrupted = False
+
+    def run(self) -> None:
+        self.alive_at = time.monotonic()
+        self._loader = self.case.loader()
+        try:
+            self._loader.load_state_dict(self._epochs[0].state)
+            for epoch in self._epochs:
+                self._read_epoch(epoch)
+            self._leave_loader()
+        except BaseException:
+            self._loader.close()
+            raise
+        finally:
+            self.alive_at = None
+        assert all(digest(batch) == wanted for batch, wanted in self._kept), "a batch changed while it was kept"
+        self.tally["batches kept"] += len(self._kept)
+        self._kept.clear()
+
+    def _note(self, event: str, detail: object = "") -> None:
+        self.tally[event] += 1
+        self.history.append(f"{event} {detail}")
+
+    def _leave_loader(self) -> None:
+        if self._rng.random() < 0.7:
+            self._loader.close()
+            if trace := self.case.options["trace"]:
+                assert json.loads(trace.read_bytes())["traceEvents"]
+        del self._loader
+
+    def _read_epoch(self, epoch: Epoch) -> None:
+        at: int | None = 0
+        while at is not None:
+            self._pass_began.append(len(self._saboteur.blows))
+            self._note("passes", f"of epoch {epoch.state['epoch']} from step {at}")
+            if (at := self._read_pass(epoch, at)) is not None:
+                at = self._resume(epoch, at)
+
+    def _read_pass(self, epoch: Epoch, first: int) -> int | None:
+        """How many steps were behind it when it broke off, or None if the next pass is the next epoch's."""
+        batches, self._was_interrupted = iter(self._loader), False
+        for at in range(first, len(epoch.steps) + 1):
+            if at > first and self._rng.random() < self._whims:
+                self._note("passes abandoned", f"before step {at}")
+                return at if self._rng.random() < 0.7 else None
+            try:
+                self._check(batches, at, epoch.steps[at].digest if at < len(epoch.steps) else _END)
+            except fl.FeedlineError as error:
+                self._note(self._excuse(error), f"at step {at}")
+                return at
+        return None
+
+    def _check(self, batches: Iterator[Any], at: int, wanted: bytes | None) -> None:
+        found: bytes | None
+        try:
+            found = digest(batch := self._next(batches))
+        except (StopIteration, ZeroDivisionError) as error:
+            found, batch = _END if isinstance(error, StopIteration) else None, repr(error)
+        assert found == wanted, f"step {at} should be {wanted or 'an error'!r}, but is {batch!r:.300}"
+        self.alive_at = time.monotonic()
+        self._saboteur.note_progress()
+        if found not in (None, _END):
+            self.tally["batches"] += 1
+            self._use(batch, found)
+
+    def _next(self, batches: Iterator[Any]) -> Any:
+        while threading.current_thread() is threading.main_thread() and self._rng.random() < self._interrupts:
+            try:
+                return interrupted_next(batches, 10 ** self._rng.uniform(-5.5, -2))
+            except KeyboardInterrupt as interrupt:
+                places = [
+                    f"{frame.f_code.co_name}:{line}" for frame, line in traceback.walk_tb(interrupt.__traceback__)
+                ]
+                self._note("interrupted", " > ".join(places[2:-1]))
+                self._was_interrupted = True
+        return next(batches)
+
+    def _use(self, batch: Any, found: bytes) -> None:
+        roll = self._rng.random()
+        if roll < 0.1:
+            self._kept.append((batch, found))
+            return
+        for leaf in batch.values() if isinstance(batch, dict) else [batch]:
+            if isinstance(leaf, np.ndarray):
+                leaf.fill(-1)  # it is ours to change
+        if roll > 0.99:
+            assert str(self._loader.stats())
+        elif roll > 0.97:
+            time.sleep(0.005)  # for the prefetch to fill up
+
+    def _resume(self, epoch: Epoch, at: int) -> int:
+        """Load the loader's own state, into it or into a new one, and say from which step that goes on."""
+        while at and epoch.steps[at - 1].digest is None:  # a batch that raised is tried again
+            at -= 1
+        state = saved(self._loader)
+        wanted: State = epoch.steps[at - 1].state if at else epoch.state
+        assert state == wanted, f"before step {at} the state should be\n{wanted}, but is\n{state}"
+        self._note("resumes")
+        if self._rng.random() < 0.4:
+            self._loader.close() if self.case.options["trace"] else None  # two can't write one file
+            self._leave_loader()
+            self._loader = self.case.loader()
+        self._loader.load_state_dict(state)
+        return at
+
+    def _excuse(self, error: fl.FeedlineError) -> str:
+        """Which promise of the docs allows this error here. If none does, it is raised."""
+        text, blows = str(error), self._saboteur.blows[self._pass_began[0] :]
+        kinds = Counter(blow.kind for blow in blows)
+        if self.case.options["workers"] == 0 and self._was_interrupted and "Ctrl-C" in text:
+            return "errors: Ctrl-C with workers=0"
+        if isinstance(error, fl.StallError):
+            stops = sum(blow.kind == "left stopped" for blow in self._saboteur.blows)  # one may be noticed much later
+            if stops >= (1 if self.case.source in STREAMS and text.startswith("stream") else 2):
+                return "errors: stopped twice, or while reading a stream"
+        elif self.case.source in STREAMS and "A stream can't be replayed" in text:
+            readers = self.case.readers.read_text().split() if self.case.readers.exists() else []
+            suspects = {*map(int, readers + re.findall(r"worker process (\d+)", text))}
+            if kinds["template killed"] or any(blow.pid in suspects for blow in self._saboteur.blows):
+                return "errors: a stream's reader was killed"
+        elif isinstance(error, fl.WorkerCrashError) and len(blows) >= _MOST_KILLS and "tried before" in text:
+            return "errors: twelve kills on one sample"
+        raise error

@@ -1,0 +1,119 @@
+"""Kills, stops and interrupts at random moments. Only this process and its descendants are ever signalled."""
+
+import contextlib
+import os
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import psutil
+
+import feedline as fl
+from soak.cases import SHORT_TIMEOUT
+from tests.support import descendants
+
+FAULTS = ("worker killed", "template killed", "stopped and continued", "left stopped", "interrupted")
+
+_PACKAGE = os.path.dirname(fl.__file__)
+_MOST_LETHAL = 3  # between two batches: faults that came faster than workers start would let nothing through
+# A process that is stopped while it starts has two minutes, which a soak can't wait for.
+_LONGEST_STOP = 3 * SHORT_TIMEOUT
+
+
+class Blow(NamedTuple):
+    pid: int
+    kind: str
+
+
+class Saboteur:
+    """A thread that signals the workers and the template, for the length of a `with` block."""
+
+    def __init__(self, rng: random.Random, tally: Counter[str], leaves_stopped: bool) -> None:
+        self.blows: list[Blow] = []  # all that may cost a process its life
+        self.seen: set[psutil.Process] = set()
+        self._rng, self._tally, self._leaves_stopped = rng, tally, leaves_stopped
+        self._interval = rng.choice([0.001, 0.003, 0.01, 0.04])
+        self._stopped: dict[psutil.Process, float] = {}  # and until when
+        self._allowed = _MOST_LETHAL
+        self._done = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="saboteur")
+
+    def __enter__(self) -> "Saboteur":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        self._done.set()
+        self._thread.join()
+
+    def note_progress(self) -> None:
+        self._allowed = _MOST_LETHAL
+
+    def _run(self) -> None:
+        while not self._done.wait(self._rng.expovariate(1 / self._interval)):
+            self._continue(time.monotonic())
+            if self._allowed and (family := descendants()):
+                self.seen.update(family)
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    self._strike(family)
+        self._continue(float("inf"))
+
+    def _continue(self, now: float) -> None:
+        for process in [process for process, until in self._stopped.items() if until <= now]:
+            del self._stopped[process]
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.resume()
+
+    def _strike(self, family: list[psutil.Process]) -> None:
+        rng = self._rng
+        # The youngest is often still starting.
+        victim = max(family, key=lambda process: process.pid) if rng.random() < 0.3 else rng.choice(family)
+        is_template, roll = victim.ppid() == os.getpid(), rng.random()
+        if roll < 0.35:
+            if victim not in self._stopped:
+                self._stop(victim, rng.uniform(0, 0.02), "stopped and continued")
+        elif is_template:
+            if roll > 0.993:  # rare, as a new one has to import NumPy
+                self._kill(victim, "template killed")
+        elif self._leaves_stopped and roll > 0.8:
+            self._leaves_stopped = rng.random() < 0.6
+            self.blows.append(Blow(victim.pid, "left stopped"))
+            self._stop(victim, _LONGEST_STOP, "left stopped")
+        else:
+            self._kill(victim, "worker killed")
+
+    def _stop(self, victim: psutil.Process, seconds: float, kind: str) -> None:
+        victim.suspend()
+        self._stopped[victim] = time.monotonic() + seconds
+        self._tally[kind] += 1
+
+    def _kill(self, victim: psutil.Process, kind: str) -> None:
+        self.blows.append(Blow(victim.pid, kind))  # first, as the consumer may hear of the death at once
+        victim.kill()
+        self._allowed = max(0, self._allowed - 1)
+        self._tally[kind] += 1
+
+
+def interrupted_next(batches: Iterator[Any], seconds: float) -> Any:
+    """`next`, with a Ctrl-C after this long. The kernel's timer can strike anywhere, which a thread can't."""
+    signal.signal(signal.SIGALRM, _interrupt)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        return next(batches)
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    """Only inside feedline: once `next` has returned, losing the batch would be the caller's doing."""
+    while frame is not None and not frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    while frame is not None and frame.f_code is not interrupted_next.__code__:
+        frame = frame.f_back
+    if frame is not None:
+        signal.raise_signal(signal.SIGINT)

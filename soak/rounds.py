@@ -1,0 +1,148 @@
+"""A round runs a few cases at once beside a saboteur, under a watchdog, and then looks for what they left."""
+
+import contextlib
+import gc
+import logging
+import os
+import random
+import sys
+import tempfile
+import threading
+import time
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+import feedline as fl
+from soak import cases
+from soak.consumer import Consumer
+from soak.faults import Saboteur
+from soak.stages import SHOW_STACKS
+from tests.support import descendants, running, shared_memory
+
+HANG = 40  # seconds without a batch
+
+_ROUNDS_OF_A_TEMPLATE = 40
+
+
+class Soak:
+    def __init__(self, seed: int, hang: float = HANG) -> None:
+        self.tally = Counter[str]()
+        self._seed, self._hang, self._round = seed, hang, 0
+        self._consumers: list[Consumer] = []
+        self._seen: set[psutil.Process] = set()
+        self._scratch = tempfile.TemporaryDirectory(prefix="soak-")
+        self._began = time.monotonic()
+
+    def run(self, rounds: Iterator[int], is_done: Callable[[], bool]) -> None:
+        warnings.filterwarnings("ignore", "feedline: ", RuntimeWarning)
+        logging.getLogger("feedline").disabled = True
+        threading.excepthook = sys.unraisablehook = self._stray_error
+        threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        gc.freeze()  # which makes each round's collection cheap
+        with self._scratch, self._failing():
+            while not is_done():
+                with self._leaving_nothing(spare_template=False), _warm_template():
+                    for _ in range(_ROUNDS_OF_A_TEMPLATE):
+                        if not is_done():
+                            self._round, self._began = next(rounds), time.monotonic()
+                            with self._leaving_nothing(spare_template=True):
+                                self._play()
+
+    def _play(self) -> None:
+        rng = random.Random(f"{self._seed} {self._round}")
+        count, leaves_stopped = rng.choice([1, 1, 2, 3]), rng.random() < 0.04
+        timeout = cases.SHORT_TIMEOUT if leaves_stopped else 300
+        saboteur = Saboteur(random.Random(rng.random()), faults := Counter[str](), leaves_stopped)
+        with tempfile.TemporaryDirectory(dir=self._scratch.name) as scratch:
+            self._consumers = []
+            for number in range(count):
+                (folder := Path(scratch, str(number))).mkdir()
+                case = cases.generate(rng, folder, count == 1, timeout)
+                self._consumers.append(Consumer(case, random.Random(rng.random()), saboteur))
+            threads = [threading.Thread(target=self._consume, args=[other]) for other in self._consumers[1:]]
+            with saboteur:
+                for thread in threads:
+                    thread.start()
+                self._consume(self._consumers[0])
+                for thread in threads:
+                    thread.join()
+            assert not list(Path(scratch).rglob("*.partial")), "a cache left a draft"
+        self._seen, self._began = saboteur.seen, time.monotonic()
+        self.tally += sum((each.tally for each in self._consumers), faults + Counter(rounds=1, pipelines=count))
+
+    def _consume(self, consumer: Consumer) -> None:
+        with self._failing():
+            consumer.run()
+
+    @contextlib.contextmanager
+    def _leaving_nothing(self, spare_template: bool) -> Iterator[None]:
+        before = _holdings()
+        yield
+        deadline = time.monotonic() + self._hang / 4
+        while left := self._leftovers(before, spare_template):
+            assert time.monotonic() < deadline, f"left behind: {left}"
+            gc.collect()
+            time.sleep(0.005)
+
+    def _leftovers(self, before: Counter[str], spare_template: bool) -> list[object]:
+        family = descendants()
+        with contextlib.suppress(psutil.NoSuchProcess):
+            spared = [process for process in family if spare_template and process.ppid() == os.getpid()][:1]
+            family = running({*family, *self._seen} - {*spared})  # an orphan is no longer a descendant
+        return [*family, *(_holdings() - before).items()]
+
+    @contextlib.contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._fail(traceback.format_exc())
+
+    def _stray_error(self, stray: Any) -> None:
+        if stray.exc_type is KeyboardInterrupt:  # Python drops one that lands in a finalizer
+            self.tally["interrupts lost in finalizers"] += 1
+            self._consumers[0].history.append(f"an interrupt was lost in {traceback.format_tb(stray.exc_traceback)}")
+        else:
+            self._fail("".join(traceback.format_exception(stray.exc_value)))
+
+    def _watch(self) -> None:
+        while True:
+            time.sleep(self._hang / 20)
+            moments = [moment for consumer in self._consumers if (moment := consumer.alive_at) is not None]
+            if time.monotonic() - min(moments, default=self._began) > self._hang:
+                for process in [psutil.Process(), *descendants()]:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        print(f"\n{process}", file=sys.stderr, flush=True)
+                        process.send_signal(SHOW_STACKS)
+                    time.sleep(0.1)
+                self._fail(f"a hang: no batch for {self._hang:g} s. The stacks are above.")
+
+    def _fail(self, why: str) -> NoReturn:
+        """From any thread. The workers go with this process."""
+        stories = ("\n  ".join([repr(each.case), *list(each.history)]) for each in self._consumers)
+        replay = f"python -m soak --seed {self._seed} --round {self._round}"
+        print("FAILED", why, *stories, f"Replay it with: {replay}", sep="\n", file=sys.stderr, flush=True)
+        with contextlib.suppress(OSError):
+            self._scratch.cleanup()
+        os._exit(1)
+
+
+@contextlib.contextmanager
+def _warm_template() -> Iterator[None]:
+    """While one loader is open, the others get their workers in milliseconds. This one has none of its own."""
+    with fl.Loader(fl.source([]).map(abs), workers=1) as loader:
+        list(loader)
+        yield
+
+
+def _holdings() -> Counter[str]:
+    """The event loop of `async` maps lasts as long as the process, and so do its thread and three descriptors."""
+    threads = Counter(thread.name for thread in threading.enumerate())
+    descriptors = psutil.Process().num_fds() - 3 * threads.pop("feedline-async", 0)
+    return threads + Counter({"descriptors": descriptors, "shared memory": len(shared_memory())})
