@@ -1,5 +1,6 @@
 import csv
 import io
+import random
 
 import numpy as np
 import pytest
@@ -152,3 +153,17 @@ def test_whatever_the_csv_module_writes(tmp_path_factory, rows, delimiter, quoti
     with path.open("w", encoding="utf-8", newline="") as file:
         csv.writer(file, delimiter=delimiter, quoting=quoting).writerows([("p", "q"), *rows])
     assert [(row["p"], row["q"]) for row in read(fl.csv(path, stream=stream))] == rows
+
+
+def test_types_are_told_from_a_bounded_part_of_all_the_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.sources.csv._SAMPLE_BYTES", 10)
+    for name, cell in {"a": "123456", "b": "123456", "c": "1.5"}.items():
+        (tmp_path / name).write_text(f"n\n{cell}\n")
+    rows, [error] = read_skipping(fl.csv(tmp_path / "*"))
+    assert (rows, "int can't read" in error) == ([{"n": 123456}] * 2, True)
+
+
+def test_a_function_that_draws_gives_the_same_batches_in_workers(table):
+    source = table("n\n" + "1\n" * 1000, types={"n": lambda cell: random.random()}).batch(2)
+    inline, parallel = ([batch["n"].tolist() for batch in read(source, workers=workers)] for workers in (0, 2))
+    assert inline == parallel

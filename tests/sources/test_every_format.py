@@ -2,13 +2,15 @@
 
 import bz2
 import gzip
+import itertools
+import json
 import lzma
 import os
 import pickle
 import sys
 
 import pytest
-from record_files import KINDS, STREAMABLE, read
+from record_files import KINDS, STREAMABLE, read, read_skipping, tar_bytes, tfrecord_bytes
 from support import fingerprint
 
 import feedline as fl
@@ -46,6 +48,57 @@ def test_batches_are_the_same_by_any_route(kind, tmp_path, nothing_left):
     expected = fingerprint(read(source.map(lambda sample: sample).batch(16)))
     for workers in (0, 2, fl.Threads(2)):
         assert fingerprint(read(source.batch(16), workers=workers)) == expected
+
+
+@every_kind
+def test_batches_that_are_gathered_together_are_as_if_gathered_alone(kind, tmp_path):
+    """Short tasks are merged once a hundred have shown that they are short."""
+    source = kind.source([kind.write(tmp_path / name, range(500)) for name in "ab"])
+    for pipeline in (source.batch(3), source.shuffle().batch(3)):
+        assert fingerprint(read(pipeline, workers=fl.Threads(2))) == fingerprint(read(pipeline))
+
+
+def test_large_records_give_plain_values(tmp_path):
+    texts = [letter * 20_000 for letter in "abc"]
+    data = [text.encode() for text in texts]
+    cases = [
+        (fl.tfrecord, tfrecord_bytes(data), data),
+        (fl.webdataset, tar_bytes((f"{number}.x", each) for number, each in enumerate(data)), data),
+        (fl.jsonl, "".join(f'{{"x": "{text}", "y": NaN}}\n' for text in texts).encode(), texts),
+        (fl.csv, "\n".join(["x", *texts]).encode(), texts),
+    ]
+    for source, content, expected in cases:
+        (tmp_path / "data").write_bytes(content)
+        [batch] = read(source(tmp_path / "data").batch(3))
+        values = batch if source is fl.tfrecord else batch["x"]
+        assert (values, set(map(type, values))) == (expected, {type(expected[0])})
+
+
+def test_a_bad_record_among_merged_batches_costs_only_itself(tmp_path):
+    (tmp_path / "data").write_text("".join(f"{number}\n" for number in range(2000)).replace("1500", "oops"))
+    batches, [error] = read_skipping(fl.jsonl(tmp_path / "data").batch(2), workers=fl.Threads(2))
+    assert [int(number) for batch in batches for number in batch] == [*range(1500), *range(1501, 2000)]
+    assert "record 1500" in error
+
+
+@pytest.mark.parametrize(
+    ("name", "stream"), [*((name, False) for name in KINDS), *((name, True) for name in STREAMABLE)]
+)
+def test_shards_are_disjoint_and_resume_exactly(name, stream, tmp_path):
+    kind, files = KINDS[name], shards(KINDS[name], tmp_path)
+    options = {"stream": True} if stream else {"shuffle_bytes": 1} if name == "parquet" else {}
+    source = kind.source(files, **options).shuffle(10 if stream else None)
+    whole, world = kind.numbers(read(source)), 7  # more ranks than files, and two samples left over
+    for tail, kept in (("keep", 100), ("drop", 98)):
+        parts = [kind.numbers(read(source.shard(rank, world, tail=tail))) for rank in range(world)]
+        assert parts == [whole[rank:kept:world] for rank in range(world)]
+
+    pipeline = source.shard(1, 2, tail="keep").batch(4)
+    first = fl.Loader(pipeline, workers=0, seed=0)
+    begun = list(itertools.islice(first, 5))
+    with fl.Loader(pipeline, workers=2, seed=1) as second:
+        second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+        assert fingerprint([*begun, *second]) == fingerprint(read(pipeline))
 
 
 @streamable
@@ -121,9 +174,9 @@ def test_a_used_source_can_be_pickled(kind, tmp_path):
 
 def test_ways_to_name_files(tmp_path, monkeypatch):
     kind = KINDS["jsonl"]
-    (tmp_path / "deep" / "er.jsonl").mkdir(parents=True)
     names = ["s-08.jsonl", "s-09.jsonl", "s-10.jsonl", "odd[1].txt", "deep/er.jsonl/é x.jsonl", "._s-08.jsonl"]
-    for number, name in enumerate(names):
+    for number, name in enumerate([*names, ".copies/s-08.jsonl", "year=2024/month=1/a.json"]):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         kind.write(tmp_path / name, [number])
     monkeypatch.chdir(tmp_path)
     sources = [
@@ -133,6 +186,9 @@ def test_ways_to_name_files(tmp_path, monkeypatch):
         (fl.jsonl(["s-1*", tmp_path / "s-08.jsonl"]), [2, 0]),
         (fl.jsonl(set(names[:3])), [0, 1, 2]),
         (fl.jsonl(f"file://{tmp_path.as_posix()}/*.jsonl"), [0, 1, 2]),
+        (fl.jsonl(f"file://{tmp_path.as_posix()}/**/*.jsonl"), [4, 0, 1, 2]),
+        (fl.jsonl(f"file://{tmp_path.as_posix()}/.copies/*.jsonl"), [6]),
+        (fl.jsonl(f"file://{tmp_path.as_posix()}/year=202?/month=1/*"), [7]),
     ]
     monkeypatch.chdir(tmp_path / "deep")
     for source, expected in sources:

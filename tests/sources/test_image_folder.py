@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -66,3 +67,18 @@ def test_links_are_followed_but_not_in_circles(root):
     (root / "cat" / "again").symlink_to(root / "cat")
     with pytest.raises(fl.DataError, match="link to a folder that holds it"):
         fl.image_folder(root)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="links need a privilege on Windows")
+@pytest.mark.parametrize("name", ["bird", "cat/more"])
+def test_a_broken_link_to_a_folder_is_not_passed_over(root, name):
+    (root / name).symlink_to(root / "unmounted")
+    with pytest.raises(fl.DataError, match=f"{name} is a link to nothing"):
+        fl.image_folder(root)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_name_that_is_not_text(root):
+    path = root / "cat" / os.fsdecode(b"\xff.png")
+    path.touch()
+    assert read(fl.image_folder(root))[-1] == (str(path), 3)

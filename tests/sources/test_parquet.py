@@ -56,6 +56,8 @@ def test_values_keep_their_types(path):
         "words": ([["a"], []], [["a"], []]),
         "image": ([{"bytes": b"x", "path": None}] * 2, [{"bytes": b"x", "path": None}] * 2),
         "long": (["é" * 9000, None], ["é" * 9000, None]),
+        "view": (pa.array(["a", None], pa.string_view()), ["a", None]),
+        "views": (pa.array([[b"a"], []], pa.list_(pa.binary_view())), [[b"a"], []]),
         "a.b": ([b"", b"\0"], [b"", b"\0"]),
     }
     for row_group_size in (1, 2):
@@ -98,6 +100,22 @@ def test_a_shuffled_pass_decodes_each_row_group_once(large, decodes):
     assert len({number // ROWS for number in first[:32]}) >= 3
     assert ids(read(loader.pipeline, workers=2)) == first
     assert {number // ROWS for number in ids(loader)[:300]} != {number // ROWS for number in first[:300]}
+
+
+def test_a_shuffled_pass_parses_each_footer_once(large, path, monkeypatch):
+    other = path.with_name("other.parquet")
+    other.write_bytes(path.read_bytes())
+    loader = fl.Loader(fl.parquet([path, other], shuffle_bytes=4 * 950).shuffle().batch(32), workers=0, seed=0)
+    assert len(loader) == 188
+    given, original = [], pq.ParquetFile.__init__
+
+    def noting(self, *arguments, metadata, **options):
+        given.append(metadata is not None)
+        original(self, *arguments, metadata=metadata, **options)
+
+    monkeypatch.setattr(pq.ParquetFile, "__init__", noting)
+    list(loader)
+    assert (len(given), given.count(False)) == (2 * GROUPS, 2)
 
 
 def test_parts_are_disjoint_fair_and_decode_each_row_group_once(large, decodes):

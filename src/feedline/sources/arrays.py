@@ -64,7 +64,8 @@ class Arrays(Table):
             raise StructureError(f"arrays takes one or more arrays of one length, but their lengths are {lengths}")
         self._length = int(lengths[0])
         numeric = all(type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" for leaf in leaves(self.columns))
-        self._row_bytes = math.gcd(*(leaf[:1].nbytes for leaf in leaves(self.columns))) if numeric else None
+        sizes = [leaf[:1].nbytes for leaf in leaves(self.columns)] if numeric else []
+        self.row_bytes, self._unit = sum(sizes) or None, math.gcd(*sizes)
 
     def __len__(self) -> int:
         return self._length
@@ -85,7 +86,7 @@ class Arrays(Table):
 
     def gather_many(self, rows: Positions, spans: Sequence[slice], allocate: Allocate) -> Sequence[Any] | None:
         """Slices of one gather, where each slice would still be aligned."""
-        if self._row_bytes is None or any(span.start * self._row_bytes % _ALIGNMENT for span in spans):
+        if not self.row_bytes or any(span.start * self._unit % _ALIGNMENT for span in spans):
             return None
         return _split(self.columns, lambda column: list(map(_gather(column, rows, allocate).__getitem__, spans)))
 

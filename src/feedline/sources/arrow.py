@@ -32,6 +32,8 @@ def taker(column: Any) -> Take:
         numbers = np.array([*column.fill_null(0).to_numpy(), None], object)[:-1]
         numbers[column.is_null().to_numpy()] = None
         return functools.partial(_take_objects, numbers)
+    if "_view" in str(kind):  # `take` has no kernel for string and binary views, at any depth
+        return functools.partial(_take_singly, column)
     array = column.combine_chunks()
     if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
         return _list_taker(array, types)

@@ -1,5 +1,6 @@
 """Tables of delimited text, with the names of the columns in the first row."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,9 +13,9 @@ from feedline.sources.dialects import Dialect, likeliest_delimiter
 from feedline.sources.files import File, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES, naming
 from feedline.sources.records import records
-from feedline.sources.rows import Decoded, column_names
+from feedline.sources.rows import Decoded, Record, column_names
 from feedline.sources.text import Lines, Text, excerpt
-from feedline.sources.windows import Malformed, Window, streaming
+from feedline.sources.windows import Malformed, Window
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 10_000, 8 << 20
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?(?:\r\n?|\n)')
@@ -82,25 +83,23 @@ class Csv(Text):
 
     def choose_types(self, files: list[File], types: Mapping[str, Any], decimal: str) -> None:
         """Once for all passes and files, so that a column never changes its type."""
-        rows = list(itertools.islice(itertools.chain.from_iterable(map(self._first_rows, files)), _SAMPLE_ROWS))
-        if unknown := [name for name in types if name not in self.columns]:
-            raise ValueError(f"types names {unknown}, but the columns are {self.columns}")
+        rows = list(itertools.islice(self._first_rows(files), _SAMPLE_ROWS))
+        if unknown := types.keys() - self.columns:
+            raise ValueError(f"types names {sorted(unknown, key=str)}, but the columns are {self.columns}")
+        self.may_draw = any(kind not in (int, float, bool, str) for kind in types.values())
         with naming(files[0]):
             for place, name in enumerate(self.columns):
                 kind = types.get(name) or infer(name, [row[place] for row in rows], decimal)
                 self.converters.append(converter(name, kind, decimal))
 
-    def _first_rows(self, file: File) -> Iterator[list[str]]:
-        with streaming(file, self.compression(file), self.recode_from) as window:
-            start, layout = self.read_head(window, file)
-            for edges in self.edges(window, file, start, layout):
-                for record in window.take(edges):
-                    try:
-                        yield self._row(record, layout)
-                    except Malformed:
-                        continue  # it fails in its turn, where it can be skipped
-                if edges[-1] > _SAMPLE_BYTES:
-                    return
+    def _first_rows(self, files: list[File]) -> Iterator[list[str]]:
+        seen = 0
+        for layout, edges, found in itertools.chain.from_iterable(map(self.streamed, files)):
+            for record in found:
+                with contextlib.suppress(Malformed):  # it fails in its turn, where it can be skipped
+                    yield self._row(record, layout)
+            if (seen := seen + edges[-1] - edges[0]) > _SAMPLE_BYTES:
+                return
 
     def head(self, window: Window, file: File) -> tuple[int, Layout]:
         start, _ = super().head(window, file)
@@ -146,11 +145,11 @@ class Csv(Text):
     def scan(self, window: Window, start: int, head: Layout) -> Iterator[list[int]]:
         return self.scan_lines(window, start, head.dialect)
 
-    def decode(self, records: list[bytes], heads: Sequence[Layout]) -> Decoded:
+    def decode(self, records: Sequence[Record], heads: Sequence[Layout]) -> Decoded:
         cells = zip(*map(self._row, records, heads))
         return {name: convert(column) for name, convert, column in zip(self.columns, self.converters, cells)}
 
-    def _row(self, record: bytes, layout: Layout) -> list[str]:
+    def _row(self, record: Record, layout: Layout) -> list[str]:
         text = self.text(record)
         cells, count = layout.dialect.cells(text), len(layout.names)
         if len(cells) != count and (any(cells[count:]) or any(layout.names[len(cells) :])):

@@ -11,7 +11,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import IO, Any, Self, TypeVar
+from typing import IO, Any, ClassVar, Self, TypeVar
 
 from feedline.errors import DataError, require
 
@@ -25,7 +25,7 @@ Result = TypeVar("Result")
 REMOTE_BLOCK = 8 << 20
 
 _REQUESTS_AT_ONCE = 16
-_REQUEST_BYTES = 64 << 10  # cost about as much as one more request
+_WEB = ("http://", "https://")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _SECRETS = re.compile(r"(?<=://)[^/@]*:[^/@]*@|\?.*=.*")  # a password, or the query of a signed URL
 # Each fsspec file system has its own word for a file's version.
@@ -41,6 +41,8 @@ class File(abc.ABC):
     size: int | None  # a web server may not tell
     version: Any
 
+    request_bytes: ClassVar[int]  # cost about as much to read as one more request does
+
     @abc.abstractmethod
     def now(self) -> Self:
         """This file as it is now."""
@@ -49,8 +51,16 @@ class File(abc.ABC):
     def open(self, reading_ahead: bool = True) -> IO[bytes]: ...
 
     @abc.abstractmethod
+    def _fetch(self, starts: list[int], sizes: list[int]) -> list[bytes]:
+        """A request for each range."""
+
     def read(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         """These ranges, in rising order, of this version of the file."""
+        first, span = starts[0], starts[-1] + sizes[-1] - starts[0]
+        if span >= min(sum(sizes) + self.request_bytes * (len(sizes) - 1), REMOTE_BLOCK):
+            return self._fetch(starts, sizes)
+        [joined] = self._fetch([first], [span])
+        return [joined[start - first : start - first + size] for start, size in zip(starts, sizes)]
 
     def check_unchanged(self) -> None:
         if self.now() != self:
@@ -62,6 +72,8 @@ class File(abc.ABC):
 
 @dataclass(frozen=True)
 class LocalFile(File):
+    request_bytes = 8 << 10
+
     @classmethod
     def at(cls, path: str) -> Self:
         status = os.stat(path)
@@ -77,7 +89,7 @@ class LocalFile(File):
     def open(self, reading_ahead: bool = True) -> IO[bytes]:
         return open(self.path, "rb")
 
-    def read(self, starts: list[int], sizes: list[int]) -> list[bytes]:
+    def _fetch(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         # Opening costs microseconds, and leaves no descriptor to run out of or to close.
         descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         try:
@@ -102,10 +114,12 @@ _pread: Callable[[int, int, int], bytes] = getattr(os, "pread", _seek_and_read)
 class RemoteFile(File):
     system: Any  # of fsspec; it travels as its options, and each process connects anew
 
+    request_bytes = 64 << 10
+
     @classmethod
     def at(cls, system: Any, path: str) -> Self:
         system.invalidate_cache(path)
-        info, name = system.info(path), _SECRETS.sub("", system.unstrip_protocol(path))
+        info, name = system.info(path), without_secrets(system.unstrip_protocol(path))
         if info["type"] == "directory":
             raise _folder_error(name)
         return cls(name, path, info["size"], next((info[word] for word in _VERSIONS if info.get(word)), None), system)
@@ -115,17 +129,10 @@ class RemoteFile(File):
 
     def open(self, reading_ahead: bool = True) -> IO[bytes]:
         block = REMOTE_BLOCK if reading_ahead else 1 << 10
-        if self.path.startswith(("http://", "https://")):
+        if self.path.startswith(_WEB):
             block = 0  # one request for all of it, so that the server needn't serve ranges
         opened: IO[bytes] = self.system.open(self.path, "rb", block_size=block)
         return opened
-
-    def read(self, starts: list[int], sizes: list[int]) -> list[bytes]:
-        first, span = starts[0], starts[-1] + sizes[-1] - starts[0]
-        if span >= min(sum(sizes) + _REQUEST_BYTES * (len(sizes) - 1), REMOTE_BLOCK):
-            return self._fetch(starts, sizes)
-        [joined] = self._fetch([first], [span])
-        return [joined[start - first : start - first + size] for start, size in zip(starts, sizes)]
 
     def _fetch(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         ends = [start + size for start, size in zip(starts, sizes)]
@@ -144,6 +151,10 @@ class RemoteFile(File):
 
 def is_url(location: str) -> bool:
     return "://" in location
+
+
+def without_secrets(location: str) -> str:
+    return _SECRETS.sub("", location) if is_url(location) else location
 
 
 def file_system(url: str, options: Options) -> tuple[Any, str]:
@@ -186,7 +197,7 @@ def _expand_ranges(pattern: str) -> Iterator[str]:
 def _matches(pattern: str, options: Options) -> Sequence[File]:
     files = _remote_matches(pattern, options) if is_url(pattern) else _local_matches(os.path.expanduser(pattern))
     if not files:
-        raise FileNotFoundError(errno.ENOENT, "No file matches", _SECRETS.sub("", pattern))
+        raise FileNotFoundError(errno.ENOENT, "No file matches", without_secrets(pattern))
     return files
 
 
@@ -198,7 +209,7 @@ def _local_matches(pattern: str) -> Sequence[File]:
 
 def _remote_matches(url: str, options: Options) -> Sequence[File]:
     system, pattern = file_system(url, options)
-    if not glob.has_magic(_SECRETS.sub("", pattern)):
+    if not glob.has_magic(without_secrets(pattern) if pattern.startswith(_WEB) else pattern):
         return [RemoteFile.at(system, pattern)]
     if "*" not in pattern:
         with contextlib.suppress(FileNotFoundError):
@@ -206,13 +217,14 @@ def _remote_matches(url: str, options: Options) -> Sequence[File]:
     paths = [
         path
         for path, info in sorted(system.glob(pattern, detail=True).items())
-        if info["type"] != "directory" and _is_hidden(path) <= _is_hidden(pattern)
+        if info["type"] != "directory" and _hidden_parts(path) <= _hidden_parts(pattern)
     ]
     return each(lambda path: RemoteFile.at(system, path), paths, at_once=True)
 
 
-def _is_hidden(path: str) -> bool:
-    return path.rpartition("/")[2].startswith(".")
+def _hidden_parts(path: str) -> int:
+    """A match with more of them than its pattern is one that a local glob leaves out."""
+    return f"/{path}".count("/.")
 
 
 def _folder_error(name: str) -> OSError:

@@ -8,8 +8,8 @@ from typing import Any
 from feedline.errors import DataError
 from feedline.pipeline.description import whole_number
 from feedline.sources.files import File
-from feedline.sources.rows import Decoded
-from feedline.sources.windows import Malformed, Window, compression_by_name
+from feedline.sources.rows import Decoded, Record
+from feedline.sources.windows import Malformed, Window, compression_by_name, streaming
 
 MAX_RECORD_BYTES = 128 << 20
 
@@ -19,6 +19,7 @@ class Format(abc.ABC):
 
     recode_from: str | None = None  # an encoding in which the ends of records can't be found byte by byte
     mostly_copies = False  # decoding a large record takes less time than sending it to another process
+    may_draw = False  # decoding calls the user's code, which must run under the seed of its own batch
 
     def __init__(self, max_record_bytes: int) -> None:
         self.limit = whole_number("max_record_bytes", max_record_bytes, least=1)
@@ -35,7 +36,7 @@ class Format(abc.ABC):
         """Where each record ends and the next begins, a block's worth at a time. All of it has been seen to exist."""
 
     @abc.abstractmethod
-    def decode(self, records: list[bytes], heads: Sequence[Any]) -> Decoded:
+    def decode(self, records: Sequence[Record], heads: Sequence[Any]) -> Decoded:
         """The samples in these records, each of which comes with the head of its file."""
 
     def place(self, file: File, number: int, offset: int) -> str:
@@ -63,6 +64,13 @@ class Format(abc.ABC):
                 count, start = count + len(ends), ends[-1]
         except Malformed as cause:
             raise self.error(file, count, start, cause) from cause.__cause__
+
+    def streamed(self, file: File) -> Iterator[tuple[Any, list[int], list[bytes]]]:
+        """The file's head, with the edges and the records of each block in turn."""
+        with streaming(file, self.compression(file), self.recode_from) as window:
+            start, head = self.read_head(window, file)
+            for edges in self.edges(window, file, start, head):
+                yield head, edges, window.take(edges)
 
 
 @contextlib.contextmanager

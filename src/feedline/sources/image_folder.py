@@ -5,25 +5,14 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from feedline.errors import DataError
 from feedline.pipeline.compiler import Compiler
 from feedline.pipeline.description import Pipeline
 from feedline.sources.files import Location, Options, file_system, is_url
 
-EXTENSIONS = (
-    ".jpg",
-    ".jpeg",
-    ".jfif",
-    ".png",
-    ".webp",
-    ".gif",
-    ".bmp",
-    ".tif",
-    ".tiff",
-    ".ppm",
-    ".pgm",
-    ".avif",
-)
+EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 _NOT_DATA = (".", "__MACOSX", "@eaDir")  # hidden, or what a zip tool or a NAS has added
 
 
@@ -52,9 +41,27 @@ def image_folder(
         raise DataError(f"{root} has images in the folders {unnamed}, which are not among classes={names}")
     if len(set(names)) < len(names):
         raise ValueError(f"classes must be distinct, not {names}")
-    samples = [(path, number) for number, name in enumerate(names) for path in found.get(name, ())]
     label = f"image_folder({root!r})"
-    return ImageFolder(label, Compiler.source, (label, samples), classes=names)
+    return ImageFolder(
+        label, Compiler.source, (label, _Listing([found.get(name, []) for name in names])), classes=names
+    )
+
+
+class _Listing:
+    """In arrays, which the workers share. A million tuples would be pickled for each pass, and copied by each."""
+
+    def __init__(self, paths_by_label: list[list[str]]) -> None:
+        paths = [path.encode("utf-8", "surrogatepass") for paths in paths_by_label for path in paths]
+        self._text = np.frombuffer(b"".join(paths), np.uint8)
+        self._edges = np.cumsum([0, *map(len, paths)])
+        self._labels = np.repeat(np.arange(len(paths_by_label)), list(map(len, paths_by_label)))
+
+    def __len__(self) -> int:
+        return len(self._labels)
+
+    def __getitem__(self, row: int) -> tuple[str, int]:
+        path = self._text.data[self._edges[row] : self._edges[row + 1]]
+        return str(path, "utf-8", "surrogatepass"), self._labels.item(row)
 
 
 def _counts(name: str) -> bool:
@@ -71,8 +78,15 @@ def _local_images(root: str) -> dict[str, list[str]]:
     return {
         name: [os.path.join(*image) for image in sorted(_walk(folder, (os.path.realpath(root),)))]
         for name, folder in folders.items()
-        if os.path.isdir(folder)
+        if _is_folder(folder)
     }
+
+
+def _is_folder(path: str) -> bool:
+    """A link to a disk that is not mounted may stand for a whole class, and leaving it out would shift the labels."""
+    if not os.path.exists(path) and "." not in os.path.basename(path):
+        raise DataError(f"{path} is a link to nothing. Mend it or remove it.")
+    return os.path.isdir(path)
 
 
 def _walk(folder: str, above: tuple[str, ...]) -> Iterator[tuple[str, str]]:
@@ -80,12 +94,12 @@ def _walk(folder: str, above: tuple[str, ...]) -> Iterator[tuple[str, str]]:
     if (real := os.path.realpath(folder)) in above:
         raise DataError(f"{folder} is a link to a folder that holds it")
     with os.scandir(folder) as listing:
-        entries = [(entry.name, entry.is_dir()) for entry in listing if _counts(entry.name)]
-    for name, is_folder in entries:
-        if is_folder:
-            yield from _walk(os.path.join(folder, name), (*above, real))
-        elif _is_image(name):
-            yield folder, name
+        entries = [entry for entry in listing if _counts(entry.name)]
+    for entry in entries:
+        if _is_folder(entry.path) if entry.is_symlink() else entry.is_dir():
+            yield from _walk(entry.path, (*above, real))
+        elif _is_image(entry.name):
+            yield folder, entry.name
 
 
 def _remote_images(root: str, options: Options) -> dict[str, list[str]]:

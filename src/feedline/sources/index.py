@@ -13,14 +13,15 @@ from numpy.typing import NDArray
 from feedline.errors import DataError
 from feedline.pipeline.blocks import find
 from feedline.pipeline.permutation import Positions
+from feedline.pipeline.stacking import Allocate
 from feedline.sources.files import File, RemoteFile, any_remote, each
 from feedline.sources.framing import Format
-from feedline.sources.rows import Decoded, FileTable, are_consecutive, reordered, rising, runs
+from feedline.sources.rows import Decoded, FileTable, Record, are_consecutive, reordered, rising, runs
 from feedline.sources.windows import Malformed, Seeking
 
 _STRIDE = 32  # records from one stored offset to the next
 _EARLIER = np.tri(_STRIDE, k=-1, dtype=np.int64)
-_LARGE = 4096  # from this mean size on, a record is worth a read of its own
+_LARGE = 4096  # from this mean size on, copying a record costs more than handling it
 _LONG_DOWNLOAD = 1 << 30
 
 logger = logging.getLogger("feedline")
@@ -59,14 +60,10 @@ class Offsets:
         offsets: Positions = self._starts[strides] + earlier
         return offsets
 
-    def of_row(self, row: int) -> int:
-        return int(self._starts[row // _STRIDE]) + int(sum(self.sizes[row - row % _STRIDE : row].tolist()))
-
 
 class Index(FileTable):
     def __init__(self, kind: Format, files: list[File], earlier: "Index | None") -> None:
         """Scans the files, but for those that are as `earlier` found them."""
-        super().__init__()
         self.kind, self.files = kind, files
         known = {} if earlier is None else {file: earlier._scan_of(number) for number, file in enumerate(earlier.files)}
         unknown = [file for file in dict.fromkeys(files) if file not in known]
@@ -91,23 +88,31 @@ class Index(FileTable):
     def __len__(self) -> int:
         return self._firsts[-1]
 
+    def gather_many(self, rows: Positions, spans: Sequence[slice], allocate: Allocate) -> Sequence[Any] | None:
+        return None if self._large or self.kind.may_draw else super().gather_many(rows, spans, allocate)
+
     def decode(self, rows: Positions) -> Decoded:
         first, last = int(rows[0]), int(rows[-1])
         number = bisect.bisect_right(self._firsts, first) - 1
         if last >= self._firsts[number + 1] or not are_consecutive(rows):
             return self._decode_scattered(rows)
         file, sizes = self.files[number], self._offsets.sizes[first : last + 1].tolist()
-        start = self._offsets.of_row(first) + int(self._shifts[number])
-        if self._large:
-            records = file.read(list(itertools.accumulate(sizes[:-1], initial=start)), sizes)
-        else:
-            records = list(map(io.BytesIO(file.read([start], [sum(sizes)])[0]).read, sizes))
+        start = int(self._offsets[rows[:1]][0] + self._shifts[number])
+        records = self._read_neighbours(file, start, sizes)
         try:
             return self.kind.decode(records, [self._heads[number]] * len(rows))
         except Malformed as cause:
             if len(rows) > 1:  # they will be read singly, to find which is at fault
                 raise
             raise self.kind.error(file, first - self._firsts[number], start, cause) from cause.__cause__
+
+    def _read_neighbours(self, file: File, start: int, sizes: list[int]) -> Sequence[Record]:
+        """In one read, during which other threads can run: after each of many, this one would wait for them."""
+        [joined] = file.read([start], [sum(sizes)])
+        if not self._large:
+            return list(map(io.BytesIO(joined).read, sizes))
+        view, edges = memoryview(joined), itertools.accumulate(sizes, initial=0)
+        return [view[begin:end] for begin, end in itertools.pairwise(edges)]
 
     def _decode_scattered(self, rows: Positions) -> Decoded:
         rows, back = rising(rows)

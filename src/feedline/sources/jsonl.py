@@ -11,7 +11,7 @@ from feedline.pipeline.description import Pipeline
 from feedline.sources.files import Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES
 from feedline.sources.records import records
-from feedline.sources.rows import Decoded, column_names
+from feedline.sources.rows import Decoded, Record, column_names
 from feedline.sources.text import Lines, Text, excerpt
 from feedline.sources.windows import Malformed, Window
 
@@ -35,8 +35,8 @@ def jsonl(
 
 
 @functools.cache
-def _quick_loads() -> Callable[[bytes], Any]:
-    loads: Callable[[bytes], Any] = require("msgspec.json", "jsonl").Decoder().decode
+def _quick_loads() -> Callable[[Record], Any]:
+    loads: Callable[[Record], Any] = require("msgspec.json", "jsonl").Decoder().decode
     return loads
 
 
@@ -55,7 +55,7 @@ class JsonLines(Text):
             suspect = None
             yield ends
 
-    def decode(self, records: list[bytes], heads: Sequence[Any]) -> Decoded:
+    def decode(self, records: Sequence[Record], heads: Sequence[Any]) -> Decoded:
         values = self._values(records)
         if self.columns is None:
             return values
@@ -65,7 +65,7 @@ class JsonLines(Text):
             found = f"has the keys {list(values[0])}" if isinstance(values[0], dict) else "is not a JSON object"
             raise Malformed(f"it {found}, but columns={self.columns}") from None
 
-    def _values(self, records: list[bytes]) -> list[Any]:
+    def _values(self, records: Sequence[Record]) -> list[Any]:
         if self.encoding == "utf-8":
             try:
                 return list(map(_quick_loads(), records))
@@ -73,7 +73,7 @@ class JsonLines(Text):
                 pass  # msgspec refuses NaN and lone surrogates, which Python's own json writes and reads
         return list(map(self._value, records))
 
-    def _value(self, record: bytes) -> Any:
+    def _value(self, record: Record) -> Any:
         line = self.text(record).strip(" \t\r\n").removeprefix("\ufeff")  # joined files keep their byte-order marks
         try:
             return json.loads(line)

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import logging
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from feedline.sources.rows import Column, Decoded, FileTable, are_consecutive, c
 
 logger = logging.getLogger("feedline")
 
+_FOOTER_BYTES = 4 << 20  # as stored; parsed, they take several times that
 _VALUE_BYTES = 8  # what a value takes at least once decoded, however well it was compressed
 
 
@@ -118,12 +120,13 @@ class _Catalogue:
     def _read_groups(self, file: File) -> list[Group]:
         with _reading(file, "footer") as reader:
             metadata, names = reader.metadata, reader.schema_arrow.names
-            if any(names.count(name) != 1 for name in self.columns) or self.wants_all * len(names) > len(self.columns):
+            counts, wanted = Counter(names), set(self.columns)
+            if any(counts[name] != 1 for name in wanted) or (self.wants_all and len(names) > len(wanted)):
                 raise DataError(
                     f"{file.name} has the columns {names}, not one each of {self.columns}. "
                     "Choose some that every file has with columns=[...]."
                 )
-            leaves = [leaf for leaf, path in enumerate(reader.reader.column_paths) if path[0] in self.columns]
+            leaves = [leaf for leaf, path in enumerate(reader.reader.column_paths) if path[0] in wanted]
             stored = list(map(metadata.row_group, range(metadata.num_row_groups)))
             groups = [Group(file, number, group.num_rows, _size(group, leaves)) for number, group in enumerate(stored)]
         if sum(group.rows for group in groups) != metadata.num_rows or any(group.rows < 0 for group in groups):
@@ -148,7 +151,6 @@ class RowGroups(FileTable):
     """Each process holds the row groups that it read last. They go with this object, which lasts for one pass."""
 
     def __init__(self, groups: list[Group], columns: list[str], budget: int) -> None:
-        super().__init__()
         self.groups, self.columns, self.budget = groups, columns, budget
         sizes = [group.size for group in groups]
         window = len(groups) if sum(sizes) <= budget else max(2, budget // max(sizes))
@@ -160,7 +162,8 @@ class RowGroups(FileTable):
         self._held: dict[int, _Slot] = {}  # the least recently used first
         self._lock = threading.Lock()
         self._decodes = 0
-        self._footer: tuple[File, Any] | None = None
+        self._footers: dict[File, Any] = {}  # or a shuffled pass would parse one for each of its row groups
+        self._footer_bytes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RowGroups, (self.groups, self.columns, self.budget)
@@ -223,14 +226,21 @@ class RowGroups(FileTable):
                 "Put .shuffle() right after fl.parquet(...), or raise shuffle_bytes.",
                 group.file.name,
             )
-        file, footer, place = group.file, self._footer, f"row group {group.number}"
-        with _reading(file, place, footer[1] if footer and footer[0] == file else None) as reader:
-            self._footer = file, reader.metadata
+        file, place = group.file, f"row group {group.number}"
+        with _reading(file, place, self._footers.get(file)) as reader:
+            self._keep_footer(file, reader.metadata)
             table = reader.read_row_group(group.number, self.columns, use_threads=False)
             if table.num_rows != group.rows:
                 raise DataError(f"{file.name}, {place}: it is corrupt, with {table.num_rows} rows of {group.rows}")
             table.validate(full=True)
             return [arrow.taker(table.column(name)) for name in self.columns]
+
+    def _keep_footer(self, file: File, footer: Any) -> None:
+        if file not in self._footers:
+            if self._footer_bytes > _FOOTER_BYTES:
+                self._footers, self._footer_bytes = {}, 0
+            self._footers[file] = footer
+            self._footer_bytes += footer.serialized_size
 
 
 class _Slot:

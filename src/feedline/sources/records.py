@@ -17,7 +17,7 @@ from feedline.sources.files import File, any_remote, as_of_now, each
 from feedline.sources.framing import Format
 from feedline.sources.index import Index
 from feedline.sources.rows import samples_of
-from feedline.sources.windows import Malformed, streaming
+from feedline.sources.windows import Malformed
 
 
 def label(source: str, files: list[File]) -> str:
@@ -77,15 +77,12 @@ class _Bad(NamedTuple):
 
 
 def _samples(kind: Format, file: File) -> Iterator[Any]:
-    with streaming(file, kind.compression(file), kind.recode_from) as window:
-        start, head = kind.read_head(window, file)
-        for edges in kind.edges(window, file, start, head):
-            found = window.take(edges)
-            try:
-                samples = samples_of(kind.decode(found, [head] * len(found)))
-            except Malformed:
-                samples = [_sample(kind, record, head, offset) for record, offset in zip(found, edges)]
-            yield from samples
+    for head, edges, found in kind.streamed(file):
+        try:
+            samples = samples_of(kind.decode(found, [head] * len(found)))
+        except Malformed:
+            samples = [_sample(kind, record, head, offset) for record, offset in zip(found, edges)]
+        yield from samples
 
 
 def _sample(kind: Format, record: bytes, head: Any, offset: int) -> Any:

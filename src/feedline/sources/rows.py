@@ -13,6 +13,7 @@ from feedline.pipeline.permutation import Positions
 from feedline.pipeline.stacking import Allocate
 from feedline.pipeline.steps import Table
 
+Record = bytes | memoryview
 Column = list[Any] | NDArray[Any]
 Decoded = list[Any] | dict[str, Column]
 
@@ -34,17 +35,21 @@ def _stacked(column: Column, allocate: Allocate) -> Any:
     return batch
 
 
+def _batch(decoded: Decoded, span: slice, allocate: Allocate) -> Any:
+    if isinstance(decoded, list):
+        return _stacked(decoded[span], allocate)
+    return {name: _stacked(column[span], allocate) for name, column in decoded.items()}
+
+
 @functools.cache
 def _recycle_freed_pages() -> None:
     """glibc gives freed pages back until it has once freed a block this large, and faulting them in again would
-    halve the speed of large records. Any program that uses NumPy soon frees such a block; this one is never touched."""
+    halve the speed of large records. This one is never touched. It is freed where the reading is done, as the main
+    thread's heap may have room for it, and then it would not count."""
     np.empty(31 << 20, np.uint8)
 
 
 class FileTable(Table):
-    def __init__(self) -> None:
-        _recycle_freed_pages()
-
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
@@ -52,13 +57,19 @@ class FileTable(Table):
     def decode(self, rows: Positions) -> Decoded: ...
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
+        _recycle_freed_pages()
         return samples_of(self.decode(np.asarray(rows, np.int64)))
 
     def gather(self, rows: Positions, allocate: Allocate) -> Any:
-        decoded = self.decode(rows)
-        if isinstance(decoded, list):
-            return _stacked(decoded, allocate)
-        return {name: _stacked(column, allocate) for name, column in decoded.items()}
+        _recycle_freed_pages()
+        return _batch(self.decode(rows), slice(None), allocate)
+
+    def gather_many(self, rows: Positions, spans: Sequence[slice], allocate: Allocate) -> Sequence[Any] | None:
+        try:
+            decoded = self.decode(rows)
+            return [_batch(decoded, span, allocate) for span in spans]
+        except Exception:  # each batch is then gathered alone, and fails at its own place
+            return None
 
 
 def runs(values: NDArray[Any]) -> list[tuple[int, int, int]]:

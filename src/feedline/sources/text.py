@@ -9,6 +9,7 @@ import numpy as np
 
 from feedline.sources.files import File, LocalFile
 from feedline.sources.framing import Format
+from feedline.sources.rows import Record
 from feedline.sources.windows import BLOCK, Malformed, Window
 
 LINE_END = r"(?:\r\n?|\n)"
@@ -38,12 +39,13 @@ class Text(Format):
         if "\n".encode(self.encoding) != b"\n" or "2022" in self.encoding:
             self.recode_from, self.encoding = self.encoding, "utf-8"
 
-    def text(self, data: bytes) -> str:
+    def text(self, data: Record) -> str:
         try:
-            return data.decode(self.encoding)
+            return str(data, self.encoding)
         except UnicodeDecodeError as error:
+            around = error.object[max(0, error.start - 20) : error.end + 20]
             raise Malformed(
-                f"it is not {self.encoding} text: {data[max(0, error.start - 20) : error.end + 20]!r}. Name its "
+                f"it is not {self.encoding} text: {around!r}. Name its "
                 'encoding, such as encoding="cp1252" (Excel\'s plain CSV) or encoding="utf-16" ("Unicode" on Windows).'
             ) from None
 

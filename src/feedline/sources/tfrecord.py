@@ -14,7 +14,7 @@ from feedline.sources.examples import Features
 from feedline.sources.files import File, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES, Format
 from feedline.sources.records import records
-from feedline.sources.rows import Decoded
+from feedline.sources.rows import Decoded, Record
 from feedline.sources.windows import BLOCK, Malformed, Window, compression_by_name
 
 _HEADER = struct.Struct("<QI")
@@ -108,10 +108,10 @@ class TFRecord(Format):
             raise self.too_large()
         return length + _FRAME
 
-    def decode(self, records: list[bytes], heads: Sequence[Any]) -> Decoded:
-        is_view = self.features is not None and len(records[0]) > _LARGE
-        payloads: list[Any] = list(map(_payload, [memoryview(each) for each in records] if is_view else records))
+    def decode(self, records: Sequence[Record], heads: Sequence[Any]) -> Decoded:
+        is_large = len(records[0]) > _LARGE
+        payloads: list[Any] = list(map(_payload, [memoryview(each) for each in records] if is_large else records))
         computed = np.fromiter(map(_crc32c(), payloads), np.uint32, len(payloads))
         if _masked(computed).astype("<u4").tobytes() != b"".join(map(_checksum, records)):
             raise Malformed("it is corrupt: its data fails its checksum")
-        return payloads if self.features is None else self.features.parse(payloads)
+        return list(map(bytes, payloads)) if self.features is None else self.features.parse(payloads)

@@ -9,7 +9,7 @@ from feedline.sources import tar
 from feedline.sources.files import File, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES, Format
 from feedline.sources.records import records
-from feedline.sources.rows import Decoded
+from feedline.sources.rows import Decoded, Record
 from feedline.sources.windows import Malformed, Window
 
 # Leaves out hidden files, such as the ._x.jpg that macOS adds, and what is under a top name like __meta__.
@@ -58,13 +58,13 @@ class Shard(Format):
             raise
         yield ends if key is None else [*ends, end]
 
-    def decode(self, records: list[bytes], heads: Sequence[Any]) -> Decoded:
+    def decode(self, records: Sequence[Record], heads: Sequence[Any]) -> Decoded:
         return list(map(_sample, records, heads))
 
 
-def _sample(record: bytes, url: str) -> dict[str, Any]:
+def _sample(record: Record, url: str) -> dict[str, Any]:
     sample: dict[str, Any] = {"__key__": "", "__url__": url}
-    for member in tar.members(lambda offset, size: record[offset : offset + size], len(record)):
+    for member in tar.members(lambda offset, size: bytes(record[offset : offset + size]), len(record)):
         if named := _NAME.fullmatch(member.name):
             sample["__key__"], field = named[1], named[2].lower()
             if field in sample:
@@ -74,5 +74,5 @@ def _sample(record: bytes, url: str) -> dict[str, Any]:
                     f"{member.name!r} is a link or a special or sparse file. "
                     "Make the shard with `tar --dereference --hard-dereference`, and without --sparse."
                 )
-            sample[field] = record[member.start : member.start + member.size]
+            sample[field] = bytes(record[member.start : member.start + member.size])
     return sample
