@@ -4,6 +4,7 @@ import subprocess
 import sys
 import zlib
 
+import fsspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -62,6 +63,12 @@ def test_a_missing_file_and_a_wrong_argument_keep_their_types(tmp_path, photo):
             fi.decode(source)
     with pytest.raises(TypeError, match="not ndarray"):
         fi.decode(photo)
+
+
+def test_an_error_leaves_out_the_signature_of_a_url():
+    fsspec.filesystem("memory").pipe("/signed.jpg?token=secret", b"no image")
+    with pytest.raises(DataError, match=r"decode memory://signed\.jpg: "):
+        fi.decode("memory://signed.jpg?token=secret")
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -14,6 +14,7 @@ from feedline.errors import DataError
 from feedline.image import formats, jpeg, resampling
 from feedline.image.orientation import Orientation
 from feedline.image.shapes import Array, Box, Shape
+from feedline.sources.files import is_url, without_secrets
 
 # 240 MB as RGB, and below the size at which Pillow starts to warn.
 MAX_PIXELS = 80_000_000
@@ -115,9 +116,9 @@ def _read(source: Encoded, max_pixels: int) -> tuple[str, bytes]:
         data = bytes(source)
         return f"an image of {len(data):,} bytes", data
     path = os.fspath(source)
-    if "://" in path:
+    if is_url(path):
         filesystem, location = fsspec.url_to_fs(path)
-        return path, filesystem.cat_file(location)
+        return without_secrets(path), filesystem.cat_file(location)
     with open(os.path.expanduser(path), "rb", buffering=0) as file:
         if os.fstat(file.fileno()).st_size > _LARGE_FILE_BYTES:
             with _blaming(path):
