@@ -12,6 +12,7 @@ import keras
 import numpy as np
 import psutil
 import tensorflow as tf
+from tensorflow.python.distribute.input_ops import auto_shard_dataset
 
 import feedline as fl
 import feedline.tensorflow as ftf
@@ -83,6 +84,18 @@ class Dataset(unittest.TestCase):
         self.assertEqual(ftf.dataset(numbers.batch(2, drop_last=True)).element_spec, Spec([2], tf.int64))
         self.assertEqual(scalars(ftf.dataset(numbers.take(0), spec=tf.int64)), [])
         self.assertRaisesRegex(fl.DataError, "spec=", ftf.dataset, numbers.take(0))
+
+    def test_data_that_outgrows_the_cardinality_is_not_cut_short(self):
+        numbers = [1, 2]
+        dataset = ftf.dataset(fl.source(numbers), workers=0)
+        numbers.append(3)
+        self.assertRaisesRegex(tf.errors.OpError, "grown from 2 elements to 3", list, dataset)
+
+    def test_a_strategy_shards_only_what_is_not_sharded_yet(self):
+        numbers = fl.source(range(8))
+        for part in (numbers, numbers.shard(1, 2, tail="drop")):
+            dataset = ftf.dataset(part, workers=0).map(lambda number: number)
+            self.assertEqual(scalars(auto_shard_dataset(dataset, 2, 1)), [1, 3, 5, 7])
 
     def test_shapes_that_vary(self):
         dataset = ftf.dataset(fl.source(range(500)).map(lambda n: np.ones((2, 3 if n < 499 else 4), np.uint8)))
@@ -163,6 +176,16 @@ class Map(unittest.TestCase):
         for _ in range(2):
             results = [(row.tolist(), text, pid == os.getpid()) for row, text, pid in dataset.as_numpy_iterator()]
             self.assertEqual(results, [(list(range(n % 7)), b"%d" % n * (n % 7), False) for n in range(300)])
+
+    def test_scalars_keep_their_types_when_results_travel_together(self):
+        def work(number):
+            text = tf.strings.join([tf.strings.as_string(number), "\0"])
+            return tf.cast(number % 9, tf.bfloat16), number > 5, text, int(number), {"row": tf.fill([2], number)}
+
+        results = list(ftf.map(tf.data.Dataset.range(400), work))
+        self.assertEqual([leaf.dtype for leaf in results[-1][:4]], [tf.bfloat16, tf.bool, tf.string, tf.int64])
+        found = [(float(a), bool(b), c.numpy(), int(d), e["row"].numpy().tolist()) for a, b, c, d, e in results]
+        self.assertEqual(found, [(n % 9, n > 5, b"%d\0" % n, n, [n, n]) for n in range(400)])
 
     def test_composites_go_in_and_come_out(self):
         made = ftf.map(tf.data.Dataset.range(9), lambda n: outer(int(n) // 5 * 3))

@@ -102,6 +102,15 @@ def from_rows(generator: Callable[[], Iterator[Row]], flat_specs: list[Any], in_
     return rows.unbatch() if in_chunks else rows
 
 
+def sharded_once(dataset: Any, pipeline: Pipeline) -> Any:
+    """A distribution strategy would otherwise give each worker only a part of its own part."""
+    if not pipeline._traits.sharded:
+        return dataset
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    return dataset.with_options(options)
+
+
 def _declared(rows: Any, cardinality: int) -> Any:
     """Under `ignore_errors`, `assert_cardinality` would find the count short, and report that for ever.
 
@@ -124,4 +133,5 @@ def as_dataset(readers: Readers, begin: Begin, spec: Any, cardinality: int, in_c
     if not (flat := leaves.flat_specs(spec)):
         raise StructureError(f"an element of tf.data needs at least one tensor, but these are {spec!r}")
     rows = _declared(from_rows(lambda: map(_raising, one_pass()), flat, in_chunks), cardinality)
-    return rows.map(_as_written(lambda *tensors: leaves.assemble(spec, iter(tensors))))
+    elements = rows.map(_as_written(lambda *tensors: leaves.assemble(spec, iter(tensors))))
+    return sharded_once(elements, readers.first.pipeline)

@@ -1,10 +1,12 @@
 """`dataset`: a pipeline as a `tf.data.Dataset`."""
 
+import functools
 from typing import Any
 
 import tensorflow as tf
 
 from feedline.engine.reader import Reader, Reading, spread
+from feedline.errors import DataError
 from feedline.pipeline.description import Pipeline
 from feedline.tensorflow import specs
 from feedline.tensorflow.bridge import Readers, as_dataset
@@ -25,7 +27,18 @@ def dataset(x: Pipeline, *, spec: Any = None, **loader_options: Any) -> Any:
         )
     readers = Readers(x, loader_options)
     spec = _infer(readers.first) if spec is None else specs.given(spec)
-    return as_dataset(readers, Reading, spec, _cardinality(readers.first), in_chunks=not specs.batchers(x))
+    cardinality = _cardinality(readers.first)
+    return as_dataset(readers, functools.partial(_read, cardinality), spec, cardinality, not specs.batchers(x))
+
+
+def _read(cardinality: int, reader: Reader, epoch: int) -> Reading:
+    reading = Reading(reader, epoch)
+    if 0 <= cardinality < (length := reading.plan.flow.length or 0):  # tf.data would stop short, and say nothing
+        raise DataError(
+            f"{reader.pipeline!r} has grown from {cardinality} elements to {length}, but a tf.data.Dataset keeps "
+            "its cardinality. Call feedline.tensorflow.dataset again after the data has changed."
+        )
+    return reading
 
 
 def _cardinality(reader: Reader) -> int:

@@ -15,7 +15,9 @@ def element_spec(dataset: Any) -> Any:
 
 
 def element_of(arrays: Sequence[Any], spec: Any, dtypes: Sequence[Any]) -> Any:
-    return leaves.assemble(spec, map(tf.constant, arrays, dtypes))
+    with tf.device("CPU:0"):  # without it, each constant runs an op to find its device, at three times the cost
+        tensors = list(map(tf.constant, arrays, dtypes))
+    return leaves.assemble(spec, iter(tensors))
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]
@@ -27,6 +29,7 @@ def flattened(dataset: Any) -> Any:
     """It is read from inside an op, which holds one of the shared threads, perhaps the only one: so it has its own."""
     options = tf.data.Options()
     options.threading.private_threadpool_size = dataset.options().threading.private_threadpool_size or 0  # one a core
+    options.experimental_optimization.inject_prefetch = False  # it is read ahead anyway
     flat = dataset.map(_dense_parts).with_options(options)
     if any(spec.dtype in (tf.variant, tf.resource) for spec in flat.element_spec):
         raise TypeError(f"only tensors can be sent to a worker, not {dataset.element_spec}. Batch any windows first.")
@@ -53,9 +56,10 @@ class Cursor:
 
 
 def size_of(arrays: Arrays) -> int:
-    texts = (text for array in arrays if isinstance(array, bytes) or array.dtype.hasobject for text in _flat(array))
-    return sum(getattr(array, "nbytes", 0) for array in arrays) + sum(map(len, texts))
+    return sum(map(_size, arrays))
 
 
-def _flat(texts: Any) -> Any:
-    return [texts] if isinstance(texts, bytes) else texts.flat
+def _size(array: Any) -> int:
+    if isinstance(array, bytes):
+        return len(array)
+    return int(sum(map(len, array.flat)) if array.dtype.hasobject else array.nbytes)

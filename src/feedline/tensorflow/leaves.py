@@ -23,8 +23,16 @@ def is_composite(value: Any) -> bool:
     return isinstance(value, tf.__internal__.CompositeTensor)
 
 
+def plain(value: Any) -> Any:
+    """A tensor as a NumPy view or scalar. NumPy itself fails on a scalar tensor of bfloat16."""
+    if not isinstance(value, tf.Tensor):
+        return value
+    return np.asarray(value) if value.ndim else value.numpy()
+
+
 def to_array(value: Any, path: str) -> NDArray[Any]:
     """Text comes as objects, since NumPy's own string types drop trailing zero bytes."""
+    value = plain(value)
     is_text = isinstance(value, (str, bytes)) or (is_list_of(value, (str, bytes)) and not is_list_of(value, NUMBERS))
     try:
         array = np.asarray(value, object if is_text else None)
@@ -60,7 +68,9 @@ def flatten(value: Any, spec: Any, path: str = ROOT) -> list[NDArray[Any]]:
 
 
 def _dense(value: Any, spec: Any, path: str) -> NDArray[Any]:
-    array, dtype = to_array(value, path), np.dtype(spec.dtype.as_numpy_dtype)
+    dtype = np.dtype(spec.dtype.as_numpy_dtype)
+    is_ready = isinstance(value, (np.ndarray, np.generic)) and value.dtype == dtype and not dtype.hasobject
+    array = np.asarray(value) if is_ready else to_array(value, path)
     if array.dtype != dtype:
         if not _takes_dtype(value, array, dtype):
             found = "strings" if array.dtype.hasobject else array.dtype

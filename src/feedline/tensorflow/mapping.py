@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
-import numpy as np
 import tensorflow as tf
 
 from feedline.engine.reader import Counter, Reader
@@ -14,7 +13,7 @@ from feedline.pipeline.compiler import Compiler, Node
 from feedline.pipeline.description import Pipeline, Traits, function_name
 from feedline.pipeline.failures import NOTHING
 from feedline.pipeline.structure import map_leaves
-from feedline.tensorflow import inputs, specs
+from feedline.tensorflow import inputs, leaves, specs
 from feedline.tensorflow.bridge import Readers, as_dataset
 
 _PROBED = 4  # elements from which a spec is inferred
@@ -45,17 +44,15 @@ def map(tf_dataset: Any, fn: Callable[..., Any], *, spec: Any = None, **loader_o
 
 def _mapped(compiler: Compiler, name: str, fn: Callable[..., Any], call: Callable[..., Any]) -> Node:
     compiler.root(name, fn)
-    return compiler.stage(flows.Fed(), stages.Map, name, call)
+    results = compiler.flow(compiler.stage(flows.Fed(), stages.Map, name, call), last=True)
+    compiler.program.segments[-1].regrouped = True  # `chunks` stacks them anyway
+    return results
 
 
 def _call(fn: Callable[..., Any], spec: Any, dtypes: list[Any], arrays: inputs.Arrays) -> Any:
     element = inputs.element_of(arrays, spec, dtypes)
-    return map_leaves(_plain, fn(*element) if type(element) is tuple else fn(element))
-
-
-def _plain(leaf: Any) -> Any:
-    """An array comes back through shared memory, where a tensor would be copied once more."""
-    return np.asarray(leaf) if isinstance(leaf, tf.Tensor) else leaf
+    # An array comes back through shared memory, where a tensor would be copied once more.
+    return map_leaves(leaves.plain, fn(*element) if type(element) is tuple else fn(element))
 
 
 class _Results:
