@@ -2,11 +2,13 @@
 
 import gc
 import importlib
+import itertools
 import os
 import sys
 import time
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -17,6 +19,8 @@ import feedline.keras
 keras = importlib.import_module(sys.argv.pop(1))
 LEGACY = keras.__name__ == "tf_keras"
 keras_3_only = unittest.skipIf(LEGACY, "tf_keras lacks this")
+tensorflow_only = unittest.skipIf(keras.backend.backend() != "tensorflow", "only this backend reads through tf.data")
+one_backend = unittest.skipIf(not LEGACY and keras.backend.backend() != "jax", "the backend plays no part in it")
 
 COLUMNS = ["number", "mark", "pid", "has_keras"]
 
@@ -191,6 +195,7 @@ class Wrapped(unittest.TestCase):
         self.assertEqual(set(rows[:, 3]), {0})
 
     @keras_3_only
+    @one_backend
     def test_workers_are_the_datasets_own_unless_given(self):
         class Slow(Numbered):
             def __getitem__(self, index):
@@ -233,6 +238,7 @@ class Wrapped(unittest.TestCase):
         self.assertEqual(column(seen.train, "number"), [[0, 1, 2, 3, 4, 5, 6, 8]] * 2)
         self.assertEqual([failure.sample for failure in data.errors], [7])
 
+    @one_backend
     def test_it_still_acts_as_the_dataset(self):
         data = feedline.keras.dataset(Numbered(5))
         self.assertIsInstance(data, keras.utils.Sequence)
@@ -242,6 +248,16 @@ class Wrapped(unittest.TestCase):
         data.on_epoch_end()
         self.assertEqual(data[0][0][0, 1], 1)
         self.assertRaises(IndexError, data.__getitem__, 5)
+
+    @one_backend
+    def test_set_epoch_reaches_a_dataset_that_has_its_own(self):
+        class Staged(Numbered):
+            def set_epoch(self, epoch):
+                self.mark = epoch
+
+        data = feedline.keras.dataset(Staged(1))
+        data.set_epoch(7)
+        self.assertEqual(data[0][0][0, 1], 7)
 
     def test_a_dropped_dataset_leaves_no_process(self):
         predict(feedline.keras.dataset(Numbered(500)), steps=2)
@@ -313,6 +329,45 @@ class Pipelines(unittest.TestCase):
         pipeline = fl.stream(lambda: lengths).map(lambda length: np.full((length, 1), length, np.float32))
         predictions = model.predict(feedline.keras.dataset(pipeline.batch(1, pad=0)), verbose=0)
         self.assertEqual(predictions.ravel().tolist(), lengths)
+
+    @tensorflow_only
+    def test_text_and_bytes_arrive_whole(self):
+        tf = sys.modules["tensorflow"]
+        lengths = keras.layers.Lambda(tf.strings.length, output_shape=())
+        model = keras.Sequential([keras.Input((), dtype="string"), lengths])
+        for texts in ([b"a\0\0", b"", b"\0"], ["é\0", "", "a"]):
+            predictions = model.predict(feedline.keras.dataset(fl.source(texts).batch(2)), verbose=0)
+            self.assertEqual(predictions.tolist(), [3, 0, 1])
+
+    @one_backend
+    def test_a_sharded_pipeline_gives_each_rank_its_part(self):
+        for source in (fl.source(range(7)).shuffle(), fl.stream(lambda: range(7))):
+            parts = [source.shard(rank, 2, tail="keep").map(sample).batch(1) for rank in range(2)]
+            seen = [column(fit(feedline.keras.dataset(part, seed=0)).train, "number")[0] for part in parts]
+            self.assertEqual((list(map(len, seen)), sorted(itertools.chain(*seen))), ([4, 3], list(range(7))))
+
+    @keras_3_only
+    def test_a_distribution_deals_batches_only_if_the_pipeline_has_not(self):
+        from keras.src.trainers.data_adapters import py_dataset_adapter
+
+        second_of_two = mock.Mock(auto_shard_dataset=True, num_data_shards=2, data_shard_id=1)
+        with mock.patch.object(py_dataset_adapter, "distribution_lib", mock.Mock(distribution=lambda: second_of_two)):
+            for source in (fl.source(range(6)), fl.stream(lambda: range(6))):
+                for part in (source, source.shard(1, 2, tail="drop")):
+                    rows = predict(feedline.keras.dataset(part.map(sample).batch(1), workers=0))
+                    self.assertEqual(rows[:, 0].tolist(), [1, 3, 5])
+            unseeded = feedline.keras.dataset(fl.source(range(6)).shuffle().map(sample).batch(1))
+            self.assertRaisesRegex(ValueError, "same seed", predict_in_vain, unseeded)
+
+    @tensorflow_only
+    def test_a_strategy_does_not_shard_a_sharded_pipeline_again(self):
+        tf = sys.modules["tensorflow"]
+        data = feedline.keras.dataset(fl.source(range(4)).shard(0, 2, tail="drop").map(sample).batch(1), workers=0)
+        strategy = type(tf.distribute.get_strategy())
+        with mock.patch.object(strategy, "experimental_distribute_dataset", side_effect=lambda x, **_: x) as distribute:
+            self.assertEqual(predict(data)[:, 0].tolist(), [0, 2])
+        policy = distribute.call_args.args[0].options().experimental_distribute.auto_shard_policy
+        self.assertEqual(policy, tf.data.experimental.AutoShardPolicy.OFF)
 
     def test_large_batches_are_not_recycled_under_the_backend(self):
         model = keras.Sequential([keras.Input((1 << 16, 1)), keras.layers.GlobalAveragePooling1D()])

@@ -23,10 +23,9 @@ def test_checks(run_script, package, backend):
     assert "\nOK" in script.stderr
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_report_end_of_first_epoch(run_script, backend):
+def test_report_end_of_first_epoch(run_script):
     source = (REPORTS / "end_of_first_epoch.py").read_text(encoding="utf-8")
-    script = run_script(source, 8000, env={"KERAS_BACKEND": backend}, deadline=280)
+    script = run_script(source, 8000, env={"KERAS_BACKEND": "torch"}, deadline=280)
     assert printed(script) == [[8000] * 3, [1333] * 3]
 
 

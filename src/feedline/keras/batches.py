@@ -17,13 +17,14 @@ class Batches:
 
     source: Any
     reader: Reader
+    seed_is_given: bool
     _by_index: "_ByIndex"
 
     # Anything more would start Keras's own pool on top of ours.
     workers, use_multiprocessing, max_queue_size = 1, False, 10
 
-    def __init__(self, source: Any, reader: Reader) -> None:
-        vars(self).update(source=source, reader=reader, _by_index=_ByIndex(reader))
+    def __init__(self, source: Any, reader: Reader, seed_is_given: bool) -> None:
+        vars(self).update(source=source, reader=reader, seed_is_given=seed_is_given, _by_index=_ByIndex(reader))
 
     def __repr__(self) -> str:
         return f"feedline.keras.dataset({self.source!r})"
@@ -80,8 +81,11 @@ class Batches:
                 hook()
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch of the loader."""
-        self.reader.set_epoch(epoch)
+        """Make the next pass this epoch of the loader, and tell the dataset, if it has such a method too."""
+        with self.reader.lock:
+            self.reader.set_epoch(epoch)
+            if callable(own := getattr(self.source, "set_epoch", None)):
+                own(epoch)
 
     @property
     def errors(self) -> list[Failure]:
@@ -100,7 +104,8 @@ class Batches:
 
 
 def _strings_as_array(leaf: Any) -> Any:
-    return np.array(leaf) if is_list_of(leaf, (str, bytes)) else leaf
+    """Of objects, since NumPy's own string types drop trailing zero bytes."""
+    return np.array(leaf, object) if is_list_of(leaf, (str, bytes)) else leaf
 
 
 class _ByIndex:

@@ -23,13 +23,7 @@ _PEEKS = 4  # batches from which the TensorFlow backend's signature is made
 class _Indices(PyDataset):  # type: ignore[misc]
     """Keras's own adapter over this gives the order, and the shard, that it would have read."""
 
-    def __init__(self, dataset: Batches) -> None:
-        super().__init__()
-        self._dataset, self._seekable = dataset, dataset.reader.plan().seekable
-
-    @property
-    def num_batches(self) -> int | None:
-        return self._dataset.num_batches if self._seekable else None
+    num_batches: int | None = None
 
     def __getitem__(self, index: int) -> tuple[int]:
         return (index,)
@@ -41,13 +35,29 @@ class _Adapter(PyDatasetAdapter):  # type: ignore[misc]
         super().__init__(stock.py_dataset, class_weight=stock.class_weight, shuffle=stock.shuffle)
         self._epochs: Any = weakref.proxy(epochs)
         self._steps = epochs.steps_per_epoch
-        self._indices = PyDatasetAdapter(_Indices(stock.py_dataset), shuffle=stock.shuffle)
+        self._indices = PyDatasetAdapter(_Indices(), shuffle=stock.shuffle)
+        self._shard_once(stock.py_dataset)
         self._call = Call(stock.py_dataset, self._steps, _PEEKS + 2 * epochs.steps_per_execution)
         self._was_reset = False  # Keras announces the end of an epoch when it has finished peeking
 
+    def _shard_once(self, dataset: Batches) -> None:
+        """Under a `keras.distribution`, Keras deals the batches among the job's processes."""
+        traits = dataset.reader.pipeline._traits
+        if traits.sharded:
+            for adapter in (self, self._indices):
+                adapter._num_data_shards, adapter._data_shard_id = 1, 0
+        elif self._num_data_shards > 1 and traits.random and not dataset.seed_is_given:
+            raise ValueError(
+                "Keras deals this random pipeline's batches among processes, which need the same seed, or their parts "
+                "would overlap: give one, as in feedline.keras.dataset(pipeline, seed=0)"
+            )
+
     def _order(self) -> Sequence[int]:
+        plan = self.py_dataset.reader.plan()
+        count = plan.flow.length if plan.seekable and isinstance(plan.flow.length, int) else None
+        self._indices.py_dataset.num_batches = count
         indices = (index for (index,) in self._indices._get_iterator())
-        if self._indices.num_batches is not None:
+        if count is not None:
             return list(indices)
         first, second = itertools.islice(indices, 2)
         return EVERY[first :: second - first]

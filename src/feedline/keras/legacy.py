@@ -13,6 +13,7 @@ from tf_keras.src.engine import data_adapter
 from feedline.engine.reader import EVERY
 from feedline.keras.batches import Batches
 from feedline.keras.calls import Call
+from feedline.tensorflow.bridge import sharded_once
 
 
 class _Adapter(data_adapter.KerasSequenceAdapter):  # type: ignore[misc]
@@ -34,6 +35,9 @@ class _Adapter(data_adapter.KerasSequenceAdapter):  # type: ignore[misc]
 
     def _handle_multiprocessing(self, *ignored: Any) -> Callable[[], Iterator[Any]]:
         return lambda: self._call.batches(self._order())
+
+    def get_dataset(self) -> Any:
+        return sharded_once(super().get_dataset(), self._dataset_of_ours.reader.pipeline)
 
     def get_size(self) -> int | None:
         """An epoch that is shorter than this would end the training."""

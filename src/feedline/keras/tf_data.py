@@ -15,7 +15,7 @@ _MANY_BATCHES, _SMALL_BYTES = 64, 128 << 10
 
 
 def as_dataset(batches: Callable[[], Iterator[Any]], peeked: list[Any], source: Batches, may_read_ahead: bool) -> Any:
-    signature = specs.widen(get_tensor_spec(peeked), source.reader.pipeline)
+    signature = specs.widen(get_tensor_spec(tree.map_structure(_with_text_dtype, peeked)), source.reader.pipeline)
     if may_read_ahead and (source.num_batches or _MANY_BATCHES) >= _MANY_BATCHES and _is_small(peeked[0]):
         dataset = _in_chunks(batches, signature)
     else:
@@ -24,12 +24,19 @@ def as_dataset(batches: Callable[[], Iterator[Any]], peeked: list[Any], source: 
     # Keras makes two iterators in each epoch, and tuning or rewriting this dataset only makes that slower.
     options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
     options.experimental_optimization.inject_prefetch = False
-    return (dataset.prefetch(2) if may_read_ahead else dataset).with_options(options)
+    dataset = (dataset.prefetch(2) if may_read_ahead else dataset).with_options(options)
+    return bridge.sharded_once(dataset, source.reader.pipeline)
+
+
+def _with_text_dtype(leaf: Any) -> Any:
+    """Keras knows none of NumPy's dtypes for text."""
+    return tf.zeros(leaf.shape, tf.string) if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "OSU" else leaf
 
 
 def _is_small(batch: Any) -> bool:
     leaves = tree.flatten(batch)
-    return all(type(leaf) is np.ndarray for leaf in leaves) and sum(leaf.nbytes for leaf in leaves) < _SMALL_BYTES
+    plain = all(type(leaf) is np.ndarray and leaf.dtype.kind not in "OSU" for leaf in leaves)
+    return plain and sum(leaf.nbytes for leaf in leaves) < _SMALL_BYTES
 
 
 def _in_chunks(batches: Callable[[], Iterator[Any]], signature: Any) -> Any:

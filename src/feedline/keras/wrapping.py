@@ -31,7 +31,7 @@ def dataset(x: Any, **loader_options: Any) -> Any:
         name = f"source({type(x).__name__})"
         pipeline = Pipeline(name, _batches_of, (name, x), _traits=Traits(endless=_count(x) is None))
         reader = Reader(pipeline, **{"workers": _own_workers(x), **loader_options})
-    return _class_for(_loaded_packages())(x, reader)
+    return _class_for(_loaded_packages())(x, reader, loader_options.get("seed") is not None)
 
 
 def _check_indexable(x: Any) -> None:
