@@ -13,8 +13,8 @@ from feedline.pipeline.tasks import Program, Task
 from feedline.transport.link import Link
 from feedline.transport.memory import Segment
 from feedline.workers import board, serve, stacks
+from feedline.workers.conversation import Conversation
 from feedline.workers.crew import Answer, Crew, Death, Progress, Snapshot, Worker
-from feedline.workers.ledger import Ledger
 from feedline.workers.snapshots import Shipped, Snapshots
 
 if sys.platform == "win32":
@@ -26,7 +26,7 @@ _POLITE, _FINAL = 0.25, 0.25  # seconds that closing gives idle workers to leave
 
 
 class ProcessCrew(Crew):
-    ledger_type = Ledger
+    conversation_type = Conversation
 
     def __init__(self, size: int) -> None:
         super().__init__(size)
@@ -39,7 +39,7 @@ class ProcessCrew(Crew):
 
     def start(self, slot: int, snapshot: Shipped) -> Worker:
         child = self._launcher.launch(snapshot.environment, snapshot.imports)
-        return _ProcessWorker(self.ledger_type(slot), child, self.selector)
+        return _ProcessWorker(self.conversation_type(slot), child, self.selector)
 
     def processes(self) -> list["_ProcessWorker"]:
         return [worker for worker in list(self.workers.values()) if isinstance(worker, _ProcessWorker)]
@@ -79,8 +79,8 @@ class ProcessCrew(Crew):
 
 
 class _ProcessWorker(Worker):
-    def __init__(self, ledger: Ledger, child: Child, selector: selectors.BaseSelector) -> None:
-        self.slot, self.ledger, self.child, self._selector = ledger.slot, ledger, child, selector
+    def __init__(self, conversation: Conversation, child: Child, selector: selectors.BaseSelector) -> None:
+        self.slot, self.conversation, self.child, self._selector = conversation.slot, conversation, child, selector
         child.channel.setblocking(False)
         self._link = Link(child.channel)
         page = Segment(board.SIZE)
@@ -105,7 +105,7 @@ class _ProcessWorker(Worker):
             for part in snapshot.parts:
                 self._link.share(part.tag, part.segment)
         with contextlib.suppress(EOFError):
-            self.ledger.send(self._link, task, snapshot)
+            self.conversation.send(self._link, task, snapshot)
 
     def flush(self) -> None:
         channel = self._link.channel
@@ -123,7 +123,7 @@ class _ProcessWorker(Worker):
         try:
             while self._link.channel.receive():
                 self._pid = self._pid or self.child.pid
-                events += map(self.ledger.answer, self._link.messages())
+                events += map(self.conversation.answer, self._link.messages())
                 if not (ended or self._link.channel.may_have_more):
                     break
         except EOFError:
@@ -136,10 +136,10 @@ class _ProcessWorker(Worker):
         return Death(self.slot, self.progress(), f"{self.name} {cause}", from_outside, stack)
 
     def recall(self, index: int) -> bool:
-        return self._board.recall(self.ledger.answered + index + 1)
+        return self._board.recall(self.conversation.answered + index + 1)
 
     def progress(self) -> Progress:
-        return self._board.progress(self.ledger.answered)
+        return self._board.progress(self.conversation.answered)
 
     def stack(self) -> str:
         return self._board.note() or stacks.from_fault_log(self.child.dump_stack())
@@ -149,7 +149,7 @@ class _ProcessWorker(Worker):
 
     def ask_to_leave(self) -> None:
         """It may finish a short task, and close its streams and files. One that is starting up has none."""
-        for index in range(len(self.ledger.unanswered)):
+        for index in range(len(self.conversation.unanswered)):
             self.recall(index)
         with contextlib.suppress(OSError):
             self.child.channel.shutdown(socket.SHUT_RDWR)

@@ -17,7 +17,7 @@ class Sender(Protocol):
     def send(self, tag: Any, value: Any = None, known_classes: Container[int] = ()) -> None: ...
 
 
-class Ledger:
+class Conversation:
     def __init__(self, slot: int) -> None:
         self.slot, self.answered = slot, 0
         self.unanswered: deque[Any] = deque()
