@@ -94,6 +94,8 @@ class Workload:
     """From a batch, one non-negative integer for each sample."""
     expected: Callable[[Any], np.ndarray] = every_index
     """From the data, the ids of one whole epoch, in any order."""
+    settling: float = 0
+    """If not 0, epochs are too long to finish: each turn builds a new loader, and times what follows these seconds."""
 
 
 @dataclass(frozen=True)
@@ -104,4 +106,4 @@ class Probe:
     title: str
     measure: Callable[[], float]
     unit: str
-    limit: float
+    limit: float | None = None

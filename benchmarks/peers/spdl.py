@@ -1,7 +1,7 @@
 """SPDL with a continuous source, on its own threads or on a pool of forked processes."""
 
 import multiprocessing
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
@@ -45,3 +45,18 @@ class Loader:
 
 
 build = Loader
+
+
+class BySample:
+    """One call for each sample, as SPDL is meant to be used for waiting."""
+
+    def __init__(self, keys: Iterable[Any], function: Any, concurrency: int, batch_size: int, collate: Any) -> None:
+        samples = PipelineBuilder().add_source(keys).pipe(function, concurrency=concurrency)
+        self.pipeline = samples.aggregate(batch_size).pipe(collate).add_sink(16).build(num_threads=concurrency)
+        self.pipeline.start()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.pipeline)
+
+    def close(self) -> None:
+        self.pipeline.stop()

@@ -12,10 +12,10 @@ Describe = Callable[[ModuleType, Any], Any]
 def feedline(pipeline: Describe, name: str = "feedline", frozen: bool = False) -> Contender:
     """A Loader with default settings over `pipeline(fl, data)`."""
 
-    def build(data: Any) -> Any:
+    def build(data: Any, **options: Any) -> Any:
         import feedline as fl
 
-        return fl.Loader(pipeline(fl, data), seed=0, frozen=frozen)
+        return fl.Loader(pipeline(fl, data), seed=0, frozen=frozen, **options)
 
     return Contender(name, build, role="feedline", imports=["feedline"], works_ahead=frozen)
 

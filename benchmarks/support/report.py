@@ -100,8 +100,9 @@ def _summary_rows(workload: Workload, results: Sequence[Result]) -> Iterable[lis
 
 
 def _probe_row(probe: Probe, result: Result) -> list[str]:
-    limit = f"{probe.limit:g} {probe.unit}"
+    limit = "" if probe.limit is None else f"{probe.limit:g} {probe.unit}"
     if result.failure:
         return [probe.title, f"failed: {result.failure[:120]}", NOT_RUN, limit, "**no**"]
     figures = [f"{value:.3g} {probe.unit}" for value in (result.median, max(result.rounds))]
-    return [probe.title, *figures, limit, "yes" if result.median <= probe.limit else "**no**"]
+    met = "" if probe.limit is None else "yes" if result.median <= probe.limit else "**no**"
+    return [probe.title, *figures, limit, met]

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Setting
-from benchmarks.support.consumer import consume_epoch
+from benchmarks.support.consumer import consume_epoch, read_every_page
 
 
 def _named(items: Iterable[Any], name: str) -> Any:
@@ -38,13 +38,20 @@ class Subject:
     def start(self, setting: Setting) -> float:
         """Builds the loader, warms it up with one epoch, and gives the seconds from building to the first batch."""
         self.close()
+        self.setting = setting
         began = time.perf_counter()
         self.loader = self.contender.build(self.data, **setting)
-        self._consume(self._noting_first_arrival())
+        if self.workload.settling:
+            next(self._noting_first_arrival())
+            self.close()
+        else:
+            self._consume(self._noting_first_arrival())
         return self.first_arrival - began
 
     def turn(self, seconds: float) -> float:
         """Runs whole epochs for at least `seconds`, and gives the samples a second."""
+        if self.workload.settling:
+            return self._sustained(max(seconds, self.workload.settling))
         if self.contender.works_ahead:
             self._consume(self.loader)
         began = time.perf_counter()
@@ -52,6 +59,25 @@ class Subject:
         while (elapsed := time.perf_counter() - began) < seconds:
             samples += self._consume(self.loader)
         return samples / elapsed
+
+    def _sustained(self, seconds: float) -> float:
+        settled, arrivals, seen = time.perf_counter() + self.workload.settling, [], []
+        self.loader = self.contender.build(self.data, **self.setting)
+        for batch in self.loader:
+            read_every_page(batch)
+            if (now := time.perf_counter()) >= settled:
+                arrivals.append(now)
+                seen.append(np.array(self.workload.ids(batch)))
+            if now >= settled + seconds:
+                break
+        self.close()
+        # From the end of a pause to the end of another, as batches may come in bursts.
+        gaps = np.diff(arrivals)
+        first, *_, last = np.flatnonzero(gaps >= np.sort(gaps)[-4:].min() / 2) + 1
+        ids = np.concatenate(seen[first:last])
+        if len(np.unique(ids)) < len(ids):
+            raise ValueError("a sample came twice")
+        return len(ids) / (arrivals[last] - arrivals[first])
 
     def close(self) -> None:
         if hasattr(self.loader, "close"):

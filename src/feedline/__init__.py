@@ -16,6 +16,7 @@ from feedline.errors import (
 # Loaded on first use, since every worker pays for this import too.
 _HOMES = {
     "Loader": "engine.loader",
+    "Stats": "engine.stats",
     "Threads": "workers.threads",
     "per_worker": "workers.per_worker",
     **dict.fromkeys(("Pipeline", "concat", "mix"), "pipeline.description"),
@@ -29,6 +30,7 @@ _SUBPACKAGES = ("image", "jax", "keras", "ray", "tensorflow", "torch")
 
 if TYPE_CHECKING:
     from feedline.engine.loader import Loader
+    from feedline.engine.stats import Stats
     from feedline.pipeline.description import Pipeline, concat, mix
     from feedline.sources.arrays import arrays
     from feedline.sources.csv import csv
@@ -61,6 +63,7 @@ __all__ = [
     "Pipeline",
     "ShippingError",
     "StallError",
+    "Stats",
     "StructureError",
     "Threads",
     "WorkerCrashError",

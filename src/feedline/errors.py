@@ -12,11 +12,16 @@ class ShippingError(FeedlineError):
     """An object can't travel to a worker, or a result can't travel back."""
 
 
-class WorkerCrashError(FeedlineError):
+class _LostWorkerError(FeedlineError):
+    stage: str | None = None  # with `sample`, where the worker was, if that is known
+    sample: object = None
+
+
+class WorkerCrashError(_LostWorkerError):
     """A sample keeps killing its worker, or the reader of a stream died."""
 
 
-class StallError(FeedlineError):
+class StallError(_LostWorkerError):
     """A sample made no progress for `timeout` seconds."""
 
 

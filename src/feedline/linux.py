@@ -15,6 +15,7 @@ import numpy as np
 
 AVAILABLE = sys.platform == "linux" and not os.environ.get("FEEDLINE_PORTABLE")
 
+_CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -111,23 +112,46 @@ def private_memory(pid: int | None) -> int | None:
     return sum(int(line.split()[1]) << 10 for line in lines if line.startswith("Private_Dirty:")) or None
 
 
-def cpu_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> float:
-    """The CPUs' worth of time that this process's cgroups allow, in version 1 or 2."""
-    quota = math.inf
+def _cgroups(controller: str, root: Path, membership: Path) -> Iterator[tuple[Path, bool]]:
+    """The folder of each cgroup that limits this process, and whether it is of version 1."""
     with contextlib.suppress(OSError):
         for line in membership.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if controllers and "cpu" not in controllers.split(","):
-                continue
-            top, names = (
-                (root / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else (root, ["cpu.max"])
-            )
-            own = Path(path.lstrip("/"))
-            for group in (own, *own.parents):
-                with contextlib.suppress(OSError, ValueError):  # no limit here, or "max"
-                    allowed, period = map(int, " ".join((top / group / name).read_text() for name in names).split())
-                    quota = min(quota, allowed / period) if allowed > 0 else quota
+            if not controllers or controller in controllers.split(","):
+                own = Path(path.lstrip("/"))
+                for group in (own, *own.parents):
+                    yield (root / controller if controllers else root) / group, bool(controllers)
+
+
+def cpu_quota(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
+    """The CPUs' worth of time that this process's cgroups allow."""
+    quota = math.inf
+    for folder, old in _cgroups("cpu", root, membership):
+        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if old else ["cpu.max"]
+        with contextlib.suppress(OSError, ValueError):  # no limit here, or "max"
+            allowed, period = map(int, " ".join((folder / name).read_text() for name in names).split())
+            quota = min(quota, allowed / period) if allowed > 0 else quota
     return quota
+
+
+def free_memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP, summary: Path = Path("/proc/meminfo")) -> float:
+    """The bytes that are left before the machine, or one of this process's cgroups, is nine tenths full."""
+    free = math.inf
+    with contextlib.suppress(OSError, KeyError):
+        sizes = _table(summary)
+        free = (sizes["MemAvailable:"] - sizes["MemTotal:"] / 10) * 1024
+    for folder, old in _cgroups("memory", root, membership):
+        names = ["memory.limit_in_bytes", "memory.usage_in_bytes"] if old else ["memory.max", "memory.current"]
+        with contextlib.suppress(OSError, ValueError, KeyError):
+            limit, used = (int((folder / name).read_text()) for name in names)
+            sizes, prefix = _table(folder / "memory.stat"), "total_" * old
+            cached = sizes[f"{prefix}inactive_file"] + sizes[f"{prefix}active_file"]  # which the kernel can drop
+            free = min(free, 0.9 * limit - used + cached)
+    return free
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {name: int(number) for name, number, *_ in map(str.split, path.read_text().splitlines())}
 
 
 def unnamed_file(folder: Path) -> int | None:

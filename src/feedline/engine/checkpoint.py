@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
-from feedline.engine.consumer import Receipt
+from feedline.engine.ledger import Receipt
 from feedline.errors import CheckpointError
 from feedline.pipeline.bookmarks import Bookmark, Trail
 from feedline.pipeline.compiler import Plan

@@ -1,39 +1,38 @@
 """The consumer's end of a pass: takes batches in order, and raises or skips failed samples at their place."""
 
 import copy
+import itertools
 import logging
+import time
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from collections import deque
+from typing import TYPE_CHECKING, Any
 
-from feedline.engine.hosts import BaseHost
+from feedline.engine.hosts import Host
+from feedline.engine.ledger import Receipt
 from feedline.engine.passes import End, Pass
 from feedline.errors import UsageError
 from feedline.pipeline.failures import NOTHING, Failure, Flawed, place
 
+if TYPE_CHECKING:
+    from feedline.engine.progress import Bar
+
 logger = logging.getLogger("feedline")
-
-
-@dataclass(slots=True)
-class Receipt:
-    """What the consumer has received. A batch that raised counts once a later one has come: a resume retries it."""
-
-    position: int = 0
-    skipped: int = 0
-    ended: bool = False
 
 
 class Consumer:
     """Dropping it ends the pass. After a sample's error it can go on; after any other it is exhausted."""
 
-    def __init__(self, host: BaseHost, current: Pass, max_errors: int, skipped: int = 0, even: bool = False) -> None:
+    def __init__(self, host: Host, current: Pass, max_errors: int, skipped: int = 0, even: bool = False) -> None:
         """`skipped` samples were so before a resume. With `even`, no element may be lost whole."""
         self.errors: list[Failure] = []
+        self.bar: Bar | None = None
         self.position = current.first  # the positions passed, those of failed and skipped elements included
         self.receipt = Receipt(current.first, skipped)
         self._skipped, self._even = skipped, even
         self._host, self._pass, self._max_errors = host, current, max_errors
         self._exhausted = self._in_use = False
+        host.ledger.began(self.receipt)
         weakref.finalize(self, _abandon, weakref.ref(host), weakref.ref(current)).atexit = False
 
     def __iter__(self) -> "Consumer":
@@ -42,6 +41,10 @@ class Consumer:
     def __next__(self) -> Any:
         if self._in_use:
             raise UsageError("two threads can't take from one iterator at once: guard it with a lock")
+        if not self._exhausted:
+            self._host.ledger.count_up_to(time.monotonic())
+            if self.bar is not None:
+                self.bar.show(self.position)
         self._in_use = True
         try:
             return self._take()
@@ -60,51 +63,70 @@ class Consumer:
             if len(ready) <= current.wants_room:
                 current.wants_room, current.taking = 0, 1
                 self._host.nudge()
-            plain = type(element) is not Flawed and type(element) is not End
-            # Nothing is called between here and the return, so Ctrl-C can't lose the batch in between.
-            del ready[0]
-            current.taking = 0
-            if plain:
-                self.receipt.skipped = self._skipped
+            # Python raises Ctrl-C only at a call or in a loop. None comes between taking an element and returning it.
+            if type(element) is not Flawed and type(element) is not End:
+                del ready[0]
+                current.taking, self.receipt.skipped = 0, self._skipped
                 self.receipt.position = self.position = self.position + 1
                 return element
-            if (value := self._unwrap(element)) is not NOTHING:
+            if (value := self._unwrap(element, ready)) is not NOTHING:
                 self.receipt.position, self.receipt.skipped = self.position, self._skipped
                 return value
         raise StopIteration
 
-    def _unwrap(self, element: Flawed | End) -> Any:
+    def _unwrap(self, element: Flawed | End, ready: deque[Any]) -> Any:
+        """Every call comes before the first change, so after Ctrl-C the element is still there to be taken."""
         if isinstance(element, End):
-            self._exhausted = True
-            if element.error is not None:
-                raise element.surrender()
-            self.receipt.ended = True
-            return NOTHING
-        self.position += 1
-        if self._even and self._max_errors and element.value is NOTHING:
-            error = element.failures[0].surrender()
-            error.add_note('feedline: skipping a whole step would leave this rank behind, which tail="drop" forbids')
-            raise error
-        for failure in element.failures:
-            if not failure.skippable or self._skipped >= self._max_errors:
-                if failure.skippable and self._max_errors:
-                    failure.error.add_note(f"feedline: max_errors={self._max_errors} samples were skipped before this")
-                raise failure.surrender()
-            self.errors.append(failure)
-            self._skipped += 1
-            logger.warning("skipped a failure in %s:\n%s", place(failure.stage, failure.sample), failure.traceback)
+            value, error, element.error = NOTHING, element.error, None
+            self._exhausted, self.bar, self.receipt.ended = True, None, error is None
+        else:
+            value, count = self._value_of(element), self._skippable(element)
+            error = self._error_of(element, count)
+            self.errors += element.failures[:count]
+            self.position, self._skipped = self.position + 1, self._skipped + count
+            self._host.ledger.skipped += count
+        del ready[0]
+        self._pass.taking = 0
+        try:
+            if error is not None:
+                raise error
+        finally:
+            del error  # or it would hold itself, and the loader, through this frame
+        return value
+
+    def _value_of(self, element: Flawed) -> Any:
         return element.value
+
+    def _loses_step(self, element: Flawed) -> bool:
+        return self._even and self._max_errors > 0 and element.value is NOTHING
+
+    def _skippable(self, element: Flawed) -> int:
+        """Logs the first failures, as far as they may be skipped, and counts them."""
+        allowed = 0 if self._loses_step(element) else max(0, self._max_errors - self._skipped)
+        skipped = list(itertools.takewhile(lambda failure: failure.skippable, element.failures[:allowed]))
+        for failure in skipped:
+            logger.warning("skipped a failure in %s:\n%s", place(failure.stage, failure.sample), failure.traceback)
+        return len(skipped)
+
+    def _error_of(self, element: Flawed, skipped: int) -> BaseException | None:
+        if skipped == len(element.failures):
+            return None
+        failure = element.failures[skipped]
+        if self._loses_step(element):
+            return failure.surrender('skipping a whole step would leave this rank behind, which tail="drop" forbids')
+        if failure.skippable and self._max_errors:
+            return failure.surrender(f"max_errors={self._max_errors} samples were skipped before this")
+        return failure.surrender()
 
 
 class Keeper(Consumer):
     """Gives the flaw in the place of a sample that is skipped."""
 
-    def _unwrap(self, element: Flawed | End) -> Any:
-        value = super()._unwrap(element)
-        return element if isinstance(element, Flawed) else value
+    def _value_of(self, element: Flawed) -> Any:
+        return element
 
 
-def _abandon(weak_host: weakref.ref[BaseHost], weak_pass: weakref.ref[Pass]) -> None:
+def _abandon(weak_host: weakref.ref[Host], weak_pass: weakref.ref[Pass]) -> None:
     host, current = weak_host(), weak_pass()
     if host and current and current.revoked is None and (current.ready or not current.finished):
         host.revoke(current, UsageError("this pass was abandoned"))

@@ -3,39 +3,52 @@
 The consumer's thread only takes what is ready, so neither Ctrl-C nor a signal handler can land inside this state.
 """
 
-import logging
+import contextlib
 import queue
 import threading
 import time
-import warnings
 from collections import deque
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+from feedline.engine import incidents
 from feedline.engine import scheduler as events
-from feedline.engine.hosts import BaseHost
+from feedline.engine.hosts import Host
+from feedline.engine.ledger import Ledger
 from feedline.engine.lines import PassJob
 from feedline.engine.passes import End, Pass
+from feedline.engine.pool import Pool
 from feedline.engine.scheduler import Job, Scheduler
-from feedline.errors import FeedlineError, StallError, WorkerCrashError
+from feedline.errors import FeedlineError, StallError
 from feedline.pipeline.tasks import Program
 from feedline.workers import stacks
-from feedline.workers.crew import Answer, Crew, Progress, Snapshot
-
-logger = logging.getLogger("feedline")
+from feedline.workers.crew import READERS, Answer, Crew, Death, Progress, Snapshot
 
 _NAP = 0.001  # waking for every small result would cost more than making it
 
 
-class Driver(BaseHost):
-    def __init__(self, crew: Crew, timeout: float) -> None:
-        super().__init__(crew.size, timeout)
+class _Sighting(NamedTuple):
+    """Of a worker at one mark."""
+
+    job: Any
+    progress: Progress
+    since: float
+
+
+class Driver(Host):
+    def __init__(self, crew: Crew, timeout: float, ledger: Ledger, tuned: bool = False) -> None:
+        super().__init__(crew.size, timeout, ledger)
+        self._pool = Pool(self, crew) if tuned else None
+        self._usable: Sequence[int] = ()
+        self._leaving: set[int] = set()  # slots that are no longer used, and may have work to finish
+        self._sightings: dict[int, _Sighting] = {}
         self._crew, self._scheduler = crew, Scheduler(crew.size, timeout)
         self._passes: list[Pass] = []
         self._arrivals: deque[Pass] = deque()
-        self._settle_requests: deque[threading.Event] = deque()
+        self._settle_requests: deque[queue.SimpleQueue[None]] = deque()
         self._closing: bool | None = None  # once it is, whether for good
         self._failure: BaseException | None = None
-        self._ticked, self._waited_at_tick = time.monotonic(), 0.0
+        self._ticked, self._waited_at_tick, self._cpu_at_tick = time.monotonic(), 0.0, 0.0
         self._awake_since: float | None = None
         self._thread = threading.Thread(target=self._run, name="feedline-driver", daemon=True)
         self._thread.start()
@@ -46,11 +59,14 @@ class Driver(BaseHost):
         return self._crew.snapshot(program, self._settle)
 
     def _settle(self) -> None:
-        settled = threading.Event()
+        settled: queue.SimpleQueue[None] = queue.SimpleQueue()  # Ctrl-C could leave an Event locked
         self._settle_requests.append(settled)
         self.nudge()
-        while not settled.wait(0.1) and self._thread.is_alive():
+        while self._closing is None:
+            with contextlib.suppress(queue.Empty):
+                return settled.get(timeout=0.1)
             self._check_driver()
+        return None
 
     def begin(self, new: Pass) -> None:
         self._arrivals.append(new)
@@ -71,6 +87,9 @@ class Driver(BaseHost):
         except queue.Empty:
             self._check_driver()
             self.nudge()  # in case Ctrl-C cut an earlier one short
+
+    def memory(self) -> int | None:
+        return sum(worker.memory() or 0 for worker in list(self._crew.workers.values())) or None
 
     def _check_driver(self) -> None:
         if self._failure is not None:
@@ -108,9 +127,13 @@ class Driver(BaseHost):
                 current.ring()
             # An iterator that is kept keeps this object, which must not keep the snapshots.
             self._passes, self._arrivals, self._scheduler = [], deque(), Scheduler(0, self.timeout)
+            self._sightings.clear()
+            if self._pool is not None:
+                self._pool.leave()
             self._crew.close(self._closing is not False)
 
     def _turn(self) -> None:
+        self._use_crew()
         self._pump()
         self._obey()
         self._crew.flush()
@@ -120,21 +143,36 @@ class Driver(BaseHost):
                 current.ring()
         self._passes = [current for current in self._passes if not current.finished]
         while self._settle_requests and self._is_settled():
-            self._settle_requests.popleft().set()
+            self._settle_requests.popleft().put(None)
         due = self._scheduler.next_tick()
+        rest = self._pool.next_tick() if due is None and self._pool is not None else None
         self._awake_since = None
         if self._scheduler.can_wait(_NAP):
             time.sleep(_NAP)
-        ready = self._crew.select(None if due is None else max(0, self._ticked + due - time.monotonic()))
+        ready = self._crew.select(rest if due is None else max(0, self._ticked + due - time.monotonic()))
         self._awake_since = self.waited()
         for event in self._crew.hear(ready):
             if isinstance(event, Answer):
                 self._scheduler.answered(event)
-            else:
+            elif isinstance(event, Death):
                 self._scheduler.died(event)
+            else:
+                self._scheduler.recalled(*event)
         if due is None or time.monotonic() >= self._ticked + due:
             self._tick()
+        self._use_crew()
         self._obey()
+
+    def _use_crew(self) -> None:
+        if (usable := self._crew.usable) is not self._usable:
+            self._leaving = {*self._leaving, *self._usable} - {*usable}
+            self._usable, self.ledger.workers = usable, len(usable)
+            self._scheduler.use(usable)
+        if self._leaving and self._pool is not None:
+            for slot in self._leaving.difference(self._scheduler.busy):
+                self._leaving.remove(slot)
+                if slot in self._crew.workers:
+                    self._crew.retire(slot)
 
     def _is_settled(self) -> bool:
         return self._scheduler.settled and not any(current.revoked for current in self._passes)
@@ -153,7 +191,24 @@ class Driver(BaseHost):
         progress = {slot: self._crew.workers[slot].progress() for slot in self._scheduler.busy}
         # A long gap means that this process was suspended, which is not the workers' fault.
         self._scheduler.tick(min(now - self._ticked, 0.5), min(max(waited - self._waited_at_tick, 0), 0.5), progress)
-        self._ticked, self._waited_at_tick = now, waited
+        if self._crew.progress_is_current:
+            self._spot_slow_calls(progress, now)
+        self.ledger.receiving += (cpu := time.thread_time()) - self._cpu_at_tick
+        if self._pool is not None:
+            self._pool.tick(now, sum(slot < READERS for slot in progress), self._passes)
+        self._ticked, self._waited_at_tick, self._cpu_at_tick = now, waited, cpu
+
+    def _spot_slow_calls(self, progress: dict[int, Progress], now: float) -> None:
+        """Where calls are too short to time each one, a slow one still shows: its mark stays."""
+        for slot, (job, seen, since) in list(self._sightings.items()):
+            if progress.get(slot) != seen:
+                del self._sightings[slot]
+                if self.ledger.is_slow(self._ticked - since):
+                    place = job.snapshot.program.locate(job.task, seen.mark, seen.origin)
+                    self.ledger.note_slow(self._ticked - since, *place)
+        for slot, seen in progress.items():
+            if seen.mark and slot not in self._sightings and (job := self._scheduler.running(slot)) is not None:
+                self._sightings[slot] = _Sighting(job, seen, now)
 
     def _obey(self) -> None:
         while commands := self._scheduler.commands():
@@ -165,69 +220,25 @@ class Driver(BaseHost):
         if kind is events.Run:
             self._crew.send(command.slot, command.job.task, command.job.snapshot)
         elif kind is events.Deliver:
-            command.job.answer = command.answer
+            self._deliver(*command)
         elif kind is events.Recall:
             if self._crew.workers[command.slot].recall(command.position):
                 self._scheduler.recalled(*command)
         elif kind is events.Kill:
             self._crew.kill(command.slot)
         elif kind is events.Slow:
-            worker = self._crew.workers[command.slot]
-            where = _place(command.job, command.progress)
-            logger.warning("%s has spent %g s in %s:\n%s", worker.name, events.SLOW, where, worker.stack())
+            incidents.slow(command, self._crew.workers[command.slot])
         elif kind is events.Stalled:
-            self._stalled(command)
+            incidents.stalled(command, self._crew.workers[command.slot], self.timeout)
+            self._crew.kill(command.slot, stalled=True)
+            self.ledger.restarts += 1
         else:
-            self._crashed(command)
+            incidents.crashed(command)
+            self.ledger.restarts += 1
 
-    def _stalled(self, stall: events.Stalled) -> None:
-        worker = self._crew.workers[stall.slot]
-        seconds = max(self.timeout, stall.progress.patience)
-        what, stack = f"{_place(stall.job, stall.progress)} made no progress for {seconds:g} s", worker.stack()
-        if stall.final and not _is_merged(stall.job):
-            tries = ", twice" if stall.job.replayable else ""
-            _fail(stall.job, StallError(f"{what}{tries}. If it is only slow, raise the loader's timeout.{_at(stack)}"))
-        else:
-            _warn(f"{what}. Replacing {worker.name} and trying once more.{_at(stack)}")
-            if stall.final:
-                _fail(stall.job, StallError())
-        self._crew.kill(stall.slot, stalled=True)
-
-    def _crashed(self, crash: events.Crashed) -> None:
-        death, job = crash.death, crash.job
-        what = death.cause if job is None else f"{death.cause} in {_place(job, death.progress)}"
-        if job is None or not crash.final or _is_merged(job):
-            _warn(f"{what}. Replacing it.{_at(death.stack)}")
-            if crash.final:
-                _fail(job, WorkerCrashError())
-        elif job.replayable or not death.progress.mark:
-            remedy = "Run that with workers=0 under a debugger, or leave the sample out."
-            _fail(job, WorkerCrashError(f"{what}, as were the workers that tried before. {remedy}{_at(death.stack)}"))
-        else:
-            _fail(job, WorkerCrashError(f"{what}. A stream can't be replayed.{_at(death.stack)}"))
-
-
-def _place(job: Any, progress: Progress) -> str:
-    if progress.patience:
-        return "start-up (importing and unpickling your code)"
-    place: str = job.snapshot.program.place(job.task, progress.mark, progress.origin)
-    return place
-
-
-def _is_merged(job: Job) -> bool:
-    return bool(getattr(job.task, "merged", False))
-
-
-def _at(stack: str) -> str:
-    return f" It was at:\n{stack}" if stack else ""
-
-
-def _fail(job: Any, error: BaseException) -> None:
-    job.answer = Answer(-1, error=error)
-
-
-def _warn(text: str) -> None:
-    try:
-        warnings.warn(f"feedline: {text}", RuntimeWarning, stacklevel=1)
-    except RuntimeWarning:  # a filter makes warnings errors, and this thread has nobody to raise one to
-        logger.warning("%s", text)
+    def _deliver(self, job: Any, answer: Answer) -> None:
+        job.answer = answer
+        if answer.error is None:
+            self.ledger.record(job.snapshot.program, job.task, answer.slot, answer.usage)
+            if self._pool is not None:
+                self._pool.record(job, answer)

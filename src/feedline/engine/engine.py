@@ -3,21 +3,25 @@
 import math
 import numbers
 import os
+import time
 import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from feedline.engine.consumer import Keeper
-from feedline.engine.cpus import cpu_share
 from feedline.engine.driver import Driver
-from feedline.engine.hosts import BaseHost
+from feedline.engine.hosts import Host
 from feedline.engine.inline import Inline
+from feedline.engine.ledger import Ledger
+from feedline.engine.machine import cpu_share
 from feedline.engine.passes import Pass
+from feedline.engine.stats import Stats, summarise
+from feedline.engine.trace import Trace
 from feedline.errors import UsageError
 from feedline.pipeline.bookmarks import BEGINNING, Bookmark
 from feedline.pipeline.compiler import Cache, Plan
 from feedline.pipeline.description import whole_number
-from feedline.workers.crew import Crew, Snapshot
+from feedline.workers.crew import Crew, Snapshot, uninterrupted
 from feedline.workers.processes import ProcessCrew
 from feedline.workers.threads import ThreadCrew
 
@@ -37,7 +41,7 @@ class Prepared(NamedTuple):
 
     plan: Plan
     snapshot: Snapshot
-    host: BaseHost
+    host: Host
 
 
 class _State:
@@ -45,15 +49,15 @@ class _State:
 
     def __init__(self) -> None:
         self.process = os.getpid()
-        self.host: BaseHost | None = None
+        self.host: Host | None = None
         self.tables: dict[Cache, object] = {}
         self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
 
     def revoke_all(self, reason: str, but: Pass | None = None) -> None:
         for old in list(self.passes):
             if old is not but and self.host is not None:
-                self.passes.discard(old)
                 self.host.revoke(old, UsageError(reason))
+                self.passes.discard(old)
 
     def close(self, for_good: bool) -> None:
         if self.host is not None and self.process == os.getpid():
@@ -93,22 +97,26 @@ class Engine:
         self._workers, self._budget = workers, prefetch_bytes
         self._timeout = math.inf if timeout is None else float(timeout)
         self.max_errors = 0  # of the passes that fill caches
+        self.ledger = Ledger()
         self._state = _State()
         _states.add(self._state)
         self._finalizer = weakref.finalize(self, self._state.close, False)
 
-    def _host_for(self, plan: Plan) -> BaseHost:
+    def _host_for(self, plan: Plan) -> Host:
         workers: Any = self._workers
+        if workers == "auto" and plan.program.runs_user_code:
+            return Driver(ProcessCrew(cpu_share()), self._timeout, self.ledger, tuned=True)
         if workers == "auto":
-            # Gathering arrays is bound by memory, which a few threads can keep busy.
-            crew: Crew = ProcessCrew(cpu_share()) if plan.program.runs_user_code else ThreadCrew(min(cpu_share(), 4))
+            crew: Crew = ThreadCrew(
+                min(cpu_share(), 4)
+            )  # gathering arrays is bound by memory, which a few can keep busy
         elif isinstance(workers, CrewMaker):
             crew = workers.crew()
         elif workers:
             crew = ProcessCrew(workers)
         else:
-            return Inline(self._timeout)
-        return Driver(crew, self._timeout)
+            return Inline(self._timeout, self.ledger)
+        return Driver(crew, self._timeout, self.ledger)
 
     def check_open(self) -> None:
         if not self._finalizer.alive:
@@ -121,15 +129,29 @@ class Engine:
     def prepare(self, plan: Plan) -> Prepared:
         """End all passes, fill the caches that are missing, and take a snapshot of the user's objects."""
         self.check_open()
-        host = self._state.host = self._state.host or self._host_for(plan)
+        began = time.monotonic()
+        if (host := self._state.host) is None:
+            with uninterrupted():
+                host = self._state.host = self._host_for(plan)
         if plan.caches and plan.with_tables is not None:
             from feedline.caching.filling import tables_for  # few need it, and importing feedline must be quick
 
             tables = tables_for(plan, self._elements)
             self._state.tables.update(tables)
-            plan = plan.with_tables(tables)
+            plan, began = plan.with_tables(tables), time.monotonic()
         self.end_passes()
-        return Prepared(plan, host.snapshot(plan.program), host)
+        prepared = Prepared(plan, host.snapshot(plan.program), host)
+        self.ledger.prepared_since(began)
+        return prepared
+
+    def stats(self) -> Stats:
+        host = self._state.host
+        ready = sum(each.ready_bytes for each in list(self._state.passes) if not each.revoked)
+        return summarise(self.ledger, host.memory() if host else None, ready)
+
+    def trace(self, path: str | os.PathLike[str]) -> None:
+        """From now on, write a timeline to this file."""
+        self.ledger.trace = Trace(path)
 
     def _elements(self, plan: Plan) -> Iterator[Any]:
         """For a cache: the same whatever the loader's seed, with each skipped sample left in its place."""
@@ -158,3 +180,5 @@ class Engine:
     def close(self) -> None:
         self._finalizer.detach()
         self._state.close(True)
+        if self.ledger.trace is not None:
+            self.ledger.trace.close()

@@ -4,33 +4,44 @@ import abc
 import time
 from typing import Any
 
+from feedline.engine.ledger import Ledger
 from feedline.engine.lines import Pace, PassJob
 from feedline.engine.passes import Pass
 from feedline.engine.scheduler import Job
+from feedline.engine.tuner import PREFETCH
 from feedline.pipeline.tasks import Program
 from feedline.transport.buffers import LocalBuffers
 from feedline.workers.crew import Snapshot
 
 
-class BaseHost(abc.ABC):
-    def __init__(self, workers: int, timeout: float) -> None:
-        self.workers, self.timeout = workers, timeout
+class Host(abc.ABC):
+    def __init__(self, workers: int, timeout: float, ledger: Ledger) -> None:
+        self.workers = self.readers = workers  # 0 runs nothing ahead
+        self.timeout, self.ledger, self.prefetch_bytes = timeout, ledger, PREFETCH
+        self.held_back = False  # `prefetch_bytes` has been what bounds a pass
         self.buffers = LocalBuffers()
         self.paces: dict[Any, Pace] = {}
         self._waiting: tuple[float, float | None] = (0, None)  # the total so far, and when this wait began
 
     def waited(self) -> float:
+        """For how many seconds in all the consumer has waited."""
         total, since = self._waiting
         return total if since is None else total + time.monotonic() - since
 
     def wait(self, current: Pass) -> None:
         """Return when the pass has something ready or is revoked."""
-        self._waiting = self._waiting[0], time.monotonic()
+        began = time.monotonic()
+        self._waiting = self._waiting[0], began
         try:
             while not current.ready and current.revoked is None:
                 self.advance(current)
         finally:
             self._waiting = self.waited(), None
+            self.ledger.waited_since(began)
+
+    def memory(self) -> int | None:
+        """The bytes that the workers hold, if known."""
+        return None
 
     @abc.abstractmethod
     def advance(self, current: Pass) -> None:

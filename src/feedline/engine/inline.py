@@ -3,13 +3,16 @@
 import contextlib
 import functools
 
-from feedline.engine.hosts import BaseHost
+from feedline.engine.hosts import Host
+from feedline.engine.ledger import Ledger
 from feedline.engine.lines import PassJob
 from feedline.engine.passes import End, Pass
 from feedline.engine.scheduler import Job
 from feedline.errors import UsageError
+from feedline.pipeline.run import MARK
 from feedline.pipeline.tasks import Program, Read
 from feedline.transport.shipping import survey
+from feedline.workers import board
 from feedline.workers.crew import Answer, Snapshot
 from feedline.workers.executor import Executor
 from feedline.workers.generators import Generators
@@ -22,15 +25,17 @@ class _Live(Snapshot):
         self.executor = Executor(program, Generators(survey(program)) if program.runs_user_code else None)
 
 
-class Inline(BaseHost):
-    def __init__(self, timeout: float) -> None:
-        super().__init__(0, timeout)
+class Inline(Host):
+    def __init__(self, timeout: float, ledger: Ledger) -> None:
+        super().__init__(0, timeout, ledger)
         self._jobs: list[PassJob] = []
-        self._meter = Meter()
+        self._live: _Live | None = None
+        self._meter, self._words = Meter(), board.Board(memoryview(bytearray(board.SIZE))).words
 
     def snapshot(self, program: Program) -> Snapshot:
-        self._jobs = []
-        return _Live(program)
+        self.close(False)
+        self._live = _Live(program)
+        return self._live
 
     def begin(self, new: Pass) -> None:
         """Nothing runs before it is asked for."""
@@ -53,7 +58,7 @@ class Inline(BaseHost):
                 job = min(mine, key=lambda job: (isinstance(job.task, Read), job.rank))
                 job.answer = self._run(job)
                 self._jobs.remove(job)
-        except KeyboardInterrupt:
+        except BaseException:  # or whatever another signal's handler raises
             # An interrupted task simply runs again. An interrupted generator is dead, and must not look exhausted.
             if job is None or isinstance(job.task, Read) or job.answer is not None:
                 current.finish(End(UsageError("Ctrl-C broke off this pass. Iterate again for the next one.")))
@@ -61,7 +66,8 @@ class Inline(BaseHost):
 
     def _run(self, job: PassJob) -> Answer:
         executor: Executor = job.snapshot.executor
-        program, progress = executor.program, [0, 0]
+        program, progress = executor.program, self._words
+        progress[MARK] = 0
         execute = functools.partial(executor.execute, job.task, self.buffers.allocate)
         try:
             if executor.generators is None:
@@ -70,6 +76,7 @@ class Inline(BaseHost):
                 with executor.generators.borrowed():
                     result, usage = self._meter.measure(job.task, progress, execute)
                     executor.park()
+            self.ledger.record(program, job.task, -1, usage)
             return Answer(-1, program.detach(job.task, result), usage=usage)
         except Exception as error:
             return Answer(-1, error=program.blame(error, job.task, progress))
@@ -84,4 +91,6 @@ class Inline(BaseHost):
             snapshot.executor.close()
 
     def close(self, for_good: bool) -> None:
-        self._jobs = []
+        if self._live is not None:
+            self._live.executor.close()
+        self._jobs, self._live = [], None

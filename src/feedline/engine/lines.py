@@ -10,6 +10,7 @@ from feedline.pipeline.tasks import Compute, Program, Task, merge
 from feedline.workers.crew import Answer
 
 _MERGED_SECONDS, _MERGED_BYTES, _MOST_MERGED = 0.008, 32 << 20, 64
+_ROUNDS, _ROUNDS_SECONDS = 16, 2.0  # of overlapping calls in one job: at its end the worker waits for the last of them
 _PROOF = 100  # tasks that must have been short before any are merged, as a slow one holds up its companions
 
 
@@ -18,7 +19,7 @@ class PassJob(Job):
     owner: Any = None
     snapshot: Any = None
     answer: Answer | None = None
-    parts: Sequence[Task] = ()
+    parts: Sequence[Any] = ()
 
 
 @dataclass
@@ -44,6 +45,8 @@ class Line:
         self._tasks, self._program, self._submit, self._paces = tasks, program, submit, paces
         self._jobs: deque[PassJob] = deque()
         self._open = 0  # tasks in those jobs
+        self._parts: list[Any] = []  # of the next job
+        self._lead = 0  # how many tasks it takes to keep overlapping calls going
         self._pace = Pace()
         self._error: Exception | None = None
 
@@ -69,22 +72,36 @@ class Line:
 
     def fill(self, window: int, workers: int) -> None:
         """Submit tasks until `window` are open, or no more are to be had yet."""
-        most = self._most_merged(window, workers)
-        parts: list[Any] = []
-        while (parts or self._open + most <= window) and (task := self._next_task()) is not None:
+        most, parts = self._most_merged(window, workers), self._parts
+        while (parts or self._has_room(most, window, workers)) and (task := self._next_task()) is not None:
+            if (
+                not self._lead
+                and isinstance(task, Compute)
+                and (leads := self._program.segments[task.segment].step.leads)
+            ):
+                most = self._lead = max(leads)
             if parts and not self._program.segments[parts[0].segment].can_merge(parts[-1], task):
-                self._jobs.append(self._job(parts))
-                parts, most = [], 1
+                self._send_parts()
+                most = 1
             parts.append(task)
-            if len(parts) >= most:
-                self._jobs.append(self._job(parts))
-                parts = []
-                if self._jobs[-1].answer is not None:  # made on the spot, so nothing is gained by running ahead
-                    break
-        if parts:
-            self._jobs.append(self._job(parts))
+            if len(parts) >= most and self._send_parts().answer is not None:
+                break  # it was made on the spot, so nothing is gained by running ahead
+        if parts and (self.exhausted or not self._lead or len(self._jobs) < max(1, workers)):
+            self._send_parts()
+
+    def _has_room(self, most: int, window: int, workers: int) -> bool:
+        return self._open + most <= window or (self._lead > 0 and len(self._jobs) < max(1, 2 * workers))
+
+    def _send_parts(self) -> PassJob:
+        self._jobs.append(self._job(self._parts.copy()))
+        self._parts.clear()
+        return self._jobs[-1]
 
     def _most_merged(self, window: int, workers: int) -> int:
+        if self._lead:
+            by_time, by_size = _ROUNDS_SECONDS / max(self._pace.seconds, 1e-6), _MERGED_BYTES / max(self.size or 0, 1)
+            proven = self._pace.count / workers if workers and self.size is not None else 0
+            return max(self._lead, int(min(by_time, by_size, proven, _ROUNDS * self._lead)))
         if self._pace.count < _PROOF or self.size is None or not workers:
             return 1
         by_time, by_size = _MERGED_SECONDS / max(self._pace.seconds, 1e-6), _MERGED_BYTES / max(self.size, 1)
@@ -112,7 +129,8 @@ class Line:
         if answer.error is not None:
             if count == 1:
                 raise answer.error
-            singles = [self._job([part]) for part in job.parts]  # so that the error comes after the sound ones
+            # Singly, so that the error comes after the sound ones.
+            singles = [self._job([part._replace(careful=job.stalled)]) for part in job.parts]
             for single in singles:
                 single.stalled = job.stalled
             self._jobs.extendleft(reversed(singles))

@@ -1,5 +1,6 @@
 """`Loader`: each iteration over it is the next epoch of a pipeline."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from feedline.engine.checkpoint import Checkpoint, Identity, Underway
 from feedline.engine.consumer import Consumer
 from feedline.engine.engine import Engine, Prepared, Workers
 from feedline.engine.passes import Pass
+from feedline.engine.stats import Stats
 from feedline.pipeline.bookmarks import BEGINNING
 from feedline.pipeline.compiler import Plan
 from feedline.pipeline.description import Pipeline, compile_plan, whole_number
@@ -25,6 +27,8 @@ class Loader:
     max_errors: how many failing samples a pass may skip.
     frozen: says that nothing changes between passes, so that one snapshot serves and the next epoch is prefetched.
     prefetch_bytes: a bound on the results that are made ahead of the consumer.
+    progress: shows a bar for each pass.
+    trace: a file to write a timeline of the workers and the consumer to, for Perfetto.
     """
 
     def __init__(
@@ -37,6 +41,8 @@ class Loader:
         max_errors: int = 0,
         frozen: bool = False,
         prefetch_bytes: int | None = None,
+        progress: bool = False,
+        trace: str | os.PathLike[str] | None = None,
     ) -> None:
         if not isinstance(pipeline, Pipeline):
             raise TypeError(f"Loader takes a pipeline, not a {type(pipeline).__name__}: try fl.source(data).batch(n)")
@@ -46,6 +52,9 @@ class Loader:
         self._engine = Engine(workers, timeout, prefetch_bytes)
         self._engine.max_errors = self._max_errors
         self.seed = _seed_for(pipeline) if seed is None else whole_number("seed", seed)
+        if trace is not None:
+            self._engine.trace(trace)
+        self._progress = progress
         self.errors: list[Failure] = []  # the samples that the latest pass has skipped
         self._epoch = 0
         self._prepared: Prepared | None = None  # kept only if frozen
@@ -99,6 +108,10 @@ class Loader:
         self._resume = loaded if loaded.position or loaded.rest else None
         self._upcoming = self._underway = self._state_source = None
 
+    def stats(self) -> Stats:
+        """Where the time has gone, over all passes so far. Print it for a table."""
+        return self._engine.stats()
+
     def close(self) -> None:
         """End the workers. Batches that you hold stay valid."""
         self._engine.close()
@@ -133,7 +146,7 @@ class Loader:
         rest = self.pipeline._rest(begun.rest, plan.deal)
         return self._engine.prepare(compile_plan(rest, not self._max_errors)), begun
 
-    def _begin(self) -> Consumer:
+    def _begin(self) -> Iterator[Any]:
         engine, epoch, key = self._engine, self._epoch, derive(self.seed, self._epoch)
         if self._resume is None:
             prepared = self._prepare()
@@ -149,9 +162,17 @@ class Loader:
         consumer = Consumer(prepared.host, current, self._max_errors, begun.skipped, self.pipeline._traits.even)
         if self._prepared is prepared:
             self._upcoming = engine.begin(prepared, derive(self.seed, epoch + 1), epoch + 1, after=current)
+        self._show_progress(consumer, prepared.plan, epoch)
+        # No call comes after this one, so Ctrl-C can't use up an epoch that the caller never gets.
         self._underway = Underway(begun, prepared.plan.flow, key, current.trail, consumer.receipt)
         self._epoch, self.errors, self._resume, self._state_source = epoch + 1, consumer.errors, None, None
         return consumer
+
+    def _show_progress(self, consumer: Consumer, plan: Plan, epoch: int) -> None:
+        if self._progress:
+            from feedline.engine.progress import Bar  # tqdm is slow to import
+
+            consumer.bar = Bar(self._engine.ledger, epoch, consumer.position, plan.flow.length)
 
 
 def _seed_for(pipeline: Pipeline) -> int:
@@ -181,7 +202,7 @@ class _Epoch:
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
-        self._consumer: Consumer | None = None
+        self._consumer: Iterator[Any] | None = None
 
     def __iter__(self) -> Self:
         return self

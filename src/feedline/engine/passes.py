@@ -7,41 +7,23 @@ import time
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from feedline.engine.lines import Line, Pace, PassJob
-from feedline.engine.scheduler import Job
+from feedline.engine.lines import Line, PassJob
 from feedline.errors import StallError
 from feedline.pipeline.bookmarks import BEGINNING, Bookmark, Trail
 from feedline.pipeline.compiler import Plan
 from feedline.pipeline.flows import Chunks, Feed, Lane
 from feedline.pipeline.tasks import Compute, Program, Read, Task
-from feedline.transport.buffers import LocalBuffers
-from feedline.workers.crew import Answer, Snapshot
+from feedline.workers.crew import READERS, Answer, Snapshot
 from feedline.workers.usage import Usage
 
-_DEFAULT_BYTES = 256 << 20
-_MOST_AHEAD = 256  # tasks in one lane, or twice the workers if that is more
+if TYPE_CHECKING:
+    from feedline.engine.hosts import Host
+
+_MOST_AHEAD = 256  # tasks in one lane, or four times the workers if that is more
 _MOST_PULLS = 256  # in one go
 _CURSORS = 1 << 16  # of one stream
-
-
-class Host(Protocol):
-    """What runs a pass's jobs."""
-
-    workers: int  # 0 runs nothing ahead
-    timeout: float
-    buffers: LocalBuffers
-    paces: dict[Any, Pace]
-
-    def submit(self, job: PassJob) -> None: ...
-
-    def cancel(self, jobs: list[Job]) -> None: ...
-
-    def nudge(self) -> None: ...
-
-    def waited(self) -> float:
-        """For how many seconds in all the consumer has waited."""
 
 
 @dataclass
@@ -50,11 +32,6 @@ class End:
 
     error: BaseException | None = None
 
-    def surrender(self) -> BaseException:
-        error, self.error = self.error, None
-        assert error is not None
-        return error
-
 
 class Pass:
     """The consumer only takes from `ready`, and says when there is room. All else is for the thread that drives."""
@@ -62,7 +39,7 @@ class Pass:
     _serials = itertools.count()
 
     def __init__(
-        self, host: Host, plan: Plan, snapshot: Snapshot, key: int, epoch: int, budget: int | None,
+        self, host: "Host", plan: Plan, snapshot: Snapshot, key: int, epoch: int, budget: int | None,
         visit: Iterable[int] | None = None, start: Bookmark = BEGINNING,
     ) -> None:  # fmt: skip
         self.snapshot, self.epoch = snapshot, epoch
@@ -82,6 +59,7 @@ class Pass:
         self._spared: list[PassJob] = []
         self._element_size = 0.0
         self._reader_groups: set[int] = set()
+        self._reader_slots: dict[int, int] = {}  # by cursor
         self._last_output: dict[str, float] = {}
         if visit is None:
             self._chunks: Chunks = plan.flow.resume(self, key, start)
@@ -108,6 +86,10 @@ class Pass:
             self.finish(End())
         except Exception as error:
             self.finish(End(error))
+
+    @property
+    def ready_bytes(self) -> int:
+        return int(len(self.ready) * self._element_size)
 
     def _has_room(self) -> bool:
         room = self._window(self._element_size, least=1) if self._host.workers else 1
@@ -136,18 +118,19 @@ class Pass:
 
     def _window(self, size: float, least: int) -> int:
         """How many things of this size fit into one share of the budget. `ready` and each lane have a share."""
-        share = (self._budget or _DEFAULT_BYTES) / (self._lanes + 1)
-        most = max(_MOST_AHEAD, 2 * self._host.workers)
+        share = (self._budget or self._host.prefetch_bytes) / (self._lanes + 1)
+        most = max(_MOST_AHEAD, 4 * self._host.workers)
+        self._host.held_back |= share < most * size
         return max(1 if self._budget else least, min(most, int(share / max(size, 1))))
 
     def results(self, tasks: Iterator[Task | None], ahead: int | None = None) -> Generator[Any, None, None]:
         line = Line(tasks, self.snapshot.program, self._submit, self._host.paces)
-        workers = self._host.workers
         self._lanes += 1
         is_shard = ahead is not None
         self._shards += is_shard
         try:
             while not line.is_done:
+                workers = self._host.workers
                 if line.size is None or not workers:  # few, until a result has shown how large they are
                     window = max(1, workers * (1 if self._budget else 2))
                 else:
@@ -185,9 +168,8 @@ class Pass:
     def _submit(self, task: Task) -> PassJob:
         program, workers = self.snapshot.program, self._host.workers
         if isinstance(task, Read):
-            group, turn = divmod(task.cursor, _CURSORS)
             job = PassJob(task, ("stream", task.stream), (self._serial, task.start), owner=self, snapshot=self.snapshot)
-            job.pin = workers + (group + turn) % workers if workers else None
+            job.pin = self._reader_for(task) if workers else None
             job.replayable = program.streams[task.stream].repeatable
         else:
             # Later segments go first: their results are nearer to the consumer.
@@ -203,6 +185,12 @@ class Pass:
         self._host.submit(job)
         return job
 
+    def _reader_for(self, task: Read) -> int:
+        """A shard stays with the reader that opened it."""
+        if task.stop and not task.start:
+            self._reader_slots[task.cursor] = READERS + sum(divmod(task.cursor, _CURSORS)) % self._host.readers
+        return self._reader_slots[task.cursor]
+
     def _compute_here(self, task: Compute) -> Answer:
         """Stacking what is already here is cheaper than sending it to a worker."""
         program = self.snapshot.program
@@ -211,7 +199,9 @@ class Pass:
             result = program.compute(task, [0, 0], self._host.buffers.allocate)
         except Exception as error:
             return Answer(-1, error=error)
-        return Answer(-1, result, size=program.weigh(task, result), usage=Usage(time.perf_counter() - began))
+        usage = Usage(time.perf_counter() - began)
+        self._host.ledger.record(program, task, -1, usage)
+        return Answer(-1, result, None, program.weigh(task, result), usage)
 
     @contextlib.contextmanager
     def readers(self, count: int) -> Iterator[list[int]]:

@@ -96,6 +96,7 @@ class Reader(Loader):
         current = engine.begin(prepared, derive(self.seed, epoch), epoch, visit if prepared.plan.seekable else None)
         counter = Counter(prepared, current, self._max_errors, self.pipeline._traits.even)
         self.errors = counter.errors
+        self._show_progress(counter, prepared.plan, epoch)
         return counter
 
 

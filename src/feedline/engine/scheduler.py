@@ -7,7 +7,7 @@ waiting here or in the queue of exactly one worker, and a worker answers its que
 import heapq
 import itertools
 from collections import Counter, deque
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ SLOW = 30.0  # seconds on one sample after which its stack is logged
 GRACE = 1.0  # seconds for which a job that nobody wants any more may keep its worker
 
 _LEAD = 0.006  # seconds of work to queue on a worker, so that it never waits for the next message
+_TICK = 0.025
 _DEEPEST = 64
 _MOST_BLAME = 12  # of one sample
 _BLAME_FOR = {"crash": 4, "killed": 1}  # an outside kill says little about the sample that it hit
@@ -91,13 +92,18 @@ class _Slot:
 
 class Scheduler:
     def __init__(self, workers: int, timeout: float) -> None:
-        self._workers, self._timeout = workers, timeout
-        self._slots = {slot: _Slot() for slot in range(workers)}  # readers come after these
-        self._general = list(self._slots.items())
+        self._timeout = timeout
+        self._slots: dict[int, _Slot] = {}
+        self._general: dict[int, _Slot] = {}  # those that take the jobs that aren't pinned
         self._waiting: dict[int | None, list[tuple[tuple[int, ...], int, Job]]] = {None: []}
         self._order = itertools.count()
         self._seconds: dict[Hashable, float] = {}
         self._commands: list[Command] = []
+        self.use(range(workers))
+
+    def use(self, slots: Iterable[int]) -> None:
+        """Any others finish what they have, and then get only the jobs that are pinned to them."""
+        self._general = {number: self._slots.setdefault(number, _Slot()) for number in slots}
 
     def submit(self, job: Job) -> None:
         if job.pin is not None and job.pin not in self._slots:
@@ -139,7 +145,7 @@ class Scheduler:
 
     def tick(self, elapsed: float, waited: float, progress: Mapping[int, Progress]) -> None:
         """Time has passed, `waited` of it with the consumer waiting. `progress` covers the busy workers."""
-        idle = any(not slot.queue for _, slot in self._general)
+        idle = any(not slot.queue for slot in self._general.values())
         for number, now in progress.items():
             slot = self._slots[number]
             before = slot.stuck_for
@@ -157,20 +163,23 @@ class Scheduler:
                 continue
             elif before < SLOW <= slot.stuck_for:
                 self._commands.append(Slow(number, job, now))
-            if idle and slot.busy_for > 0 and number < self._workers and self._has_backlog(slot):
+            if idle and slot.busy_for > 0 and self._has_backlog(slot):
                 slot.recalling = True
                 self._commands += (Recall(number, position) for position in range(1, len(slot.queue)))
 
     def commands(self) -> list[Command]:
         for pin, waiting in self._waiting.items():
             if waiting:
-                self._assign(waiting, self._general if pin is None else [(pin, self._slots[pin])])
+                self._assign(waiting, self._general if pin is None else {pin: self._slots[pin]})
         commands, self._commands = self._commands, []
         return commands
 
     @property
     def busy(self) -> list[int]:
         return [number for number, slot in self._slots.items() if slot.queue]
+
+    def running(self, number: int) -> Job | None:
+        return self._slots[number].queue[0]
 
     @property
     def settled(self) -> bool:
@@ -180,7 +189,7 @@ class Scheduler:
     def can_wait(self, seconds: float) -> bool:
         """Whether several answers would come in this time, without any worker running out of work."""
         for number, slot in self._slots.items():
-            if slot.queue or number < self._workers:
+            if slot.queue or number in self._general:
                 last = slot.queue[-1] if slot.queue else None
                 usual = 0 if last is None else self._seconds.get(last.kind, 0)
                 if usual > seconds / 2 or (len(slot.queue) - 1) * usual < 2 * seconds:
@@ -191,18 +200,18 @@ class Scheduler:
         """In how many seconds `tick` is wanted, if at all."""
         if not self.busy:
             return None
-        slots = [slot for _, slot in self._general]
+        slots = self._general.values()
         if any(not slot.queue for slot in slots) and any(map(self._has_backlog, slots)):
             return 0.003
-        return min(0.25, self._timeout / 8)
+        return min(_TICK, self._timeout / 8)
 
     @staticmethod
     def _has_backlog(slot: _Slot) -> bool:
         behind = itertools.islice(slot.queue, 1, None)
         return not slot.recalling and any(job is not None and job.pin is None for job in behind)
 
-    def _assign(self, waiting: list[tuple[tuple[int, ...], int, Job]], slots: list[tuple[int, _Slot]]) -> None:
-        free = [(len(slot.queue), number) for number, slot in slots if not (slot.unwanted or slot.recalling)]
+    def _assign(self, waiting: list[tuple[tuple[int, ...], int, Job]], slots: Mapping[int, _Slot]) -> None:
+        free = [(len(slot.queue), number) for number, slot in slots.items() if not (slot.unwanted or slot.recalling)]
         heapq.heapify(free)
         while waiting and free:
             job = waiting[0][2]

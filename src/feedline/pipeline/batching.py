@@ -111,6 +111,8 @@ class Batch(Batcher):
         if collation.function is None:
             child.lend()
         self.may_gather = child.tabular and collation == Collation()
+        if self.may_gather and child.row_bytes:  # a small batch costs less to gather than to schedule
+            self.per_task = max(1, min(256, (1 << 20) // (size * child.row_bytes)))
 
     def _members(self, first: int, count: int) -> Positions:
         """Of `count` batches in a row."""

@@ -14,6 +14,7 @@ from feedline.pipeline.batching import Batch, Collation, Lookup
 from feedline.pipeline.blocks import Part
 from feedline.pipeline.flows import Flow
 from feedline.pipeline.interleave import Interleave
+from feedline.pipeline.overlapping import OverlappedMap
 from feedline.pipeline.ranks import WHOLE, Deal, find_deal
 from feedline.pipeline.seeds import derive, generator
 from feedline.pipeline.stages import Function, Stage
@@ -104,8 +105,9 @@ class Compiler:
         while not counted.aligned:
             assert isinstance(counted, Stage)
             counted = counted.child
-        self.program.segments.append(Segment(node, named=not last, regrouped=self.group > 1, deal=self.deal))
-        return flows.Lane(len(self.program.segments) - 1, node, self.group if node.single else 1, counted.length)
+        size = self.group if node.single else node.per_task
+        self.program.segments.append(Segment(node, size, named=not last, regrouped=self.group > 1, deal=self.deal))
+        return flows.Lane(len(self.program.segments) - 1, node, size, counted.length)
 
     def source(self, name: str, data: Any) -> Node:
         self._lengths.append(len(data))
@@ -180,6 +182,10 @@ class Compiler:
 
     def stage(self, node: Node, kind: type[stages.Map], name: str, function: Function, user: bool = True) -> Node:
         return kind(self.step(node), name, self.root(name, function), user)
+
+    def overlapped_map(self, node: Node, name: str, function: Function, concurrency: int) -> Node:
+        lead = -(-concurrency // self.group)
+        return OverlappedMap(self.step(node), name, self.root(name, function), concurrency, lead)
 
     def random_map(self, node: Node, name: str, function: Function) -> Node:
         return stages.RandomMap(self.step(node), name, self.root(name, function), self.number("random_map"), self.deal)

@@ -1,7 +1,6 @@
 """`Pipeline`: what to compute. It holds no position and does no work; each operator returns a new one."""
 
 import functools
-import inspect
 import itertools
 import math
 import operator
@@ -18,6 +17,7 @@ from feedline.pipeline import collate as collation
 from feedline.pipeline import spec as specs
 from feedline.pipeline.batching import Collation
 from feedline.pipeline.compiler import Cache, Compiler, Node, Plan
+from feedline.pipeline.overlapping import MOST_CALLS
 from feedline.pipeline.ranks import WHOLE, Deal
 from feedline.pipeline.sharding import Rest
 from feedline.pipeline.stages import Function
@@ -66,9 +66,16 @@ class Pipeline:
     def __iter__(self) -> Any:
         raise TypeError("a Pipeline only describes the work: iterate over feedline.Loader(pipeline)")
 
-    def map(self, fn: Function) -> "Pipeline":
-        """Replace each element with `fn(element)`. After `.batch`, the elements are batches."""
-        label = _labelled("map", fn)
+    def map(self, fn: Function, concurrency: int = 1) -> "Pipeline":
+        """Replace each element with `fn(element)`. After `.batch`, the elements are batches.
+
+        `concurrency` calls may overlap in each worker: on threads, or on an event loop if `fn` is `async def`.
+        """
+        label, calls = _labelled("map", fn, may_be_async=True), whole_number("concurrency", concurrency, least=1)
+        if calls > MOST_CALLS:
+            raise ValueError(f"concurrency is at most {MOST_CALLS} in each worker, not {calls}: add workers for more")
+        if calls > 1 or stages.is_async(fn):
+            return self._then(label, Compiler.overlapped_map, label, fn, calls, commutes=True, grain=1)
         return self._then(label, Compiler.stage, stages.Map, label, fn, commutes=True, grain=1)
 
     def random_map(self, fn: Function) -> "Pipeline":
@@ -358,11 +365,13 @@ def whole_number(what: str, value: Any, least: int = 0) -> int:
     return operator.index(value)
 
 
-def _labelled(operator_name: str, fn: Any) -> str:
+def _labelled(operator_name: str, fn: Any, may_be_async: bool = False) -> str:
     if not callable(fn):
         raise TypeError(f"{operator_name} takes a function, not {fn!r}")
-    if inspect.iscoroutinefunction(fn):
-        raise TypeError(f"{operator_name} takes a plain function, not an `async def`: call asyncio.run() inside one")
+    if stages.is_async(fn) and not may_be_async:
+        raise TypeError(
+            f"{operator_name} takes a plain function, not an `async def`: do the waiting in a .map() before it"
+        )
     return f"{operator_name}({function_name(fn)})"
 
 

@@ -47,10 +47,12 @@ class Failure:
             error.__cause__ = cause
         return cls(stage, _as_list(sample), error, text, skippable)
 
-    def surrender(self) -> BaseException:
+    def surrender(self, *remarks: str) -> BaseException:
         """The error to raise. It will hold the catcher's frames, so it can't stay here, where the loader holds it."""
+        for note in (f"raised in {place(self.stage, self.sample)}\n{self.traceback}", *remarks):
+            if f"feedline: {note}" not in getattr(self.error, "__notes__", ()):  # as it is if Ctrl-C came just here
+                self.error.add_note(f"feedline: {note}")
         error, self.error = self.error, RuntimeError(f"{type(self.error).__qualname__} was raised already")
-        error.add_note(f"feedline: raised in {place(self.stage, self.sample)}\n{self.traceback}")
         return error
 
 

@@ -126,11 +126,12 @@ class Lane(Flow):
         runner.trail.leave(self, key, made, first)
         with contextlib.closing(tasks), contextlib.closing(runner.results(tasks)) as results:
             for result in results:
-                items = [] if result is None else list(zip(*result))
+                items = [] if result is None else list(zip(result[0], result[1]))
                 if result is not None:
-                    first, made = first + self.size, made + len(items)
-                    if items:
-                        runner.trail.leave(self, key, made, first)
+                    for count in result[2]:
+                        first, made = first + self.size, made + count
+                        if count:
+                            runner.trail.leave(self, key, made, first)
                     if not self.finite:
                         runner.note_output(getattr(self.step, "name", "the pipeline"), bool(items))
                 yield items
@@ -143,7 +144,7 @@ class Lane(Flow):
     def _items(runner: Runner, tasks: Generator[Compute | None, None, None]) -> Chunks:
         with contextlib.closing(tasks), contextlib.closing(runner.results(tasks)) as results:
             for result in results:
-                yield [] if result is None else list(zip(*result))
+                yield [] if result is None else list(zip(result[0], result[1]))
 
     def _indexed_tasks(self, key: int, first: int) -> Generator[Compute | None, None, None]:
         assert self.positions is not None

@@ -1,7 +1,9 @@
 """Seeded permutations of any length that can be read at any position, in bounded memory."""
 
+import contextlib
 import functools
 import math
+import threading
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +19,9 @@ _ROUNDS = 6
 class Tables(dict[tuple[int, int], NDArray[np.int32]]):
     """The permutations last used by one owner. They are dropped together when a third would be one too many."""
 
-    entries = 0
+    def __init__(self, lock: contextlib.AbstractContextManager[object] | None = None) -> None:
+        self.entries = 0
+        self.lock = lock or threading.Lock()  # or each thread would make the table
 
     def __reduce__(self) -> tuple[type["Tables"], tuple[()]]:
         return Tables, ()
@@ -35,13 +39,15 @@ class Tables(dict[tuple[int, int], NDArray[np.int32]]):
         return table
 
 
-_shared = Tables()
+_shared = Tables(contextlib.nullcontext())  # a fork would inherit a lock as it is
 
 
 def permute(positions: Positions, length: int, key: int, tables: Tables = _shared) -> Positions:
     """Where each of `positions` goes in the permutation of `range(length)` that `key` names."""
     if length <= _TABLE_LIMIT:
-        return tables[length, key].take(positions).astype(np.int64)
+        with tables.lock:
+            table = tables[length, key]
+        return table.take(positions).astype(np.int64)
     moved = _feistel(positions, length, key)
     # The cipher permutes a slightly larger square: walk on from whatever lands outside.
     while (outside := moved >= length).any():

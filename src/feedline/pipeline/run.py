@@ -2,7 +2,7 @@
 
 import bisect
 import operator
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ ORIGIN = 1  # behind a filter or flat_map: which of the task's inputs it came fr
 _UNCOUNTED = 1 << 40
 
 Item = tuple[Any, Any]  # a sample's name (its index or key, or a list of them for a batch) and its value
+Call = Callable[[], Any]  # waits for the result of a call that has begun
+BeginCalls = Callable[[Any, Sequence[Any]], Sequence[Call]]  # of a stage, on these arguments
 
 
 class Abandoned(Exception):
@@ -59,6 +61,8 @@ class Run:
         self.output: object = None  # the step whose batches leave the task, and so are worth a shared buffer
         self.stop_at_failure = False
         self.abandoning = False  # a batch is being filled that one failure would end
+        self.begin_calls: BeginCalls | None = None
+        self.starters: list[tuple[int, Callable[[], None]]] = []  # of overlapping stages, by how many such lie below
         self.spans: list[Span] = []
         self._next_mark = 1
         self.watcher = progress if isinstance(progress, Watcher) else None

@@ -1,6 +1,7 @@
 """The steps that call a function on each element."""
 
 import abc
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -19,13 +20,17 @@ Function = Callable[..., Any]
 MOST_OUTPUTS = 10_000_000  # of one call of a flat_map function
 
 
+def is_async(function: Function) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
 class Stage(Step):
     """A step over one child, whose traits it inherits."""
 
     def __init__(self, child: Step, name: str, runs_user_code: bool) -> None:
         self.child, self.name = child, name
         self.length, self.aligned, self.single = child.length, child.aligned, child.single
-        self.grain, self.given, self.separable = child.grain, child.given, child.separable
+        self.grain, self.given, self.separable, self.leads = child.grain, child.given, child.separable, child.leads
         self.runs_user_code = runs_user_code or child.runs_user_code
 
 

@@ -34,6 +34,7 @@ class Table(abc.ABC):
 
     runs_user_code = True
     blocks: Blocks | None = None
+    row_bytes: int | None = None  # if its rows are only copied
 
     @abc.abstractmethod
     def gather(self, rows: Positions, allocate: Allocate) -> Any:
@@ -52,7 +53,10 @@ class Step(abc.ABC):
     in_turn = False  # task k must run on worker k modulo their number, as the user's code looks at which it is
     tabular = False  # `rows` may find a table
     runs_user_code = False
+    row_bytes: int | None = None  # of that table
+    per_task = 1  # positions, if its elements are not single samples
     grain = 1  # behind `Given`: how many items one position uses up
+    leads: tuple[int, ...] = ()  # for each stage whose calls overlap, from the source up: the tasks that fill it
     given: "Given | None" = None
     blocks: Blocks | None = None  # where neighbours are decoded together, so that a shuffle must keep to a few
 
@@ -77,6 +81,7 @@ class Source(Step):
     def hold(self, data: Any) -> None:
         self.data, self.tabular = data, isinstance(data, Table)
         self.runs_user_code, self.blocks = (data.runs_user_code, data.blocks) if self.tabular else (True, None)
+        self.row_bytes = data.row_bytes if self.tabular else None
         self.separable = not (getattr(type(data), "__getitems__", None) and getattr(data, "__getitems__", None))
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
@@ -159,7 +164,8 @@ class Moved(Step):
     def __init__(self, child: Step, length: Length) -> None:
         self.child, self.length = child, length
         self.single, self.runs_user_code = child.single, child.runs_user_code
-        self.separable, self.tabular = child.separable, child.tabular
+        self.separable, self.tabular, self.leads = child.separable, child.tabular, child.leads
+        self.row_bytes = child.row_bytes
 
     def lend(self) -> None:
         self.child.lend()
@@ -220,6 +226,7 @@ class Joined(Step):
         self.single = all(child.single for child in children)
         self.separable = all(child.separable for child in children)
         self.tabular = all(child.tabular for child in children)
+        self.leads = tuple(map(max, itertools.zip_longest(*(child.leads for child in children), fillvalue=0)))
         self.runs_user_code = any(child.runs_user_code for child in children)
 
     def lend(self) -> None:

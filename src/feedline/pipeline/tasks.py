@@ -1,7 +1,8 @@
 """Tasks, and the program that gives them their meaning. Every kind of worker runs this code."""
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,9 +13,9 @@ from feedline.pipeline.batching import Batch
 from feedline.pipeline.columns import Columns
 from feedline.pipeline.failures import NOTHING, Failure, own_element, place
 from feedline.pipeline.ranks import WHOLE, Deal
-from feedline.pipeline.run import MARK, ORIGIN, Item, Run
+from feedline.pipeline.run import MARK, ORIGIN, BeginCalls, Item, Run
 from feedline.pipeline.stacking import Allocate
-from feedline.pipeline.steps import Fetched, Source, Step
+from feedline.pipeline.steps import Source, Step
 from feedline.pipeline.structure import own, size_of, steady
 
 
@@ -26,14 +27,14 @@ class Compute(NamedTuple):
     start: int
     stop: int
     items: Sequence[Item] = ()
-    merged: int = 0  # if it stands for several tasks that are run together: the positions of each
+    merged: tuple[int, ...] = ()  # if it stands for several tasks that are run together: where each starts
     careful: bool = False  # a worker was lost on it, so its calls may not overlap, to show which one is to blame
 
 
 def merge(tasks: Sequence[Compute]) -> Compute:
     first = tasks[0]
     items = Columns(item for task in tasks for item in task.items) if first.items else ()
-    return Compute(first.segment, first.key, first.start, tasks[-1].stop, items, first.stop - first.start)
+    return Compute(first.segment, first.key, first.start, tasks[-1].stop, items, tuple(task.start for task in tasks))
 
 
 class Read(NamedTuple):
@@ -51,6 +52,11 @@ class Read(NamedTuple):
 Task = Compute | Read
 
 
+# What a `Compute` made: the names of the elements, the elements, and if they are not aligned, how many each task gave.
+Computed = tuple[list[Any], list[Any], list[int]]
+Seed = Callable[..., Any]
+
+
 class Portion(NamedTuple):
     """What a `Read` found: fewer elements than it asked for at the end of the shard, or before a failure."""
 
@@ -63,13 +69,26 @@ class Segment:
     """A tree of steps that runs as one task."""
 
     step: Step
+    size: int  # positions in a task
     named: bool  # its results say which samples they are, for a later segment to name in errors
     regrouped: bool  # its results are taken apart again, so small arrays may travel stacked
     deal: Deal = WHOLE  # so that ranks with one seed draw differently
 
     def can_merge(self, task: Compute, following: Compute) -> bool:
-        adjacent = task.start + 1 == task.stop == following.start == following.stop - 1
-        return adjacent and self.step.aligned and self.step.separable and not self.step.in_turn
+        step = self.step
+        if step.in_turn or (task.items and task.stop != following.start):
+            return False
+        single = task.stop - task.start == 1 == following.stop - following.start
+        return bool(step.leads) or (single and step.aligned and step.separable)
+
+    @functools.cached_property
+    def name(self) -> str:
+        """Its named steps, from the source up."""
+        names, step = [], self.step
+        while step is not None:
+            names.append(getattr(step, "name", ""))
+            step = getattr(step, "child", None) or getattr(step, "children", [None])[0]  # type: ignore[assignment]
+        return ".".join(filter(None, reversed(names)))
 
     @property
     def makes_copies(self) -> bool:
@@ -102,6 +121,15 @@ class Stream:
         return Portion(Columns(found) if self.regrouped else found, failure)
 
 
+class _Part(NamedTuple):
+    """Laid out, and yet to run."""
+
+    starts: Sequence[int]
+    elements: Iterator[Any]
+    samples: Sequence[Any]
+    starters: list[tuple[int, Callable[[], None]]]
+
+
 @dataclass
 class Program:
     """All that a worker needs to run the tasks of any epoch."""
@@ -117,47 +145,77 @@ class Program:
     def runs_user_code(self) -> bool:
         return bool(self.streams) or any(segment.step.runs_user_code for segment in self.segments)
 
+    @functools.cached_property
+    def overlaps(self) -> bool:
+        return any(segment.step.leads for segment in self.segments)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "roots": []}
 
-    def _lay_out(self, task: Compute, progress: MutableSequence[int] | None, allocate: Allocate) -> tuple[Fetched, Run]:
-        step = self.segments[task.segment].step
+    def _lay_out(self, task: Compute, progress: Any, allocate: Allocate) -> tuple[list[_Part], Run]:
+        """Merged tasks are fetched as one, unless calls overlap: those must begin a task at a time."""
+        segment = self.segments[task.segment]
+        step, starts = segment.step, task.merged or (task.start,)
         run = Run(progress, allocate, task.items, task.start * step.grain)
         run.output, run.stop_at_failure = step, self.stop_at_failure
-        return step.fetch(np.arange(task.start, task.stop, dtype=np.int64), task.key, run), run
+        if task.merged and not step.leads:
+            return [_Part(starts, *step.fetch(np.array(starts, np.int64), task.key, run), [])], run
+        parts = []
+        for start, stop in zip(starts, [*(start + segment.size for start in starts[:-1]), task.stop]):
+            run.starters = []
+            fetched = step.fetch(np.arange(start, stop, dtype=np.int64), task.key, run)
+            parts.append(_Part((start,), *fetched, run.starters))
+        run.starters = []  # they hold the run, and a cycle would keep its buffers from being used again
+        return parts, run
 
     def compute(
-        self, task: Compute, progress: MutableSequence[int], allocate: Allocate, seed: Callable[..., Any] | None = None
-    ) -> tuple[list[Any], list[Any]]:
-        """The names of the resulting elements, and the elements. `seed(*parts)` is called as each task begins."""
+        self, task: Compute, progress: MutableSequence[int], allocate: Allocate, seed: Seed | None = None,
+        begin_calls: BeginCalls | None = None,
+    ) -> Computed:  # fmt: skip
+        """`seed(*parts)` is called as each task begins."""
         segment = self.segments[task.segment]
-        (elements, samples), _ = self._lay_out(task, progress, allocate)
-        if seed is not None:
-            starts = range(task.start, task.stop if task.merged else task.start + 1)
-            elements = _seeding(elements, [(task.key, task.segment, segment.deal.position(at)) for at in starts], seed)
-        if not segment.step.aligned:
-            origins: list[int] = []
-            values = list(steady(_noting(elements, origins, progress)))
-            samples = [samples[origin] for origin in origins]
-        elif task.merged:
-            values = list(elements if segment.makes_copies else map(own_element, elements))
-        else:
-            values = list(steady(elements) if len(samples) > 1 else elements)
-        names = list(samples) if segment.named else [None] * len(values)
-        return names, Columns(values) if segment.regrouped else values
+        parts, run = self._lay_out(task, progress, allocate)
+        run.begin_calls, leads = begin_calls, segment.step.leads
 
-    def place(self, task: Task, mark: int, origin: int = 0) -> str:
-        """Words for the call that a mark stands for; with mark 0, for the task as a whole."""
+        def seed_at(start: int, *more: int) -> None:
+            if seed is not None:
+                seed(task.key, task.segment, segment.deal.position(start), *more)
+
+        names: list[Any] = []
+        values: list[Any] = []
+        counts = []
+        for starts, elements, samples, _ in _started_ahead(parts, leads, seed_at) if leads else parts:
+            if seed is not None:
+                elements = _seeding(elements, starts, seed_at)
+            origins: list[int] = []
+            if not segment.step.aligned:
+                elements = _noting(elements, origins, progress)
+            if task.merged:
+                values += elements if segment.makes_copies else map(own_element, elements)
+            else:
+                values += steady(elements) if len(samples) > 1 or not segment.step.aligned else elements
+            if not segment.step.aligned:
+                samples = [samples[origin] for origin in origins]
+                counts.append(len(origins))
+            names += samples if segment.named else ()
+        return names or [None] * len(values), Columns(values) if segment.regrouped else values, counts
+
+    def locate(self, task: Task, mark: int, origin: int = 0) -> tuple[str, Any]:
+        """The stage and the sample that a mark stands for; with mark 0, those of the task as a whole."""
         if isinstance(task, Read):
             stream = self.streams[task.stream]
-            return place(stream.name, stream.sample(task.shard, task.start + max(mark, 1) - 1))
+            return stream.name, stream.sample(task.shard, task.start + max(mark, 1) - 1)
         try:
-            (_, samples), run = self._lay_out(task, None, np.empty)
+            parts, run = self._lay_out(task, None, np.empty)
         except Exception:  # laying it out is what failed
-            return "the pipeline"
+            return "the pipeline", NOTHING
         if mark and run.knows(mark):
-            return place(*run.locate(mark, origin))
-        return place("the pipeline", samples[0] if len(samples) == 1 else list(samples))
+            return run.locate(mark, origin)
+        samples = [sample for part in parts for sample in part.samples]
+        return "the pipeline", samples[0] if len(samples) == 1 else samples
+
+    def place(self, task: Task, mark: int, origin: int = 0) -> str:
+        return place(*self.locate(task, mark, origin))
 
     def blame(self, error: BaseException, task: Task, progress: Sequence[int]) -> BaseException:
         """An error that escaped from a task, made fit to end the pass with."""
@@ -178,7 +236,7 @@ class Program:
         """A result that shares no memory with the user's objects, as if it had come from another process."""
         if isinstance(task, Read) or task.merged or self.segments[task.segment].makes_copies:
             return result
-        return result[0], list(map(own_element, result[1]))
+        return result[0], list(map(own_element, result[1])), result[2]
 
     @staticmethod
     def weigh(task: Task, result: Any) -> int:
@@ -187,9 +245,23 @@ class Program:
         return len(elements) and len(elements) * size_of(elements[0])
 
 
-def _seeding(elements: Iterator[Any], keys: list[tuple[int, ...]], seed: Callable[..., Any]) -> Iterator[Any]:
-    for parts in keys:
-        seed(*parts)
+def _started_ahead(parts: list[_Part], leads: Sequence[int], seed_at: Seed) -> Iterable[_Part]:
+    """Each part in its turn, with the overlapping calls of the next ones begun. Lower stages are further ahead."""
+    distances = [2 * sum(leads[level:]) for level in range(len(leads))]
+    for turn in range(-distances[0], len(parts)):
+        for level, distance in enumerate(distances):
+            if 0 <= turn + distance < len(parts):
+                part = parts[turn + distance]
+                seed_at(part.starts[0], level)  # so that how tasks were merged can't change a draw
+                for start in (start for own_level, start in part.starters if own_level == level):
+                    start()
+        if turn >= 0:
+            yield parts[turn]
+
+
+def _seeding(elements: Iterator[Any], starts: Sequence[int], seed_at: Seed) -> Iterator[Any]:
+    for start in starts:
+        seed_at(start)
         yield from itertools.islice(elements, 1)
     yield from elements
 

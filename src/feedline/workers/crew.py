@@ -3,13 +3,34 @@
 import abc
 import contextlib
 import selectors
+import signal
 import socket
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from feedline.pipeline.tasks import Program, Task
 from feedline.transport.channel import keep_from_forks
 from feedline.workers.usage import Usage
+
+READERS = 1 << 20  # the first slot of the workers that read streams
+
+
+@contextlib.contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Holds back one Ctrl-C, so that a thread or process that is being started has an owner by the time it comes."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[Any] = []
+    signal.signal(signal.SIGINT, lambda *details: handler(*held.pop()) if held else held.append(details))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if held:
+            handler(*held.pop())
 
 
 class Snapshot:
@@ -48,6 +69,16 @@ class Death(NamedTuple):
     stack: str
 
 
+class Recalled(NamedTuple):
+    """From a worker too far away for `recall` to tell at once: it will skip its unanswered task with this index."""
+
+    slot: int
+    position: int
+
+
+Event = Answer | Death | Recalled
+
+
 class Worker(abc.ABC):
     @property
     @abc.abstractmethod
@@ -78,8 +109,11 @@ class Worker(abc.ABC):
 class Crew(abc.ABC):
     """`snapshot` is called by the consumer and `wake` by anybody; all else by the one thread that drives."""
 
+    progress_is_current = True  # so that seeing one mark twice means a slow call
+
     def __init__(self, size: int) -> None:
         self.size = size
+        self.usable: Sequence[int] = range(size)  # the slots for tasks that any may run; replaced whole, never empty
         self.workers: dict[int, Worker] = {}
         # poll() keeps no state in the kernel, so a fork of the user's process can't disturb it.
         self.selector: selectors.BaseSelector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
@@ -96,7 +130,7 @@ class Crew(abc.ABC):
     def start(self, slot: int, snapshot: Any) -> Worker: ...
 
     @abc.abstractmethod
-    def hear(self, ready: list[Any]) -> list[Answer | Death]:
+    def hear(self, ready: list[Any]) -> Sequence[Event]:
         """What has happened, given what `select` found."""
 
     def send(self, slot: int, task: Task, snapshot: Snapshot) -> None:
@@ -109,6 +143,10 @@ class Crew(abc.ABC):
 
     def kill(self, slot: int, stalled: bool = False) -> None:
         self.workers.pop(slot).kill(stalled)
+
+    def retire(self, slot: int) -> None:
+        """An idle worker is no longer needed."""
+        self.kill(slot)
 
     def select(self, timeout: float | None) -> list[Any]:
         """The one wait for answers, deaths and `wake`. Gives the data of each ready socket of a subclass's."""

@@ -1,16 +1,21 @@
 """Runs tasks for any kind of worker: seeds each one, and keeps the open iterators of streams."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, MutableSequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from feedline.errors import WorkerCrashError
 from feedline.pipeline.run import MARK
 from feedline.pipeline.stacking import Allocate
 from feedline.pipeline.tasks import Compute, Portion, Program, Read, Task
+from feedline.workers import board
 from feedline.workers.generators import Generators, States, restore
+
+if TYPE_CHECKING:
+    from feedline.workers.overlap import Overlap
 
 
 @dataclass
@@ -26,11 +31,21 @@ class Executor:
         self.program, self.generators = program, generators
         self._cursors: dict[int, _Cursor] = {}
         self._drawing: _Cursor | None = None
+        self._overlap: Overlap | None = None
 
     def execute(self, task: Task, allocate: Allocate, progress: MutableSequence[int]) -> Any:
-        if isinstance(task, Compute):
-            return self.program.compute(task, progress, allocate, self.generators.reseed if self.generators else None)
-        return self._read(task, progress)
+        if not isinstance(task, Compute):
+            return self._read(task, progress)
+        seed = self.generators.reseed if self.generators else None
+        if not self.program.segments[task.segment].step.leads:
+            return self.program.compute(task, progress, allocate, seed)
+        if self._overlap is None:
+            from feedline.workers.overlap import Overlap  # asyncio is slow to import, and few need it
+
+            self._overlap = Overlap()
+        note = functools.partial(board.leave_note, getattr(progress, "words", progress))
+        with self._overlap.task(task.careful, note) as begin_calls:
+            return self.program.compute(task, progress, allocate, seed, begin_calls)
 
     def _read(self, task: Read, progress: MutableSequence[int]) -> Portion:
         """A stream is seeded once, when it opens, so that it may also seed itself."""
@@ -73,3 +88,5 @@ class Executor:
     def close(self) -> None:
         for number in list(self._cursors):
             self._close(number)
+        if self._overlap is not None:
+            self._overlap.close()

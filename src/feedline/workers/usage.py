@@ -84,6 +84,7 @@ class Meter:
 
     def _calls(self, log: Any, run: Run) -> tuple[Any, Any]:
         marks, origins, seconds = log[:-1, 0], log[:-1, 1], np.diff(log[:, 2]) / 1e9
+        seconds -= 0.9 * min(seconds.min(), _CALL_COST)  # the stopwatch's own part, which shows in very short calls
         spans = np.searchsorted([span.first for span in run.spans], marks, side="right") - 1
         stages: dict[str, float] = {}
         for span, total in zip(run.spans, np.bincount(np.maximum(spans, 0), seconds).tolist()):

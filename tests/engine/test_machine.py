@@ -4,7 +4,13 @@ import os
 import pytest
 
 from feedline import linux
-from feedline.engine.cpus import cpu_share
+from feedline.engine.machine import cpu_share
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
 
 
 @pytest.mark.parametrize(
@@ -21,9 +27,7 @@ from feedline.engine.cpus import cpu_share
     ],
 )
 def test_the_tightest_cgroup_sets_the_quota(tmp_path, membership, files, quota):
-    for name, text in {**files, "membership": membership}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
+    write(tmp_path, {**files, "membership": membership})
     assert linux.cpu_quota(tmp_path, tmp_path / "membership") == quota
 
 
@@ -43,3 +47,33 @@ def test_four_local_ranks_share_the_cpus(monkeypatch, variable, allowed, quota, 
     monkeypatch.setattr(linux, "cpu_quota", lambda: quota)
     monkeypatch.setenv(variable, "4")
     assert cpu_share() == share
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "free"),
+    [
+        ("0::/", {}, 700 * 1024),
+        (
+            "0::/job/step",
+            {
+                "job/memory.max": "1000\n",
+                "job/memory.current": "800\n",
+                "job/memory.stat": "file 350\ninactive_file 200\nactive_file 100\n",
+                "job/step/memory.max": "max\n",
+            },
+            400,
+        ),
+        (
+            "4:memory:/a",
+            {
+                "memory/a/memory.limit_in_bytes": "1000",
+                "memory/a/memory.usage_in_bytes": "990",
+                "memory/a/memory.stat": "total_inactive_file 10\ntotal_active_file 0\n",
+            },
+            -80,
+        ),
+    ],
+)
+def test_the_tightest_limit_sets_the_free_memory(tmp_path, membership, files, free):
+    write(tmp_path, {**files, "membership": membership, "meminfo": "MemTotal: 1000 kB\nMemAvailable: 800 kB\n"})
+    assert linux.free_memory(tmp_path, tmp_path / "membership", tmp_path / "meminfo") == free

@@ -1,0 +1,97 @@
+"""The running totals behind `stats()`. Each has one thread that writes it, and any may read."""
+
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from feedline.engine.trace import Trace
+from feedline.pipeline.tasks import Program, Read, Task
+from feedline.workers.usage import SLOWEST, Usage, name_of
+
+
+@dataclass(slots=True)
+class Receipt:
+    """What the consumer has received. A batch that raised counts once a later one has come: a resume retries it."""
+
+    position: int = 0
+    skipped: int = 0
+    ended: bool = False
+
+
+@dataclass
+class Work:
+    """Of one segment or stream."""
+
+    is_stream: bool
+    overlaps: bool = False
+    seconds: float = 0
+    computing: float = 0  # of them, with a CPU or in wait for one; 0 if unknown
+    sending: float = 0
+    stages: Counter[str] = field(default_factory=Counter)  # seconds, in the tasks whose calls were timed
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.trace: Trace | None = None
+        # The consumer's side
+        self.passes = self.skipped = 0
+        self.seconds = self.waited = 0.0
+        self.starting = 0.0  # the waiting for each pass's snapshot and first batch
+        self._earlier, self._first, self._receipt, self._counted_to = 0, 0, Receipt(), 0.0
+        # The workers' side
+        self.workers = self.restarts = 0
+        self.receiving = 0.0  # CPU seconds of the driving thread
+        self.work: dict[str, Work] = {}
+        self.slowest: dict[tuple[str, Any], float] = {}  # replaced whole
+        self._least_slow = 0.0
+
+    @property
+    def batches(self) -> int:
+        return self._earlier + self._receipt.position - self._first
+
+    def began(self, receipt: Receipt) -> None:
+        self._earlier, self._first, self._receipt = self.batches, receipt.position, receipt
+        self._counted_to, self.passes = time.monotonic(), self.passes + 1
+
+    def count_up_to(self, now: float) -> None:
+        self.seconds += now - self._counted_to
+        self._counted_to = now
+
+    def waited_since(self, began: float) -> None:
+        now = time.monotonic()
+        self.count_up_to(now)
+        self._add_wait("waiting", now - began, self._receipt.position == self._first)
+
+    def prepared_since(self, began: float) -> None:
+        seconds = time.monotonic() - began
+        self.seconds += seconds
+        self._add_wait("snapshot", seconds, True)
+
+    def _add_wait(self, name: str, seconds: float, is_start: bool) -> None:
+        self.waited += seconds
+        self.starting += seconds * is_start
+        if self.trace is not None:
+            self.trace.consumer(name, seconds, self._receipt.position)
+
+    def record(self, program: Program, task: Task, slot: int, usage: Usage) -> None:
+        name = program.streams[task.stream].name if isinstance(task, Read) else program.segments[task.segment].name
+        work = self.work.get(name) or self.work.setdefault(name, Work(isinstance(task, Read), program.overlaps))
+        work.seconds += usage.seconds
+        work.computing += usage.cpu + usage.queued
+        work.sending += usage.sending
+        for stage, seconds in usage.stages:
+            work.stages[stage] += seconds  # type: ignore[assignment]
+        for call in usage.slowest:
+            self.note_slow(*call)
+        if self.trace is not None:
+            self.trace.task(name, task, slot, usage)
+
+    def is_slow(self, seconds: float) -> bool:
+        return seconds > self._least_slow
+
+    def note_slow(self, seconds: float, stage: str, sample: Any) -> None:
+        if self.is_slow(seconds) and (name := name_of(sample)) is not None:
+            calls = {**self.slowest, (stage, name): max(seconds, self.slowest.get((stage, name), 0))}
+            self.slowest = dict(sorted(calls.items(), key=lambda call: -call[1])[:SLOWEST])
+            self._least_slow = min(self.slowest.values()) if len(self.slowest) == SLOWEST else 0

@@ -1,0 +1,126 @@
+"""`workers="auto"`: gathers the tuner's measurements, and applies its settings. For the driving thread."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from feedline.engine import machine, tuner
+from feedline.engine.hosts import Host
+from feedline.engine.lines import PassJob
+from feedline.engine.passes import Pass
+from feedline.pipeline.tasks import Read
+from feedline.workers.crew import READERS, Answer, Crew
+
+_SHORTEST = 0.2  # seconds of one stretch
+_LONGEST = 2.0  # after which it ends, even if not every worker has answered
+_GLANCE, _PAUSE = 0.5, 5.0  # seconds between looks at a consumer while workers rest, and until it counts as paused
+_MEMORY_LASTS = 1.0  # seconds for which a reading of it is trusted
+
+_demands: dict["Pool", tuple[float, float]] = {}  # of this process's loaders: the cores that each wants, and when
+
+
+@dataclass
+class _Totals:
+    jobs: int = 0
+    tasks: int = 0
+    seconds: float = 0
+    cpu: float = 0
+    queued: float = 0
+    computing: float = 1  # as it last was, for a stretch in which there is no answer
+
+    def computing_share(self) -> float:
+        return min(1, self.cpu / (self.seconds - self.queued)) if self.seconds > self.queued else self.computing
+
+
+class Pool:
+    def __init__(self, host: Host, crew: Crew) -> None:
+        self._host, self._crew = host, crew
+        self._cores, self._was_busy = crew.size, False
+        self._ticked = self._moved = time.monotonic()
+        self._taken = 0  # batches, as of the last tick
+        self._work_seconds, self._work, self._reading = 0.0, _Totals(), _Totals()
+        self._result_bytes, self._overlaps = 0, False
+        self._memory: tuple[float, float | None] = machine.free_memory(), None
+        self._memory_read = 0.0
+        self._changed = 0.0  # by the wall clock, as tasks are timed
+        self._apply(tuner.first_setting(tuner.Machine(self._own_cores(self._ticked), self._memory[0])))
+        self._begin_stretch()
+
+    def _apply(self, setting: tuner.Setting) -> None:
+        host, self._setting = self._host, setting
+        host.workers, host.readers, host.prefetch_bytes = setting.workers, setting.readers, setting.prefetch_bytes
+        if len(self._crew.usable) != setting.workers:
+            self._crew.usable = range(setting.workers)
+            self._memory_read, self._changed = 0, time.time()
+
+    def _begin_stretch(self) -> None:
+        self._seconds = self._busy = 0.0
+        self._taken_before = self._taken
+        self._work, self._reading = (_Totals(computing=old.computing_share()) for old in (self._work, self._reading))
+        self._waited, self._receiving, self._host.held_back = self._host.waited(), self._host.ledger.receiving, False
+
+    def record(self, job: PassJob, answer: Answer) -> None:
+        usage = answer.usage
+        if usage.began >= self._changed:  # or it would speak for the setting before
+            totals = self._reading if isinstance(job.task, Read) else self._work
+            totals.jobs += 1
+            totals.tasks += len(job.parts)
+            totals.seconds += usage.seconds
+            totals.cpu += usage.cpu
+            totals.queued += usage.queued
+        self._work_seconds += 0 if isinstance(job.task, Read) else usage.seconds
+        self._result_bytes = max(self._result_bytes, answer.size)
+        self._overlaps = job.snapshot.program.overlaps
+
+    def next_tick(self) -> float | None:
+        """A slow consumer leaves the workers idle for long, and that is when there are too many."""
+        return _GLANCE if self._setting.workers > 1 and self._ticked - self._moved < _PAUSE else None
+
+    def tick(self, now: float, busy: int, passes: Sequence[Pass]) -> None:
+        """`busy` workers have a task. Time in which neither they nor the consumer did anything doesn't count."""
+        elapsed, taken = min(now - self._ticked, _GLANCE), self._host.ledger.batches
+        if self._was_busy or taken != self._taken:
+            self._seconds, self._moved = self._seconds + elapsed, now
+            self._busy += elapsed * busy * self._was_busy
+        self._ticked, self._was_busy, self._taken = now, busy > 0, taken
+        if not passes:
+            self.leave()
+        jobs = self._work.jobs + self._reading.jobs
+        answered = jobs >= (1 if self._seconds > _LONGEST else self._setting.workers)
+        if self._seconds >= _SHORTEST and (answered or not (busy or self._busy)):
+            measured = self._measured(made=taken + sum(len(each.ready) for each in passes))
+            _demands[self] = measured.busy * measured.computing, now
+            self._apply(tuner.tune(self._setting, measured, self._machine(now)))
+            self._begin_stretch()
+
+    def _measured(self, made: int) -> tuner.Measured:
+        host, work, seconds = self._host, self._work, self._seconds
+        has_time = host.ledger.receiving - self._receiving < seconds / 2  # or more prefetch would only pile up here
+        return tuner.Measured(
+            seconds,
+            waited=(host.waited() - self._waited) / seconds,
+            busy=max(self._busy, work.seconds, 1e-9) / seconds,
+            needed=(self._taken - self._taken_before) * self._work_seconds / max(made, 1) / seconds,
+            task_seconds=max(work.seconds / max(work.tasks, 1), 1e-9),
+            computing=work.computing_share(),
+            reading_computing=self._reading.computing_share(),
+            held_back=host.held_back and has_time,
+        )
+
+    def _machine(self, now: float) -> tuner.Machine:
+        if now - self._memory_read > _MEMORY_LASTS:
+            # One worker stands for all: reading its memory takes as long as many tasks.
+            workers = (worker.memory() for slot, worker in self._crew.workers.items() if slot < READERS)
+            self._memory_read, self._memory = now, (machine.free_memory(), next(filter(None, workers), None))
+        free, private = self._memory
+        cores = self._own_cores(now)
+        most = cores if self._overlaps else machine.most_workers()  # who gives `concurrency` has said how many
+        return tuner.Machine(cores, free, private and private + 3 * self._result_bytes, max(cores, most))
+
+    def _own_cores(self, now: float) -> int:
+        """An equal share, or whatever the other loaders leave if that is more."""
+        others = [cores for pool, (cores, at) in list(_demands.items()) if pool is not self and now - at < _LONGEST]
+        return max(1, self._cores // (len(others) + 1), round(self._cores - sum(others)))
+
+    def leave(self) -> None:
+        _demands.pop(self, None)

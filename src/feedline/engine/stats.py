@@ -1,0 +1,135 @@
+"""`Loader.stats()`: where the time has gone, and what to do about it."""
+
+import html
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.engine.ledger import Ledger
+from feedline.engine.machine import cpu_share
+
+_SENDING = "sending results"
+
+
+@dataclass(frozen=True)
+class StageTime:
+    name: str
+    seconds: float  # in all workers together
+    share: float
+
+
+@dataclass(frozen=True)
+class SlowSample:
+    sample: Any  # its index or key
+    stage: str
+    seconds: float
+
+
+@dataclass(frozen=True, repr=False)
+class Stats:
+    batches: int
+    seconds: float  # spent in passes, by the consumer's clock
+    waited: float  # the share of them for which the consumer waited
+    workers: int
+    stages: tuple[StageTime, ...]
+    slowest: tuple[SlowSample, ...]
+    restarts: int
+    skipped: int
+    worker_bytes: int | None  # private to the workers that are running; None if unknown
+    prefetched_bytes: int
+    advice: str
+
+    def _tables(self) -> list[list[tuple[str, ...]]]:
+        rate = self.batches / self.seconds if self.seconds else 0
+        held = "" if self.worker_bytes is None else f"{self.worker_bytes / 1e6:,.0f} MB in workers, "
+        summary: list[tuple[str, ...]] = [
+            ("batches", f"{self.batches:,} in {_duration(self.seconds)}, {rate:,.1f} a second"),
+            ("consumer waited", f"{self.waited:.0%} of the time"),
+            ("workers", str(self.workers)),
+            ("restarts", str(self.restarts)),
+            ("skipped samples", f"{self.skipped:,}"),
+            ("memory", f"{held}{self.prefetched_bytes / 1e6:,.0f} MB prefetched"),
+        ]
+        stages = [(stage.name, _duration(stage.seconds), f"{stage.share:.0%}") for stage in self.stages]
+        slowest = [(str(slow.sample), _duration(slow.seconds), slow.stage) for slow in self.slowest[:5]]
+        titled: list[list[tuple[str, ...]]] = [
+            [("stage", "time", "share"), *stages],
+            [("slowest samples", "time", "in"), *slowest],
+        ]
+        return [summary, *(table for table in titled if len(table) > 1)]
+
+    def __repr__(self) -> str:
+        tables = self._tables()
+        first = max(len(row[0]) for table in tables for row in table)
+        blocks = (
+            "\n".join("  ".join(map(str.ljust, row, (first, 8, 0))).rstrip() for row in table) for table in tables
+        )
+        return "\n\n".join([*blocks, self.advice])
+
+    def _repr_html_(self) -> str:
+        def cells(row: tuple[str, ...], tag: str) -> str:
+            return "".join(f'<{tag} style="text-align: left">{html.escape(cell)}</{tag}>' for cell in row)
+
+        tables = (
+            "".join(f"<tr>{cells(row, 'th' if number and not line else 'td')}</tr>" for line, row in enumerate(table))
+            for number, table in enumerate(self._tables())
+        )
+        return "".join(f"<table>{table}</table>" for table in tables) + f"<p>{html.escape(self.advice)}</p>"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def summarise(ledger: Ledger, worker_bytes: int | None, prefetched_bytes: int) -> Stats:
+    stages = _stages(ledger)
+    slowest = tuple(SlowSample(sample, stage, seconds) for (stage, sample), seconds in ledger.slowest.items())
+    waited = min(1, ledger.waited / ledger.seconds) if ledger.seconds else 0
+    return Stats(
+        ledger.batches, ledger.seconds, waited, ledger.workers, stages, slowest, ledger.restarts, ledger.skipped,
+        worker_bytes, prefetched_bytes, _advice(ledger, waited, stages),
+    )  # fmt: skip
+
+
+def _stages(ledger: Ledger) -> tuple[StageTime, ...]:
+    """The tasks whose calls were timed stand for the others of their segment."""
+    totals: Any = Counter()
+    for name, work in list(ledger.work.items()):
+        timed = dict(work.stages) or {name: 1}
+        for stage, seconds in timed.items():
+            totals[stage] += work.seconds * seconds / (sum(timed.values()) or 1)
+    totals[_SENDING] = sum(work.sending for work in list(ledger.work.values()))
+    return tuple(StageTime(name, seconds, seconds / totals.total()) for name, seconds in totals.items() if seconds)
+
+
+def _advice(ledger: Ledger, waited: float, stages: tuple[StageTime, ...]) -> str:
+    if not ledger.batches or not stages:
+        return "Nothing has been loaded yet."
+    if waited < 0.05:
+        return "The loader keeps up: the bottleneck is your training step, so nothing here needs to change."
+    top, works = max(stages, key=lambda stage: stage.seconds), dict(ledger.work)
+    takes = f"The bottleneck is {top.name}, with {top.share:.0%} of the work"
+    if not ledger.workers:
+        return f'{takes}, and it runs on the training thread: use workers="auto".'
+    if ledger.starting > ledger.waited / 2 and ledger.starting > ledger.passes * 2 * _typical_batch(ledger, stages):
+        if ledger.passes == 1:
+            return "The bottleneck so far is starting the workers, which happens once: look again after more batches."
+        return "The bottleneck is the start of each pass: if nothing changes between passes, give frozen=True."
+    if top.name == _SENDING or ledger.receiving > 0.6 * ledger.seconds:
+        return (
+            "The bottleneck is moving results to this process: use larger batches, and return a few arrays rather "
+            "than many Python objects."
+        )
+    if top.name in works and works[top.name].is_stream:
+        return f"{takes}: move what it does for each element into a .map(), or give the stream more shards."
+    work = max(works.values(), key=lambda work: work.stages[top.name])
+    if 0 < work.computing < work.seconds / 2:
+        remedy = "raise its concurrency" if work.overlaps else "overlap its calls with .map(fn, concurrency=N)"
+        return f"{takes}, and it mostly waits: {remedy}."
+    if not work.computing or ledger.workers < cpu_share():
+        return f'{takes}: make it cheaper, or use more processes with workers="auto".'
+    return f"{takes}, and it needs more CPU: make it cheaper, .cache() its results, or add machines with feedline.ray."
+
+
+def _typical_batch(ledger: Ledger, stages: tuple[StageTime, ...]) -> float:
+    return sum(stage.seconds for stage in stages) / ledger.batches

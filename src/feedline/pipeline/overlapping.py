@@ -1,0 +1,51 @@
+"""`map` with `concurrency`: calls are started ahead, and their results taken in order."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+from feedline.pipeline.failures import NOTHING, Flawed
+from feedline.pipeline.permutation import Positions
+from feedline.pipeline.run import MARK, ORIGIN, Call, Run
+from feedline.pipeline.stages import Function, Map
+from feedline.pipeline.steps import Fetched, Step
+from feedline.pipeline.structure import steady
+
+MOST_CALLS = 4096  # that may overlap in one worker
+
+
+class OverlappedMap(Map):
+    """`lead` is how many tasks it takes to have `concurrency` calls."""
+
+    def __init__(self, child: Step, name: str, function: Function, concurrency: int, lead: int) -> None:
+        super().__init__(child, name, function)
+        self.concurrency, self.leads = concurrency, (*child.leads, lead)
+
+    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+        elements, samples = self.child.fetch(positions, key, run)
+        marks = run.marks(self.name, samples, self.child.aligned)
+        calls: deque[tuple[int, Any, Call | None]] = deque()
+
+        def start() -> None:
+            assert run.begin_calls is not None
+            inputs = list(steady((run.progress[ORIGIN], element) for element in elements))
+            values = [element.value if type(element) is Flawed else element for _, element in inputs]
+            begun = iter(run.begin_calls(self, [value for value in values if value is not NOTHING]))
+            calls.extend((*given, None if value is NOTHING else next(begun)) for given, value in zip(inputs, values))
+
+        run.starters.append((len(self.child.leads), start))
+        return Fetched(self._results(calls, marks, run), samples)
+
+    def _results(self, calls: deque[tuple[int, Any, Call | None]], marks: range, run: Run) -> Iterator[Any]:
+        for mark in marks[: len(calls)]:
+            origin, element, call = calls.popleft()
+            if not self.aligned:
+                run.progress[ORIGIN] = origin
+            run.progress[MARK] = mark
+            if type(element) is Flawed:
+                run.settle(element)
+            try:
+                result = NOTHING if call is None else call()
+            except BaseException as error:
+                result = run.flaw(error)
+            yield element.holding(result) if type(element) is Flawed else result

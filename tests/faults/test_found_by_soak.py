@@ -1,0 +1,78 @@
+"""Each kind of fault that the soak has found, made to happen every time."""
+
+import itertools
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+
+import pytest
+from support import fingerprint, wait_until
+
+import feedline as fl
+
+pytestmark = pytest.mark.usefixtures("warm_start", "nothing_left")
+
+PACKAGE = os.path.dirname(fl.__file__)
+
+
+def next_with_ctrl_c(batches, where, passed):
+    """Sends Ctrl-C at the first place that is not in `passed`, of those in `where` at which Python can raise it."""
+
+    def watch(frame, event, _):
+        place = frame.f_code, frame.f_lasti
+        if event in ("call", "c_return") and place not in passed and where(frame.f_code):
+            passed.add(place)
+            signal.raise_signal(signal.SIGINT)
+
+    sys.setprofile(watch)
+    try:
+        return next(batches)
+    finally:
+        sys.setprofile(None)
+
+
+def outcomes(loader, take=next):
+    found, batches = [], iter(loader)
+    while True:
+        try:
+            found.append(fingerprint(take(batches)))
+        except KeyboardInterrupt:
+            continue
+        except ZeroDivisionError as error:
+            found.append(len(error.__notes__))
+        except StopIteration:
+            return found, [error.sample for error in loader.errors], json.dumps(loader.state_dict())
+
+
+def in_files(*names):
+    return lambda code: os.path.basename(code.co_filename) in names and code.co_name != "_abandon"
+
+
+@pytest.mark.parametrize("options", [{}, {"max_errors": 2}, {"frozen": True}], ids=str)
+def test_ctrl_c_anywhere_in_next_loses_no_batch_error_or_epoch(options, caplog):
+    caplog.set_level(logging.ERROR)
+    pipeline = fl.source(range(24)).shuffle().map(lambda x: 60 // (x % 6)).batch(2)
+    where, passed = in_files("loader.py", "consumer.py", "failures.py", "engine.py", "driver.py", "hosts.py"), set()
+    inline = fl.Loader(pipeline, workers=0, seed=1, **options)
+    with fl.Loader(pipeline, workers=1, seed=1, **options) as loader:
+        for _ in range(2):
+            assert outcomes(loader, lambda batches: next_with_ctrl_c(batches, where, passed)) == outcomes(inline)
+    assert len(passed) > 50
+
+
+@pytest.mark.parametrize("workers", [0, 1, fl.Threads(1)], ids=str)
+def test_ctrl_c_while_threads_start_leaves_none(workers):
+    before, passed = set(threading.enumerate()), set()
+    pipeline = fl.source(range(4)).map(abs, concurrency=2)
+    for count in itertools.count():
+        with fl.Loader(pipeline, workers=workers) as loader:
+            try:
+                next_with_ctrl_c(iter(loader), lambda code: code is threading.Thread.start.__code__, passed)
+                break
+            except KeyboardInterrupt:
+                assert count < 100
+    assert passed
+    wait_until(lambda: set(threading.enumerate()) <= before, "the threads to end", 10)
