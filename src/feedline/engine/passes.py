@@ -60,6 +60,7 @@ class Pass:
         self._element_size = 0.0
         self._reader_groups: set[int] = set()
         self._reader_slots: dict[int, int] = {}  # by cursor
+        self._reads: dict[int, int] = {}  # how many each cursor has been asked for
         self._last_output: dict[str, float] = {}
         if visit is None:
             self._chunks: Chunks = plan.flow.resume(self, key, start)
@@ -168,7 +169,9 @@ class Pass:
     def _submit(self, task: Task) -> PassJob:
         program, workers = self.snapshot.program, self._host.workers
         if isinstance(task, Read):
-            job = PassJob(task, ("stream", task.stream), (self._serial, task.start), owner=self, snapshot=self.snapshot)
+            # In the order of submission, or what was asked of a shard that has ended would come out of the next one.
+            turn = self._reads[task.cursor] = self._reads.get(task.cursor, 0) + 1
+            job = PassJob(task, ("stream", task.stream), (self._serial, turn), owner=self, snapshot=self.snapshot)
             job.pin = self._reader_for(task) if workers else None
             job.replayable = program.streams[task.stream].repeatable
         else:
