@@ -75,21 +75,30 @@ def entries(examples: list[bytes], names: list[str]) -> list[list[bytes]] | None
     if (merged := _merged("FlatExample", examples, _mark(None))) is None:
         return None
     keys, values = merged.features.feature.key[:], merged.features.feature.value[:]
-    wanted, count = [name.encode() for name in names], len(examples)
+    wanted, count = [*(name.encode() for name in names), _MARK_KEY], len(examples)
     if len(keys) != len(values) or keys.count(_MARK_KEY) != count:
         return None
-    first = keys[: keys.index(_MARK_KEY) + 1]
-    if keys == first * count and all(first.count(key) == 1 for key in wanted):
-        *stored, marks = (values[first.index(key) :: len(first)] for key in [*wanted, _MARK_KEY])
-        return stored if marks == [_MARK_KEY] * count else None
-    # Some writers put the keys of each example in another order.
-    numbers = dict(zip([_MARK_KEY, *wanted], itertools.count()))
-    found = np.fromiter(map(numbers.get, keys, itertools.repeat(-1)), np.int32, len(keys))
-    owners, places = (found == 0).cumsum(), [np.flatnonzero(found == numbers[key]) for key in wanted]
-    if not all(np.array_equal(owners[each], np.arange(count)) for each in places):
+    first = {key: place for place, key in enumerate(keys[: keys.index(_MARK_KEY) + 1])}
+    if keys == list(first) * count and all(key in first for key in wanted):
+        *stored, marks = (values[first[key] :: len(first)] for key in wanted)
+    elif (places := _places(keys, wanted, count)) is not None:
+        *stored, marks = (list(map(values.__getitem__, column)) for column in places.T.tolist())
+    else:
         return None
-    *stored, marks = (list(map(values.__getitem__, each.tolist())) for each in [*places, np.flatnonzero(found == 0)])
     return stored if marks == [_MARK_KEY] * count else None
+
+
+def _places(keys: list[bytes], wanted: list[bytes], count: int) -> NDArray[np.intp] | None:
+    """Where each example has each wanted key, for the writers that put the keys of each in another order."""
+    numbers = dict(zip(wanted, itertools.count()))
+    found = np.fromiter(map(numbers.get, keys, itertools.repeat(-1)), np.int32, len(keys))
+    places = np.flatnonzero(found >= 0)
+    if len(places) != count * len(wanted):
+        return None
+    places = places.reshape(count, -1)
+    ordered = np.take_along_axis(places, found[places].argsort(), 1)
+    is_sound = (found[ordered] == np.arange(len(wanted))).all() and (ordered[:, -1] == places[:, -1]).all()
+    return ordered if is_sound else None
 
 
 def flattened(features: list[bytes], kind: str) -> tuple[Any, NDArray[np.intp]] | None:

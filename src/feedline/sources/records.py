@@ -16,7 +16,7 @@ from feedline.pipeline.tasks import Stream
 from feedline.sources.files import File, any_remote, as_of_now, each
 from feedline.sources.framing import Format
 from feedline.sources.index import Index
-from feedline.sources.rows import samples_of
+from feedline.sources.rows import recycle_freed_pages, samples_of
 from feedline.sources.windows import Malformed
 
 
@@ -77,6 +77,7 @@ class _Bad(NamedTuple):
 
 
 def _samples(kind: Format, file: File) -> Iterator[Any]:
+    recycle_freed_pages()
     for head, edges, found in kind.streamed(file):
         try:
             samples = samples_of(kind.decode(found, [head] * len(found)))

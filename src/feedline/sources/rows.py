@@ -42,7 +42,7 @@ def _batch(decoded: Decoded, span: slice, allocate: Allocate) -> Any:
 
 
 @functools.cache
-def _recycle_freed_pages() -> None:
+def recycle_freed_pages() -> None:
     """glibc gives freed pages back until it has once freed a block this large, and faulting them in again would
     halve the speed of large records. This one is never touched. It is freed where the reading is done, as the main
     thread's heap may have room for it, and then it would not count."""
@@ -57,11 +57,11 @@ class FileTable(Table):
     def decode(self, rows: Positions) -> Decoded: ...
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        _recycle_freed_pages()
+        recycle_freed_pages()
         return samples_of(self.decode(np.asarray(rows, np.int64)))
 
     def gather(self, rows: Positions, allocate: Allocate) -> Any:
-        _recycle_freed_pages()
+        recycle_freed_pages()
         return _batch(self.decode(rows), slice(None), allocate)
 
     def gather_many(self, rows: Positions, spans: Sequence[slice], allocate: Allocate) -> Sequence[Any] | None:

@@ -1,6 +1,7 @@
 """What the formats with a record to a line have in common."""
 
 import codecs
+import io
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -24,7 +25,7 @@ class Lines:
 
     def split(self, block: bytes) -> list[bytes]:
         """Pieces that add up to the block. The last may be unfinished."""
-        return block.splitlines(keepends=True)
+        return block.splitlines(keepends=True) if b"\r" in block else io.BytesIO(block).readlines()  # far quicker
 
     def check_last(self, piece: bytes) -> None:
         """Raises if the file can't end like this."""
