@@ -21,6 +21,7 @@ from feedline import linux
 from feedline.caching.records import Writer, field_names
 from feedline.caching.table import Cached
 from feedline.errors import DataError
+from feedline.pipeline.shortages import explain
 
 FORMAT = 1
 
@@ -70,6 +71,9 @@ def _published(path: Path) -> Iterator[BinaryIO]:
         except OSError:  # the other job has won, or this file system has no links
             if not path.exists():
                 os.replace(draft, path)
+    except OSError as error:
+        explain(error, f"while filling the cache in {path.parent}")
+        raise
     finally:
         draft.unlink(missing_ok=True)
 

@@ -20,6 +20,7 @@ from feedline.engine.passes import End, Pass
 from feedline.engine.pool import Pool
 from feedline.engine.scheduler import Job, Scheduler
 from feedline.errors import FeedlineError, StallError
+from feedline.pipeline.shortages import explain
 from feedline.pipeline.tasks import Program
 from feedline.workers import stacks
 from feedline.workers.crew import READERS, Answer, Crew, Death, Progress, Snapshot
@@ -51,7 +52,11 @@ class Driver(Host):
         self._ticked, self._waited_at_tick, self._cpu_at_tick = time.monotonic(), 0.0, 0.0
         self._awake_since: float | None = None
         self._thread = threading.Thread(target=self._run, name="feedline-driver", daemon=True)
-        self._thread.start()
+        try:
+            self._thread.start()
+        except RuntimeError:
+            crew.close(True)
+            raise
 
     # The consumer's side
 
@@ -93,7 +98,7 @@ class Driver(Host):
 
     def _check_driver(self) -> None:
         if self._failure is not None:
-            raise FeedlineError(f"this loader has broken down: {self._failure!r}") from self._failure
+            raise FeedlineError(f"this loader has broken down, so make a new one: {self._failure!r}") from self._failure
         since = self._awake_since
         if since is not None and self.waited() - since > max(self.timeout, 10) + 1:
             stack = stacks.of_thread(self._thread.ident)
@@ -120,6 +125,7 @@ class Driver(Host):
             while self._closing is None:
                 self._turn()
         except BaseException as error:
+            explain(error)
             self._failure = error
         finally:
             for current in (*self._passes, *self._arrivals):

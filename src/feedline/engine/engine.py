@@ -21,6 +21,7 @@ from feedline.errors import UsageError
 from feedline.pipeline.bookmarks import BEGINNING, Bookmark
 from feedline.pipeline.compiler import Cache, Plan
 from feedline.pipeline.description import whole_number
+from feedline.pipeline.shortages import explain
 from feedline.workers.crew import Crew, Snapshot, uninterrupted
 from feedline.workers.processes import ProcessCrew
 from feedline.workers.threads import ThreadCrew
@@ -129,6 +130,13 @@ class Engine:
     def prepare(self, plan: Plan) -> Prepared:
         """End all passes, fill the caches that are missing, and take a snapshot of the user's objects."""
         self.check_open()
+        try:
+            return self._prepare(plan)
+        except Exception as error:
+            explain(error)
+            raise
+
+    def _prepare(self, plan: Plan) -> Prepared:
         began = time.monotonic()
         if (host := self._state.host) is None:
             with uninterrupted():

@@ -14,6 +14,7 @@ from feedline.errors import StallError
 from feedline.pipeline.bookmarks import BEGINNING, Bookmark, Trail
 from feedline.pipeline.compiler import Plan
 from feedline.pipeline.flows import Chunks, Feed, Lane
+from feedline.pipeline.shortages import explain
 from feedline.pipeline.tasks import Compute, Program, Read, Task
 from feedline.workers.crew import READERS, Answer, Snapshot
 from feedline.workers.usage import Usage
@@ -112,6 +113,7 @@ class Pass:
 
     def finish(self, end: End) -> None:
         if not self.finished:
+            explain(end.error)
             self.finished, self.wants_room = True, 0
             self.ready.append(end)
             self._chunks.close()

@@ -1,15 +1,20 @@
 """A timeline in the Trace Event format, which Perfetto opens. The file is whole after every event."""
 
+import contextlib
 import json
+import logging
 import os
 import threading
 import time
 import weakref
 from typing import Any
 
+from feedline.pipeline.shortages import remedy
 from feedline.pipeline.tasks import Task
 from feedline.workers.crew import READERS
 from feedline.workers.usage import Usage
+
+logger = logging.getLogger("feedline")
 
 _CONSUMER, _STACKING = -2, -1
 
@@ -57,5 +62,15 @@ class Trace:
         if os.getpid() == self._process:
             with self._lock:
                 if not self._file.closed:
-                    self._file.seek(-2, os.SEEK_END)
-                    self._file.write(f",\n{json.dumps(event)}]}}".encode())
+                    self._append(f",\n{json.dumps(event)}]}}".encode())
+
+    def _append(self, data: bytes) -> None:
+        end = self._file.seek(-2, os.SEEK_END)
+        try:
+            while data:  # on a full disk one write is short, and only the next says why
+                data = data[self._file.write(data) :]
+        except OSError as error:  # which is no reason to end the training
+            logger.error("the trace %s ends here: %s: %s", self._file.name, error, remedy(error) or "check its disk.")
+            with self._file, contextlib.suppress(OSError):
+                self._file.truncate(self._file.seek(end))
+                self._file.write(b"]}")

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import DataError
+from feedline.pipeline.shortages import explain
 from feedline.pipeline.structure import own
 
 _brief = reprlib.Repr()
@@ -52,6 +53,7 @@ class Failure:
         for note in (f"raised in {place(self.stage, self.sample)}\n{self.traceback}", *remarks):
             if f"feedline: {note}" not in getattr(self.error, "__notes__", ()):  # as it is if Ctrl-C came just here
                 self.error.add_note(f"feedline: {note}")
+        explain(self.error)
         error, self.error = self.error, RuntimeError(f"{type(self.error).__qualname__} was raised already")
         return error
 

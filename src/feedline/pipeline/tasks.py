@@ -14,6 +14,7 @@ from feedline.pipeline.columns import Columns
 from feedline.pipeline.failures import NOTHING, Failure, own_element, place
 from feedline.pipeline.ranks import WHOLE, Deal
 from feedline.pipeline.run import MARK, ORIGIN, BeginCalls, Item, Run
+from feedline.pipeline.shortages import remedy
 from feedline.pipeline.stacking import Allocate
 from feedline.pipeline.steps import Source, Step
 from feedline.pipeline.structure import own, size_of, steady
@@ -222,6 +223,8 @@ class Program:
         return Failure.of(error, self.place(task, progress[MARK], progress[ORIGIN]), NOTHING).surrender()
 
     def refuse_result(self, error: Exception, task: Task) -> BaseException:
+        if error.__cause__ is not None and remedy(error.__cause__):  # the result is not at fault
+            return self.blame(error.__cause__, task, (0, 0))
         if not isinstance(error, ShippingError):
             return self.blame(error, task, (0, 0))
         where = self.place(task, 0)
