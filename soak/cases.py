@@ -1,6 +1,6 @@
 """Generates a pipeline, the options of its loader, and what `workers=0` makes of them."""
 
-import asyncio
+import functools
 import hashlib
 import itertools
 import json
@@ -87,7 +87,8 @@ class Case:
         return fl.Loader(self._pipeline(folder, shard, slow=False), workers=0, **options)
 
     def _pipeline(self, folder: Path, shard: tuple[int, int, Any] | None, slow: bool) -> fl.Pipeline:
-        pipeline = _paced(_source(self.source, self.count, folder / "readers"), self.pace, slow)
+        source = _source(self.source, self.count, folder / "readers", 0.001 * (slow and self.pace == "slow reader"))
+        pipeline = _paced(source, self.pace, slow)
         if self.cache:
             pipeline = pipeline.cache(folder / "cache", "1") if self.cache == "disk" else pipeline.cache()
         for name, n in self.operators:
@@ -119,12 +120,12 @@ def _steps(loader: fl.Loader) -> Iterator[Step]:
             return
 
 
-def _source(name: str, count: int, readers: Path) -> fl.Pipeline:
+def _source(name: str, count: int, readers: Path, seconds: float) -> fl.Pipeline:
     if name == "stream":
-        return fl.stream(lambda: stages.announced(readers, range(count)))
+        return fl.stream(lambda: stages.announced(readers, range(count), seconds))
     if name == "shards":
-        shards = 2 + count % 11
-        return fl.stream(lambda shard: stages.announced(readers, range(shard, count, shards)), shards=shards)
+        shards = 2 + count % 19
+        return fl.stream(lambda shard: stages.announced(readers, range(shard, count, shards), seconds), shards=shards)
     if name == "table":  # large enough to be shared with the workers
         return fl.source(np.arange(count)[:, None] + np.zeros(512, np.int64)).map(lambda row: int(row[-1]))
     return generated.SOURCES[name](count)
@@ -132,16 +133,11 @@ def _source(name: str, count: int, readers: Path) -> fl.Pipeline:
 
 def _paced(pipeline: fl.Pipeline, pace: str, slow: bool) -> fl.Pipeline:
     seconds = 0.001 * slow
-
-    async def awaited(x: int) -> int:
-        await asyncio.sleep(seconds * (x % 5))
-        return x
-
     if pace == "async":
-        return pipeline.map(awaited, concurrency=6)
+        return pipeline.map(functools.partial(stages.doze, seconds=seconds), concurrency=6)
     if pace == "tuned":
         return pipeline.map(lambda x: stages.wait_or_compute(x, 8 * seconds))
-    if pace == "quick":
+    if pace in ("quick", "slow reader"):
         return pipeline
     return pipeline.map(lambda x: stages.dawdle(x, seconds), concurrency=4 if pace == "overlapped" else 1)
 
@@ -162,7 +158,7 @@ def generate(rng: random.Random, folder: Path, alone: bool, timeout: float) -> C
     if shard and shard[2] == "drop":
         banned.add("failing")
     names = [name for name in (_SEEKABLE if resized else sorted(generated.OPERATORS)) if name not in banned]
-    pace = "tuned" if tuned else rng.choice(["quick", "uneven", "uneven", "overlapped", "async"])
+    pace = "tuned" if tuned else rng.choice(["quick", "slow reader", "uneven", "overlapped", "async"])
     width = 0 if tuned else rng.choice([0, 0, 4, 700, 2500])
     options = {
         "workers": workers,
@@ -173,13 +169,14 @@ def generate(rng: random.Random, folder: Path, alone: bool, timeout: float) -> C
         "prefetch_bytes": rng.choice([None, None, 1, 1 << 12, 1 << 19]),
         "trace": folder / "trace.json" if rng.random() < 0.15 else None,
     }
+    source = rng.choice(["source", "arrays", "table", *(() if resized else ("order", "shards", *STREAMS))])
     return Case(
         folder,
-        source=rng.choice(["source", "arrays", "table", *(() if resized else ("order", *STREAMS))]),
+        source=source,
         count=1000 if tuned else rng.choice([0, 1, 30, 60, 120, 500 if pace == "quick" else 200]),
         operators=[(rng.choice(names), rng.randint(1, 5)) for _ in range(rng.randint(0, 1 if tuned else 3))],
         pace=pace,
-        cache=rng.choice([None] * 8 + ["memory", "disk"]),
+        cache=None if source == "order" else rng.choice([None] * 8 + ["memory", "disk"]),
         width=width,
         regroup=rng.choice([None, None, *_REGROUPS]) if width and not resized else None,
         batch=rng.choice([None, 1, 4, 4, 9, 16]),

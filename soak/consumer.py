@@ -29,7 +29,7 @@ class Consumer:
         self._epochs = case.expected()
         steps = max(10, sum(len(epoch.steps) for epoch in self._epochs))
         self._whims = rng.choice([0, 2, 6]) / steps  # the chance of leaving a pass, at each batch
-        self._interrupts = rng.choice([0, 0.1, 0.5])
+        self._interrupts = rng.choice([0, 0.3, 0.8])
         self._kept: list[tuple[Any, bytes]] = []
         self._pass_began = deque([0, 0], maxlen=2)  # in blows; a frozen loader starts a pass during the one before
         self._was_interrupted = False

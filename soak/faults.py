@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -15,7 +16,6 @@ import psutil
 
 import feedline as fl
 from soak.cases import SHORT_TIMEOUT
-from tests.support import descendants
 
 FAULTS = ("worker killed", "template killed", "stopped and continued", "left stopped", "interrupted")
 
@@ -37,7 +37,7 @@ class Saboteur:
         self.blows: list[Blow] = []  # all that may cost a process its life
         self.seen: set[psutil.Process] = set()
         self._rng, self._tally, self._leaves_stopped = rng, tally, leaves_stopped
-        self._interval = rng.choice([0.001, 0.003, 0.01, 0.04])
+        self._interval = rng.choice([0.002, 0.005, 0.015, 0.05])
         self._stopped: dict[psutil.Process, float] = {}  # and until when
         self._allowed = _MOST_LETHAL
         self._done = threading.Event()
@@ -57,10 +57,9 @@ class Saboteur:
     def _run(self) -> None:
         while not self._done.wait(self._rng.expovariate(1 / self._interval)):
             self._continue(time.monotonic())
-            if self._allowed and (family := descendants()):
-                self.seen.update(family)
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    self._strike(family)
+            with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+                if self._allowed and (victim := self._choose()) is not None:
+                    self._strike(victim)
         self._continue(float("inf"))
 
     def _continue(self, now: float) -> None:
@@ -69,10 +68,19 @@ class Saboteur:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.resume()
 
-    def _strike(self, family: list[psutil.Process]) -> None:
-        rng = self._rng
+    def _choose(self) -> psutil.Process | None:
+        templates = _children(os.getpid())
+        if not (family := templates + [worker for template in templates for worker in _children(template)]):
+            return None
         # The youngest is often still starting.
-        victim = max(family, key=lambda process: process.pid) if rng.random() < 0.3 else rng.choice(family)
+        victim = psutil.Process(max(family) if self._rng.random() < 0.3 else self._rng.choice(family))
+        if victim.ppid() not in (os.getpid(), *templates) or victim.status() == psutil.STATUS_ZOMBIE:
+            return None
+        self.seen.add(victim)  # psutil won't signal another process that comes to have its id
+        return victim
+
+    def _strike(self, victim: psutil.Process) -> None:
+        rng = self._rng
         is_template, roll = victim.ppid() == os.getpid(), rng.random()
         if roll < 0.35:
             if victim not in self._stopped:
@@ -97,6 +105,11 @@ class Saboteur:
         victim.kill()
         self._allowed = max(0, self._allowed - 1)
         self._tally[kind] += 1
+
+
+def _children(pid: int) -> list[int]:
+    """psutil would read about every process of the machine, which takes longer than many a pass."""
+    return [int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
 
 
 def interrupted_next(batches: Iterator[Any], seconds: float) -> Any:

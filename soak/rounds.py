@@ -77,7 +77,7 @@ class Soak:
         self.tally += sum((each.tally for each in self._consumers), faults + Counter(rounds=1, pipelines=count))
 
     def _consume(self, consumer: Consumer) -> None:
-        with self._failing():
+        with self._failing(f"FAILED in case {self._consumers.index(consumer)}"):
             consumer.run()
 
     @contextlib.contextmanager
@@ -98,18 +98,18 @@ class Soak:
         return [*family, *(_holdings() - before).items()]
 
     @contextlib.contextmanager
-    def _failing(self) -> Iterator[None]:
+    def _failing(self, heading: str = "FAILED") -> Iterator[None]:
         try:
             yield
         except Exception:
-            self._fail(traceback.format_exc())
+            self._fail(f"{heading}\n{traceback.format_exc()}")
 
     def _stray_error(self, stray: Any) -> None:
         if stray.exc_type is KeyboardInterrupt:  # Python drops one that lands in a finalizer
             self.tally["interrupts lost in finalizers"] += 1
             self._consumers[0].history.append(f"an interrupt was lost in {traceback.format_tb(stray.exc_traceback)}")
         else:
-            self._fail("".join(traceback.format_exception(stray.exc_value)))
+            self._fail("".join(["FAILED in the background\n", *traceback.format_exception(stray.exc_value)]))
 
     def _watch(self) -> None:
         while True:
@@ -121,13 +121,13 @@ class Soak:
                         print(f"\n{process}", file=sys.stderr, flush=True)
                         process.send_signal(SHOW_STACKS)
                     time.sleep(0.1)
-                self._fail(f"a hang: no batch for {self._hang:g} s. The stacks are above.")
+                self._fail(f"FAILED by a hang: no batch for {self._hang:g} s. The stacks are above.")
 
     def _fail(self, why: str) -> NoReturn:
         """From any thread. The workers go with this process."""
         stories = ("\n  ".join([repr(each.case), *list(each.history)]) for each in self._consumers)
         replay = f"python -m soak --seed {self._seed} --round {self._round}"
-        print("FAILED", why, *stories, f"Replay it with: {replay}", sep="\n", file=sys.stderr, flush=True)
+        print(why, *stories, f"Replay it with: {replay}", sep="\n", file=sys.stderr, flush=True)
         with contextlib.suppress(OSError):
             self._scratch.cleanup()
         os._exit(1)

@@ -1,5 +1,6 @@
 """The user's code of the generated pipelines. Workers import this module, so it stays light."""
 
+import asyncio
 import faulthandler
 import os
 import signal
@@ -14,17 +15,22 @@ SHOW_STACKS = signal.SIGUSR2
 faulthandler.register(SHOW_STACKS)  # on import, which is the one thing that happens in the soak and in its workers
 
 
-def announced(readers: Path, elements: Iterable[int]) -> Iterable[int]:
+def announced(readers: Path, elements: Iterable[int], seconds: float) -> Iterable[int]:
     """Records which process reads a stream: only that one's death may end a pass."""
     with readers.open("a") as file:
         print(os.getpid(), file=file)
-    return elements
+    return (dawdle(x, seconds) for x in elements)
 
 
 def dawdle(x: int, seconds: float) -> int:
     """Uneven, so that results come out of order."""
     if seconds and x % 3 == 0:
         time.sleep(3 * seconds)
+    return x
+
+
+async def doze(x: int, seconds: float) -> int:
+    await asyncio.sleep(seconds * (x % 5))
     return x
 
 

@@ -7,24 +7,35 @@ import os
 import signal
 import sys
 import threading
+import time
 
 import pytest
-from support import fingerprint, wait_until
+from support import fingerprint, one_pass, wait_until
 
 import feedline as fl
 
 pytestmark = pytest.mark.usefixtures("warm_start", "nothing_left")
 
-PACKAGE = os.path.dirname(fl.__file__)
+
+@pytest.mark.parametrize("workers", [1, 2, fl.Threads(1)], ids=str)
+def test_a_slow_shard_loses_nothing_to_the_reads_of_the_one_before_it(workers):
+    def read(shard):
+        for position in range(3 + shard % 3):
+            time.sleep(0.004)
+            yield shard * 10 + position
+
+    pipeline = fl.stream(read, shards=20).batch(1)
+    assert fingerprint(one_pass(pipeline, workers=workers)) == fingerprint(one_pass(pipeline, workers=0))
 
 
 def next_with_ctrl_c(batches, where, passed):
     """Sends Ctrl-C at the first place that is not in `passed`, of those in `where` at which Python can raise it."""
 
     def watch(frame, event, _):
-        place = frame.f_code, frame.f_lasti
-        if event in ("call", "c_return") and place not in passed and where(frame.f_code):
+        place = frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti
+        if event in ("call", "c_return") and place not in passed and any(map(where, place[::2])):
             passed.add(place)
+            sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 
     sys.setprofile(watch)
@@ -48,7 +59,7 @@ def outcomes(loader, take=next):
 
 
 def in_files(*names):
-    return lambda code: os.path.basename(code.co_filename) in names and code.co_name != "_abandon"
+    return lambda code: os.path.basename(code.co_filename) in names
 
 
 @pytest.mark.parametrize("options", [{}, {"max_errors": 2}, {"frozen": True}], ids=str)
