@@ -67,6 +67,10 @@ def _at(stack: str) -> str:
 def _fail(job: Any, error: StallError | WorkerCrashError, progress: Progress) -> None:
     if progress.mark and not progress.patience:
         error.stage, error.sample = job.snapshot.program.locate(job.task, progress.mark, progress.origin)
+        if job.snapshot.program.shuns and isinstance(job.task, Compute) and not _is_merged(job):
+            known, call = job.task.shunned, (progress.mark, isinstance(error, StallError), str(error))
+            job.again = all(mark != progress.mark for mark, _, _ in known)
+            job.parts, job.stalled = [job.task._replace(shunned=(*known, call))], False
     job.answer = Answer(-1, error=error)
 
 

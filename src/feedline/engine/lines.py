@@ -20,6 +20,7 @@ class PassJob(Job):
     snapshot: Any = None
     answer: Answer | None = None
     parts: Sequence[Any] = ()
+    again: bool = False  # it has failed, but its parts now leave out the call that was to blame
 
 
 @dataclass
@@ -127,10 +128,10 @@ class Line:
         assert answer is not None
         self._open -= count
         if answer.error is not None:
-            if count == 1:
+            if count == 1 and not job.again:
                 raise answer.error
             # Singly, so that the error comes after the sound ones.
-            singles = [self._job([part._replace(careful=job.stalled)]) for part in job.parts]
+            singles = [self._job([part._replace(careful=job.stalled or job.again)]) for part in job.parts]
             for single in singles:
                 single.stalled = job.stalled
             self._jobs.extendleft(reversed(singles))

@@ -70,7 +70,7 @@ class Batcher(Stage):
 
     def _join(self, values: Iterator[Any], capacity: int, run: Run) -> Any:
         for first in values:
-            return self.collation.join(itertools.chain((first,), values), capacity, self.allocator(run))
+            return run.guarded(self.collation.join)(itertools.chain((first,), values), capacity, self.allocator(run))
         return NOTHING
 
 

@@ -11,6 +11,8 @@ from feedline.pipeline.structure import child, child_path, fields, is_subscripte
 
 ROOT = "sample"
 
+_FEW = 64  # for more samples, zip's iterator for each would set off the garbage collector
+
 
 def collate(samples: Iterator[Any], capacity: int, pad: Any, allocate: Allocate, stack: Stack = stack) -> Any:
     """Join at least one and at most `capacity` samples. `stack` makes one leaf of the batch from its column."""
@@ -48,6 +50,8 @@ def transpose(column: Sequence[Any], names: Sequence[Any], path: str) -> Sequenc
     plain = type(first) is dict or isinstance(first, (tuple, list))
     if not plain or operator.countOf(map(len, column), len(first)) < len(column):
         expect_alike(column, path, _outline)
+    if type(first) is tuple and len(column) <= _FEW:
+        return list(zip(*column))
     try:
         return [list(map(operator.itemgetter(name), column)) for name in names]
     except KeyError:

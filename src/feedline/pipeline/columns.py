@@ -1,5 +1,6 @@
 """Many small samples travel as a few stacked arrays, which costs a tenth of pickling them one by one."""
 
+import contextlib
 import operator
 import sys
 from collections.abc import Sequence
@@ -7,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.pipeline.stacking import Rows
+from feedline.pipeline.stacking import Rows, stack_same_arrays
 from feedline.tensors import is_plain_tensor
 
 _FEW = 4
@@ -27,8 +28,10 @@ class Columns(list[Any]):
                 return _dicts, (list(first), *(Columns(map(operator.itemgetter(name), self)) for name in first))
             if issubclass(kind, np.generic) and first.dtype.kind in "biuf":
                 return list, (np.array(self),)
-            if kind is np.ndarray and first.ndim and first.nbytes < Rows.LARGE and len(set(map(_layout, self))) == 1:
-                return list, (np.concatenate(self, dtype=first.dtype).reshape(len(self), *first.shape),)
+            if kind is np.ndarray and first.ndim and first.nbytes < Rows.LARGE:
+                with contextlib.suppress(TypeError, ValueError):  # they differ
+                    if (stacked := stack_same_arrays(first, self, np.empty)) is not None:
+                        return list, (stacked,)
             if all(map(is_plain_tensor, self)) and first.nbytes < Rows.LARGE and len(set(map(_layout, self))) == 1:
                 return list, (sys.modules["torch"].stack(self),)
         return list, (list(self),)

@@ -45,7 +45,7 @@ class OverlappedMap(Map):
             if type(element) is Flawed:
                 run.settle(element)
             try:
-                result = NOTHING if call is None else call()
+                result = NOTHING if call is None else run.guarded(call)()
             except BaseException as error:
                 result = run.flaw(error)
             yield element.holding(result) if type(element) is Flawed else result

@@ -27,6 +27,7 @@ class Deal(NamedTuple):
 
 
 WHOLE = Deal()
+outside_a_job: Deal | None = None  # the command line sets it
 
 
 def find_deal() -> Deal:
@@ -44,6 +45,8 @@ def find_deal() -> Deal:
             if not (rank.isdecimal() and world.isdecimal() and int(rank) < int(world)):
                 raise UsageError(f".shard() found {names[0]}={rank!r} and {names[1]}={world!r}, which is no rank")
             return Deal(int(rank), int(world))
+    if outside_a_job is not None:
+        return outside_a_job
     raise UsageError(
         ".shard() can't tell which rank this process is. Start the job with torchrun, srun or mpirun, initialise "
         "torch.distributed or jax.distributed first, or say which: .shard(rank=0, world=1, tail=...)."

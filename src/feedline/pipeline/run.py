@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.errors import StallError, WorkerCrashError
 from feedline.pipeline.failures import NOTHING, Failure, Flawed, Incomplete
 from feedline.pipeline.stacking import Allocate
 
@@ -61,6 +62,7 @@ class Run:
         self.output: object = None  # the step whose batches leave the task, and so are worth a shared buffer
         self.stop_at_failure = False
         self.abandoning = False  # a batch is being filled that one failure would end
+        self.shunned: Sequence[tuple[int, bool, str]] = ()
         self.begin_calls: BeginCalls | None = None
         self.starters: list[tuple[int, Callable[[], None]]] = []  # of overlapping stages, by how many such lie below
         self.spans: list[Span] = []
@@ -75,6 +77,17 @@ class Run:
         self._next_mark += len(samples) if aligned else _UNCOUNTED
         self.spans.append(Span(first, stage, samples, aligned))
         return range(first, self._next_mark)
+
+    def guarded(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The function, raising in place of each call that is known to cost the worker."""
+
+        def call(*arguments: Any) -> Any:
+            for mark, is_stall, message in self.shunned:
+                if mark == self.progress[MARK]:
+                    raise (StallError if is_stall else WorkerCrashError)(message)
+            return function(*arguments)
+
+        return call if self.shunned else function
 
     def knows(self, mark: int) -> bool:
         return mark < self._next_mark

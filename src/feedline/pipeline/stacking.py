@@ -16,7 +16,7 @@ Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 Stack = Callable[[Sequence[Any], str, Any, Allocate], Any]
 
 _TINY = 1024  # bytes
-_shape, _dtype = operator.attrgetter("shape"), operator.attrgetter("dtype")
+_shape, _dtype, _ndim = map(operator.attrgetter, ("shape", "dtype", "ndim"))
 
 
 class Mismatch(Exception):
@@ -48,12 +48,14 @@ def type_name(value: object) -> str:
 
 def stack(column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> Any:
     first = column[0]
-    if pad is None:
+    if pad is None or isinstance(first, NUMBERS):
         try:
             if (quick := _stack_uniform(first, column, allocate)) is not None:
                 return quick
         except (TypeError, ValueError, RuntimeError, AttributeError):
             pass  # they differ somehow: the general route promotes them, or says how
+    elif _are_sequences(first, column):
+        return _pad_sequences(first, column, path, pad, allocate)
     kinds = {_kind(value) for value in {type(value): value for value in column}.values()}
     if any(type(value) is list and not is_list_of(value, NUMBERS) for value in column):
         kinds = {_kind(value) for value in column if type(value) is not list or value}
@@ -73,7 +75,7 @@ def _stack_uniform(first: Any, column: Sequence[Any], allocate: Allocate) -> Any
     """The usual cases in one call each, or None."""
     kind = type(first)
     if kind is np.ndarray and first.ndim:
-        return _stack_same_arrays(first, column, allocate)
+        return stack_same_arrays(first, column, allocate)
     if isinstance(first, NUMBERS) or (kind is list and first and isinstance(first[0], NUMBERS)):
         numbers = np.array(column)
         # It promotes two at a time, which for mixed NumPy scalars can end higher than `numpy.stack` does.
@@ -88,7 +90,7 @@ def _stack_uniform(first: Any, column: Sequence[Any], allocate: Allocate) -> Any
     return None
 
 
-def _stack_same_arrays(first: NDArray[Any], column: Sequence[Any], allocate: Allocate) -> NDArray[Any] | None:
+def stack_same_arrays(first: NDArray[Any], column: Sequence[Any], allocate: Allocate) -> NDArray[Any] | None:
     count, shape, dtype = len(column), first.shape, first.dtype
     if 0 < first.nbytes <= _TINY and dtype.kind in "biuf" and first.flags.c_contiguous:
         # Joining bytes costs a quarter of what concatenate does for each row, which pays for the checks.
@@ -103,6 +105,23 @@ def _stack_same_arrays(first: NDArray[Any], column: Sequence[Any], allocate: All
     batch = allocate((count, *shape), dtype)
     # This checks the other dimensions and the dtypes.
     np.concatenate(column, out=batch.reshape(count * shape[0], *shape[1:]), casting="no")
+    return batch
+
+
+def _are_sequences(first: Any, column: Sequence[Any]) -> bool:
+    """Plain arrays of one dimension and one dtype of numbers, as tokens are."""
+    if set(map(type, column)) != {np.ndarray} or first.dtype.kind not in "biufc" or not first.dtype.isnative:
+        return False
+    return operator.countOf(map(_dtype, column), first.dtype) == len(column) == operator.countOf(map(_ndim, column), 1)
+
+
+def _pad_sequences(first: Any, column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> NDArray[Any]:
+    lengths = list(map(len, column))
+    batch = allocate((len(column), max(lengths)), first.dtype)
+    if min(lengths) < max(lengths):
+        batch[...] = exact_pad(pad, first.dtype, path)
+    for row, length, sequence in zip(batch, lengths, column):
+        row[:length] = sequence
     return batch
 
 

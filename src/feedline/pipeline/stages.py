@@ -46,7 +46,7 @@ class Map(Stage):
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
         elements, samples = self.child.fetch(positions, key, run)
         marks = run.marks(self.name, samples, self.child.aligned)
-        return Fetched(self.apply(self.bind(positions, key, marks, run), elements, marks, run), samples)
+        return Fetched(self.apply(run.guarded(self.bind(positions, key, marks, run)), elements, marks, run), samples)
 
     def apply(self, function: Function, elements: Iterator[Any], marks: range, run: Run) -> Iterator[Any]:
         progress = run.progress
@@ -105,7 +105,11 @@ class Expand(Map):
     def apply(self, function: Function, elements: Iterator[Any], marks: range, run: Run) -> Iterator[Any]:
         if self.child.aligned:
             elements = _noting_origin(elements, run)
-        for outputs in super().apply(function, elements, marks, run):
+        return self.expanded(super().apply(function, elements, marks, run))
+
+    @staticmethod
+    def expanded(results: Iterator[Any]) -> Iterator[Any]:
+        for outputs in results:
             if type(outputs) is Flawed:
                 values = [] if outputs.value is NOTHING else outputs.value
                 outputs = [Flawed(values[0] if values else NOTHING, outputs.failures), *values[1:]]
@@ -121,6 +125,23 @@ def _noting_origin(elements: Iterator[Any], run: Run) -> Iterator[Any]:
 class Filter(Expand):
     def outputs(self, element: Any) -> list[Any]:
         return [element] if self.function(element) else []
+
+    def apply(self, function: Function, elements: Iterator[Any], marks: range, run: Run) -> Iterator[Any]:
+        """The same as `Expand` does, in one loop."""
+        wanted, progress, aligned = run.guarded(self.function), run.progress, self.child.aligned
+        for element, mark in zip(elements, marks):
+            if aligned:
+                progress[ORIGIN] = mark - marks.start
+            progress[MARK] = mark
+            if type(element) is Flawed:
+                yield from self.expanded(Map.apply(self, function, iter([element]), range(mark, mark + 1), run))
+                continue
+            try:
+                if not wanted(element):
+                    continue
+            except BaseException as error:
+                element = run.flaw(error)
+            yield element
 
 
 class FlatMap(Expand):

@@ -106,7 +106,7 @@ class Source(Step):
         data, progress = self.data, run.progress
         for key, progress[MARK] in zip(keys, marks):
             try:
-                sample = data[key]
+                sample = run.guarded(data.__getitem__)(key) if run.shunned else data[key]
             except BaseException as error:
                 sample = run.flaw(error)
             yield sample
@@ -114,7 +114,7 @@ class Source(Step):
     def _read_together(self, keys: list[Any], marks: range, mark: int, run: Run) -> Iterator[Any]:
         run.progress[MARK] = mark
         try:
-            samples = list(self.data.__getitems__(list(keys)))
+            samples = list(run.guarded(self.data.__getitems__)(list(keys)))
             if len(samples) != len(keys):
                 raise DataError(f"__getitems__ gave {len(samples)} samples for {len(keys)} keys")
         except BaseException as error:
@@ -126,7 +126,7 @@ class Source(Step):
         samples = []
         for key, run.progress[MARK] in zip(keys, marks):
             try:
-                [sample] = self.data.__getitems__([key])
+                [sample] = run.guarded(self.data.__getitems__)([key])
             except BaseException as error:
                 sample = run.flaw(error)
             samples.append(sample)

@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import numpy as np
 from feedline.tensors import is_plain_tensor
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+_SUBSCRIPTED = (tuple, dict, list, Mapping)
 _ATOMS = frozenset({bool, int, float, str, bytes, type(None), np.ndarray, np.int64, np.float32})
 
 
@@ -45,7 +46,7 @@ def fields(value: Any) -> Sequence[Any] | None:
 
 
 def is_subscripted(container: object) -> bool:
-    return isinstance(container, (tuple, dict, list, Mapping))
+    return isinstance(container, _SUBSCRIPTED)
 
 
 def child(container: Any, name: Any) -> Any:
@@ -87,6 +88,8 @@ def rebuild(template: Any, names: Sequence[Any], children: Sequence[Any]) -> Any
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     if type(value) is tuple:
         return tuple([function(item) if type(item) in _ATOMS else map_leaves(function, item) for item in value])
+    if type(value) is dict:
+        return dict(zip(value, map_leaves(function, tuple(value.values()))))
     names = fields(value)
     if names is None:
         return function(value)
@@ -94,10 +97,19 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def leaves(value: Any) -> list[Any]:
-    if type(value) is tuple and _ATOMS.issuperset(map(type, value)):
-        return list(value)
+    children = _children(value)
+    if children is None:
+        return [value]
+    if _ATOMS.issuperset(map(type, children)):
+        return list(children)
+    return [leaf for each in children for leaf in leaves(each)]
+
+
+def _children(value: Any) -> Collection[Any] | None:
+    if type(value) is tuple or type(value) is dict:
+        return value.values() if type(value) is dict else value
     names = fields(value)
-    return [value] if names is None else [leaf for name in names for leaf in leaves(child(value, name))]
+    return None if names is None else [child(value, name) for name in names]
 
 
 def size_of(value: Any) -> int:
@@ -151,6 +163,8 @@ def _share_memory(first: Any, second: Any) -> bool:
         return False
     if type(first) is tuple:
         return any(map(_share_memory, first, second))
+    if type(first) is dict:
+        return first is second or any(map(_share_memory, first.values(), map(second.get, first)))
     names = fields(first)
     if names is None:
         if is_plain_tensor(first):

@@ -30,6 +30,7 @@ class Compute(NamedTuple):
     items: Sequence[Item] = ()
     merged: tuple[int, ...] = ()  # if it stands for several tasks that are run together: where each starts
     careful: bool = False  # a worker was lost on it, so its calls may not overlap, to show which one is to blame
+    shunned: tuple[tuple[int, bool, str], ...] = ()  # calls that must fail and not run: mark, is a stall, message
 
 
 def merge(tasks: Sequence[Compute]) -> Compute:
@@ -140,6 +141,7 @@ class Program:
     roots: list[tuple[str, Any]] = field(default_factory=list)  # the user's objects, by the names that errors use
     sources: list[Source] = field(default_factory=list)
     stop_at_failure: bool = True
+    shuns: bool = False  # a call that keeps crashing or stalling is one sample's failure, and the pass goes on
     setup: Callable[[int], None] | None = None  # run with the worker's number before its first task
 
     @property
@@ -158,7 +160,7 @@ class Program:
         segment = self.segments[task.segment]
         step, starts = segment.step, task.merged or (task.start,)
         run = Run(progress, allocate, task.items, task.start * step.grain)
-        run.output, run.stop_at_failure = step, self.stop_at_failure
+        run.output, run.stop_at_failure, run.shunned = step, self.stop_at_failure, task.shunned
         if task.merged and not step.leads:
             return [_Part(starts, *step.fetch(np.array(starts, np.int64), task.key, run), [])], run
         parts = []
@@ -186,8 +188,10 @@ class Program:
         values: list[Any] = []
         counts = []
         for starts, elements, samples, _ in _started_ahead(parts, leads, seed_at) if leads else parts:
-            if seed is not None:
-                elements = _seeding(elements, starts, seed_at)
+            if len(starts) == 1:
+                seed_at(starts[0])
+            elif seed is not None:
+                elements = itertools.chain(_seeding(elements, starts, seed_at), elements)
             origins: list[int] = []
             if not segment.step.aligned:
                 elements = _noting(elements, origins, progress)
@@ -266,7 +270,6 @@ def _seeding(elements: Iterator[Any], starts: Sequence[int], seed_at: Seed) -> I
     for start in starts:
         seed_at(start)
         yield from itertools.islice(elements, 1)
-    yield from elements
 
 
 def _noting(elements: Iterator[Any], origins: list[int], progress: MutableSequence[int]) -> Iterator[Any]:
