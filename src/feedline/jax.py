@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import DataError, StructureError, require
-from feedline.lookahead import Prefetched
+from feedline.lookahead import Prefetched, prefetched
 from feedline.pipeline.structure import child, child_path, fields, rebuild
 
 jax = require("jax", "jax")
@@ -26,7 +26,7 @@ def prefetch(loader: Iterable[Any], sharding: Any = None, *, depth: int = 2) -> 
         placed = _place(batch, sharding, "batch")
         return lambda: placed
 
-    return Prefetched(loader, lambda: start, depth)
+    return prefetched(loader, lambda: start, depth)
 
 
 def _place(value: Any, sharding: Any, path: str) -> Any:

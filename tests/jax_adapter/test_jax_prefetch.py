@@ -2,6 +2,9 @@
 
 import dataclasses
 import gc
+import json
+import socket
+import textwrap
 
 import numpy as np
 import pytest
@@ -99,3 +102,35 @@ def test_shardings_on_two_devices(run_script):
     halves, whole = [(0, [0, 1]), (1, [2, 3])], [(1, [0, 1, 2, 3])]
     output = run_script(script, env={"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}).stdout
     assert output.splitlines() == [str([halves, halves]), str([halves, whole])]
+
+
+def test_the_state_counts_the_batches_that_were_handed_out():
+    def made():
+        return prefetch(fl.Loader(fl.source(range(6)).batch(1), workers=0))
+
+    first, second = made(), made()
+    next(iter(first))
+    assert first.state_dict() == first.loader.state_dict()
+    second.load_state_dict(first.state_dict())
+    assert [batch.item() for batch in second] == [1, 2, 3, 4, 5]
+
+
+def test_two_hosts_find_their_shards_and_make_one_array(start_script):
+    script = """
+        import json, sys, jax, numpy as np
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec
+        import feedline as fl, feedline.jax
+
+        address, rank = sys.argv[1], int(sys.argv[2])
+        jax.config.update("jax_cpu_collectives_implementation", None)  # they would listen beyond the loopback
+        jax.distributed.initialize(address, 2, rank, None, "deactivate", coordinator_bind_address=address)
+        rows = NamedSharding(Mesh(np.array(jax.devices()), ("data",)), PartitionSpec("data"))
+        [batch] = feedline.jax.prefetch(fl.Loader(fl.arrays(np.arange(5)).shard(tail="drop").batch(2)), rows)
+        print("batch", json.dumps([batch.shape, batch.addressable_shards[0].data.tolist()]))
+    """
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    # With -c, because two scripts would write the same file.
+    how, env = ["-c", textwrap.dedent(script)], {"JAX_PLATFORMS": "cpu"}
+    hosts = [start_script("", address, rank, how=how, env=env) for rank in range(2)]
+    assert [json.loads(host.wait_for("batch")) for host in hosts] == [[[4], [0, 2]], [[4], [1, 3]]]

@@ -1,6 +1,6 @@
 import pytest
 
-pytest.importorskip("torch")
+torch = pytest.importorskip("torch")
 
 
 @pytest.fixture(scope="module")
@@ -13,3 +13,14 @@ def warm_workers():
     with DataLoader(Indexed(1), num_workers=1) as loader:
         list(loader)
         yield
+
+
+@pytest.fixture
+def pretend_accelerator(monkeypatch):
+    """Gives the list of the devices that threads select."""
+    selected = []
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
+    monkeypatch.setattr(torch.accelerator, "set_device_index", selected.append)
+    return selected

@@ -84,18 +84,13 @@ def test_pin_memory_without_an_accelerator_warns_as_torch_does(monkeypatch):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_pin_memory_reaches_every_tensor_on_a_pretend_accelerator(monkeypatch, workers):
-    selected = []
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
-    monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 3)
-    monkeypatch.setattr(torch.accelerator, "set_device_index", selected.append)
+def test_pin_memory_reaches_every_tensor_on_a_pretend_accelerator(pretend_accelerator, monkeypatch, workers):
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: ("pinned", tensor.item()))
     pipeline = fl.source(range(3)).map(lambda index: {"x": np.int64(index), "y": ["text"]})
     for dataset in (pipeline, [{"x": np.int64(index), "y": ["text"]} for index in range(3)]):
         loader = DataLoader(dataset, None, num_workers=workers, pin_memory=True, prefetch_factor=workers or None)
         assert list(loader) == [{"x": ("pinned", index), "y": ["text"]} for index in range(3)]
-    assert selected == [3, 3] * workers
+    assert pretend_accelerator == [3, 3] * workers
 
 
 @pytest.mark.parametrize("workers", [0, 2])

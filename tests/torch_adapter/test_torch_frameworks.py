@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import sys
 import textwrap
 import warnings
 
@@ -189,12 +190,36 @@ TWO_RANKS = """
         with warnings.catch_warnings(record=True) as told:
             trainer.fit(model, DataLoader(dataset, 2, shuffle=True, num_workers=1))
         assert type(trainer.train_dataloader) is DataLoader
-        return model.seen, any("reads all of" in str(each.message) for each in told)
+        return model.seen, any("add .shard(" in str(each.message) for each in told)
 
     def accelerated(dataset):
         with warnings.catch_warnings(action="error", category=RuntimeWarning):
             batches = list(prefetch(prepare(accelerator, DataLoader(dataset, 2, shuffle=True, num_workers=1)), 'cpu'))
         return [torch.cat(part).tolist() for part in zip(*batches)]
+
+    def lightning_resumes(dataset):
+        def ending(start=None):
+            torch.manual_seed(0)
+            model, saving = Model(), {"every_n_train_steps": 1, "save_top_k": 0 if start else -1}
+            saver = lightning.pytorch.callbacks.ModelCheckpoint("saved", "{step}", **saving)
+            trainer = lightning.Trainer(
+                accelerator="cpu", strategy="ddp", devices=2, max_epochs=3, callbacks=saver, logger=False,
+                enable_progress_bar=False, enable_model_summary=False, plugins=TorchElasticEnvironment(),
+            )
+            trainer.fit(model, DataLoader(dataset, 2, shuffle=True, num_workers=1), ckpt_path=start)
+            return model.weight.item()
+
+        return [ending(), ending("saved/step=3.ckpt"), ending("saved/step=4.ckpt")]
+
+    def accelerate_resumes(dataset):
+        def made():
+            torch.manual_seed(0)
+            return prepare(accelerator, DataLoader(dataset, 1, shuffle=True))
+
+        loader, resumed = made(), made()
+        steps = [(batch[1].item(), loader.state_dict()) for _ in range(3) for batch in loader]
+        resumed.load_state_dict(accelerate.utils.broadcast_object_list([steps[5][1]])[0])
+        return [value for value, _ in steps[6:]], [batch[1].item() for _ in range(2) for batch in resumed]
 
     torch.manual_seed(0)
     accelerator = accelerate.Accelerator(cpu=True)
@@ -202,15 +227,17 @@ TWO_RANKS = """
     with warnings.catch_warnings(record=True) as told:
         list(prefetch(DataLoader(Noisy()), "cpu"))
     seen["hidden"] = [str(each.message) for each in told]
+    seen["resumed"] = [accelerate_resumes(Noisy()), accelerate_resumes(fl.source(Noisy())), lightning_resumes(Noisy())]
     print("seen", json.dumps({**seen, "lightning": fit(Noisy()), "pipeline": fit(fl.source(Noisy()))}))
 """
 
 
-def test_two_ranks_share_the_data_or_are_told(start_script):
+def test_two_ranks_share_the_data_or_are_told_and_resume(start_script):
     pytest.importorskip("lightning"), pytest.importorskip("accelerate")
     with socket.create_server(("127.0.0.1", 0)) as free:
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "OMP_NUM_THREADS": "1"}
     job |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GROUP_RANK": "0"}
+    job |= {"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
     # With -c, because two scripts would write the same file.
     how = ["-c", textwrap.dedent(TWO_RANKS)]
     ranks = [start_script("", how=how, env={**job, "RANK": rank, "LOCAL_RANK": rank}) for rank in "01"]
@@ -223,3 +250,4 @@ def test_two_ranks_share_the_data_or_are_told(start_script):
     assert sorted(first[:4] + second[:4]) == sorted(first[4:] + second[4:]) == list(range(8))
     assert first[:4] != first[4:]
     assert (told, one["pipeline"][1], other["pipeline"][1]) == (False, True, True)
+    assert all(each == runs[0] for runs in one["resumed"] + other["resumed"] for each in runs)

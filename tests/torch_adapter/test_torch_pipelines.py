@@ -63,3 +63,11 @@ def test_what_a_pipeline_cannot_do():
         len(DataLoader(NUMBERS.filter(bool)))
     with pytest.raises(TypeError, match=r"feedline\.torch\.prepare"):
         list(data.DataLoader(DataLoader(NUMBERS).dataset))
+
+
+@pytest.mark.parametrize("dataset", [NUMBERS.map(abs), range(7)])
+def test_stats_are_those_of_the_workers(dataset):
+    loader = DataLoader(dataset, 2, num_workers=2)
+    assert loader.stats().batches == 0
+    list(loader)
+    assert (loader.stats().batches, loader.stats().workers) == (4, 2)

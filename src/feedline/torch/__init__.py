@@ -1,7 +1,7 @@
 """feedline for PyTorch.
 
 Workers import this package too, and must not pay for importing torch. So its names load on first use, and the
-modules that workers run (`collation`, `indexed`, `iterable`, `stand_ins`, `worker`) never import torch themselves.
+modules that workers run (`collation`, `indexed`, `iterable`, `randomness`, `stand_ins`, `worker`) never import it.
 """
 
 import importlib

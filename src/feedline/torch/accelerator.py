@@ -1,12 +1,13 @@
 """Accelerate's `prepare`, without losing feedline."""
 
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from torch.utils import data
 
 from feedline.engine.loader import Loader
-from feedline.lookahead import Prefetched
+from feedline.lookahead import Prefetched, Received
 from feedline.torch.loader import DataLoader
 from feedline.torch.pipelines import PipelineDataset
 
@@ -64,13 +65,43 @@ def _take_over(wrapper: Any, original: Any) -> None:
     if type(base) is not data.DataLoader:
         raise ValueError("feedline can't stand in for a StatefulDataLoader: set use_stateful_dataloader=False")
     if isinstance(base.dataset, PipelineDataset):
-        base.dataset.dispatched = type(wrapper).__name__ == "DataLoaderDispatcher"
+        base.dataset.dispatched = _dispatches(wrapper)
     elif isinstance(getattr(base.dataset, "dataset", None), PipelineDataset):
         raise ValueError("Accelerate can share a pipeline out only by dispatching: leave dispatch_batches unset")
     model = original if _is_bare_loader(original) else DataLoader(base.dataset, None)
     wrapper.base_dataloader = _recast(type(model), model.__getstate__(), vars(base))
+    _Place(wrapper)
     # An accelerator keeps every loader for ever, and Trainer prepares a new one for each evaluation.
     for loader in list(_earlier):
         if not loader.persistent_workers:
             loader._stations.drop_idle()
     _earlier.add(wrapper.base_dataloader)
+
+
+class _Place:
+    """Takes over the wrapper's `state_dict` and `load_state_dict`. It reads ahead, and counts the epochs itself."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._wrapper = wrapper
+        wrapper.base_dataloader._progress.synchronised.append(vars(wrapper).get("synchronized_generator"))
+        vars(wrapper).update(_update_state_dict=self._note, state_dict=self._save, load_state_dict=self._load)
+
+    def _note(self) -> None:
+        """The wrapper calls this before each read. A dispatcher reads a batch for every process in each step."""
+        wrapper, loader = self._wrapper, self._wrapper.base_dataloader
+        deals = _dispatches(wrapper) and not (wrapper.split_batches or getattr(wrapper, "submesh_tp", None))
+        if loader._own_state().position % (wrapper.state.num_processes if deals else 1) == 0:
+            loader._state_source = Received(loader._own_state())
+
+    def _save(self) -> dict[str, Any]:
+        wrapper = self._wrapper
+        in_last_step = wrapper.gradient_state.active_dataloader is wrapper and wrapper.end_of_dataloader
+        return {**wrapper.base_dataloader.state_dict(), "iteration": wrapper.iteration + in_last_step}
+
+    def _load(self, state: Mapping[str, Any]) -> None:
+        self._wrapper.base_dataloader.load_state_dict(state)
+        self._wrapper.iteration = state.get("iteration", self._wrapper.iteration)
+
+
+def _dispatches(wrapper: Any) -> bool:
+    return type(wrapper).__name__ == "DataLoaderDispatcher"

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch.utils import data
 
-from feedline.lookahead import Prefetched, Start
+from feedline.lookahead import Prefetched, Start, prefetched
 from feedline.pipeline.structure import child, fields, rebuild
+from feedline.torch import stock
 from feedline.torch.conversion import as_tensor
 
 _WHOLE = (data.SequentialSampler, data.RandomSampler)
@@ -25,20 +26,19 @@ def prefetch(loader: Iterable[Any], device: torch.device | str | int, *, depth: 
         _warn_if_unsharded(loader)
         return _copier(target)
 
-    return Prefetched(loader, starter, depth)
+    return prefetched(loader, starter, depth)
 
 
 def _warn_if_unsharded(loader: Any) -> None:
     """Lightning and Accelerate shard a DataLoader, but not one that is inside another object."""
     batches = getattr(loader, "batch_sampler", None)
     sampler = getattr(batches, "sampler", None) if batches is not None else getattr(loader, "sampler", None)
-    in_a_job = torch.distributed.is_available() and torch.distributed.is_initialized()
-    if in_a_job and torch.distributed.get_world_size() > 1 and type(sampler) in _WHOLE and type(batches) in _PLAIN:
+    if stock.rank_and_world()[1] > 1 and type(sampler) in _WHOLE and type(batches) in _PLAIN:
         warnings.warn(
             "feedline: every process of this job reads the whole dataset, as no framework can shard a loader inside "
             "prefetch(). Give the loader a DistributedSampler, or give the framework the loader itself.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

@@ -4,23 +4,22 @@ If nothing has told the copies apart by their first item, they would all give th
 A `worker_init_fn` may have told them apart in any way, so after one the copies are compared in the user's process.
 """
 
-import hashlib
 import itertools
-import operator
 import os
-import pickle
 import zlib
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.errors import ShippingError
+from feedline.errors import CheckpointError, ShippingError
 from feedline.pipeline.structure import own, steady
+from feedline.torch import randomness
 from feedline.torch.collation import join
 from feedline.torch.worker import Identity
 from feedline.transport import shipping
 from feedline.transport.pickling import received_classes
+from feedline.transport.settings import global_generators
 from feedline.workers.generators import Generators, States, restore
 
 _SEEDING_ONLY = {"pl_worker_init_function", "seed_worker"}
@@ -30,39 +29,44 @@ _FRAMEWORKS = {"lightning", "lightning_fabric", "transformers"}
 class Made(NamedTuple):
     batch: Any
     worker: int
-    copy: bytes | None  # equal for two workers if `worker_init_fn` has left them with equal datasets
+    copy: str | None  # equal for two workers if `worker_init_fn` has left them with equal datasets
+    told: bool  # the dataset may know how many workers there are
 
 
 class Reader:
-    """`size` is None for no batching."""
+    """`size` is None for no batching. `since` is the epoch in which torch would have started these workers."""
 
     def __init__(
-        self, identity: Identity, function: Callable[[Any], Any] | None, size: int | None, drop_last: bool
+        self, identity: Identity, function: Callable[[Any], Any] | None, size: int | None, drop_last: bool, since: int
     ) -> None:
-        self.identity, self.function, self.size, self.drop_last = identity, function, size, drop_last
+        self.identity, self.function, self.size, self.drop_last, self.since = identity, function, size, drop_last, since
         self._generators: shipping.NamedGenerators | None = None
-        self._copy: bytes | None = None
+        self._as_set_up: States | None = None
+        self._copy: str | None = None
 
     def open(self, worker: int, epoch: int, key: int) -> Iterator[Made]:
         """Workers often shuffle alike and then take their own part, so their generators must stay as torch has them."""
-        fresh = self._generators is None or not self.identity.workers
         if self._generators is None:
             self._generators = shipping.survey(_reach_of(self.identity))
-        return self._read(worker, epoch, fresh, Generators(self._generators).save())
+        generators = Generators(self._generators)
+        return self._read(worker, epoch, generators, self._as_set_up or generators.save())
 
-    def _read(self, worker: int, epoch: int, fresh: bool, states: States) -> Iterator[Made]:
+    def _read(self, worker: int, epoch: int, generators: Generators, states: States) -> Iterator[Made]:
+        identity, own_ones = self.identity, [generator for _, generator in self._generators or ()]
         restore(states)
-        if fresh:
-            self._set_up(worker, epoch)
+        if self._as_set_up is None:
+            if self.since:  # each pass starts from the same copy, and `self.rng` would repeat itself
+                _vary(own_ones, self.since)
+            self._set_up(worker)
+            self._as_set_up = generators.save()
+        if epoch != self.since:  # not from where the last pass left them, which a resumed job doesn't know
+            _vary([*filter(None, global_generators()), *own_ones], epoch)
         for batch in self._batches(self._items(worker)):
-            yield Made(batch, worker, None if self.identity.asked else self._copy)
+            told = identity.asked and not identity.alone
+            yield Made(batch, worker, None if identity.asked else self._copy, told or not only_seeds(identity.init))
 
-    def _set_up(self, worker: int, epoch: int) -> None:
+    def _set_up(self, worker: int) -> None:
         identity = self.identity
-        if epoch:  # each pass starts from the same copy, and `self.rng` would repeat itself
-            Generators([(_digest(pickle.dumps(found)).hex(), found) for _, found in self._generators or ()]).reseed(
-                epoch
-            )
         if not identity.workers:
             return identity.seed(worker)
         identity.assume(worker)
@@ -91,17 +95,40 @@ class Reader:
                 return
 
 
-def without_duplicates(results: Iterator[Made]) -> Iterator[Any]:
-    """The batches, but for those of workers whose dataset is the same as worker 0's."""
-    original = None
+def _vary(generators: list[Any], epoch: int) -> None:
+    """New draws for each epoch, alike in two workers wherever their generators were alike."""
+    Generators([(randomness.digest(randomness.state_of(each)), each) for each in generators]).reseed(epoch)
 
-    def is_new(made: Made) -> bool:
-        nonlocal original
-        if not made.worker:
-            original = made.copy
-        return not made.worker or made.copy is None or made.copy != original
 
-    return map(operator.itemgetter(0), filter(is_new, results))  # not a generator, which Ctrl-C would end
+class Distinct:
+    """The batches, but for those of workers whose dataset is the same as worker 0's. The first `start` are dropped."""
+
+    def __init__(self, results: Iterator[Made], start: int, hear: Callable[[Made], None]) -> None:
+        self.position = start
+        self._results, self._unwanted, self._hear = results, start, hear
+        self._original: str | None = None
+
+    def __iter__(self) -> "Distinct":
+        return self
+
+    def __next__(self) -> Any:
+        for made in self._results:
+            if not made.worker:
+                self._original = made.copy
+            elif made.copy is not None and made.copy == self._original:
+                continue
+            self._hear(made)
+            if not self._unwanted:
+                self.position += 1
+                return made.batch
+            self._unwanted -= 1
+        if missing := self._unwanted:
+            self._unwanted = 0
+            raise CheckpointError(
+                f"the state is from after batch {self.position}, but the dataset now ends after "
+                f"{self.position - missing}. Resume with the data as it was, or from the end of an epoch."
+            )
+        raise StopIteration
 
 
 def only_seeds(init: Any) -> bool:
@@ -117,14 +144,10 @@ def _reach_of(identity: Identity) -> Any:
     return identity.dataset, identity.init, classes
 
 
-def _state_of(identity: Identity) -> bytes:
+def _state_of(identity: Identity) -> str:
     """A digest of the places where `worker_init_fn` can leave word of a shard. Unreadable ones differ from any."""
     try:
         packing = shipping.pack((_reach_of(identity), dict(os.environ), os.getcwd()), [])
     except ShippingError:
-        return os.urandom(16)
-    return _digest(repr((packing.shipment, [zlib.crc32(array.data) for array in packing.arrays])).encode())
-
-
-def _digest(data: bytes) -> bytes:
-    return hashlib.blake2b(data, digest_size=16).digest()
+        return os.urandom(16).hex()
+    return randomness.digest(repr((packing.shipment, [zlib.crc32(array.data) for array in packing.arrays])))

@@ -3,16 +3,20 @@
 import sys
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
 import torch
 from torch.utils import data
 
+from feedline.engine.stats import Stats
 from feedline.pipeline.description import Pipeline
-from feedline.torch import stand_ins, stock
-from feedline.torch.passes import Batches, Stations
+from feedline.torch import fit_loop, stand_ins
+from feedline.torch.checkpoint import BETWEEN, Checkpoint, Mark
+from feedline.torch.passes import Batches
 from feedline.torch.pipelines import PipelineDataset
+from feedline.torch.progress import Progress
+from feedline.torch.stations import Stations
 from feedline.transport.pickling import RULES
 
 _T_co = TypeVar("_T_co", covariant=True)
@@ -74,25 +78,45 @@ class DataLoader(data.DataLoader[_T_co]):
             persistent_workers=persistent_workers, pin_memory_device=pin_memory_device, in_order=in_order,
         )  # fmt: skip
         # Past `__setattr__`, where Lightning records what to set on its copies of this loader.
-        vars(self)["_stations"] = Stations()
+        vars(self).update(_stations=Stations(), _progress=Progress())
 
     _stations: Stations
+    _progress: Progress
+    _state_source: Callable[[], Mark] | None = None  # set by what reads ahead: gives the user's `_own_state()`
 
     def __iter__(self) -> Batches:  # type: ignore[override]
-        draws = self._iterator if isinstance(self._iterator, stock.Draws) else stock.Draws(self)
-        if self.persistent_workers:
-            self._iterator = draws  # where frameworks clear it, to have the next pass start afresh
-        return Batches(self, draws, self._stations)
+        self._state_source = None
+        return Batches(self, self._stations, self._progress)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has workers of its own."""
-        return {**vars(self), "_iterator": None, "_stations": Stations()}
+        """A copy has workers of its own, and is at the start of a pass."""
+        own = {"_iterator": None, "_state_source": None, "_stations": Stations(), "_progress": Progress()}
+        return vars(self) | own
 
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch on to the pipeline, or to whichever of the dataset and the samplers take one."""
         parts: Any = self.dataset, self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None)
         for part in {id(part): part for part in parts if hasattr(part, "set_epoch")}.values():
             part.set_epoch(epoch)
+        self._state_source, self._progress.mark, self._progress.earlier = None, BETWEEN, BETWEEN
+
+    def state_dict(self) -> dict[str, Any]:
+        """How far the consumer has got, and the generators that the order comes from, as plain JSON data."""
+        progress = self._progress
+        own = progress.earlier if fit_loop.holds_a_batch(self) else progress.mark
+        return progress.save(self, self._state_source() if self._state_source else own).to_json()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass the rest of the one that the state is of, and set the generators as they were."""
+        self._progress.load(self, Checkpoint.from_json(state))
+        self._state_source = None
+
+    def _own_state(self) -> Mark:
+        return self._progress.mark
+
+    def stats(self) -> Stats:
+        """Where the time of the latest pass's workers has gone, over all their passes. Print it for a table."""
+        return self._stations.stats()
 
     def close(self) -> None:
         """End the workers. Batches that you hold stay valid."""

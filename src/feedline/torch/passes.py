@@ -1,94 +1,44 @@
-"""One pass over a DataLoader, and the workers that its passes take turns on."""
+"""One pass over a DataLoader."""
 
-import threading
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 from torch.utils import data
 
 from feedline.engine.consumer import Consumer
-from feedline.engine.engine import Engine, Prepared
-from feedline.engine.loader import Loader
-from feedline.errors import UsageError
+from feedline.errors import CheckpointError, UsageError
 from feedline.lookahead import Lookahead
+from feedline.pipeline.bookmarks import Bookmark
 from feedline.pipeline.seeds import derive
-from feedline.torch import devices, pipelines, plans, stock
+from feedline.torch import devices, fit_loop, pipelines, plans
+from feedline.torch.checkpoint import BETWEEN, Mark
 from feedline.torch.conversion import as_tensors
-from feedline.torch.indexed import Turns
-from feedline.torch.iterable import without_duplicates
+from feedline.torch.iterable import Distinct, Made
 from feedline.torch.pipelines import PipelineDataset
-from feedline.torch.sampling import Keys
+from feedline.torch.progress import Opening, Progress
+from feedline.torch.stations import Station, Stations
 from feedline.torch.worker import unchanged
 
+Source = tuple[Iterator[Any], Callable[[], Mark]]  # batches, and the place after the latest of them
+
 _DEFAULT_TIMEOUT = 300
-
-
-class Station:
-    """Workers for one pass at a time."""
-
-    def __init__(self, workers: int, timeout: float) -> None:
-        self.settings = workers, timeout
-        self.engine = Engine(workers, timeout)
-        self.loader: Loader | None = None  # for a pipeline
-        self.prepared: Prepared | None = None
-        self.prepared_for: stock.Draws | None = None  # persistent workers keep their snapshot as long as their draws
-        self.user: Callable[[], Batches | None] = lambda: None
-
-    @property
-    def is_free(self) -> bool:
-        return (user := self.user()) is None or user.exhausted
-
-    def close(self) -> None:
-        self.engine.close()
-        if self.loader is not None:
-            self.loader.close()
-        self.prepared = None
-
-
-class Stations:
-    """torch lets a script read several passes of a loader at once. Each then has workers of its own."""
-
-    def __init__(self) -> None:
-        self.passes, self.turns = 0, Turns()
-        self._all: list[Station] = []
-        self._closed = False
-        self._lock = threading.RLock()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Stations, ()
-
-    def take(self, user: "Batches", workers: int, timeout: float) -> Station:
-        with self._lock:
-            if self._closed:
-                raise UsageError("this loader is closed: make a new one")
-            free = [station for station in self._all if station.is_free]
-            chosen = next((station for station in free if station.settings == (workers, timeout)), None)
-            chosen = chosen or Station(workers, timeout)
-            chosen.user = weakref.ref(user)
-            self._all = [chosen, *(station for station in self._all if station not in free)]  # the rest are dropped
-            return chosen
-
-    def drop_idle(self) -> None:
-        with self._lock:
-            self._all = [station for station in self._all if not station.is_free]
-
-    def close(self) -> None:
-        self._closed = True
-        for station in list(self._all):
-            station.close()
 
 
 class Batches:
     """Meets the sampler and the random generators when it is made, as torch's does, and the dataset at `next`."""
 
-    def __init__(self, loader: data.DataLoader[Any], draws: stock.Draws, stations: Stations) -> None:
-        self._loader, self._draws, self._stations = loader, draws, stations
-        keys, lead = draws.open_sampler(loader), loader.num_workers * max(1, loader.prefetch_factor or 0)
-        self._keys = None if isinstance(loader.dataset, data.IterableDataset) else Keys(draws.sampler, keys, lead)
-        self._batches: Iterator[Any] | None = None
+    def __init__(self, loader: data.DataLoader[Any], stations: Stations, progress: Progress) -> None:
+        self._loader, self._stations, self._progress = loader, stations, progress
+        self._source: Source | None = None
         self._nudge: Callable[[], None] = lambda: None
         self.exhausted = False
+        self._open()
+
+    def _open(self) -> None:
+        loader, progress = self._loader, self._progress
+        fit_loop.load_forgotten_states(loader)
+        self._opening = progress.open(loader) if fit_loop.wants_batches(loader, progress) else None
+        self._loads = progress.loads
 
     def __iter__(self) -> Self:
         return self
@@ -97,61 +47,98 @@ class Batches:
         return len(self._loader)
 
     def __next__(self) -> Any:
-        if self._batches is None:
-            self._batches = self._begin()
-        if self._keys is not None and self._keys.advance():
+        progress = self._progress
+        if self._source is None and not self.exhausted:
+            fit_loop.load_forgotten_states(self._loader)
+            if self._loads != progress.loads:
+                self._open()
+            self._source = self._opening and self._begin(self._opening)
+        if self._source is None or self._opening is None:
+            raise StopIteration
+        if self._loads != progress.loads:
+            raise UsageError("a state was loaded during this pass: iterate over the loader anew")
+        if (keys := self._opening.keys) is not None and keys.advance():
             self._nudge()
+        batches, reached = self._source
         try:
-            return next(self._batches)
+            return next(batches)
         except StopIteration:
-            self.exhausted, self._batches = True, iter(())
+            self.exhausted, self._source, self._opening = True, None, None
             raise
+        finally:
+            progress.earlier, progress.mark = progress.mark, reached()
 
-    def _begin(self) -> Iterator[Any]:
+    def _begin(self, opening: Opening) -> Source:
         loader = self._loader
         station = self._stations.take(self, loader.num_workers, loader.timeout or _DEFAULT_TIMEOUT)
+        number = self._progress.begin(loader, opening)
         if isinstance(loader.dataset, PipelineDataset):
-            batches = self._begin_pipeline(station, loader.dataset)
+            batches, reached = _read_pipeline(loader, loader.dataset, station, opening)
         else:
-            batches = self._begin_dataset(station)
-        if not self._draws.pins:
-            return batches
-        return Lookahead(batches, devices.pinner(), 1) if loader.num_workers else map(devices.pin, batches)
+            batches, reached = self._read_dataset(station, opening, number)
+        if not opening.draws.pins:
+            return batches, reached
+        if not loader.num_workers:
+            return map(devices.pin, batches), reached
+        pinned = Lookahead(batches, devices.pinner(), 1, reached)
+        return pinned, pinned.received
 
-    def _begin_dataset(self, station: Station) -> Iterator[Any]:
-        loader, draws, engine = self._loader, self._draws, station.engine
-        prepared = station.prepared
-        if prepared is None or station.prepared_for is not draws or not engine.is_current(prepared):
-            prepared = engine.prepare(plans.plan_for(loader, draws))
-        frozen = loader.persistent_workers and not plans.hears_of_epochs(loader.dataset)
-        station.prepared, station.prepared_for = (prepared, draws) if frozen else (None, None)
-        engine.end_passes()
+    def _read_dataset(self, station: Station, opening: Opening, number: int) -> Source:
+        loader, (draws, keys, course, start) = self._loader, opening
+        prepared = station.prepare(loader, draws)
         # The rank, because a script often gives every process of its job the same seed.
-        key = derive(draws.base_seed, draws.rank, draws.count_pass())
-        current = engine.begin(prepared, key, self._stations.passes)
-        self._stations.passes += 1
-        results: Iterator[Any] = Consumer(prepared.host, current, 0)
-        if self._keys is None:
-            results = without_duplicates(results)
+        key = derive(draws.base_seed, draws.rank, number - (draws.since or 0) + 1)
+        current = station.engine.begin(prepared, key, number, start=Bookmark(0 if keys is None else start.position))
+        results: Iterator[Any]
+        results = consumer = Consumer(prepared.host, current, 0)
+        receipt = consumer.receipt
+        counter: Any = receipt
+        if keys is None:
+            results = counter = Distinct(results, start.position, _watch_split(opening, loader.num_workers))
         else:
             step: Any = prepared.plan.program.segments[0].step
             results = self._stations.turns.watch(step, results, loader.in_order)
-            self._keys.attach(current.feed)
+            keys.attach(current.feed)
             self._nudge = prepared.host.nudge
             self._nudge()
-        return map(plans.collation_of(loader)[1], results)
+        batches = map(plans.collation_of(loader)[1], results)
+        return batches, lambda: BETWEEN if receipt.ended else Mark(course, counter.position)
 
-    def _begin_pipeline(self, station: Station, dataset: PipelineDataset) -> Iterator[Any]:
-        loader, draws = self._loader, self._draws
-        pipelines.warn_if_unsharded(dataset, draws.world)
-        if dataset.seed is None:
-            dataset.seed = draws.base_seed
-        pipeline = pipelines.pipeline_of(loader, dataset, draws)
-        if station.loader is None:
-            workers, timeout = station.settings
-            frozen = loader.persistent_workers
-            station.loader = Loader(pipeline, workers=workers, seed=dataset.seed, timeout=timeout, frozen=frozen)
-        station.loader.pipeline = pipeline
-        station.loader.set_epoch(dataset.epoch)
-        dataset.epoch += 1
-        return map(as_tensors if pipelines.is_collated_by_default(loader) else unchanged, station.loader)
+
+def _watch_split(opening: Opening, workers: int) -> Callable[[Made], None]:
+    """An iterable dataset that is split among the workers can be resumed only on as many."""
+    course, (old, position, _) = opening.course, opening.start
+    course.split = old is not None and old.split
+    changed = position and max(1, course.workers) != max(1, workers)
+
+    def hear(made: Made) -> None:
+        course.split |= made.told
+        if course.split and changed:
+            raise CheckpointError(
+                f"the state is from the middle of an epoch with num_workers={course.workers}, and this iterable "
+                "dataset's order may depend on that number. Resume with the same, or from the end of an epoch."
+            )
+
+    return hear
+
+
+def _read_pipeline(
+    loader: data.DataLoader[Any], dataset: PipelineDataset, station: Station, opening: Opening
+) -> Source:
+    draws, _, course, start = opening
+    pipelines.warn_if_unsharded(dataset, draws.world)
+    if dataset.seed is None:
+        dataset.seed = pipelines.choose_seed(loader, dataset, draws)
+    pipeline = pipelines.pipeline_of(loader, dataset, draws.base_seed)
+    inner = station.loader_for(pipeline, dataset.seed, loader.persistent_workers)
+    if start.pipeline is not None:
+        inner.load_state_dict(start.pipeline)
+    epoch = dataset.epoch
+    inner.set_epoch(epoch)
+    dataset.epoch += 1
+
+    def reached() -> Mark:
+        state = inner.state_dict()
+        return Mark(course, state["position"], state) if state["epoch"] == epoch else BETWEEN
+
+    return map(as_tensors if pipelines.is_collated_by_default(loader) else unchanged, inner), reached

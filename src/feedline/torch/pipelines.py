@@ -1,15 +1,26 @@
 """A pipeline in the place of a dataset."""
 
+import itertools
+import os
 import warnings
 from typing import Any, NoReturn
 
+import torch
 from torch.utils import data
 
 from feedline.engine.loader import Loader
+from feedline.errors import UsageError
 from feedline.pipeline.compiler import Compiler, Node
 from feedline.pipeline.description import Pipeline, whole_number
 from feedline.torch import plans, stock
 from feedline.torch.worker import Identity
+
+_SAME_SEED = (
+    "A sharded, random pipeline needs the same seed on every rank, or the ranks' parts would overlap: give its "
+    "DataLoader generator=torch.Generator().manual_seed(0), with one number for all ranks."
+)
+
+_comparisons = itertools.count()
 
 
 class PipelineDataset(data.IterableDataset[Any]):
@@ -41,7 +52,7 @@ def is_collated_by_default(loader: data.DataLoader[Any]) -> bool:
     return loader.collate_fn in (data.default_collate, data.default_convert)
 
 
-def pipeline_of(loader: data.DataLoader[Any], dataset: PipelineDataset, draws: stock.Draws) -> Pipeline:
+def pipeline_of(loader: data.DataLoader[Any], dataset: PipelineDataset, base_seed: int = 0) -> Pipeline:
     """The dataset's pipeline, with the loader's batching and its set-up of workers."""
     pipeline = dataset.pipeline
     function = None if is_collated_by_default(loader) else loader.collate_fn
@@ -49,8 +60,8 @@ def pipeline_of(loader: data.DataLoader[Any], dataset: PipelineDataset, draws: s
         pipeline = pipeline.batch(loader.batch_size, loader.drop_last, function)
     elif function is not None:
         pipeline = pipeline.map(function)
-
-    return pipeline._then("DataLoader()", _set_up, plans.identify(loader, draws, None, loader.worker_init_fn))
+    identity = plans.identify(loader, base_seed, None, loader.worker_init_fn)
+    return pipeline._then("DataLoader()", _set_up, identity, grain=1)
 
 
 def _set_up(compiler: Compiler, node: Node, identity: Identity) -> Node:
@@ -58,12 +69,46 @@ def _set_up(compiler: Compiler, node: Node, identity: Identity) -> Node:
     return node
 
 
+def choose_seed(loader: data.DataLoader[Any], dataset: PipelineDataset, draws: stock.Draws) -> int:
+    """A sharded pipeline takes the number that the generator was seeded with, as ranks may have drawn unequally."""
+    traits = dataset.pipeline._traits
+    if not traits.sharded or dataset.dispatched or (traits.indexed and not traits.random):
+        return draws.base_seed
+    if loader.generator is None and not traits.random:  # its code may draw, and all ranks must see the same elements
+        return 0
+    seed, store = (loader.generator or torch.default_generator).initial_seed(), stock.job_store()
+    if store is None and loader.generator is None:
+        raise UsageError(f"without torch.distributed, the ranks can't compare their seeds. {_SAME_SEED}")
+    if store is not None:  # the first to come leaves its seed, so no rank waits for another
+        key = f"feedline/seed/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_comparisons)}"
+        if (first := int(store.compare_set(key, "", str(seed)))) != seed:
+            raise UsageError(f"rank {draws.rank} is seeded with {seed}, and another with {first}. {_SAME_SEED}")
+    return seed
+
+
+def next_state(loader: data.DataLoader[Any], dataset: PipelineDataset) -> dict[str, Any] | None:
+    """That of a `Loader` which is about to begin the dataset's next epoch. None before it has a seed."""
+    if dataset.seed is None:
+        return None
+    inner = Loader(pipeline_of(loader, dataset), workers=0, seed=dataset.seed)
+    inner.set_epoch(dataset.epoch)
+    return inner.state_dict()
+
+
+def take_seed(loader: data.DataLoader[Any], dataset: PipelineDataset, state: dict[str, Any] | None) -> None:
+    """Raises if the state is of another pipeline."""
+    inner = Loader(pipeline_of(loader, dataset), workers=0, seed=0)
+    if state is not None:
+        inner.load_state_dict(state)
+    dataset.seed = None if state is None else inner.seed
+
+
 def warn_if_unsharded(dataset: PipelineDataset, world: int) -> None:
-    if world > 1 and not dataset.dispatched and not getattr(dataset.pipeline._traits, "sharded", False):
+    if world > 1 and not dataset.dispatched and not dataset.pipeline._traits.sharded:
         warnings.warn(
             f"feedline: a framework can't put a DistributedSampler into a pipeline, so each of the {world} processes "
-            f"of this job reads all of {dataset.pipeline!r}. Unless you have given each its own part, do so, or pass "
-            "DataLoader a map-style dataset.",
+            f"of this job reads all of {dataset.pipeline!r}. Unless you have given each its own part, add "
+            '.shard(tail="drop") to it, or .shard(tail="keep") for evaluation.',
             RuntimeWarning,
             stacklevel=2,
         )

@@ -28,18 +28,20 @@ def collation_of(loader: data.DataLoader[Any]) -> tuple[Function | None, Functio
     return loader.collate_fn, unchanged
 
 
-def identify(loader: data.DataLoader[Any], draws: stock.Draws, dataset: Any, init: Any) -> Identity:
+def identify(loader: data.DataLoader[Any], base_seed: int, dataset: Any, init: Any) -> Identity:
     init = init if loader.num_workers else None
-    return Identity(dataset, loader.num_workers, draws.base_seed, init, stock.added_collators(), loader.in_order)
+    return Identity(dataset, loader.num_workers, base_seed, init, stock.added_collators(), loader.in_order)
 
 
 def plan_for(loader: data.DataLoader[Any], draws: stock.Draws) -> Plan:
     compiler = Compiler()
     dataset, init = draws.dataset_and_init(loader)
     function = compiler.root("collate_fn", collation_of(loader)[0])
-    identity = identify(loader, draws, compiler.root("dataset", dataset), compiler.root("worker_init_fn", init))
+    identity = identify(
+        loader, draws.base_seed, compiler.root("dataset", dataset), compiler.root("worker_init_fn", init)
+    )
     if isinstance(dataset, data.IterableDataset):
-        reader = Reader(identity, function, loader.batch_size, loader.drop_last)
+        reader = Reader(identity, function, loader.batch_size, loader.drop_last, draws.since or 0)
         readers = max(1, loader.num_workers)
         stream = Stream(f"the batches of {type(dataset).__name__}", reader.open, readers, fresh=True)
         node: Node = compiler.add_stream(stream, 1, None, readers)

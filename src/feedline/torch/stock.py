@@ -13,15 +13,14 @@ from torch.utils.data._utils import collate
 class Draws(dataloader._BaseDataLoaderIter):
     """Opens the sampler and draws the base seed, by torch's own code. Persistent workers keep one for every pass."""
 
-    _passes = 0
+    def __init__(self, loader: data.DataLoader[Any]) -> None:
+        super().__init__(loader)
+        self.base_seed = int(self._base_seed)
+        self.since: int | None = None  # the number of the first pass that began with it
 
-    def count_pass(self) -> int:
-        self._passes += 1
-        return self._passes
-
-    def open_sampler(self, loader: data.DataLoader[Any]) -> Iterator[Any]:
-        if loader.num_workers:  # torch then opens it a second time, which a sampler that isn't lazy can tell
-            first_seed = None if self._passes else self._shared_seed
+    def open_sampler(self, loader: data.DataLoader[Any], has_workers: bool) -> Iterator[Any]:
+        if has_workers:  # torch then opens it a second time, which a sampler that isn't lazy can tell
+            first_seed = self._shared_seed if self.since is None else None
             self._reset(loader)
             if first_seed is not None:  # a DataPipe's, with which torch's workers have started by then
                 pipe: Any = loader.dataset
@@ -32,10 +31,6 @@ class Draws(dataloader._BaseDataLoaderIter):
     @property
     def sampler(self) -> Any:
         return self._index_sampler
-
-    @property
-    def base_seed(self) -> int:
-        return int(self._base_seed)
 
     @property
     def pins(self) -> bool:
@@ -59,6 +54,25 @@ class Draws(dataloader._BaseDataLoaderIter):
         return pipe, functools.partial(
             dataloader._sharding_worker_init_fn, loader.worker_init_fn, self.world, self.rank
         )
+
+
+def kept_draws(loader: data.DataLoader[Any]) -> Draws | None:
+    return loader._iterator if isinstance(loader._iterator, Draws) else None
+
+
+def keep_draws(loader: data.DataLoader[Any], draws: Draws | None) -> None:
+    loader._iterator = draws  # where frameworks clear it, to have the next pass start afresh
+
+
+def rank_and_world() -> tuple[int, int]:
+    world, rank = dataloader._get_distributed_settings()  # type: ignore[no-untyped-call]
+    return rank, world
+
+
+def job_store() -> Any:
+    """The keys and values that the processes of a torch.distributed job share, or None."""
+    in_a_job = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return torch.distributed.distributed_c10d._get_default_store() if in_a_job else None
 
 
 def added_collators() -> dict[Any, Any]:

@@ -1,0 +1,76 @@
+"""Lightning's fit loop, where it doesn't tell a loader all that an exact resume needs.
+
+It loads no loader's state from a checkpoint at an epoch's end, nor if the trainer was asked for its number of steps
+early. It never reads a pass to its end, and reads a loader that has no length one batch ahead. It offers no hook to a
+loader, so the running loop is found on the stack.
+"""
+
+import sys
+import traceback
+import warnings
+from typing import Any
+
+from torch.utils import data
+
+from feedline.errors import CheckpointError
+from feedline.lookahead import Prefetched, is_stateful
+from feedline.torch.progress import Progress
+
+_MODULES = "lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"
+
+
+def _bare(loader: Any) -> Any:
+    return loader.loader if isinstance(loader, Prefetched) else loader
+
+
+def _training_on(loader: data.DataLoader[Any]) -> Any:
+    """The fit loop that is calling, if this is one of its training loaders."""
+    if any(name in sys.modules for name in _MODULES):
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            loop: Any = frame.f_locals.get("self") if frame.f_globals.get("__name__") in _MODULES else None
+            if hasattr(loop, "_loaded_from_state_dict"):
+                loaders = getattr(loop._combined_loader, "flattened", ())
+                return loop if any(_bare(each) is loader for each in loaders) else None
+    return None
+
+
+def holds_a_batch(loader: data.DataLoader[Any]) -> bool:
+    """Whether Lightning has taken a batch that the model has yet to see."""
+    return bool(getattr(getattr(_training_on(loader), "_data_fetcher", None), "batches", ()))
+
+
+def load_forgotten_states(loader: data.DataLoader[Any]) -> None:
+    loop = _training_on(loader)
+    if loop is None or not loop._loaded_from_state_dict:
+        return
+    stateful = list(filter(is_stateful, loop._combined_loader.flattened))
+    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
+    for each, state in zip(stateful, states if len(states) == len(stateful) else ()):
+        if isinstance(getattr(_bare(each), "_progress", None), Progress):
+            try:
+                each.load_state_dict(state)
+            except CheckpointError as error:
+                if loop.restarting:
+                    raise
+                # Lightning itself lets a new epoch begin on other data.
+                warnings.warn(f"feedline: the loader starts afresh, as {error}", RuntimeWarning, stacklevel=2)
+
+
+def wants_batches(loader: data.DataLoader[Any], progress: Progress) -> bool:
+    """Put a loader that was just loaded where its consumer goes on. False if Lightning is in a spent epoch."""
+    loop = _training_on(loader) if progress.just_loaded else None
+    if loop is None or not loop._loaded_from_state_dict:
+        progress.follow_epochs(loader)
+        return True
+    batches = loop.epoch_loop.batch_progress
+    if loop.restarting and batches.current.ready and not batches.is_last_batch:
+        return True
+    if progress.loaded_position:
+        progress.leave_loaded_pass(loader)
+    saved_in_last_step = loop.restarting and batches.total.completed < batches.total.processed
+    if loop.restarting and batches.is_last_batch and not saved_in_last_step:
+        return False
+    # Lightning does this too, but only after it has made the iterator, which has drawn keys by then.
+    module = next(sys.modules[name] for name in _MODULES if name in sys.modules)
+    module._set_sampler_epoch(loader, loop.epoch_progress.current.processed + saved_in_last_step)
+    return True

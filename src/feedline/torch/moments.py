@@ -1,0 +1,111 @@
+"""What decides a DataLoader's next order and seeds: random generators, epoch numbers and the samplers' own states."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from torch.utils import data
+
+from feedline.lookahead import is_stateful
+from feedline.torch import randomness, stock
+from feedline.transport.settings import global_generators, is_generator
+
+_EPOCH_NAMES = "epoch", "_epoch"
+_PLAIN_PACKAGES = "builtins", "numpy", "torch"
+
+
+class Moment(NamedTuple):
+    """Each is keyed by its path from the loader."""
+
+    generators: dict[str, Any]
+    epochs: dict[str, int]
+    samplers: dict[str, Any]
+
+
+def _attributes(part: Any) -> dict[str, Any]:
+    return getattr(part, "__dict__", {})
+
+
+def samplers_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
+    """The one that gives the keys of batches, and all that it wraps."""
+    found = [("sampler", loader.sampler if loader.batch_sampler is None else loader.batch_sampler)]
+    for path, sampler in found:
+        for name, part in _attributes(sampler).items():
+            if name == "dataset":  # where Lightning's DistributedSamplerWrapper keeps the one that it wraps
+                name, part = "dataset._sampler", _attributes(part).get("_sampler")
+            is_sampler = isinstance(part, data.Sampler) or (name.endswith("sampler") and hasattr(part, "__iter__"))
+            if is_sampler and not any(part is known for _, known in found):
+                found.append((f"{path}.{name}", part))
+    return dict(found)
+
+
+def _is_users_code(sampler: Any) -> bool:
+    return isinstance(sampler, Iterator) or type(sampler).__module__.partition(".")[0] not in _PLAIN_PACKAGES
+
+
+def generators_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
+    """Those that the loader or its samplers may draw from."""
+    python, numpy, torch = global_generators()
+    found: dict[str, Any] = {}
+    for path, part in {"loader": loader, **samplers_of(loader)}.items():
+        if part is not loader and _is_users_code(part):
+            found |= {"random": python, "numpy": numpy, "torch": torch}
+        for name, value in _attributes(part).items():
+            if is_generator(value):
+                found[f"{path}.{name}"] = value
+            elif name == "generator":
+                found["torch"] = torch
+    return found
+
+
+def seeds_from(loader: data.DataLoader[Any]) -> str:
+    """The path of the generator that gives the base seed."""
+    return "loader.generator" if is_generator(loader.generator) else "torch"
+
+
+def _epoch_places(loader: data.DataLoader[Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
+    for path, part in {"dataset": loader.dataset, **samplers_of(loader)}.items():
+        for name in _EPOCH_NAMES:
+            if type(_attributes(part).get(name)) is int:
+                yield f"{path}.{name}", vars(part), name
+
+
+def epochs_of(loader: data.DataLoader[Any]) -> dict[str, int]:
+    return {path: attributes[name] for path, attributes, name in _epoch_places(loader)}
+
+
+def place_of(loader: data.DataLoader[Any]) -> tuple[int, int]:
+    """This process's rank and the number of ranks. A sampler may have been told them without torch.distributed."""
+    for sampler in samplers_of(loader).values():
+        rank, world = (_attributes(sampler).get(name) for name in ("rank", "num_replicas"))
+        if type(rank) is int and type(world) is int:
+            return rank, world
+    return stock.rank_and_world()
+
+
+def capture(loader: data.DataLoader[Any], with_samplers: bool = True) -> Moment:
+    generators = {path: randomness.state_of(generator) for path, generator in generators_of(loader).items()}
+    return Moment(generators, epochs_of(loader), _states_of_samplers(loader) if with_samplers else {})
+
+
+def _states_of_samplers(loader: data.DataLoader[Any]) -> dict[str, Any]:
+    """A `state_dict` that wants arguments, or refuses, must not stop a pass. A resume checks its order."""
+    states = {}
+    for path, sampler in samplers_of(loader).items():
+        if is_stateful(sampler):
+            with contextlib.suppress(TypeError, NotImplementedError):
+                states[path] = copy.deepcopy(sampler.state_dict())
+    return states
+
+
+def restore(loader: data.DataLoader[Any], moment: Moment) -> None:
+    """What the moment doesn't name stays as it is."""
+    for path, sampler in samplers_of(loader).items():
+        if path in moment.samplers and is_stateful(sampler):
+            sampler.load_state_dict(copy.deepcopy(moment.samplers[path]))
+    for path, attributes, name in _epoch_places(loader):
+        attributes[name] = moment.epochs.get(path, attributes[name])
+    for path, generator in generators_of(loader).items():
+        if path in moment.generators:
+            randomness.set_state(generator, moment.generators[path])

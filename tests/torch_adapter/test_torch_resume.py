@@ -1,0 +1,378 @@
+"""After `load_state_dict`, the rest of the pass and all later epochs are those of the unbroken run."""
+
+import itertools
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch_support as ts
+from torch.utils import data
+
+import feedline as fl
+from feedline.torch import DataLoader, prefetch
+
+pytestmark = [
+    pytest.mark.usefixtures("warm_workers"),
+    pytest.mark.filterwarnings("ignore:This DataLoader will", "error:feedline"),
+]
+
+LENGTH, EPOCHS = 12, 3
+PERSISTENT = {"num_workers": 2, "persistent_workers": True}
+
+
+class Noisy(data.Dataset):
+    def __init__(self, length=LENGTH):
+        self.length, self.rng = length, np.random.default_rng(0)
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return np.array([index, random.random(), np.random.rand(), torch.rand(()).item(), self.rng.random()])
+
+
+class Stream(data.IterableDataset):
+    def __init__(self, shards):
+        self.samples, self.shards, self.generator = Noisy(), shards, torch.Generator().manual_seed(0)
+
+    def __iter__(self):
+        order = torch.randperm(LENGTH, generator=self.generator).tolist()
+        info = data.get_worker_info() if self.shards else None
+        return map(self.samples.__getitem__, order[info.id :: info.num_workers] if info else order)
+
+
+class Calling(data.Sampler):
+    def __init__(self, function):
+        self.function, self.rng, self.epoch = function, np.random.default_rng(1), 0
+
+    def __iter__(self):
+        self.epoch += 1
+        return iter(self.function(self))
+
+
+class Rotating(data.Sampler):
+    """Its state is that between two passes."""
+
+    def __init__(self):
+        self.order = list(range(LENGTH))
+
+    def __iter__(self):
+        self.order.append(self.order.pop(0))
+        yield from self.order
+
+    def state_dict(self):
+        return {"order": self.order}
+
+    def load_state_dict(self, state):
+        self.order = state["order"]
+
+
+class Counting(data.Sampler):
+    """Its state is its place in a pass, as with torchdata's samplers."""
+
+    yielded = start = 0
+
+    def __iter__(self):
+        self.yielded, self.start = self.start, 0
+        for key in range(self.yielded, LENGTH):
+            self.yielded += 1
+            yield key
+
+    def state_dict(self):
+        return {"yielded": self.yielded}
+
+    def load_state_dict(self, state):
+        self.start = self.yielded = state["yielded"]
+
+
+def seeded(seed=5):
+    return torch.Generator().manual_seed(seed)
+
+
+KINDS = {
+    "shuffle": lambda: {"shuffle": True},
+    "own generator": lambda: {"shuffle": True, "generator": seeded()},
+    "replacement": lambda: {"sampler": data.RandomSampler(range(LENGTH), True, LENGTH, seeded())},
+    "weighted": lambda: {"sampler": data.WeightedRandomSampler(range(1, LENGTH + 1), LENGTH)},
+    "distributed": lambda: {"sampler": data.DistributedSampler(range(LENGTH), num_replicas=2, rank=1)},
+    "eager": lambda: {"sampler": Calling(lambda _: random.sample(range(LENGTH), LENGTH))},
+    "lazy": lambda: {"sampler": Calling(lambda _: (int(torch.randint(LENGTH, ())) for _ in range(LENGTH)))},
+    "own rng": lambda: {"sampler": Calling(lambda self: self.rng.permutation(LENGTH))},
+    "counts epochs": lambda: {"sampler": Calling(lambda self: np.roll(range(LENGTH), self.epoch))},
+    "stateful": lambda: {"sampler": Rotating()},
+    "counts keys": lambda: {"sampler": Counting()},
+    "batch sampler": lambda: {
+        "batch_size": 1,
+        "batch_sampler": Calling(lambda _: np.random.permutation(LENGTH).reshape(-1, 4).tolist()),
+    },
+    "iterable": lambda: {"dataset": Stream(shards=False)},
+    "sharded iterable": lambda: {"dataset": Stream(shards=True)},
+    "datapipe": lambda: {
+        "dataset": data.datapipes.iter.IterableWrapper(range(LENGTH)).shuffle().sharding_filter(),
+        "shuffle": True,
+    },
+    "pipeline": lambda: {"dataset": fl.source(Noisy()), "shuffle": True},
+    "filtered pipeline": lambda: {"dataset": fl.source(Noisy()).filter(lambda row: row[1] < 0.8).shuffle(4)},
+}
+
+
+def make(kind, seed, **arguments):
+    """A loader as a new process would have it: only a resume can make up for another `seed`."""
+    for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+        set_seed(seed)
+    return DataLoader(**{"dataset": Noisy(), "batch_size": 3, **KINDS[kind](), **arguments})
+
+
+def train(loader, first_epoch=0, inner=False):
+    """What each step saw, and the checkpoints from after each step and each epoch. The model draws too."""
+    seen, saved = [], []
+
+    def save(epoch):
+        saved.append((len(seen), epoch, json.dumps((loader.loader if inner else loader).state_dict())))
+
+    save(first_epoch)
+    for epoch in range(first_epoch, EPOCHS):
+        if isinstance(getattr(loader, "sampler", None), data.DistributedSampler):
+            loader.set_epoch(epoch)
+        for batch in loader:
+            seen.append((epoch, ts.plain(batch)))
+            torch.rand(2)
+            save(epoch)
+        save(epoch + 1)
+    return seen, saved
+
+
+def assert_resumes(make_first, make_next, every=1, inner=False):
+    """From each checkpoint of the unbroken run, and again from one of the resumed run's."""
+
+    def run(loader, epoch=0, state=None):
+        if state is not None:
+            loader.load_state_dict(json.loads(state))
+        return train(loader, epoch, inner)
+
+    expected, checkpoints = run(make_first())
+    assert len({repr(batch) for _, batch in expected}) > len(expected) / 2
+    for done, epoch, state in checkpoints[every - 1 : -1 : every]:
+        seen, later = run(make_next(), epoch, state)
+        assert seen == expected[done:]
+        more, epoch, state = later[1]
+        assert run(make_next(), epoch, state)[0] == expected[done + more :]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_from_every_position(kind):
+    assert_resumes(lambda: make(kind, 0), lambda: make(kind, 1))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_with_persistent_workers(kind):
+    assert_resumes(lambda: make(kind, 0, **PERSISTENT), lambda: make(kind, 1, **PERSISTENT), every=5)
+
+
+@pytest.mark.parametrize("kind", ["own generator", "distributed", "iterable", "pipeline"])
+@pytest.mark.parametrize(("before", "after"), [(2, 0), (0, 3)])
+def test_with_another_number_of_workers(kind, before, after):
+    assert_resumes(lambda: make(kind, 0, num_workers=before), lambda: make(kind, 1, num_workers=after), every=8)
+
+
+@pytest.mark.parametrize("inner", [False, True])
+@pytest.mark.parametrize("kind", ["own generator", "shuffle", "lazy", "iterable", "pipeline"])
+def test_behind_prefetch(kind, inner):
+    assert_resumes(lambda: prefetch(make(kind, 0), "cpu"), lambda: prefetch(make(kind, 1), "cpu"), 2, inner)
+
+
+@pytest.mark.parametrize("inner", [False, True])
+def test_a_loader_of_feedlines_behind_prefetch(inner):
+    def made(seed):
+        return prefetch(fl.Loader(fl.source(Noisy()).shuffle().batch(3), workers=0, seed=seed), "cpu")
+
+    assert_resumes(lambda: made(0), lambda: made(1), 1, inner)
+
+
+def test_any_other_loader_behind_prefetch():
+    loader = prefetch(Counting(), "cpu")
+    assert (list(itertools.islice(loader, 2)), loader.state_dict()) == ([0, 1], {"yielded": 2})
+    loader.load_state_dict({"yielded": 10})
+    assert list(loader) == [10, 11]
+    assert not hasattr(prefetch([], "cpu"), "state_dict")
+
+
+@pytest.mark.parametrize("kind", ["shuffle", "pipeline"])
+def test_behind_the_pinning_thread(kind, pretend_accelerator, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    arguments = {"num_workers": 1, "pin_memory": True}
+    assert_resumes(lambda: make(kind, 0, **arguments), lambda: make(kind, 1, **arguments), every=5)
+
+
+def after(loader, steps):
+    list(itertools.islice(loader, steps))
+    return loader.state_dict()
+
+
+def test_no_sample_is_read_for_a_batch_that_is_skipped():
+    read = []
+    state = after(DataLoader(range(9), 2), 3)
+    loader = DataLoader(range(9), 2, collate_fn=read.extend)
+    loader.load_state_dict(state)
+    iter(loader)  # frameworks make iterators that they never use
+    assert (len(list(loader)), read) == (2, [6, 7, 8])
+
+
+def test_saving_changes_nothing_and_the_state_is_small():
+    loader = make("shuffle", 0, dataset=range(100_000), num_workers=1)
+    state, generator = after(loader, 3), torch.get_rng_state()
+    assert len(json.dumps(loader.state_dict())) < 20_000
+    assert loader.state_dict() == state
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_with_a_generator_of_its_own_the_global_one_is_left_alone():
+    state = after(make("own generator", 0), 1)
+    loader = make("own generator", 1)
+    generator = torch.get_rng_state()
+    loader.load_state_dict(state)
+    assert len(list(loader)) == 3
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+@pytest.mark.parametrize("kind", ["distributed", "pipeline"])
+def test_setting_another_epoch_drops_the_rest_of_the_pass(kind):
+    first, second = make(kind, 0), make(kind, 1)
+    second.load_state_dict(after(first, 1))
+    seen = []
+    for loader in (first, second):
+        torch.manual_seed(2)
+        loader.set_epoch(1)
+        assert loader.state_dict()["position"] == 0
+        seen.append(ts.plain(list(loader)))
+    assert seen[0] == seen[1]
+
+
+def test_a_batch_that_raised_is_tried_again():
+    loader = DataLoader(range(4), None, collate_fn=lambda index: 6 // (index - 2))
+    with pytest.raises(ZeroDivisionError):
+        list(loader)
+    mended = DataLoader(range(4), None)
+    mended.load_state_dict(loader.state_dict())
+    assert list(mended) == [2, 3]
+
+
+def on_rank(monkeypatch, rank):
+    monkeypatch.setattr(data.dataloader, "_get_distributed_settings", lambda: (2, rank))
+
+
+def test_one_ranks_state_serves_all_that_were_seeded_alike(monkeypatch):
+    def made(rank):
+        on_rank(monkeypatch, rank)
+        return make("shuffle", 0, shuffle=None, sampler=data.DistributedSampler(range(LENGTH), 2, rank))
+
+    checkpoints, expected = train(made(0))[1], train(made(1))[0]
+    for done, epoch, state in checkpoints[:-1]:
+        loader = made(1)
+        loader.load_state_dict(json.loads(state))
+        assert train(loader, epoch)[0] == expected[done:]
+
+
+@pytest.mark.parametrize("kind", ["weighted", "eager"])
+def test_one_ranks_state_does_not_make_ranks_alike_that_were_not(monkeypatch, kind):
+    on_rank(monkeypatch, 0)
+    _, epoch, state = train(make(kind, 0))[1][7]
+    orders = []
+    for rank in (0, 1):
+        on_rank(monkeypatch, rank)
+        loader = make(kind, rank)
+        loader.load_state_dict(json.loads(state))
+        orders.append([[batch[:, 0].tolist() for batch in loader] for _ in range(epoch, EPOCHS)])
+    assert [list(map(len, order)) for order in orders] == [[2, 4]] * 2
+    assert all(one != other for one, other in zip(*orders))
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "words"),
+    [
+        ("shuffle", {"dataset": Noisy(13)}, "length was 12, and here it is 13"),
+        ("shuffle", {"batch_size": 4}, "batch_size was 3, and here it is 4.*end of an epoch"),
+        ("shuffle", {"shuffle": False}, "RandomSampler.*SequentialSampler"),
+        ("shuffle", {"generator": seeded()}, "generator was 'none'"),
+        ("shuffle", {"dataset": fl.source(Noisy())}, "dataset was 'map-style'"),
+        ("distributed", {"sampler": data.DistributedSampler(range(LENGTH), 3, 1)}, "ranks was 2, and here it is 3"),
+        ("pipeline", {"batch_size": 4}, "different pipeline"),
+        ("sharded iterable", {"num_workers": 2}, "num_workers=0"),
+        ("iterable", {"dataset": ts.Unsharded(2)}, "after batch 2, but the dataset now ends after 1"),
+    ],
+)
+def test_a_state_of_another_loader_is_refused(kind, change, words):
+    state, loader = after(make(kind, 0), 2), make(kind, 0, **change)
+    with pytest.raises(fl.CheckpointError, match=words):
+        list(loader.load_state_dict(state) or loader)
+
+
+def test_what_is_no_state_of_this_release_is_refused():
+    loader = make("shuffle", 0)
+    state = after(loader, 1)
+    for words, wrong in {
+        "format 2": {**state, "format": 2},
+        "damaged": {**state, "generators": {"torch": "AAAA"}},
+        "not a state of feedline.Loader": fl.Loader(fl.source([0])).state_dict(),
+    }.items():
+        with pytest.raises(fl.CheckpointError, match=words):
+            loader.load_state_dict(wrong)
+
+
+def test_the_batch_size_may_change_between_epochs():
+    loader = make("shuffle", 0, batch_size=6)
+    loader.load_state_dict(after(make("shuffle", 0), 5))
+    assert len(list(loader)) == 2
+
+
+def test_a_sampler_that_cannot_repeat_itself_is_reported():
+    starts = itertools.count()
+    loader = make("eager", 0, sampler=Calling(lambda _: np.roll(range(LENGTH), next(starts))))
+    loader.load_state_dict(after(loader, 1))
+    with pytest.warns(RuntimeWarning, match="doesn't repeat the order"):
+        iter(loader)
+
+
+def test_a_sampler_whose_state_cannot_be_had_still_serves():
+    class Demanding(Counting):
+        def state_dict(self, consumed):
+            return {"yielded": consumed}
+
+    loader = DataLoader(range(LENGTH), None, sampler=Demanding())
+    loader.load_state_dict(after(loader, 10))
+    assert list(loader) == [10, 11]
+
+
+@pytest.mark.parametrize("kind", ["shuffle", "pipeline"])
+def test_states_of_format_1_still_open(kind):
+    """The file was written by another process, and is never written again."""
+    saved = json.loads(Path(__file__).with_name("states_of_format_1.json").read_text())[kind]
+    loader = make(kind, 1)
+    loader.load_state_dict(saved["state"])
+    assert [[batch.tolist() for batch in loader] for _ in range(2)] == saved["next two passes"]
+
+
+def test_a_sharded_pipeline_takes_the_seed_that_it_is_given():
+    def part(rank, **arguments):
+        torch.manual_seed(rank)
+        return list(DataLoader(fl.source(range(20)).shuffle().shard(rank, 2, tail="drop"), **arguments))
+
+    one, other = (part(rank, generator=seeded()) for rank in (0, 1))
+    assert sorted(one + other) == list(range(20)) != sorted(one) + sorted(other)
+    with pytest.raises(fl.FeedlineError, match=r"same seed on every rank.*generator="):
+        part(0)
+
+
+def test_a_pipeline_resumes_on_another_number_of_ranks():
+    def made(rank, world):
+        return DataLoader(fl.source(range(24)).shuffle().shard(rank, world, tail="drop"), 2, generator=seeded())
+
+    before = [made(rank, 2) for rank in range(2)]
+    seen = [batch for loader in before for batch in itertools.islice(loader, 3)]
+    for loader in (made(rank, 3) for rank in range(3)):
+        loader.load_state_dict(before[0].state_dict())
+        seen += loader
+    assert sorted(torch.cat(seen).tolist()) == list(range(24))
