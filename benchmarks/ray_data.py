@@ -1,0 +1,106 @@
+"""Ray workers beside Ray Data, on one cluster of two nodes on loopback, and what a task costs the consumer."""
+
+import atexit
+import json
+import os
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import CORES, Contender, Probe, Setting, Target, Workload, grid
+from benchmarks.support.datasets import Scaled
+
+SMALL, LARGE = (32,), (3, 224, 224)
+MAP, MAP_BATCHES = "Ray Data map", "Ray Data map_batches"
+
+
+def join_cluster() -> None:
+    """The first contender's process starts it, and is the last to end. The runner is the parent of them all."""
+    from feedline.ray.local import LocalNode
+
+    note = Path(tempfile.gettempdir(), f"feedline-benchmark-{os.getppid()}.json")
+    if not note.exists():
+        # Room for Ray Data's tasks beside the seats that feedline holds between its turns.
+        size = {"num_cpus": 2 * CORES, "object_store_memory": 2 << 30}
+        keep_idle_workers = {"kill_idle_workers_interval_ms": 0}  # or each of Ray Data's turns pays for starting them
+        near = LocalNode(resources={"near": 1}, _system_config=keep_idle_workers, **size)
+        far = LocalNode(near, **size)
+        note.touch(0o600, exist_ok=False)
+        note.write_text(json.dumps({**near.variables, "RAY_ADDRESS": far.address}))
+        for clear_away in (near.close, far.close, note.unlink):
+            atexit.register(clear_away)
+    os.environ.update(json.loads(note.read_text()))  # before Ray is imported
+
+
+def samples(length: int, shape: tuple[int, ...]) -> Scaled:
+    join_cluster()
+    return Scaled(length, shape)
+
+
+def with_feedline(batch_size: int, data: Any) -> Any:
+    import feedline as fl
+
+    return fl.Loader(fl.source(data).batch(batch_size), workers=fl.ray.Workers(CORES), seed=0)
+
+
+def with_ray_data(batch_size: int, per: str, data: Any, **setting: Any) -> Any:
+    from benchmarks.peers import ray
+
+    return ray.build(data, batch_size, per=per, **setting)
+
+
+def contenders(batch_size: int, best_map: list[Setting], best_batches: list[Setting]) -> list[Contender]:
+    return [
+        Contender("feedline", partial(with_feedline, batch_size), role="feedline", imports=["feedline"]),
+        Contender(MAP, partial(with_ray_data, batch_size, "sample"), best=best_map, search=SEARCH),
+        Contender(MAP_BATCHES, partial(with_ray_data, batch_size, "batch"), best=best_batches, search=SEARCH),
+    ]
+
+
+def around(middle: Setting, **others: list[Any]) -> list[Setting]:
+    """A setting, and those that differ from it in one respect."""
+    return [middle, *({**middle, **change} for name in others for change in grid(**{name: others[name]}))]
+
+
+# The winners of `--search` on two cores, and what it tries.
+BEST = {"tasks": CORES, "blocks": 4, "prefetch": 0, "nodes": "near"}
+SEARCH = around(BEST, tasks=[2 * CORES], blocks=[2, 8], prefetch=[2], nodes=["both"])
+
+WORKLOADS = [
+    Workload(
+        "small",
+        "32 floats and a label, batch 256",
+        partial(samples, 102_400, SMALL),
+        contenders(256, [BEST], [BEST]),
+        [Target(2, over=MAP)],
+    ),
+    Workload(
+        "large",
+        "3x224x224 floats, one multiply, batch 64",
+        partial(samples, 512, LARGE),
+        contenders(64, [{**BEST, "blocks": 8}], [{**BEST, "prefetch": 2}]),
+        [Target(1, over=MAP)],
+    ),
+]
+
+
+def consumer_milliseconds(shape: tuple[int, ...], batch_size: int, tasks: int) -> float:
+    """The CPU time of the consumer's process for each task. They sleep for 10 ms, so that none are merged."""
+    import feedline as fl
+
+    join_cluster()
+    batch = Scaled(1, (batch_size, *shape)).image
+    pipeline = fl.source(range(tasks)).map(lambda _: time.sleep(0.01) or batch)
+    with fl.Loader(pipeline, workers=fl.ray.Workers(16, cpus=0.25)) as loader:
+        for _ in range(2):  # the first starts the workers and touches the buffers
+            began = time.process_time()
+            count = sum(1 for _ in loader)
+        return 1000 * (time.process_time() - began) / count
+
+
+PROBES = [
+    Probe("task", "Consumer's CPU for a task of 32 kB", partial(consumer_milliseconds, SMALL, 256, 1500), "ms"),
+    Probe("bytes", "Consumer's CPU for a task of 9.6 MB", partial(consumer_milliseconds, LARGE, 16, 150), "ms"),
+]

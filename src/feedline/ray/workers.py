@@ -1,0 +1,57 @@
+"""What the user asks for."""
+
+import importlib.util
+import numbers
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+
+from feedline.errors import UsageError, require
+from feedline.pipeline.description import whole_number
+from feedline.ray.crew import RayCrew
+from feedline.ray.pool import Pool, find_cluster
+from feedline.workers.crew import Crew
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Up to `count` worker processes on a Ray cluster.
+
+    address: as for `ray.init`. By default the cluster that this program has joined, then RAY_ADDRESS, then a local one.
+    cpus, resources: what each worker reserves. With resources, cpus may be 0.
+    wait: the seconds for which a pass waits while the cluster has room for no worker at all.
+    """
+
+    count: int
+    _: KW_ONLY
+    address: str | None = None
+    cpus: float = 1
+    resources: Mapping[str, float] = field(default_factory=dict)
+    wait: float = 60
+
+    def __post_init__(self) -> None:
+        whole_number("the number of workers", self.count, least=1)
+        if not isinstance(self.address, str | None):
+            raise TypeError(f'address must be a string such as "auto" or "10.0.0.1:6379", not {self.address!r}')
+        if not isinstance(self.resources, Mapping):
+            raise TypeError(f'resources must be a mapping such as {{"loader": 1}}, not {self.resources!r}')
+        for name, value in [("wait", self.wait), *self._reservation().items()]:
+            if not (isinstance(value, numbers.Real) and float(value) > 0):
+                raise ValueError(f"{name.replace('CPU', 'cpus')} must be a positive number, not {value!r}")
+        if importlib.util.find_spec("ray") is None:  # only the broker imports it
+            require("ray", "ray")
+
+    def _reservation(self) -> dict[str, float]:
+        return {**self.resources} if self.resources and self.cpus == 0 else {"CPU": self.cpus, **self.resources}
+
+    def crew(self) -> Crew:
+        if sys.platform == "win32":
+            raise UsageError("Ray workers need Linux or macOS. On Windows, use workers=n.")
+        if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):
+            raise UsageError(
+                "this Ray cluster encrypts its traffic (RAY_USE_TLS), and feedline's own connections to its nodes "
+                "would not. Use workers=n."
+            )
+        bundle = {name: float(amount) for name, amount in self._reservation().items()}
+        return RayCrew(self.count, Pool.shared(find_cluster(self.address), bundle), self.wait)
