@@ -16,6 +16,7 @@ from tensorflow.python.distribute.input_ops import auto_shard_dataset
 
 import feedline as fl
 import feedline.tensorflow as ftf
+from feedline.tensorflow.inputs import flattened
 from feedline.workers.tensorflow_draws import DIVERSIONS
 
 Spec = tf.TensorSpec
@@ -197,6 +198,13 @@ class Map(unittest.TestCase):
         inputs = tf.data.Dataset.counter().map(lambda n: tf.py_function(lambda m: m * 2, [n], tf.int64), 2)
         for workers in (0, 2):
             self.assertEqual(scalars(ftf.map(inputs, lambda n: n + 1, workers=workers).take(4)), [1, 3, 5, 7])
+
+    def test_the_input_is_autotuned_only_if_it_asks_to_be(self):
+        inputs, tuned = tf.data.Dataset.range(5).map(tf.square, tf.data.AUTOTUNE).prefetch(-1), tf.data.Options()
+        tuned.autotune.enabled = True
+        for dataset, expected in ((inputs, False), (inputs.with_options(tuned), True)):
+            self.assertIs(flattened(dataset).options().autotune.enabled, expected)
+            self.assertEqual(scalars(ftf.map(dataset, int, workers=0)), [0, 1, 4, 9, 16])
 
     def test_an_error_of_the_input_comes_at_its_place(self):
         inputs = tf.data.Dataset.from_tensor_slices(["1", "2", "x", "4"]).map(tf.strings.to_number)

@@ -29,7 +29,8 @@ def flattened(dataset: Any) -> Any:
     """It is read from inside an op, which holds one of the shared threads, perhaps the only one: so it has its own."""
     options = tf.data.Options()
     options.threading.private_threadpool_size = dataset.options().threading.private_threadpool_size or 0  # one a core
-    options.experimental_optimization.inject_prefetch = False  # it is read ahead anyway
+    # The tuner's thread can miss the end of a pass, which then waits for as long again as it has run, up to a minute.
+    options.autotune.enabled = bool(dataset.options().autotune.enabled)
     flat = dataset.map(_dense_parts).with_options(options)
     if any(spec.dtype in (tf.variant, tf.resource) for spec in flat.element_spec):
         raise TypeError(f"only tensors can be sent to a worker, not {dataset.element_spec}. Batch any windows first.")
