@@ -92,6 +92,10 @@ def test_shards_are_disjoint_and_resume_exactly(name, stream, tmp_path):
     for tail, kept in (("keep", 100), ("drop", 98)):
         parts = [kind.numbers(read(source.shard(rank, world, tail=tail))) for rank in range(world)]
         assert parts == [whole[rank:kept:world] for rank in range(world)]
+    if stream:  # with a file for each rank, whole files are dealt
+        by_file = kind.source(files, shuffle_files=True)
+        parts = [kind.numbers(read(by_file.shard(rank, 3, tail="keep"))) for rank in range(3)]
+        assert sorted(parts) == [list(range(69)), [69], list(range(70, 100))]
 
     pipeline = source.shard(1, 2, tail="keep").batch(4)
     first = fl.Loader(pipeline, workers=0, seed=0)

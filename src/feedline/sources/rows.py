@@ -27,8 +27,6 @@ def samples_of(decoded: Decoded) -> list[Any]:
 
 def _stacked(column: Column, allocate: Allocate) -> Any:
     if isinstance(column, list):
-        if type(column[0]) in (bytes, str) and len(set(map(type, column))) == 1:
-            return column
         return collate(iter(column), len(column), None, allocate)
     batch = allocate(column.shape, column.dtype)
     batch[...] = column
