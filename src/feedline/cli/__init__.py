@@ -1,0 +1,81 @@
+"""The `feedline` command. Workers import this package too, so the commands load only when they run."""
+
+import argparse
+import importlib
+import json
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+_TARGET = "a pipeline, loader or dataset, or a function that returns one: train.py:NAME or package.module:NAME"
+_EPILOG = "Arguments after -- go to your script, as in: feedline check train.py:pipeline -- --data images/"
+_PROFILE = "show where the time goes, and the throughput by worker count"
+_CHECK = "go over all the data and list every bad sample; exit with 1 if there is any"
+
+_CANT_RUN, _INTERRUPTED = 2, 130
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = list(sys.argv[1:] if arguments is None else arguments)
+    cut = given.index("--") if "--" in given else len(given)
+    options = _parser().parse_args(given[:cut] or ["--help"])
+    from feedline.cli import targets, terminal
+
+    with terminal.take_over() as output:
+        try:
+            target = targets.load(options.target, given[cut + 1 :])
+            report = importlib.import_module(f"feedline.cli.{options.command}").run(target, options)
+        except KeyboardInterrupt:
+            return _INTERRUPTED
+        except Exception as error:
+            terminal.say(f"feedline: {terminal.account_of(error)}")
+            return _CANT_RUN
+        print(json.dumps(report.to_json()) if options.json else terminal.plain_lines(report.to_text()), file=output)
+    return _INTERRUPTED if report.interrupted else int(not report.ok)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="feedline", description="Profile or check a data pipeline.", epilog=_EPILOG)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, purpose: str) -> Callable[..., Any]:
+        add = commands.add_parser(
+            name, help=purpose, description=f"{purpose.capitalize()}.", epilog=_EPILOG
+        ).add_argument
+        add("target", help=_TARGET)
+        add("--json", action="store_true", help="print the report as JSON")
+        add("--timeout", type=_seconds, metavar="SECONDS", help="for one sample (default: the loader's, or 300)")
+        return add
+
+    add = command("profile", _PROFILE)
+    add("--seconds", type=_seconds, default=4, help="for each worker count, after its first batch (default: 4)")
+    add("--workers", type=_worker_counts, metavar="LIST", help="the counts to compare (default: 0,1,2,4,...,auto)")
+    add("--trace", metavar="FILE", help="write a timeline for Perfetto")
+    add = command("check", _CHECK)
+    add("--workers", type=_count, metavar="N", help="the number of processes (default: the loader's, or auto)")
+    add("--limit", type=_count, metavar="N", help="stop after about N samples, as a stream with no end needs")
+    add("--once", action="store_true", help="leave out the second pass, which tells whether the results repeat")
+    return parser
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"give a positive number of seconds, not {text!r}")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"give a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _worker_counts(text: str) -> list[int | str]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part == "auto" or part.isdecimal() for part in parts):
+        raise argparse.ArgumentTypeError(f"give a list such as 0,2,8,auto, not {text!r}")
+    return [part if part == "auto" else int(part) for part in parts]
