@@ -18,7 +18,7 @@ from tests import generated
 from tests.support import fingerprint
 
 STREAMS = ("stream", "shards")  # which can't be replayed
-SHORT_TIMEOUT = 1.0
+SHORT_TIMEOUT = 1.5
 
 State = dict[str, Any]
 

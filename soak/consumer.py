@@ -33,6 +33,7 @@ class Consumer:
         self._kept: list[tuple[Any, bytes]] = []
         self._pass_began = deque([0, 0], maxlen=2)  # in blows; a frozen loader starts a pass during the one before
         self._was_interrupted = False
+        self._pool_size: int | None = None
 
     def run(self) -> None:
         self.alive_at = time.monotonic()
@@ -56,10 +57,10 @@ class Consumer:
         self.history.append(f"{event} {detail}")
 
     def _leave_loader(self) -> None:
-        if self._rng.random() < 0.7:
+        trace = self.case.options["trace"]
+        if trace or self._rng.random() < 0.7:  # or it is only dropped
             self._loader.close()
-            if trace := self.case.options["trace"]:
-                assert json.loads(trace.read_bytes())["traceEvents"]
+        assert not trace or json.loads(trace.read_bytes())["traceEvents"]
         del self._loader
 
     def _read_epoch(self, epoch: Epoch) -> None:
@@ -117,10 +118,17 @@ class Consumer:
         for leaf in batch.values() if isinstance(batch, dict) else [batch]:
             if isinstance(leaf, np.ndarray):
                 leaf.fill(-1)  # it is ours to change
-        if roll > 0.99:
-            assert str(self._loader.stats())
-        elif roll > 0.97:
+        if roll > 0.98:
+            self._read_stats()
+        elif roll > 0.96:
             time.sleep(0.005)  # for the prefetch to fill up
+
+    def _read_stats(self) -> None:
+        stats, before = self._loader.stats(), self._pool_size
+        assert stats.batches > 0 and 0 <= stats.waited <= 1 and str(stats), stats
+        self._pool_size = stats.workers
+        if before is not None and stats.workers != before:
+            self._note(f"pools seen to {'grow' if stats.workers > before else 'shrink'}")
 
     def _resume(self, epoch: Epoch, at: int) -> int:
         """Load the loader's own state, into it or into a new one, and say from which step that goes on."""
@@ -131,9 +139,8 @@ class Consumer:
         assert state == wanted, f"before step {at} the state should be\n{wanted}, but is\n{state}"
         self._note("resumes")
         if self._rng.random() < 0.4:
-            self._loader.close() if self.case.options["trace"] else None  # two can't write one file
             self._leave_loader()
-            self._loader = self.case.loader()
+            self._loader, self._pool_size = self.case.loader(), None
         self._loader.load_state_dict(state)
         return at
 

@@ -1,6 +1,7 @@
 """Kills, stops and interrupts at random moments. Only this process and its descendants are ever signalled."""
 
 import contextlib
+import math
 import os
 import random
 import signal
@@ -15,14 +16,12 @@ from typing import Any, NamedTuple
 import psutil
 
 import feedline as fl
-from soak.cases import SHORT_TIMEOUT
+from soak.stages import STARTED
 
 FAULTS = ("worker killed", "template killed", "stopped and continued", "left stopped", "interrupted")
 
 _PACKAGE = os.path.dirname(fl.__file__)
 _MOST_LETHAL = 3  # between two batches: faults that came faster than workers start would let nothing through
-# A process that is stopped while it starts has two minutes, which a soak can't wait for.
-_LONGEST_STOP = 3 * SHORT_TIMEOUT
 
 
 class Blow(NamedTuple):
@@ -60,7 +59,7 @@ class Saboteur:
             with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
                 if self._allowed and (victim := self._choose()) is not None:
                     self._strike(victim)
-        self._continue(float("inf"))
+        self._continue(time.monotonic() + 1)
 
     def _continue(self, now: float) -> None:
         for process in [process for process, until in self._stopped.items() if until <= now]:
@@ -82,16 +81,18 @@ class Saboteur:
     def _strike(self, victim: psutil.Process) -> None:
         rng = self._rng
         is_template, roll = victim.ppid() == os.getpid(), rng.random()
+        if self._stopped.get(victim) == math.inf:  # which is for the loader to deal with
+            return
         if roll < 0.35:
             if victim not in self._stopped:
                 self._stop(victim, rng.uniform(0, 0.02), "stopped and continued")
         elif is_template:
             if roll > 0.993:  # rare, as a new one has to import NumPy
                 self._kill(victim, "template killed")
-        elif self._leaves_stopped and roll > 0.8:
-            self._leaves_stopped = rng.random() < 0.6
+        elif self._leaves_stopped and roll > 0.8 and victim.name() == STARTED:  # or it would have two minutes to start
+            self._leaves_stopped = rng.random() < 0.5
             self.blows.append(Blow(victim.pid, "left stopped"))
-            self._stop(victim, _LONGEST_STOP, "left stopped")
+            self._stop(victim, math.inf, "left stopped")
         else:
             self._kill(victim, "worker killed")
 

@@ -56,7 +56,7 @@ class Soak:
 
     def _play(self) -> None:
         rng = random.Random(f"{self._seed} {self._round}")
-        count, leaves_stopped = rng.choice([1, 1, 2, 3]), rng.random() < 0.04
+        count, leaves_stopped = rng.choice([1, 1, 2, 3]), rng.random() < 0.1
         timeout = cases.SHORT_TIMEOUT if leaves_stopped else 300
         saboteur = Saboteur(random.Random(rng.random()), faults := Counter[str](), leaves_stopped)
         with tempfile.TemporaryDirectory(dir=self._scratch.name) as scratch:

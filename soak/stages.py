@@ -12,7 +12,11 @@ from typing import Any
 import numpy as np
 
 SHOW_STACKS = signal.SIGUSR2
-faulthandler.register(SHOW_STACKS)  # on import, which is the one thing that happens in the soak and in its workers
+STARTED = "soak"  # the name of a process that has got as far as the user's code
+
+# On import, which is the one thing that happens both in the soak and in its workers.
+faulthandler.register(SHOW_STACKS)
+Path("/proc/self/comm").write_text(STARTED)
 
 
 def announced(readers: Path, elements: Iterable[int], seconds: float) -> Iterable[int]:
