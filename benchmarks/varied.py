@@ -1,7 +1,8 @@
-"""The engine suite's kinds of work with other sizes, dtypes and nesting, beside the plain loop and tuned torch."""
+"""The engine suite's kinds of work with other sizes, dtypes and nesting, beside the plain loop and tuned peers."""
 
 import random
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from benchmarks.harness import BEST_PEER, CORES, Contender, Epochs, Target, Workload, grid
 from benchmarks.peers import WORKERS, peer, plain_loop
 from benchmarks.support.batching import Fetch, collate, fetch_samples
-from benchmarks.support.datasets import Columns, Rows, Scaled, Texts, noise, take
+from benchmarks.support.datasets import Columns, Rows, Scaled, Sized, Texts, noise, take
 from benchmarks.support.ours import Describe, feedline, shuffled_arrays, shuffled_source
 
 STREAM_BATCH = 32
@@ -27,6 +28,30 @@ class Nested(Rows):
 class Captions(Texts):
     def __getitem__(self, index: int) -> tuple[str, str, int]:
         return f"train/{index:08d}.jpg", self.text(index).title(), index
+
+
+class Blobs(Rows):
+    def __getitem__(self, index: int) -> tuple[bytes, int]:
+        return self.features[index % len(self.features), : 2000 + index % 6000].tobytes(), index
+
+
+class Records:
+    def __init__(self, length: int) -> None:
+        self.records = [
+            {"path": f"train/{index:08d}.jpg", "label": index % 1000, "id": index} for index in range(length)
+        ]
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> tuple[int, int, int]:
+        record = self.records[index]
+        return len(record["path"]), record["label"], record["id"]
+
+
+class Counting(Sized):
+    def __getitem__(self, index: int) -> tuple[float, int]:
+        return index / 3, index
 
 
 class Ragged(Rows):
@@ -95,13 +120,16 @@ def varied(
     pipeline: Describe | None = None,
     fetch: Fetch = fetch_samples,
     over: str = BEST_PEER,
+    more: Iterable[Contender] = (),
     **options: Any,
 ) -> Workload:
     also = grid(collate=["default"], workers=[CORES], prefetch=[2]) if fetch is fetch_samples else ()
     contenders = [
         feedline(pipeline or shuffled_source(batch_size)),
         plain_loop(batch_size, fetch),
-        peer("torch", batch_size, BEST[name], fetch, also),
+        peer("torch", batch_size, BEST.get(name, grid(collate=["numpy"], workers=[CORES], prefetch=[8])), fetch, also),
+        peer("grain", batch_size, grid(threads=[1], prefetch=[16]), fetch),
+        *more,
     ]
     return Workload(name, f"{title}, batch {batch_size}", data, contenders, [Target(1, over)], **options)
 
@@ -133,6 +161,25 @@ WORKLOADS = [
     ),
     varied(
         "tensors", "3x64x64 torch tensors, one multiply", partial(Tensors, 8192, (3, 64, 64)), 64, fetch=fetch_tensors
+    ),
+    varied("bytes", "2 to 8 kB of bytes", partial(Blobs, 20_000, 8000, dtype=np.uint8), 128),
+    varied(
+        "dicts",
+        "A dataset that holds a million dicts",
+        partial(Records, 1_000_000),
+        256,
+        more=[feedline(shuffled_source(256), name="frozen", frozen=True)],
+    ),
+    varied("ten-million", "Ten million pairs of numbers", partial(Counting, 10_000_000), 1024),
+    Workload(
+        "32-workers",
+        "Tokenising on 32 workers, batch 32",
+        partial(Texts, 8192),
+        [
+            replace(feedline(shuffled_source(32)), best=grid(workers=[32])),
+            peer("torch", 32, grid(collate=["numpy"], workers=[32], prefetch=[2])),
+        ],
+        [Target(1)],
     ),
     varied("batch1", "256 float64s", partial(Rows, 2048, 256, dtype=np.float64), 1),
     varied("batch8", "3x224x224 floats, one multiply", partial(Scaled, 1024, (3, 224, 224)), 8),

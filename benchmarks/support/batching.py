@@ -20,7 +20,7 @@ def collate(samples: Sequence[Any]) -> Any:
     if isinstance(first, dict):
         return {key: collate([sample[key] for sample in samples]) for key in first}
     # np.array is quicker than np.stack on small samples, and as quick on large ones.
-    return list(samples) if isinstance(first, str) else np.array(samples)
+    return list(samples) if isinstance(first, str | bytes) else np.array(samples)
 
 
 def fetch_samples(data: Any, indices: np.ndarray) -> Any:

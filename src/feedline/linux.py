@@ -16,6 +16,7 @@ import numpy as np
 AVAILABLE = sys.platform == "linux" and not os.environ.get("FEEDLINE_PORTABLE")
 
 _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+_MARGIN = 2 << 30
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -135,18 +136,18 @@ def cpu_quota(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP) -> float:
 
 
 def free_memory(root: Path = _CGROUPS, membership: Path = _MEMBERSHIP, summary: Path = Path("/proc/meminfo")) -> float:
-    """The bytes that are left before the machine, or one of this process's cgroups, is nine tenths full."""
+    """The bytes left until the machine, or a cgroup of this process, has only a margin: a tenth, or 2 GB."""
     free = math.inf
     with contextlib.suppress(OSError, KeyError):
         sizes = _table(summary)
-        free = (sizes["MemAvailable:"] - sizes["MemTotal:"] / 10) * 1024
+        free = sizes["MemAvailable:"] * 1024 - min(sizes["MemTotal:"] * 1024 / 10, _MARGIN)
     for folder, old in _cgroups("memory", root, membership):
         names = ["memory.limit_in_bytes", "memory.usage_in_bytes"] if old else ["memory.max", "memory.current"]
         with contextlib.suppress(OSError, ValueError, KeyError):
             limit, used = (int((folder / name).read_text()) for name in names)
             sizes, prefix = _table(folder / "memory.stat"), "total_" * old
             cached = sizes[f"{prefix}inactive_file"] + sizes[f"{prefix}active_file"]  # which the kernel can drop
-            free = min(free, 0.9 * limit - used + cached)
+            free = min(free, limit - min(limit / 10, _MARGIN) - used + cached)
     return free
 
 

@@ -178,3 +178,13 @@ def test_its_threads_end_with_the_loader():
 def test_bad_concurrency(concurrency):
     with pytest.raises(ValueError, match="concurrency"):
         fl.source([]).map(abs, concurrency=concurrency)
+
+
+def test_an_async_function_that_runs_alone_draws_the_same_every_time():
+    holder = fl.per_worker(lambda: [np.random.default_rng()])
+
+    async def draw(x):
+        return holder[0].random() + random.random()
+
+    pipeline = fl.source(range(8)).map(draw).batch(2)
+    assert fingerprint(one_pass(pipeline, workers=2, seed=1)) == fingerprint(one_pass(pipeline, workers=0, seed=1))

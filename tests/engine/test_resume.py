@@ -217,3 +217,24 @@ def test_states_of_format_1_still_open(name):
     stored = json.loads(Path(__file__).with_name("states_format_1.json").read_text(encoding="utf-8"))[name]
     batch = next(iter(resumed(stored_pipelines()[name], stored["state"])))
     assert (batch["tokens"] if name == "pack" else batch).tolist() == stored["next"]
+
+
+@pytest.mark.parametrize("shards", [1, 3])
+def test_a_stream_that_has_become_too_short_is_refused(shards):
+    lengths = [50] * shards
+    pipeline = fl.stream(lambda shard: range(lengths[shard]), shards=shards).batch(4)
+    state = after(pipeline, 10)
+    lengths[:] = [5] * shards
+    with pytest.raises(fl.CheckpointError, match="ends before"):
+        list(resumed(pipeline, state))
+
+
+def test_versions_orders_and_collations_are_compared(tmp_path):
+    data = fl.source(range(9))
+    for saving, loading in [
+        (data.cache(tmp_path, "1"), data.cache(tmp_path, "2")),
+        (data.batch(2, collate=sum), data.batch(2, collate=max)),
+        (fl.source(range(9), order=lambda epoch, rng: [0, 1]), fl.source(range(9), order=max)),
+    ]:
+        with pytest.raises(fl.CheckpointError, match="different pipeline"):
+            resumed(loading, after(saving, 1))

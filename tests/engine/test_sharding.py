@@ -189,6 +189,7 @@ def test_a_skipped_sample_may_shorten_a_step_but_not_remove_one():
     ("build", "words"),
     [
         (lambda: fl.Loader(DROPPED.shuffle()), "same seed on every rank"),
+        (lambda: fl.mix([DROPPED, fl.source([1])], [1, 1]), "only some"),
         (lambda: DROPPED.shard(0, 2, tail="drop"), "sharded already"),
         (lambda: fl.source([]).shard(2, 2, tail="drop"), "from 0 to 1"),
         (lambda: fl.source([]).shard(0, tail="drop"), "both rank and world"),
@@ -221,3 +222,51 @@ def test_it_finds_its_rank_when_a_pass_begins(monkeypatch, variables, expected):
     else:
         with pytest.raises(fl.FeedlineError, match=expected):
             next(iter(loader))
+
+
+@pytest.mark.parametrize("max_errors", [0, 5])
+def test_a_failure_that_could_shift_a_rank_is_raised_on_whichever_sees_it(max_errors):
+    for rank in (0, 1):
+        pipeline = fl.source(range(9)).filter(lambda x: 1 // (x - 4)).shard(rank, 2, tail="drop")
+        with pytest.raises(ZeroDivisionError) as caught:
+            one_pass(pipeline, workers=0, max_errors=max_errors)
+        assert "Shard first" in error_text(caught.value)
+
+
+def test_a_fixed_number_of_steps_is_a_promise_too():
+    steps = fl.stream(lambda shard: [shard], shards=4).shard(0, 2, tail="keep").repeat().batch(1).take(4)
+    with pytest.raises(ZeroDivisionError):
+        one_pass(steps.map(lambda batch: 1 // int(batch[0])), workers=0, max_errors=5)
+    assert len(one_pass(fl.concat([DROPPED.batch(1), steps]), workers=0)) == 8
+
+
+def test_another_rank_s_state_spares_the_work_before_the_shard():
+    calls = []
+
+    def make(part):
+        return part(fl.source(range(2000)).filter(lambda x: calls.append(x) or x % 3))
+
+    first = job(make, 2, "drop")
+    expected = read(first, 150) and read(job(make, 2, "drop"))[1][150:]
+    calls.clear()
+    assert read(job(make, 2, "drop", first[0].state_dict())[1:]) == [expected]
+    assert len(calls) < 250
+
+
+def test_the_ranks_of_an_earlier_job_share_one_source():
+    def make(part):
+        return part(fl.source(range(1000)).shuffle()).repeat()
+
+    first = job(make, 50, "drop")[:1]
+    read(first, 1)
+    [loader, *_] = job(make, 3, "drop", first[0].state_dict())
+    assert len(loader._prepare_resume(loader._resume)[0].plan.program.sources) == 1
+
+
+def test_another_rank_s_short_cut_is_not_taken_where_ranks_differ():
+    def make(part):
+        return part(fl.source(range(300))).filter(lambda x: x % 5 > x % 3).shuffle().repeat()
+
+    first = job(make, 3, "drop")[1:2]
+    read(first, 9)
+    assert read(job(make, 3, "drop", first[0].state_dict())[2:], 3) == [read(job(make, 3, "drop")[2:], 12)[0][9:]]

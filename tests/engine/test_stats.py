@@ -85,8 +85,8 @@ def test_restarts_and_prefetched_bytes(tmp_path):
         ({"receiving": 9}, {}, "moving results"),
         ({}, {"sending": 30}, "moving results"),
         ({}, {"is_stream": True}, "more shards"),
-        ({}, {"computing": 1}, "concurrency=N"),
-        ({}, {"computing": 1, "overlaps": True}, "raise its concurrency"),
+        ({}, {"cpu": 1}, "concurrency=N"),
+        ({}, {"cpu": 1, "overlapped": {"map(f)"}}, "raise its concurrency"),
         ({}, {}, r"map(f), with 100% of the work, and it needs more CPU"),
     ],
 )
@@ -95,7 +95,7 @@ def test_the_advice_follows_the_bottleneck(totals, work, words):
     ledger.began(receipt := Receipt())
     receipt.position = 1000
     vars(ledger).update({"seconds": 10, "waited": 9, "workers": 1024, **totals})
-    ledger.work["map(f)"] = Work(**{"is_stream": False, "seconds": 20, "computing": 20, **work})
+    ledger.work["map(f)"] = Work(**{"is_stream": False, "seconds": 20, "cpu": 20, **work})
     assert words in summarise(ledger, None, 0).advice
 
 
@@ -123,3 +123,14 @@ def test_the_trace_is_whole_at_any_time_and_its_spans_do_not_overlap(tmp_path):
     for track in tracks:
         own = sorted((span["ts"], span["ts"] + span["dur"]) for span in spans if span["tid"] == track)
         assert all(one[1] <= following[0] for one, following in itertools.pairwise(own))
+
+
+def test_overlapping_calls_are_timed_whole_and_lambdas_are_told_apart():
+    waits = fl.source([0.3, 0.1, 0.5]).map(lambda x: x).map(lambda x: time.sleep(x), concurrency=3).batch(3)
+    slowest = stats_of(waits, workers=1).slowest
+    assert [(slow.sample, slow.stage) for slow in slowest[:2]] == [(2, "map(<lambda>) #2"), (0, "map(<lambda>) #2")]
+    assert slowest[0].seconds >= 0.49
+
+
+def test_filling_a_cache_counts_no_batches():
+    assert stats_of(fl.source(range(100)).cache().batch(10), workers=0).batches == 10

@@ -1,5 +1,6 @@
 """The tuner on simulated machines, and `workers="auto"` on this one."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -158,3 +159,27 @@ def test_two_busy_loaders_share_the_cores():
     pipeline = fl.source(range(10**6)).map(lambda _: sum(range(100_000))).batch(2)
     with fl.Loader(pipeline) as first, fl.Loader(pipeline) as second:
         take_until(zip(first, second), lambda: 0 < first.stats().workers + second.stats().workers <= cpu_share() + 1)
+
+
+@pytest.mark.skipif(cpu_share() > 4, reason="the server would refuse the first workers")
+def test_growing_past_what_a_server_allows_fails_no_sample(tmp_path):
+    def connect():
+        for number in range(5):
+            with contextlib.suppress(FileExistsError):
+                (tmp_path / str(number)).mkdir()
+                return [number]
+        raise ConnectionError
+
+    connection = fl.per_worker(connect)
+    with fl.Loader(fl.source(range(600)).map(lambda x: time.sleep(0.01) or (len(connection) and x)).batch(2)) as loader:
+        assert np.concatenate(list(loader)).tolist() == list(range(600))
+    assert len(list(tmp_path.iterdir())) == 5
+
+
+@pytest.mark.filterwarnings("ignore:feedline")
+def test_a_worker_that_is_given_up_may_still_stall(monkeypatch):
+    monkeypatch.setattr(tuner, "first_setting", lambda _: tuner.Setting(3, 3, GB))
+    monkeypatch.setattr(tuner, "tune", lambda *_: tuner.Setting(1, 1, GB))
+    pipeline = fl.source(range(400)).map(lambda x: time.sleep(PATIENCE if x == 2 else 0.1))
+    with fl.Loader(pipeline, timeout=2.5) as loader, pytest.raises(fl.StallError, match="sample 2"):
+        list(loader)

@@ -1,5 +1,6 @@
 """Each kind of fault that the soak has found, made to happen every time."""
 
+import gc
 import itertools
 import json
 import logging
@@ -9,6 +10,7 @@ import sys
 import threading
 import time
 
+import psutil
 import pytest
 from support import fingerprint, one_pass, wait_until
 
@@ -87,3 +89,15 @@ def test_ctrl_c_while_threads_start_leaves_none(workers):
                 assert count < 100
     assert passed
     wait_until(lambda: set(threading.enumerate()) <= before, "the threads to end", 10)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors")
+def test_ctrl_c_while_files_and_shared_memory_are_made_leaves_none(tmp_path):
+    makers, passed = {"memory_file", "anonymous_file", "attach", "unnamed_file"}, set()
+    descriptors = psutil.Process().num_fds()
+    with fl.Loader(fl.source(range(4)).map(abs).cache(tmp_path, "1"), workers=1, seed=0) as loader:
+        found = outcomes(loader, lambda batches: next_with_ctrl_c(batches, lambda c: c.co_name in makers, passed))
+    assert found[0] == fingerprint([0, 1, 2, 3])[1]
+    assert len(passed) > 10
+    gc.collect()
+    wait_until(lambda: psutil.Process().num_fds() <= descriptors, "the descriptors to close", 10)

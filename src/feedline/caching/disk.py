@@ -22,6 +22,7 @@ from feedline.caching.records import Writer, field_names
 from feedline.caching.table import Cached
 from feedline.errors import DataError
 from feedline.pipeline.shortages import explain
+from feedline.transport.interrupts import uninterrupted
 
 FORMAT = 1
 
@@ -58,9 +59,11 @@ def _published(path: Path) -> Iterator[BinaryIO]:
     """Of two jobs that write at once, the first to finish wins, and both go on to read its file."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(f".{os.urandom(8).hex()}.partial")
-    unnamed = linux.unnamed_file(path.parent)  # of which not even a kill leaves anything
     try:
-        with open(draft if unnamed is None else unnamed, "wb") as file:
+        with contextlib.ExitStack() as closing:
+            with uninterrupted():
+                unnamed = linux.unnamed_file(path.parent)  # of which not even a kill leaves anything
+                file = closing.enter_context(open(draft if unnamed is None else unnamed, "wb"))
             yield file
             file.flush()
             os.fsync(file.fileno())

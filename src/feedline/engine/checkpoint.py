@@ -108,7 +108,8 @@ class Checkpoint:
         if saved == identity:
             return self
         if saved.world == identity.world or not (self.position or self.rest):
-            return replace(self, identity=identity, bookmark=None)
+            alike = pipeline._traits.alike and saved.world == identity.world
+            return replace(self, identity=identity, bookmark=self.bookmark if alike else None)
         if not plan.seekable:
             raise CheckpointError(
                 f"the state is from the middle of an epoch of {saved.world} ranks, and this job has {identity.world}. "

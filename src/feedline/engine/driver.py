@@ -142,6 +142,7 @@ class Driver(Host):
         self._use_crew()
         self._pump()
         self._obey()
+        self._retire_idle()
         self._crew.flush()
         # Last, so that the consumer doesn't wake only to wait for the interpreter lock.
         for current in self._passes:
@@ -174,6 +175,9 @@ class Driver(Host):
             self._leaving = {*self._leaving, *self._usable} - {*usable}
             self._usable, self.ledger.workers = usable, len(usable)
             self._scheduler.use(usable)
+
+    def _retire_idle(self) -> None:
+        """Only when no command is pending, as one may be about such a worker."""
         if self._leaving and self._pool is not None:
             for slot in self._leaving.difference(self._scheduler.busy):
                 self._leaving.remove(slot)
@@ -237,12 +241,20 @@ class Driver(Host):
         elif kind is events.Stalled:
             incidents.stalled(command, self._crew.workers[command.slot], self.timeout)
             self._crew.kill(command.slot, stalled=True)
-            self.ledger.restarts += 1
+            self._count_restart()
         else:
             incidents.crashed(command)
-            self.ledger.restarts += 1
+            self._count_restart()
+
+    def _count_restart(self) -> None:
+        self.ledger.restarts += 1
+        if self._pool is not None:
+            self._pool.back_off()
 
     def _deliver(self, job: Any, answer: Answer) -> None:
+        if self._pool is not None and self._pool.wants_again(job, answer):
+            self._scheduler.submit(job)
+            return
         job.answer = answer
         if answer.error is None:
             self.ledger.record(job.snapshot.program, job.task, answer.slot, answer.usage)

@@ -22,7 +22,8 @@ from feedline.pipeline.bookmarks import BEGINNING, Bookmark
 from feedline.pipeline.compiler import Cache, Plan
 from feedline.pipeline.description import whole_number
 from feedline.pipeline.shortages import explain
-from feedline.workers.crew import Crew, Snapshot, uninterrupted
+from feedline.transport.interrupts import uninterrupted
+from feedline.workers.crew import Crew, Snapshot
 from feedline.workers.processes import ProcessCrew
 from feedline.workers.threads import ThreadCrew
 
@@ -164,7 +165,9 @@ class Engine:
     def _elements(self, plan: Plan) -> Iterator[Any]:
         """For a cache: the same whatever the loader's seed, with each skipped sample left in its place."""
         prepared = self.prepare(plan)
-        yield from Keeper(prepared.host, self.begin(prepared, 0, 0), self.max_errors)
+        keeper = Keeper(prepared.host, self.begin(prepared, 0, 0), self.max_errors)
+        self.ledger.discount_pass()
+        yield from keeper
 
     def end_passes(self, but: Pass | None = None) -> None:
         self._state.revoke_all(
@@ -173,11 +176,11 @@ class Engine:
 
     def begin(
         self, prepared: Prepared, key: int, epoch: int, visit: Iterable[int] | None = None, after: Pass | None = None,
-        start: Bookmark = BEGINNING,
+        start: Bookmark = BEGINNING, exact: bool = False,
     ) -> Pass:  # fmt: skip
-        """Start a pass, at once or when `after` has no more work to give out."""
+        """Start a pass, at once or when `after` has no more work to give out. `exact`: `start` is known to exist."""
         new = Pass(prepared.host, prepared.plan, prepared.snapshot, key, epoch, self._budget, visit, start)
-        new.after = after
+        new.after, new.exact = after, exact
         self._state.passes.add(new)
         prepared.host.begin(new)
         if not self._finalizer.alive:  # also if another thread has just closed it

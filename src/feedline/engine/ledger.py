@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,13 +21,28 @@ class Receipt:
 
 
 @dataclass
-class Work:
+class Effort:
+    seconds: float = 0
+    cpu: float = 0  # 0 if unknown
+    queued: float = 0
+
+    def add(self, usage: Usage) -> None:
+        self.seconds += usage.seconds
+        self.cpu += usage.cpu
+        self.queued += usage.queued
+
+    @property
+    def computing(self) -> float:
+        """The share of its time that the work would spend on a CPU, if it had one to itself."""
+        return min(1, self.cpu / (self.seconds - self.queued)) if self.seconds > self.queued else 1
+
+
+@dataclass
+class Work(Effort):
     """Of one segment or stream."""
 
-    is_stream: bool
-    overlaps: bool = False
-    seconds: float = 0
-    computing: float = 0  # of them, with a CPU or in wait for one; 0 if unknown
+    is_stream: bool = False
+    overlapped: Container[str] = ()
     sending: float = 0
     stages: Counter[str] = field(default_factory=Counter)  # seconds, in the tasks whose calls were timed
 
@@ -41,6 +57,7 @@ class Ledger:
         self._earlier, self._first, self._receipt, self._counted_to = 0, 0, Receipt(), 0.0
         # The workers' side
         self.workers = self.restarts = 0
+        self.tuned = False
         self.receiving = 0.0  # CPU seconds of the driving thread
         self.work: dict[str, Work] = {}
         self.slowest: dict[tuple[str, Any], float] = {}  # replaced whole
@@ -53,6 +70,10 @@ class Ledger:
     def began(self, receipt: Receipt) -> None:
         self._earlier, self._first, self._receipt = self.batches, receipt.position, receipt
         self._counted_to, self.passes = time.monotonic(), self.passes + 1
+
+    def discount_pass(self) -> None:
+        """The one just begun fills a cache, so its elements are not the consumer's batches."""
+        self._first, self._receipt, self.passes = 0, Receipt(), self.passes - 1
 
     def count_up_to(self, now: float) -> None:
         self.seconds += now - self._counted_to
@@ -76,9 +97,9 @@ class Ledger:
 
     def record(self, program: Program, task: Task, slot: int, usage: Usage) -> None:
         name = program.streams[task.stream].name if isinstance(task, Read) else program.segments[task.segment].name
-        work = self.work.get(name) or self.work.setdefault(name, Work(isinstance(task, Read), program.overlaps))
-        work.seconds += usage.seconds
-        work.computing += usage.cpu + usage.queued
+        work = self.work.get(name) or self.work.setdefault(name, Work(is_stream=isinstance(task, Read)))
+        work.overlapped = program.overlapped
+        work.add(usage)
         work.sending += usage.sending
         for stage, seconds in usage.stages:
             work.stages[stage] += seconds  # type: ignore[assignment]

@@ -20,6 +20,7 @@ class PassJob(Job):
     snapshot: Any = None
     answer: Answer | None = None
     parts: Sequence[Any] = ()
+    doubted_at: int = 0  # the size of the grown pool in which it first failed
     again: bool = False  # it has failed, but its parts now leave out the call that was to blame
 
 
@@ -54,6 +55,10 @@ class Line:
     @property
     def is_done(self) -> bool:
         return self.exhausted and not self._jobs
+
+    def is_blocked(self, window: int) -> bool:
+        """It is full, behind a job that is not done."""
+        return self._open >= window and not self.has_answer
 
     @property
     def has_jobs(self) -> bool:

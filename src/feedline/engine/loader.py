@@ -158,7 +158,7 @@ class Loader:
         if current is not None and (current.epoch != epoch or current.revoked):
             current = None
         engine.end_passes(but=current)
-        current = current or engine.begin(prepared, key, epoch, start=start)
+        current = current or engine.begin(prepared, key, epoch, start=start, exact=start is begun.bookmark)
         consumer = Consumer(prepared.host, current, self._max_errors, begun.skipped, self.pipeline._traits.even)
         if self._prepared is prepared:
             self._upcoming = engine.begin(prepared, derive(self.seed, epoch + 1), epoch + 1, after=current)

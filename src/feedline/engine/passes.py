@@ -51,7 +51,7 @@ class Pass:
         self.wants_room = 0  # if not 0: it has paused until `ready` is shorter than this
         self.taking = 0  # 1 while the consumer, having said that there is room, has yet to make it
         self.revoked: BaseException | None = None  # why it was stopped early
-        self.finished = self.waiting = False
+        self.finished = self.waiting = self.exact = False
         self.all_submitted = False
         self.after: Pass | None = None  # a pass to let go first
         self._host, self._serial, self._budget = host, next(self._serials), budget
@@ -123,7 +123,6 @@ class Pass:
         """How many things of this size fit into one share of the budget. `ready` and each lane have a share."""
         share = (self._budget or self._host.prefetch_bytes) / (self._lanes + 1)
         most = max(_MOST_AHEAD, 4 * self._host.workers)
-        self._host.held_back |= share < most * size
         return max(1 if self._budget else least, min(most, int(share / max(size, 1))))
 
     def results(self, tasks: Iterator[Task | None], ahead: int | None = None) -> Generator[Any, None, None]:
@@ -139,6 +138,7 @@ class Pass:
                 else:
                     window = self._window(line.size, 2 * workers)
                 line.fill(min(window, ahead or window), workers)
+                self._host.held_back |= window < _MOST_AHEAD and not is_shard and line.is_blocked(window)
                 self.all_submitted = self._single_lane and line.exhausted
                 if line.has_answer:
                     self._collected += 1

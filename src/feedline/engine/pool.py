@@ -2,34 +2,34 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from feedline.engine import machine, tuner
 from feedline.engine.hosts import Host
+from feedline.engine.ledger import Effort
 from feedline.engine.lines import PassJob
 from feedline.engine.passes import Pass
+from feedline.pipeline.failures import Flawed
 from feedline.pipeline.tasks import Read
 from feedline.workers.crew import READERS, Answer, Crew
 
 _SHORTEST = 0.2  # seconds of one stretch
 _LONGEST = 2.0  # after which it ends, even if not every worker has answered
 _GLANCE, _PAUSE = 0.5, 5.0  # seconds between looks at a consumer while workers rest, and until it counts as paused
+_MOST_DOUBTS = 8  # tasks that failed again when run a second time, after which the data is taken to be at fault
 _MEMORY_LASTS = 1.0  # seconds for which a reading of it is trusted
 
 _demands: dict["Pool", tuple[float, float]] = {}  # of this process's loaders: the cores that each wants, and when
 
 
 @dataclass
-class _Totals:
+class _Totals(Effort):
     jobs: int = 0
     tasks: int = 0
-    seconds: float = 0
-    cpu: float = 0
-    queued: float = 0
-    computing: float = 1  # as it last was, for a stretch in which there is no answer
+    before: float = 1  # `computing`, for a stretch in which there is no answer
 
     def computing_share(self) -> float:
-        return min(1, self.cpu / (self.seconds - self.queued)) if self.seconds > self.queued else self.computing
+        return self.computing if self.jobs else self.before
 
 
 class Pool:
@@ -42,6 +42,8 @@ class Pool:
         self._result_bytes, self._overlaps = 0, False
         self._memory: tuple[float, float | None] = machine.free_memory(), None
         self._memory_read = 0.0
+        self._tolerated, self._doubts = machine.most_workers(), 0
+        host.ledger.tuned = True
         self._changed = 0.0  # by the wall clock, as tasks are timed
         self._apply(tuner.first_setting(tuner.Machine(self._own_cores(self._ticked), self._memory[0])))
         self._begin_stretch()
@@ -56,7 +58,7 @@ class Pool:
     def _begin_stretch(self) -> None:
         self._seconds = self._busy = 0.0
         self._taken_before = self._taken
-        self._work, self._reading = (_Totals(computing=old.computing_share()) for old in (self._work, self._reading))
+        self._work, self._reading = (_Totals(before=old.computing_share()) for old in (self._work, self._reading))
         self._waited, self._receiving, self._host.held_back = self._host.waited(), self._host.ledger.receiving, False
 
     def record(self, job: PassJob, answer: Answer) -> None:
@@ -65,12 +67,32 @@ class Pool:
             totals = self._reading if isinstance(job.task, Read) else self._work
             totals.jobs += 1
             totals.tasks += len(job.parts)
-            totals.seconds += usage.seconds
-            totals.cpu += usage.cpu
-            totals.queued += usage.queued
+            totals.add(usage)
         self._work_seconds += 0 if isinstance(job.task, Read) else usage.seconds
         self._result_bytes = max(self._result_bytes, answer.size)
-        self._overlaps = job.snapshot.program.overlaps
+        self._overlaps = bool(job.snapshot.program.overlapped)
+
+    def wants_again(self, job: PassJob, answer: Answer) -> bool:
+        """Growing may have caused a failure, as when a server allows few connections. A second try tells."""
+        size = max(self._setting.workers, answer.slot + 1)
+        if isinstance(job.task, Read) or not (job.doubted_at or (size > self._cores and self._doubts < _MOST_DOUBTS)):
+            return False
+        failed = answer.error is not None or Flawed in map(type, answer.result[1])
+        if not job.doubted_at:
+            if failed:
+                job.doubted_at, job.pin = size, job.task.start % min(self._cores, self._setting.workers)
+            return failed
+        if failed:
+            self._doubts += 1
+        else:
+            self.back_off(job.doubted_at)
+        return False
+
+    def back_off(self, size: int | None = None) -> None:
+        """Something went wrong in a pool of this size. If that is past the cores, it stays within half of it."""
+        if (size := size or self._setting.workers) > self._cores:
+            self._tolerated = min(self._tolerated, max(self._cores, size // 2))
+            self._apply(replace(self._setting, workers=min(self._setting.workers, self._tolerated), trial=None))
 
     def next_tick(self) -> float | None:
         """A slow consumer leaves the workers idle for long, and that is when there are too many."""
@@ -114,7 +136,7 @@ class Pool:
             self._memory_read, self._memory = now, (machine.free_memory(), next(filter(None, workers), None))
         free, private = self._memory
         cores = self._own_cores(now)
-        most = cores if self._overlaps else machine.most_workers()  # who gives `concurrency` has said how many
+        most = cores if self._overlaps else self._tolerated  # who gives `concurrency` has said how many
         return tuner.Machine(cores, free, private and private + 3 * self._result_bytes, max(cores, most))
 
     def _own_cores(self, now: float) -> int:

@@ -21,15 +21,11 @@ EVERY = range(1 << 62)
 
 
 class Counter(Keeper):
-    """Knows how many positions it has got past, those of failed and skipped elements included."""
+    """Can be read a position at a time, those of skipped elements included."""
 
     def __init__(self, prepared: Prepared, current: Pass, max_errors: int, even: bool) -> None:
         super().__init__(prepared.host, current, max_errors, even=even)
         self.prepared, self.current = prepared, current
-
-    @property
-    def passed(self) -> int:
-        return self.position
 
     def __next__(self) -> Any:
         while (element := self.next_position()) is NOTHING:
@@ -138,7 +134,7 @@ class Reading:
     def pause(self) -> None:
         """Where it can seek, drop what was made ahead, so that the rest comes from a new snapshot."""
         if self.plan.seekable and self._counter is not None:
-            self._positions, self._counter = self._positions[self._counter.passed :], None
+            self._positions, self._counter = self._positions[self._counter.position :], None
 
     def _begin(self, visit: Sequence[int] | None) -> Counter:
         try:
@@ -155,7 +151,7 @@ class Reading:
                 self._counter = self._begin(self._positions[: self._stride])
             if (element := next(self._counter, NOTHING)) is not NOTHING:
                 return element
-            if self._counter.passed < len(self._positions[: self._stride]):
+            if self._counter.position < len(self._positions[: self._stride]):
                 break  # an error has ended the pass
             self.pause()
         raise StopIteration
@@ -170,6 +166,6 @@ class Reading:
             if wanted == EVERY:
                 self._elements = self._counter  # which, unlike a slice of it, goes on after a sample's error
         element = next(self._elements)
-        if self._counter.passed == self.plan.flow.length:
+        if self._counter.position == self.plan.flow.length:
             next(self._counter, None)  # nobody will ask for more, and a stream that is too long must still be an error
         return element

@@ -123,11 +123,13 @@ def _advice(ledger: Ledger, waited: float, stages: tuple[StageTime, ...]) -> str
     if top.name in works and works[top.name].is_stream:
         return f"{takes}: move what it does for each element into a .map(), or give the stream more shards."
     work = max(works.values(), key=lambda work: work.stages[top.name])
-    if 0 < work.computing < work.seconds / 2:
-        remedy = "raise its concurrency" if work.overlaps else "overlap its calls with .map(fn, concurrency=N)"
+    if work.cpu and work.computing < 0.5:
+        remedy = (
+            "raise its concurrency" if top.name in work.overlapped else "overlap its calls with .map(fn, concurrency=N)"
+        )
         return f"{takes}, and it mostly waits: {remedy}."
-    if not work.computing or ledger.workers < cpu_share():
-        return f'{takes}: make it cheaper, or use more processes with workers="auto".'
+    if not ledger.tuned and (not work.cpu or ledger.workers < cpu_share()):
+        return f"{takes}: make it cheaper, or use more workers."
     return f"{takes}, and it needs more CPU: make it cheaper, .cache() its results, or add machines with feedline.ray."
 
 

@@ -15,7 +15,7 @@ _PER_CORE, _MOST = 64, 512
 _GUESSED_WORKER = 256 << 20  # bytes, until one has been measured
 _MOST_PREFETCH = 2 << 30
 _CALM = 2.0  # seconds without waiting before the first shrink
-_REST = 10.0  # seconds before a step that didn't pay is first tried again
+_DELAY = 10.0  # seconds before a step that didn't pay is first tried again
 
 
 class Machine(NamedTuple):
@@ -49,10 +49,11 @@ class Setting:
     workers: int
     readers: int
     prefetch_bytes: int
+    # The rest is what the tuner remembers.
     trial: tuple[int, float] | None = None  # the workers and the rate before a step past the cores
     ceiling: int = _MOST  # more than this didn't pay, as of `rested` seconds ago
     rested: float = 0
-    rest: float = _REST / 2
+    delay: float = _DELAY / 2
     calm: float = 0  # seconds since the consumer last waited
     worked: float = 0  # seconds of work that it took in that time
     patience: float = _CALM
@@ -94,7 +95,7 @@ def _judged(setting: Setting, measured: Measured) -> Setting:
     """Workers that wait may all be waiting for one thing, such as a disk. Then keep only as many as paid."""
     if setting.trial is None:
         rested = setting.rested + measured.seconds
-        return replace(setting, rested=rested, ceiling=_MOST if rested > setting.rest else setting.ceiling)
+        return replace(setting, rested=rested, ceiling=_MOST if rested > setting.delay else setting.ceiling)
     before, rate = setting.trial
     if not measured.waited:  # it has caught up, so its rate is the consumer's
         return replace(setting, trial=None)
@@ -103,7 +104,7 @@ def _judged(setting: Setting, measured: Measured) -> Setting:
     if slower < 1.25 and (gain > 1.05 or measured.busy < 0.9 * setting.workers):
         return replace(setting, trial=None)
     paid = min(setting.workers, math.ceil(before * gain * 1.25)) if gain > 1.05 else before
-    return replace(setting, workers=paid, trial=None, ceiling=paid, rested=0, rest=2 * setting.rest)
+    return replace(setting, workers=paid, trial=None, ceiling=paid, rested=0, delay=2 * setting.delay)
 
 
 def _grown(setting: Setting, measured: Measured, machine: Machine) -> Setting:

@@ -35,6 +35,7 @@ class Cache:
     folder: Path | None
     version: str
     selection: list[str]  # the operators before it that choose among samples
+    sharded: bool
 
 
 @dataclass
@@ -75,6 +76,8 @@ class Compiler:
         self._counts = Counter[str]()
         self._lengths: list[int | None] = []
         self._earlier_rank: Deal | None = None
+        self._common: dict[Any, tuple[Node, Counter[str]]] = {}
+        self._lambdas: dict[str, dict[int, int]] = {}
 
     def finish(self, node: Node) -> Plan:
         flow = self.flow(node, last=True)
@@ -90,6 +93,14 @@ class Compiler:
     def root(self, name: str, value: Any) -> Any:
         self.program.roots.append((name, value))
         return value
+
+    def named(self, name: str, function: Function) -> tuple[str, Function]:
+        """Lambdas are numbered from the second on, to tell their stages apart."""
+        if "<lambda>" in name:
+            numbers = self._lambdas.setdefault(name, {})
+            number = numbers.setdefault(id(function), len(numbers) + 1)
+            name = f"{name} #{number}" if number > 1 else name
+        return name, self.root(name, function)
 
     def step(self, node: Node) -> Step:
         return node if isinstance(node, Step) else steps.Given(node)
@@ -154,7 +165,7 @@ class Compiler:
 
     def cache(self, cache: Cache, upstream: Callable[[bool], "Plan"]) -> Node:
         plan = upstream(self.program.stop_at_failure)
-        if plan.deal is not WHOLE:
+        if cache.sharded:
             if self._earlier_rank is not None:
                 raise CheckpointError(
                     f"{cache.name} holds one rank's part, so the rest of this epoch can't be dealt anew. Resume with "
@@ -181,14 +192,16 @@ class Compiler:
         return packing.Pack(self.flow(checked), length, pad, split_all)
 
     def stage(self, node: Node, kind: type[stages.Map], name: str, function: Function, user: bool = True) -> Node:
-        return kind(self.step(node), name, self.root(name, function), user)
+        return kind(self.step(node), *self.named(name, function), user)
 
     def overlapped_map(self, node: Node, name: str, function: Function, concurrency: int) -> Node:
-        lead = -(-concurrency // self.group)
-        return OverlappedMap(self.step(node), name, self.root(name, function), concurrency, lead)
+        stage = OverlappedMap(self.step(node), *self.named(name, function), concurrency, -(-concurrency // self.group))
+        if concurrency > 1:
+            self.program.overlapped.add(stage.name)
+        return stage
 
     def random_map(self, node: Node, name: str, function: Function) -> Node:
-        return stages.RandomMap(self.step(node), name, self.root(name, function), self.number("random_map"), self.deal)
+        return stages.RandomMap(self.step(node), *self.named(name, function), self.number("random_map"), self.deal)
 
     def enumerate(self, node: Node) -> Node:
         return stages.Enumerate(self.aligned(node))
@@ -224,17 +237,27 @@ class Compiler:
     def shuffle(self, node: Node) -> Node:
         return steps.Shuffle(self.step(node), self.number("shuffle"))
 
-    def shard(self, node: Node, given: Deal | None, even: bool, offset: int = 0) -> Node:
+    def shard(self, node: Node, given: Deal | None, even: bool, fragile: bool, offset: int = 0) -> Node:
         deal = self.latest_deal = (self._earlier_rank or given or find_deal())._replace(offset=offset)
         if _is_indexed(node):
             return sharding.Shard(self.step(node), deal, even)
         if isinstance(node, Lookup) and node.given is not None:  # deal the keys, so that each rank reads only its own
-            return Lookup(steps.Given(sharding.Dealt(node.given.flow, deal, even)), node.source, node.collation)
+            return Lookup(steps.Given(sharding.Dealt(node.given.flow, deal, even, False)), node.source, node.collation)
         if isinstance(node, Interleave) and not even and node.length is None and len(node.shards) >= deal.world:
             node.shards = node.shards[deal.rank :: deal.world]
             node.width = min(node.width, len(node.shards))
             return node
-        return sharding.Dealt(self.flow(node), deal, even)
+        return sharding.Dealt(self.flow(node), deal, even, fragile)
+
+    def unsharded(self, pipeline: object, group: int, compile_it: Callable[[], Node]) -> Node:
+        """The ranks of an earlier job have this part in common, and with it its tables."""
+        if self._earlier_rank is None:
+            return compile_it()
+        if (place := (id(pipeline), group, *self._counts.items())) not in self._common:
+            self._common[place] = compile_it(), self._counts.copy()
+        node, counts = self._common[place]
+        self._counts = counts.copy()
+        return node
 
     def gather(self, compile_rank: Callable[["Compiler", int], Node], rest: sharding.Rest) -> Node:
         """What each rank of an earlier job had yet to take."""

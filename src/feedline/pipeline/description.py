@@ -34,7 +34,9 @@ class Traits:
     shuffled: bool = False
     repeated: bool = False
     random: bool = False
+    recounted: bool = False  # the number of its elements depends on the data
     sharded: bool = False
+    alike: bool = False  # every rank is at the same place in the data after the same number of steps
     even: bool = False  # every rank is to take the same number of steps
     uneven: str = ""  # what keeps them from it
 
@@ -48,7 +50,7 @@ class Pipeline:
     _traits: Traits = Traits()
     _commutes: bool = False  # a shuffle or a split may as well come before it
     _group: int | None = None  # how many elements of its input it wants together; None passes the question on
-    _grain: int | None = None  # how many elements of its input make each of its own, where no other position matters
+    _takes: int | None = None  # how many elements of its input make each of its own, where no other position matters
     _identity: str | None = None  # what a saved state knows it by, if not by its label
 
     def __repr__(self) -> str:
@@ -75,13 +77,13 @@ class Pipeline:
         if calls > MOST_CALLS:
             raise ValueError(f"concurrency is at most {MOST_CALLS} in each worker, not {calls}: add workers for more")
         if calls > 1 or stages.is_async(fn):
-            return self._then(label, Compiler.overlapped_map, label, fn, calls, commutes=True, grain=1)
-        return self._then(label, Compiler.stage, stages.Map, label, fn, commutes=True, grain=1)
+            return self._then(label, Compiler.overlapped_map, label, fn, calls, commutes=True, takes=1)
+        return self._then(label, Compiler.stage, stages.Map, label, fn, commutes=True, takes=1)
 
     def random_map(self, fn: Function) -> "Pipeline":
         """Replace each element with `fn(element, rng)`, where `rng` is a NumPy generator of that element's own."""
         label = _labelled("random_map", fn)
-        return self._then(label, Compiler.random_map, label, fn, commutes=True, grain=1, random=True)
+        return self._then(label, Compiler.random_map, label, fn, commutes=True, takes=1, random=True)
 
     def filter(self, fn: Function) -> "Pipeline":
         """Keep the elements for which `fn(element)` is true."""
@@ -97,15 +99,15 @@ class Pipeline:
         """Fail each element whose structure, shapes or dtypes are not those of `spec`."""
         checker = functools.partial(specs.check, spec)
         arguments = stages.Map, "check(spec)", checker, False
-        return self._then("check(spec)", Compiler.stage, *arguments, commutes=True, grain=1)
+        return self._then("check(spec)", Compiler.stage, *arguments, commutes=True, takes=1)
 
     def batch(self, n: int, drop_last: bool = False, collate: Function | None = None, pad: Any = None) -> "Pipeline":
         """Stack each `n` elements, leaf by leaf, or join them with `collate(list_of_elements)`."""
         size = whole_number("the batch size", n, least=1)
         label = f"batch({size}{', drop_last=True' if drop_last else ''})"
-        return self._then(
-            label, Compiler.batch, label, _collation(collate, pad), size, drop_last, group=size, grain=size
-        )
+        arguments = label, _collation(collate, pad), size, drop_last
+        identity = label if collate is None else f"{label[:-1]}, collate={function_name(collate)})"
+        return self._then(label, Compiler.batch, *arguments, group=size, takes=size, identity=identity)
 
     def bucket(
         self,
@@ -160,9 +162,12 @@ class Pipeline:
             )
         label = "cache()" if path is None else f"cache({os.fspath(path)!r}, version={version!r})"
         folder = None if path is None else Path(path).expanduser().absolute()
-        cache = Cache(label, folder, str(version), self._selection())
+        cache = Cache(label, folder, str(version), self._selection(), self._traits.sharded)
         arguments = cache, functools.partial(compile_plan, self)
-        traits, identity = replace(self._traits, indexed=True), f"{self._outline()}.cache()"
+        traits, identity = (
+            replace(self._traits, indexed=True),
+            f"{self._outline()}.cache({'' if path is None else repr(str(version))})",
+        )
         return Pipeline(f"{self!r}.{label}", Compiler.cache, arguments, _traits=traits, _identity=identity)
 
     def _selection(self) -> list[str]:
@@ -183,7 +188,8 @@ class Pipeline:
     def take(self, n: int) -> "Pipeline":
         """The first `n` elements."""
         count = whole_number("take's count", n)
-        return self._then(f"take({count})", Compiler.take, count, endless=False)
+        even = self._traits.even or (self._traits.sharded and self._traits.endless)
+        return self._then(f"take({count})", Compiler.take, count, endless=False, even=even)
 
     def skip(self, n: int) -> "Pipeline":
         """All but the first `n` elements."""
@@ -250,49 +256,58 @@ class Pipeline:
         deal = None if rank is None else Deal(whole_number("rank", rank), whole_number("world", world, least=1))
         if deal is not None and deal.rank >= deal.world:
             raise ValueError(f"rank must be from 0 to {deal.world - 1} in a world of {deal.world}, not {rank}")
-        if not self._traits.indexed and self._commutes and self._grain == 1:  # or each rank would map every element
+        if not self._traits.indexed and self._commutes and self._takes == 1:  # or each rank would map every element
             return self._over(self._inputs[0].shard(rank, world, tail=tail))
         identity, even = f"shard(tail={tail!r})", tail == "drop"
         label = identity if deal is None else f"shard({deal.rank}, {deal.world}, tail={tail!r})"
-        return self._then(label, Compiler.shard, deal, even, commutes=True, identity=identity, sharded=True, even=even)
+        return self._then(
+            label, Compiler.shard, deal, even, self._traits.recounted, commutes=True, identity=identity, sharded=True,
+            even=even, alike=even,
+        )  # fmt: skip
 
     def _rest(self, rest: Rest, deal: Deal) -> "Pipeline":
         """This rank's part of what is left of an epoch that other ranks began."""
-        if self._grain is not None:
+        if self._takes is not None:
             return replace(self, _inputs=(self._inputs[0]._rest(rest, deal),))
         if self._build is Compiler.shard:
-            return replace(self, _arguments=(deal, self._traits.even, rest.done * rest.world + rest.offset))
+            return replace(self, _arguments=(deal, self._traits.even, False, rest.done * rest.world + rest.offset))
         gathered = Pipeline("the rest", Compiler.gather, (self._compile, rest))
         return replace(
-            gathered._then("shard", Compiler.shard, deal, self._traits.even, rest.offset), _traits=self._traits
+            gathered._then("shard", Compiler.shard, deal, self._traits.even, False, rest.offset), _traits=self._traits
         )
 
     def _step_size(self) -> int:
         """How many of the elements that `_rest` deals go into each of its own."""
-        return 1 if self._grain is None else self._grain * self._inputs[0]._step_size()
+        return 1 if self._takes is None else self._takes * self._inputs[0]._step_size()
 
     def _then(
         self, label: str, build: Callable[..., Node], *arguments: Any, commutes: bool = False, group: int | None = None,
-        grain: int | None = None, identity: str | None = None, **traits: Any,
+        takes: int | None = None, identity: str | None = None, **traits: Any,
     ) -> "Pipeline":  # fmt: skip
         traits_now = replace(self._traits, **traits)
-        return Pipeline(label, build, arguments, (self,), traits_now, commutes, group, grain, identity)
+        return Pipeline(label, build, arguments, (self,), traits_now, commutes, group, takes, identity)
 
     def _recounted(self, label: str, build: Callable[..., Node], *arguments: Any, **options: Any) -> "Pipeline":
         """For an operator whose number of elements depends on the data."""
         traits = self._traits
         uneven = traits.uneven or (f".{label}" if traits.even and not traits.endless else "")
-        return self._then(label, build, *arguments, indexed=False, uneven=uneven, **options)
+        return self._then(
+            label, build, *arguments, indexed=False, recounted=True, alike=False, uneven=uneven, **options
+        )
 
     def _over(self, other: "Pipeline") -> "Pipeline":
         """This operator, applied to another input."""
         names = "shuffled", "random", "sharded", "even"
         traits: Any = {name: getattr(self._traits, name) or getattr(other._traits, name) for name in names}
-        return replace(self, _inputs=(other,), _traits=replace(self._traits, **traits))
+        alike = (self if self._traits.sharded else other)._traits.alike
+        return replace(self, _inputs=(other,), _traits=replace(self._traits, alike=alike, **traits))
 
     def _compile(self, compiler: Compiler, group: int) -> Node:
         wanted = self._group or group
-        inputs = [pipeline._compile(compiler, wanted) for pipeline in self._inputs]
+        if self._build is Compiler.shard:
+            inputs = [compiler.unsharded(self, wanted, functools.partial(self._inputs[0]._compile, compiler, wanted))]
+        else:
+            inputs = [pipeline._compile(compiler, wanted) for pipeline in self._inputs]
         compiler.group = wanted
         compiler.deal = compiler.latest_deal if any(pipeline._traits.sharded for pipeline in self._inputs) else WHOLE
         return self._build(compiler, *inputs, *self._arguments)
@@ -340,12 +355,19 @@ def pipeline_list(name: str, pipelines: Iterable[Pipeline]) -> tuple[Pipeline, .
 
 def joint_traits(parts: Sequence[Pipeline], endless: bool) -> Traits:
     traits = [part._traits for part in parts]
+    if len({trait.sharded for trait in traits}) > 1:
+        raise ValueError(
+            "only some of these pipelines are sharded, so every rank would get all of the others. Shard each of them, "
+            "or only the whole."
+        )
     even = any(trait.even for trait in traits)
     causes = [
         trait.uneven or ('tail="keep"' if trait.sharded and not (trait.even or trait.endless) else "")
         for trait in traits
     ]
     return Traits(
+        recounted=any(trait.recounted for trait in traits),
+        alike=all(trait.alike for trait in traits),
         sharded=any(trait.sharded for trait in traits),
         even=even,
         uneven=max(causes) if even and not endless else "",

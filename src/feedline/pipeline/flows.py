@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from feedline.errors import DataError
+from feedline.errors import CheckpointError, DataError
 from feedline.pipeline.bookmarks import BEGINNING, Bookmark, Trail
 from feedline.pipeline.columns import Columns
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
@@ -43,6 +43,7 @@ class Runner(Protocol):
     epoch: int
     feed: Feed
     trail: Trail
+    exact: bool  # the pass goes on from a place that this rank has been at, so the data must reach that far
     waiting: bool  # set by a flow that has nothing to give until something comes from outside
 
     def results(self, tasks: Iterator[Task | None], ahead: int | None = None) -> Generator[Any, None, None]:
@@ -71,18 +72,23 @@ class Flow(abc.ABC):
         return trail.find(self, key, count)
 
     def resume(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        return without_first(self.chunks(runner, key, at), at.skip)
+        return without_first(self.chunks(runner, key, at), at.skip, runner.exact)
 
 
-def without_first(chunks: Chunks, count: int) -> Chunks:
-    return _dropping(chunks, count) if count else chunks
+def without_first(chunks: Chunks, count: int, exact: bool) -> Chunks:
+    return _dropping(chunks, count, exact) if count else chunks
 
 
-def _dropping(chunks: Chunks, unwanted: int) -> Chunks:
+def _dropping(chunks: Chunks, unwanted: int, exact: bool) -> Chunks:
     with contextlib.closing(chunks):
         while unwanted > 0 and (chunk := next(chunks, None)) is not None:
             yield chunk[unwanted:]
             unwanted -= len(chunk)
+        if unwanted > 0 and exact:
+            raise CheckpointError(
+                "the data ends before the place that the state is of, so it has changed. Restore it, or begin the "
+                "epoch anew with a new loader and set_epoch(state['epoch'])."
+            )
         chunk = None  # or its buffers would be held for the whole pass
         yield from chunks
 
@@ -114,8 +120,10 @@ class Lane(Flow):
         else:
             at = trail.find(self, key, count)
             first = at.mark[0] if at.mark else 0
-        given = self.step.given
-        return at._replace(inner=[given.flow.bookmark(trail, key, first * self.step.grain)]) if given else at
+        if (given := self.step.given) is None:
+            return at
+        taken, end = first * self.step.grain, trail.find(given, key, 1).mark  # its last task may have been short
+        return at._replace(inner=[given.flow.bookmark(trail, key, min([taken, *end]))])
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         first, made = at.mark[0] if at.mark else at.start, at.start
@@ -162,6 +170,8 @@ class Lane(Flow):
             for items in groups:
                 if items:
                     start = next(starts)
+                    if len(items) < self.size * grain:
+                        runner.trail.leave(self.step.given, key, 0, start * grain + len(items))
                     yield Compute(self.segment, key, start, start + -(-len(items) // grain), Columns(items))
                 else:
                     yield None

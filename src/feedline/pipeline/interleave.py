@@ -48,7 +48,9 @@ class Interleave(Flow):
 
     def _turns(self, runner: Runner, key: int, cursors: list[int], at: Bookmark) -> Chunks:
         def open_shard(cursor: int, shard: int, given: int = 0) -> _Open:
-            return _Open(shard, cursor, without_first(self._shard(runner, key, shard, cursor), given), given)
+            return _Open(
+                shard, cursor, without_first(self._shard(runner, key, shard, cursor), given, runner.exact), given
+            )
 
         def leave_landmark() -> None:
             places = (number for turn in turns for number in (turn.shard, turn.read - len(turn.held)))

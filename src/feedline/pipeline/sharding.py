@@ -7,11 +7,17 @@ import numpy as np
 
 from feedline.pipeline.blocks import Blocks
 from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.failures import Flawed
 from feedline.pipeline.flows import Chunks, Filtered, Flow, Runner
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.ranks import Deal
 from feedline.pipeline.run import Item
 from feedline.pipeline.steps import ENDLESS, Joined, Length, Moved, Step
+
+_UNSKIPPABLE = (
+    "a failure before .shard() can't be skipped if the number of elements depends on the data, as the ranks might "
+    "then disagree. Shard first, or catch the error in your function."
+)
 
 
 class Rest(NamedTuple):
@@ -42,23 +48,31 @@ class Shard(Moved):
 
 
 class Dealt(Filtered):
-    """The same for elements that can only be read in order: each rank reads them all."""
+    """The same for elements that can only be read in order: each rank reads them all.
 
-    def __init__(self, child: Flow, deal: Deal, even: bool) -> None:
+    It is `fragile` behind a filter or the like, where a failure on one rank would shift what that rank takes.
+    """
+
+    def __init__(self, child: Flow, deal: Deal, even: bool, fragile: bool) -> None:
         super().__init__(child, share_of(child.length, deal, even))
-        self.deal, self.even = deal, even
+        self.deal, self.even, self.fragile = deal, even, fragile and deal.world > 1
 
     def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
-        return self.over_child(trail, key, Bookmark(count), count * self.deal.world)
+        start = max(0, count - 1)  # the round after it may not exist
+        return self.over_child(trail, key, Bookmark(start, count - start), start * self.deal.world)
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
         rank, world, _ = self.deal
         held: list[Item] = []  # a round that may never be completed
         for chunk in chunks:
-            held += chunk
+            flawed = [type(value) is Flawed for _, value in chunk] if self.fragile else []
+            sound = flawed.index(True) if True in flawed else len(chunk)
+            held += chunk[:sound]
             whole = len(held) - len(held) % world
             yield held[rank:whole:world]
             del held[:whole]
+            if sound < len(chunk):
+                raise chunk[sound][1].failures[0].surrender(_UNSKIPPABLE)
         if not self.even:
             yield held[rank:][:1]
 

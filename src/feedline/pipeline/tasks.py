@@ -140,6 +140,7 @@ class Program:
     streams: list[Stream] = field(default_factory=list)
     roots: list[tuple[str, Any]] = field(default_factory=list)  # the user's objects, by the names that errors use
     sources: list[Source] = field(default_factory=list)
+    overlapped: set[str] = field(default_factory=set)  # the stages with a `concurrency`
     stop_at_failure: bool = True
     shuns: bool = False  # a call that keeps crashing or stalling is one sample's failure, and the pass goes on
     setup: Callable[[int], None] | None = None  # run with the worker's number before its first task
@@ -147,10 +148,6 @@ class Program:
     @property
     def runs_user_code(self) -> bool:
         return bool(self.streams) or any(segment.step.runs_user_code for segment in self.segments)
-
-    @functools.cached_property
-    def overlaps(self) -> bool:
-        return any(segment.step.leads for segment in self.segments)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "roots": []}

@@ -24,7 +24,8 @@ def source(obj: Any, order: Callable[..., Iterable[Any]] | None = None) -> Pipel
         return Pipeline(name, Compiler.source, (name, obj))
     if not callable(order):
         raise TypeError("order must be a function of (epoch, rng), as in order=lambda epoch, rng: keys")
-    return Pipeline(name, Compiler.ordered_source, (name, obj, order), _traits=Traits(indexed=False, random=True))
+    traits, identity = Traits(indexed=False, random=True), f"{name[:-1]}, order={function_name(order)})"
+    return Pipeline(name, Compiler.ordered_source, (name, obj, order), _traits=traits, _identity=identity)
 
 
 def stream(

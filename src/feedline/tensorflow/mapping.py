@@ -75,7 +75,7 @@ class _Results:
             self._counter = self._reader.begin(self._epoch)
         while (counter := self._counter) is not None:
             self._feed(counter)
-            if self._input_error is not None and counter.passed == self._fed:
+            if self._input_error is not None and counter.position == self._fed:
                 error, self._input_error = self._input_error, None
                 raise error
             if (result := counter.next_position()) is not NOTHING:
@@ -86,9 +86,9 @@ class _Results:
         """Keep every worker supplied. The rest is read in bursts, so that short tasks can share a message."""
         host, feed, before = counter.prepared.host, counter.current.feed, self._fed
         least = max(1, 2 * host.workers)
-        burst_end = time.monotonic() + _BURST_SECONDS * (self._fed - counter.passed <= self._window * 3 // 4)
+        burst_end = time.monotonic() + _BURST_SECONDS * (self._fed - counter.position <= self._window * 3 // 4)
         while not feed.ended and self._input_error is None:
-            ahead = self._fed - counter.passed
+            ahead = self._fed - counter.position
             is_wanted = counter.current.ready and time.monotonic() >= burst_end
             if ahead >= least and (ahead >= self._window or is_wanted or not host.workers):
                 break

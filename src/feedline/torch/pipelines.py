@@ -61,7 +61,7 @@ def pipeline_of(loader: data.DataLoader[Any], dataset: PipelineDataset, base_see
     elif function is not None:
         pipeline = pipeline.map(function)
     identity = plans.identify(loader, base_seed, None, loader.worker_init_fn)
-    return pipeline._then("DataLoader()", _set_up, identity, grain=1)
+    return pipeline._then("DataLoader()", _set_up, identity, takes=1)
 
 
 def _set_up(compiler: Compiler, node: Node, identity: Identity) -> Node:

@@ -3,10 +3,8 @@
 import abc
 import contextlib
 import selectors
-import signal
 import socket
-import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from feedline.pipeline.tasks import Program, Task
@@ -14,23 +12,6 @@ from feedline.transport.channel import keep_from_forks
 from feedline.workers.usage import Usage
 
 READERS = 1 << 20  # the first slot of the workers that read streams
-
-
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Holds back one Ctrl-C, so that a thread or process that is being started has an owner by the time it comes."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    held: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *details: handler(*held.pop()) if held else held.append(details))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if held:
-            handler(*held.pop())
 
 
 class Snapshot:

@@ -1,7 +1,6 @@
 """Runs tasks for any kind of worker: seeds each one, and keeps the open iterators of streams."""
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Iterator, MutableSequence
 from dataclasses import dataclass
@@ -11,7 +10,6 @@ from feedline.errors import WorkerCrashError
 from feedline.pipeline.run import MARK
 from feedline.pipeline.stacking import Allocate
 from feedline.pipeline.tasks import Compute, Portion, Program, Read, Task
-from feedline.workers import board
 from feedline.workers.generators import Generators, States, restore
 
 if TYPE_CHECKING:
@@ -43,8 +41,7 @@ class Executor:
             from feedline.workers.overlap import Overlap  # asyncio is slow to import, and few need it
 
             self._overlap = Overlap()
-        note = functools.partial(board.leave_note, getattr(progress, "words", progress))
-        with self._overlap.task(task.careful, note) as begin_calls:
+        with self._overlap.task(task.careful, progress) as begin_calls:
             return self.program.compute(task, progress, allocate, seed, begin_calls)
 
     def _read(self, task: Read, progress: MutableSequence[int]) -> Portion:

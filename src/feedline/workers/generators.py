@@ -19,7 +19,7 @@ from feedline.workers.tensorflow_draws import DIVERSIONS, TensorFlowDraws, diver
 States = list[tuple[Any, Any]]
 
 _TENSORFLOW = TensorFlowDraws()
-_current = threading.local()
+current = threading.local()  # its `task` is the one that this thread works for
 
 
 def _seeder(generator: Any) -> Callable[[int], Any]:
@@ -76,7 +76,7 @@ class LateGenerators:
         self._task: list[int] | None = None
 
     def catch_up(self) -> None:
-        if self._seeders and (task := getattr(_current, "task", None)) and task is not self._task:
+        if self._seeders and (task := getattr(current, "task", None)) and task is not self._task:
             self._task = task
             for name, seed in self._seeders:
                 seed(task[0] ^ name)
@@ -104,7 +104,7 @@ class Generators:
     def reseed(self, *parts: int | str) -> None:
         self._refresh()
         key = self._key = derive(*parts)
-        _current.task = [key]  # a new object, even for the same key
+        current.task = [key]  # a new object, even for the same key
         for name, seed in self._seeders:
             seed(key ^ name)
 
@@ -121,11 +121,11 @@ class Generators:
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """Whatever happens to the generators inside, their owner finds them as they were."""
-        states, watcher, task = self.save(), ImportWatcher(self.hook_for), getattr(_current, "task", None)
+        states, watcher, task = self.save(), ImportWatcher(self.hook_for), getattr(current, "task", None)
         sys.meta_path = [watcher, *sys.meta_path]  # a new list, as another thread may be going through the old
         try:
             yield
         finally:
             sys.meta_path = [finder for finder in sys.meta_path if finder is not watcher]
             restore(states)
-            _current.task = task
+            current.task = task

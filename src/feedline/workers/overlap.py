@@ -8,6 +8,7 @@ import inspect
 import os
 import queue
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -16,24 +17,26 @@ from typing import Any
 from feedline.pipeline.overlapping import OverlappedMap
 from feedline.pipeline.run import Call
 from feedline.pipeline.stages import Function, is_async
-from feedline.workers import stacks
-from feedline.workers.crew import uninterrupted
+from feedline.transport.interrupts import uninterrupted
+from feedline.workers import board, generators, stacks
 
 _GLANCE = 0.1  # seconds between notes of where a slow call is
 
 
 class _Call:
-    __slots__ = ("awaited", "done", "error", "thread", "value", "wanted")
+    __slots__ = ("awaited", "done", "error", "seconds", "task", "thread", "value", "wanted")
 
     def __init__(self, value: Any) -> None:
         self.value, self.wanted = value, True  # the argument, and then the result
         self.error: BaseException | None = None
         self.thread: int | None = None
         self.awaited: Any = None
+        self.seconds = 0.0
+        self.task: Any = None  # whose draws it shares, if it runs alone
         self.done = threading.Lock()
         self.done.acquire()
 
-    def result(self, note: Callable[[str], None]) -> Any:
+    def result(self, note: Callable[[str], None], took: Callable[[float], Any]) -> Any:
         if not self.done.acquire(timeout=_GLANCE):
             try:
                 note(self._stack())
@@ -41,6 +44,7 @@ class _Call:
                     note(self._stack())
             finally:
                 note("")
+        took(self.seconds)
         value, error, self.value, self.error = self.value, self.error, None, None
         if error is not None:
             raise error
@@ -52,12 +56,14 @@ class _Call:
         return "".join(traceback.StackSummary.extract(_frames(self.awaited)).format()).rstrip()
 
     async def settle(self, make: Callable[[Any], Awaitable[Any]]) -> None:
+        began = time.perf_counter()
+        generators.current.task = self.task
         try:
             self.thread, self.awaited = threading.get_ident(), make(self.value)
             self.value = await self.awaited
         except BaseException as error:
             self.error = error
-        self.awaited = None
+        self.awaited, self.seconds = None, self.seconds + time.perf_counter() - began
         self.done.release()
 
 
@@ -115,11 +121,12 @@ class _Threads(_Pool):
             del call
 
     def _run(self, call: _Call) -> None:
-        call.thread = threading.get_ident()
+        call.thread, generators.current.task, began = threading.get_ident(), call.task, time.perf_counter()
         try:
             call.value = self._function(call.value)
         except BaseException as error:
             call.error = error
+        call.seconds = time.perf_counter() - began
         if inspect.iscoroutine(call.value):  # as a lambda around an `async def` returns
             asyncio.run_coroutine_threadsafe(call.settle(lambda coroutine: coroutine), _loop()).result()
         else:
@@ -161,9 +168,11 @@ class Overlap:
         self._pools: dict[OverlappedMap, _Pool] = {}
 
     @contextlib.contextmanager
-    def task(self, careful: bool, note: Callable[[str], None]) -> Iterator[Callable[..., list[Call]]]:
+    def task(self, careful: bool, progress: Any) -> Iterator[Callable[..., list[Call]]]:
         """Gives a task the means to begin calls. Those that have not begun when it ends never will."""
         submitted: list[_Call] = []
+        note = functools.partial(board.leave_note, getattr(progress, "words", progress))
+        reports = note, getattr(progress, "took", float)
 
         def begin(stage: OverlappedMap, values: Sequence[Any]) -> list[Call]:
             if stage not in self._pools:
@@ -172,9 +181,9 @@ class Overlap:
             calls = list(map(_Call, values))
             submitted.extend(calls)
             if careful or stage.concurrency == 1:
-                return [functools.partial(_alone, self._pools[stage], call, note) for call in calls]
+                return [functools.partial(_alone, self._pools[stage], call, *reports) for call in calls]
             self._pools[stage].submit(calls)
-            return [functools.partial(call.result, note) for call in calls]
+            return [functools.partial(call.result, *reports) for call in calls]
 
         try:
             yield begin
@@ -187,6 +196,7 @@ class Overlap:
             self._pools.popitem()[1].close()
 
 
-def _alone(pool: _Pool, call: _Call, note: Callable[[str], None]) -> Any:
+def _alone(pool: _Pool, call: _Call, *reports: Any) -> Any:
+    call.task = getattr(generators.current, "task", None)
     pool.submit([call])
-    return call.result(note)
+    return call.result(*reports)

@@ -1,6 +1,7 @@
 """What each task used: its time always, and the time of each call as often as that stays too cheap to notice."""
 
 import heapq
+import os
 import time
 from collections.abc import Callable, MutableSequence
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ class Usage(NamedTuple):
 
     seconds: float = 0
     began: float = 0  # by the wall clock, which machines share
-    cpu: float = 0  # of the whole process
+    cpu: float = 0  # of the whole process, and the programs that it ran
     queued: float = 0  # ready to run, with no CPU to run on
     sending: float = 0  # the result before this one
     stages: tuple[tuple[str, float], ...] = ()  # empty unless its calls were timed
@@ -35,6 +36,7 @@ class _Stopwatch(Watcher):
     def __init__(self, words: MutableSequence[int]) -> None:
         self.words = words
         self.log: list[int] = []  # a mark, an origin and a time, again and again
+        self.overlapped: dict[int, float] = {}  # by mark, how long a call took that was only partly waited for
 
     def __getitem__(self, index: int) -> int:
         return self.words[index]
@@ -44,6 +46,9 @@ class _Stopwatch(Watcher):
         words[index] = value
         if index == MARK:
             self.log += value, words[ORIGIN], time.perf_counter_ns()
+
+    def took(self, seconds: float) -> None:
+        self.overlapped[self.words[MARK]] = seconds
 
     def lap(self, mark: int) -> None:
         self.log += mark, 0, time.perf_counter_ns()
@@ -63,17 +68,17 @@ class Meter:
         segment = -1 if isinstance(task, Read) else task.segment
         credit = self._credit.get(segment, _ADVANCE)
         watch = _Stopwatch(progress) if credit > 0 and segment >= 0 else None
-        cpu, queued = (time.process_time(), self._queued()) if self._queued else (0, 0)
+        cpu, queued = (_cpu_seconds(), self._queued()) if self._queued else (0, 0)
         began = time.perf_counter()
         result = execute(watch or progress)
         seconds = time.perf_counter() - began
         if self._queued:
-            cpu, queued = time.process_time() - cpu, self._queued() - queued
+            cpu, queued = _cpu_seconds() - cpu, self._queued() - queued
         calls: Any = ()
         if watch is not None and watch.log and watch.run is not None:
             credit -= _TASK_COST + _CALL_COST * len(watch.log) / 3
             watch.lap(0)
-            calls = self._calls(np.array(watch.log).reshape(-1, 3), watch.run)
+            calls = self._calls(np.array(watch.log).reshape(-1, 3), watch.run, watch.overlapped)
             watch.run = None  # a cycle would keep the task's buffers from being used again
         self._credit[segment] = min(credit + _SHARE * seconds, _ADVANCE)
         self._ended = time.perf_counter()
@@ -82,13 +87,15 @@ class Meter:
     def sent(self) -> None:
         self._sending = time.perf_counter() - self._ended
 
-    def _calls(self, log: Any, run: Run) -> tuple[Any, Any]:
+    def _calls(self, log: Any, run: Run, overlapped: dict[int, float]) -> tuple[Any, Any]:
         marks, origins, seconds = log[:-1, 0], log[:-1, 1], np.diff(log[:, 2]) / 1e9
         seconds -= 0.9 * min(seconds.min(), _CALL_COST)  # the stopwatch's own part, which shows in very short calls
         spans = np.searchsorted([span.first for span in run.spans], marks, side="right") - 1
         stages: dict[str, float] = {}
         for span, total in zip(run.spans, np.bincount(np.maximum(spans, 0), seconds).tolist()):
             stages[span.stage] = stages.get(span.stage, 0) + total
+        if overlapped:
+            seconds = np.array([overlapped.get(*call) for call in zip(marks.tolist(), seconds.tolist())])
         slowest = []
         slow = np.flatnonzero(seconds > self._slowest[0])
         for call in slow[np.argsort(-seconds[slow])][: 4 * SLOWEST].tolist():
@@ -97,6 +104,11 @@ class Meter:
                 heapq.heapreplace(self._slowest, seconds[call])
                 slowest.append((float(seconds[call]), stage, name))
         return tuple(stages.items()), tuple(slowest)
+
+
+def _cpu_seconds() -> float:
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
 
 
 def name_of(sample: Any) -> Any:
