@@ -65,6 +65,8 @@ assert found(ours) == ({"nonfinite": [9]}, 3)
 assert profiles(ours)
 sampler = data.SubsetRandomSampler([0, 1, 9])
 assert found(data.DataLoader(Signals(), 2, sampler=sampler, **options)) == ({"nonfinite": [9]}, 3)
+assert found(data.DataLoader([None, None], 2))[0] == {"error": [[0, 1]]}
+assert found(data.DataLoader([{"name": "a"}, {"name": "b"}], 2)) == ({}, 2)
 assert found(data.DataLoader(Split(), 2, num_workers=2)) == ({"nonfinite": [0]}, 6)
 assert found(feedline.torch.DataLoader(fl.source([1, 0]).map(lambda x: 1 // x), 2)) == ({"error": [1]}, 2)
 """

@@ -93,7 +93,7 @@ class _Check:
         timeout, budget = self._options.timeout or self._target.timeout, self._target.options.get("prefetch_bytes")
         self._engine = self._resources.enter_context(contextlib.closing(Engine(workers, timeout, budget)))
         plan = compile_plan(self._pipeline, stop_at_failure=False)
-        plan.program.shuns = True
+        plan.program.shuns, self._overlaps = True, any(segment.step.leads for segment in plan.program.segments)
         self._prepared = self._engine.prepare(plan)
 
     def _read(self, title: str) -> Generator[tuple[Entry, list[Any]], None, None]:
@@ -135,7 +135,7 @@ class _Check:
         self.report.samples += entry.samples
         self.report.add(*(finding_of(failure) for failure in failures if failure.skippable), *entry.nonfinite())
         for failure in failures:
-            self._losses.explain(failure, self._prepared.plan.program.overlaps)
+            self._losses.explain(failure, self._overlaps)
             if isinstance(failure, BrokenShard):
                 self._gaps.add(f"What {failure.stage} would give after its own error is unchecked.")
 
