@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import linux
+from feedline.transport.interrupts import uninterrupted
 
 ALIGNMENT = 64
 
@@ -73,6 +74,7 @@ else:
     class Segment:
         """Memory that this process made and can hand to another. Its view stays valid when it is dropped."""
 
+        @uninterrupted()
         def __init__(self, size: int) -> None:
             self.size = size
             descriptor = anonymous_file()
@@ -81,6 +83,7 @@ else:
             os.ftruncate(descriptor, size)
             self.view = attach(descriptor, size)
 
+    @uninterrupted()
     def attach(handle: Handle, size: int, private: bool = False) -> memoryview:
         """Map a segment, shared or copy-on-write. Not by `mmap.mmap`, which holds a descriptor for each mapping."""
         libc = linux.libc()

@@ -33,6 +33,28 @@ _TF_FIELDS = "tensorflow.python.framework.extension_type_field"
 _SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY")}
 
 
+def _submodules(code: types.CodeType, values: Any) -> list[Any]:
+    """Those that the code may reach through a package. Cloudpickle's own search reads every name in `sys.modules`."""
+    modules = (value for value in values if isinstance(value, types.ModuleType))
+    names = [module.__name__ for module in modules if getattr(module, "__package__", None)]
+    packages = len(names)
+    for package in names:
+        names += filter(sys.modules.__contains__, (f"{package}.{name}" for name in code.co_names))
+    return [sys.modules[name] for name in names[packages:]]
+
+
+def _rebound(function: Any, **replacements: Any) -> Any:
+    """A copy that sees other globals, which leaves the original as it is for everybody else."""
+    return types.FunctionType(function.__code__, {**function.__globals__, **replacements})
+
+
+@functools.cache
+def _function_reducer() -> Any:
+    reducer = cloudpickle.Pickler._dynamic_function_reduce
+    get_state = _rebound(reducer.__globals__["_function_getstate"], _find_imported_submodules=_submodules)
+    return _rebound(reducer, _function_getstate=get_state)
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """`known` holds the ids of the classes that the receiver has been sent before."""
 
@@ -67,6 +89,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind.__module__ == _TF_FUNCTIONS and kind.__name__ == "Function":  # without its traces, which don't pickle
             return obj._clone(obj.python_function).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         return self.apply_rules(obj) or super().reducer_override(obj)
+
+    def _dynamic_function_reduce(self, function: Any) -> Reduced:
+        """Cloudpickle calls this for a function that travels by value."""
+        return _function_reducer()(self, function)
 
     def apply_rules(self, obj: Any) -> Reduced | None:
         for rule in RULES:

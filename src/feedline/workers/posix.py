@@ -32,8 +32,8 @@ class Launcher:
 
     def acquire(self) -> None:
         with self._lock:
-            self._users += 1
             self._ensure_running()
+            self._users += 1
 
     def release(self, for_good: bool) -> None:
         with self._lock:
@@ -74,11 +74,14 @@ class Launcher:
             return
         self.stop()
         environment = Environment.current()
-        self._control, control = socket.socketpair()
-        lifeline, held = os.pipe()
-        self._lifeline = open(held, "wb", buffering=0)  # noqa: SIM115
-        keep_from_forks(self._control, self._lifeline)
-        with control, open(lifeline, "rb", buffering=0):
+        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+            self._control, control = socket.socketpair()
+            ours.enter_context(self._control)
+            theirs.enter_context(control)
+            lifeline, held = os.pipe()
+            theirs.callback(os.close, lifeline)
+            self._lifeline = ours.enter_context(open(held, "wb", buffering=0))
+            keep_from_forks(self._control, self._lifeline)
             descriptors = control.fileno(), lifeline
             self._process = subprocess.Popen(
                 environment.command(template.__name__, "main", *descriptors),
@@ -87,6 +90,7 @@ class Launcher:
                 pass_fds=descriptors,
                 start_new_session=True,  # out of reach of the terminal's signals
             )
+            ours.pop_all()
 
     def launch(self, environment: Environment, imports: list[str]) -> "Child":
         """Returns at once: the worker finds its first messages waiting for it."""

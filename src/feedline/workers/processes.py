@@ -1,6 +1,7 @@
 """Workers in clean processes, each with a link of its own."""
 
 import contextlib
+import math
 import selectors
 import socket
 import sys
@@ -23,6 +24,7 @@ else:
     from feedline.workers.posix import Child, launcher
 
 _POLITE, _FINAL = 0.25, 0.25  # seconds that closing gives idle workers to leave, and killed ones to be gone
+_NOTICE = 2.0  # seconds that a retired worker has to leave
 
 
 class ProcessCrew(Crew):
@@ -31,6 +33,7 @@ class ProcessCrew(Crew):
     def __init__(self, size: int) -> None:
         super().__init__(size)
         self._snapshots = Snapshots()
+        self._retired: dict[_ProcessWorker, float] = {}  # and by when each must have left
         self._launcher = launcher()
         self._launcher.acquire()  # it starts up while the first snapshot is taken
 
@@ -48,7 +51,23 @@ class ProcessCrew(Crew):
         for worker in self.processes():
             worker.flush()
 
+    def retire(self, slot: int) -> None:
+        """It leaves as at `close`, so that its exit handlers run."""
+        worker = self.workers.pop(slot)
+        assert isinstance(worker, _ProcessWorker)
+        self._retired[worker] = time.monotonic() + _NOTICE
+        worker.ask_to_leave()
+        self.selector.unregister(worker.child.channel)  # it is shut, and so for ever ready
+
+    def _clear_away_retired(self, now: float) -> None:
+        for worker, deadline in list(self._retired.items()):
+            if now >= deadline or worker.child.poll():
+                del self._retired[worker]
+                worker.kill()
+
     def hear(self, ready: list[Any]) -> list[Answer | Death]:
+        if self._retired:
+            self._clear_away_retired(time.monotonic())
         events: list[Answer | Death] = []
         # A socket that has reported its end to a send need not report it again, so a quiet moment checks as well.
         for worker, watched in ready or [(worker, True) for worker in self.processes() if not worker.child.watched]:
@@ -58,7 +77,7 @@ class ProcessCrew(Crew):
         return events
 
     def close(self, for_good: bool) -> None:
-        workers = self.processes()
+        workers = [*self.processes(), *self._retired]
         try:
             for worker in workers:
                 worker.ask_to_leave()
@@ -67,6 +86,7 @@ class ProcessCrew(Crew):
                 for worker in workers:
                     if worker.child.pid is not None and not worker.child.poll(max(0, deadline - time.monotonic())):
                         worker.child.kill()
+            self._clear_away_retired(math.inf)
             super().close(for_good)
         finally:
             self._snapshots = Snapshots()
@@ -159,6 +179,7 @@ class _ProcessWorker(Worker):
     def kill(self, stalled: bool = False) -> None:
         self.child.kill(stalled)
         for watched in (self.child.channel, *self.child.watched):
-            self._selector.unregister(watched)
+            with contextlib.suppress(KeyError):  # it had retired
+                self._selector.unregister(watched)
         self._link.channel.close()
         self.child.close()

@@ -1,12 +1,14 @@
 """The life of a worker process."""
 
 import atexit
+import contextlib
 import functools
+import gc
 import pickle
 import socket
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from feedline import linux
 from feedline.errors import ShippingError
@@ -29,18 +31,24 @@ from feedline.workers.usage import Meter
 BOARD, ENTER, SHELF, SEALED, LOAD, COMPUTE, READ = range(7)  # to the worker
 RESULT, ERROR, SKIPPED = range(3)  # from it
 
+_MANY_OBJECTS = 200_000
+
 
 def serve(connection: socket.socket, environment: Environment | None) -> None:
     """Answer tasks until the other end closes. `environment` is the one that this process is in."""
     atexit._clear()  # those of the template are not this process's to run
     linux.keep_freed_memory()
-    server = _Server(Link(connection), environment)
+    server = _Server(link := Link(connection), environment)
     try:
         server.run()
     except EOFError:
         server.unload()
         built_here.clear()
         atexit._run_exitfuncs()  # libraries remove their temporary files there
+    except (OSError, MemoryError) as error:  # taking a message in has failed, and the next worker would fare no better
+        link.send((ERROR,), Failure.of(error, "a worker process", NOTHING).surrender())
+        with contextlib.suppress(EOFError):
+            link.flush()
 
 
 def _call_each(hooks: list[Callable[[], None]]) -> None:
@@ -60,6 +68,7 @@ class _Server:
         self._executor = Executor(Program(), None)
         self._hooks: list[Callable[[str], Callable[[], None] | None]] = []
         self._load_error: BaseException | None = None
+        self._froze = False
 
     def run(self) -> None:
         sys.meta_path.insert(0, ImportWatcher(self._importing))
@@ -88,6 +97,10 @@ class _Server:
         assert message.parcel is not None
         self._board.show_loading(True)
         self.unload()
+        if self._froze:  # or each pass would keep the cycles of the one before
+            self._froze = False
+            gc.unfreeze()
+            gc.collect()
         environment = message.parcel.open()
         environment.enter(self._environment)
         self._environment = environment
@@ -106,7 +119,8 @@ class _Server:
         mapped_here.update(self._sealed)
         self._sealed.clear()
         try:
-            self._load(attach(handle, size))
+            with self._sparing_the_collector():
+                self._load(attach(handle, size))
         except BaseException as error:
             self._load_error = ShippingError(
                 f"a worker couldn't rebuild the pipeline: {type(error).__name__}: {error}. Have each worker make the "
@@ -116,6 +130,18 @@ class _Server:
         else:
             self._set_up()
         self._board.show_loading(False)
+
+    @contextlib.contextmanager
+    def _sparing_the_collector(self) -> Iterator[None]:
+        """Walking a million fresh objects again and again takes twice as long as unpickling them."""
+        gc.disable()
+        try:
+            yield
+        finally:
+            if gc.get_count()[0] > _MANY_OBJECTS:  # for fewer, the collection that must follow would cost more
+                self._froze = True
+                gc.freeze()
+            gc.enable()
 
     def _load(self, pickled: memoryview) -> None:
         _, shipment, layout = pickle.loads(pickled)
