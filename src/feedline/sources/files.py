@@ -72,7 +72,7 @@ class File(abc.ABC):
 
 @dataclass(frozen=True)
 class LocalFile(File):
-    request_bytes = 8 << 10
+    request_bytes = 14 << 10
 
     @classmethod
     def at(cls, path: str) -> Self:
