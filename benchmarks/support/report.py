@@ -37,7 +37,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def contenders_table(results: Sequence[Result]) -> str:
     """Every setting that ran, the fastest first."""
     ranked = sorted(results, key=lambda result: 0 if result.failure else -result.median)
-    return table(["Contender", "Setting", "Samples/s", "Range", "First batch"], map(_contender_row, ranked))
+    return table(["Contender", "Setting", "Samples/s", "Range", "First batch", "Memory"], map(_contender_row, ranked))
 
 
 def summary_table(races: Iterable[tuple[Workload, Sequence[Result]]]) -> str:
@@ -58,9 +58,10 @@ def _rate(value: float) -> str:
 def _contender_row(result: Result) -> list[str]:
     setting = ", ".join(f"{name}={value}" for name, value in result.setting.items()) or "default"
     if result.failure:
-        return [result.name, setting, f"failed: {result.failure[:120]}", NOT_RUN, NOT_RUN]
+        return [result.name, setting, f"failed: {result.failure[:120]}", NOT_RUN, NOT_RUN, NOT_RUN]
     spread = f"{_rate(min(result.rounds))} to {_rate(max(result.rounds))}"
-    return [result.name, setting, _rate(result.median), spread, f"{result.first_batch_seconds:.3f} s"]
+    memory = NOT_RUN if result.megabytes is None else f"{result.megabytes:,.0f} MB"
+    return [result.name, setting, _rate(result.median), spread, f"{result.first_batch_seconds:.3f} s", memory]
 
 
 def _fastest(results: Iterable[Result]) -> Result | None:

@@ -26,6 +26,7 @@ class Result:
     setting: Setting = field(default_factory=dict)
     rounds: list[float] = field(default_factory=list)
     first_batch_seconds: float | None = None
+    megabytes: float | None = None
     failure: str | None = None
 
     @property
@@ -58,6 +59,7 @@ def race(suite: str, workload: Workload, contenders: Sequence[Contender], schedu
                 if not result.failure:
                     with _recording_failure(result):
                         result.rounds.append(process.ask("turn", schedule.seconds))
+                        result.megabytes = None if workload.settling else process.ask("megabytes")
     return results
 
 

@@ -1,15 +1,19 @@
 """The inside of a contender's process: it does what the runner asks, and is idle in between."""
 
+import contextlib
 import gc
 import importlib
+import re
 import sys
 import time
 import traceback
 from collections.abc import Iterable, Iterator
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from benchmarks.harness import Setting
 from benchmarks.support.consumer import consume_epoch, read_every_page
@@ -17,6 +21,16 @@ from benchmarks.support.consumer import consume_epoch, read_every_page
 
 def _named(items: Iterable[Any], name: str) -> Any:
     return next(item for item in items if item.name == name)
+
+
+def _bytes_held() -> int:
+    """By this process and all below it, with each shared page counted once, and none of the libraries' files."""
+    total = 0
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        with contextlib.suppress(OSError):  # it has just ended, or this is not Linux
+            text = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+            total += sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): *(\d+)", text))) << 10
+    return total
 
 
 class Subject:
@@ -34,6 +48,11 @@ class Subject:
             importlib.import_module(module)
         self.data = self.workload.data()
         self.expected_counts = np.bincount(self.workload.expected(self.data))
+        self.bytes_before = _bytes_held()
+
+    def megabytes(self) -> float:
+        """What the loader has added to the dataset and the imports."""
+        return (_bytes_held() - self.bytes_before) / 1e6
 
     def start(self, setting: Setting) -> float:
         """Builds the loader, warms it up with one epoch, and gives the seconds from building to the first batch."""

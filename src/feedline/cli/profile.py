@@ -56,9 +56,8 @@ class Report:
     def to_text(self) -> str:
         blocks = [f"{terminal.plain(self.pipeline)}\n{self.remark}".rstrip()]
         if self.stats is not None and self.ok:
-            slowest = (dataclasses.replace(s, sample=terminal.plain(str(s.sample))) for s in self.stats.slowest)
             heading = f"With workers={self.own.workers}, start-up included, and no training step to overlap with:"
-            blocks += heading, repr(dataclasses.replace(self.stats, slowest=tuple(slowest)))
+            blocks += heading, repr(self.stats)
         if self.ok and self.trials:
             blocks.append(self._table())
         if self.own.account is not None:

@@ -51,7 +51,7 @@ class Stats:
             ("memory", f"{held}{self.prefetched_bytes / 1e6:,.0f} MB prefetched"),
         ]
         stages = [(stage.name, _duration(stage.seconds), f"{stage.share:.0%}") for stage in self.stages]
-        slowest = [(str(slow.sample), _duration(slow.seconds), slow.stage) for slow in self.slowest[:5]]
+        slowest = [(repr(slow.sample), _duration(slow.seconds), slow.stage) for slow in self.slowest[:5]]
         titled: list[list[tuple[str, ...]]] = [
             [("stage", "time", "share"), *stages],
             [("slowest samples", "time", "in"), *slowest],
