@@ -92,10 +92,10 @@ def _places(keys: list[bytes], wanted: list[bytes], count: int) -> NDArray[np.in
     """Where each example has each wanted key, for the writers that put the keys of each in another order."""
     numbers = dict(zip(wanted, itertools.count()))
     found = np.fromiter(map(numbers.get, keys, itertools.repeat(-1)), np.int32, len(keys))
-    places = np.flatnonzero(found >= 0)
-    if len(places) != count * len(wanted):
+    kept = np.flatnonzero(found >= 0)
+    if len(kept) != count * len(wanted):
         return None
-    places = places.reshape(count, -1)
+    places = kept.reshape(count, -1)
     ordered = np.take_along_axis(places, found[places].argsort(), 1)
     is_sound = (found[ordered] == np.arange(len(wanted))).all() and (ordered[:, -1] == places[:, -1]).all()
     return ordered if is_sound else None
