@@ -28,6 +28,7 @@ from tests.support import descendants, running, shared_memory
 HANG = 40  # seconds without a batch
 
 _ROUNDS_OF_A_TEMPLATE = 40
+_LOST = "interrupts lost in finalizers"
 
 
 class Soak:
@@ -82,8 +83,10 @@ class Soak:
 
     @contextlib.contextmanager
     def _leaving_nothing(self, spare_template: bool) -> Iterator[None]:
-        before = _holdings()
+        before, lost = _holdings(), self.tally[_LOST]
         yield
+        for kind in ("descriptors", "shared memory"):  # each such finalizer may have been about to release one
+            before[kind] += self.tally[_LOST] - lost
         deadline = time.monotonic() + self._hang / 4
         while left := self._leftovers(before, spare_template):
             assert time.monotonic() < deadline, f"left behind: {left}"
@@ -106,7 +109,7 @@ class Soak:
 
     def _stray_error(self, stray: Any) -> None:
         if stray.exc_type is KeyboardInterrupt:  # Python drops one that lands in a finalizer
-            self.tally["interrupts lost in finalizers"] += 1
+            self.tally[_LOST] += 1
             self._consumers[0].history.append(f"an interrupt was lost in {traceback.format_tb(stray.exc_traceback)}")
         else:
             self._fail("".join(["FAILED in the background\n", *traceback.format_exception(stray.exc_value)]))

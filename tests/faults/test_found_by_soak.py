@@ -9,6 +9,7 @@ import signal
 import sys
 import threading
 import time
+import weakref
 
 import psutil
 import pytest
@@ -101,3 +102,13 @@ def test_ctrl_c_while_files_and_shared_memory_are_made_leaves_none(tmp_path):
     assert len(passed) > 10
     gc.collect()
     wait_until(lambda: psutil.Process().num_fds() <= descriptors, "the descriptors to close", 10)
+
+
+def test_a_dropped_loader_closes_though_ctrl_c_lands_in_its_finalizer(monkeypatch):
+    lost, before = [], set(threading.enumerate())
+    monkeypatch.setattr(sys, "unraisablehook", lambda stray: lost.append(stray.exc_type))
+    loaders = [fl.Loader(fl.source(range(4)).map(abs), workers=1)]
+    assert list(loaders[0]) == [0, 1, 2, 3]
+    next_with_ctrl_c(iter(loaders.clear, 0), lambda code: code is weakref.finalize.__call__.__code__, set())
+    assert lost == [KeyboardInterrupt]
+    wait_until(lambda: set(threading.enumerate()) <= before, "the driver to end", 10)

@@ -103,6 +103,7 @@ class Engine:
         self._state = _State()
         _states.add(self._state)
         self._finalizer = weakref.finalize(self, self._state.close, False)
+        weakref.finalize(self, self._state.close, False)  # Ctrl-C during a collection lands in the first, and ends it
 
     def _host_for(self, plan: Plan) -> Host:
         workers: Any = self._workers
