@@ -99,10 +99,12 @@ class RayCrew(Crew):
                 self._unreachable = f"the connection to {node.name}, port {door.port}, failed: {node.failure}"
                 self._nodes.pop(door).wire.close()
         seats, connected = self._pool.news.seats, self._connected()
-        if self._surveyed == (state := (seats, connected, len(self._nodes))):
+        failed = {door: node.failure is not None for door, node in self._nodes.items()}
+        if self._surveyed == (state := (seats, connected, failed)):
             return
         self._surveyed, ours = state, seats[: self.size]
-        for door in set(filter(None, ours if any(ours) else seats)) - self._nodes.keys():
+        has_own = any(door and not failed.get(door) for door in ours)
+        for door in set(filter(None, ours if has_own else seats)) - self._nodes.keys():
             self._nodes[door] = Node(door, self.wake)
             self._surveyed = None
         nodes = {door: node for door, node in self._nodes.items() if node in connected}
