@@ -11,7 +11,7 @@ import psutil
 from benchmarks.harness import BEST_PEER, CORES, Probe, Target, Workload
 from benchmarks.support.runner import Result
 
-PACKAGES = re.compile(r"feedline|numpy|pillow|torch|keras|tensorflow(.cpu)?|jax|grain|spdl", re.IGNORECASE)
+PACKAGES = re.compile(r"feedline|numpy|pillow|torch|keras|tensorflow(.cpu)?|jax|grain|spdl|ray", re.IGNORECASE)
 NOT_RUN = "-"
 
 

@@ -1,5 +1,6 @@
 """The tuner on simulated machines, and `workers="auto"` on this one."""
 
+import atexit
 import contextlib
 import itertools
 import math
@@ -183,3 +184,12 @@ def test_a_worker_that_is_given_up_may_still_stall(monkeypatch):
     pipeline = fl.source(range(400)).map(lambda x: time.sleep(PATIENCE if x == 2 else 0.1))
     with fl.Loader(pipeline, timeout=2.5) as loader, pytest.raises(fl.StallError, match="sample 2"):
         list(loader)
+
+
+def test_a_worker_that_is_given_up_runs_its_exit_handlers(monkeypatch, tmp_path):
+    monkeypatch.setattr(tuner, "first_setting", lambda _: tuner.Setting(2, 2, GB))
+    monkeypatch.setattr(tuner, "tune", lambda *_: tuner.Setting(1, 1, GB))
+    handler = fl.per_worker(lambda: [atexit.register((tmp_path / "left").touch)])
+    with fl.Loader(fl.source(range(10**6)).map(lambda _: time.sleep(0.01) or len(handler))) as loader:
+        take_until(iter(loader), (tmp_path / "left").exists)
+        assert loader.stats().workers == 1

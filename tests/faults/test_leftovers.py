@@ -234,3 +234,19 @@ def test_the_loader_still_serves_a_script_that_handles_a_signal_to_the_whole_job
     script.tell()
     script.finish()
     assert (script.stdout, script.stderr) == ("ready\n1 True 1\n", "")
+
+
+def test_a_worker_frees_the_large_dataset_of_the_pass_before():
+    class Records:
+        def __init__(self):
+            self.rows, self.ring = [[row] for row in range(300_000)], self
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, index):
+            return gc.get_freeze_count() + len(gc.get_objects()), gc.isenabled()
+
+    with fl.Loader(fl.source(Records()), workers=1) as loader:
+        [(first, _)], _, [(third, collecting)] = (list(loader) for _ in range(3))
+    assert third < first + 20_000 and collecting
