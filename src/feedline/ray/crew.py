@@ -54,6 +54,7 @@ class RayCrew(Crew):
         self._pool, self._wait = pool, wait
         self._snapshots, self._code = Snapshots(), OwnCode()
         self._nodes: dict[Door, Node] = {}
+        self._connected: list[Node] = []  # as of the last survey: one that answers later has no seats yet
         self._seated: dict[int, Node] = {}
         self._surveyed: object = None
         self._unreachable = ""
@@ -67,7 +68,7 @@ class RayCrew(Crew):
 
     def start(self, slot: int, snapshot: Any) -> Worker:
         """A slot without a seat, as a stream's reader is, goes where there are the fewest workers."""
-        node = self._seated.get(slot) or min(self._connected(), key=lambda node: len(node.workers), default=None)
+        node = self._seated.get(slot) or min(self._connected, key=lambda node: len(node.workers), default=None)
         return _Waiting() if node is None else RemoteWorker(slot, node, snapshot)
 
     def send(self, slot: int, task: Task, snapshot: Any) -> None:
@@ -89,16 +90,16 @@ class RayCrew(Crew):
         self._mention_shortage()
         return events + self._stop_waiting()
 
-    def _connected(self) -> list[Node]:
-        return [node for node in self._nodes.values() if node.wire.connected and node.failure is None]
-
     def _survey(self) -> None:
         """Dials the relays that the broker has announced, and seats the slots whose nodes have answered."""
         for door, node in list(self._nodes.items()):
             if node.failure is not None and time.monotonic() >= node.dialled + _REDIAL:
                 self._unreachable = f"the connection to {node.name}, port {door.port}, failed: {node.failure}"
                 self._nodes.pop(door).wire.close()
-        seats, connected = self._pool.news.seats, self._connected()
+        seats = self._pool.news.seats
+        connected = self._connected = [
+            node for node in self._nodes.values() if node.wire.connected and not node.failure
+        ]
         failed = {door: node.failure is not None for door, node in self._nodes.items()}
         if self._surveyed == (state := (seats, connected, failed)):
             return
@@ -126,7 +127,7 @@ class RayCrew(Crew):
         answers: list[Event] = []
         for slot, worker in list(self.workers.items()):
             if isinstance(worker, _Waiting):
-                if self._connected():
+                if self._connected:
                     answers += [Answer(slot, skipped=True)] * worker.tasks
                 elif self._pool.news.final or time.monotonic() > worker.since + self._wait:
                     answers += (Answer(slot, error=self._refusal()) for _ in range(worker.tasks))
@@ -157,6 +158,7 @@ class RayCrew(Crew):
             super().close(for_good)
         finally:
             self._snapshots, self._nodes, self._seated, self._surveyed = Snapshots(), {}, {}, None
+            self._connected = []
             self._pool.leave(self.wake)
 
     def abort(self) -> None:
