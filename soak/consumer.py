@@ -118,7 +118,7 @@ class Consumer:
         for leaf in batch.values() if isinstance(batch, dict) else [batch]:
             if isinstance(leaf, np.ndarray):
                 leaf.fill(-1)  # it is ours to change
-        if roll > 0.98:
+        if roll > (0.7 if self.case.pace == "tuned" else 0.98):
             self._read_stats()
         elif roll > 0.96:
             time.sleep(0.005)  # for the prefetch to fill up

@@ -50,6 +50,10 @@ class Saboteur:
         self._done.set()
         self._thread.join()
 
+    def slow_down(self) -> None:
+        """The tuner adds no workers while they keep dying."""
+        self._interval = 0.25
+
     def note_progress(self) -> None:
         self._allowed = _MOST_LETHAL
 

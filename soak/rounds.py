@@ -65,6 +65,8 @@ class Soak:
             for number in range(count):
                 (folder := Path(scratch, str(number))).mkdir()
                 case = cases.generate(rng, folder, count == 1, timeout)
+                if case.pace == "tuned":
+                    saboteur.slow_down()
                 self._consumers.append(Consumer(case, random.Random(rng.random()), saboteur))
             threads = [threading.Thread(target=self._consume, args=[other]) for other in self._consumers[1:]]
             with saboteur:
