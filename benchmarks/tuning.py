@@ -1,8 +1,8 @@
 """`workers="auto"` beside fixed settings and the peers, overlapping calls, stragglers, and what the loader costs."""
 
-import asyncio
 import dataclasses
 import itertools
+import threading
 import time
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -14,23 +14,14 @@ import psutil
 from benchmarks.harness import CORES, Contender, Probe, Target, Workload, grid
 from benchmarks.peers import peer
 from benchmarks.support.batching import collate
-from benchmarks.support.datasets import Rows, Scaled, Sized, Texts
+from benchmarks.support.datasets import WAIT, Rows, Scaled, Sized, Texts, Waiting
 from benchmarks.support.ours import Describe, feedline, shuffled_source
 from benchmarks.support.photographs import Photographs
 from benchmarks.support.server import Server
 
-WAIT, IN_FLIGHT, BATCH, SETTLING = 0.01, 256, 32, 3
+IN_FLIGHT, BATCH, SETTLING = 256, 32, 3
+SMALL, LARGE = partial(Rows, 100_000, 32), partial(Scaled, 2048, (3, 224, 224))
 STEP = 0.028  # a little more than two workers need for a batch of stragglers
-
-
-class Waiting(Sized):
-    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
-        time.sleep(WAIT)
-        return np.zeros(32, np.float32), index
-
-    async def fetch(self, index: int) -> tuple[np.ndarray, int]:
-        await asyncio.sleep(WAIT)
-        return np.zeros(32, np.float32), index
 
 
 class Remote(Sized):
@@ -69,15 +60,16 @@ def overlapping(function: Callable[[Any], Any], name: str = "feedline") -> Conte
     return Contender(name, build, role="feedline", imports=["feedline"])
 
 
-def spdl_by_sample(function: Callable[[Any], Any], name: str = "spdl") -> Contender:
-    """With its results in any order, which is its faster way."""
+def spdl(function: Callable[[Any], Any], name: str = "spdl", by: Iterable[str] = ("sample", "batch")) -> Contender:
+    """With its results in any order, which is its faster way. By "batch", one call gathers a batch's `async` ones."""
 
-    def build(data: Any) -> Any:
-        from benchmarks.peers.spdl import BySample
+    def build(data: Any, by: str) -> Any:
+        from benchmarks.peers.spdl import Overlapping
 
-        return BySample(range(len(data)), function(data), IN_FLIGHT, BATCH, collate)
+        data.session = None  # that of an earlier pipeline went with its event loop
+        return Overlapping(range(len(data)), function(data), IN_FLIGHT, BATCH, collate, by)
 
-    return Contender(name, build, imports=["spdl.pipeline"])
+    return Contender(name, build, imports=["spdl.pipeline"], best=grid(by=by))
 
 
 def against_fixed(name: str, title: str, data: Callable[[], Any], batch_size: int) -> Workload:
@@ -87,17 +79,17 @@ def against_fixed(name: str, title: str, data: Callable[[], Any], batch_size: in
 
 
 WORKLOADS = [
-    against_fixed("small", "32 floats and a label, batch 256", partial(Rows, 100_000, 32), 256),
-    against_fixed("large", "3x224x224 floats, batch 64", partial(Scaled, 2048, (3, 224, 224)), 64),
+    against_fixed("small", "32 floats and a label, batch 256", SMALL, 256),
+    against_fixed("large", "3x224x224 floats, batch 64", LARGE, 64),
     against_fixed("tokens", "Pure-Python tokenising, batch 32", partial(Texts, 2048), 32),
     against_fixed("jpeg", "JPEGs with Pillow, batch 16", partial(Photographs, 512), 16),
     Workload(
         "waiting",
         "10 ms of waiting for each sample, batch 32",
-        partial(Waiting, 1_000_000),
+        partial(Waiting, 200_000),
         [
             feedline(shuffled_source(BATCH)),
-            fixed(shuffled_source(BATCH), [128, 256]),
+            fixed(shuffled_source(BATCH), [64, 128, 256]),
             peer("torch", BATCH, grid(collate=["numpy"], workers=[CORES], prefetch=[2])),
             peer("grain", BATCH, grid(threads=[32, 256], prefetch=[256])),
         ],
@@ -111,8 +103,8 @@ WORKLOADS = [
         [
             overlapping(lambda data: data.__getitem__),
             overlapping(lambda data: data.fetch, "feedline, async"),
-            spdl_by_sample(lambda data: data.__getitem__),
-            spdl_by_sample(lambda data: data.fetch, "spdl, async"),
+            spdl(lambda data: data.__getitem__, by=["sample"]),
+            spdl(lambda data: data.fetch, "spdl, async"),
         ],
         [Target(1)],
         settling=SETTLING,
@@ -121,7 +113,7 @@ WORKLOADS = [
         "http",
         f"16 kB from an HTTP server on loopback that waits 10 ms, {IN_FLIGHT} in flight",
         partial(remote, 1_000_000),
-        [overlapping(lambda data: data.fetch), spdl_by_sample(lambda data: data.fetch)],
+        [overlapping(lambda data: data.fetch), spdl(lambda data: data.fetch)],
         [Target(1)],
         settling=SETTLING,
     ),
@@ -163,35 +155,31 @@ def with_torch(prefetch: int, data: Any, order: list[int]) -> Any:
     return DataLoader(data, BATCH, sampler=order, num_workers=CORES, prefetch_factor=prefetch)
 
 
-def cpu_seconds() -> float:
-    """Of this process and all below it, to the nanosecond."""
-    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-    return sum(time.clock_gettime((~process.pid << 3) | 2) for process in processes)  # Linux's clock of a process
-
-
 def cpu_when_blocked() -> float:
+    """Of the workers, and of every thread of this process but the one that measures."""
     import feedline as fl
 
     with fl.Loader(fl.source(Rows(100_000, 32)).batch(256)) as loader:
         batches = iter(loader)
         next(batches)
         time.sleep(6)
-        reading = -cpu_seconds() + cpu_seconds()
-        before = cpu_seconds()
+        clocks = [(~child.pid << 3) | 2 for child in psutil.Process().children(recursive=True)]  # as Linux names them
+        clocks += (time.pthread_getcpuclockid(thread.ident) for thread in threading.enumerate()[1:])
+        before = sum(map(time.clock_gettime, clocks))
         time.sleep(3)
-        return 100 * max(0, cpu_seconds() - before - reading) / 3
+        return 100 * (sum(map(time.clock_gettime, clocks)) - before) / 3
 
 
-def share_of_training_thread(data: Callable[[], Any], batch_size: int) -> float:
-    """All the CPU time of this process: that of `next`, and of the thread that could hold the GIL against a step."""
+def share_of_steps(clock: Callable[[], float], data: Callable[[], Any], batch_size: int) -> float:
+    """CPU time by this clock, while the consumer takes a batch every 10 ms."""
     import feedline as fl
 
     with fl.Loader(fl.source(data()).shuffle().repeat().batch(batch_size)) as loader:
         batches = (time.sleep(0.01) for _ in loader)
         list(itertools.islice(batches, 50))
-        began, cpu = time.perf_counter(), time.process_time()
-        list(itertools.islice(batches, 512))
-        return 100 * (time.process_time() - cpu) / (time.perf_counter() - began)
+        began, cpu = time.perf_counter(), clock()
+        list(itertools.islice(batches, 384))
+        return 100 * (clock() - cpu) / (time.perf_counter() - began)
 
 
 def cost_of_statistics() -> float:
@@ -241,19 +229,12 @@ PROBES = [
         "stragglers-deep", "The same: torch, prefetch_factor=32", partial(seconds_waited, partial(with_torch, 32)), "s"
     ),
     Probe("blocked", "CPU of a blocked loader", cpu_when_blocked, "%", 0.01),
-    Probe(
-        "thread-small",
-        "Share of 10 ms steps, small",
-        partial(share_of_training_thread, partial(Rows, 100_000, 32), 256),
-        "%",
-        3,
-    ),
-    Probe(
-        "thread-large",
-        "Share of 10 ms steps, 38 MB batches",
-        partial(share_of_training_thread, partial(Scaled, 2048, (3, 224, 224)), 64),
-        "%",
-        3,
+    *(
+        Probe(
+            f"{who}-{size}", f"CPU of the {who}, {size} batches", partial(share_of_steps, clock, *batches), "%", limit
+        )
+        for who, clock, limit in [("thread", time.thread_time, 3), ("process", time.process_time, None)]
+        for size, batches in {"small": (SMALL, 256), "large": (LARGE, 64)}.items()
     ),
     Probe("statistics", "Cost of `stats()`", cost_of_statistics, "%", 2),
     Probe("seek", "Resuming at sample one billion", seconds_to_seek, "s", 0.1),

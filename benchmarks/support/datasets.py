@@ -1,10 +1,14 @@
 """The user's side of the workloads. A sample ends in its own index, which serves as its label."""
 
+import asyncio
 import random
 import string
+import time
 from typing import Any
 
 import numpy as np
+
+WAIT = 0.01
 
 
 def noise(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
@@ -54,6 +58,16 @@ class Scaled(Sized):
 
     def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
         return self.image * (index % 7), index
+
+
+class Waiting(Sized):
+    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
+        time.sleep(WAIT)
+        return np.zeros(32, np.float32), index
+
+    async def fetch(self, index: int) -> tuple[np.ndarray, int]:
+        await asyncio.sleep(WAIT)
+        return np.zeros(32, np.float32), index
 
 
 class Texts(Sized):

@@ -123,7 +123,7 @@ class Pool:
             waited=(host.waited() - self._waited) / seconds,
             busy=max(self._busy, work.seconds, 1e-9) / seconds,
             needed=(self._taken - self._taken_before) * self._work_seconds / max(made, 1) / seconds,
-            task_seconds=max(work.seconds / max(work.tasks, 1), 1e-9),
+            task_seconds=max((work.seconds - work.queued) / max(work.tasks, 1), 1e-9),
             computing=work.computing_share(),
             reading_computing=self._reading.computing_share(),
             held_back=host.held_back and has_time,

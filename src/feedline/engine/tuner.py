@@ -34,7 +34,7 @@ class Measured(NamedTuple):
     waited: float  # the share of them for which the consumer did
     busy: float  # how many workers had a task, on average
     needed: float  # how many it takes, on average, to keep up with what the consumer took
-    task_seconds: float
+    task_seconds: float  # without its waits for a CPU, which are long while other workers start
     computing: float  # the share of those that a worker would spend on a CPU, if it had one to itself
     reading_computing: float = 1  # the same for the readers of streams
     held_back: bool = False  # workers stood idle because the prefetch was full

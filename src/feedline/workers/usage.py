@@ -17,7 +17,7 @@ SLOWEST = 10  # calls that are remembered
 
 _SHARE = 0.005  # of the work's time may go on timing calls
 _ADVANCE = 0.003  # seconds, so that a short run is timed in full
-_TASK_COST, _CALL_COST = 30e-6, 0.5e-6
+_TASK_COST, _CALL_COST = 80e-6, 0.8e-6
 
 
 class Usage(NamedTuple):
