@@ -200,7 +200,7 @@ class Program:
                 samples = [samples[origin] for origin in origins]
                 counts.append(len(origins))
             names += samples if segment.named else ()
-        return names or [None] * len(values), Columns(values) if segment.regrouped else values, counts
+        return names or [None] * len(values), Columns(values, allocate) if segment.regrouped else values, counts
 
     def locate(self, task: Task, mark: int, origin: int = 0) -> tuple[str, Any]:
         """The stage and the sample that a mark stands for; with mark 0, those of the task as a whole."""
