@@ -19,7 +19,8 @@ _HOMES = {
     "Stats": "engine.stats",
     "Threads": "workers.threads",
     "per_worker": "workers.per_worker",
-    **dict.fromkeys(("Pipeline", "concat", "mix"), "pipeline.description"),
+    "Pipeline": "pipeline.description",
+    **dict.fromkeys(("concat", "mix"), "pipeline.combining"),
     **dict.fromkeys(("source", "stream"), "sources.objects"),
     **{
         name: f"sources.{name}"
@@ -31,7 +32,8 @@ _SUBPACKAGES = ("image", "jax", "keras", "ray", "tensorflow", "torch")
 if TYPE_CHECKING:
     from feedline.engine.loader import Loader
     from feedline.engine.stats import Stats
-    from feedline.pipeline.description import Pipeline, concat, mix
+    from feedline.pipeline.combining import concat, mix
+    from feedline.pipeline.description import Pipeline
     from feedline.sources.arrays import arrays
     from feedline.sources.csv import csv
     from feedline.sources.image_folder import image_folder

@@ -268,3 +268,10 @@ def test_a_stream_that_runs_dry_on_its_second_lap_is_an_error():
     once = iter([1, 2, 3])
     received, _, text = until_error(fl.stream(lambda: once).repeat(), fl.DataError, workers=1)
     assert received == [1, 2, 3] and "repeat" in text
+
+
+def test_sources_of_one_name_are_told_apart():
+    parts = [fl.source(data) for data in ({0: 1}, {0: 1, "other": 2})]
+    with fl.Loader(fl.concat(parts), workers=0, max_errors=1) as loader:
+        assert list(loader) == [1, 1]
+        assert [(failure.stage, failure.sample) for failure in loader.errors] == [("source(dict) #2", 1)]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import error_text, fingerprint, one_pass
 
 import feedline as fl
-from feedline.pipeline.description import mix
+from feedline.pipeline.combining import mix
 
 
 def named(name, count, streamed=False):

@@ -18,9 +18,9 @@ from feedline.engine.passes import Pass
 from feedline.engine.stats import Stats, summarise
 from feedline.engine.trace import Trace
 from feedline.errors import UsageError
+from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.bookmarks import BEGINNING, Bookmark
 from feedline.pipeline.compiler import Cache, Plan
-from feedline.pipeline.description import whole_number
 from feedline.pipeline.shortages import explain
 from feedline.transport.interrupts import uninterrupted
 from feedline.workers.crew import Crew, Snapshot

@@ -11,9 +11,10 @@ from feedline.engine.consumer import Consumer
 from feedline.engine.engine import Engine, Prepared, Workers
 from feedline.engine.passes import Pass
 from feedline.engine.stats import Stats
+from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.bookmarks import BEGINNING
 from feedline.pipeline.compiler import Plan
-from feedline.pipeline.description import Pipeline, compile_plan, whole_number
+from feedline.pipeline.description import Pipeline, compile_plan
 from feedline.pipeline.failures import Failure
 from feedline.pipeline.seeds import derive
 

@@ -13,7 +13,8 @@ from feedline.engine.lines import Line, PassJob
 from feedline.errors import StallError
 from feedline.pipeline.bookmarks import BEGINNING, Bookmark, Trail
 from feedline.pipeline.compiler import Plan
-from feedline.pipeline.flows import Chunks, Feed, Lane
+from feedline.pipeline.flows import Chunks, Feed
+from feedline.pipeline.lanes import Lane
 from feedline.pipeline.shortages import explain
 from feedline.pipeline.tasks import Compute, Program, Read, Task
 from feedline.workers.crew import READERS, Answer, Snapshot

@@ -10,8 +10,9 @@ from feedline.engine.reader import Reader
 from feedline.errors import require
 from feedline.keras import stand_in
 from feedline.keras.batches import Batches
+from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.compiler import Compiler, Node
-from feedline.pipeline.description import Pipeline, Traits, whole_number
+from feedline.pipeline.description import Pipeline, Traits
 from feedline.pipeline.steps import ENDLESS
 
 _ADAPTERS = {"keras": "feedline.keras.keras3", "tf_keras": "feedline.keras.legacy"}

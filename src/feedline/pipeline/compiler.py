@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from feedline.errors import CheckpointError, DataError
-from feedline.pipeline import buckets, flows, mixing, packing, sharding, stages, steps
+from feedline.pipeline import buckets, mixing, ordering, packing, sharding, stages, steps
 from feedline.pipeline.batching import Batch, Collation, Lookup
 from feedline.pipeline.blocks import Part
 from feedline.pipeline.flows import Flow
 from feedline.pipeline.interleave import Interleave
+from feedline.pipeline.lanes import Lane
 from feedline.pipeline.overlapping import OverlappedMap
 from feedline.pipeline.ranks import WHOLE, Deal, find_deal
 from feedline.pipeline.seeds import derive, generator
@@ -50,7 +51,7 @@ class Plan:
     @property
     def seekable(self) -> bool:
         """Whether any batch can be computed from its position alone."""
-        return isinstance(self.flow, flows.Lane) and self.flow.length is not None and _is_indexed(self.flow.step)
+        return isinstance(self.flow, Lane) and self.flow.length is not None and _is_indexed(self.flow.step)
 
 
 def _is_indexed(node: Node) -> bool:
@@ -77,7 +78,7 @@ class Compiler:
         self._lengths: list[int | None] = []
         self._earlier_rank: Deal | None = None
         self._common: dict[Any, tuple[Node, Counter[str]]] = {}
-        self._lambdas: dict[str, dict[int, int]] = {}
+        self._namesakes: dict[str, dict[int, int]] = {}
 
     def finish(self, node: Node) -> Plan:
         flow = self.flow(node, last=True)
@@ -95,12 +96,14 @@ class Compiler:
         return value
 
     def named(self, name: str, function: Function) -> tuple[str, Function]:
-        """Lambdas are numbered from the second on, to tell their stages apart."""
-        if "<lambda>" in name:
-            numbers = self._lambdas.setdefault(name, {})
-            number = numbers.setdefault(id(function), len(numbers) + 1)
-            name = f"{name} #{number}" if number > 1 else name
+        name = self._numbered(name, function) if "<lambda>" in name else name
         return name, self.root(name, function)
+
+    def _numbered(self, name: str, owner: object) -> str:
+        """From the second on, so that errors and statistics tell apart what has one name."""
+        numbers = self._namesakes.setdefault(name, {})
+        number = numbers.setdefault(id(owner), len(numbers) + 1)
+        return f"{name} #{number}" if number > 1 else name
 
     def step(self, node: Node) -> Step:
         return node if isinstance(node, Step) else steps.Given(node)
@@ -118,14 +121,14 @@ class Compiler:
             counted = counted.child
         size = self.group if node.single else node.per_task
         self.program.segments.append(Segment(node, size, named=not last, regrouped=self.group > 1, deal=self.deal))
-        return flows.Lane(len(self.program.segments) - 1, node, size, counted.length)
+        return Lane(len(self.program.segments) - 1, node, size, counted.length)
 
     def source(self, name: str, data: Any) -> Node:
         self._lengths.append(len(data))
         return self.add_source(name, data, self._lengths[-1])
 
     def add_source(self, name: str, data: Any, length: int | None) -> steps.Source:
-        self.program.sources.append(steps.Source(name, self.root("dataset", data), length))
+        self.program.sources.append(steps.Source(self._numbered(name, data), self.root("dataset", data), length))
         return self.program.sources[-1]
 
     def ordered_source(self, name: str, data: Any, order: Function) -> Node:
@@ -150,7 +153,7 @@ class Compiler:
         length = _lengths(lambda *lengths: sum(lengths), *parts)
         if all(map(_is_indexed, parts)):
             return steps.Concat([self.step(part) for part in parts], length)
-        return flows.Chain([self.flow(part) for part in parts], length)
+        return ordering.Chain([self.flow(part) for part in parts], length)
 
     def mix(self, *arguments: Any) -> Node:
         *parts, weights, until_first = arguments
@@ -214,13 +217,13 @@ class Compiler:
         length = _lengths(lambda length: min(length, count), node)
         if _is_indexed(node):
             return steps.Slice(self.step(node), 0, length)
-        return flows.Take(self.flow(node), count, length)
+        return ordering.Take(self.flow(node), count, length)
 
     def skip(self, node: Node, count: int) -> Node:
         length = _lengths(lambda length: max(length - count, 0), node)
         if _is_indexed(node):
             return steps.Slice(self.step(node), count, length)
-        return flows.Skip(self.flow(node), count, length)
+        return ordering.Skip(self.flow(node), count, length)
 
     def repeat(self, node: Node, count: int | None) -> Node:
         if count == 0:
@@ -228,11 +231,11 @@ class Compiler:
         if node.length == ENDLESS:
             return node
         if node.length == 0:
-            raise DataError(flows.EMPTY_LAP)
+            raise DataError(ordering.EMPTY_LAP)
         length = _lengths(functools.partial(operator.mul, count or ENDLESS), node)
         if _is_indexed(node):
             return steps.Repeat(self.step(node), self.number("repeat"), length)
-        return flows.Laps(self.flow(node), count, self.number("repeat"), length)
+        return ordering.Laps(self.flow(node), count, self.number("repeat"), length)
 
     def shuffle(self, node: Node) -> Node:
         return steps.Shuffle(self.step(node), self.number("shuffle"))
@@ -269,7 +272,7 @@ class Compiler:
         return sharding.Gathered(ranks, rest.done)
 
     def window(self, node: Node, size: int) -> Node:
-        return flows.Window(self.flow(node), size, self.number("window"))
+        return ordering.Window(self.flow(node), size, self.number("window"))
 
     def split(self, node: Node, begin: float, end: float, seed: int) -> Node:
         assert isinstance(node, Step) and isinstance(node.length, int)

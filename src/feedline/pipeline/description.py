@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,9 +11,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from feedline.pipeline import buckets, mixing, stages
+from feedline.pipeline import buckets, stages
 from feedline.pipeline import collate as collation
 from feedline.pipeline import spec as specs
+from feedline.pipeline.arguments import function_name, whole_number
 from feedline.pipeline.batching import Collation
 from feedline.pipeline.compiler import Cache, Compiler, Node, Plan
 from feedline.pipeline.overlapping import MOST_CALLS
@@ -324,69 +324,6 @@ def compile_plan(pipeline: Pipeline, stop_at_failure: bool = True, tables: Mappi
     return plan
 
 
-def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
-    """The elements of each pipeline, one pipeline after another."""
-    parts = pipeline_list("concat", pipelines)
-    traits = [part._traits for part in parts]
-    if any(trait.endless for trait in traits[:-1]):
-        raise ValueError("only the last pipeline of a concat may be endless. Use .take(n), or .repeat() after concat.")
-    return Pipeline("concat", Compiler.concat, (), parts, joint_traits(parts, endless=traits[-1].endless))
-
-
-def mix(pipelines: Iterable[Pipeline], weights: Iterable[float], until: Literal["first", "all"] = "first") -> Pipeline:
-    """A seeded blend in these proportions, until the `"first"` pipeline runs out, or `"all"` have. Nothing repeats."""
-    if until not in ("first", "all"):
-        raise ValueError(f'until must be "first" or "all", not {until!r}')
-    given = pipeline_list("mix", pipelines)
-    parts, shares = zip(*(pair for pair in zip(given, mixing.normalised(list(weights), len(given))) if pair[1]))
-    endless = (all if until == "first" else any)(part._traits.endless for part in parts)
-    # Shuffled, for the sake of skip and split: what comes first differs from epoch to epoch.
-    traits = replace(joint_traits(parts, endless), random=True, shuffled=True)
-    identity = f"mix({[round(share, 9) for share in shares]}, until={until!r})"
-    return Pipeline("mix", Compiler.mix, (shares, until == "first"), parts, traits, _identity=identity)
-
-
-def pipeline_list(name: str, pipelines: Iterable[Pipeline]) -> tuple[Pipeline, ...]:
-    parts = () if isinstance(pipelines, Pipeline) else tuple(pipelines)
-    if not parts or not all(isinstance(part, Pipeline) for part in parts):
-        raise TypeError(f"{name} takes a list of one or more pipelines, as in {name}([fl.source(a), fl.source(b)])")
-    return parts
-
-
-def joint_traits(parts: Sequence[Pipeline], endless: bool) -> Traits:
-    traits = [part._traits for part in parts]
-    if len({trait.sharded for trait in traits}) > 1:
-        raise ValueError(
-            "only some of these pipelines are sharded, so every rank would get all of the others. Shard each of them, "
-            "or only the whole."
-        )
-    even = any(trait.even for trait in traits)
-    causes = [
-        trait.uneven or ('tail="keep"' if trait.sharded and not (trait.even or trait.endless) else "")
-        for trait in traits
-    ]
-    return Traits(
-        recounted=any(trait.recounted for trait in traits),
-        alike=all(trait.alike for trait in traits),
-        sharded=any(trait.sharded for trait in traits),
-        even=even,
-        uneven=max(causes) if even and not endless else "",
-        indexed=all(trait.indexed for trait in traits),
-        endless=endless,
-        shuffled=any(trait.shuffled for trait in traits),
-        repeated=any(trait.repeated for trait in traits),
-        random=any(trait.random for trait in traits),
-    )
-
-
-def whole_number(what: str, value: Any, least: int = 0) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} must be an integer, not {value!r}")
-    if value < least:
-        raise ValueError(f"{what} must be at least {least}, not {value}")
-    return operator.index(value)
-
-
 def _labelled(operator_name: str, fn: Any, may_be_async: bool = False) -> str:
     if not callable(fn):
         raise TypeError(f"{operator_name} takes a function, not {fn!r}")
@@ -395,12 +332,6 @@ def _labelled(operator_name: str, fn: Any, may_be_async: bool = False) -> str:
             f"{operator_name} takes a plain function, not an `async def`: do the waiting in a .map() before it"
         )
     return f"{operator_name}({function_name(fn)})"
-
-
-def function_name(fn: Any) -> str:
-    while isinstance(fn, functools.partial):
-        fn = fn.func
-    return str(getattr(fn, "__name__", type(fn).__name__))
 
 
 def _collation(collate: Function | None, pad: Any) -> Collation:

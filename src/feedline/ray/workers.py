@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 
 from feedline.errors import UsageError, require
-from feedline.pipeline.description import whole_number
+from feedline.pipeline.arguments import whole_number
 from feedline.ray.crew import RayCrew
 from feedline.ray.pool import Pool, find_cluster
 from feedline.workers.crew import Crew

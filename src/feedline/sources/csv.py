@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from feedline.pipeline.description import Pipeline, whole_number
+from feedline.pipeline.arguments import whole_number
+from feedline.pipeline.description import Pipeline
 from feedline.sources.cells import Converter, converter, infer
 from feedline.sources.dialects import Dialect, likeliest_delimiter
 from feedline.sources.files import File, Locations, Options, find_files

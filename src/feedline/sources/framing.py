@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from feedline.errors import DataError
-from feedline.pipeline.description import whole_number
+from feedline.pipeline.arguments import whole_number
 from feedline.sources.files import File
 from feedline.sources.rows import Decoded, Record
 from feedline.sources.windows import Malformed, Window, compression_by_name, streaming

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from feedline.pipeline.arguments import function_name, whole_number
 from feedline.pipeline.compiler import Compiler
-from feedline.pipeline.description import Pipeline, Traits, function_name, whole_number
+from feedline.pipeline.description import Pipeline, Traits
 
 
 def source(obj: Any, order: Callable[..., Iterable[Any]] | None = None) -> Pipeline:

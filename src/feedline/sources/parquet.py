@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.errors import DataError, require
+from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.blocks import Blocks, find
 from feedline.pipeline.compiler import Compiler, Node
-from feedline.pipeline.description import Pipeline, whole_number
+from feedline.pipeline.description import Pipeline
 from feedline.pipeline.permutation import Positions
 from feedline.sources import arrow
 from feedline.sources.files import File, LocalFile, Locations, Options, any_remote, as_of_now, each, find_files

@@ -9,8 +9,9 @@ import tensorflow as tf
 
 from feedline.engine.reader import Counter, Reader
 from feedline.pipeline import flows, stages
+from feedline.pipeline.arguments import function_name
 from feedline.pipeline.compiler import Compiler, Node
-from feedline.pipeline.description import Pipeline, Traits, function_name
+from feedline.pipeline.description import Pipeline, Traits
 from feedline.pipeline.failures import NOTHING
 from feedline.pipeline.structure import map_leaves
 from feedline.tensorflow import inputs, leaves, specs

@@ -10,8 +10,9 @@ from torch.utils import data
 
 from feedline.engine.loader import Loader
 from feedline.errors import UsageError
+from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.compiler import Compiler, Node
-from feedline.pipeline.description import Pipeline, whole_number
+from feedline.pipeline.description import Pipeline
 from feedline.torch import plans, stock
 from feedline.torch.worker import Identity
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.pipeline.description import whole_number
+from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.run import MARK, ORIGIN
 from feedline.pipeline.tasks import Program, Task
 from feedline.transport.buffers import LocalBuffers

@@ -1,0 +1,105 @@
+"""The flow that turns a segment into tasks, and their results into items."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterable
+
+from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.columns import Columns
+from feedline.pipeline.flows import Chunks, Flow, Runner
+from feedline.pipeline.run import Item
+from feedline.pipeline.steps import ENDLESS, Length, Step
+from feedline.pipeline.tasks import Compute
+
+
+class Lane(Flow):
+    """The results of a segment, `size` positions to a task."""
+
+    def __init__(self, segment: int, step: Step, size: int, positions: Length) -> None:
+        self.segment, self.step, self.size, self.positions = segment, step, size, positions
+        self.length = step.length
+        self.finite = step.given.flow.finite if step.given else positions != ENDLESS
+
+    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+        if self.step.aligned:
+            first = count - count % self.size  # tasks keep their bounds, by which they are seeded
+            at = Bookmark(first, count - first)
+        else:
+            at = trail.find(self, key, count)
+            first = at.mark[0] if at.mark else 0
+        if (given := self.step.given) is None:
+            return at
+        taken, end = first * self.step.grain, trail.find(given, key, 1).mark  # its last task may have been short
+        return at._replace(inner=[given.flow.bookmark(trail, key, min([taken, *end]))])
+
+    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        first, made = at.mark[0] if at.mark else at.start, at.start
+        tasks = self._fed_tasks(runner, key, first, at.child()) if self.step.given else self._indexed_tasks(key, first)
+        if self.step.aligned:
+            yield from self._items(runner, tasks)
+            return
+        runner.trail.leave(self, key, made, first)
+        with contextlib.closing(tasks), contextlib.closing(runner.results(tasks)) as results:
+            for result in results:
+                items = [] if result is None else list(zip(result[0], result[1]))
+                if result is not None:
+                    for count in result[2]:
+                        first, made = first + self.size, made + count
+                        if count:
+                            runner.trail.leave(self, key, made, first)
+                    if not self.finite:
+                        runner.note_output(getattr(self.step, "name", "the pipeline"), bool(items))
+                yield items
+
+    def visit(self, runner: Runner, key: int, positions: Iterable[int]) -> Chunks:
+        """These positions of an indexed segment, in place of all of them in order."""
+        return self._items(runner, (Compute(self.segment, key, at, at + 1) for at in positions))
+
+    @staticmethod
+    def _items(runner: Runner, tasks: Generator[Compute | None, None, None]) -> Chunks:
+        with contextlib.closing(tasks), contextlib.closing(runner.results(tasks)) as results:
+            for result in results:
+                yield [] if result is None else list(zip(result[0], result[1]))
+
+    def _indexed_tasks(self, key: int, first: int) -> Generator[Compute | None, None, None]:
+        assert self.positions is not None
+        for start in itertools.count(first, self.size):
+            if start >= self.positions:
+                return
+            yield Compute(self.segment, key, start, int(min(start + self.size, self.positions)))
+
+    def _fed_tasks(self, runner: Runner, key: int, first: int, at: Bookmark) -> Generator[Compute | None, None, None]:
+        assert self.step.given is not None
+        starts = itertools.count(first, self.size)
+        grain = self.step.grain
+        groups = regroup(self.step.given.flow.resume(runner, key, at), self.size * grain, grain)
+        with contextlib.closing(groups):
+            for items in groups:
+                if items:
+                    start = next(starts)
+                    if len(items) < self.size * grain:
+                        runner.trail.leave(self.step.given, key, 0, start * grain + len(items))
+                    yield Compute(self.segment, key, start, start + -(-len(items) // grain), Columns(items))
+                else:
+                    yield None
+
+
+def regroup(chunks: Chunks, size: int, grain: int) -> Chunks:
+    """The same items in chunks of `size`, bar the last. Before an error come those that make whole grains."""
+    held: list[Item] = []
+    try:
+        for chunk in chunks:
+            held += chunk
+            whole = len(held) - len(held) % size
+            for start in range(0, whole, size):
+                yield held[start : start + size]
+            del held[:whole]
+            if not whole:
+                yield []
+    except Exception:
+        yield held[: len(held) - len(held) % grain]
+        raise
+    finally:
+        chunks.close()
+    if held:
+        yield held
