@@ -199,10 +199,10 @@ class Driver(Host):
     def _tick(self) -> None:
         now, waited = time.monotonic(), self.waited()
         progress = {slot: self._crew.workers[slot].progress() for slot in self._scheduler.busy}
+        if self._crew.progress_is_current:
+            self._spot_slow_calls(progress, now)  # first, as the tick may take a worker's jobs away
         # A long gap means that this process was suspended, which is not the workers' fault.
         self._scheduler.tick(min(now - self._ticked, 0.5), min(max(waited - self._waited_at_tick, 0), 0.5), progress)
-        if self._crew.progress_is_current:
-            self._spot_slow_calls(progress, now)
         self.ledger.receiving += (cpu := time.thread_time()) - self._cpu_at_tick
         if self._pool is not None:
             self._pool.tick(now, sum(slot < READERS for slot in progress), self._passes)

@@ -31,7 +31,8 @@ class OverlappedMap(Map):
             inputs = list(steady((run.progress[ORIGIN], element) for element in elements))
             values = [element.value if type(element) is Flawed else element for _, element in inputs]
             begun = iter(run.begin_calls(self, [value for value in values if value is not NOTHING]))
-            calls.extend((*given, None if value is NOTHING else next(begun)) for given, value in zip(inputs, values))
+            for (origin, element), value in zip(inputs, values):
+                calls.append((origin, element, None if value is NOTHING else next(begun)))
 
         run.starters.append((len(self.child.leads), start))
         return Fetched(self._results(calls, marks, run), samples)

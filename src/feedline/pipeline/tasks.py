@@ -86,10 +86,11 @@ class Segment:
     @functools.cached_property
     def name(self) -> str:
         """Its named steps, from the source up."""
-        names, step = [], self.step
+        names = []
+        step: Any = self.step
         while step is not None:
             names.append(getattr(step, "name", ""))
-            step = getattr(step, "child", None) or getattr(step, "children", [None])[0]  # type: ignore[assignment]
+            step = getattr(step, "child", None) or getattr(step, "children", [None])[0]
         return ".".join(filter(None, reversed(names)))
 
     @property

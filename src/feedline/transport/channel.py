@@ -1,5 +1,6 @@
 """Frames of bytes over a socket, each of which may carry a segment of shared memory."""
 
+import array  # noqa: F401  # `send_fds` imports it, which would fail once descriptors have run out
 import errno
 import os
 import socket

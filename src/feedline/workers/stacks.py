@@ -30,7 +30,7 @@ def of_thread(ident: int | None) -> str:
 
 def from_fault_log(text: str) -> str:
     """The stack that crashed, or else the last one. faulthandler lists the main thread last, innermost call first."""
-    if "Fatal Python error" in text and (crashed := re.findall(r"^Current thread.*(?:\n .*)*", text, re.MULTILINE)):
+    if "Fatal Python error" in text and (crashed := re.findall(r"^Current thread 0x.*(?:\n .*)*", text, re.MULTILINE)):
         text = crashed[-1]
     threads = [frames for part in re.split(r"\n(?=\S)", text) if (frames := _FRAME.findall(part))]
     calls = threads[-1][::-1] if threads else []
