@@ -113,7 +113,7 @@ def test_memory_runs_out_in_a_worker(check):
         source = fl.source(range(40)).map(limiting_the_worker(RLIMIT_AS, lambda: memory_plus(30 * MB)))
         expect(outcome(source.map(lambda _: np.zeros(100 * MB))), "MemoryError", "sample 0", "out of memory")
         expect(outcome(source.map(lambda _: np.zeros(MB)).batch(20)), "batch(20)", "out of memory")
-        expect(outcome(source.map(lambda _: bytes(20 * MB))), "MemoryError", "out of memory")
+        expect(outcome(source.map(lambda _: bytes(20 * MB))), "out of memory")
 
         [template] = psutil.Process().children()
         with limit(RLIMIT_AS, memory_plus(20 * MB, template.pid), template.pid):

@@ -7,6 +7,7 @@ import gc
 import pickle
 import socket
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 
@@ -38,6 +39,8 @@ def serve(connection: socket.socket, environment: Environment | None) -> None:
     """Answer tasks until the other end closes. `environment` is the one that this process is in."""
     atexit._clear()  # those of the template are not this process's to run
     linux.keep_freed_memory()
+    if not linux.AVAILABLE:
+        tempfile.gettempdir()  # later, a lack of descriptors would pass for the lack of a folder
     server = _Server(link := Link(connection), environment)
     try:
         server.run()
