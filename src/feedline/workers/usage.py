@@ -15,7 +15,7 @@ from feedline.pipeline.tasks import Read, Task
 
 SLOWEST = 10  # calls that are remembered
 
-_SHARE = 0.005  # of the work's time may go on timing calls
+_SHARE = 0.003  # of the work's time may go on timing calls
 _ADVANCE = 0.003  # seconds, so that a short run is timed in full
 _TASK_COST, _CALL_COST = 80e-6, 0.8e-6
 
@@ -69,20 +69,20 @@ class Meter:
         credit = self._credit.get(segment, _ADVANCE)
         watch = _Stopwatch(progress) if credit > 0 and segment >= 0 else None
         cpu, queued = (_cpu_seconds(), self._queued()) if self._queued else (0, 0)
-        began = time.perf_counter()
+        now, began = time.time(), time.perf_counter()
         result = execute(watch or progress)
         seconds = time.perf_counter() - began
         if self._queued:
             cpu, queued = _cpu_seconds() - cpu, self._queued() - queued
-        calls: Any = ()
+        calls: Any = (), ()
         if watch is not None and watch.log and watch.run is not None:
             credit -= _TASK_COST + _CALL_COST * len(watch.log) / 3
             watch.lap(0)
             calls = self._calls(np.array(watch.log).reshape(-1, 3), watch.run, watch.overlapped)
             watch.run = None  # a cycle would keep the task's buffers from being used again
-        self._credit[segment] = min(credit + _SHARE * seconds, _ADVANCE)
-        self._ended = time.perf_counter()
-        return result, Usage(seconds, time.time() - (self._ended - began), cpu, queued, self._sending, *calls)
+        self._credit[segment] = credit + _SHARE * seconds if credit < _ADVANCE else credit
+        self._ended = began + seconds
+        return result, Usage._make((seconds, now, cpu, queued, self._sending, *calls))
 
     def sent(self) -> None:
         self._sending = time.perf_counter() - self._ended
