@@ -107,3 +107,10 @@ def test_workers_change_nothing():
     tokens = mix(texts, [2, 1], until="all").random_map(lambda n, rng: rng.integers(99, size=n % 40))
     for pipeline in (tokens.pack(32).batch(4), tokens.bucket(len, [8, 16], 5, pad=0)):
         assert fingerprint(run(pipeline, workers=3)) == fingerprint(run(pipeline))
+
+
+@pytest.mark.parametrize("until", ["first", "all"])
+def test_a_shuffled_mix_is_the_same_in_batches_as_one_by_one(until):
+    mixed = fl.mix([fl.source(range(2000)), fl.source(range(2000, 2900))], [3, 1], until).shuffle().take(300)
+    [batch] = one_pass(mixed.batch(300), workers=0, seed=1)
+    assert batch.tolist() == one_pass(mixed, workers=0, seed=1)

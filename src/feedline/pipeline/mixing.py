@@ -21,6 +21,7 @@ from feedline.pipeline.seeds import generator
 from feedline.pipeline.steps import ENDLESS, Joined, Length, Step
 
 _BLOCK = 1024  # of time, in which the weights, adding up to 1, make as many elements due
+_MOST_BLOCKS = 1024  # that are laid out together for a shuffle, which would otherwise lay out one for each element
 
 
 class Schedule:
@@ -61,6 +62,12 @@ class Mix(Joined):
 
     def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
         parts, inner = np.empty_like(positions), np.empty_like(positions)
+        if (
+            len(positions)
+            and np.ptp(positions) > len(positions) + _BLOCK
+            and self.schedule.end <= _MOST_BLOCKS * _BLOCK
+        ):
+            self._lay_out_all(key)
         pending = np.arange(len(positions))
         while len(pending):
             start, block_parts, block_inner = self._block_at(int(positions[pending[0]]), key)
@@ -69,6 +76,13 @@ class Mix(Joined):
             parts[pending[here]], inner[pending[here]] = block_parts[offsets[here]], block_inner[offsets[here]]
             pending = pending[~here]
         return parts, inner
+
+    def _lay_out_all(self, key: int) -> None:
+        if self._last[0] != key or len(self._last[2]) != self.length:
+            parts, inner = zip(
+                *(self.schedule.block(block, key) for block in range(int(self.schedule.end // _BLOCK) + 1))
+            )
+            self._last = key, 0, np.concatenate(parts), np.concatenate(inner)
 
     def _block_at(self, position: int, key: int) -> tuple[int, Positions, Positions]:
         last = self._last
