@@ -130,7 +130,7 @@ def take_until(batches, condition):
 @pytest.mark.filterwarnings("error")
 def test_the_pool_grows_and_shrinks_and_no_batch_changes(nothing_left):
     def pipeline(seconds):
-        return fl.source(range(10**6)).shuffle().map(lambda x: time.sleep(seconds) or x + np.random.rand()).batch(4)
+        return fl.source(range(50_000)).shuffle().map(lambda x: time.sleep(seconds) or x + np.random.rand()).batch(4)
 
     with fl.Loader(pipeline(0.005), seed=1) as loader:
         batches = iter(loader)

@@ -68,7 +68,7 @@ class Pool:
             totals.jobs += 1
             totals.tasks += len(job.parts)
             totals.add(usage)
-        self._work_seconds += 0 if isinstance(job.task, Read) else usage.seconds
+        self._work_seconds += 0 if isinstance(job.task, Read) else max(0, usage.seconds - usage.queued)
         self._result_bytes = max(self._result_bytes, answer.size)
         self._overlaps = bool(job.snapshot.program.overlapped)
 
@@ -108,8 +108,9 @@ class Pool:
         if not passes:
             self.leave()
         jobs = self._work.jobs + self._reading.jobs
-        answered = jobs >= (1 if self._seconds > _LONGEST else self._setting.workers)
-        if self._seconds >= _SHORTEST and (answered or not (busy or self._busy)):
+        is_long = self._seconds > _LONGEST
+        answered, idle = jobs >= (1 if is_long else self._setting.workers), not busy and (is_long or not self._busy)
+        if self._seconds >= _SHORTEST and (answered or idle):
             measured = self._measured(made=taken + sum(len(each.ready) for each in passes))
             _demands[self] = measured.busy * measured.computing, now
             self._apply(tuner.tune(self._setting, measured, self._machine(now)))
