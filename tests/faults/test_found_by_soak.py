@@ -1,5 +1,6 @@
 """Each kind of fault that the soak has found, made to happen every time."""
 
+import contextlib
 import gc
 import itertools
 import json
@@ -112,3 +113,18 @@ def test_a_dropped_loader_closes_though_ctrl_c_lands_in_its_finalizer(monkeypatc
     next_with_ctrl_c(iter(loaders.clear, 0), lambda code: code is weakref.finalize.__call__.__code__, set())
     assert lost == [KeyboardInterrupt]
     wait_until(lambda: set(threading.enumerate()) <= before, "the driver to end", 10)
+
+
+@pytest.mark.filterwarnings("ignore:feedline")
+def test_a_loader_that_is_dropped_after_a_crash_goes():
+    def crash(_):
+        time.sleep(0.11)  # for the driver to see it at one mark
+        os._exit(1)
+
+    for _ in range(3):
+        loader = fl.Loader(fl.source([0]).map(crash), workers=1)
+        with contextlib.suppress(fl.WorkerCrashError):
+            list(loader)
+        alive = weakref.ref(loader)
+        del loader
+        wait_until(lambda: gc.collect() >= 0 and alive() is None, "the loader to go", 5)  # noqa: B023

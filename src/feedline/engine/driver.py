@@ -21,7 +21,7 @@ from feedline.engine.pool import Pool
 from feedline.engine.scheduler import Job, Scheduler
 from feedline.errors import FeedlineError, StallError
 from feedline.pipeline.shortages import explain
-from feedline.pipeline.tasks import Program
+from feedline.pipeline.tasks import Program, Task
 from feedline.workers import stacks
 from feedline.workers.crew import READERS, Answer, Crew, Death, Progress, Snapshot
 
@@ -29,9 +29,10 @@ _NAP = 0.001  # waking for every small result would cost more than making it
 
 
 class _Sighting(NamedTuple):
-    """Of a worker at one mark."""
+    """Of a worker at one mark. It holds no job, whose error would keep the catcher's frames, and so the loader."""
 
-    job: Any
+    program: Program
+    task: Task
     progress: Progress
     since: float
 
@@ -210,15 +211,15 @@ class Driver(Host):
 
     def _spot_slow_calls(self, progress: dict[int, Progress], now: float) -> None:
         """Where calls are too short to time each one, a slow one still shows: its mark stays."""
-        for slot, (job, seen, since) in list(self._sightings.items()):
+        for slot, (program, task, seen, since) in list(self._sightings.items()):
             if progress.get(slot) != seen:
                 del self._sightings[slot]
                 if self.ledger.is_slow(self._ticked - since):
-                    place = job.snapshot.program.locate(job.task, seen.mark, seen.origin)
+                    place = program.locate(task, seen.mark, seen.origin)
                     self.ledger.note_slow(self._ticked - since, *place)
         for slot, seen in progress.items():
-            if seen.mark and slot not in self._sightings and (job := self._scheduler.running(slot)) is not None:
-                self._sightings[slot] = _Sighting(job, seen, now)
+            if seen.mark and slot not in self._sightings and isinstance(job := self._scheduler.running(slot), PassJob):
+                self._sightings[slot] = _Sighting(job.snapshot.program, job.task, seen, now)
 
     def _obey(self) -> None:
         while commands := self._scheduler.commands():

@@ -110,9 +110,8 @@ class Engine:
         if workers == "auto" and plan.program.runs_user_code:
             return Driver(ProcessCrew(cpu_share()), self._timeout, self.ledger, tuned=True)
         if workers == "auto":
-            crew: Crew = ThreadCrew(
-                min(cpu_share(), 4)
-            )  # gathering arrays is bound by memory, which a few can keep busy
+            # Gathering arrays is bound by memory, which a few threads can keep busy.
+            crew: Crew = ThreadCrew(min(cpu_share(), 4))
         elif isinstance(workers, CrewMaker):
             crew = workers.crew()
         elif workers:
