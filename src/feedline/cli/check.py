@@ -93,7 +93,7 @@ class _Check:
         timeout, budget = self._options.timeout or self._target.timeout, self._target.options.get("prefetch_bytes")
         self._engine = self._resources.enter_context(contextlib.closing(Engine(workers, timeout, budget)))
         plan = compile_plan(self._pipeline, stop_at_failure=False)
-        plan.program.shuns, self._overlaps = True, any(segment.step.leads for segment in plan.program.segments)
+        plan.program.shuns, self._overlaps = True, plan.program.starts_calls_ahead
         self._prepared = self._engine.prepare(plan)
 
     def _read(self, title: str) -> Generator[tuple[Entry, list[Any]], None, None]:

@@ -12,10 +12,10 @@ from typing import Any, TextIO
 
 from feedline.engine.progress import PlainBar
 from feedline.errors import FeedlineError, ShippingError, StallError, WorkerCrashError
+from feedline.workers.stacks import PACKAGE
 
 _SELF_CONTAINED = ShippingError, StallError, WorkerCrashError
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_OUR_FRAME = re.compile(rf'^  File "(?:{re.escape(_PACKAGE)}|<frozen ).*\n(?:    .*\n)*', re.MULTILINE)
+_OUR_FRAME = re.compile(rf'^  File "(?:{re.escape(PACKAGE)}|<frozen ).*\n(?:    .*\n)*', re.MULTILINE)
 
 
 def plain(text: str) -> str:

@@ -31,6 +31,16 @@ def check_format(state: Any, kind: str, newest: int) -> None:
         )
 
 
+def saved_count(value: Any) -> int:
+    if type(value) is not int or value < 0:
+        raise ValueError(value)
+    return value
+
+
+def damaged(error: Exception) -> CheckpointError:
+    return CheckpointError(f"this state is damaged ({error!r}): load it just as state_dict() gave it")
+
+
 def _short(text: str) -> str:
     if len(text) <= _LONGEST:
         return text
@@ -94,12 +104,11 @@ class Checkpoint:
             numbers = [state[name] for name in ("seed", "epoch", "position", "skipped")]
             bookmark, rest = state["bookmark"], state["rest"] and Rest(*state["rest"])
             for number in itertools.chain(identity[2:], numbers, rest or ()):
-                if type(number) is not int or number < 0:
-                    raise ValueError(number)
+                saved_count(number)
             seed, epoch, position, skipped = numbers
             return cls(identity, seed, epoch, position, skipped, bookmark and Bookmark.from_json(bookmark), rest)
         except (KeyError, TypeError, ValueError) as error:
-            raise CheckpointError(f"this state is damaged ({error!r}): load it just as state_dict() gave it") from None
+            raise damaged(error) from None
 
     def fitted_to(self, pipeline: Pipeline, plan: Plan) -> "Checkpoint":
         """The same point of the job, for this rank."""

@@ -144,5 +144,5 @@ class Line:
         self.size = max(answer.size / count, (self.size or 0) * 0.9)
         if isinstance(job.task, Compute):
             self._pace = self._paces.get(job.kind) or self._paces.setdefault(job.kind, Pace())
-            self._pace.record(max(0, answer.usage.seconds - answer.usage.queued), count)
+            self._pace.record(answer.usage.own_seconds, count)
         return answer

@@ -68,7 +68,7 @@ class Pool:
             totals.jobs += 1
             totals.tasks += len(job.parts)
             totals.add(usage)
-        self._work_seconds += 0 if isinstance(job.task, Read) else max(0, usage.seconds - usage.queued)
+        self._work_seconds += 0 if isinstance(job.task, Read) else usage.own_seconds
         self._result_bytes = max(self._result_bytes, answer.size)
         self._overlaps = bool(job.snapshot.program.overlapped)
 

@@ -150,6 +150,11 @@ class Program:
     def runs_user_code(self) -> bool:
         return bool(self.streams) or any(segment.step.runs_user_code for segment in self.segments)
 
+    @property
+    def starts_calls_ahead(self) -> bool:
+        """It has a stage with `concurrency`, or an `async def` one."""
+        return any(segment.step.leads for segment in self.segments)
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "roots": []}
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from torch.utils import data
 
-from feedline.engine.checkpoint import check_format
+from feedline.engine.checkpoint import check_format, damaged, saved_count
 from feedline.errors import CheckpointError
 from feedline.torch import moments, randomness
 from feedline.torch.moments import Moment
@@ -129,17 +129,19 @@ class Checkpoint:
         try:
             now, *earlier = _moments_from_json(state)
             course = state["pass"] and _course_from_json(state["pass"], *earlier)
-            mark = Mark(course, _count(state["position"]), copy.deepcopy(state["pipeline"]))
+            mark = Mark(course, saved_count(state["position"]), copy.deepcopy(state["pipeline"]))
             seed, origins = state["seed"] and Seed(*state["seed"]), dict(state["origins"])
-            return cls(dict(state["loader"]), _count(state["rank"]), _count(state["passes"]), seed, origins, now, mark)
+            return cls(
+                dict(state["loader"]),
+                saved_count(state["rank"]),
+                saved_count(state["passes"]),
+                seed,
+                origins,
+                now,
+                mark,
+            )
         except (AttributeError, LookupError, TypeError, ValueError, zlib.error) as error:
-            raise CheckpointError(f"this state is damaged ({error!r}): load it just as state_dict() gave it") from None
-
-
-def _count(value: Any) -> int:
-    if type(value) is not int or value < 0:
-        raise ValueError(value)
-    return value
+            raise damaged(error) from None
 
 
 def _course_to_json(course: Course, position: int) -> dict[str, Any]:
@@ -155,8 +157,10 @@ def _course_to_json(course: Course, position: int) -> dict[str, Any]:
 
 def _course_from_json(saved: Mapping[str, Any], opened: Moment, begun: Moment | None = None) -> Course:
     drawn, ended, first, ahead = saved["keys"]
-    tally = Tally(_count(drawn), ended, first, randomness.unpack(ahead))
-    return Course(_count(saved["workers"]), saved["new_seed"], opened, begun, saved["number"], saved["split"], tally)
+    tally = Tally(saved_count(drawn), ended, first, randomness.unpack(ahead))
+    return Course(
+        saved_count(saved["workers"]), saved["new_seed"], opened, begun, saved["number"], saved["split"], tally
+    )
 
 
 def _moments_from_json(state: Mapping[str, Any]) -> list[Moment]:

@@ -52,7 +52,7 @@ class Snapshots:
         if shelf.segment is not None:
             parts.insert(0, Part((serve.SHELF, shelf.segment.size, shelf.version), shelf.segment, shelf.stamps.copy()))
         parts.append(self._part_for(pickle.dumps((prelude, packing.shipment, layout), pickle.HIGHEST_PROTOCOL)))
-        overlap = ["feedline.workers.overlap"] * any(segment.step.leads for segment in program.segments)
+        overlap = ["feedline.workers.overlap"] * program.starts_calls_ahead
         return Shipped(program, packing.classes, Environment.current(), packing.imports + overlap, parts)
 
     def _part_for(self, pickled: bytes) -> Part:

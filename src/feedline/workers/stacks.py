@@ -6,15 +6,15 @@ import sys
 import traceback
 from collections.abc import Iterable
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _BARE_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$(?!\n    )', re.MULTILINE)
 
 
 def _format(frames: Iterable[traceback.FrameSummary]) -> str:
     frames = list(frames)
-    ours = [index for index, frame in enumerate(frames) if frame.filename.startswith(_PACKAGE)]
-    users = [frame for frame in frames[ours[0] if ours else 0 :] if not frame.filename.startswith(_PACKAGE)]
+    ours = [index for index, frame in enumerate(frames) if frame.filename.startswith(PACKAGE)]
+    users = [frame for frame in frames[ours[0] if ours else 0 :] if not frame.filename.startswith(PACKAGE)]
     return "".join(traceback.format_list(users or frames)).rstrip()
 
 

@@ -31,6 +31,11 @@ class Usage(NamedTuple):
     stages: tuple[tuple[str, float], ...] = ()  # empty unless its calls were timed
     slowest: tuple[tuple[float, str, Any], ...] = ()  # seconds, stage, sample
 
+    @property
+    def own_seconds(self) -> float:
+        """How long it would have taken with a CPU to itself."""
+        return max(0, self.seconds - self.queued)
+
 
 class _Stopwatch(Watcher):
     def __init__(self, words: MutableSequence[int]) -> None:
