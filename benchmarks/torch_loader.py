@@ -19,7 +19,14 @@ def build(home: str, arguments: dict[str, Any], data: Any) -> Any:
     return importlib.import_module(home).DataLoader(data, **arguments)
 
 
-def workload(name: str, title: str, data: Any, ratio: float, **arguments: Any) -> Workload:
+def with_pipeline(home: str, arguments: dict[str, Any], data: Any) -> Any:
+    """feedline's loader gets a pipeline over the dataset, and torch's the dataset."""
+    import feedline as fl
+
+    return build(home, arguments, fl.source(data) if home == HOMES["feedline"] else data)
+
+
+def workload(name: str, title: str, data: Any, ratio: float, build: Any = build, **arguments: Any) -> Workload:
     """Both with these arguments, and with workers also both with `persistent_workers`, which is torch at its best."""
     arguments = {"shuffle": True, "num_workers": 2, **arguments}
     variants = {"": arguments}
@@ -48,12 +55,14 @@ def stream_of(length: int) -> Any:
 
         def __iter__(self) -> Any:
             info = get_worker_info()
-            return map(self.rows.__getitem__, range(info.id, self.length, info.num_workers))
+            first, step = (info.id, info.num_workers) if info else (0, 1)
+            return map(self.rows.__getitem__, range(first, self.length, step))
 
     return Stream(length)
 
 
 SMALL, LARGE = partial(Rows, 100_000, 32), partial(Scaled, 2048, (3, 224, 224))
+FEW, FEW_STREAMED = partial(Rows, 10_000, 32), partial(stream_of, 10_000)
 
 WORKLOADS = [
     workload("small", "32 floats and a label, batch 256", SMALL, 5, batch_size=256),
@@ -61,10 +70,17 @@ WORKLOADS = [
     workload("tensors", "A TensorDataset of 32 floats, batch 256", partial(tensor_dataset, 100_000), 1, batch_size=256),
     workload("stream", "An IterableDataset, batch 256", partial(stream_of, 100_000), 1, batch_size=256, shuffle=None),
     workload("single", "32 floats and a label, batch 1", partial(Rows, 1000, 32), 1, batch_size=1),
+    workload("small-8", "32 floats and a label, batch 8", FEW, 1, batch_size=8),
+    workload("stream-8", "An IterableDataset, batch 8", FEW_STREAMED, 1, batch_size=8, shuffle=None),
+    workload("pipeline-8", "A pipeline, batch 8", FEW, 1, with_pipeline, batch_size=8),
     workload("tokens", "Pure-Python tokenising, batch 32", partial(Texts, 2048), 1, batch_size=32),
     workload("jpeg", "Pillow decode, crop, resize, batch 16", partial(Photographs, 512), 1, batch_size=16),
     workload("inline", "32 floats and a label, batch 256, no workers", SMALL, 1, batch_size=256, num_workers=0),
-    workload("inline-8", "The same, batch 8", partial(Rows, 10_000, 32), 1, batch_size=8, num_workers=0),
+    workload("inline-8", "The same, batch 8", FEW, 1, batch_size=8, num_workers=0),
+    workload(
+        "inline-stream", "The same, an IterableDataset", FEW_STREAMED, 1, batch_size=8, shuffle=None, num_workers=0
+    ),
+    workload("inline-pipeline", "The same, a pipeline", FEW, 1, with_pipeline, batch_size=8, num_workers=0),
 ]
 
 SCRIPT = """

@@ -1,5 +1,7 @@
 """A pipeline in the place of a dataset."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -54,6 +56,25 @@ def test_its_workers_are_set_up():
     assert list(DataLoader(pipeline, num_workers=1, worker_init_fn=lambda worker: state.update(worker=worker))) == [
         (0, 1)
     ]
+
+
+def test_a_stream_that_takes_its_workers_part_is_read_whole():
+    def part():
+        info = data.get_worker_info()
+        return range(info.id, 7, info.num_workers)
+
+    assert list(DataLoader(fl.stream(part), num_workers=2)) == list(range(7))
+
+
+def test_its_state_is_made_only_when_it_is_asked_for_and_outlasts_the_workers(monkeypatch):
+    made, state_dict = [], fl.Loader.state_dict
+    monkeypatch.setattr(fl.Loader, "state_dict", lambda loader: made.append(loader) or state_dict(loader))
+    with DataLoader(NUMBERS.filter(bool)) as loader:
+        assert list(itertools.islice(loader, 4)) == [1, 2, 3, 4]
+    assert made == []
+    resumed = DataLoader(NUMBERS.filter(bool))
+    resumed.load_state_dict(loader.state_dict())
+    assert list(resumed) == [5, 6]
 
 
 def test_what_a_pipeline_cannot_do():

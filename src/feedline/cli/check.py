@@ -12,7 +12,7 @@ from typing import Any
 from feedline.cli import terminal
 from feedline.cli.findings import Difference, Finding, Report, finding_of
 from feedline.cli.journal import Entry, Journal
-from feedline.cli.taps import BrokenShard, may_be_endless, tapped
+from feedline.cli.taps import BrokenShard, tapped
 from feedline.cli.targets import Target, is_in_process
 from feedline.engine.consumer import Consumer
 from feedline.engine.engine import Engine, Workers
@@ -70,10 +70,10 @@ class _Check:
     def __init__(self, target: Target, options: argparse.Namespace, resources: contextlib.ExitStack) -> None:
         self.report = Report(repr(target.pipeline))
         self._target, self._options, self._resources = target, options, resources
-        self._pipeline = tapped(target.pipeline, target.gives_batches)
-        self._limit = options.limit or (_ENDLESS_LIMIT if self._pipeline._traits.endless else sys.maxsize)
+        self._coverage = tapped(target.pipeline, target.gives_batches)
+        self._limit = options.limit or (_ENDLESS_LIMIT if self._coverage.endless else sys.maxsize)
         file = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._journal, self._losses = Journal(file, not self._pipeline._traits.indexed), _Losses()
+        self._journal, self._losses = Journal(file, not self._coverage.indexed), _Losses()
         self._gaps: set[str] = set()  # why some of the data is unchecked
 
     def start(self) -> None:
@@ -86,13 +86,13 @@ class _Check:
                 raise
             terminal.say("feedline: it can't be sent to workers, so it runs here, where a crash or a stall ends it.")
             self._prepare(own)
-        if self._limit == sys.maxsize and may_be_endless(self._pipeline):
+        if self._limit == sys.maxsize and self._coverage.may_be_endless:
             terminal.say("feedline: reading to the end of the stream. If it has none, give --limit N or press Ctrl-C.")
 
     def _prepare(self, workers: Workers) -> None:
         timeout, budget = self._options.timeout or self._target.timeout, self._target.options.get("prefetch_bytes")
         self._engine = self._resources.enter_context(contextlib.closing(Engine(workers, timeout, budget)))
-        plan = compile_plan(self._pipeline, stop_at_failure=False)
+        plan = compile_plan(self._coverage.pipeline, stop_at_failure=False)
         plan.program.shuns, self._overlaps = True, plan.program.starts_calls_ahead
         self._prepared = self._engine.prepare(plan)
 

@@ -1,4 +1,4 @@
-"""Rewrites a pipeline to cover all of its data once, and to say what it sees on the way.
+"""Steps that make a pipeline say what it sees on the way.
 
 A `Sighting` travels in the list of an element's failures, which every operator hands on to the consumer.
 """
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.cli.looks import FREE, ROWS, UNKNOWN, Look, look_at
+from feedline.cli.rewriting import Coverage, coverage_of, followed_by
 from feedline.pipeline.batching import Batch, Batcher, Lookup
 from feedline.pipeline.bookmarks import Bookmark
 from feedline.pipeline.buckets import Groups
@@ -27,8 +28,6 @@ from feedline.pipeline.tasks import Stream
 
 OUTPUT = 0  # the number of the last tap
 
-_BATCHERS = Compiler.batch, Compiler.bucket
-
 
 class Sighting(NamedTuple):
     tap: int
@@ -42,53 +41,11 @@ class BrokenShard(Failure):
     """Its stream's generator raised, so the rest of that shard can't be read."""
 
 
-def tapped(pipeline: Pipeline, gives_batches: bool) -> Pipeline:
-    """Its elements are lists of failures and sightings."""
-    joins = _uses(pipeline, [*_BATCHERS, Compiler.ordered_source])
-    return _rewritten(pipeline)._then("the output", _Output.over, joins, ROWS if gives_batches else UNKNOWN)
-
-
-def may_be_endless(pipeline: Pipeline) -> bool:
-    """Of one that has been rewritten, in which only a source can be."""
-    if pipeline._build is Compiler.stream:
-        return pipeline._arguments[-1] is None  # its length
-    if not pipeline._inputs:
-        return pipeline._traits.endless or isinstance(pipeline._build, functools.partial)  # the user's own order
-    return pipeline._build is not Compiler.take and any(map(may_be_endless, pipeline._inputs))
-
-
-def _uses(pipeline: Pipeline, builds: Sequence[Any]) -> bool:
-    return pipeline._build in builds or any(_uses(each, builds) for each in _inputs(pipeline))
-
-
-def _inputs(pipeline: Pipeline) -> tuple[Pipeline, ...]:
-    return pipeline._arguments[1].args if pipeline._build is Compiler.cache else pipeline._inputs
-
-
-def _rewritten(pipeline: Pipeline) -> Pipeline:
-    build, inputs = pipeline._build, tuple(map(_rewritten, _inputs(pipeline)))
-    if _is_left_out(pipeline, inputs):
-        return inputs[0]
-    first = not any(_uses(each, _BATCHERS) for each in _inputs(pipeline))  # of the operators that join samples
-    indexed = pipeline._traits.indexed and all(each._traits.indexed for each in inputs)
-    endless = any(each._traits.endless for each in inputs) if inputs else pipeline._traits.endless
-    traits = replace(pipeline._traits, indexed=indexed, endless=endless and build is not Compiler.take)
-    was_endless, pipeline = pipeline._traits.endless, replace(pipeline, _inputs=inputs, _traits=traits)
-    if build is Compiler.mix:
-        until_first = pipeline._arguments[1] and not was_endless and may_be_endless(pipeline)
-        return replace(pipeline, _arguments=(pipeline._arguments[0], until_first))
-    if build is Compiler.ordered_source or (build in _BATCHERS and first):
-        return replace(pipeline, _build=functools.partial(_tap_batches, build))
-    return pipeline
-
-
-def _is_left_out(pipeline: Pipeline, inputs: Sequence[Pipeline]) -> bool:
-    """Operators that would repeat samples, hide some that another epoch or rank reads, or store their failures."""
-    if pipeline._build is Compiler.take:
-        return (pipeline._traits.shuffled or pipeline._traits.sharded) and not may_be_endless(inputs[0])
-    if pipeline._build in (Compiler.shuffle, Compiler.split):
-        return not inputs[0]._traits.indexed  # only a cache had given it an index
-    return pipeline._build in (Compiler.repeat, Compiler.shard, Compiler.cache)
+def tapped(pipeline: Pipeline, gives_batches: bool) -> Coverage:
+    """All the data once, in a pipeline whose elements are lists of failures and sightings."""
+    coverage = coverage_of(pipeline, _tap_batches)
+    output = functools.partial(_Output.over, joins=coverage.joins, sizes=ROWS if gives_batches else UNKNOWN)
+    return coverage._replace(pipeline=followed_by(coverage.pipeline, "the output", output))
 
 
 class _Tap(Batcher):
@@ -128,8 +85,7 @@ class _Lookup(_Tap, Lookup):
     pass
 
 
-def _tap_batches(build: Function, compiler: Compiler, *arguments: Any) -> Node:
-    node = build(compiler, *arguments)
+def _tap_batches(compiler: Compiler, node: Batch | Groups | Lookup) -> Node:
     tap: _Tap
     if isinstance(node, Batch):
         tap = _Batch(node.child, node.name, node.collation, node.size, False)

@@ -1,21 +1,19 @@
 """A torch `DataLoader` as a pipeline with the same samples, batches and collation."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from torch.utils import data
 
 import feedline.torch.loader  # noqa: F401  # its pickling rule lets workers do without torch
-from feedline.pipeline.batching import Collation, Lookup
-from feedline.pipeline.collate import collate as join_leaves
-from feedline.pipeline.compiler import Compiler, Node
+from feedline.cli.rewriting import collated
+from feedline.pipeline.batching import Collation
+from feedline.pipeline.collate import collate
 from feedline.pipeline.description import Pipeline
 from feedline.pipeline.stacking import Allocate
 from feedline.sources.objects import source
 from feedline.torch import pipelines, plans
-from feedline.torch.collation import _stack
-from feedline.torch.worker import Identity
+from feedline.torch.collation import stack_as_torch
 
 _SHUFFLERS = data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler  # they may draw any index
 
@@ -25,25 +23,18 @@ def pipeline_of(loader: data.DataLoader[Any], iterated: Pipeline) -> Pipeline:
     dataset = loader.dataset
     if isinstance(dataset, pipelines.PipelineDataset):
         return pipelines.pipeline_of(loader, dataset)
-    collate = None if pipelines.is_collated_by_default(loader) else loader.collate_fn
-    samples = iterated if isinstance(dataset, data.IterableDataset) else None
-    if loader.batch_size is None and loader.batch_sampler is not None:
-        sampler = loader.batch_sampler
-        batches = source(dataset, lambda epoch, rng: map(list, sampler))
-        pipeline = batches._then("batch_sampler", _collated, collate)
-    elif loader.batch_size is not None:
-        pipeline = (samples or _sampled(loader)).batch(loader.batch_size, loader.drop_last)
-        label, _, *sizes = pipeline._arguments
-        pipeline = replace(pipeline, _arguments=(label, _collation(collate), *sizes))
-    else:
-        pipeline = samples or _sampled(loader)
-        pipeline = pipeline if collate is None else pipeline.map(collate)
-    if not loader.num_workers:
-        return pipeline
-    identity = plans.identify(loader, 0, dataset, loader.worker_init_fn)
-    if samples is not None:  # one reader gets all of it
-        identity = replace(identity, workers=1)
-    return pipeline._then("DataLoader()", _set_up, identity)
+    pipeline, identity = _batches(loader, iterated), plans.identify(loader, 0, dataset, loader.worker_init_fn)
+    return pipelines.on_workers_with(identity, pipeline) if loader.num_workers else pipeline
+
+
+def _batches(loader: data.DataLoader[Any], iterated: Pipeline) -> Pipeline:
+    function, sampler = pipelines.own_collate_fn(loader), loader.batch_sampler
+    if loader.batch_size is None and sampler is not None:
+        return collated(source(loader.dataset, lambda epoch, rng: map(list, sampler)), _collation(function))
+    samples = iterated if isinstance(loader.dataset, data.IterableDataset) else _sampled(loader)
+    if loader.batch_size is not None:
+        return collated(samples.batch(loader.batch_size, loader.drop_last), _collation(function))
+    return samples if function is None else samples.map(function)
 
 
 def _sampled(loader: data.DataLoader[Any]) -> Pipeline:
@@ -55,22 +46,11 @@ def _sampled(loader: data.DataLoader[Any]) -> Pipeline:
     return source(loader.dataset, lambda epoch, rng: sampler)
 
 
-def _collation(collate: Any) -> Collation:
+def _collation(function: Any) -> Collation:
     class AsTorch(Collation):  # local, so that it travels by value and workers need not import this module
         """Refuses what torch's default does, such as None or a Pillow image."""
 
         def join(self, samples: Iterator[Any], capacity: int, allocate: Allocate) -> Any:
-            return join_leaves(samples, capacity, None, allocate, _stack)
+            return collate(samples, capacity, None, allocate, stack_as_torch)
 
-    return AsTorch() if collate is None else Collation(collate)
-
-
-def _collated(compiler: Compiler, batches: Lookup, collate: Any) -> Node:
-    batches.collation = _collation(compiler.root("collate_fn", collate))
-    return batches
-
-
-def _set_up(compiler: Compiler, node: Node, identity: Identity) -> Node:
-    plans.set_up_by(compiler, identity)
-    compiler.program.setup = lambda slot: identity.assume(slot % identity.workers)  # there may be more of ours
-    return node
+    return AsTorch() if function is None else Collation(function)

@@ -74,7 +74,7 @@ def _take_over(wrapper: Any, original: Any) -> None:
     # An accelerator keeps every loader for ever, and Trainer prepares a new one for each evaluation.
     for loader in list(_earlier):
         if not loader.persistent_workers:
-            loader._stations.drop_idle()
+            loader._drop_idle_workers()
     _earlier.add(wrapper.base_dataloader)
 
 
@@ -90,8 +90,9 @@ class _Place:
         """The wrapper calls this before each read. A dispatcher reads a batch for every process in each step."""
         wrapper, loader = self._wrapper, self._wrapper.base_dataloader
         deals = _dispatches(wrapper) and not (wrapper.split_batches or getattr(wrapper, "submesh_tp", None))
-        if loader._own_state().position % (wrapper.state.num_processes if deals else 1) == 0:
-            loader._state_source = Received(loader._own_state())
+        mark = loader._own_state()
+        if mark.position % (wrapper.state.num_processes if deals else 1) == 0:
+            loader._state_source = Received(mark)
 
     def _save(self) -> dict[str, Any]:
         wrapper = self._wrapper

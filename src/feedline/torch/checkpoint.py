@@ -130,16 +130,9 @@ class Checkpoint:
             now, *earlier = _moments_from_json(state)
             course = state["pass"] and _course_from_json(state["pass"], *earlier)
             mark = Mark(course, saved_count(state["position"]), copy.deepcopy(state["pipeline"]))
-            seed, origins = state["seed"] and Seed(*state["seed"]), dict(state["origins"])
-            return cls(
-                dict(state["loader"]),
-                saved_count(state["rank"]),
-                saved_count(state["passes"]),
-                seed,
-                origins,
-                now,
-                mark,
-            )
+            rank, passes = saved_count(state["rank"]), saved_count(state["passes"])
+            seed = state["seed"] and Seed(*state["seed"])
+            return cls(dict(state["loader"]), rank, passes, seed, dict(state["origins"]), now, mark)
         except (AttributeError, LookupError, TypeError, ValueError, zlib.error) as error:
             raise damaged(error) from None
 

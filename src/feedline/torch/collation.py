@@ -32,13 +32,13 @@ def join(
     if not names:
         raise StructureError("a batch is empty: the batch sampler or __getitems__ gave no samples")
     try:
-        return collate(samples, len(names), None, allocate, _stack)
+        return collate(samples, len(names), None, allocate, stack_as_torch)
     except Mismatch as mismatch:
         mismatch.remedy = "Make them alike, or join them with a collate_fn."
         raise StructureError(mismatch.describe(names)) from None
 
 
-def _stack(column: Sequence[Any], path: str, pad: None, allocate: Allocate) -> Any:
+def stack_as_torch(column: Sequence[Any], path: str, pad: None, allocate: Allocate) -> Any:
     first = column[0]
     if isinstance(first, _NUMERIC):
         dtype = np.asarray(first).dtype
@@ -50,7 +50,7 @@ def _stack(column: Sequence[Any], path: str, pad: None, allocate: Allocate) -> A
         return stack(column, path, pad, allocate)
     if type(first) is list:  # torch makes a tensor of each position
         expect_alike(column, path, lambda items: f"{len(items)} items" if isinstance(items, Sequence) else "no list")
-        return [_stack(values, f"{path}[{index}]", pad, allocate) for index, values in enumerate(zip(*column))]
+        return [stack_as_torch(values, f"{path}[{at}]", pad, allocate) for at, values in enumerate(zip(*column))]
     if isinstance(first, Sequence):
         return Column(column)
     raise _refusal(f"a value of type {type(first).__qualname__}", path)

@@ -34,6 +34,10 @@ def _training_on(loader: data.DataLoader[Any]) -> Any:
     return None
 
 
+def may_hold_batches(loader: data.DataLoader[Any]) -> bool:
+    return _training_on(loader) is not None
+
+
 def holds_a_batch(loader: data.DataLoader[Any]) -> bool:
     """Whether Lightning has taken a batch that the model has yet to see."""
     return bool(getattr(getattr(_training_on(loader), "_data_fetcher", None), "batches", ()))

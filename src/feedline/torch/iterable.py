@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.engine.ledger import Receipt
 from feedline.errors import CheckpointError, ShippingError
 from feedline.pipeline.structure import own, steady
 from feedline.torch import randomness
@@ -87,7 +88,8 @@ class Reader:
             yield from map(own, items if self.function is None else map(self.function, items))
             return
         for start in itertools.count(0, self.size):
-            samples = list(steady(itertools.islice(items, self.size)) if self.size > 1 else itertools.islice(items, 1))
+            group = itertools.islice(items, self.size)
+            samples = list(steady(group) if self.size > 1 else group)
             if len(samples) >= (self.size if self.drop_last else 1):
                 batch = join(self.function, iter(samples), range(start, start + len(samples)), np.empty)
                 yield batch if self.function is None else own(batch)
@@ -101,11 +103,13 @@ def _vary(generators: list[Any], epoch: int) -> None:
 
 
 class Distinct:
-    """The batches, but for those of workers whose dataset is the same as worker 0's. The first `start` are dropped."""
+    """The batches, but for those of workers whose dataset is the same as worker 0's.
 
-    def __init__(self, results: Iterator[Made], start: int, hear: Callable[[Made], None]) -> None:
-        self.position = start
-        self._results, self._unwanted, self._hear = results, start, hear
+    It drops as many as `receipt` has counted already, and counts the rest there.
+    """
+
+    def __init__(self, results: Iterator[Made], receipt: Receipt, hear: Callable[[Made], None]) -> None:
+        self._results, self._receipt, self._unwanted, self._hear = results, receipt, receipt.position, hear
         self._original: str | None = None
 
     def __iter__(self) -> "Distinct":
@@ -119,14 +123,14 @@ class Distinct:
                 continue
             self._hear(made)
             if not self._unwanted:
-                self.position += 1
+                self._receipt.position += 1
                 return made.batch
             self._unwanted -= 1
         if missing := self._unwanted:
-            self._unwanted = 0
+            position, self._unwanted = self._receipt.position, 0
             raise CheckpointError(
-                f"the state is from after batch {self.position}, but the dataset now ends after "
-                f"{self.position - missing}. Resume with the data as it was, or from the end of an epoch."
+                f"the state is from after batch {position}, but the dataset now ends after "
+                f"{position - missing}. Resume with the data as it was, or from the end of an epoch."
             )
         raise StopIteration
 

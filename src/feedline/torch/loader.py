@@ -98,13 +98,16 @@ class DataLoader(data.DataLoader[_T_co]):
         parts: Any = self.dataset, self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None)
         for part in {id(part): part for part in parts if hasattr(part, "set_epoch")}.values():
             part.set_epoch(epoch)
-        self._state_source, self._progress.mark, self._progress.earlier = None, BETWEEN, BETWEEN
+        self._state_source = None
+        self._progress.stand_at(BETWEEN)
 
     def state_dict(self) -> dict[str, Any]:
         """How far the consumer has got, and the generators that the order comes from, as plain JSON data."""
-        progress = self._progress
-        own = progress.earlier if fit_loop.holds_a_batch(self) else progress.mark
-        return progress.save(self, self._state_source() if self._state_source else own).to_json()
+        if self._state_source is not None:
+            mark = self._state_source()
+        else:
+            mark = self._progress.earlier if fit_loop.holds_a_batch(self) else self._own_state()
+        return self._progress.save(self, mark).to_json()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass the rest of the one that the state is of, and set the generators as they were."""
@@ -112,7 +115,11 @@ class DataLoader(data.DataLoader[_T_co]):
         self._state_source = None
 
     def _own_state(self) -> Mark:
-        return self._progress.mark
+        return self._progress.reached()
+
+    def _drop_idle_workers(self) -> None:
+        self._progress.stand_at(self._own_state())  # or it would keep a pipeline's workers, to ask them later
+        self._stations.drop_idle()
 
     def stats(self) -> Stats:
         """Where the time of the latest pass's workers has gone, over all their passes. Print it for a table."""

@@ -6,6 +6,7 @@ from typing import Any, Self
 from torch.utils import data
 
 from feedline.engine.consumer import Consumer
+from feedline.engine.ledger import Receipt
 from feedline.errors import CheckpointError, UsageError
 from feedline.lookahead import Lookahead
 from feedline.pipeline.bookmarks import Bookmark
@@ -19,7 +20,8 @@ from feedline.torch.progress import Opening, Progress
 from feedline.torch.stations import Station, Stations
 from feedline.torch.worker import unchanged
 
-Source = tuple[Iterator[Any], Callable[[], Mark]]  # batches, and the place after the latest of them
+# Batches, and what gives the place after the latest of them. The loader keeps that, so it must not keep the pass alive.
+Source = tuple[Iterator[Any], Callable[[], Mark]]
 
 _DEFAULT_TIMEOUT = 300
 
@@ -30,8 +32,7 @@ class Batches:
     def __init__(self, loader: data.DataLoader[Any], stations: Stations, progress: Progress) -> None:
         self._loader, self._stations, self._progress = loader, stations, progress
         self._source: Source | None = None
-        self._nudge: Callable[[], None] = lambda: None
-        self.exhausted = False
+        self.exhausted = self._held_back = False
         self._open()
 
     def _open(self) -> None:
@@ -53,20 +54,21 @@ class Batches:
             if self._loads != progress.loads:
                 self._open()
             self._source = self._opening and self._begin(self._opening)
+            self._held_back = fit_loop.may_hold_batches(self._loader)
         if self._source is None or self._opening is None:
             raise StopIteration
         if self._loads != progress.loads:
             raise UsageError("a state was loaded during this pass: iterate over the loader anew")
-        if (keys := self._opening.keys) is not None and keys.advance():
-            self._nudge()
-        batches, reached = self._source
+        if self._opening.keys is not None:
+            self._opening.keys.advance()
+        if self._held_back:
+            progress.earlier = progress.reached()
+        batches, progress.reached = self._source
         try:
             return next(batches)
         except StopIteration:
             self.exhausted, self._source, self._opening = True, None, None
             raise
-        finally:
-            progress.earlier, progress.mark = progress.mark, reached()
 
     def _begin(self, opening: Opening) -> Source:
         loader = self._loader
@@ -89,20 +91,19 @@ class Batches:
         # The rank, because a script often gives every process of its job the same seed.
         key = derive(draws.base_seed, draws.rank, number - (draws.since or 0) + 1)
         current = station.engine.begin(prepared, key, number, start=Bookmark(0 if keys is None else start.position))
-        results: Iterator[Any]
-        results = consumer = Consumer(prepared.host, current, 0)
-        receipt = consumer.receipt
-        counter: Any = receipt
+        consumer = Consumer(prepared.host, current, 0)
+        results: Iterator[Any] = consumer
+        receipt = counted = consumer.receipt
         if keys is None:
-            results = counter = Distinct(results, start.position, _watch_split(opening, loader.num_workers))
+            counted = Receipt(start.position)
+            results = Distinct(results, counted, _watch_split(opening, loader.num_workers))
         else:
-            step: Any = prepared.plan.program.segments[0].step
-            results = self._stations.turns.watch(step, results, loader.in_order)
-            keys.attach(current.feed)
-            self._nudge = prepared.host.nudge
-            self._nudge()
+            if loader.num_workers:
+                step: Any = prepared.plan.program.segments[0].step
+                results = self._stations.turns.watch(step, results, loader.in_order)
+            keys.attach(current.feed, prepared.host.nudge)
         batches = map(plans.collation_of(loader)[1], results)
-        return batches, lambda: BETWEEN if receipt.ended else Mark(course, counter.position)
+        return batches, lambda: BETWEEN if receipt.ended else Mark(course, counted.position)
 
 
 def _watch_split(opening: Opening, workers: int) -> Callable[[Made], None]:
@@ -141,4 +142,4 @@ def _read_pipeline(
         state = inner.state_dict()
         return Mark(course, state["position"], state) if state["epoch"] == epoch else BETWEEN
 
-    return map(as_tensors if pipelines.is_collated_by_default(loader) else unchanged, inner), reached
+    return map(as_tensors if pipelines.own_collate_fn(loader) is None else unchanged, inner), reached

@@ -3,6 +3,7 @@
 import itertools
 import os
 import warnings
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -49,19 +50,22 @@ class PipelineDataset(data.IterableDataset[Any]):
         self.epoch = whole_number("the epoch", epoch)
 
 
-def is_collated_by_default(loader: data.DataLoader[Any]) -> bool:
-    return loader.collate_fn in (data.default_collate, data.default_convert)
+def own_collate_fn(loader: data.DataLoader[Any]) -> Callable[[Any], Any] | None:
+    return None if loader.collate_fn in (data.default_collate, data.default_convert) else loader.collate_fn
 
 
 def pipeline_of(loader: data.DataLoader[Any], dataset: PipelineDataset, base_seed: int = 0) -> Pipeline:
     """The dataset's pipeline, with the loader's batching and its set-up of workers."""
     pipeline = dataset.pipeline
-    function = None if is_collated_by_default(loader) else loader.collate_fn
+    function = own_collate_fn(loader)
     if loader.batch_size is not None:
         pipeline = pipeline.batch(loader.batch_size, loader.drop_last, function)
     elif function is not None:
         pipeline = pipeline.map(function)
-    identity = plans.identify(loader, base_seed, None, loader.worker_init_fn)
+    return on_workers_with(plans.identify(loader, base_seed, None, loader.worker_init_fn), pipeline)
+
+
+def on_workers_with(identity: Identity, pipeline: Pipeline) -> Pipeline:
     return pipeline._then("DataLoader()", _set_up, identity, takes=1)
 
 

@@ -54,7 +54,8 @@ def plan_for(loader: data.DataLoader[Any], draws: stock.Draws) -> Plan:
 def set_up_by(compiler: Compiler, identity: Identity) -> None:
     if only_seeds(identity.init):  # each task is seeded anyway, and workers would have to import that framework
         identity.init = None
-    compiler.program.setup = identity.assume
+    if identity.workers:
+        compiler.program.setup = identity.assume
 
 
 def _reading(loader: data.DataLoader[Any], function: Function | None) -> Reading:

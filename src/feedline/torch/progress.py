@@ -6,11 +6,12 @@ drawing the keys again. No sample is read for them.
 
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils import data
 
+from feedline.lookahead import Received
 from feedline.torch import moments, pipelines, randomness, stock
 from feedline.torch.checkpoint import BETWEEN, Checkpoint, Course, Mark, Seed, outline_of
 from feedline.torch.moments import Moment
@@ -30,12 +31,16 @@ class Opening(NamedTuple):
 class Progress:
     def __init__(self) -> None:
         self.passes = 0  # that have begun
-        self.mark = self.earlier = BETWEEN  # after the latest batch, and after the one before it
+        self.reached: Callable[[], Mark] = Received(BETWEEN)  # on demand, as a pipeline's takes a while to work out
+        self.earlier = BETWEEN  # before the latest batch, if the consumer may hold that one back
         self.loads = 0
         self.just_loaded = False  # no pass has begun since
         self.synchronised: list[Any] = []  # generators that a framework keeps alike on all ranks
         self._unfinished: Checkpoint | None = None  # loaded from the middle of a pass
         self._origins: dict[str, str] = {}
+
+    def stand_at(self, mark: Mark) -> None:
+        self.reached, self.earlier = Received(mark), mark
 
     def save(self, loader: data.DataLoader[Any], mark: Mark) -> Checkpoint:
         self.follow_epochs(loader)
@@ -62,7 +67,7 @@ class Progress:
         moments.restore(loader, saved.now if course is None else Moment(saved.now.generators, course.opened.epochs, {}))
         self._unfinished = None if course is None else saved
         self.passes, self.loads, self.just_loaded = saved.passes, self.loads + 1, True
-        self.mark = self.earlier = BETWEEN
+        self.stand_at(BETWEEN)
 
     def _note_origins(self, loader: data.DataLoader[Any]) -> dict[str, str]:
         """Two ranks' generators are alike if they were so when the loader first met them."""
@@ -98,7 +103,7 @@ class Progress:
         opening = self._open(loader, BETWEEN) if self._unfinished is None else self._reopen(loader, self._unfinished)
         if opening.keys is not None:
             opening.keys.draw_lead()
-        self.mark = self.earlier = opening.start._replace(course=opening.course)
+        self.stand_at(opening.start._replace(course=opening.course))
         return opening
 
     def _reopen(self, loader: data.DataLoader[Any], saved: Checkpoint) -> Opening:

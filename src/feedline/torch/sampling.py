@@ -62,6 +62,7 @@ class Keys:
         self._free = len(sampler) - 1 if lead and self._settled else 0  # this many may be drawn at any time
         self._asked = 0
         self._feed = Feed()
+        self._nudge: Callable[[], None] = lambda: None
         self.tally = Tally(latest=deque(maxlen=lead + _READ_AHEAD))
 
     def draw_lead(self) -> None:
@@ -81,22 +82,22 @@ class Keys:
                 if back <= len(tally.latest):
                     tally.latest[-back] = keys
 
-    def attach(self, feed: Feed) -> None:
-        """Hand what has been drawn to a pass. From now on the keys go straight there."""
-        early, self._feed = self._feed, feed
+    def attach(self, feed: Feed, nudge: Callable[[], None]) -> None:
+        """Hand what has been drawn to a pass. From now on the keys go straight there, and `nudge` tells it so."""
+        early, self._feed, self._nudge = self._feed, feed, nudge
         feed.elements += early.elements
         feed.error, feed.ended = early.error, early.ended
+        nudge()
 
-    def advance(self) -> bool:
-        """The consumer asks for another batch. Says whether there is news for the pass."""
+    def advance(self) -> None:
+        """The consumer asks for another batch."""
         self._asked += 1
         wanted = self._asked + self._lead
-        if self.tally.drawn < self._asked + max(self._lead, _DEEP // 2):  # in groups, because waking the driver costs
-            wanted = max(wanted, min(wanted + _DEEP, self._free))
-        if self.tally.drawn >= wanted or self._feed.ended:
-            return False
-        self._draw(wanted)
-        return True
+        if self._free and self.tally.drawn < self._asked + max(self._lead, _DEEP // 2):
+            wanted = max(wanted, min(wanted + _DEEP, self._free))  # in groups, because waking the driver costs
+        if self.tally.drawn < wanted and not self._feed.ended:
+            self._draw(wanted)
+            self._nudge()
 
     def _draw(self, wanted: int) -> None:
         feed, tally = self._feed, self.tally

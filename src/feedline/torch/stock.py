@@ -15,7 +15,9 @@ class Draws(dataloader._BaseDataLoaderIter):
 
     def __init__(self, loader: data.DataLoader[Any]) -> None:
         super().__init__(loader)
-        self.base_seed = int(self._base_seed)
+        self.base_seed, self.rank, self.world = int(self._base_seed), int(self._rank), int(self._world_size)
+        self.sampler: Any = self._index_sampler
+        self.pins = bool(self._pin_memory)
         self.since: int | None = None  # the number of the first pass that began with it
 
     def open_sampler(self, loader: data.DataLoader[Any], has_workers: bool) -> Iterator[Any]:
@@ -27,22 +29,6 @@ class Draws(dataloader._BaseDataLoaderIter):
                 data.graph_settings.apply_random_seed(pipe, torch.Generator().manual_seed(first_seed))
         keys: Iterator[Any] = self._sampler_iter
         return keys
-
-    @property
-    def sampler(self) -> Any:
-        return self._index_sampler
-
-    @property
-    def pins(self) -> bool:
-        return bool(self._pin_memory)
-
-    @property
-    def rank(self) -> int:
-        return int(self._rank)
-
-    @property
-    def world(self) -> int:
-        return int(self._world_size)
 
     def dataset_and_init(self, loader: data.DataLoader[Any]) -> tuple[Any, Any]:
         """The loader's, but a DataPipe is unwrapped and told its shard."""

@@ -10,6 +10,7 @@ import numpy as np
 
 from feedline.torch.stand_ins import with_torch
 from feedline.transport.settings import global_generators
+from feedline.workers.crew import READERS
 
 
 @dataclass(eq=False)
@@ -23,7 +24,7 @@ class Identity:
     collators: dict[Any, Any]  # what the user has added to torch's `default_collate_fn_map`
     in_order: bool
     asked: bool = False  # the user's code has looked at the worker's number, or at how many there are
-    alone: bool = False  # the other workers have stood down
+    alone: bool = False  # no other worker reads the data
     number: int = 0
 
     def take_turn(self, position: int) -> None:
@@ -31,8 +32,9 @@ class Identity:
         if self.in_order and self.workers and self.init is None:
             self.number = position % self.workers
 
-    def assume(self, number: int) -> None:
-        self.number = number
+    def assume(self, slot: int) -> None:
+        self.alone = slot >= READERS  # a pipeline's stream is read once, and must not take only one worker's part
+        number = self.number = 0 if self.alone else slot % self.workers  # the commands may start more workers
         with_torch("identity", self._publish)
         self.seed(number)
         if self.init is not None:
