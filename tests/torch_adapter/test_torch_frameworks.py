@@ -115,7 +115,7 @@ def test_the_user_is_told_when_accelerate_swaps_the_loader(accelerator):
 @pytest.mark.parametrize("dataset", [range(1), fl.source(range(1))], ids=["dataset", "pipeline"])
 def test_loaders_that_the_accelerator_keeps_do_not_pile_up_workers(accelerator, dataset):
     def evaluate():
-        loader = feedline.torch.DataLoader(dataset, 1, collate_fn=lambda _: torch.tensor(os.getpid()), num_workers=1)
+        loader = feedline.torch.DataLoader(dataset, 1, collate_fn=lambda _: torch.tensor([os.getpid()]), num_workers=1)
         [worker] = feedline.torch.prepare(accelerator, loader)
         return psutil.Process(int(worker))
 
