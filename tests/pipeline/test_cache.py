@@ -1,6 +1,7 @@
 import collections
 import dataclasses
 import gc
+import os
 import shutil
 from pathlib import Path
 
@@ -176,3 +177,94 @@ def test_a_kill_and_two_writers(start_script, tmp_path):
 def test_refusals(build):
     with pytest.raises(ValueError, match=r"\.cache\("):
         build(fl.source(range(3)))
+
+
+class Named:
+    def __init__(self, name):
+        self.name = name
+
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        return f"{self.name} {index}"
+
+
+def files(folder, part):
+    (folder / f"{part}.csv").write_text(f"n\n{part}\n")
+    return fl.csv(folder / f"{part}.csv", stream=part > 1)
+
+
+PARTS = {
+    "lists": lambda _, part: fl.source([[part, "a"], [part, "b"]]),
+    "arrays": lambda _, part: fl.arrays(np.delete(np.arange(2000), np.arange(99) + 1700 + 99 * part)).batch(9),
+    "datasets": lambda _, part: fl.source(Named(part)),
+    "functions": lambda _, part: fl.source(range(9)).map([str, float, hex][part]),
+    "classes": lambda _, part: fl.source(range(9)).map(lambda index: [Box(index), Pair(0, 0), index][part]),
+    "folds": lambda _, part: fl.source(range(400)).filter(lambda index: index // 40 != 9 - part),
+    "streams": lambda _, part: fl.stream(lambda: range(part, part + 99)),
+    "longer streams": lambda _, part: fl.stream(lambda: range(9 - part)),
+    "shards": lambda _, part: fl.stream(lambda shard: [shard] * 9, [*range(9), 9 + part]),
+    "caches": lambda _, part: fl.source(range(9)).filter(lambda index: index % 3 == part).cache().map(str),
+    "files": files,
+}
+
+
+@pytest.mark.parametrize("build", PARTS.values(), ids=PARTS)
+def test_other_data_under_one_folder_and_version_has_its_own_file(build, tmp_path):
+    for part in (0, 1, 2, 1, 0):
+        pipeline = build(tmp_path, part)
+        cached = one_pass(pipeline.cache(tmp_path, "a"), workers=0)
+        assert fingerprint(cached) == fingerprint(one_pass(pipeline, workers=0))
+    assert len(list(tmp_path.glob("*.feedline"))) == 3
+
+
+def test_data_that_has_moved_or_gone_is_not_cached_again(tmp_path, caplog):
+    def read(folder, workers=0):
+        def load(index):
+            with (tmp_path / "log").open("a") as file:
+                file.write(".")
+            return Box(int((tmp_path / folder / "offset").read_text()) + index)
+
+        (tmp_path / "log").write_text("")
+        found = one_pass(fl.source(range(200)).map(load).cache(tmp_path / "cache", "a"), workers=workers)
+        assert found == [Box(7 + index) for index in range(200)]
+        return len((tmp_path / "log").read_text())
+
+    (tmp_path / "here").mkdir()
+    (tmp_path / "here" / "offset").write_text("7")
+    assert [read("here"), read("here")] == [200, 0]
+    (tmp_path / "here").rename(tmp_path / "there")
+    assert [read("here"), read("there", workers=1), read("there"), caplog.text] == [0, 64, 0, ""]
+    assert read("nowhere") == 64
+    assert "unchecked" in caplog.text
+    assert len(list(tmp_path.glob("cache/*.feedline"))) == 1
+
+
+def test_a_file_of_format_1_serves_only_its_own_data(tmp_path):
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
+    expected = fingerprint([varied(index) for index in range(3)])
+    for function in (varied, lambda index: os.urandom(8)):
+        assert fingerprint(one_pass(fl.source(range(3)).map(function).cache(tmp_path, "kept"), workers=0)) == expected
+    assert len(list(tmp_path.glob("*.feedline"))) == 1
+    assert one_pass(fl.source([7, 8, 9]).cache(tmp_path, "kept"), workers=0) == [7, 8, 9]
+
+
+def test_a_second_run_computes_nothing(run_script, tmp_path):
+    script = """
+        import logging, os, pathlib, threading, numpy as np, feedline as fl
+
+        WORDS, logger = {"a", "b", "c", "d"}, logging.getLogger("mine")
+
+        class Data:
+            def __init__(self):
+                self.root, self.lock, self.rows = pathlib.Path.cwd(), threading.Lock(), np.array(["x", None])
+
+        def load(index, data=Data()):
+            logger.warning("loading %s", WORDS)
+            print("loading")
+            return os.urandom(4).hex()
+
+        print(list(fl.Loader(fl.source(range(3)).map(load).cache("cache", "1"), workers=0)))
+    """
+    assert run_script(script).stdout == 3 * "loading\n" + run_script(script).stdout

@@ -6,7 +6,6 @@ of the footer's length, the CRC-32 of index and footer, the format version and a
 
 import array
 import contextlib
-import hashlib
 import json
 import os
 import struct
@@ -31,11 +30,6 @@ _MAGIC = b"FEEDLINE"
 _ENTRY = 24
 
 _verified: dict[str, bytearray] = {}  # the rows that this process has checked, for each file
-
-
-def file_for(folder: Path, version: str, outline: Any) -> Path:
-    """The name says what the cache holds, so a file is never replaced under a job that is reading it."""
-    return folder / f"{hashlib.blake2b(json.dumps([version, outline]).encode(), digest_size=12).hexdigest()}.feedline"
 
 
 def write(path: Path, version: str, elements: Iterable[Any]) -> None:
@@ -126,6 +120,10 @@ class DiskCache(Cached):
 
     def __len__(self) -> int:
         return len(self._index)
+
+    @property
+    def checksums(self) -> Any:
+        return self._index[:, 2]
 
     def record(self, row: int) -> memoryview:
         start, stop, checksum = self._index[row].tolist()

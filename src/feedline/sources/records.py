@@ -53,6 +53,7 @@ def _indexed(compiler: Compiler, name: str, indexer: _Indexer) -> Node:
 
 
 def _streamed(compiler: Compiler, name: str, kind: Format, files: list[File], shuffle: bool) -> Node:
+    compiler.root("shards", [file.name for file in files])  # by which a cache tells one choice of files from another
     number = compiler.number("shuffle_files") if shuffle else None
     opener = functools.partial(_open_shard, name, kind, as_of_now(files), number)
     return compiler.add_stream(Stream(name, opener, len(files), repeatable=True, fresh=True), compiler.group, None)
