@@ -109,6 +109,18 @@ def test_harmless_quirks_are_read_but_hide_no_truncation(photo, encode, quirk):
         fi.decode(quirk(data)[:-2000])
 
 
+@pytest.mark.parametrize(
+    ("options", "marker"), [({"progressive": True}, b"\xff\xc4"), ({"restart_marker_rows": 1}, b"\xff\xd1")]
+)
+def test_padding_in_the_middle_hides_no_truncation(photo, encode, options, marker):
+    data = encode(photo, **options)
+    place = data.index(marker, data.index(b"\xff\xda"))
+    padded = data[:place] + bytes(64) + data[place:]
+    np.testing.assert_array_equal(fi.decode(padded), fi.decode(data))
+    with pytest.raises(DataError):
+        fi.decode(padded[: len(padded) // 2])
+
+
 def test_paths_urls_and_buffers(photo, encode, tmp_path):
     data = encode(photo)
     path = tmp_path / "café [1].jpg"

@@ -15,7 +15,7 @@ from feedline.image.shapes import Array, Box, Shape
 REDUCING_GAP = 2
 
 _START = b"\xff\xd8\xff"
-_START_OF_SCAN = b"\xff\xda"
+_START_OF_SCAN, _END = b"\xff\xda", b"\xff\xd9"
 # Frame headers, tables, comments, and all application segments but APP1, which is where EXIF and XMP go.
 _PLAIN_MARKERS = frozenset(bytes([0xFF, code]) for code in (0xC0, 0xC1, 0xC2, 0xC4, 0xDB, 0xDD, 0xE0, 0xFE))
 _PLAIN_MARKERS |= {bytes([0xFF, code]) for code in range(0xE2, 0xF0)}
@@ -71,7 +71,9 @@ def decode(data: bytes, stored: Shape, reduction: int = 1) -> Array:
 
 def _is_harmless(complaint: str, data: bytes) -> bool:
     """Some cameras pad a scan with zeros, or leave fields blank that only progressive files use."""
+    # Only the first complaint is reported, so one that comes before the end would hide a truncation.
+    is_whole = _END in data[data.rfind(_START_OF_SCAN) :]
     if surplus := re.search(r"(\d+) extraneous bytes before marker 0x(\w\w)", complaint):
-        return bytes(int(surplus[1])) + bytes.fromhex("ff" + surplus[2]) in data
-    # Only the first complaint is reported, so this one would hide a truncation.
-    return "Invalid SOS parameters" in complaint and b"\xff\xd9" in data[data.rfind(_START_OF_SCAN) :]
+        marker = bytes.fromhex("ff" + surplus[2])
+        return bytes(int(surplus[1])) + marker in data and (is_whole or marker == _END)
+    return "Invalid SOS parameters" in complaint and is_whole
