@@ -268,3 +268,23 @@ def test_a_second_run_computes_nothing(run_script, tmp_path):
         print(list(fl.Loader(fl.source(range(3)).map(load).cache("cache", "1"), workers=0)))
     """
     assert run_script(script).stdout == 3 * "loading\n" + run_script(script).stdout
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda i: (np.full((2, 3), i, "f2"), {"n": np.int8(i), "text": str(i), "raw": b"x" * i, "z": np.ones(()) * i}),
+        lambda i: (np.full(2, i, "f4" if i % 2 else "i8"), i or 0.5, [i, 1], np.empty((0, 2)), (), None),
+        lambda i: dict(sorted({"a": np.full(2, i), "b": np.full(2, -i)}.items(), reverse=i % 2)),
+        lambda i: {1: Pair(np.full(2, i, ">u2"), np.datetime64(i, "s")), (2, 3): np.full(40_000, i)},
+    ],
+)
+def test_batches_are_as_they_would_be_without_it(where, make):
+    elements = fl.source(range(7)).map(make)
+    found, expected = (one_pass(each.batch(4), workers=0) for each in (elements.cache(*where), elements))
+    assert fingerprint(found) == fingerprint(expected)
+
+
+def test_unlike_elements_are_not_batched(where):
+    with pytest.raises(fl.StructureError, match=r"sample 2 has shape \(3, 2\) at `sample\[0\]`"):
+        one_pass(fl.source([(np.ones((2, 3)),)] * 2 + [(np.ones((3, 2)),)]).cache(*where).batch(3), workers=0)

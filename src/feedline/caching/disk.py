@@ -125,12 +125,11 @@ class DiskCache(Cached):
     def checksums(self) -> Any:
         return self._index[:, 2]
 
-    def record(self, row: int) -> memoryview:
-        start, stop, checksum = self._index[row].tolist()
-        record = self._data.data[start:stop]
+    def records(self, rows: list[int]) -> list[memoryview]:
+        data, entries = self._data.data, self._index.take(rows, 0).tolist()
         verified = _verified.get(self._id) or _verified.setdefault(self._id, bytearray(len(self)))
-        if not verified[row]:
-            if zlib.crc32(record) != checksum:
+        for row, (start, stop, checksum) in zip(rows, entries):
+            if not verified[row] and zlib.crc32(data[start:stop]) != checksum:
                 raise self._damaged(f"record {row}, at byte {start}, is corrupt")
             verified[row] = True
-        return record
+        return [data[start:stop] for start, stop, _ in entries]

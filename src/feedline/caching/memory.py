@@ -36,6 +36,5 @@ class MemoryCache(Cached):
     def __len__(self) -> int:
         return len(self._places)
 
-    def record(self, row: int) -> memoryview:
-        part, start, stop = self._places[row].tolist()
-        return self._parts[int(part)].view[int(start) : int(stop)]
+    def records(self, rows: list[int]) -> list[memoryview]:
+        return [self._parts[part].view[start:stop] for part, start, stop in self._places.take(rows, 0).tolist()]

@@ -10,6 +10,7 @@ import io
 import json
 import pathlib
 import pickle
+import struct
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -21,7 +22,8 @@ from feedline.errors import DataError
 from feedline.pipeline.failures import NOTHING, Flawed, Incomplete
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
 
-_ALIGNMENT = 64
+_ALIGNMENT = 64  # part of the format
+_LENGTH = struct.Struct("<I")
 _parse = json.JSONDecoder().raw_decode  # `loads` takes as long again to look for white space
 _LITERALS = (type(None), bool, int, float, str)
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset}
@@ -29,7 +31,7 @@ _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": collections.OrderedDic
 _BYTES: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
@@ -52,9 +54,9 @@ class Writer:
         """The buffers that make up an element's record."""
         self._blobs = []
         outline = json.dumps(self._outline(element), separators=(",", ":")).encode()
-        for piece in (len(outline).to_bytes(4, "little") + outline, *self._blobs):
+        for piece in (_LENGTH.pack(len(outline)) + outline, *self._blobs):
             yield piece
-            yield bytes(_padded(len(piece)) - len(piece))
+            yield bytes(padded(len(piece)) - len(piece))
 
     def _blob(self, data: Any) -> int:
         self._blobs.append(data)
@@ -115,23 +117,29 @@ class _Pickler(pickle.Pickler):
         return self._number(obj) if isinstance(obj, (type, types.FunctionType)) else None
 
 
+def opened(records: list[memoryview]) -> tuple[list[Any], list[int]]:
+    """The outline of each record, and where its blobs begin."""
+    ends = [4 + size for [size] in map(_LENGTH.unpack_from, records)]
+    text = b",".join([record[4:end] for record, end in zip(records, ends)])
+    return _parse(f"[{text.decode()}]")[0], list(map(padded, ends))
+
+
+@dataclasses.dataclass(slots=True)
 class Reading:
     """Of one record. Its arrays are views of the record unless `copy` is set."""
 
-    def __init__(self, record: memoryview, classes: list[Any], copy: bool, may_unpickle: bool) -> None:
-        self._record, self._classes, self._copy, self._may_unpickle = record, classes, copy, may_unpickle
-        self._position = 0
-
-    def element(self) -> Any:
-        size = int.from_bytes(self._record[:4], "little")
-        return self._value(_parse(str(self._blob(4 + size)[4:], "ascii"))[0])
+    record: memoryview
+    position: int  # of the next blob
+    classes: list[Any]
+    may_unpickle: bool
+    copy: bool = False
 
     def _blob(self, size: int) -> memoryview:
-        start = self._position
-        self._position += _padded(size)
-        return self._record[start : start + size]
+        start = self.position
+        self.position += padded(size)
+        return self.record[start : start + size]
 
-    def _value(self, outline: Any) -> Any:
+    def value(self, outline: Any) -> Any:
         if type(outline) is not list:
             return outline
         kind, *parts = outline
@@ -139,11 +147,11 @@ class Reading:
             array = np.ndarray(parts[2], _dtype(parts[1]), self._blob(parts[0]))
             if kind == "scalar":
                 return array.copy()[()]
-            return array.copy() if self._copy else array
+            return array.copy() if self.copy else array
         if kind in _COLLECTIONS:
-            return _COLLECTIONS[kind](map(self._value, parts))
+            return _COLLECTIONS[kind](map(self.value, parts))
         if kind in _MAPPINGS:
-            values = map(self._value, parts)
+            values = map(self.value, parts)
             return _MAPPINGS[kind](zip(values, values))
         if kind in _BYTES:
             return _BYTES[kind](self._blob(parts[0]))
@@ -151,17 +159,17 @@ class Reading:
 
     def _unusual(self, kind: str, parts: list[Any]) -> Any:
         if kind == "tensor":
-            array = self._value(parts[1])
+            array = self.value(parts[1])
             return as_tensor(array if array.flags.writeable else array.copy(), parts[0])
         if kind == "path":
             return pathlib.Path(parts[0])
         if kind == "record":
-            return _instance(self._classes[parts[0]], list(map(self._value, parts[1:])))
-        if kind == "pickle" and self._may_unpickle:
-            return _Unpickler(self._blob(parts[0]), self._classes).load()
+            return _instance(self.classes[parts[0]], list(map(self.value, parts[1:])))
+        if kind == "pickle" and self.may_unpickle:
+            return _Unpickler(self._blob(parts[0]), self.classes).load()
         if kind == "failure":
             error = Incomplete(f"it failed when the cache was filled ({parts[0]}). To try again, fill the cache anew.")
-            error.rest = self._value(parts[1]) if len(parts) > 1 else NOTHING
+            error.rest = self.value(parts[1]) if len(parts) > 1 else NOTHING
             raise error
         raise DataError(f"the cache holds a value of the unknown kind {kind!r}: delete it")
 

@@ -1,14 +1,18 @@
 """A filled cache, as a source."""
 
 import abc
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
-from feedline.caching.records import Reading
+import numpy as np
+
+from feedline.caching.records import Reading, opened, padded
 from feedline.pipeline.collate import collate
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.stacking import Allocate
 from feedline.pipeline.steps import Table
+
+_NUMBERS = [np.dtype(code).str for code in "?bBhHiIqQefdFD"]
 
 
 class Cached(Table):
@@ -19,14 +23,56 @@ class Cached(Table):
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
-    def record(self, row: int) -> memoryview: ...
-
-    def _element(self, row: int, copy: bool) -> Any:
-        return Reading(self.record(row), self.classes, copy, self.may_unpickle).element()
+    def records(self, rows: list[int]) -> list[memoryview]: ...
 
     def __getitem__(self, row: int) -> Any:
-        return self._element(row, copy=True)  # the user's code may change it
+        records = self.records([row])
+        [outline], [position] = opened(records)
+        # A copy, as the user's code may change it.
+        return Reading(records[0], position, self.classes, self.may_unpickle, copy=True).value(outline)
 
     def gather(self, rows: Positions, allocate: Allocate) -> Any:
-        numbers: Iterable[int] = rows.tolist()
-        return collate((self._element(row, copy=False) for row in numbers), len(rows), None, allocate)
+        records = self.records(rows.tolist())
+        outlines, positions = opened(records)
+        return _Gathering(self, records, positions, allocate).batch(outlines)
+
+
+class _Gathering:
+    """Reads records side by side, a leaf at a time, which spares making each element."""
+
+    def __init__(self, table: Cached, records: list[memoryview], positions: list[int], allocate: Allocate) -> None:
+        self._table, self._records, self._positions, self._allocate = table, records, positions, allocate
+
+    def batch(self, outlines: Sequence[Any]) -> Any:
+        types = set(map(type, outlines))
+        if list not in types:
+            return collate(iter(outlines), len(outlines), None, self._allocate)
+        if types == {list} and _are_equal(list(map(len, outlines))):
+            kind, *first = outlines[0]
+            if kind in ("array", "scalar") and first[0] and first[1] in _NUMBERS and _are_equal(outlines):
+                return self._stacked(*first)
+            kinds, *parts = zip(*outlines)
+            if kind == "tuple" and _are_equal(kinds):
+                return tuple(map(self.batch, parts))
+            if kind == "dict" and all(type(keys[0]) is str and _are_equal(keys) for keys in [kinds, *parts[::2]]):
+                return dict(zip(first[::2], map(self.batch, parts[1::2])))
+        return self._collated(outlines)
+
+    def _stacked(self, size: int, dtype: str, shape: list[int]) -> Any:
+        batch = self._allocate((len(self._records), *shape), np.dtype(dtype))
+        target, step = batch.reshape(-1).view(np.uint8).data, padded(size)
+        for start, record, position in zip(range(0, len(target), size), self._records, self._positions):
+            target[start : start + size] = record[position : position + size]
+        self._positions = [position + step for position in self._positions]
+        return batch
+
+    def _collated(self, outlines: Sequence[Any]) -> Any:
+        classes, may_unpickle = self._table.classes, self._table.may_unpickle
+        readings = [Reading(*place, classes, may_unpickle) for place in zip(self._records, self._positions)]
+        batch = collate(map(Reading.value, readings, outlines), len(outlines), None, self._allocate)
+        self._positions = [reading.position for reading in readings]
+        return batch
+
+
+def _are_equal(values: Sequence[Any]) -> bool:
+    return values.count(values[0]) == len(values)
