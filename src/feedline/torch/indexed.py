@@ -1,6 +1,7 @@
 """Reads a map-style dataset: one task for each of the sampler's keys, or lists of keys."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -40,13 +41,11 @@ class Fetch(Batch):
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
         requests = list(self.child.fetch(positions, key, run).elements)
-        groups = [[request] if self.reading == "one key" else list(request) for request in requests]
-        names = requests if self.reading == "one key" else groups
-        marks = [
-            _Marks(run.marks(self.source, keys), run.marks(self.source, [name])[0], run.marks(self.name, [name])[0])
-            for keys, name in zip(groups, names)
-        ]
-        return Fetched((self._try(*each, run) for each in zip(positions.tolist(), requests, groups, marks)), names)
+        singly = self.reading == "one key"
+        names = requests if singly else list(map(list, requests))
+        each = [range(0) if singly else run.marks(self.source, keys) for keys in names]
+        marks = map(_Marks, each, run.marks(self.source, names), run.marks(self.name, names))
+        return Fetched(map(self._try, positions.tolist(), requests, names, marks, itertools.repeat(run)), names)
 
     def _try(self, position: int, request: Any, keys: list[Any], marks: _Marks, run: Run) -> Any:
         self.identity.take_turn(position)
