@@ -1,4 +1,4 @@
-"""JPEGs decoded once and cached, beside tf.data with its own cache. The epoch that fills a cache is not timed."""
+"""Elements that are cached, beside tf.data with its own cache. The epoch that fills a cache is not timed."""
 
 import itertools
 from functools import partial
@@ -47,6 +47,18 @@ def with_tfdata(files: Files, *, augmented: bool, calls: int, batch_calls: int |
     return Epochs(lambda: itertools.islice(batches, len(files) // files.batch_size))
 
 
+def small_rows(fl: Any, rows: range) -> Any:
+    return fl.source(rows).map(lambda index: (np.full(32, index, np.float32), index)).cache().shuffle().batch(256)
+
+
+def small_rows_with_tfdata(rows: range) -> Epochs:
+    import tensorflow as tf
+
+    dataset = tf.data.Dataset.range(len(rows)).map(lambda index: (tf.fill([32], tf.cast(index, tf.float32)), index))
+    batches = dataset.cache().shuffle(len(rows)).repeat().batch(256).prefetch(2).as_numpy_iterator()
+    return Epochs(lambda: itertools.islice(batches, len(rows) // 256))
+
+
 def workload(name: str, title: str, augmented: bool) -> Workload:
     peer = Contender(
         "tfdata",
@@ -63,4 +75,11 @@ def workload(name: str, title: str, augmented: bool) -> Workload:
 WORKLOADS = [
     workload("augmented", "500x375 cached after decoding, then cropped, resized and flipped", augmented=True),
     workload("plain", "224x224 cached, then only shuffled and batched", augmented=False),
+    Workload(
+        "small",
+        "32 floats and a label cached, then only shuffled and batched",
+        partial(range, 51_200),
+        [feedline(small_rows), Contender("tfdata", small_rows_with_tfdata, imports=["tensorflow"], works_ahead=True)],
+        [Target(2)],
+    ),
 ]

@@ -1,10 +1,11 @@
-"""TFRecord, tar, Parquet and JSON Lines files to batches, beside the usual Python route for each.
+"""Files of each format to batches, beside the usual Python route for each.
 
 A record is an integer and a payload of 100 bytes or 100 kB. The files are in the page cache.
 """
 
 import base64
 import io
+import itertools
 import json
 import os
 import subprocess
@@ -65,13 +66,30 @@ def write_parquet(path: Path, records: Records, size: int) -> None:
     pq.write_table(pa.table(list(map(list, zip(*records))), ["id", "data"]), path, row_group_size=ROW_GROUP[size])
 
 
+def as_text(data: bytes) -> str:
+    return base64.b64encode(data)[: len(data)].decode()
+
+
 def write_jsonl(path: Path, records: Records, size: int) -> None:
     with path.open("w") as file:
         for number, data in records:
-            print(json.dumps({"id": number, "data": base64.b64encode(data)[:size].decode()}), file=file)
+            print(json.dumps({"id": number, "data": as_text(data)}), file=file)
 
 
-WRITERS = {"tfrecord": write_tfrecord, "tar": write_tar, "parquet": write_parquet, "jsonl": write_jsonl}
+def write_csv(path: Path, records: Records, size: int) -> None:
+    with path.open("w") as file:
+        print("id,data", file=file)
+        for number, data in records:
+            print(number, as_text(data), sep=",", file=file)
+
+
+WRITERS = {
+    "tfrecord": write_tfrecord,
+    "tar": write_tar,
+    "parquet": write_parquet,
+    "jsonl": write_jsonl,
+    "csv": write_csv,
+}
 
 
 class Shards:
@@ -136,6 +154,25 @@ def with_datasets(shards: Shards, shuffle: bool, streaming: bool) -> Epochs:
     return Epochs(lambda: map(listed, (dataset.shuffle(**options) if shuffle else dataset).iter(shards.batch_size)))
 
 
+def with_pandas(shards: Shards, shuffle: bool, *, whole: bool) -> Epochs:
+    """Many batches are read at once, as a chunk costs pandas far more than a row. A shuffle mixes one such table."""
+    import pandas as pd
+
+    def tables(path: str) -> Any:
+        if whole:
+            return [pd.read_csv(path, engine="pyarrow" if shards.size == SMALL else "c")]
+        return pd.read_csv(path, chunksize=WINDOW[shards.size] // shards.batch_size * shards.batch_size)
+
+    def batches() -> Iterator[dict[str, Any]]:
+        for table in itertools.chain.from_iterable(map(tables, shards.paths)):
+            table = table.sample(frac=1) if shuffle else table
+            ids, data = table["id"].to_numpy(), table["data"].tolist()
+            for start in range(0, len(table), shards.batch_size):
+                yield {"id": ids[start : start + shards.batch_size], "data": data[start : start + shards.batch_size]}
+
+    return Epochs(batches)
+
+
 def peers(kind: str, size: int, shuffle: bool) -> list[Contender]:
     if kind == "tfrecord":
         search = grid(reads=[None, CORES], calls=[AUTOTUNE, CORES])
@@ -146,6 +183,10 @@ def peers(kind: str, size: int, shuffle: bool) -> list[Contender]:
         search = grid(workers=[0, CORES])
         build = partial(with_webdataset, shuffle=shuffle)
         return [Contender("webdataset", build, imports=["torch", "webdataset"], best=search, search=search)]
+    if kind == "csv":
+        search = grid(whole=[False, True])
+        build = partial(with_pandas, shuffle=shuffle)
+        return [Contender("pandas", build, imports=["pandas"], best=search, search=search)]
     return [
         Contender(name, partial(with_datasets, shuffle=shuffle, streaming=streaming))
         for name, streaming in (("datasets-streaming", True), ("datasets-converted", False))
@@ -163,8 +204,63 @@ def workload(kind: str, size: int, shuffle: bool) -> Workload:
         f"{size:,}-byte records, batch {BATCH[size]}, {'shuffled' if shuffle else 'in order'}",
         partial(Shards, kind, size),
         [feedline(lambda fl, shards: pipeline(fl, kind, shards.paths, shards.batch_size, shuffle)), *others],
-        [Target(2, over=peer.name) for peer in others],
+        [Target(1 if kind == "csv" else 2, over=peer.name) for peer in others],
         ids=tar_ids if kind == "tar" else itemgetter("id"),
+    )
+
+
+class Folder:
+    """Class folders of files that are never decoded, each of which begins with its own number."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.batch_size, self.count = size, BATCH[size], COUNT[size] // (10 if size == SMALL else 1)
+        self.folder = tempfile.TemporaryDirectory()
+        for number in range(self.count):
+            path = Path(self.folder.name, str(number % 10), f"{number}.jpg")
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(number.to_bytes(4).ljust(size))
+
+    def __len__(self) -> int:
+        return self.count
+
+
+def read_file(sample: tuple[str, int]) -> tuple[bytes, int, int]:
+    with open(sample[0], "rb") as file:
+        data = file.read()
+    return data, sample[1], int.from_bytes(data[:4])
+
+
+class Listed:
+    """What torchvision's `DatasetFolder` holds and does."""
+
+    def __init__(self, root: str) -> None:
+        self.samples = [(str(path), int(path.parent.name)) for path in sorted(Path(root).glob("*/*.jpg"))]
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> tuple[bytes, int, int]:
+        return read_file(self.samples[index])
+
+
+def with_torch(folder: Folder, *, workers: int) -> Any:
+    from torch.utils.data import DataLoader
+
+    dataset = Listed(folder.folder.name)
+    return DataLoader(dataset, folder.batch_size, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
+
+
+def folder_workload(size: int) -> Workload:
+    search = grid(workers=[0, CORES])
+    return Workload(
+        f"folder-{'small' if size == SMALL else 'large'}-shuffled",
+        f"{size:,}-byte files in class folders, batch {BATCH[size]}, shuffled",
+        partial(Folder, size),
+        [
+            feedline(lambda fl, data: fl.image_folder(data.folder.name).shuffle().map(read_file).batch(BATCH[size])),
+            Contender("torch", with_torch, imports=["torch"], best=search, search=search),
+        ],
+        [Target(1)],
     )
 
 
@@ -194,6 +290,7 @@ def memory_growth(kind: str, size: int) -> float:
 
 
 WORKLOADS = [workload(kind, size, shuffle) for kind in WRITERS for size in BATCH for shuffle in (False, True)]
+WORKLOADS += map(folder_workload, BATCH)
 PROBES = [
     Probe(f"{kind}-{name}-memory", f"Peak memory at ten times the size, {kind}, {size:,}-byte records",
           partial(memory_growth, kind, size), "x", 1.5)

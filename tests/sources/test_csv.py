@@ -167,3 +167,16 @@ def test_a_function_that_draws_gives_the_same_batches_in_workers(table):
     source = table("n\n" + "1\n" * 1000, types={"n": lambda cell: random.random()}).batch(2)
     inline, parallel = ([batch["n"].tolist() for batch in read(source, workers=workers)] for workers in (0, 2))
     assert inline == parallel
+
+
+CELLS = st.sampled_from(["", "a", " a b ", '"a"', ' "a, ""b""\n" ', '""', '5" disk', '"a"b', "\0", '"\n\0"', "a,"])
+
+
+@settings(derandomize=True, deadline=None, max_examples=150)
+@given(st.lists(st.tuples(CELLS, CELLS, st.sampled_from(["\n", "\r\n", "\r", "\n,\n"])), min_size=2, max_size=4))
+def test_rows_that_are_split_together_are_as_if_split_alone(tmp_path_factory, rows):
+    path = tmp_path_factory.getbasetemp() / "any.csv"
+    path.write_bytes("".join(["p,q\n", *(f"{p},{q}{end}" for p, q, end in rows), "z,,"]).encode())
+    source = fl.csv(path, delimiter=",", types={"p": str, "q": str}).shuffle()
+    alone, together = (read_skipping(each, seed=0) for each in (source, source.batch(9).unbatch()))
+    assert together == alone

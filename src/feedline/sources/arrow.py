@@ -5,15 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feedline.errors import require
 from feedline.pipeline.permutation import Positions
-from feedline.sources.rows import Column
+from feedline.sources.rows import LARGE, Column
 
 Take = Callable[[Positions], Column]
 
-_LARGE = 4096
+_MANY = 128  # rows that pay for a call of pyarrow's `take`
 
 
 def taker(column: Any) -> Take:
@@ -24,14 +23,12 @@ def taker(column: Any) -> Take:
     kind = column.type
     if _is_numeric(column, types):
         return functools.partial(column.to_numpy().take, axis=0)
-    if types.is_string(kind) or types.is_large_string(kind) or types.is_binary(kind) or types.is_large_binary(kind):
-        if column.nbytes >= _LARGE * len(column):  # each is copied only when it is wanted
-            return functools.partial(_take_singly, column)
-        return functools.partial(_take_objects, column.to_numpy())
+    if str(kind) in ("string", "large_string", "binary", "large_binary"):
+        return _text_taker(column)
     if types.is_integer(kind):  # with nulls
         numbers = np.array([*column.fill_null(0).to_numpy(), None], object)[:-1]
         numbers[column.is_null().to_numpy()] = None
-        return functools.partial(_take_objects, numbers)
+        return lambda rows: numbers[rows].tolist()
     if "_view" in str(kind):  # `take` has no kernel for string and binary views, at any depth
         return functools.partial(_take_singly, column)
     array = column.combine_chunks()
@@ -48,13 +45,16 @@ def _is_numeric(column: Any, types: Any) -> bool:
     return bool((types.is_integer(kind) or types.is_boolean(kind)) and not column.null_count)
 
 
+def _text_taker(column: Any) -> Take:
+    """Only the wanted rows become objects, as a rank of a job wants few of them."""
+    if column.nbytes >= LARGE * len(column) or column.num_chunks > 1:  # `take` would join the chunks each time
+        return functools.partial(_take_singly, column)
+    whole = functools.cache(column.to_numpy)
+    return lambda rows: (column.take(rows).to_numpy() if len(rows) >= _MANY else whole()[rows]).tolist()
+
+
 def _take_singly(column: Any, rows: Positions) -> list[Any]:
     return [column[row].as_py() for row in rows.tolist()]
-
-
-def _take_objects(values: NDArray[Any], rows: Positions) -> list[Any]:
-    taken: list[Any] = values[rows].tolist()
-    return taken
 
 
 def _list_taker(array: Any, types: Any) -> Take:

@@ -67,12 +67,12 @@ def converter(name: str, kind: Callable[[str], Any], decimal: str) -> Converter:
 def _convert(name: str, kind: Callable[[str], Any], decimal: str, cells: Sequence[str]) -> Column:
     try:
         if kind is float:
-            return np.array([_real(_with_point(cell, decimal)) for cell in _plain(cells)], np.float64)
+            return _reals(_plain(cells) if decimal == "." else [_with_point(cell, decimal) for cell in _plain(cells)])
         if kind is int:
-            return np.array(list(map(int, _plain(cells))), np.int64)
+            return np.fromiter(map(int, _plain(cells)), np.int64, len(cells))
         if kind is bool:
             return np.array([_FLAGS[cell.strip().lower()] for cell in cells], np.bool_)
-        return list(map(kind, cells))
+        return list(cells if kind is str else map(kind, cells))
     except Exception as error:  # when there are several cells, each is then tried alone
         raise Malformed(
             f"column {name!r} has {excerpt(cells[0])}, which {getattr(kind, '__name__', 'its function')} can't read. "
@@ -87,10 +87,8 @@ def _plain(cells: Sequence[str]) -> Sequence[str]:
     return cells
 
 
-def _real(cell: str) -> float:
+def _reals(cells: Sequence[str]) -> Column:
     try:
-        return float(cell)
+        return np.fromiter(map(float, cells), np.float64, len(cells))
     except ValueError:
-        if cell.strip().lower() in _MISSING:
-            return np.nan
-        raise
+        return np.array([np.nan if cell.strip().lower() in _MISSING else float(cell) for cell in cells], np.float64)

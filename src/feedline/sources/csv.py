@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.description import Pipeline
 from feedline.sources.cells import Converter, converter, infer
-from feedline.sources.dialects import Dialect, likeliest_delimiter
+from feedline.sources.dialects import ROW_END, Dialect, likeliest_delimiter
 from feedline.sources.files import File, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES, naming
 from feedline.sources.records import records
-from feedline.sources.rows import Decoded, Record, column_names
+from feedline.sources.rows import LARGE, Decoded, Record, column_names
 from feedline.sources.text import Lines, Text, excerpt
 from feedline.sources.windows import Malformed, Window
 
@@ -68,7 +68,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
-    """Of one file."""
+    """Of a file."""
 
     dialect: Dialect
     names: list[str]  # a column with no name has ""
@@ -81,6 +81,7 @@ class Csv(Text):
         super().__init__(encoding, max_record_bytes)
         self.columns, self.wants_all, self.shape = columns or [], columns is None, shape
         self.converters: list[Converter] = []
+        self._layouts: dict[tuple[str, ...], Layout] = {}  # files that are alike share one
 
     def choose_types(self, files: list[File], types: Mapping[str, Any], decimal: str) -> None:
         """Once for all passes and files, so that a column never changes its type."""
@@ -117,7 +118,8 @@ class Csv(Text):
                 raise Malformed("it is empty, with not even a header")
             start, names = end, self._header(window.at(start, end - start), dialect)
         unnamed = [place for place, name in enumerate(names) if place and not name and self.wants_all]
-        return start, Layout(dialect, names, self._places(names), unnamed)
+        layout = Layout(dialect, names, self._places(names), unnamed)
+        return start, self._layouts.setdefault((delimiter, *names), layout)
 
     def _header(self, record: bytes, dialect: Dialect) -> list[str]:
         names = [name.strip() for name in dialect.cells(self.text(record))]
@@ -147,8 +149,19 @@ class Csv(Text):
         return self.scan_lines(window, start, head.dialect)
 
     def decode(self, records: Sequence[Record], heads: Sequence[Layout]) -> Decoded:
-        cells = zip(*map(self._row, records, heads))
+        cells = self._columns(records, heads) or zip(*map(self._row, records, heads))
         return {name: convert(column) for name, convert, column in zip(self.columns, self.converters, cells)}
+
+    def _columns(self, records: Sequence[Record], heads: Sequence[Layout]) -> list[list[str]] | None:
+        """None if the rows are better read one by one, which also says what is wrong with one."""
+        layout = heads[0]
+        if len(records) == 1 or len(records[0]) > LARGE or heads.count(layout) < len(heads):
+            return None
+        text = self.text(ROW_END.encode().join([*records, b""]))
+        columns = layout.dialect.columns(text, len(records), len(layout.names))
+        if columns is None or any(any(columns[place]) for place in layout.unnamed):
+            return None
+        return [columns[place] for place in layout.places]
 
     def _row(self, record: Record, layout: Layout) -> list[str]:
         text = self.text(record)

@@ -3,10 +3,14 @@
 The `csv` module can't say at which byte a row ends, and its limit on a cell's size is shared by the whole process.
 """
 
+import itertools
 import re
+from collections.abc import Iterator
 
 from feedline.sources.text import LINE_END, Lines, excerpt
 from feedline.sources.windows import Malformed
+
+ROW_END = "\0"  # follows each of the records that are split together
 
 _DELIMITERS = ",;\t|"
 
@@ -54,6 +58,34 @@ class Dialect(Lines):
                 "A quote inside a quoted cell must be written twice; if quotes are plain text, pass quote=None."
             )
         return [quoted.replace(2 * self.quote, self.quote) or bare.strip(" ") for quoted, bare, _ in found]
+
+    def columns(self, records: str, rows: int, width: int) -> list[list[str]] | None:
+        """The same cells for many records in a few calls, or None if any has a blank line or anything amiss."""
+        mark, quote = self.delimiter, self.quote
+        if records.count(ROW_END) != rows:
+            return None
+        pieces = records.split(quote) if quote and quote in records else [records]
+        bare = (quote or "").join(pieces[::2])  # one quote stands for each quoted stretch
+        if "\r" in bare:
+            bare = bare.replace("\r\n", "\n")
+        flat = bare.replace("\n" + ROW_END, mark + ROW_END + mark)
+        cells, are_lines = flat.split(mark)[:-1], len(flat) - len(bare) == rows and not ("\n" in flat or "\r" in flat)
+        if not are_lines or cells[width :: width + 1] != [ROW_END] * rows:
+            return None
+        if " " in bare:
+            cells = list(map(str.strip, cells, itertools.repeat(" ")))
+        if quote and len(pieces) > 1:
+            quoted = iter(pieces[1::2])
+            cells = [next(quoted) if cell == quote else _unquoted(cell, quote, quoted) if quote in cell else cell
+                     for cell in cells]  # fmt: skip
+            if next(quoted, None) is not None:
+                return None
+        return [cells[place :: width + 1] for place in range(width)]
+
+
+def _unquoted(cell: str, quote: str, quoted: Iterator[str]) -> str:
+    """A cell with doubled quotes. One with text outside its quotes takes no stretch, so some are left over."""
+    return cell if cell.strip(quote) else quote.join(itertools.islice(quoted, len(cell)))
 
 
 def likeliest_delimiter(beginning: bytes, quote: str | None) -> str:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.sources.messages import DTYPES, entries, flattened, message_class
-from feedline.sources.rows import Column
+from feedline.sources.rows import LARGE, Column
 from feedline.sources.windows import Malformed
 
 _LISTS = {bytes: "bytes_list", str: "bytes_list", float: "float_list", int: "int64_list"}
 _TYPES = {"bytes_list": "bytes", "float_list": "float", "int64_list": "int"}
-_FEW, _LARGE = 16, 8192  # records that are fewer, or larger for each feature, are quicker parsed singly
+_FEW = 16  # records that are fewer, or large for each feature, are quicker parsed singly
 
 
 class Feature(NamedTuple):
@@ -94,7 +94,7 @@ class Features:
         message_class("Example")
 
     def parse(self, payloads: list[bytes]) -> dict[str, Column]:
-        if len(payloads) >= _FEW and sum(map(len, payloads)) < _LARGE * len(payloads) * len(self.features):
+        if len(payloads) >= _FEW and sum(map(len, payloads)) < LARGE * len(payloads) * len(self.features):
             columns = self._parse_together(payloads)
             if columns is not None:
                 return columns

@@ -16,12 +16,11 @@ from feedline.pipeline.permutation import Positions
 from feedline.pipeline.stacking import Allocate
 from feedline.sources.files import File, RemoteFile, any_remote, each
 from feedline.sources.framing import Format
-from feedline.sources.rows import Decoded, FileTable, Record, are_consecutive, reordered, rising, runs
+from feedline.sources.rows import LARGE, Decoded, FileTable, Record, are_consecutive, reordered, rising, runs
 from feedline.sources.windows import Malformed, Seeking
 
 _STRIDE = 32  # records from one stored offset to the next
 _EARLIER = np.tri(_STRIDE, k=-1, dtype=np.int64)
-_LARGE = 4096  # from this mean size on, copying a record costs more than handling it
 _LONG_DOWNLOAD = 1 << 30
 
 logger = logging.getLogger("feedline")
@@ -77,7 +76,7 @@ class Index(FileTable):
         self._offsets, self._remote = Offsets(sizes), any_remote(files)
         laid_out = self._offsets[self._edges]
         self._shifts = np.array(self._starts, np.int64) - laid_out[:-1]
-        self._large = bool(laid_out[-1] >= _LARGE * len(self)) and not self._remote
+        self._large = bool(laid_out[-1] >= LARGE * len(self)) and not self._remote
         # With no function of the user's either, this keeps the work on threads.
         self.runs_user_code = not (self._large and kind.mostly_copies)
 

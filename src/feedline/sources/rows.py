@@ -17,6 +17,8 @@ Record = bytes | memoryview
 Column = list[Any] | NDArray[Any]
 Decoded = list[Any] | dict[str, Column]
 
+LARGE = 4096  # from this many bytes on, copying a value costs more than handling it
+
 
 def samples_of(decoded: Decoded) -> list[Any]:
     if isinstance(decoded, list):

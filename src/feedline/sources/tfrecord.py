@@ -14,12 +14,11 @@ from feedline.sources.examples import Features
 from feedline.sources.files import File, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES, Format
 from feedline.sources.records import records
-from feedline.sources.rows import Decoded, Record
+from feedline.sources.rows import LARGE, Decoded, Record
 from feedline.sources.windows import BLOCK, Malformed, Window, compression_by_name
 
 _HEADER = struct.Struct("<QI")
 _FRAME = _HEADER.size + 4
-_LARGE = 8192
 _payload = operator.itemgetter(slice(_HEADER.size, -4))
 _checksum = operator.itemgetter(slice(-4, None))
 
@@ -80,7 +79,7 @@ class TFRecord(Format):
         sizes: dict[bytes, int] = {}  # lengths repeat, so most headers have been checked before
         size = 0
         # After a large record, look at the next header alone, so that the data between needn't be read.
-        while block := window.at(start, BLOCK // 4 if size < _LARGE else _HEADER.size):
+        while block := window.at(start, BLOCK // 4 if size < LARGE else _HEADER.size):
             ends, at, last = [], 0, len(block) - _HEADER.size
             if len(sizes) > 1 << 14:
                 sizes.clear()
@@ -109,7 +108,7 @@ class TFRecord(Format):
         return length + _FRAME
 
     def decode(self, records: Sequence[Record], heads: Sequence[Any]) -> Decoded:
-        is_large = len(records[0]) > _LARGE
+        is_large = len(records[0]) > LARGE
         payloads: list[Any] = list(map(_payload, [memoryview(each) for each in records] if is_large else records))
         computed = np.fromiter(map(_crc32c(), payloads), np.uint32, len(payloads))
         if _masked(computed).astype("<u4").tobytes() != b"".join(map(_checksum, records)):
