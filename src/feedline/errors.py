@@ -15,6 +15,7 @@ class ShippingError(FeedlineError):
 class _LostWorkerError(FeedlineError):
     stage: str | None = None  # with `sample`, where the worker was, if that is known
     sample: object = None
+    how = stack = ""  # what became of the worker, and where in the user's code
 
 
 class WorkerCrashError(_LostWorkerError):

@@ -22,6 +22,7 @@ from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.bookmarks import BEGINNING, Bookmark
 from feedline.pipeline.compiler import Cache, Plan
 from feedline.pipeline.shortages import explain
+from feedline.pipeline.tasks import Program, Task
 from feedline.transport.interrupts import uninterrupted
 from feedline.workers.crew import Crew, Snapshot
 from feedline.workers.processes import ProcessCrew
@@ -152,6 +153,10 @@ class Engine:
         prepared = Prepared(plan, host.snapshot(plan.program), host)
         self.ledger.prepared_since(began)
         return prepared
+
+    def inline_call(self) -> tuple[Program, Task, int, int] | None:
+        """The task that `workers=0` is running now, with its mark and origin. For another thread."""
+        return host.call() if isinstance(host := self._state.host, Inline) else None
 
     def stats(self) -> Stats:
         host = self._state.host

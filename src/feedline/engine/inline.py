@@ -9,8 +9,8 @@ from feedline.engine.lines import PassJob
 from feedline.engine.passes import End, Pass
 from feedline.engine.scheduler import Job
 from feedline.errors import UsageError
-from feedline.pipeline.run import MARK
-from feedline.pipeline.tasks import Program, Read
+from feedline.pipeline.run import MARK, ORIGIN
+from feedline.pipeline.tasks import Program, Read, Task
 from feedline.transport.shipping import survey
 from feedline.workers import board
 from feedline.workers.crew import Answer, Snapshot
@@ -30,12 +30,16 @@ class Inline(Host):
         super().__init__(0, timeout, ledger)
         self._jobs: list[PassJob] = []
         self._live: _Live | None = None
+        self._running: tuple[Program, Task] | None = None
         self._meter, self._words = Meter(), board.Board(memoryview(bytearray(board.SIZE))).words
 
     def snapshot(self, program: Program) -> Snapshot:
         self.close(False)
         self._live = _Live(program)
         return self._live
+
+    def call(self) -> tuple[Program, Task, int, int] | None:
+        return (running := self._running) and (*running, self._words[MARK], self._words[ORIGIN])
 
     def begin(self, new: Pass) -> None:
         """Nothing runs before it is asked for."""
@@ -67,7 +71,7 @@ class Inline(Host):
     def _run(self, job: PassJob) -> Answer:
         executor: Executor = job.snapshot.executor
         program, progress = executor.program, self._words
-        progress[MARK] = 0
+        progress[MARK], self._running = 0, (program, job.task)
         execute = functools.partial(executor.execute, job.task, self.buffers.allocate)
         try:
             if executor.generators is None:
@@ -80,6 +84,8 @@ class Inline(Host):
             return Answer(-1, program.detach(job.task, result), usage=usage)
         except Exception as error:
             return Answer(-1, error=program.blame(error, job.task, progress))
+        finally:
+            self._running = None
 
     def revoke(self, old: Pass, reason: BaseException) -> None:
         old.revoke(reason)

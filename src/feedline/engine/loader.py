@@ -177,15 +177,14 @@ class Loader:
 
 
 def _seed_for(pipeline: Pipeline) -> int:
-    traits = pipeline._traits
-    if traits.sharded and traits.random:
+    if not pipeline._traits.needs_one_seed:
+        return int(np.random.randint(2**63 - 1, dtype=np.int64))
+    if pipeline._traits.random:
         raise ValueError(
             "a sharded, random pipeline needs the same seed on every rank, or the ranks' parts would overlap: "
             "give one, as in fl.Loader(pipeline, seed=0)"
         )
-    if traits.sharded and not traits.indexed:  # its code may draw, and all ranks must see the same elements
-        return 0
-    return int(np.random.randint(2**63 - 1, dtype=np.int64))
+    return 0
 
 
 def _expect_equal_steps(pipeline: Pipeline) -> None:

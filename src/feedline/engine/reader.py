@@ -4,13 +4,15 @@ import gc
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from feedline.engine.checkpoint import Checkpoint
 from feedline.engine.consumer import Keeper
 from feedline.engine.engine import Prepared
 from feedline.engine.loader import Loader
 from feedline.engine.passes import Pass
+from feedline.errors import CheckpointError
 from feedline.pipeline.compiler import Plan
 from feedline.pipeline.description import Pipeline
 from feedline.pipeline.failures import NOTHING, Flawed
@@ -81,6 +83,15 @@ class Reader(Loader):
     def use_epoch(self) -> int:
         self._epoch += 1
         return self._epoch - 1
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if (loaded := Checkpoint.from_json(state)).position or loaded.rest:
+            raise CheckpointError(
+                "this state is from the middle of a pass, and Keras and tf.data can only begin one at its start. "
+                "To begin that epoch anew, give the state's seed and call set_epoch(state['epoch'])."
+            )
+        with self.lock:
+            super().load_state_dict(state)
 
     def end_passes(self) -> None:
         self._engine.end_passes()

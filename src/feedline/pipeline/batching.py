@@ -1,7 +1,8 @@
 """The steps that make batches."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from feedline.errors import StructureError
 from feedline.pipeline.collate import collate
+from feedline.pipeline.columns import collated, is_stacked
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.run import MARK, Abandoned, Run, Watcher
@@ -24,6 +26,10 @@ class Collation:
 
     function: Function | None = None
     pad: Any = None
+
+    @property
+    def is_default(self) -> bool:
+        return self.function is None and self.pad is None
 
     def join(self, samples: Iterator[Any], capacity: int, allocate: Allocate) -> Any:
         if self.function is not None:
@@ -45,6 +51,10 @@ class Batcher(Stage):
         return Fetched((self._batch(group, mark, run) for group, mark in zip(groups, marks)), samples)
 
     def _batch(self, group: Fetched, mark: int, run: Run) -> Any:
+        if is_stacked(group.elements) and self.collation.is_default:
+            with contextlib.suppress(Exception):  # the route by samples finds out which one is at fault
+                run.progress[MARK] = mark
+                return collated(group.elements, self.allocator(run))
         failures: list[Failure] = []
         lost: set[int] = set()
         elements, outer = group.elements, run.abandoning
@@ -79,13 +89,13 @@ def _marking(mark: int, run: Run) -> Iterator[Any]:
     yield from ()
 
 
-def _lapping(elements: Iterator[Any], mark: int, watcher: Watcher) -> Iterator[Any]:
+def _lapping(elements: Iterable[Any], mark: int, watcher: Watcher) -> Iterator[Any]:
     for element in elements:
         watcher.lap(mark)  # copying it into the batch is no part of making it
         yield element
 
 
-def _sound(elements: Iterator[Any], failures: list[Failure], lost: set[int], run: Run) -> Iterator[Any]:
+def _sound(elements: Iterable[Any], failures: list[Failure], lost: set[int], run: Run) -> Iterator[Any]:
     for row, element in enumerate(elements):
         if type(element) is Flawed:
             failures += run.settle(element).failures
@@ -110,7 +120,7 @@ class Batch(Batcher):
         self.separable = True
         if collation.function is None:
             child.lend()
-        self.may_gather = child.tabular and collation == Collation()
+        self.may_gather = child.tabular and collation.is_default
         if self.may_gather and child.row_bytes:  # a small batch costs less to gather than to schedule
             self.per_task = max(1, min(256, (1 << 20) // (size * child.row_bytes)))
 
@@ -173,5 +183,5 @@ class Lookup(Batcher):
             raise StructureError(f"an order must give only keys, or only non-empty lists of keys, but gave {keys!r}")
         return self.batches([self.source.read(group, run) for group in keys], run)
 
-    def _keys(self, positions: Positions, run: Run) -> Iterator[Any]:
+    def _keys(self, positions: Positions, run: Run) -> Iterable[Any]:
         return self.child.fetch(positions, 0, run).elements

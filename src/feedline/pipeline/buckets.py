@@ -75,4 +75,4 @@ class Groups(Batcher):
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
         groups, samples = self.child.fetch(positions, key, run)
-        return self.batches([Fetched(iter(group), names) for group, names in zip(groups, samples)], run)
+        return self.batches([Fetched(group, names) for group, names in zip(groups, samples)], run)

@@ -1,52 +1,147 @@
-"""Many small samples travel as a few stacked arrays, which costs a tenth of pickling them one by one."""
+"""Many small samples are held and sent as a few stacked arrays, which costs a tenth of handling them one by one.
+
+A column is any sequence of elements: a list, an array or tensor of rows, `Zipped` or `Chained`.
+"""
 
 import contextlib
+import itertools
 import operator
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from feedline.pipeline.collate import collate
+from feedline.pipeline.failures import own_element
 from feedline.pipeline.stacking import Allocate, Rows, stack_same_arrays
+from feedline.pipeline.structure import IMMUTABLE
 from feedline.tensors import is_plain_tensor
 
 _FEW = 4
 _layout = operator.attrgetter("shape", "dtype")
 
 
-class Columns(list[Any]):
-    """A list that pickles field by field where its elements are alike, and unpickles as an equal plain list."""
+class Zipped(Sequence[Any]):
+    """Tuples, or dicts with these `keys`, as a column for each field."""
 
-    def __init__(self, elements: Iterable[Any], allocate: Allocate = np.empty) -> None:
-        super().__init__(elements)
-        self._allocate = allocate  # a worker's, so that stacking is the only copy
+    def __init__(self, fields: Iterable[Any], keys: list[Any] | None = None) -> None:
+        self.fields, self.keys = list(fields), keys
 
-    def _field(self, name: Any) -> "Columns":
-        return Columns(map(operator.itemgetter(name), self), self._allocate)
+    def element(self, values: Iterable[Any]) -> Any:
+        return tuple(values) if self.keys is None else dict(zip(self.keys, values))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        kinds = set(map(type, self))
-        if len(self) > _FEW and len(kinds) == 1:
-            kind, first = kinds.pop(), self[0]
-            if kind is tuple and first and len(set(map(len, self))) == 1:
-                return _tuples, tuple(map(self._field, range(len(first))))
-            if kind is dict and first and len(set(map(tuple, self))) == 1:
-                return _dicts, (list(first), *map(self._field, first))
-            if issubclass(kind, np.generic) and first.dtype.kind in "biuf":
-                return list, (np.array(self),)
-            if kind is np.ndarray and first.ndim and first.nbytes < Rows.LARGE:
-                with contextlib.suppress(TypeError, ValueError):  # they differ
-                    if (stacked := stack_same_arrays(first, self, self._allocate)) is not None:
-                        return list, (stacked,)
-            if all(map(is_plain_tensor, self)) and first.nbytes < Rows.LARGE and len(set(map(_layout, self))) == 1:
-                return list, (sys.modules["torch"].stack(self),)
-        return list, (list(self),)
+    def __len__(self) -> int:
+        return len(self.fields[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        rows = zip(*self.fields)
+        return rows if self.keys is None else map(dict, map(zip, itertools.repeat(self.keys), rows))
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = [field[index] for field in self.fields]
+        return Zipped(parts, self.keys) if type(index) is slice else self.element(parts)
 
 
-def _tuples(*columns: Sequence[Any]) -> list[tuple[Any, ...]]:
-    return list(zip(*columns))
+class Chained(Sequence[Any]):
+    """The rows of several arrays, all of one shape and dtype."""
+
+    def __init__(self, arrays: list[NDArray[Any]]) -> None:
+        self.arrays = arrays
+
+    def __len__(self) -> int:
+        return sum(map(len, self.arrays))
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(self.arrays)
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = range(len(self))[index]
+        if isinstance(rows, int):
+            return self[rows : rows + 1][0]
+        starts = itertools.accumulate(map(len, self.arrays), initial=0)
+        return joined(
+            array[max(0, rows.start - start) : rows.stop - start]
+            for array, start in zip(self.arrays, starts)
+            if rows.start - len(array) < start < rows.stop
+        )
 
 
-def _dicts(names: list[Any], *columns: Sequence[Any]) -> list[dict[Any, Any]]:
-    return [dict(zip(names, row)) for row in zip(*columns)]
+def stacked(column: Any, allocate: Allocate = np.empty) -> Any:
+    """The same elements, field by field where they are alike."""
+    if type(column) is Zipped:
+        return Zipped((stacked(field, allocate) for field in column.fields), column.keys)
+    if type(column) is not list or len(column) <= _FEW:
+        return column
+    first, kind = column[0], type(column[0])
+    if operator.countOf(map(type, column), kind) < len(column):
+        return column
+    if (kind is tuple or kind is dict) and first and len(set(map(len if kind is tuple else tuple, column))) == 1:
+        keys = list(first) if kind is dict else None
+        fields = (list(map(operator.itemgetter(key), column)) for key in keys or range(len(first)))
+        return stacked(Zipped(fields, keys), allocate)
+    if issubclass(kind, np.generic) and first.dtype.kind in "biuf":
+        return np.array(column)
+    if kind is np.ndarray and first.ndim and first.nbytes < Rows.LARGE and not first.dtype.hasobject:
+        with contextlib.suppress(TypeError, ValueError):  # they differ
+            if (array := stack_same_arrays(first, column, allocate)) is not None:
+                return array
+    if all(map(is_plain_tensor, column)) and first.nbytes < Rows.LARGE and len(set(map(_layout, column))) == 1:
+        return sys.modules["torch"].stack(column)
+    return column
+
+
+def paired(firsts: Sequence[Any], seconds: Any) -> Sequence[Any]:
+    return list(zip(firsts, seconds)) if type(seconds) is list else Zipped((firsts, seconds))
+
+
+def unpaired(pairs: Sequence[Any]) -> list[Any]:
+    return pairs.fields if type(pairs) is Zipped else [[first for first, _ in pairs], [second for _, second in pairs]]
+
+
+def joined(columns: Iterable[Any]) -> Any:
+    """One after another, without a copy of any array."""
+    parts = list(filter(len, columns))
+    if len(parts) == 1:
+        return parts[0]
+    kinds = set(map(type, parts))
+    if kinds == {Zipped} and all(_are_alike(part, parts[0]) for part in parts):
+        return Zipped(map(joined, zip(*(part.fields for part in parts))), parts[0].keys)
+    if kinds and kinds <= {np.ndarray, Chained}:
+        arrays = [array for part in parts for array in _arrays(part)]
+        if len({(array.shape[1:], array.dtype) for array in arrays}) == 1:
+            return Chained(arrays)
+    return list(itertools.chain.from_iterable(parts))
+
+
+def _are_alike(one: Zipped, other: Zipped) -> bool:
+    return one.keys == other.keys and len(one.fields) == len(other.fields)
+
+
+def _arrays(column: Any) -> list[NDArray[Any]]:
+    return column.arrays if type(column) is Chained else [column]
+
+
+def owned(column: Any) -> Any:
+    """It shares no memory with what the elements were made from. Stacking has copied all but the lists."""
+    if type(column) is Zipped:
+        return Zipped(map(owned, column.fields), column.keys)
+    if type(column) is not list or IMMUTABLE.issuperset(map(type, column)):
+        return column
+    return list(map(own_element, column))
+
+
+def is_stacked(column: object) -> bool:
+    """If so, no failure is among its elements."""
+    return type(column) in (Zipped, Chained, np.ndarray)
+
+
+def collated(column: Any, allocate: Allocate) -> Any:
+    """What `collate` makes of its elements."""
+    if type(column) is Zipped:
+        return column.element(collated(field, allocate) for field in column.fields)
+    if not is_stacked(column):
+        return collate(iter(column), len(column), None, allocate)
+    arrays = _arrays(column)
+    return np.concatenate(arrays, out=allocate((len(column), *arrays[0].shape[1:]), arrays[0].dtype))

@@ -40,6 +40,11 @@ class Traits:
     even: bool = False  # every rank is to take the same number of steps
     uneven: str = ""  # what keeps them from it
 
+    @property
+    def needs_one_seed(self) -> bool:
+        """All ranks must see the same elements, and code that makes them in order may draw."""
+        return self.sharded and (self.random or not self.indexed)
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Pipeline:

@@ -7,7 +7,7 @@ import abc
 import contextlib
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Protocol
 
 from feedline.errors import CheckpointError
@@ -18,7 +18,7 @@ from feedline.pipeline.steps import Length
 from feedline.pipeline.structure import own, size_of
 from feedline.pipeline.tasks import Read, Task
 
-Chunks = Generator[list[Item], None, None]
+Chunks = Generator[Sequence[Item], None, None]
 
 
 class Feed:
@@ -122,7 +122,7 @@ class Filtered(Flow):
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks: ...
 
 
-def loosened(chunk: list[Item]) -> list[Item]:
+def loosened(chunk: Sequence[Item]) -> Sequence[Item]:
     """For items that will be held for long: the large arrays of a chunk share a buffer, and one would pin them all."""
     if len(chunk) > 8 and size_of(chunk[0][1]) >= Rows.LARGE // 2:
         return [(sample, own(value)) for sample, value in chunk]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from feedline.errors import DataError
 from feedline.pipeline.bookmarks import Bookmark
+from feedline.pipeline.columns import paired
 from feedline.pipeline.flows import Chunks, Flow, Runner, without_first
 from feedline.pipeline.run import Item
 from feedline.pipeline.steps import Length
@@ -107,8 +108,9 @@ class Interleave(Flow):
                     yield []
                     continue
                 ended = len(portion.elements) < self.size
-                yield [(sample(shard, at), element) for at, element in enumerate(portion.elements, position)]
-                position += len(portion.elements)
+                positions = range(position, position + len(portion.elements))
+                yield paired([sample(shard, at) for at in positions], portion.elements)
+                position = positions.stop
                 if portion.failure is not None:
                     raise portion.failure.surrender()
         except GeneratorExit:

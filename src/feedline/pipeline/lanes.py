@@ -2,10 +2,10 @@
 
 import contextlib
 import itertools
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 
 from feedline.pipeline.bookmarks import Bookmark, Trail
-from feedline.pipeline.columns import Columns
+from feedline.pipeline.columns import joined, paired
 from feedline.pipeline.flows import Chunks, Flow, Runner
 from feedline.pipeline.run import Item
 from feedline.pipeline.steps import ENDLESS, Length, Step
@@ -41,7 +41,7 @@ class Lane(Flow):
         runner.trail.leave(self, key, made, first)
         with contextlib.closing(tasks), contextlib.closing(runner.results(tasks)) as results:
             for result in results:
-                items = [] if result is None else list(zip(result[0], result[1]))
+                items = [] if result is None else paired(result[0], result[1])
                 if result is not None:
                     for count in result[2]:
                         first, made = first + self.size, made + count
@@ -59,7 +59,7 @@ class Lane(Flow):
     def _items(runner: Runner, tasks: Generator[Compute | None, None, None]) -> Chunks:
         with contextlib.closing(tasks), contextlib.closing(runner.results(tasks)) as results:
             for result in results:
-                yield [] if result is None else list(zip(result[0], result[1]))
+                yield [] if result is None else paired(result[0], result[1])
 
     def _indexed_tasks(self, key: int, first: int) -> Generator[Compute | None, None, None]:
         assert self.positions is not None
@@ -79,27 +79,32 @@ class Lane(Flow):
                     start = next(starts)
                     if len(items) < self.size * grain:
                         runner.trail.leave(self.step.given, key, 0, start * grain + len(items))
-                    yield Compute(self.segment, key, start, start + -(-len(items) // grain), Columns(items))
+                    yield Compute(self.segment, key, start, start + -(-len(items) // grain), items)
                 else:
                     yield None
 
 
 def regroup(chunks: Chunks, size: int, grain: int) -> Chunks:
     """The same items in chunks of `size`, bar the last. Before an error come those that make whole grains."""
-    held: list[Item] = []
+    held: list[Sequence[Item]] = []
+    count = 0
     try:
         for chunk in chunks:
-            held += chunk
-            whole = len(held) - len(held) % size
-            for start in range(0, whole, size):
-                yield held[start : start + size]
-            del held[:whole]
-            if not whole:
+            if chunk:
+                held.append(chunk)
+                count += len(chunk)
+            if count < size:
                 yield []
+                continue
+            items, whole = joined(held), count - count % size
+            held, count = [items[whole:]], count % size
+            for start in range(0, whole, size):
+                yield items[start : start + size]
+            del items  # or its buffers would be held until more have come
     except Exception:
-        yield held[: len(held) - len(held) % grain]
+        yield joined(held)[: count - count % grain]
         raise
     finally:
         chunks.close()
-    if held:
-        yield held
+    if count:
+        yield joined(held)

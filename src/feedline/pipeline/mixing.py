@@ -137,7 +137,7 @@ class Blend(Flow):
                 yield ready
 
 
-def _next_items(chunks: Chunks) -> Generator[list[Item], None, list[Item]]:
+def _next_items(chunks: Chunks) -> Generator[Sequence[Item], None, Sequence[Item]]:
     """Waits, in the way of flows, for a chunk with something in it. Gives an empty one at the end."""
     for chunk in chunks:
         if chunk:

@@ -48,7 +48,7 @@ class Skip(Filtered):
             failures += (f for _, value in chunk[:unwanted] if type(value) is Flawed for f in value.failures)
             kept, unwanted = chunk[unwanted:], max(0, unwanted - len(chunk))
             if kept and failures:
-                kept[0], failures = (kept[0][0], Flawed(NOTHING, failures).holding(kept[0][1])), []
+                kept, failures = [(kept[0][0], Flawed(NOTHING, failures).holding(kept[0][1])), *kept[1:]], []
             yield kept
         if failures:
             yield [(None, Flawed(NOTHING, failures))]

@@ -19,6 +19,7 @@ ORIGIN = 1  # behind a filter or flat_map: which of the task's inputs it came fr
 _UNCOUNTED = 1 << 40
 
 Item = tuple[Any, Any]  # a sample's name (its index or key, or a list of them for a batch) and its value
+Shunned = tuple[int, bool, str, str, str]  # a call that must fail and not run: mark, is a stall, message, how, stack
 Call = Callable[[], Any]  # waits for the result of a call that has begun
 BeginCalls = Callable[[Any, Sequence[Any]], Sequence[Call]]  # of a stage, on these arguments
 
@@ -62,7 +63,7 @@ class Run:
         self.output: object = None  # the step whose batches leave the task, and so are worth a shared buffer
         self.stop_at_failure = False
         self.abandoning = False  # a batch is being filled that one failure would end
-        self.shunned: Sequence[tuple[int, bool, str]] = ()
+        self.shunned: Sequence[Shunned] = ()
         self.begin_calls: BeginCalls | None = None
         self.starters: list[tuple[int, Callable[[], None]]] = []  # of overlapping stages, by how many such lie below
         self.spans: list[Span] = []
@@ -82,9 +83,11 @@ class Run:
         """The function, raising in place of each call that is known to cost the worker."""
 
         def call(*arguments: Any) -> Any:
-            for mark, is_stall, message in self.shunned:
+            for mark, is_stall, message, how, stack in self.shunned:
                 if mark == self.progress[MARK]:
-                    raise (StallError if is_stall else WorkerCrashError)(message)
+                    error = (StallError if is_stall else WorkerCrashError)(message)
+                    error.how, error.stack = how, stack
+                    raise error
             return function(*arguments)
 
         return call if self.shunned else function

@@ -48,13 +48,13 @@ class Map(Stage):
         marks = run.marks(self.name, samples, self.child.aligned)
         return Fetched(self.apply(run.guarded(self.bind(positions, key, marks, run)), elements, marks, run), samples)
 
-    def apply(self, function: Function, elements: Iterator[Any], marks: range, run: Run) -> Iterator[Any]:
+    def apply(self, function: Function, elements: Iterable[Any], marks: range, run: Run) -> Iterator[Any]:
         progress = run.progress
         for element, progress[MARK] in zip(elements, marks):
             if type(element) is Flawed:
                 if element.value is not NOTHING:
                     again = range(progress[MARK], progress[MARK] + 1)
-                    element = element.holding(next(Map.apply(self, function, iter([element.value]), again, run)))
+                    element = element.holding(next(Map.apply(self, function, [element.value], again, run)))
                 yield element
                 continue
             try:
@@ -102,7 +102,7 @@ class Expand(Map):
     def bind(self, positions: Positions, key: int, marks: range, run: Run) -> Function:
         return self.outputs
 
-    def apply(self, function: Function, elements: Iterator[Any], marks: range, run: Run) -> Iterator[Any]:
+    def apply(self, function: Function, elements: Iterable[Any], marks: range, run: Run) -> Iterator[Any]:
         if self.child.aligned:
             elements = _noting_origin(elements, run)
         return self.expanded(super().apply(function, elements, marks, run))
@@ -116,7 +116,7 @@ class Expand(Map):
             yield from outputs
 
 
-def _noting_origin(elements: Iterator[Any], run: Run) -> Iterator[Any]:
+def _noting_origin(elements: Iterable[Any], run: Run) -> Iterator[Any]:
     progress = run.progress
     for progress[ORIGIN], element in enumerate(elements):
         yield element
@@ -126,7 +126,7 @@ class Filter(Expand):
     def outputs(self, element: Any) -> list[Any]:
         return [element] if self.function(element) else []
 
-    def apply(self, function: Function, elements: Iterator[Any], marks: range, run: Run) -> Iterator[Any]:
+    def apply(self, function: Function, elements: Iterable[Any], marks: range, run: Run) -> Iterator[Any]:
         """The same as `Expand` does, in one loop."""
         wanted, progress, aligned = run.guarded(self.function), run.progress, self.child.aligned
         for element, mark in zip(elements, marks):
@@ -134,7 +134,7 @@ class Filter(Expand):
                 progress[ORIGIN] = mark - marks.start
             progress[MARK] = mark
             if type(element) is Flawed:
-                yield from self.expanded(Map.apply(self, function, iter([element]), range(mark, mark + 1), run))
+                yield from self.expanded(Map.apply(self, function, [element], range(mark, mark + 1), run))
                 continue
             try:
                 if not wanted(element):

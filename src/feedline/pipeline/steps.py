@@ -6,13 +6,14 @@
 import abc
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline.errors import DataError
 from feedline.pipeline.blocks import Blocks, Part
+from feedline.pipeline.columns import unpaired
 from feedline.pipeline.failures import NOTHING, Flawed, own_element
 from feedline.pipeline.permutation import Positions, Tables, permute
 from feedline.pipeline.run import MARK, Run
@@ -25,7 +26,7 @@ Length = int | float | None  # exact, ENDLESS or unknown
 
 
 class Fetched(NamedTuple):
-    elements: Iterator[Any]
+    elements: Iterable[Any]  # to be read once
     samples: Sequence[Any]  # the name of the sample at each position
 
 
@@ -148,8 +149,8 @@ class Given(Step):
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
         start = int(positions[0]) - run.first_item if len(positions) else 0
-        items = run.items[start : start + len(positions)]
-        return Fetched((value for _, value in items), [sample for sample, _ in items])
+        samples, values = unpaired(run.items[start : start + len(positions)])
+        return Fetched(values, list(samples))
 
 
 class Route(NamedTuple):
@@ -265,7 +266,7 @@ class Joined(Step):
         return step.rows(inner, part_key) if len(routes) == 1 else None
 
 
-def _steadily(elements: Iterator[Any]) -> Iterator[Any]:
+def _steadily(elements: Iterable[Any]) -> Iterator[Any]:
     yield from steady(elements)
 
 

@@ -16,7 +16,8 @@ from feedline.tensors import is_plain_tensor
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _SUBSCRIPTED = (tuple, dict, list, Mapping)
-_ATOMS = frozenset({bool, int, float, str, bytes, type(None), np.ndarray, np.int64, np.float32})
+IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), np.int64, np.float32})
+_ATOMS = IMMUTABLE | {np.ndarray}
 
 
 def is_list_of(value: object, kinds: tuple[type, ...]) -> bool:

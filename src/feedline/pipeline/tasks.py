@@ -10,10 +10,10 @@ import numpy as np
 
 from feedline.errors import ShippingError
 from feedline.pipeline.batching import Batch
-from feedline.pipeline.columns import Columns
+from feedline.pipeline.columns import joined, owned, stacked
 from feedline.pipeline.failures import NOTHING, Failure, own_element, place
 from feedline.pipeline.ranks import WHOLE, Deal
-from feedline.pipeline.run import MARK, ORIGIN, BeginCalls, Item, Run
+from feedline.pipeline.run import MARK, ORIGIN, BeginCalls, Item, Run, Shunned
 from feedline.pipeline.shortages import remedy
 from feedline.pipeline.stacking import Allocate
 from feedline.pipeline.steps import Source, Step
@@ -30,12 +30,12 @@ class Compute(NamedTuple):
     items: Sequence[Item] = ()
     merged: tuple[int, ...] = ()  # if it stands for several tasks that are run together: where each starts
     careful: bool = False  # a worker was lost on it, so its calls may not overlap, to show which one is to blame
-    shunned: tuple[tuple[int, bool, str], ...] = ()  # calls that must fail and not run: mark, is a stall, message
+    shunned: tuple[Shunned, ...] = ()
 
 
 def merge(tasks: Sequence[Compute]) -> Compute:
     first = tasks[0]
-    items = Columns(item for task in tasks for item in task.items) if first.items else ()
+    items = joined(task.items for task in tasks) if first.items else ()
     return Compute(first.segment, first.key, first.start, tasks[-1].stop, items, tuple(task.start for task in tasks))
 
 
@@ -55,14 +55,16 @@ Task = Compute | Read
 
 
 # What a `Compute` made: the names of the elements, the elements, and if they are not aligned, how many each task gave.
-Computed = tuple[list[Any], list[Any], list[int]]
+Computed = tuple[list[Any], Sequence[Any], list[int]]
 Seed = Callable[..., Any]
+
+_WORTH_STACKING = 32  # elements of one task; fewer wait for those of the tasks that it is merged with
 
 
 class Portion(NamedTuple):
     """What a `Read` found: fewer elements than it asked for at the end of the shard, or before a failure."""
 
-    elements: list[Any]
+    elements: Sequence[Any]
     failure: Failure | None
 
 
@@ -77,11 +79,17 @@ class Segment:
     deal: Deal = WHOLE  # so that ranks with one seed draw differently
 
     def can_merge(self, task: Compute, following: Compute) -> bool:
-        step = self.step
-        if step.in_turn or (task.items and task.stop != following.start):
+        if self.step.in_turn or (task.items and task.stop != following.start):
             return False
-        single = task.stop - task.start == 1 == following.stop - following.start
-        return bool(step.leads) or (single and step.aligned and step.separable)
+        if self.fetches_together:
+            return task.stop - task.start == 1 == following.stop - following.start
+        return task.stop - task.start == self.size
+
+    @functools.cached_property
+    def fetches_together(self) -> bool:
+        """Whether merged tasks, of one position each, are laid out as one. Overlapping calls begin a task at a time."""
+        step = self.step
+        return step.aligned and step.separable and not step.leads and (self.size == 1 or not step.single)
 
     @functools.cached_property
     def name(self) -> str:
@@ -121,14 +129,14 @@ class Stream:
             raise
         except BaseException as error:
             failure = Failure.of(error, self.name, self.sample(task.shard, task.start + len(found)), skippable=False)
-        return Portion(Columns(found) if self.regrouped else found, failure)
+        return Portion(stacked(found) if self.regrouped else found, failure)
 
 
 class _Part(NamedTuple):
     """Laid out, and yet to run."""
 
     starts: Sequence[int]
-    elements: Iterator[Any]
+    elements: Iterable[Any]
     samples: Sequence[Any]
     starters: list[tuple[int, Callable[[], None]]]
 
@@ -159,12 +167,11 @@ class Program:
         return {**vars(self), "roots": []}
 
     def _lay_out(self, task: Compute, progress: Any, allocate: Allocate) -> tuple[list[_Part], Run]:
-        """Merged tasks are fetched as one, unless calls overlap: those must begin a task at a time."""
         segment = self.segments[task.segment]
         step, starts = segment.step, task.merged or (task.start,)
         run = Run(progress, allocate, task.items, task.start * step.grain)
         run.output, run.stop_at_failure, run.shunned = step, self.stop_at_failure, task.shunned
-        if task.merged and not step.leads:
+        if task.merged and segment.fetches_together:
             return [_Part(starts, *step.fetch(np.array(starts, np.int64), task.key, run), [])], run
         parts = []
         for start, stop in zip(starts, [*(start + segment.size for start in starts[:-1]), task.stop]):
@@ -188,25 +195,26 @@ class Program:
                 seed(task.key, task.segment, segment.deal.position(start), *more)
 
         names: list[Any] = []
-        values: list[Any] = []
-        counts = []
+        columns, counts = [], []
         for starts, elements, samples, _ in _started_ahead(parts, leads, seed_at) if leads else parts:
-            if len(starts) == 1:
-                seed_at(starts[0])
-            elif seed is not None:
-                elements = itertools.chain(_seeding(elements, starts, seed_at), elements)
             origins: list[int] = []
             if not segment.step.aligned:
                 elements = _noting(elements, origins, progress)
-            if task.merged:
-                values += elements if segment.makes_copies else map(own_element, elements)
+            if len(starts) > 1:
+                elements = _seeding(iter(elements), starts, seed_at)
+                made = list(elements if segment.makes_copies else map(own_element, elements))
             else:
-                values += steady(elements) if len(samples) > 1 or not segment.step.aligned else elements
+                seed_at(starts[0])
+                made = list(steady(elements) if len(samples) > 1 or not segment.step.aligned else elements)
+            column = stacked(made, allocate) if segment.regrouped and len(made) >= _WORTH_STACKING else made
+            # The next task may fill the same objects again.
+            columns.append(owned(column) if len(parts) > 1 and not segment.makes_copies else column)
             if not segment.step.aligned:
                 samples = [samples[origin] for origin in origins]
                 counts.append(len(origins))
             names += samples if segment.named else ()
-        return names or [None] * len(values), Columns(values, allocate) if segment.regrouped else values, counts
+        values = joined(columns)
+        return names or [None] * len(values), stacked(values, allocate) if segment.regrouped else values, counts
 
     def locate(self, task: Task, mark: int, origin: int = 0) -> tuple[str, Any]:
         """The stage and the sample that a mark stands for; with mark 0, those of the task as a whole."""
@@ -246,7 +254,7 @@ class Program:
         """A result that shares no memory with the user's objects, as if it had come from another process."""
         if isinstance(task, Read) or task.merged or self.segments[task.segment].makes_copies:
             return result
-        return result[0], list(map(own_element, result[1])), result[2]
+        return result[0], owned(result[1]), result[2]
 
     @staticmethod
     def weigh(task: Task, result: Any) -> int:
@@ -273,9 +281,10 @@ def _seeding(elements: Iterator[Any], starts: Sequence[int], seed_at: Seed) -> I
     for start in starts:
         seed_at(start)
         yield from itertools.islice(elements, 1)
+    yield from elements
 
 
-def _noting(elements: Iterator[Any], origins: list[int], progress: MutableSequence[int]) -> Iterator[Any]:
+def _noting(elements: Iterable[Any], origins: list[int], progress: MutableSequence[int]) -> Iterator[Any]:
     for element in elements:
         origins.append(progress[ORIGIN])
         yield element

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
@@ -44,6 +45,7 @@ class Shelf:
         self.segment: Segment | None = None
         self.version = 0  # of the segment, not of its contents
         self.stamps = np.zeros(0, np.int64)  # how often each PIECE bytes of the segment have been written to
+        self._digests: dict[tuple[int, int], bytes] = {}  # by offset and size: a comparison would read twice as much
 
     def store(
         self, spans: Sequence[NDArray[np.uint8]], before_writing: Callable[[], None] | None
@@ -53,25 +55,40 @@ class Shelf:
         if not spans:
             self.segment = None
             return layout
+        pieces = [
+            (offset + start, span[start : start + PIECE])
+            for offset, span in regions
+            for start in range(0, len(span), PIECE)
+        ]
         if self.segment is not None and end <= self.segment.size <= 2 * (end + _SLACK):
-            pieces = _pieces(self.segment, regions)
-            changed = [piece for piece, differs in zip(pieces, _each(_differs, pieces)) if differs is not False]
-            if changed and before_writing is not None:
+            if not (changed := self._changed(pieces)):
+                return layout
+            if before_writing is not None:
                 before_writing()
                 self._write(self.segment, changed)
-            if not changed or before_writing is not None:
                 return layout
-        self.segment, self.version = Segment(end + end // 16 + _SLACK), self.version + 1
+        self._digests, self.version = {}, self.version + 1
+        self.segment = Segment(end + end // 16 + _SLACK)
         self.stamps = np.zeros(-(-self.segment.size // PIECE), np.int64)
-        self._write(self.segment, _pieces(self.segment, regions))
+        self._write(self.segment, pieces)
         return layout
 
-    def _write(self, segment: Segment, pieces: list[tuple[Any, Any]]) -> None:
-        base = address_of(segment.view)
-        for stored, _ in pieces:
-            start = stored.ctypes.data - base
-            self.stamps[start // PIECE : (start + len(stored) - 1) // PIECE + 1] += 1
-        _each(np.copyto, pieces)
+    def _changed(self, pieces: list[Region]) -> list[Region]:
+        """Forgets the digests of all that is about to be written over."""
+        digests = _each(lambda offset, piece: xxhash.xxh3_128_digest(piece), pieces)
+        found = {(offset, len(piece)): digest for (offset, piece), digest in zip(pieces, digests)}
+        self._digests = dict(self._digests.items() & found.items())
+        return [(offset, piece) for offset, piece in pieces if (offset, len(piece)) not in self._digests]
+
+    def _write(self, segment: Segment, pieces: list[Region]) -> None:
+        def write(offset: int, piece: NDArray[np.uint8]) -> None:
+            stored = np.frombuffer(segment.view, np.uint8, len(piece), offset)
+            stored[...] = piece
+            self._digests[offset, len(piece)] = xxhash.xxh3_128_digest(stored)
+
+        for offset, piece in pieces:
+            self.stamps[offset // PIECE : (offset + len(piece) - 1) // PIECE + 1] += 1
+        _each(write, pieces)
 
 
 def _lay_out(spans: Sequence[NDArray[np.uint8]]) -> tuple[list[Region], list[tuple[int, int]], int]:
@@ -96,17 +113,7 @@ def _lay_out(spans: Sequence[NDArray[np.uint8]]) -> tuple[list[Region], list[tup
     return regions, layout, offset
 
 
-def _pieces(segment: Segment, regions: list[Region]) -> list[tuple[Any, Any]]:
-    """Pairs of what is stored and what should be."""
-    stored = np.frombuffer(segment.view, np.uint8)
-    return [
-        (stored[offset : offset + len(span)][start : start + PIECE], span[start : start + PIECE])
-        for offset, span in regions
-        for start in range(0, len(span), PIECE)
-    ]
-
-
-def _each(function: Callable[[Any, Any], Any], pieces: list[tuple[Any, Any]]) -> list[Any]:
+def _each(function: Callable[[int, NDArray[np.uint8]], Any], pieces: list[Region]) -> list[Any]:
     """On a few threads. Not a ThreadPoolExecutor, which refuses work once the main thread has ended."""
     results: list[Any] = [None] * len(pieces)
     waiting = deque(enumerate(pieces))
@@ -117,7 +124,7 @@ def _each(function: Callable[[Any, Any], Any], pieces: list[tuple[Any, Any]]) ->
                 index, piece = waiting.popleft()
                 results[index] = function(*piece)
 
-    count = min(os.cpu_count() or 1, 8, 1 + sum(len(piece) for piece, _ in pieces) // (4 * PIECE))
+    count = min(os.cpu_count() or 1, 8, 1 + sum(len(piece) for _, piece in pieces) // (4 * PIECE))
     helpers = [threading.Thread(target=work, daemon=True) for _ in range(count - 1)]
     try:
         for helper in helpers:
@@ -128,13 +135,6 @@ def _each(function: Callable[[Any, Any], Any], pieces: list[tuple[Any, Any]]) ->
         for helper in filter(threading.Thread.is_alive, helpers):
             helper.join()
     return results
-
-
-def _differs(stored: NDArray[np.uint8], span: NDArray[np.uint8]) -> bool:
-    whole = len(span) // 8 * 8
-    return bool(
-        (stored[:whole].view(np.uint64) != span[:whole].view(np.uint64)).any() or (stored[whole:] != span[whole:]).any()
-    )
 
 
 class ShelfView:

@@ -5,6 +5,7 @@ from collections.abc import Container
 from typing import Any, Protocol
 
 from feedline.errors import ShippingError
+from feedline.pipeline.columns import stacked
 from feedline.pipeline.tasks import Read, Task
 from feedline.transport.link import Message
 from feedline.workers import serve
@@ -27,7 +28,7 @@ class Conversation:
         if isinstance(task, Read):
             link.send((serve.READ, *task))
         else:
-            link.send((serve.COMPUTE, *task[:4], (), *task[5:]), task.items or None, snapshot.classes)
+            link.send((serve.COMPUTE, *task[:4], (), *task[5:]), stacked(task.items) or None, snapshot.classes)
 
     def answer(self, message: Message) -> Answer:
         task, program = self.unanswered.popleft()

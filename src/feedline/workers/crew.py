@@ -48,6 +48,7 @@ class Death(NamedTuple):
     cause: str
     from_outside: bool
     stack: str
+    how: str = "was lost"  # the cause, without the worker's name
 
 
 class Recalled(NamedTuple):

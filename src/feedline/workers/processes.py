@@ -153,7 +153,7 @@ class _ProcessWorker(Worker):
     def death(self) -> Death:
         cause, from_outside = self.child.fate()
         stack = stacks.from_fault_log(self.child.log())
-        return Death(self.slot, self.progress(), f"{self.name} {cause}", from_outside, stack)
+        return Death(self.slot, self.progress(), f"{self.name} {cause}", from_outside, stack, cause)
 
     def recall(self, index: int) -> bool:
         return self._board.recall(self.conversation.answered + index + 1)
