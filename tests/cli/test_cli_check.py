@@ -94,13 +94,16 @@ def test_it_goes_on_past_crashes(samples):
 
 
 def test_a_crash_that_passes_on_a_second_try_is_listed(tmp_path):
-    def load(i):
-        if i == 3 and not (tmp_path / "tried").exists():
+    def load(key):
+        if key == "b. Replacing c" and not (tmp_path / "tried").exists():
             (tmp_path / "tried").touch()
             os._exit(3)
-        return i
+        return key
 
-    assert checked(fl.source(range(6)).map(load).batch(2))[1] == {"crash": [3]}
+    keys = ["a", "b. Replacing c", "d"]
+    report, _ = checked(fl.source(dict(zip(keys, keys)), lambda epoch, rng: keys).map(load).batch(2))
+    [cause] = report.causes.values()
+    assert (cause.kind, cause.samples) == ("crash", [(keys[1], "a worker exited with code 3 in map(load)")])
 
 
 def sequence(i):
@@ -182,6 +185,21 @@ def test_what_cannot_travel_runs_here_only_if_its_loader_does():
     options = argparse.Namespace(once=True, limit=None, timeout=None, workers=None)
     with warnings.catch_warnings():
         assert command.run(Target(pipeline, workers=0), options).to_json()["bad_samples"] == 1
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_a_stall_ends_the_check_of_what_cannot_travel(check, concurrency):
+    report = check(
+        f"""
+        import time
+        import feedline as fl
+
+        numbers = (number for number in [1])
+        pipeline = fl.source([0, 0, 600]).map(lambda seconds: numbers and time.sleep(seconds), {concurrency})
+        pipeline = fl.Loader(pipeline, workers=0, timeout=0.3)
+        """
+    )
+    assert (report["found"], report["complete"]) == ({"stall": [2]}, False)
 
 
 def test_memory_does_not_grow_with_the_data():

@@ -2,11 +2,12 @@
 
 import argparse
 import contextlib
-import re
+import functools
 import sys
 import tempfile
 import warnings
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from dataclasses import replace
 from typing import Any
 
 from feedline.cli import terminal
@@ -14,11 +15,13 @@ from feedline.cli.findings import Difference, Finding, Report, finding_of
 from feedline.cli.journal import Entry, Journal
 from feedline.cli.taps import BrokenShard, tapped
 from feedline.cli.targets import Target, is_in_process
+from feedline.cli.watchdog import watching
 from feedline.engine.consumer import Consumer
 from feedline.engine.engine import Engine, Workers
-from feedline.errors import ShippingError, StallError, WorkerCrashError
+from feedline.engine.incidents import Loss
+from feedline.errors import ShippingError
 from feedline.pipeline.description import compile_plan
-from feedline.pipeline.failures import Failure, place
+from feedline.pipeline.failures import Failure, brief
 from feedline.pipeline.seeds import derive
 
 _ENDLESS_LIMIT = 1000
@@ -37,33 +40,37 @@ def run(target: Target, options: argparse.Namespace) -> Report:
 
 
 class _Losses:
-    """The engine's warnings of the workers that it has replaced. Most are on the way to a sample's failure."""
+    """The workers that the engine has replaced, with a warning. Most are lost on the way to a sample's failure."""
 
     def __init__(self) -> None:
-        self._texts: list[str] = []
+        self._open: list[Failure] = []
         warnings.filterwarnings("always", "feedline: ", RuntimeWarning)
         warnings.showwarning = self._hear  # type: ignore[assignment]
 
     def _hear(self, message: Warning | str, *details: Any) -> None:
-        if str(message).startswith("feedline: ") and ". Replacing " in str(message):
-            self._texts.append(str(message).removeprefix("feedline: "))
+        if isinstance(loss := getattr(message, "__cause__", None), Loss):
+            self._open.append(_failure_of(loss))
         else:
             terminal.show_warning(message, *details)
 
     def explain(self, failure: Failure, overlaps: bool) -> None:
-        """Where calls overlap or samples are read together, the first warning can't name the one at fault."""
-        if isinstance(failure.error, (WorkerCrashError, StallError)):
-            places = place(failure.stage, failure.sample), f"{failure.stage}, on the batch"
-            pattern = re.compile(rf"(?:{'|'.join(map(re.escape, places))})(?!\w)")
-            for text in [text for text in self._texts if overlaps or pattern.search(text)]:
-                self._texts.remove(text)
+        """Where calls overlap or samples are read together, the first loss can't name the one at fault."""
+        if isinstance(failure.error, Loss):
+            for lost in list(self._open):  # the driver's thread may be adding to it
+                suspects = [lost.sample, *(lost.sample if type(lost.sample) is list else ())]
+                if overlaps or (lost.stage == failure.stage and brief(failure.sample) in map(brief, suspects)):
+                    self._open.remove(lost)
 
-    def unexplained(self) -> Generator[Finding, None, None]:
-        for text in self._texts:
-            what, stack = text.partition(". Replacing ")[0], text.partition(" It was at:\n")[2]
-            kind = "stall" if "made no progress" in what else "crash"
-            sample = int(index[1]) if (index := re.search(r", on sample (\d+)\b", what)) else None
-            yield Finding(kind, "the pipeline", "a worker was lost, but a second try passed", sample, what, stack)
+    def unexplained(self) -> Iterator[Finding]:
+        for finding in map(finding_of, self._open):
+            cause = "a worker was lost, but a second try passed"
+            yield finding._replace(stage="the pipeline", cause=cause, detail=finding.cause)
+
+
+def _failure_of(error: Exception) -> Failure:
+    stage, sample = (error.stage, error.sample) if isinstance(error, Loss) else (None, None)
+    failure = Failure.of(error, stage or "the pipeline", sample)
+    return replace(failure, traceback=terminal.traceback_of(error))
 
 
 class _Check:
@@ -95,6 +102,7 @@ class _Check:
         plan = compile_plan(self._coverage.pipeline, stop_at_failure=False)
         plan.program.shuns, self._overlaps = True, plan.program.starts_calls_ahead
         self._prepared = self._engine.prepare(plan)
+        self._watching = functools.partial(watching, self._engine, workers, timeout)
 
     def _read(self, title: str) -> Generator[tuple[Entry, list[Any]], None, None]:
         prepared, length, samples = self._prepared, self._prepared.plan.flow.length, 0
@@ -113,12 +121,12 @@ class _Check:
         """Whether the pass came to its end, or to the limit."""
         report = self.report
         try:
-            for entry, notes in self._read("checking"):
-                self._note(entry, [note for note in notes if isinstance(note, Failure)])
+            with self._watching():
+                for entry, notes in self._read("checking"):
+                    self._note(entry, [note for note in notes if isinstance(note, Failure)])
         except Exception as error:
-            stage = getattr(error, "stage", None) or "the pipeline"
-            report.add(finding_of(Failure(stage, getattr(error, "sample", None), error, terminal.traceback_of(error))))
-            self._gaps.add(f"The pass can't go on after the failure of {stage}.")
+            report.add(finding_of(failure := _failure_of(error)))
+            self._gaps.add(f"The pass can't go on after the failure of {failure.stage}.")
             return False
         finally:
             self._engine.end_passes()
@@ -144,8 +152,9 @@ class _Check:
         self._prepared = self._engine.prepare(self._prepared.plan)
         with contextlib.closing(self._read("repeating")) as again:
             try:
-                difference = self._journal.first_difference(entry for entry, _ in again)
+                with self._watching():
+                    difference = self._journal.first_difference(entry for entry, _ in again)
             except Exception as error:
                 what = f"only the second pass raised {type(error).__name__}: {error}"
-                difference = Difference(getattr(error, "sample", None), what)
+                difference = Difference(_failure_of(error).sample, what)
         self.report.repeats, self.report.difference = difference is None, difference

@@ -120,11 +120,10 @@ class Report:
 
 def finding_of(failure: Failure) -> Finding:
     error, stage, sample = failure.error, failure.stage, failure.sample
-    text, _, stack = str(error).partition(" It was at:\n")
-    if isinstance(error, StallError) and (how := re.search(r"made no progress for \S+ s", text)):
-        return Finding("stall", stage, f"{stage} {how[0]}", sample, "", stack)
-    if isinstance(error, WorkerCrashError) and (how := re.search(r"(?:was killed|exited|crashed).*?(?= in )", text)):
-        return Finding("crash", stage, f"a worker {how[0]} in {stage}", sample, "", stack)
+    if isinstance(error, StallError) and error.how:
+        return Finding("stall", stage, f"{stage} {error.how}", sample, "", error.stack)
+    if isinstance(error, WorkerCrashError) and error.how:
+        return Finding("crash", stage, f"a worker {error.how} in {stage}", sample, "", error.stack)
     cause = f"{stage} raised {type(error).__name__}"
     return Finding("error", stage, cause, sample, str(error), without_our_frames(failure.traceback))
 

@@ -11,6 +11,7 @@ from typing import Any
 from feedline.cli import terminal
 from feedline.cli.findings import as_json
 from feedline.cli.targets import Target, is_in_process
+from feedline.cli.watchdog import watching
 from feedline.engine.loader import Loader
 from feedline.engine.machine import cpu_share
 from feedline.engine.stats import Stats
@@ -90,7 +91,7 @@ def run(target: Target, options: argparse.Namespace) -> Report:
         open(options.trace, "wb").close()  # so that a wrong path is found before the work
     # What runs in this process comes last: it may open handles in the user's objects, which then couldn't travel.
     order = sorted(trials, key=lambda workers: (is_in_process(workers), workers != own))
-    look = "{l_bar}{bar}| {elapsed}{postfix}"
+    timeout, look = options.timeout or target.timeout, "{l_bar}{bar}| {elapsed}{postfix}"
     with (
         contextlib.ExitStack() as kept,
         terminal.bar("starting", total=len(order) * options.seconds, bar_format=look) as bar,
@@ -98,14 +99,17 @@ def run(target: Target, options: argparse.Namespace) -> Report:
         try:
             for number, workers in enumerate(order):
                 loader = Loader(
-                    target.pipeline, workers=workers, seed=target.seed, timeout=options.timeout or target.timeout,
+                    target.pipeline, workers=workers, seed=target.seed, timeout=timeout,
                     trace=options.trace if workers == own else None, **target.options,
                 )  # fmt: skip
                 kept.callback(loader.close)
-                bar.n = number * options.seconds
-                bar.set_description_str(f"workers={trials[workers].workers}")
+                bar.n, trial = number * options.seconds, trials[workers]
+                bar.set_description_str(f"workers={trial.workers}")
                 try:
-                    _measure(loader, trials[workers], options.seconds, bar)
+                    with watching(loader._engine, workers, timeout):
+                        _measure(loader, trial, options.seconds, bar)
+                except Exception as error:
+                    trial.error, trial.account = f"{type(error).__name__}: {error}", terminal.account_of(error)
                 finally:
                     report.stats = loader.stats() if workers == own else report.stats
                 if not report.ok:
@@ -121,21 +125,18 @@ def run(target: Target, options: argparse.Namespace) -> Report:
 def _measure(loader: Loader, trial: Trial, seconds: float, bar: Any) -> None:
     """The rate is that of the second half, when all workers are up and the tuner has had its time."""
     began, before = time.perf_counter(), bar.n
-    try:
-        with contextlib.closing(_arrivals(loader)) as arrivals:
-            first = since = next(arrivals)
-            trial.start_seconds = first - began
-            for now in arrivals:
-                trial.batches += 1
-                if now < first + seconds / 2:
-                    since, trial.batches = now, 0
-                elif now >= first + seconds:
-                    trial.batches_per_second, trial.used = trial.batches / (now - since), loader._engine.ledger.workers
-                    return
-                if (done := before + now - first) > bar.n + 0.1:
-                    bar.update(done - bar.n)
-    except Exception as error:
-        trial.error, trial.account = f"{type(error).__name__}: {error}", terminal.account_of(error)
+    with contextlib.closing(_arrivals(loader)) as arrivals:
+        first = since = next(arrivals)
+        trial.start_seconds = first - began
+        for now in arrivals:
+            trial.batches += 1
+            if now < first + seconds / 2:
+                since, trial.batches = now, 0
+            elif now >= first + seconds:
+                trial.batches_per_second, trial.used = trial.batches / (now - since), loader._engine.ledger.workers
+                return
+            if (done := before + now - first) > bar.n + 0.1:
+                bar.update(done - bar.n)
 
 
 def _arrivals(loader: Loader) -> Generator[float, None, None]:

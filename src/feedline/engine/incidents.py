@@ -1,4 +1,8 @@
-"""What the user is told when a worker is slow, stuck or dead, and what becomes of its job."""
+"""What the user is told when a worker is slow, stuck or dead, and what becomes of its job.
+
+Each loss of a worker is an error whose fields say where and how. If the job gets another try, that error is only the
+`__cause__` of a warning.
+"""
 
 import logging
 import warnings
@@ -6,10 +10,15 @@ from typing import Any
 
 from feedline.engine.scheduler import SLOW, Crashed, Slow, Stalled
 from feedline.errors import StallError, WorkerCrashError
-from feedline.pipeline.tasks import Compute
+from feedline.pipeline.failures import place
+from feedline.pipeline.tasks import Compute, Program, Task
 from feedline.workers.crew import Answer, Progress, Worker
 
 logger = logging.getLogger("feedline")
+
+Loss = StallError | WorkerCrashError
+
+_IF_SLOW = "If it is only slow, raise the loader's timeout."
 
 
 def slow(event: Slow, worker: Worker) -> None:
@@ -17,31 +26,50 @@ def slow(event: Slow, worker: Worker) -> None:
 
 
 def stalled(stall: Stalled, worker: Worker, timeout: float) -> None:
-    job, seconds = stall.job, max(timeout, stall.progress.patience)
-    what, stack = f"{_place(job, stall.progress)} made no progress for {seconds:g} s", worker.stack()
-    if stall.final and not _is_merged(job):
-        tries = ", twice" if job.replayable else ""
-        error = StallError(f"{what}{tries}. If it is only slow, raise the loader's timeout.{_at(stack)}")
-        return _fail(job, error, stall.progress)
-    _warn(f"{what}. Replacing {worker.name} and trying once more.{_at(stack)}")
-    return _fail(job, StallError(), stall.progress) if stall.final else _take_care(job)
+    job, progress = stall.job, stall.progress
+    how, is_last = _no_progress(max(timeout, progress.patience)), stall.final and not _is_merged(job)
+    tries = ", twice" if is_last and job.replayable else ""
+    then = _IF_SLOW if is_last else f"Replacing {worker.name} and trying once more."
+    text = f"{_place(job, progress)} {how}{tries}. {then}"
+    loss = _loss(StallError, text, how, worker.stack(), _culprit(job, progress))
+    if not is_last:
+        _warn(loss)
+    return _fail(job, loss, progress) if stall.final else _take_care(job)
+
+
+def stalled_inline(program: Program, task: Task, mark: int, origin: int, seconds: float, stack: str) -> Loss:
+    """For whoever watches `workers=0` from another thread."""
+    culprit, how = program.locate(task, mark, origin), _no_progress(seconds)
+    return _loss(StallError, f"{place(*culprit)} {how}. {_IF_SLOW}", how, stack, culprit)
 
 
 def crashed(crash: Crashed) -> None:
     death, job = crash.death, crash.job
     what = death.cause if job is None else f"{death.cause} in {_place(job, death.progress)}"
-    if job is None or not crash.final or _is_merged(job):
-        _warn(f"{what}. Replacing it.{_at(death.stack)}")
-        if crash.final:
-            _fail(job, WorkerCrashError(), death.progress)
-        elif job is not None and not death.from_outside:
-            _take_care(job)
-    elif job.replayable or not death.progress.mark:
+    if not (is_last := job is not None and crash.final and not _is_merged(job)):
+        text = f"{what}. Replacing it."
+    elif job is not None and (job.replayable or not death.progress.mark):
         remedy = "Run that with workers=0 under a debugger, or leave the sample out."
-        error = WorkerCrashError(f"{what}, as were the workers that tried before. {remedy}{_at(death.stack)}")
-        _fail(job, error, death.progress)
+        text = f"{what}, as were the workers that tried before. {remedy}"
     else:
-        _fail(job, WorkerCrashError(f"{what}. A stream can't be replayed.{_at(death.stack)}"), death.progress)
+        text = f"{what}. A stream can't be replayed."
+    loss = _loss(WorkerCrashError, text, death.how, death.stack, _culprit(job, death.progress))
+    if not is_last:
+        _warn(loss)
+    if crash.final:
+        _fail(job, loss, death.progress)
+    elif job is not None and not death.from_outside:
+        _take_care(job)
+
+
+def _no_progress(seconds: float) -> str:
+    return f"made no progress for {seconds:g} s"
+
+
+def _loss(kind: type[Loss], text: str, how: str, stack: str, culprit: tuple[str | None, Any]) -> Loss:
+    loss = kind(f"{text} It was at:\n{stack}" if stack else text)
+    loss.how, loss.stack, (loss.stage, loss.sample) = how, stack, culprit
+    return loss
 
 
 def _take_care(job: Any) -> None:
@@ -52,30 +80,33 @@ def _take_care(job: Any) -> None:
 def _place(job: Any, progress: Progress) -> str:
     if progress.patience:
         return "start-up (importing and unpickling your code)"
-    place: str = job.snapshot.program.place(job.task, progress.mark, progress.origin)
-    return place
+    return place(*job.snapshot.program.locate(job.task, progress.mark, progress.origin))
+
+
+def _culprit(job: Any, progress: Progress) -> tuple[str | None, Any]:
+    """The stage and the sample, if a call of the user's code was under way."""
+    if job is None or not progress.mark or progress.patience:
+        return None, None
+    program: Program = job.snapshot.program
+    return program.locate(job.task, progress.mark, progress.origin)
 
 
 def _is_merged(job: Any) -> bool:
     return bool(getattr(job.task, "merged", False))
 
 
-def _at(stack: str) -> str:
-    return f" It was at:\n{stack}" if stack else ""
+def _fail(job: Any, loss: Loss, progress: Progress) -> None:
+    if loss.stage and job.snapshot.program.shuns and isinstance(job.task, Compute) and not _is_merged(job):
+        known, call = job.task.shunned, (progress.mark, isinstance(loss, StallError), str(loss), loss.how, loss.stack)
+        job.again = all(mark != progress.mark for mark, *_ in known)
+        job.parts, job.stalled = [job.task._replace(shunned=(*known, call))], False
+    job.answer = Answer(-1, error=loss)
 
 
-def _fail(job: Any, error: StallError | WorkerCrashError, progress: Progress) -> None:
-    if progress.mark and not progress.patience:
-        error.stage, error.sample = job.snapshot.program.locate(job.task, progress.mark, progress.origin)
-        if job.snapshot.program.shuns and isinstance(job.task, Compute) and not _is_merged(job):
-            known, call = job.task.shunned, (progress.mark, isinstance(error, StallError), str(error))
-            job.again = all(mark != progress.mark for mark, _, _ in known)
-            job.parts, job.stalled = [job.task._replace(shunned=(*known, call))], False
-    job.answer = Answer(-1, error=error)
-
-
-def _warn(text: str) -> None:
+def _warn(loss: Loss) -> None:
+    warning = RuntimeWarning(f"feedline: {loss}")
+    warning.__cause__ = loss
     try:
-        warnings.warn(f"feedline: {text}", RuntimeWarning, stacklevel=1)
+        warnings.warn(warning, stacklevel=1)
     except RuntimeWarning:  # a filter makes warnings errors, and this thread has nobody to raise one to
-        logger.warning("%s", text)
+        logger.warning("%s", str(loss))

@@ -77,9 +77,9 @@ def _set_up(compiler: Compiler, node: Node, identity: Identity) -> Node:
 def choose_seed(loader: data.DataLoader[Any], dataset: PipelineDataset, draws: stock.Draws) -> int:
     """A sharded pipeline takes the number that the generator was seeded with, as ranks may have drawn unequally."""
     traits = dataset.pipeline._traits
-    if not traits.sharded or dataset.dispatched or (traits.indexed and not traits.random):
+    if dataset.dispatched or not traits.needs_one_seed:
         return draws.base_seed
-    if loader.generator is None and not traits.random:  # its code may draw, and all ranks must see the same elements
+    if loader.generator is None and not traits.random:
         return 0
     seed, store = (loader.generator or torch.default_generator).initial_seed(), stock.job_store()
     if store is None and loader.generator is None:

@@ -1,0 +1,69 @@
+"""A timeout for `workers=0`. The engine has none there, because it may not end the user's process. A command may."""
+
+import contextlib
+import faulthandler
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+from feedline.cli import terminal
+from feedline.engine.engine import Engine, Workers
+from feedline.engine.incidents import Loss, stalled_inline
+from feedline.workers import stacks
+
+_LOOKS = 10  # in the time that one call may take
+_GRACE = 3.0  # seconds for a stuck call to give way
+_STDERR = 2
+
+
+@contextlib.contextmanager
+def watching(engine: Engine, workers: Workers, timeout: float) -> Iterator[None]:
+    """Breaks a stuck call off as Ctrl-C would, and raises `StallError`. If that fails, the process ends."""
+    if workers != 0 or timeout > threading.TIMEOUT_MAX / 2:
+        yield
+        return
+    watchdog, handler = _Watchdog(engine, timeout), signal.signal(signal.SIGINT, signal.default_int_handler)
+    watchdog.start()
+    try:
+        yield
+    except KeyboardInterrupt:
+        if watchdog.stall is None:
+            raise
+        raise watchdog.stall from None
+    finally:
+        watchdog.done.set()
+        watchdog.join()
+        faulthandler.cancel_dump_traceback_later()
+        signal.signal(signal.SIGINT, handler)
+
+
+class _Watchdog(threading.Thread):
+    def __init__(self, engine: Engine, timeout: float) -> None:
+        super().__init__(name="feedline-watchdog", daemon=True)
+        self._engine, self._timeout = engine, timeout
+        self.stall: Loss | None = None
+        self.done = threading.Event()
+        self._put_off_the_end()
+
+    def _put_off_the_end(self) -> None:
+        """faulthandler's timer needs no interpreter lock, so it ends even a call that holds that, or ignores Ctrl-C."""
+        faulthandler.dump_traceback_later(self._timeout * (1 + 1 / _LOOKS) + _GRACE, file=_STDERR, exit=True)
+
+    def run(self) -> None:
+        seen, looks = None, 0
+        while not self.done.wait(self._timeout / _LOOKS):
+            if (call := self._engine.inline_call()) is None or call != seen:
+                seen, looks, self.stall = call, 0, None
+                self._put_off_the_end()
+            elif (looks := looks + 1) == _LOOKS:
+                self._break_off(call)
+
+    def _break_off(self, call: tuple[Any, Any, int, int]) -> None:
+        main: Any = threading.main_thread().ident
+        self.stall = stalled_inline(*call, self._timeout, stacks.of_thread(main))
+        terminal.say(f"feedline: {self.stall}")  # now, in case the process has to end
+        if hasattr(signal, "pthread_kill"):
+            signal.pthread_kill(main, signal.SIGINT)
+        else:  # Windows, where this wakes the main thread
+            signal.raise_signal(signal.SIGINT)
