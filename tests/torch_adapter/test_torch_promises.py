@@ -233,6 +233,12 @@ def test_a_shared_tensor_reaches_persistent_workers_as_in_torch():
     assert values(loader) == [1, 1]
 
 
+def test_a_dataset_that_holds_a_part_of_itself_serves_persistent_workers():
+    dataset = Calling(abs, 2)
+    dataset.validation = data.Subset(dataset, [1])
+    assert values(DataLoader(dataset, num_workers=1, persistent_workers=True)) == [0, 1]
+
+
 def test_the_dataset_is_not_touched_before_the_first_next():
     state = {"value": "at iter"}
     loader = DataLoader(Calling(lambda index: state["value"], 1), None, num_workers=1)

@@ -154,17 +154,11 @@ def _target_of(value: Any) -> Target:
 
 
 def _iterated(dataset: Any) -> Pipeline:
-    return stream(_Opener(dataset))
+    def read() -> Any:
+        return iter(dataset)
 
-
-class _Opener:
-    """A function that goes by the name of its dataset."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset, self.__name__ = dataset, type(dataset).__name__
-
-    def __call__(self) -> Any:
-        return iter(self._dataset)
+    read.__name__ = type(dataset).__name__  # by which the report names the stage
+    return stream(read)
 
 
 def _of_loader(loader: Loader, gives_batches: bool = False) -> Target:

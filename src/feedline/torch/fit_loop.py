@@ -23,7 +23,7 @@ def _bare(loader: Any) -> Any:
     return loader.loader if isinstance(loader, Prefetched) else loader
 
 
-def _training_on(loader: data.DataLoader[Any]) -> Any:
+def training_on(loader: data.DataLoader[Any]) -> Any:
     """The fit loop that is calling, if this is one of its training loaders."""
     if any(name in sys.modules for name in _MODULES):
         for frame, _ in traceback.walk_stack(sys._getframe()):
@@ -34,17 +34,13 @@ def _training_on(loader: data.DataLoader[Any]) -> Any:
     return None
 
 
-def may_hold_batches(loader: data.DataLoader[Any]) -> bool:
-    return _training_on(loader) is not None
-
-
 def holds_a_batch(loader: data.DataLoader[Any]) -> bool:
     """Whether Lightning has taken a batch that the model has yet to see."""
-    return bool(getattr(getattr(_training_on(loader), "_data_fetcher", None), "batches", ()))
+    return bool(getattr(getattr(training_on(loader), "_data_fetcher", None), "batches", ()))
 
 
 def load_forgotten_states(loader: data.DataLoader[Any]) -> None:
-    loop = _training_on(loader)
+    loop = training_on(loader)
     if loop is None or not loop._loaded_from_state_dict:
         return
     stateful = list(filter(is_stateful, loop._combined_loader.flattened))
@@ -62,7 +58,7 @@ def load_forgotten_states(loader: data.DataLoader[Any]) -> None:
 
 def wants_batches(loader: data.DataLoader[Any], progress: Progress) -> bool:
     """Put a loader that was just loaded where its consumer goes on. False if Lightning is in a spent epoch."""
-    loop = _training_on(loader) if progress.just_loaded else None
+    loop = training_on(loader) if progress.just_loaded else None
     if loop is None or not loop._loaded_from_state_dict:
         progress.follow_epochs(loader)
         return True

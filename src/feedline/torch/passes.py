@@ -54,7 +54,7 @@ class Batches:
             if self._loads != progress.loads:
                 self._open()
             self._source = self._opening and self._begin(self._opening)
-            self._held_back = fit_loop.may_hold_batches(self._loader)
+            self._held_back = fit_loop.training_on(self._loader) is not None
         if self._source is None or self._opening is None:
             raise StopIteration
         if self._loads != progress.loads:

@@ -8,7 +8,7 @@ from torch.utils import data
 
 from feedline.pipeline.compiler import Compiler, Node, Plan
 from feedline.pipeline.tasks import Stream
-from feedline.tensors import is_plain_tensor
+from feedline.tensors import is_plain_tensor, is_tensor
 from feedline.torch import stock
 from feedline.torch.conversion import as_default_collate
 from feedline.torch.indexed import Fetch, Reading
@@ -71,11 +71,13 @@ def _reading(loader: data.DataLoader[Any], function: Function | None) -> Reading
 
 def hears_of_epochs(dataset: Any) -> bool:
     """Whether it changes even in torch's persistent workers: through a shared tensor, or as a DataPipe's seed does."""
-    if isinstance(dataset, data.IterDataPipe):
-        return True
-    if isinstance(dataset, torch.Tensor):
-        return dataset.is_cpu and dataset.is_shared()  # type: ignore[no-untyped-call]
-    if isinstance(dataset, data.ConcatDataset | data.ChainDataset):
-        return any(map(hears_of_epochs, dataset.datasets))
-    parts = getattr(dataset, "__dict__", {}).values()
-    return any(hears_of_epochs(part) for part in parts if isinstance(part, torch.Tensor | data.Dataset))
+    waiting, seen = [dataset], set()
+    for part in waiting:
+        if isinstance(part, data.IterDataPipe) or (is_tensor(part) and part.is_cpu and part.is_shared()):
+            return True
+        if id(part) not in seen:  # a dataset may hold a subset of itself
+            seen.add(id(part))
+            joined = isinstance(part, data.ConcatDataset | data.ChainDataset)
+            inner = part.datasets if joined else getattr(part, "__dict__", {}).values()
+            waiting += (each for each in inner if joined or isinstance(each, torch.Tensor | data.Dataset))
+    return False
