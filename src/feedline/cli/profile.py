@@ -73,7 +73,7 @@ class Report:
         for trial in self.trials:
             name = f"auto ({trial.used})" if trial.workers == "auto" and trial.used else str(trial.workers)
             if (rate := trial.batches_per_second) is None:
-                lines.append(f"{name:<14}failed: {terminal.plain(str(trial.error))[:200]}")
+                lines.append(f"{name:<14}failed: {terminal.plain(str(trial.error).splitlines()[0])[:200]}")
                 continue
             figure = f"{rate:,.0f}" if rate >= 1000 else f"{rate:.1f}" if rate >= 1 else f"{rate:.2g}"
             rough = f"  (from {terminal.counted(trial.batches, 'batch', 'es')}: raise --seconds)"
