@@ -144,8 +144,9 @@ def test_a_segfault_is_named_with_its_sample_signal_and_line(cluster):
             faulthandler._sigsegv()
         return sample
 
-    with pytest.raises(fl.WorkerCrashError, match=r"(?s)SIGSEGV.*sample 13.*faulthandler._sigsegv\(\)"):
+    with pytest.raises(fl.WorkerCrashError, match=r"(?s)SIGSEGV.*sample 13.*faulthandler._sigsegv\(\)") as caught:
         one_pass(fl.source(range(20)).map(decode).batch(4), workers=Workers(2))
+    assert "SIGSEGV" in caught.value.how
 
 
 def test_a_stall_that_holds_the_interpreter_lock_is_named_with_its_line(cluster):

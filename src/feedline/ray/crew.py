@@ -86,30 +86,31 @@ class RayCrew(Crew):
         for event in events:
             if isinstance(event, Death):
                 self.kill(event.slot)
+        self._forget_failed()
         self._survey()
         self._mention_shortage()
         return events + self._stop_waiting()
 
-    def _survey(self) -> None:
-        """Dials the relays that the broker has announced, and seats the slots whose nodes have answered."""
+    def _forget_failed(self) -> None:
+        """So that they are dialled again."""
         for door, node in list(self._nodes.items()):
             if node.failure is not None and time.monotonic() >= node.dialled + _REDIAL:
                 self._unreachable = f"the connection to {node.name}, port {door.port}, failed: {node.failure}"
                 self._nodes.pop(door).wire.close()
+
+    def _survey(self) -> None:
+        """Dials the relays that the broker has announced, and seats the slots whose nodes have answered."""
         seats = self._pool.news.seats
-        connected = self._connected = [
-            node for node in self._nodes.values() if node.wire.connected and not node.failure
-        ]
+        answered = {door: node for door, node in self._nodes.items() if node.wire.connected and not node.failure}
         failed = {door: node.failure is not None for door, node in self._nodes.items()}
-        if self._surveyed == (state := (seats, connected, failed)):
+        if self._surveyed == (state := (seats, answered, failed)):
             return
-        self._surveyed, ours = state, seats[: self.size]
-        has_own = any(door and not failed.get(door) for door in ours)
+        self._surveyed, self._connected, ours = state, list(answered.values()), seats[: self.size]
+        has_own = any(door and not failed.get(door) for door in ours)  # if not, it borrows a larger loader's nodes
         for door in set(filter(None, ours if has_own else seats)) - self._nodes.keys():
             self._nodes[door] = Node(door, self.wake)
             self._surveyed = None
-        nodes = {door: node for door, node in self._nodes.items() if node in connected}
-        self._seated = {slot: nodes[door] for slot, door in enumerate(ours) if door is not None and door in nodes}
+        self._seated = {slot: answered[door] for slot, door in enumerate(ours) if door in answered}
         self.usable = list(self._seated) or [0]
 
     def _mention_shortage(self) -> None:

@@ -114,10 +114,10 @@ class RemoteWorker(Worker):
         elif kind == wire.RECALL:
             return Recalled(self._slot, details[0] - self._conversation.answered)
         elif kind == wire.DEATH:
-            progress, cause, from_outside, stack = details
+            progress, cause, from_outside, stack, how = details
             del self.node.workers[self._number]
             cause = f"on {self.node.name}, {cause}"
-            return Death(self._slot, Progress(*progress), cause, from_outside, stacks.with_source(stack))
+            return Death(self._slot, Progress(*progress), cause, from_outside, stacks.with_source(stack), how)
         return None
 
     def loss(self, why: str) -> Death:
