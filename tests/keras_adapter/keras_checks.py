@@ -285,6 +285,15 @@ class Pipelines(unittest.TestCase):
             data.set_epoch(1)
             self.assertEqual(predict(data)[:, 1].tolist(), expected[1])
 
+    def test_a_resumed_fit_has_the_order_and_the_draws_of_the_unbroken_one(self):
+        pipeline, states = randomised(fl.source(range(9))), []
+        data, resumed = (feedline.keras.dataset(pipeline, workers=0) for _ in range(2))
+        save = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: states.append(data.state_dict()))
+        unbroken = column(fit(data, epochs=3, callbacks=[save]).train, "mark")
+        resumed.load_state_dict(states[0])
+        self.assertEqual(column(fit(resumed, initial_epoch=1, epochs=3).train, "mark"), unbroken[1:])
+        self.assertFalse(hasattr(feedline.keras.dataset(Numbered(1)), "state_dict"))
+
     def test_a_stream_is_read_once_for_each_epoch(self):
         def numbers():
             with open("opened", "a") as file:

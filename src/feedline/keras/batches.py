@@ -33,6 +33,8 @@ class Batches:
         raise TypeError("a feedline.keras.dataset owns processes: use its .source, which is what it wraps")
 
     def __getattr__(self, name: str) -> Any:
+        if name in ("state_dict", "load_state_dict") and self.is_pipeline:  # a dataset's state is its own
+            return getattr(self.reader, name)
         if name.startswith("__") or self.is_pipeline:
             raise AttributeError(f"{self!r} has no attribute {name!r}")
         return getattr(self.source, name)
@@ -119,15 +121,13 @@ class _ByIndex:
 
     def read(self, index: int) -> Any:
         reader, epoch = self._reader, self._reader.next_epoch
-        in_a_row = self._expected == (epoch, index)
+        ahead = self._expected == (epoch, index)
         reading, self._reading, self._expected = self._reading, None, None
-        if reading is None or not in_a_row:
+        if reading is None or not ahead:
             plan = reader.plan()
             index = (range(plan.flow.length) if isinstance(plan.flow.length, int) else EVERY)[index]
-            ahead = in_a_row or not plan.seekable
+            ahead |= not plan.seekable
             reading = Reading(reader, epoch, EVERY[index:], None if ahead else 1)
-        else:
-            ahead = True
         if (batch := next(reading, NOTHING)) is NOTHING:
             raise IndexError(f"there is no batch {index}")
         self._reading, self._expected = reading if ahead else None, (epoch, index + 1)

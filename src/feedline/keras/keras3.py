@@ -5,28 +5,18 @@ stream. So Keras's adapter for `PyDataset` is swapped for a subclass, for our da
 """
 
 import functools
-import itertools
+import random
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from keras.src.trainers.data_adapters.py_dataset_adapter import PyDataset, PyDatasetAdapter
+from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
 from keras.src.trainers.epoch_iterator import EpochIterator
 
-from feedline.engine.reader import EVERY
 from feedline.keras.batches import Batches
 from feedline.keras.calls import Call
 
 _PEEKS = 4  # batches from which the TensorFlow backend's signature is made
-
-
-class _Indices(PyDataset):  # type: ignore[misc]
-    """Keras's own adapter over this gives the order, and the shard, that it would have read."""
-
-    num_batches: int | None = None
-
-    def __getitem__(self, index: int) -> tuple[int]:
-        return (index,)
 
 
 class _Adapter(PyDatasetAdapter):  # type: ignore[misc]
@@ -35,47 +25,35 @@ class _Adapter(PyDatasetAdapter):  # type: ignore[misc]
         super().__init__(stock.py_dataset, class_weight=stock.class_weight, shuffle=stock.shuffle)
         self._epochs: Any = weakref.proxy(epochs)
         self._steps = epochs.steps_per_epoch
-        self._indices = PyDatasetAdapter(_Indices(), shuffle=stock.shuffle)
-        self._shard_once(stock.py_dataset)
-        self._call = Call(stock.py_dataset, self._steps, _PEEKS + 2 * epochs.steps_per_execution)
+        self._call = Call(stock.py_dataset, self._own_part(), self._steps, _PEEKS + 2 * epochs.steps_per_execution)
         self._was_reset = False  # Keras announces the end of an epoch when it has finished peeking
 
-    def _shard_once(self, dataset: Batches) -> None:
+    def _own_part(self) -> slice:
         """Under a `keras.distribution`, Keras deals the batches among the job's processes."""
-        traits = dataset.reader.pipeline._traits
+        traits = self.py_dataset.reader.pipeline._traits
         if traits.sharded:
-            for adapter in (self, self._indices):
-                adapter._num_data_shards, adapter._data_shard_id = 1, 0
-        elif self._num_data_shards > 1 and traits.random and not dataset.seed_is_given:
+            self._num_data_shards, self._data_shard_id = 1, 0
+        elif self._num_data_shards > 1 and traits.random and not self.py_dataset.seed_is_given:
             raise ValueError(
                 "Keras deals this random pipeline's batches among processes, which need the same seed, or their parts "
                 "would overlap: give one, as in feedline.keras.dataset(pipeline, seed=0)"
             )
-
-    def _order(self) -> Sequence[int]:
-        plan = self.py_dataset.reader.plan()
-        count = plan.flow.length if plan.seekable and isinstance(plan.flow.length, int) else None
-        self._indices.py_dataset.num_batches = count
-        indices = (index for (index,) in self._indices._get_iterator())
-        if count is not None:
-            return list(indices)
-        first, second = itertools.islice(indices, 2)
-        return EVERY[first :: second - first]
+        return slice(self._data_shard_id, None, self._num_data_shards)
 
     def _get_iterator(self) -> Iterator[Any]:
-        yield from map(self._standardize_batch, self._call.batches(self._order(), may_be_peek=not self._was_reset))
+        shuffle = random.Random(self._epoch).shuffle if self.shuffle else None
+        yield from map(self._standardize_batch, self._call.batches(shuffle, may_be_peek=not self._was_reset))
 
     def get_tf_dataset(self) -> Any:
         from feedline.keras.tf_data import as_dataset  # the other backends need no TensorFlow
 
-        batches = list(map(self._standardize_batch, self._call.peek(_PEEKS, self._order())))
+        batches = list(map(self._standardize_batch, self._call.peek(_PEEKS)))
         may_read_ahead = self._steps is None or self.py_dataset.is_pipeline  # or it would read past the hooks
         return as_dataset(self._get_iterator, batches, self.py_dataset, may_read_ahead)
 
     def on_epoch_begin(self) -> None:
         self._call.refresh()
         super().on_epoch_begin()
-        self._indices.on_epoch_begin()
         if self._steps is None:  # Keras would cut each epoch to the length of the first
             self._epochs._num_batches = self.num_batches
 
@@ -83,7 +61,6 @@ class _Adapter(PyDatasetAdapter):  # type: ignore[misc]
         self._was_reset = True
         self._call.refresh()
         super().on_epoch_end()
-        self._indices.on_epoch_end()
 
 
 @functools.cache

@@ -5,12 +5,12 @@ Its adapter for `Sequence` shuffles unforeseeably, and forks the process if `fit
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+import random
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tf_keras.src.engine import data_adapter
 
-from feedline.engine.reader import EVERY
 from feedline.keras.batches import Batches
 from feedline.keras.calls import Call
 from feedline.tensorflow.bridge import sharded_once
@@ -18,36 +18,29 @@ from feedline.tensorflow.bridge import sharded_once
 
 class _Adapter(data_adapter.KerasSequenceAdapter):  # type: ignore[misc]
     def __init__(self, x: Batches, y: Any = None, steps: int | None = None, **options: Any) -> None:
-        self._dataset_of_ours, self._call = x, Call(x)
-        self._steps = None if steps == -1 else steps
-        self._endless = x.reader.is_endless
+        reader = self._reader = x.reader
+        ends_at_steps = steps != -1 and reader.plan().seekable and not (reader.is_endless or reader.may_skip)
+        self._call = Call(x, slice(steps if ends_at_steps else None))
         super().__init__(x, y, steps=steps, **options)
 
     def _peek_and_restore(self, x: Batches) -> tuple[Any, Batches]:
-        return self._call.peek(1, EVERY)[0], x
-
-    def _order(self) -> Sequence[int]:
-        plan = self._dataset_of_ours.reader.plan()
-        if not plan.seekable or not isinstance(plan.flow.length, int):
-            return EVERY
-        stock = super()._handle_multiprocessing(range(plan.flow.length), 1, False, 0)
-        return list(stock())[: None if self._dataset_of_ours.reader.may_skip else self._steps]
+        return self._call.peek(1)[0], x
 
     def _handle_multiprocessing(self, *ignored: Any) -> Callable[[], Iterator[Any]]:
-        return lambda: self._call.batches(self._order())
+        return lambda: self._call.batches(random.shuffle if self._shuffle_sequence else None)
 
     def get_dataset(self) -> Any:
-        return sharded_once(super().get_dataset(), self._dataset_of_ours.reader.pipeline)
+        return sharded_once(super().get_dataset(), self._reader.pipeline)
 
     def get_size(self) -> int | None:
         """An epoch that is shorter than this would end the training."""
-        return None if self._dataset_of_ours.reader.may_skip else self._dataset_of_ours.num_batches
+        return None if self._reader.may_skip else self._keras_sequence.num_batches
 
     def should_recreate_iterator(self) -> bool:
-        return not self._endless
+        return not self._reader.is_endless
 
     def on_epoch_end(self) -> None:
-        if not self._endless:
+        if not self._reader.is_endless:
             self._call.end_pass()
         self._call.refresh()
         super().on_epoch_end()
