@@ -75,6 +75,22 @@ class Dataset(unittest.TestCase):
         expected = [{name: leaf.tolist() for name, leaf in batch.items()} for _ in range(3) for batch in loader]
         self.assertEqual(values(dataset) + values(dataset.repeat(2)), expected)
 
+    def test_a_state_resumes_at_the_next_epoch(self):
+        pipeline = fl.source(range(20)).shuffle()
+        for make in (
+            lambda: ftf.dataset(pipeline, workers=0),
+            lambda: ftf.map(tf.data.Dataset.range(3), lambda _: np.random.random(), workers=0),
+        ):
+            dataset, resumed = make(), make()
+            first = scalars(dataset)
+            list(tf.data.Dataset.zip(resumed, resumed))  # so that it has a second reader
+            resumed.load_state_dict(dataset.state_dict())
+            self.assertEqual(*(values(tf.data.Dataset.zip(each, each)) for each in (dataset, resumed)))
+            resumed.set_epoch(0)
+            self.assertEqual(scalars(resumed), first)
+        next(iter(loader := fl.Loader(pipeline, workers=0)))
+        self.assertRaisesRegex(fl.CheckpointError, "middle", ftf.dataset(pipeline).load_state_dict, loader.state_dict())
+
     def test_other_cardinalities(self):
         numbers = fl.source(range(5))
         endless, filtered = ftf.dataset(numbers.repeat()), ftf.dataset(numbers.filter(bool))
@@ -187,6 +203,21 @@ class Map(unittest.TestCase):
         self.assertEqual([leaf.dtype for leaf in results[-1][:4]], [tf.bfloat16, tf.bool, tf.string, tf.int64])
         found = [(float(a), bool(b), c.numpy(), int(d), e["row"].numpy().tolist()) for a, b, c, d, e in results]
         self.assertEqual(found, [(n % 9, n > 5, b"%d\0" % n, n, [n, n]) for n in range(400)])
+
+    def test_a_zero_keeps_its_sign(self):
+        zeros = tf.data.Dataset.from_tensor_slices(np.array([0.0, -0.0]))
+        self.assertEqual(scalars(ftf.map(zeros, np.signbit, workers=0)), [False, True])
+
+    def test_large_inputs_that_the_function_keeps_stay_intact(self):
+        kept = []
+
+        def keep(row):
+            kept.append(row)
+            return [int(np.max(each)) + int(np.min(each)) for each in kept[-60::59]]
+
+        rows = tf.data.Dataset.range(400).map(lambda n: tf.fill([1 << 16], n))
+        sums = values(ftf.map(rows, keep, workers=1, spec=Spec([None], tf.int64)))
+        self.assertEqual(sums[59:], [[2 * (n - 59), 2 * n] for n in range(59, 400)])
 
     def test_composites_go_in_and_come_out(self):
         made = ftf.map(tf.data.Dataset.range(9), lambda n: outer(int(n) // 5 * 3))

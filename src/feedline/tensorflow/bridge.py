@@ -28,7 +28,7 @@ class Readers:
 
     def __init__(self, pipeline: Pipeline, options: dict[str, Any]) -> None:
         self.first = Reader(pipeline, **options)
-        self._pipeline, self._options = pipeline, {**options, "seed": self.first.seed}
+        self._options = {**options, "seed": self.first.seed}
         self._idle = [self.first]
         self._lock = threading.Lock()
 
@@ -37,7 +37,8 @@ class Readers:
         """A reader, and the next epoch."""
         with self._lock:
             epoch = self.first.use_epoch()
-            reader = self._idle.pop() if self._idle else Reader(self._pipeline, **self._options)
+            reader = self._idle.pop() if self._idle else Reader(self.first.pipeline, **self._options)
+            reader.seed = self.first.seed  # which `load_state_dict` may have changed
         try:
             yield reader, epoch
         finally:
@@ -134,4 +135,7 @@ def as_dataset(readers: Readers, begin: Begin, spec: Any, cardinality: int, in_c
         raise StructureError(f"an element of tf.data needs at least one tensor, but these are {spec!r}")
     rows = _declared(from_rows(lambda: map(_raising, one_pass()), flat, in_chunks), cardinality)
     elements = rows.map(_as_written(lambda *tensors: leaves.assemble(spec, iter(tensors))))
-    return sharded_once(elements, readers.first.pipeline)
+    dataset = sharded_once(elements, readers.first.pipeline)
+    for name in ("set_epoch", "state_dict", "load_state_dict"):
+        setattr(dataset, name, getattr(readers.first, name))
+    return dataset

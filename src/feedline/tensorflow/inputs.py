@@ -1,23 +1,31 @@
 """A `tf.data.Dataset` read as plain arrays, which become its elements again in a worker."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from feedline.tensorflow import leaves
 
 Arrays = tuple[Any, ...]
 
+_start_runtime = functools.cache(tf.config.list_logical_devices)  # which `EagerTensor` takes for granted
+
 
 def element_spec(dataset: Any) -> Any:
     return tf.nest.map_structure(lambda spec: None if spec.value_type is type(None) else spec, dataset.element_spec)
 
 
-def element_of(arrays: Sequence[Any], spec: Any, dtypes: Sequence[Any]) -> Any:
-    with tf.device("CPU:0"):  # without it, each constant runs an op to find its device, at three times the cost
-        tensors = list(map(tf.constant, arrays, dtypes))
-    return leaves.assemble(spec, iter(tensors))
+def element_of(arrays: Sequence[Any], spec: Any, dtypes: Sequence[int]) -> Any:
+    _start_runtime()
+    return leaves.assemble(spec, map(_tensor, arrays, dtypes))
+
+
+def _tensor(value: Any, dtype: int) -> Any:
+    """`tf.constant` takes several times as long. A bare float would be looked up in a cache, where -0.0 finds 0.0."""
+    return tf.__internal__.EagerTensor(value if type(value) is bytes else np.asarray(value), "/device:CPU:0", dtype)
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]

@@ -34,7 +34,8 @@ def map(tf_dataset: Any, fn: Callable[..., Any], *, spec: Any = None, **loader_o
     if not callable(fn):
         raise TypeError(f"map takes a function, not {fn!r}")
     flat, name = inputs.flattened(tf_dataset), f"map({function_name(fn)})"
-    call = functools.partial(_call, fn, inputs.element_spec(tf_dataset), [leaf.dtype for leaf in flat.element_spec])
+    dtypes = [leaf.dtype.as_datatype_enum for leaf in flat.element_spec]
+    call = functools.partial(_call, fn, inputs.element_spec(tf_dataset), dtypes)
     readers = Readers(Pipeline(name, _mapped, (name, fn, call), _traits=Traits(indexed=False)), loader_options)
     if spec is None:
         spec = specs.ranks_only(specs.infer(_Results(flat, readers.first, 0, _PROBED)))
@@ -50,7 +51,7 @@ def _mapped(compiler: Compiler, name: str, fn: Callable[..., Any], call: Callabl
     return results
 
 
-def _call(fn: Callable[..., Any], spec: Any, dtypes: list[Any], arrays: inputs.Arrays) -> Any:
+def _call(fn: Callable[..., Any], spec: Any, dtypes: list[int], arrays: inputs.Arrays) -> Any:
     element = inputs.element_of(arrays, spec, dtypes)
     # An array comes back through shared memory, where a tensor would be copied once more.
     return map_leaves(leaves.plain, fn(*element) if type(element) is tuple else fn(element))
