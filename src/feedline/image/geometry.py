@@ -64,7 +64,7 @@ def random_flip(
     if not 0 <= p <= 1:
         raise ValueError(f"p is a probability, from 0 to 1, not {p!r}")
     pixels = open_image(image).pixels()
-    change = _mirror if rng.random() < p else _copy
+    change = _mirror if rng.random() < p else np.ndarray.copy
     return change(pixels) if mask is None else (change(pixels), change(_labels(mask, pixels)))
 
 
@@ -84,10 +84,6 @@ def _window(array: Array, corner: tuple[int, int], shape: Shape, fill: float) ->
     result = np.full(shape + array.shape[2:], fill, array.dtype)
     result[max(-top, 0) :, max(-left, 0) :][: inside.shape[0], : inside.shape[1]] = inside
     return result
-
-
-def _copy(array: Array) -> Array:
-    return array.copy()
 
 
 def _mirror(array: Array) -> Array:
