@@ -197,12 +197,12 @@ def tar_ids(batch: Any) -> list[int]:
     return list(map(int, batch["id"]))
 
 
-def workload(kind: str, size: int, shuffle: bool) -> Workload:
-    others = peers(kind, size, shuffle)
+def workload(kind: str, size: int, shuffle: bool, times: int = 1) -> Workload:
+    others, more = peers(kind, size, shuffle), f", {times} times as many" * (times > 1)
     return Workload(
-        f"{kind}-{'small' if size == SMALL else 'large'}{'-shuffled' * shuffle}",
-        f"{size:,}-byte records, batch {BATCH[size]}, {'shuffled' if shuffle else 'in order'}",
-        partial(Shards, kind, size),
+        f"{kind}-{'small' if size == SMALL else 'large'}{'-shuffled' * shuffle}{'-many' * (times > 1)}",
+        f"{kind}, {size:,}-byte records{more}, {'shuffled' if shuffle else 'in order'}",
+        partial(Shards, kind, size, times),
         [feedline(lambda fl, shards: pipeline(fl, kind, shards.paths, shards.batch_size, shuffle)), *others],
         [Target(1 if kind == "csv" else 2, over=peer.name) for peer in others],
         ids=tar_ids if kind == "tar" else itemgetter("id"),
@@ -290,6 +290,8 @@ def memory_growth(kind: str, size: int) -> float:
 
 
 WORKLOADS = [workload(kind, size, shuffle) for kind in WRITERS for size in BATCH for shuffle in (False, True)]
+# Too many to be held in memory, or to lie close together.
+WORKLOADS += [workload(kind, SMALL, True, times=5) for kind in ("tfrecord", "jsonl", "csv")]
 WORKLOADS += map(folder_workload, BATCH)
 PROBES = [
     Probe(f"{kind}-{name}-memory", f"Peak memory at ten times the size, {kind}, {size:,}-byte records",

@@ -42,6 +42,19 @@ def test_files_are_indexed_in_sorted_order(kind, tmp_path):
     assert (len(train), sorted(train + test)) == (80, list(range(100)))
 
 
+@streamable
+@pytest.mark.parametrize("held", [0, 1 << 20])
+def test_a_shuffled_pass_sees_a_change_whether_or_not_the_files_are_held(kind, held, tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.sources.index._HELD_BYTES", held)
+    pipeline = kind.source(shards(kind, tmp_path)).shuffle().batch(16).unbatch()
+    assert kind.numbers(read(pipeline)) == read(fl.source(range(100)).shuffle())
+    samples = iter(fl.Loader(pipeline, workers=0))
+    next(samples)
+    kind.write(tmp_path / "a.data", range(1000))
+    with pytest.raises(fl.DataError, match="has changed since this pass began"):
+        list(samples)
+
+
 @every_kind
 def test_batches_are_the_same_by_any_route(kind, tmp_path, nothing_left):
     source = kind.source(shards(kind, tmp_path)).shuffle()

@@ -134,6 +134,10 @@ class Reading:
     may_unpickle: bool
     copy: bool = False
 
+    def element(self) -> Any:
+        [size] = _LENGTH.unpack_from(self.record)
+        return self.value(_parse(str(self._blob(4 + size)[4:], "ascii"))[0])
+
     def _blob(self, size: int) -> memoryview:
         start = self.position
         self.position += padded(size)

@@ -26,10 +26,8 @@ class Cached(Table):
     def records(self, rows: list[int]) -> list[memoryview]: ...
 
     def __getitem__(self, row: int) -> Any:
-        records = self.records([row])
-        [outline], [position] = opened(records)
-        # A copy, as the user's code may change it.
-        return Reading(records[0], position, self.classes, self.may_unpickle, copy=True).value(outline)
+        [record] = self.records([row])
+        return Reading(record, 0, self.classes, self.may_unpickle, copy=True).element()  # the user's code may change it
 
     def gather(self, rows: Positions, allocate: Allocate) -> Any:
         records = self.records(rows.tolist())

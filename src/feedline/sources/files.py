@@ -231,6 +231,10 @@ def _folder_error(name: str) -> OSError:
     return IsADirectoryError(f"{name} is a folder. Name its files with a glob, such as {name.rstrip('/') + '/*'!r}")
 
 
+def nothing_in(files: Sequence[File], what: str) -> DataError:
+    return DataError(f"there are no {what} in {files[0].name}{' or the other files' * (len(files) > 1)}")
+
+
 def any_remote(files: Iterable[File]) -> bool:
     return RemoteFile in map(type, files)
 

@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.errors import DataError
 from feedline.pipeline.blocks import find
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.stacking import Allocate
-from feedline.sources.files import File, RemoteFile, any_remote, each
+from feedline.sources.files import File, RemoteFile, any_remote, each, nothing_in
 from feedline.sources.framing import Format
 from feedline.sources.rows import LARGE, Decoded, FileTable, Record, are_consecutive, reordered, rising, runs
 from feedline.sources.windows import Malformed, Seeking
 
 _STRIDE = 32  # records from one stored offset to the next
 _EARLIER = np.tri(_STRIDE, k=-1, dtype=np.int64)
+_HELD_BYTES = 32 << 20  # of small records, each of which would cost a shuffled pass a system call
 _LONG_DOWNLOAD = 1 << 30
 
 logger = logging.getLogger("feedline")
@@ -72,13 +72,20 @@ class Index(FileTable):
         self._firsts = list(itertools.accumulate(map(len, sizes), initial=0))
         self._edges = np.array(self._firsts, np.int64)
         if not len(self):
-            raise DataError(f"there are no records in {files[0].name}{' or the other files' * (len(files) > 1)}")
+            raise nothing_in(files, "records")
         self._offsets, self._remote = Offsets(sizes), any_remote(files)
         laid_out = self._offsets[self._edges]
         self._shifts = np.array(self._starts, np.int64) - laid_out[:-1]
         self._large = bool(laid_out[-1] >= LARGE * len(self)) and not self._remote
         # With no function of the user's either, this keeps the work on threads.
         self.runs_user_code = not (self._large and kind.mostly_copies)
+        is_small = laid_out[-1] <= _HELD_BYTES and not (self._large or self._remote)
+        self._held = self._read_all(np.diff(laid_out).tolist()) if is_small else None
+
+    def _read_all(self, sizes: list[int]) -> NDArray[np.uint8]:
+        """In an array, which the workers share."""
+        parts = [file.read([start], [size])[0] for file, start, size in zip(self.files, self._starts, sizes)]
+        return np.frombuffer(b"".join(parts), np.uint8)
 
     def _scan_of(self, number: int) -> Scan:
         sizes = self._offsets.sizes[self._firsts[number] : self._firsts[number + 1]]
@@ -114,6 +121,18 @@ class Index(FileTable):
         return [view[begin:end] for begin, end in itertools.pairwise(edges)]
 
     def _decode_scattered(self, rows: Positions) -> Decoded:
+        numbers: list[int] = find(self._edges, rows).tolist()
+        if self._held is None:
+            records = self._read_scattered(rows)
+        else:
+            for number in set(numbers):
+                self.files[number].check_unchanged()
+            held, starts = self._held.data, self._offsets[rows]
+            spans = zip(starts.tolist(), (starts + self._offsets.sizes[rows]).tolist())
+            records = [held[start:stop].tobytes() for start, stop in spans]
+        return self.kind.decode(records, list(map(self._heads.__getitem__, numbers)))
+
+    def _read_scattered(self, rows: Positions) -> list[bytes]:
         rows, back = rising(rows)
         numbers = find(self._edges, rows)
         starts, sizes = (self._offsets[rows] + self._shifts[numbers]).tolist(), self._offsets.sizes[rows].tolist()
@@ -122,9 +141,7 @@ class Index(FileTable):
             number, begin, end = run
             return self.files[number].read(starts[begin:end], sizes[begin:end])
 
-        records = list(itertools.chain.from_iterable(each(read_file, runs(numbers), self._remote)))
-        heads = list(map(self._heads.__getitem__, reordered(numbers, back).tolist()))
-        return self.kind.decode(reordered(records, back), heads)
+        return reordered(list(itertools.chain.from_iterable(each(read_file, runs(numbers), self._remote))), back)
 
 
 def _warn_of_download(files: list[File]) -> None:

@@ -1,30 +1,18 @@
-"""Parquet files, read a row group at a time."""
+"""Parquet files: their columns, and the row groups that their footers list."""
 
-import bisect
-import contextlib
 import itertools
-import logging
-import threading
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Sequence
+from typing import Any
 
 from feedline.errors import DataError, require
 from feedline.pipeline.arguments import whole_number
-from feedline.pipeline.blocks import Blocks, find
-from feedline.pipeline.compiler import Compiler, Node
 from feedline.pipeline.description import Pipeline
-from feedline.pipeline.permutation import Positions
-from feedline.sources import arrow
-from feedline.sources.files import File, LocalFile, Locations, Options, any_remote, as_of_now, each, find_files
-from feedline.sources.records import label
-from feedline.sources.rows import Column, Decoded, FileTable, are_consecutive, column_names, reordered, rising, runs
+from feedline.sources.files import File, Locations, Options, any_remote, as_of_now, each, find_files, nothing_in
+from feedline.sources.records import indexed
+from feedline.sources.row_groups import Group, RowGroups, reading
+from feedline.sources.rows import column_names
 
-logger = logging.getLogger("feedline")
-
-_FOOTER_BYTES = 4 << 20  # as stored; parsed, they take several times that
 _VALUE_BYTES = 8  # what a value takes at least once decoded, however well it was compressed
 
 
@@ -44,61 +32,7 @@ def parquet(
     budget = whole_number("shuffle_bytes", shuffle_bytes)
     limit = whole_number("max_row_group_bytes", max_row_group_bytes)
     catalogue = _Catalogue(find_files(files, storage_options), column_names(columns), budget, limit)
-    name = label("parquet", catalogue.files)
-    return Pipeline(name, _build, (name, catalogue))
-
-
-def _build(compiler: Compiler, name: str, catalogue: "_Catalogue") -> Node:
-    return compiler.source(name, catalogue.current())
-
-
-@contextlib.contextmanager
-def _reading(file: File, place: str, metadata: Any = None) -> Iterator[Any]:
-    """The file as pyarrow reads it. No object of pyarrow's is ever sent to a worker: its import starts a thread."""
-    library, reader = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet").ParquetFile
-    local = isinstance(file, LocalFile)
-    with library.OSFile(file.path) if local else library.PythonFile(_Ranges(file), "r") as opened:
-        try:
-            yield reader(opened, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
-        except (library.ArrowException, OSError, UnicodeError, OverflowError) as error:
-            if isinstance(error, (ConnectionError, TimeoutError, MemoryError)) or getattr(error, "errno", None):
-                raise
-            file.check_unchanged()
-            raise DataError(f"{file.name}, {place}: it is truncated, corrupt or not Parquet ({error})") from error
-    file.check_unchanged()
-
-
-class _Ranges:
-    """A remote file for pyarrow, which asks for just the ranges that it needs."""
-
-    closed = False
-
-    def __init__(self, file: File) -> None:
-        if file.size is None:
-            raise DataError(f'the size of {file.name} is unknown. Put "simplecache::" before its URL to download it.')
-        self._file, self._size, self._position = file, file.size, 0
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
-        return self._position
-
-    def tell(self) -> int:
-        return self._position
-
-    def read(self, size: int) -> bytes:
-        start, size = self._position, max(0, min(size, self._size - self._position))
-        self._position += size
-        return self._file.read([start], [size])[0] if size else b""
-
-    def close(self) -> None:
-        self.closed = True
-
-
-class Group(NamedTuple):
-    file: File
-    number: int
-    rows: int
-    size: int  # about, of the wanted columns once decoded
+    return indexed("parquet", catalogue.files, catalogue.current)
 
 
 class _Catalogue:
@@ -106,20 +40,20 @@ class _Catalogue:
 
     def __init__(self, files: list[File], columns: list[str] | None, budget: int, limit: int) -> None:
         self.files, self.wants_all, self.budget, self.limit = files, columns is None, budget, limit
-        with _reading(files[0], "footer") as reader:
+        with reading(files[0], "footer") as reader:
             self.columns: list[str] = columns or reader.schema_arrow.names
         self._groups = {files[0]: self._read_groups(files[0])}
 
-    def current(self) -> "RowGroups":
+    def current(self) -> RowGroups:
         files, known = as_of_now(self.files), self._groups
         found = each(lambda file: known.get(file) or self._read_groups(file), files, any_remote(files))
         self._groups = dict(zip(files, found))
         if not any(found):
-            raise DataError(f"there are no rows in {files[0].name}{' or the other files' * (len(files) > 1)}")
+            raise nothing_in(files, "rows")
         return RowGroups(list(itertools.chain.from_iterable(found)), self.columns, self.budget)
 
     def _read_groups(self, file: File) -> list[Group]:
-        with _reading(file, "footer") as reader:
+        with reading(file, "footer") as reader:
             metadata, names = reader.metadata, reader.schema_arrow.names
             counts, wanted = Counter(names), set(self.columns)
             if any(counts[name] != 1 for name in wanted) or (self.wants_all and len(names) > len(wanted)):
@@ -146,115 +80,3 @@ def _size(group: Any, leaves: list[int]) -> int:
     return sum(
         max(chunk.total_uncompressed_size, _VALUE_BYTES * max(chunk.num_values, group.num_rows)) for chunk in chunks
     )
-
-
-class RowGroups(FileTable):
-    """Each process holds the row groups that it read last. They go with this object, which lasts for one pass."""
-
-    def __init__(self, groups: list[Group], columns: list[str], budget: int) -> None:
-        self.groups, self.columns, self.budget = groups, columns, budget
-        sizes = [group.size for group in groups]
-        window = len(groups) if sum(sizes) <= budget else max(2, budget // max(sizes))
-        self._all = Blocks.of_sizes([group.rows for group in groups], window)
-        self._firsts: list[int] = self._all.edges.tolist()
-        self.blocks = self._all if window < len(groups) else None
-        # With no function of the user's either, this keeps the work on threads, which share what is decoded.
-        self.runs_user_code = any_remote(group.file for group in groups)
-        self._held: dict[int, _Slot] = {}  # the least recently used first
-        self._lock = threading.Lock()
-        self._decodes = 0
-        self._footers: dict[File, Any] = {}  # or a shuffled pass would parse one for each of its row groups
-        self._footer_bytes = 0
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RowGroups, (self.groups, self.columns, self.budget)
-
-    def __len__(self) -> int:
-        return self._firsts[-1]
-
-    def decode(self, rows: Positions) -> Decoded:
-        number = bisect.bisect_right(self._firsts, int(rows[0])) - 1
-        if len(rows) > 1 and rows[-1] < self._firsts[number + 1] and are_consecutive(rows):
-            inner = rows - self._firsts[number]
-            takers = self._takers(number, room=2, instead=range(number + 1, min(number + 2, len(self.groups))))
-            return {name: take(inner) for name, take in zip(self.columns, takers)}
-        rows, back = rising(rows)
-        numbers = find(self._all.edges, rows)
-        inner, spans = rows - self._all.edges[numbers], {number: slice(*span) for number, *span in runs(numbers)}
-        parts: dict[int, list[Column]] = {}
-        # Those that are held come first, so that making room for the others can't push them out.
-        order = sorted(spans, key=lambda number: number not in self._held)
-        for done, number in enumerate(order, 1):
-            takers = self._takers(number, self._all.window, itertools.islice(order, done, None))
-            parts[number] = [take(inner[spans[number]]) for take in takers]
-        columns = zip(*map(parts.__getitem__, spans))
-        return {name: reordered(_joined(column), back) for name, column in zip(self.columns, columns)}
-
-    def _takers(self, number: int, room: int, instead: Iterable[int]) -> list[arrow.Take]:
-        """While another thread decodes this row group, this one decodes the first free one of `instead`."""
-        slot = self._slot(number, room)
-        if slot.takers is None:
-            for other in instead if slot.lock.locked() else ():
-                if not (spare := self._slot(other, room)).lock.locked() and spare.takers is None:
-                    self._fill(spare, other)
-                    break
-            self._fill(slot, number)
-        if slot.takers is None:
-            raise DataError(slot.damage)
-        return slot.takers
-
-    def _slot(self, number: int, room: int) -> "_Slot":
-        with self._lock:
-            slot = self._held.pop(number, None) or _Slot()
-            while len(self._held) > room:  # one more than asked, for a thread that is a little behind
-                del self._held[next(iter(self._held))]
-            self._held[number] = slot
-            return slot
-
-    def _fill(self, slot: "_Slot", number: int) -> None:
-        with slot.lock:
-            if slot.takers is None and slot.damage is None:
-                try:
-                    slot.takers = self._read(self.groups[number])
-                except DataError as error:  # kept, or each of its rows would be decoded to fail again
-                    slot.damage = str(error)
-
-    def _read(self, group: Group) -> list[arrow.Take]:
-        self._decodes += 1
-        if self._decodes == 100 * len(self.groups) and self.blocks:
-            logger.warning(
-                "each row group of %s is being decoded many times over. "
-                "Put .shuffle() right after fl.parquet(...), or raise shuffle_bytes.",
-                group.file.name,
-            )
-        file, place = group.file, f"row group {group.number}"
-        with _reading(file, place, self._footers.get(file)) as reader:
-            self._keep_footer(file, reader.metadata)
-            table = reader.read_row_group(group.number, self.columns, use_threads=False)
-            if table.num_rows != group.rows:
-                raise DataError(f"{file.name}, {place}: it is corrupt, with {table.num_rows} rows of {group.rows}")
-            table.validate(full=True)
-            return [arrow.taker(table.column(name)) for name in self.columns]
-
-    def _keep_footer(self, file: File, footer: Any) -> None:
-        if file not in self._footers:
-            if self._footer_bytes > _FOOTER_BYTES:
-                self._footers, self._footer_bytes = {}, 0
-            self._footers[file] = footer
-            self._footer_bytes += footer.serialized_size
-
-
-class _Slot:
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.takers: list[arrow.Take] | None = None
-        self.damage: str | None = None
-
-
-def _joined(parts: Sequence[Column]) -> Column:
-    if len(parts) == 1:
-        return parts[0]
-    layouts = {(part.dtype, part.shape[1:]) if isinstance(part, np.ndarray) else None for part in parts}
-    if len(layouts) == 1 and None not in layouts:
-        return np.concatenate(parts)
-    return list(itertools.chain.from_iterable(parts))

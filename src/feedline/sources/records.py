@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,22 +16,31 @@ from feedline.pipeline.tasks import Stream
 from feedline.sources.files import File, any_remote, as_of_now, each
 from feedline.sources.framing import Format
 from feedline.sources.index import Index
-from feedline.sources.rows import recycle_freed_pages, samples_of
+from feedline.sources.rows import FileTable, recycle_freed_pages, samples_of
 from feedline.sources.windows import Malformed
 
 
-def label(source: str, files: list[File]) -> str:
+def _label(source: str, files: list[File]) -> str:
     more = f" and {len(files) - 1} more" if len(files) > 1 else ""
     return f"{source}({os.path.basename(files[0].name)!r}{more})"
 
 
+def indexed(source: str, files: list[File], current: Callable[[], FileTable]) -> Pipeline:
+    """`current()` gives the table of the files as they are when a pass begins."""
+    name = _label(source, files)
+    return Pipeline(name, _compile_indexed, (name, current))
+
+
+def _compile_indexed(compiler: Compiler, name: str, current: Callable[[], FileTable]) -> Node:
+    return compiler.source(name, current())
+
+
 def records(source: str, kind: Format, files: list[File], stream: bool, shuffle_files: bool) -> Pipeline:
-    name = label(source, files)
     stream = stream or shuffle_files or kind.recode_from is not None or any(file.size is None for file in files)
     if stream or any(each(kind.compression, files, any_remote(files))):
-        traits = Traits(indexed=False, shuffled=shuffle_files, random=shuffle_files)
-        return Pipeline(name, _streamed, (name, kind, files, shuffle_files), _traits=traits)
-    return Pipeline(name, _indexed, (name, _Indexer(kind, files)))
+        name, traits = _label(source, files), Traits(indexed=False, shuffled=shuffle_files, random=shuffle_files)
+        return Pipeline(name, _compile_streamed, (name, kind, files, shuffle_files), _traits=traits)
+    return indexed(source, files, _Indexer(kind, files).current)
 
 
 class _Indexer:
@@ -48,11 +57,7 @@ class _Indexer:
         return index
 
 
-def _indexed(compiler: Compiler, name: str, indexer: _Indexer) -> Node:
-    return compiler.source(name, indexer.current())
-
-
-def _streamed(compiler: Compiler, name: str, kind: Format, files: list[File], shuffle: bool) -> Node:
+def _compile_streamed(compiler: Compiler, name: str, kind: Format, files: list[File], shuffle: bool) -> Node:
     compiler.root("shards", [file.name for file in files])  # by which a cache tells one choice of files from another
     number = compiler.number("shuffle_files") if shuffle else None
     opener = functools.partial(_open_shard, name, kind, as_of_now(files), number)

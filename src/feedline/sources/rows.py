@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,7 @@ from feedline.pipeline.steps import Table
 
 Record = bytes | memoryview
 Column = list[Any] | NDArray[Any]
+AnyColumn = TypeVar("AnyColumn", list[Any], NDArray[Any], Column)
 Decoded = list[Any] | dict[str, Column]
 
 LARGE = 4096  # from this many bytes on, copying a value costs more than handling it
@@ -93,7 +94,7 @@ def rising(rows: Positions) -> tuple[Positions, Positions | None]:
     return rows[order], back
 
 
-def reordered(column: Any, back: Positions | None) -> Any:
+def reordered(column: AnyColumn, back: Positions | None) -> AnyColumn:
     if back is None:
         return column
     return list(map(column.__getitem__, back.tolist())) if isinstance(column, list) else column[back]
