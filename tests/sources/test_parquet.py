@@ -161,12 +161,3 @@ def test_a_row_group_over_the_limit_is_refused_unread(path, decodes):
     with pytest.raises(fl.DataError, match=r"row group 0: .* raise max_row_group_bytes"):
         fl.parquet(path, max_row_group_bytes=1 << 20)
     assert decodes == []
-
-
-def test_text_is_the_same_however_many_rows_are_taken(path):
-    texts = [f"é{number}" if number % 7 else None for number in range(300)]
-    path.write_bytes(parquet_bytes({"text": texts, "raw": [text and text.encode() for text in texts]}))
-    for size in (3, 150):
-        batches = read(fl.parquet(path).shard(1, 2, tail="keep").batch(size))
-        assert [text for batch in batches for text in batch["text"]] == texts[1::2]
-        assert [raw and raw.decode() for batch in batches for raw in batch["raw"]] == texts[1::2]

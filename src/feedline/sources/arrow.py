@@ -12,8 +12,6 @@ from feedline.sources.rows import LARGE, Column
 
 Take = Callable[[Positions], Column]
 
-_MANY = 128  # rows that pay for a call of pyarrow's `take`
-
 
 def taker(column: Any) -> Take:
     """A function from rows to their values, which share no memory with the column unless they are immutable."""
@@ -24,7 +22,10 @@ def taker(column: Any) -> Take:
     if _is_numeric(column, types):
         return functools.partial(column.to_numpy().take, axis=0)
     if str(kind) in ("string", "large_string", "binary", "large_binary"):
-        return _text_taker(column)
+        if column.nbytes >= LARGE * len(column):  # each is copied only when it is wanted
+            return functools.partial(_take_singly, column)
+        texts = column.to_numpy()  # pyarrow's `take` lets other threads in, and then waits for them
+        return lambda rows: texts[rows].tolist()
     if types.is_integer(kind):  # with nulls
         numbers = np.array([*column.fill_null(0).to_numpy(), None], object)[:-1]
         numbers[column.is_null().to_numpy()] = None
@@ -43,14 +44,6 @@ def _is_numeric(column: Any, types: Any) -> bool:
     if types.is_floating(kind) or types.is_timestamp(kind) or types.is_date(kind) or types.is_duration(kind):
         return True
     return bool((types.is_integer(kind) or types.is_boolean(kind)) and not column.null_count)
-
-
-def _text_taker(column: Any) -> Take:
-    """Only the wanted rows become objects, as a rank of a job wants few of them."""
-    if column.nbytes >= LARGE * len(column) or column.num_chunks > 1:  # `take` would join the chunks each time
-        return functools.partial(_take_singly, column)
-    whole = functools.cache(column.to_numpy)
-    return lambda rows: (column.take(rows).to_numpy() if len(rows) >= _MANY else whole()[rows]).tolist()
 
 
 def _take_singly(column: Any, rows: Positions) -> list[Any]:
