@@ -150,8 +150,10 @@ def test_a_cached_batch_remembers_that_it_is_short(tmp_path):
 
 
 def test_two_caches_in_one_file_are_refused(tmp_path):
+    one, two, one_again = (fl.source([number]).cache(tmp_path, "1") for number in (1, 2, 1))
+    assert one_pass(fl.concat([one, two]), workers=0) == [1, 2]
     with pytest.raises(ValueError, match="its own folder or version"):
-        one_pass(fl.concat([fl.source([1]).cache(tmp_path, "1"), fl.source([2]).cache(tmp_path, "1")]), workers=0)
+        one_pass(fl.concat([one, one_again]), workers=0)
 
 
 def test_pack_pads_each_field_exactly():
