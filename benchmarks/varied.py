@@ -1,6 +1,5 @@
 """The engine suite's kinds of work with other sizes, dtypes and nesting, beside the plain loop and tuned peers."""
 
-import random
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -8,79 +7,32 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import BEST_PEER, CORES, Contender, Epochs, Target, Workload, grid
-from benchmarks.peers import WORKERS, peer, plain_loop
-from benchmarks.support.batching import Fetch, collate, fetch_samples
-from benchmarks.support.datasets import Columns, Rows, Scaled, Sized, Texts, noise, take
+from benchmarks.harness import BEST_PEER, CORES, Contender, Target, Workload, grid
+from benchmarks.peers import by_hand, peer, plain_loop
+from benchmarks.support.batching import Fetch, collate, fetch_samples, padded
+from benchmarks.support.datasets import (
+    Blobs,
+    Captions,
+    Columns,
+    Counting,
+    Lines,
+    Nested,
+    Ragged,
+    Records,
+    Rows,
+    Scaled,
+    Tensors,
+    Texts,
+    take,
+    wanted,
+)
 from benchmarks.support.ours import Describe, feedline, shuffled_arrays, shuffled_source
 
 STREAM_BATCH = 32
 
 
-class Nested(Rows):
-    def __getitem__(self, index: int) -> tuple[dict[str, Any], int]:
-        row = self.features[index]
-        sensors = {name: {"position": row[0], "velocity": row[1], "force": row[2]} for name in ("arm", "hand", "base")}
-        step = {"reward": index / 7, "done": index % 50 == 0, "action": (row[3], index % 4)}
-        return {"sensors": sensors, "step": step}, index
-
-
-class Captions(Texts):
-    def __getitem__(self, index: int) -> tuple[str, str, int]:
-        return f"train/{index:08d}.jpg", self.text(index).title(), index
-
-
-class Blobs(Rows):
-    def __getitem__(self, index: int) -> tuple[bytes, int]:
-        return self.features[index % len(self.features), : 2000 + index % 6000].tobytes(), index
-
-
-class Records:
-    def __init__(self, length: int) -> None:
-        self.records = [
-            {"path": f"train/{index:08d}.jpg", "label": index % 1000, "id": index} for index in range(length)
-        ]
-
-    def __len__(self) -> int:
-        return len(self.records)
-
-    def __getitem__(self, index: int) -> tuple[int, int, int]:
-        record = self.records[index]
-        return len(record["path"]), record["label"], record["id"]
-
-
-class Counting(Sized):
-    def __getitem__(self, index: int) -> tuple[float, int]:
-        return index / 3, index
-
-
-class Ragged(Rows):
-    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
-        return self.features[index, : 16 + index * 37 % (self.features.shape[1] - 15)], index
-
-
-class Tensors(Scaled):
-    def __init__(self, length: int, shape: tuple[int, ...]) -> None:
-        import torch
-
-        self.length, self.image = length, torch.from_numpy(noise(shape))
-
-
-class Lines(Texts):
-    def read(self) -> Iterator[tuple[str, int]]:
-        """The lines in a new order each time, which no reader can enter in the middle."""
-        return ((self.text(index), index) for index in random.sample(range(len(self)), len(self)))
-
-    def encode(self, line: tuple[str, int]) -> tuple[np.ndarray, int]:
-        return self.tokenise(line[0]), line[1]
-
-
 def fetch_padded(data: Ragged, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    rows, labels = zip(*(data[index] for index in indices.tolist()))
-    padded = np.zeros((len(rows), max(map(len, rows))), rows[0].dtype)
-    for target, row in zip(padded, rows):
-        target[: len(row)] = row
-    return padded, np.array(labels)
+    return padded([data[index] for index in indices.tolist()])
 
 
 def fetch_tensors(data: Tensors, indices: np.ndarray) -> Any:
@@ -89,26 +41,16 @@ def fetch_tensors(data: Tensors, indices: np.ndarray) -> Any:
     return default_collate([data[index] for index in indices.tolist()])
 
 
-def wanted(sample: tuple[np.ndarray, int]) -> bool:
-    return sample[1] % 4 != 0
-
-
 def fetch_filtered(data: Rows, indices: np.ndarray) -> Any:
     """Leaves the batch short, which spares the peers the regrouping that feedline does."""
     return collate([sample for index in indices.tolist() if wanted(sample := data[index])])
 
 
-def encoded_batches(data: Lines, worker: int = 0, workers: int = 1) -> Iterator[Any]:
+def encoded_batches(data: Lines, worker: int, workers: int) -> Iterator[Any]:
     """The usual IterableDataset: every worker reads the whole stream and keeps its own share."""
     lines = (line for line in data.read() if line[1] % workers == worker)
     while batch := [data.encode(line) for _, line in zip(range(STREAM_BATCH), lines)]:
         yield collate(batch)
-
-
-def torch_stream(data: Lines, workers: int) -> Iterable[Any]:
-    from benchmarks.peers.torch import stream
-
-    return stream(partial(encoded_batches, data), workers)
 
 
 def varied(
@@ -198,10 +140,7 @@ WORKLOADS = [
         partial(Lines, 2048),
         [
             feedline(lambda fl, data: fl.stream(data.read).map(data.encode).batch(STREAM_BATCH)),
-            Contender("plain", lambda data: Epochs(partial(encoded_batches, data)), role="plain"),
-            Contender(
-                "torch", torch_stream, imports=["torch"], best=grid(workers=[CORES]), search=grid(workers=WORKERS)
-            ),
+            *by_hand(encoded_batches),
         ],
         [Target(1)],
     ),

@@ -45,7 +45,12 @@ def test_importing_it_imports_no_framework(run_script):
         from feedline import *
         print(*{name.partition(".")[0] for name in set(sys.modules) - before} - sys.stdlib_module_names)
     """)
-    assert {name for name in script.stdout.split() if "cython" not in name} == {"feedline", "numpy", "cloudpickle"}
+    assert {name for name in script.stdout.split() if "cython" not in name} == {
+        "feedline",
+        "numpy",
+        "cloudpickle",
+        "xxhash",
+    }
 
 
 def test_imports_point_one_way():

@@ -1,11 +1,11 @@
 """The usual contenders. Each peer's module imports its framework, so only that peer's own process loads it."""
 
 import importlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from benchmarks.harness import CORES, Contender, Setting, grid
+from benchmarks.harness import CORES, Contender, Epochs, Setting, grid
 from benchmarks.support.batching import Batches, Fetch, fetch_samples
 
 WORKERS = sorted({1, CORES, CORES + 1})
@@ -39,3 +39,17 @@ def peer(
 
 def plain_loop(batch_size: int, fetch: Fetch = fetch_samples) -> Contender:
     return Contender("plain", partial(Batches, batch_size=batch_size, fetch=fetch), role="plain")
+
+
+def by_hand(share: Callable[[Any, int, int], Iterator[Any]]) -> list[Contender]:
+    """`share(data, worker, workers)` gives one worker's batches: as a plain loop, and in torch's workers."""
+
+    def with_torch(data: Any, workers: int) -> Iterable[Any]:
+        from benchmarks.peers.torch import stream
+
+        return stream(partial(share, data), workers)
+
+    return [
+        Contender("plain", lambda data: Epochs(partial(share, data, 0, 1)), role="plain"),
+        Contender("torch", with_torch, imports=["torch"], best=grid(workers=[CORES]), search=grid(workers=WORKERS)),
+    ]

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -93,3 +94,31 @@ def test_merged_tasks_draw_as_single_ones_do(source, batched):
     pipeline = OPERATORS["globals"][0](SOURCES[source](3000), 0)
     pipeline = pipeline.batch(2) if batched else pipeline
     assert two_epochs(pipeline, 2) == two_epochs(pipeline, 0)
+
+
+@pytest.mark.parametrize("source", ["source", "shards"])
+@pytest.mark.parametrize("regrouping", ["filter", "flat_map", "bucket", "drop_last"])
+def test_merged_tasks_that_are_regrouped_draw_fail_and_resume_as_single_ones_do(source, regrouping):
+    operators = [("globals", 0), ("failing", 1), (regrouping, 2), ("globals", 0), ("random_map", 0)]
+    pipeline = build(source, 1500, operators)[0].map(lambda x: (np.full(2, x), x)).batch(3)
+    with fl.Loader(pipeline, workers=2, seed=5, max_errors=10**6) as loader:
+        (expected, _), _ = epochs = two_epochs(pipeline, 0)
+        assert two_epochs(pipeline, 2) == epochs
+        taken = list(itertools.islice(loader, 150))
+        loader.load_state_dict(loader.state_dict())
+        assert fingerprint(taken + list(loader)) == expected
+
+
+def test_merged_tasks_may_fill_one_array_again_and_again():
+    scratch = np.zeros(40_000, np.uint8)
+
+    def refill(i):
+        scratch[:] = i % 251
+        return scratch, scratch[:3]
+
+    for pipeline in (
+        fl.source(range(900)).map(refill).filter(len),
+        fl.source(range(900)).flat_map(lambda i: [refill(i)]),
+    ):
+        for leaf in zip(*one_pass(pipeline.batch(2), workers=2)):
+            assert np.concatenate(leaf)[:, -1].tolist() == [i % 251 for i in range(900)]

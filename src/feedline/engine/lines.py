@@ -1,5 +1,6 @@
 """A line of tasks: submitted ahead, answered in any order, collected in the order in which they came."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,10 @@ from feedline.engine.scheduler import Job
 from feedline.pipeline.tasks import Compute, Program, Task, merge
 from feedline.workers.crew import Answer
 
-_MERGED_SECONDS, _MERGED_BYTES, _MOST_MERGED = 0.008, 32 << 20, 64
+_MERGED_BYTES, _MOST_MERGED = 32 << 20, 256
+_MERGED_SECONDS, _MIDWAY_SECONDS = 0.008, 0.03  # longer jobs cost less, but near either end they would be waited for
 _ROUNDS, _ROUNDS_SECONDS = 16, 2.0  # of overlapping calls in one job: at its end the worker waits for the last of them
+_JOBS_AHEAD = 4  # for each worker
 _PROOF = 100  # tasks that must have been short before any are merged, as a slow one holds up its companions
 
 
@@ -40,8 +43,11 @@ class Line:
     """Very short tasks are merged into one job, which changes no result but saves most of the messages."""
 
     def __init__(
-        self, tasks: Iterator[Task | None], program: Program, submit: Callable[[Task], PassJob], paces: dict[Any, Pace]
-    ) -> None:
+        self, tasks: Iterator[Task | None], count: float, program: Program, submit: Callable[[Task], PassJob],
+        paces: dict[Any, Pace],
+    ) -> None:  # fmt: skip
+        """`count` is how many tasks there will be, or 0 if that is not known."""
+        self._count, self._sent = count, 0
         self.size: float | None = None  # of one task's result, leaning to the larger
         self.exhausted = False
         self._tasks, self._program, self._submit, self._paces = tasks, program, submit, paces
@@ -55,6 +61,10 @@ class Line:
     @property
     def is_done(self) -> bool:
         return self.exhausted and not self._jobs
+
+    def enough(self, workers: int) -> int:
+        """How many tasks it takes to give every worker a few jobs, if they are merged as far as they may be."""
+        return 0 if self._lead else _JOBS_AHEAD * workers * self._most_merged(sys.maxsize, workers)
 
     def is_blocked(self, window: int) -> bool:
         """It is full, behind a job that is not done."""
@@ -90,8 +100,10 @@ class Line:
                 self._send_parts()
                 most = 1
             parts.append(task)
-            if len(parts) >= most and self._send_parts().answer is not None:
-                break  # it was made on the spot, so nothing is gained by running ahead
+            if len(parts) >= most:
+                if self._send_parts().answer is not None:
+                    break  # it was made on the spot, so nothing is gained by running ahead
+                most = self._most_merged(window, workers)
         if parts and (self.exhausted or not self._lead or len(self._jobs) < max(1, workers)):
             self._send_parts()
 
@@ -100,6 +112,7 @@ class Line:
 
     def _send_parts(self) -> PassJob:
         self._jobs.append(self._job(self._parts.copy()))
+        self._sent += len(self._parts)
         self._parts.clear()
         return self._jobs[-1]
 
@@ -110,8 +123,10 @@ class Line:
             return max(self._lead, int(min(by_time, by_size, proven, _ROUNDS * self._lead)))
         if self._pace.count < _PROOF or self.size is None or not workers:
             return 1
-        by_time, by_size = _MERGED_SECONDS / max(self._pace.seconds, 1e-6), _MERGED_BYTES / max(self.size, 1)
-        return max(1, int(min(by_time, by_size, window / (4 * workers), _MOST_MERGED)))
+        seconds, from_an_end = max(self._pace.seconds, 1e-6), min(self._sent, self._count - self._sent)
+        by_time = max(_MERGED_SECONDS / seconds, min(_MIDWAY_SECONDS / seconds, from_an_end / (3 * workers)))
+        by_size = _MERGED_BYTES / max(self.size, 1)
+        return max(1, int(min(by_time, by_size, self._pace.count / 3, window / (_JOBS_AHEAD * workers), _MOST_MERGED)))
 
     def _next_task(self) -> Task | None:
         try:

@@ -16,14 +16,14 @@ from feedline.pipeline.compiler import Plan
 from feedline.pipeline.flows import Chunks, Feed
 from feedline.pipeline.lanes import Lane
 from feedline.pipeline.shortages import explain
-from feedline.pipeline.tasks import Compute, Program, Read, Task
+from feedline.pipeline.tasks import Compute, Program, Read, Task, weigh
 from feedline.workers.crew import READERS, Answer, Snapshot
 from feedline.workers.usage import Usage
 
 if TYPE_CHECKING:
     from feedline.engine.hosts import Host
 
-_MOST_AHEAD = 256  # tasks in one lane, or four times the workers if that is more
+_MOST_AHEAD = 256  # tasks in one lane, unless the workers are many or the tasks tiny
 _MOST_PULLS = 256  # in one go
 _CURSORS = 1 << 16  # of one stream
 
@@ -120,14 +120,16 @@ class Pass:
             self._chunks.close()
             self.snapshot = Snapshot(Program())  # an iterator that is kept must not keep its shared memory
 
-    def _window(self, size: float, least: int) -> int:
+    def _window(self, size: float, least: int, enough: int = 0) -> int:
         """How many things of this size fit into one share of the budget. `ready` and each lane have a share."""
         share = (self._budget or self._host.prefetch_bytes) / (self._lanes + 1)
-        most = max(_MOST_AHEAD, 4 * self._host.workers)
+        most = max(_MOST_AHEAD, 4 * self._host.workers, enough)
         return max(1 if self._budget else least, min(most, int(share / max(size, 1))))
 
-    def results(self, tasks: Iterator[Task | None], ahead: int | None = None) -> Generator[Any, None, None]:
-        line = Line(tasks, self.snapshot.program, self._submit, self._host.paces)
+    def results(
+        self, tasks: Iterator[Task | None], ahead: int | None = None, count: float = 0
+    ) -> Generator[Any, None, None]:
+        line = Line(tasks, count, self.snapshot.program, self._submit, self._host.paces)
         self._lanes += 1
         is_shard = ahead is not None
         self._shards += is_shard
@@ -137,7 +139,7 @@ class Pass:
                 if line.size is None or not workers:  # few, until a result has shown how large they are
                     window = max(1, workers * (1 if self._budget else 2))
                 else:
-                    window = self._window(line.size, 2 * workers)
+                    window = self._window(line.size, 2 * workers, line.enough(workers))
                 line.fill(min(window, ahead or window), workers)
                 self._host.held_back |= window < _MOST_AHEAD and not is_shard and line.is_blocked(window)
                 self.all_submitted = self._single_lane and line.exhausted
@@ -166,7 +168,7 @@ class Pass:
     def _collect(self, line: Line) -> Any:
         if (answer := line.collect()) is None:
             return None
-        self._element_size = answer.size / max(1, len(answer.result[0]))
+        self._element_size = answer.size / max(1, len(answer.result.elements))
         return answer.result
 
     def _submit(self, task: Task) -> PassJob:
@@ -207,7 +209,7 @@ class Pass:
             return Answer(-1, error=error)
         usage = Usage(time.perf_counter() - began)
         self._host.ledger.record(program, task, -1, usage)
-        return Answer(-1, result, None, program.weigh(task, result), usage)
+        return Answer(-1, result, None, weigh(result), usage)
 
     @contextlib.contextmanager
     def readers(self, count: int) -> Iterator[list[int]]:

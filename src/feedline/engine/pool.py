@@ -9,7 +9,7 @@ from feedline.engine.hosts import Host
 from feedline.engine.ledger import Effort
 from feedline.engine.lines import PassJob
 from feedline.engine.passes import Pass
-from feedline.pipeline.failures import Flawed
+from feedline.pipeline.columns import has_failure
 from feedline.pipeline.tasks import Read
 from feedline.workers.crew import READERS, Answer, Crew
 
@@ -77,7 +77,7 @@ class Pool:
         size = max(self._setting.workers, answer.slot + 1)
         if isinstance(job.task, Read) or not (job.doubted_at or (size > self._cores and self._doubts < _MOST_DOUBTS)):
             return False
-        failed = answer.error is not None or Flawed in map(type, answer.result[1])
+        failed = answer.error is not None or has_failure(answer.result.elements)
         if not job.doubted_at:
             if failed:
                 job.doubted_at, job.pin = size, job.task.start % min(self._cores, self._setting.workers)

@@ -30,7 +30,7 @@ def _collate_column(column: Sequence[Any], path: str, pad: Any, allocate: Alloca
     names = fields(first)
     if names is None:
         return stack(column, path, pad, allocate)
-    pads = _pads(pad, first, names, path)
+    pads = [None] * len(names) if pad is None else _pads(pad, first, names, path)
     children = [
         _collate_column(values, child_path(path, first, name), child_pad, allocate, stack)
         for name, values, child_pad in zip(names, transpose(column, names, path), pads)
@@ -65,7 +65,7 @@ def _outline(container: Any) -> str:
 
 def _pads(pad: Any, container: Any, names: Sequence[Any], path: str) -> list[Any]:
     """The pad of each field: a single value goes to all of them."""
-    given = None if pad is None else range(len(pad)) if type(pad) is list else fields(pad)
+    given = range(len(pad)) if type(pad) is list else fields(pad)
     if given is None:
         return [pad] * len(names)
     by_name = {name: child(pad, name) for name in given}
@@ -90,8 +90,11 @@ class _Builder:
         if self._names is None:
             self._values.append(value)
             return
-        if type(value) is type(self._first) is tuple and len(value) == len(self._children):
-            for builder, part in zip(self._children, value):
+        kind = type(value)
+        if kind is type(self._first) and (
+            len(value) == len(self._names) if kind is tuple else kind is dict and list(value) == self._names
+        ):
+            for builder, part in zip(self._children, value if kind is tuple else value.values()):
                 builder.append(part, row)
             return
         try:

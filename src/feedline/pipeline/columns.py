@@ -1,6 +1,6 @@
 """Many small samples are held and sent as a few stacked arrays, which costs a tenth of handling them one by one.
 
-A column is any sequence of elements: a list, an array or tensor of rows, `Zipped` or `Chained`.
+A column is any sequence of elements: a list, an array or tensor of rows, or one of the classes here.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.pipeline.collate import collate
-from feedline.pipeline.failures import own_element
+from feedline.pipeline.failures import Flawed, own_element
 from feedline.pipeline.stacking import Allocate, Rows, stack_same_arrays
 from feedline.pipeline.structure import IMMUTABLE
 from feedline.tensors import is_plain_tensor
@@ -68,6 +68,25 @@ class Chained(Sequence[Any]):
         )
 
 
+class Ragged(Sequence[Any]):
+    """Arrays that differ only in length, end to end."""
+
+    def __init__(self, flat: NDArray[Any], edges: list[int]) -> None:
+        self.flat, self.edges = flat, edges
+
+    def __len__(self) -> int:
+        return len(self.edges) - 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.flat.__getitem__, map(slice, self.edges, self.edges[1:]))
+
+    def __getitem__(self, index: Any) -> Any:
+        rows = range(len(self))[index]
+        if isinstance(rows, int):
+            return self.flat[self.edges[rows] : self.edges[rows + 1]]
+        return [self.flat[self.edges[row] : self.edges[row + 1]] for row in rows]
+
+
 def stacked(column: Any, allocate: Allocate = np.empty) -> Any:
     """The same elements, field by field where they are alike."""
     if type(column) is Zipped:
@@ -85,11 +104,18 @@ def stacked(column: Any, allocate: Allocate = np.empty) -> Any:
         return np.array(column)
     if kind is np.ndarray and first.ndim and first.nbytes < Rows.LARGE and not first.dtype.hasobject:
         with contextlib.suppress(TypeError, ValueError):  # they differ
-            if (array := stack_same_arrays(first, column, allocate)) is not None:
-                return array
+            return _stack_arrays(column, allocate)
     if all(map(is_plain_tensor, column)) and first.nbytes < Rows.LARGE and len(set(map(_layout, column))) == 1:
         return sys.modules["torch"].stack(column)
     return column
+
+
+def _stack_arrays(column: list[NDArray[Any]], allocate: Allocate) -> Any:
+    first, lengths = column[0], list(map(len, column))
+    if lengths.count(len(first)) == len(column):
+        return column if (array := stack_same_arrays(first, column, allocate)) is None else array
+    edges = list(itertools.accumulate(lengths, initial=0))
+    return Ragged(np.concatenate(column, out=allocate((edges[-1], *first.shape[1:]), first.dtype), casting="no"), edges)
 
 
 def paired(firsts: Sequence[Any], seconds: Any) -> Sequence[Any]:
@@ -105,18 +131,35 @@ def joined(columns: Iterable[Any]) -> Any:
     parts = list(filter(len, columns))
     if len(parts) == 1:
         return parts[0]
-    kinds = set(map(type, parts))
-    if kinds == {Zipped} and all(_are_alike(part, parts[0]) for part in parts):
+    if _are_zipped_alike(parts):
         return Zipped(map(joined, zip(*(part.fields for part in parts))), parts[0].keys)
-    if kinds and kinds <= {np.ndarray, Chained}:
+    if {np.ndarray, Chained}.issuperset(map(type, parts)):
         arrays = [array for part in parts for array in _arrays(part)]
-        if len({(array.shape[1:], array.dtype) for array in arrays}) == 1:
+        if _have_like_rows(arrays):
             return Chained(arrays)
     return list(itertools.chain.from_iterable(parts))
 
 
-def _are_alike(one: Zipped, other: Zipped) -> bool:
-    return one.keys == other.keys and len(one.fields) == len(other.fields)
+def woven(columns: Sequence[Any]) -> Any:
+    """One element of each in turn. They are equally long."""
+    if len(columns) == 1:
+        return columns[0]
+    if _are_zipped_alike(columns):
+        return Zipped(map(woven, zip(*(column.fields for column in columns))), columns[0].keys)
+    if set(map(type, columns)) == {np.ndarray} and _have_like_rows(columns):
+        first = columns[0]
+        return np.stack(columns, axis=1, dtype=first.dtype).reshape(len(first) * len(columns), *first.shape[1:])
+    return list(itertools.chain.from_iterable(zip(*columns)))
+
+
+def _are_zipped_alike(columns: Sequence[Any]) -> bool:
+    return set(map(type, columns)) == {Zipped} and all(
+        column.keys == columns[0].keys and len(column.fields) == len(columns[0].fields) for column in columns
+    )
+
+
+def _have_like_rows(arrays: Sequence[NDArray[Any]]) -> bool:
+    return len({(array.shape[1:], array.dtype) for array in arrays}) == 1
 
 
 def _arrays(column: Any) -> list[NDArray[Any]]:
@@ -135,6 +178,10 @@ def owned(column: Any) -> Any:
 def is_stacked(column: object) -> bool:
     """If so, no failure is among its elements."""
     return type(column) in (Zipped, Chained, np.ndarray)
+
+
+def has_failure(column: Any) -> bool:
+    return type(column) is list and Flawed in map(type, column)
 
 
 def collated(column: Any, allocate: Allocate) -> Any:

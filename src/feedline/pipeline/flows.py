@@ -39,8 +39,13 @@ class Runner(Protocol):
     exact: bool  # the pass goes on from a place that this rank has been at, so the data must reach that far
     waiting: bool  # set by a flow that has nothing to give until something comes from outside
 
-    def results(self, tasks: Iterator[Task | None], ahead: int | None = None) -> Generator[Any, None, None]:
-        """The result of each task, in order. None, going in or coming out, means "not yet"."""
+    def results(
+        self, tasks: Iterator[Task | None], ahead: int | None = None, count: float = 0
+    ) -> Generator[Any, None, None]:
+        """The result of each task, in order. None, going in or coming out, means "not yet".
+
+        `count` is how many tasks there are, if that is known.
+        """
 
     def readers(self, count: int) -> contextlib.AbstractContextManager[list[int]]:
         """Cursors that no other open stream has."""

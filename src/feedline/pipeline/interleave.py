@@ -3,11 +3,12 @@
 import contextlib
 import itertools
 from collections import deque
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from feedline.errors import DataError
 from feedline.pipeline.bookmarks import Bookmark
-from feedline.pipeline.columns import paired
+from feedline.pipeline.columns import paired, woven
 from feedline.pipeline.flows import Chunks, Flow, Runner, without_first
 from feedline.pipeline.run import Item
 from feedline.pipeline.steps import Length
@@ -19,8 +20,12 @@ class _Open:
     shard: int
     cursor: int
     chunks: Chunks
-    read: int
-    held: deque[Item] = field(default_factory=deque)
+    given: int
+    held: Sequence[Item] = ()
+
+    def take(self, count: int) -> Sequence[Item]:
+        taken, self.held, self.given = self.held[:count], self.held[count:], self.given + count
+        return taken
 
 
 class Interleave(Flow):
@@ -54,7 +59,7 @@ class Interleave(Flow):
             )
 
         def leave_landmark() -> None:
-            places = (number for turn in turns for number in (turn.shard, turn.read - len(turn.held)))
+            places = (number for turn in turns for number in (turn.shard, turn.given))
             runner.trail.leave(self, key, made, opened, *places)
 
         if len(self.shards) == 1:
@@ -65,25 +70,20 @@ class Interleave(Flow):
         else:
             opened, turns = len(cursors), deque(map(open_shard, cursors, self.shards))
         made = at.start
-        ready: list[Item] = []
         leave_landmark()
         try:
             for turn in turns:
-                turn.held += next(turn.chunks)  # sets every reader going before the first is waited for
-                turn.read += len(turn.held)
+                turn.held = next(turn.chunks)  # sets every reader going before the first is waited for
             while turns:
-                turn = turns[0]
-                if turn.held:
-                    ready.append(turn.held.popleft())
-                    turns.rotate(-1)
+                if stocked := list(itertools.takewhile(lambda turn: turn.held, turns)):
+                    rounds = min(len(turn.held) for turn in turns) or 1
+                    made += rounds * len(stocked)
+                    turns.rotate(-len(stocked))
+                    yield woven([turn.take(rounds) for turn in stocked])
                     continue
-                if ready:
-                    made += len(ready)
-                    yield ready
-                    ready = []
+                turn = turns[0]
                 if (chunk := next(turn.chunks, None)) is not None:
-                    turn.held += chunk
-                    turn.read += len(chunk)
+                    turn.held = chunk
                     if not chunk:
                         yield []
                     continue
@@ -100,7 +100,7 @@ class Interleave(Flow):
         first = Read(self.number, key, 0, self.size, runner.epoch, shard, cursor)
         tasks = (first._replace(start=start, stop=start + self.size) for start in itertools.count(0, self.size))
         results = runner.results(tasks, ahead=max(3, 32 // self.width))
-        position, ended, sample = 0, False, self.stream.sample
+        position, ended = 0, False
         try:
             while not ended:
                 portion: Portion | None = next(results)
@@ -109,7 +109,7 @@ class Interleave(Flow):
                     continue
                 ended = len(portion.elements) < self.size
                 positions = range(position, position + len(portion.elements))
-                yield paired([sample(shard, at) for at in positions], portion.elements)
+                yield paired(self.stream.samples(shard, positions), portion.elements)
                 position = positions.stop
                 if portion.failure is not None:
                     raise portion.failure.surrender()

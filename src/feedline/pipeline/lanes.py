@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import operator
 from collections.abc import Generator, Iterable, Sequence
 
 from feedline.pipeline.bookmarks import Bookmark, Trail
@@ -10,6 +11,8 @@ from feedline.pipeline.flows import Chunks, Flow, Runner
 from feedline.pipeline.run import Item
 from feedline.pipeline.steps import ENDLESS, Length, Step
 from feedline.pipeline.tasks import Compute
+
+_SPACING = 32  # the least number of items between landmarks
 
 
 class Lane(Flow):
@@ -35,31 +38,34 @@ class Lane(Flow):
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         first, made = at.mark[0] if at.mark else at.start, at.start
         tasks = self._fed_tasks(runner, key, first, at.child()) if self.step.given else self._indexed_tasks(key, first)
+        count = 0 if self.positions is None else (self.positions - first) / self.size
         if self.step.aligned:
-            yield from self._items(runner, tasks)
+            yield from self._items(runner, tasks, count)
             return
         runner.trail.leave(self, key, made, first)
-        with contextlib.closing(tasks), contextlib.closing(runner.results(tasks)) as results:
+        with contextlib.closing(tasks), contextlib.closing(runner.results(tasks, count=count)) as results:
             for result in results:
-                items = [] if result is None else paired(result[0], result[1])
-                if result is not None:
-                    for count in result[2]:
-                        first, made = first + self.size, made + count
-                        if count:
-                            runner.trail.leave(self, key, made, first)
-                    if not self.finite:
-                        runner.note_output(getattr(self.step, "name", "the pipeline"), bool(items))
-                yield items
+                if result is None:
+                    yield []
+                    continue
+                for outputs in result.counts:
+                    first, made = first + self.size, made + outputs
+                    if made % _SPACING < outputs:
+                        runner.trail.leave(self, key, made, first)
+                if not self.finite:
+                    runner.note_output(getattr(self.step, "name", "the pipeline"), bool(result.names))
+                yield paired(result.names, result.elements)
 
     def visit(self, runner: Runner, key: int, positions: Iterable[int]) -> Chunks:
         """These positions of an indexed segment, in place of all of them in order."""
-        return self._items(runner, (Compute(self.segment, key, at, at + 1) for at in positions))
+        tasks = (Compute(self.segment, key, at, at + 1) for at in positions)
+        return self._items(runner, tasks, operator.length_hint(positions))
 
     @staticmethod
-    def _items(runner: Runner, tasks: Generator[Compute | None, None, None]) -> Chunks:
-        with contextlib.closing(tasks), contextlib.closing(runner.results(tasks)) as results:
+    def _items(runner: Runner, tasks: Generator[Compute | None, None, None], count: float) -> Chunks:
+        with contextlib.closing(tasks), contextlib.closing(runner.results(tasks, count=count)) as results:
             for result in results:
-                yield [] if result is None else paired(result[0], result[1])
+                yield [] if result is None else paired(result.names, result.elements)
 
     def _indexed_tasks(self, key: int, first: int) -> Generator[Compute | None, None, None]:
         assert self.positions is not None

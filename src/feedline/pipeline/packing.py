@@ -1,5 +1,6 @@
 """Token sequences packed into rows of one length."""
 
+import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,6 +21,8 @@ _ADDED = ("segment_ids", "positions")
 
 def as_sequences(element: Any) -> Sequences:
     """Checks an element in its worker, where an error can name it."""
+    if type(element) is np.ndarray and element.ndim == 1 and element.dtype.kind in "biuf":
+        return {"tokens": element}
     named = element if isinstance(element, Mapping) else {"tokens": element}
     sequences = {name: np.asarray(sequence) for name, sequence in named.items()}
     shapes = {array.shape for array in sequences.values()}
@@ -38,21 +41,36 @@ class _Row:
         self.pieces: list[Sequences] = []
         self.sizes: list[int] = []
 
-    def add(self, sample: Any, sequences: Sequences, start: int, size: int) -> None:
+    def add(self, sample: Any, piece: Sequences, size: int) -> None:
         self.samples.append(sample)
-        self.pieces.append({name: array[start : start + size] for name, array in sequences.items()})
+        self.pieces.append(piece)
         self.sizes.append(size)
         self.room -= size
 
-    def finish(self, pad: Any) -> Item:
-        row = {name: np.concatenate([piece[name] for piece in self.pieces]) for name in self.pieces[0]}
-        row["segment_ids"] = np.repeat(np.arange(1, len(self.sizes) + 1, dtype=np.int32), self.sizes)
-        row["positions"] = np.concatenate([np.arange(size, dtype=np.int32) for size in self.sizes])
-        if self.room:
-            for name, array in row.items():
-                fill = 0 if name in _ADDED else pad.get(name, 0) if isinstance(pad, Mapping) else pad
-                row[name] = np.concatenate([array, np.full(self.room, exact_pad(fill, array.dtype, name))])
+    def finish(self, padding: "_Padding") -> Item:
+        row = {name: padding.join([piece[name] for piece in self.pieces], self.room, name) for name in self.pieces[0]}
+        row["segment_ids"] = np.array([*range(1, len(self.sizes) + 1), 0], np.int32).repeat([*self.sizes, self.room])
+        row["positions"] = np.concatenate([*map(padding.steps, self.sizes), np.zeros(self.room, np.int32)])
         return self.samples, row
+
+
+class _Padding:
+    """What every row takes slices of."""
+
+    def __init__(self, length: int, pad: Any) -> None:
+        steps = np.arange(length, dtype=np.int32)
+        self.steps = functools.lru_cache(4096)(lambda size: steps[:size])
+        self._length, self._pad = length, pad
+        self._fills: dict[tuple[str, Any], NDArray[Any]] = {}
+
+    def join(self, pieces: list[NDArray[Any]], room: int, name: str) -> NDArray[Any]:
+        if room:
+            dtype = np.result_type(*{piece.dtype for piece in pieces})
+            if (name, dtype) not in self._fills:
+                pad = self._pad.get(name, 0) if isinstance(self._pad, Mapping) else self._pad
+                self._fills[name, dtype] = np.full(self._length, exact_pad(pad, dtype, name))
+            pieces.append(self._fills[name, dtype][:room])
+        return np.concatenate(pieces)
 
 
 class Pack(Filtered):
@@ -67,6 +85,7 @@ class Pack(Filtered):
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
         row, names, made = _Row(self.row_length), None, at.start
+        padding = _Padding(self.row_length, self.pad)
         position, offset = at.mark or (0, 0)
         failures: list[Failure] = []
 
@@ -74,7 +93,7 @@ class Pack(Filtered):
             nonlocal row, failures, made
             if row.sizes or failures:
                 made += 1
-                samples, packed = row.finish(self.pad) if row.sizes else ([], NOTHING)
+                samples, packed = row.finish(padding) if row.sizes else ([], NOTHING)
                 yield samples, Flawed(packed, failures) if failures else packed
             row, failures = _Row(self.row_length), []
 
@@ -100,7 +119,8 @@ class Pack(Filtered):
                     if not (row.sizes or failures or flawed):
                         runner.trail.leave(self, key, made, position - 1, start)
                     size = min(row.room, stop - start)
-                    row.add(sample, sequences, start, size)
+                    piece = sequences if size == stop else {n: a[start : start + size] for n, a in sequences.items()}
+                    row.add(sample, piece, size)
                     start += size
                     if not row.room:
                         rows += close_row()

@@ -2,7 +2,7 @@
 
 import bisect
 import operator
-from collections.abc import Callable, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -66,6 +66,7 @@ class Run:
         self.shunned: Sequence[Shunned] = ()
         self.begin_calls: BeginCalls | None = None
         self.starters: list[tuple[int, Callable[[], None]]] = []  # of overlapping stages, by how many such lie below
+        self.pace: Callable[[Iterable[Any]], Iterator[Any]] = iter  # seeds merged tasks as each one's input is drawn
         self.spans: list[Span] = []
         self._next_mark = 1
         self.watcher = progress if isinstance(progress, Watcher) else None

@@ -21,8 +21,8 @@ class HashedSeed(ISpawnableSeedSequence):
         self._spawned = 0
 
     def generate_state(self, n_words: int, dtype: DTypeLike = np.uint32) -> NDArray[Any]:
-        size = n_words * np.dtype(dtype).itemsize
-        return np.frombuffer(hashlib.shake_128(repr(self._parts).encode()).digest(size), dtype)
+        word = np.dtype(dtype)
+        return np.frombuffer(hashlib.shake_128(repr(self._parts).encode()).digest(n_words * word.itemsize), word)
 
     def spawn(self, n_children: int) -> list["HashedSeed"]:
         first, self._spawned = self._spawned, self._spawned + n_children

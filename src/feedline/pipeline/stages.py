@@ -3,11 +3,11 @@
 import abc
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from feedline.errors import DataError
-from feedline.pipeline.failures import NOTHING, Flawed
+from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.ranks import Deal
 from feedline.pipeline.run import MARK, ORIGIN, Run
@@ -97,51 +97,33 @@ class Expand(Map):
         self.length, self.aligned = None, False
 
     @abc.abstractmethod
-    def outputs(self, element: Any) -> list[Any]: ...
+    def outputs(self, element: Any) -> Sequence[Any]: ...
 
     def bind(self, positions: Positions, key: int, marks: range, run: Run) -> Function:
         return self.outputs
 
     def apply(self, function: Function, elements: Iterable[Any], marks: range, run: Run) -> Iterator[Any]:
-        if self.child.aligned:
-            elements = _noting_origin(elements, run)
-        return self.expanded(super().apply(function, elements, marks, run))
-
-    @staticmethod
-    def expanded(results: Iterator[Any]) -> Iterator[Any]:
-        for outputs in results:
-            if type(outputs) is Flawed:
-                values = [] if outputs.value is NOTHING else outputs.value
-                outputs = [Flawed(values[0] if values else NOTHING, outputs.failures), *values[1:]]
+        progress, is_first = run.progress, self.child.aligned  # only the first knows which input an element is
+        for element, mark in zip(run.pace(elements) if is_first else elements, marks):
+            if is_first:
+                progress[ORIGIN] = mark - marks.start
+            progress[MARK] = mark
+            failures: list[Failure] = []
+            if type(element) is Flawed:
+                failures, element = element.failures, element.value
+            try:
+                outputs = () if element is NOTHING else function(element)
+            except BaseException as error:
+                flaw = run.flaw(error)
+                failures, outputs = failures + flaw.failures, () if flaw.value is NOTHING else flaw.value
+            if failures:
+                outputs = [Flawed(outputs[0] if outputs else NOTHING, failures), *outputs[1:]]
             yield from outputs
 
 
-def _noting_origin(elements: Iterable[Any], run: Run) -> Iterator[Any]:
-    progress = run.progress
-    for progress[ORIGIN], element in enumerate(elements):
-        yield element
-
-
 class Filter(Expand):
-    def outputs(self, element: Any) -> list[Any]:
-        return [element] if self.function(element) else []
-
-    def apply(self, function: Function, elements: Iterable[Any], marks: range, run: Run) -> Iterator[Any]:
-        """The same as `Expand` does, in one loop."""
-        wanted, progress, aligned = run.guarded(self.function), run.progress, self.child.aligned
-        for element, mark in zip(elements, marks):
-            if aligned:
-                progress[ORIGIN] = mark - marks.start
-            progress[MARK] = mark
-            if type(element) is Flawed:
-                yield from self.expanded(Map.apply(self, function, [element], range(mark, mark + 1), run))
-                continue
-            try:
-                if not wanted(element):
-                    continue
-            except BaseException as error:
-                element = run.flaw(error)
-            yield element
+    def outputs(self, element: Any) -> Sequence[Any]:
+        return (element,) if self.function(element) else ()
 
 
 class FlatMap(Expand):
@@ -151,6 +133,8 @@ class FlatMap(Expand):
 
     def outputs(self, element: Any) -> list[Any]:
         result = self.function(element)
+        if type(result) is list and len(result) <= MOST_OUTPUTS:
+            return result.copy()
         if isinstance(result, Mapping) or not isinstance(result, Iterable):
             raise TypeError(f"a flat_map function must return its elements in a list or yield them, not {type(result)}")
         lazy = isinstance(result, Iterator)

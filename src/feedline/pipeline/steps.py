@@ -4,6 +4,7 @@
 """
 
 import abc
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -104,10 +105,10 @@ class Source(Step):
         return Fetched(self._read_together(keys, marks, run.marks(self.name, [keys])[0], run), keys)
 
     def _read_each(self, keys: list[Any], marks: range, run: Run) -> Iterator[Any]:
-        data, progress = self.data, run.progress
+        data, progress, guarded = self.data, run.progress, run.shunned and run.guarded(self.data.__getitem__)
         for key, progress[MARK] in zip(keys, marks):
             try:
-                sample = run.guarded(data.__getitem__)(key) if run.shunned else data[key]
+                sample = guarded(key) if guarded else data[key]
             except BaseException as error:
                 sample = run.flaw(error)
             yield sample
@@ -192,6 +193,11 @@ class Slice(Moved):
         return positions + self.start
 
 
+@functools.lru_cache(maxsize=64)
+def _shuffle_key(key: int, number: int) -> int:
+    return derive(key, "shuffle", number)
+
+
 class Shuffle(Moved):
     """A new permutation for each epoch and lap, or with `fixed`, the one that it names."""
 
@@ -202,7 +208,7 @@ class Shuffle(Moved):
 
     def move(self, positions: Positions, key: int) -> Positions:
         assert isinstance(self.length, int)
-        key = derive(key, "shuffle", self.number) if self.fixed is None else self.fixed
+        key = _shuffle_key(key, self.number) if self.fixed is None else self.fixed
         if self.child.blocks:
             return self.child.blocks.shuffled(positions, key)
         return permute(positions, self.length, key, self._tables)

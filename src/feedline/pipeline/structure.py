@@ -127,12 +127,19 @@ def _size_of_leaf(leaf: Any) -> int:
 
 def own(value: Any) -> Any:
     """A copy that shares no container, array or tensor with the value."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value.copy()
+    if kind in IMMUTABLE:
+        return value
+    if kind is tuple:
+        return tuple(map(own, value))
+    if kind is dict:
+        return dict(zip(value, map(own, value.values())))
     return map_leaves(_own_leaf, value)
 
 
 def _own_leaf(leaf: Any) -> Any:
-    if type(leaf) in _ATOMS:
-        return leaf.copy() if type(leaf) is np.ndarray else leaf
     if isinstance(leaf, np.ndarray):
         return np.array(leaf, order="C", subok=not isinstance(leaf, np.memmap))
     if type(leaf) is list:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -54,11 +55,17 @@ class Read(NamedTuple):
 Task = Compute | Read
 
 
-# What a `Compute` made: the names of the elements, the elements, and if they are not aligned, how many each task gave.
-Computed = tuple[list[Any], Sequence[Any], list[int]]
 Seed = Callable[..., Any]
 
 _WORTH_STACKING = 32  # elements of one task; fewer wait for those of the tasks that it is merged with
+
+
+class Computed(NamedTuple):
+    """What a `Compute` made."""
+
+    elements: Sequence[Any]
+    names: list[Any]
+    counts: list[int]  # if they are not aligned: how many each task gave
 
 
 class Portion(NamedTuple):
@@ -89,7 +96,7 @@ class Segment:
     def fetches_together(self) -> bool:
         """Whether merged tasks, of one position each, are laid out as one. Overlapping calls begin a task at a time."""
         step = self.step
-        return step.aligned and step.separable and not step.leads and (self.size == 1 or not step.single)
+        return step.separable and not step.leads and (self.size == 1 or (step.aligned and not step.single))
 
     @functools.cached_property
     def name(self) -> str:
@@ -115,8 +122,11 @@ class Stream:
     fresh: bool = False  # it never yields the same object twice, so its elements need no copy
     regrouped: bool = False
 
+    def samples(self, shard: int, positions: Iterable[int]) -> list[Any]:
+        return list(positions if self.shard_count == 1 else zip(itertools.repeat(shard), positions))
+
     def sample(self, shard: int, position: int) -> Any:
-        return position if self.shard_count == 1 else (shard, position)
+        return self.samples(shard, [position])[0]
 
     def read(self, elements: Iterator[Any], task: Read, progress: MutableSequence[int]) -> Portion:
         found: list[Any] = []
@@ -195,13 +205,14 @@ class Program:
                 seed(task.key, task.segment, segment.deal.position(start), *more)
 
         names: list[Any] = []
-        columns, counts = [], []
+        columns, counts = list[Any](), list[int]()
         for starts, elements, samples, _ in _started_ahead(parts, leads, seed_at) if leads else parts:
             origins: list[int] = []
             if not segment.step.aligned:
                 elements = _noting(elements, origins, progress)
             if len(starts) > 1:
-                elements = _seeding(iter(elements), starts, seed_at)
+                run.pace = functools.partial(_seeding, starts, seed_at)
+                elements = run.pace(elements) if segment.step.aligned else elements
                 made = list(elements if segment.makes_copies else map(own_element, elements))
             else:
                 seed_at(starts[0])
@@ -211,10 +222,12 @@ class Program:
             columns.append(owned(column) if len(parts) > 1 and not segment.makes_copies else column)
             if not segment.step.aligned:
                 samples = [samples[origin] for origin in origins]
-                counts.append(len(origins))
+                counts += np.bincount(origins, minlength=len(starts)).tolist() if len(starts) > 1 else [len(origins)]
             names += samples if segment.named else ()
         values = joined(columns)
-        return names or [None] * len(values), stacked(values, allocate) if segment.regrouped else values, counts
+        return Computed(
+            stacked(values, allocate) if segment.regrouped else values, names or [None] * len(values), counts
+        )
 
     def locate(self, task: Task, mark: int, origin: int = 0) -> tuple[str, Any]:
         """The stage and the sample that a mark stands for; with mark 0, those of the task as a whole."""
@@ -254,13 +267,12 @@ class Program:
         """A result that shares no memory with the user's objects, as if it had come from another process."""
         if isinstance(task, Read) or task.merged or self.segments[task.segment].makes_copies:
             return result
-        return result[0], owned(result[1]), result[2]
+        return result._replace(elements=owned(result.elements))
 
-    @staticmethod
-    def weigh(task: Task, result: Any) -> int:
-        """About how many bytes a result holds."""
-        elements = result.elements if isinstance(task, Read) else result[1]
-        return len(elements) and len(elements) * size_of(elements[0])
+
+def weigh(result: Computed | Portion) -> int:
+    """About how many bytes it holds."""
+    return len(result.elements) and len(result.elements) * size_of(result.elements[0])
 
 
 def _started_ahead(parts: list[_Part], leads: Sequence[int], seed_at: Seed) -> Iterable[_Part]:
@@ -277,11 +289,9 @@ def _started_ahead(parts: list[_Part], leads: Sequence[int], seed_at: Seed) -> I
             yield parts[turn]
 
 
-def _seeding(elements: Iterator[Any], starts: Sequence[int], seed_at: Seed) -> Iterator[Any]:
-    for start in starts:
-        seed_at(start)
-        yield from itertools.islice(elements, 1)
-    yield from elements
+def _seeding(starts: Sequence[int], seed_at: Seed, elements: Iterable[Any]) -> Iterator[Any]:
+    """Each task is seeded just before its one element is made."""
+    return map(operator.itemgetter(1), zip(map(seed_at, starts), elements))
 
 
 def _noting(elements: Iterable[Any], origins: list[int], progress: MutableSequence[int]) -> Iterator[Any]:

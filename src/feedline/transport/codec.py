@@ -24,7 +24,7 @@ def dtype_code(dtype: np.dtype[Any]) -> Any:
 
 
 class _Encoder(Pickler):
-    def __init__(self, file: io.BytesIO, known: Container[int], arrays: list[NDArray[Any]] | None) -> None:
+    def __init__(self, file: Any, known: Container[int], arrays: list[NDArray[Any]] | None) -> None:
         super().__init__(file, known, stays_in_band)
         self.arrays = arrays
         self.last: Any = None
@@ -43,8 +43,9 @@ class _Encoder(Pickler):
         return super().reducer_override(obj)
 
 
-def encode(value: Any, known: Container[int] = ()) -> tuple[memoryview, list[NDArray[Any]]]:
-    file = io.BytesIO()
+def encode(value: Any, known: Container[int] = (), spool: Any = None) -> tuple[memoryview, list[NDArray[Any]]]:
+    """`spool` takes the place of a `BytesIO`."""
+    file = spool or io.BytesIO()
     arrays: list[NDArray[Any]] = []
     encoder = _Encoder(file, known, arrays)
     try:

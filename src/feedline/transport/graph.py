@@ -5,7 +5,7 @@ import functools
 import itertools
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 
@@ -23,9 +23,10 @@ def attributes(obj: Any) -> dict[str, Any]:
     kind = type(obj)
     if issubclass(kind, type):
         return dict(type.__getattribute__(obj, "__dict__"))
-    found = {}
-    with contextlib.suppress(AttributeError, TypeError):
+    try:
         found = dict(object.__getattribute__(obj, "__dict__"))
+    except (AttributeError, TypeError):
+        found = {}
     for base in kind.__mro__:
         for name, member in vars(base).items() if "__slots__" in vars(base) else ():
             if type(member) is types.MemberDescriptorType:
@@ -34,13 +35,15 @@ def attributes(obj: Any) -> dict[str, Any]:
     return found
 
 
-def parts(obj: Any, most_items: int | None = None) -> Iterator[tuple[Hop, Any]]:
-    kind = type(obj)
+def parts(obj: Any, most_items: int | None = None, but: Container[type] = ()) -> list[tuple[Hop, Any]]:
+    """Its items and attributes, but for those of these types."""
+    kind, found = type(obj), []
     if issubclass(kind, (dict, list, tuple)):
-        items: Iterable[tuple[Any, Any]] = dict.items(obj) if issubclass(kind, dict) else enumerate(obj)
-        yield from [(Hop(key, True), value) for key, value in itertools.islice(items, most_items)]
-    for name, value in attributes(obj).items():
-        yield Hop(name), value
+        items = itertools.islice(dict.items(obj) if issubclass(kind, dict) else enumerate(obj), most_items)
+        found = [(Hop(key, True), value) for key, value in items if type(value) not in but]
+    if kind not in (dict, list, tuple):
+        found += [(Hop(name), value) for name, value in attributes(obj).items() if type(value) not in but]
+    return found
 
 
 def _captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:

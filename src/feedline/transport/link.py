@@ -2,21 +2,23 @@
 
 import marshal
 import math
+import pickle
 import socket
 import time
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.transport import codec
-from feedline.transport.buffers import SMALL, Incoming, Outgoing
+from feedline.transport.buffers import SMALL, Incoming, Outgoing, capacity_for
 from feedline.transport.channel import Channel
 from feedline.transport.memory import Handle, Segment, address_of, attach, private_copy, release, round_up
 
 _MOST_INLINE = 48 * 1024  # more than this could fill the socket and keep the sender waiting
 _MOST_LOOSE = 8  # more large arrays than this share one buffer
+_BYTE = np.dtype(np.uint8)
 
 Location = bytes | tuple[int, int, int]  # an array's bytes, or their buffer, offset and size
 
@@ -41,6 +43,25 @@ class Message(NamedTuple):
     handle: Handle | None  # of a segment, which the receiver must release
 
 
+class _Spool:
+    """A file for a pickle, which goes straight to where it will be read, as long as it is no larger than the last."""
+
+    def __init__(self, allocate: Callable[[tuple[int], np.dtype[Any]], NDArray[Any]], expected: int) -> None:
+        self._allocate, self._expected = allocate, expected
+        self._view, self.size = memoryview(b""), 0
+
+    def write(self, data: Any) -> None:
+        piece = pickle.PickleBuffer(data).raw()
+        if (end := self.size + len(piece)) > len(self._view):
+            written = self.getbuffer()
+            self._view = self._allocate((capacity_for(max(end, self._expected)),), _BYTE).data
+            self._view[: self.size] = written
+        self._view[self.size : end], self.size = piece, end
+
+    def getbuffer(self) -> memoryview:
+        return self._view[: self.size]
+
+
 class Link:
     """Both ends are alike: each writes into buffers of its own and lends them to the other."""
 
@@ -49,6 +70,7 @@ class Link:
         self._outgoing, self._incoming = Outgoing(self._announce), Incoming()
         self._prepared: dict[int, int] = {}  # buffers handed out by `allocate`, by their address
         self._blocking = connection.getblocking()
+        self._last_pickled = 0
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """An array that the next `send` can pass on without a copy, and that is not to be used after that."""
@@ -66,7 +88,10 @@ class Link:
         """Queue a message. The tag is made of numbers, strings and tuples."""
         if value is None:
             return self.forward(tag, None, ())
-        return self.forward(tag, *codec.encode(value, known_classes))
+        spool = _Spool(self.allocate, self._last_pickled) if self._last_pickled >= _MOST_INLINE else None
+        pickled, arrays = codec.encode(value, known_classes, spool)
+        self._last_pickled = len(pickled)
+        return self.forward(tag, pickled, arrays)
 
     def forward(self, tag: Any, pickled: Any, arrays: Sequence[NDArray[Any]]) -> None:
         """Queue a message whose value, if it has one, is encoded already."""

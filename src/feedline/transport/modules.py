@@ -14,7 +14,7 @@ _NOT_OWN = tuple(
 )
 _MAIN = ("__main__", "__mp_main__")
 _verdicts: dict[str, tuple[int, bool]] = {}
-_last_look: list[dict[str, Any]] = [{}, {}]  # all modules, and the user's own
+_last_look: list[Any] = [[], {}]  # all modules, and the user's own by name
 _versions: dict[str, tuple[Any, int]] = {}
 
 
@@ -43,7 +43,7 @@ def _is_own(name: str, module: Any) -> bool:
 def own_modules() -> dict[str, types.ModuleType]:
     """The loaded modules that are neither the script, nor installed, nor Python's."""
     loaded, found = _last_look
-    if sys.modules == loaded:  # by identity, and five times as fast as the loop
+    if loaded == [list(sys.modules), list(sys.modules.values())]:  # by identity, and many times as fast as the loop
         return dict(found)
     loaded, found = sys.modules.copy(), {}
     for name, module in loaded.items():
@@ -52,7 +52,7 @@ def own_modules() -> dict[str, types.ModuleType]:
             verdict = _verdicts[name] = id(module), _is_own(name, module)
         if verdict[1]:
             found[name] = module
-    _last_look[:] = loaded, found
+    _last_look[:] = [list(loaded), list(loaded.values())], found
     return dict(found)
 
 

@@ -27,6 +27,7 @@ _LIBRARY_SWITCHES = {
 }
 _CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, enum.EnumMeta)
 _INERT = (np.ndarray, str, bytes, int, float, type(None))
+_BARREN = frozenset({*_CODE, *_INERT, bool})
 
 
 def global_generators() -> tuple[Any, ...]:
@@ -44,7 +45,9 @@ def is_generator(obj: Any) -> bool:
     return not any(obj is shared for shared in global_generators())
 
 
-def _walk(root: Path, value: Any, deepest: int, enters: Callable[[Any], bool]) -> Iterator[tuple[Path, Any]]:
+def _walk(
+    root: Path, value: Any, deepest: int, enters: Callable[[Any], bool], but: Container[type] = _CODE
+) -> Iterator[tuple[Path, Any]]:
     """The value and, nearest first and within bounds, what lies in it. `enters` is asked after each is given."""
     pending, seen = [(root, value)], set[int]()
     for path, obj in pending:
@@ -55,7 +58,7 @@ def _walk(root: Path, value: Any, deepest: int, enters: Callable[[Any], bool]) -
             seen.add(id(obj))
             pending += (
                 ((*path, hop), part)
-                for hop, part in parts(obj, _MOST_ITEMS)
+                for hop, part in parts(obj, _MOST_ITEMS, but)
                 if type(hop.name) is int or (type(hop.name) is str and hop.name[:2] != "__")
             )
 
@@ -106,8 +109,8 @@ def generators_in(value: Any, root: Path = (), deepest: int = _DEEPEST) -> Itera
     def enters(obj: Any) -> bool:
         return not issubclass(type(obj), _INERT) and (obj is value or not issubclass(type(obj), type))
 
-    for path, obj in _walk(root, value, deepest, enters):
-        if not issubclass(type(obj), _INERT) and is_generator(obj):
+    for path, obj in _walk(root, value, deepest, enters, _BARREN):
+        if type(obj) not in (dict, list, tuple) and is_generator(obj):
             yield path, obj
 
 

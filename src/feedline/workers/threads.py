@@ -11,7 +11,7 @@ from typing import Any
 
 from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.run import MARK, ORIGIN
-from feedline.pipeline.tasks import Program, Task
+from feedline.pipeline.tasks import Program, Task, weigh
 from feedline.transport.buffers import LocalBuffers
 from feedline.workers import board, stacks
 from feedline.workers.crew import Answer, Crew, Death, Progress, Snapshot, Worker
@@ -117,4 +117,4 @@ class _ThreadWorker(Worker):
             result = program.detach(task, result)
         except BaseException as error:
             return Answer(self._slot, error=program.blame(error, task, self._progress))
-        return Answer(self._slot, result, None, program.weigh(task, result), usage)
+        return Answer(self._slot, result, None, weigh(result), usage)
