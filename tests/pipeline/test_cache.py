@@ -199,13 +199,12 @@ PARTS = {
     "lists": lambda _, part: fl.source([[part, "a"], [part, "b"]]),
     "arrays": lambda _, part: fl.arrays(np.delete(np.arange(2000), np.arange(99) + 1700 + 99 * part)).batch(9),
     "datasets": lambda _, part: fl.source(Named(part)),
-    "functions": lambda _, part: fl.source(range(9)).map([str, float, hex][part]),
-    "classes": lambda _, part: fl.source(range(9)).map(lambda index: [Box(index), Pair(0, 0), index][part]),
-    "folds": lambda _, part: fl.source(range(400)).filter(lambda index: index // 40 != 9 - part),
+    "classes": lambda _, part: fl.source([[Box(1), Pair(0, 0), 1][part]]),
+    "filtered": lambda _, part: fl.source([*range(300), *[-1 - part] * 100]).filter(bool),
     "streams": lambda _, part: fl.stream(lambda: range(part, part + 99)),
     "longer streams": lambda _, part: fl.stream(lambda: range(9 - part)),
     "shards": lambda _, part: fl.stream(lambda shard: [shard] * 9, [*range(9), 9 + part]),
-    "caches": lambda _, part: fl.source(range(9)).filter(lambda index: index % 3 == part).cache().map(str),
+    "caches": lambda _, part: fl.source(range(part, part + 9)).cache().map(str),
     "files": files,
 }
 
@@ -219,15 +218,22 @@ def test_other_data_under_one_folder_and_version_has_its_own_file(build, tmp_pat
     assert len(list(tmp_path.glob("*.feedline"))) == 3
 
 
+def test_only_the_version_tells_of_other_code(tmp_path):
+    for function, version, expected in [(str, "a", "1"), (float, "a", "1"), (float, "b", 1.0)]:
+        assert one_pass(fl.source([1]).map(function).cache(tmp_path, version), workers=0) == [expected]
+
+
 def test_data_that_has_moved_or_gone_is_not_cached_again(tmp_path, caplog):
     def read(folder, workers=0):
-        def load(index):
+        def load(sample):
+            path, index = sample
             with (tmp_path / "log").open("a") as file:
                 file.write(".")
-            return Box(int((tmp_path / folder / "offset").read_text()) + index)
+            return Box(int(path.read_text()) + index)
 
         (tmp_path / "log").write_text("")
-        found = one_pass(fl.source(range(200)).map(load).cache(tmp_path / "cache", "a"), workers=workers)
+        samples = [(tmp_path / folder / "offset", index) for index in range(200)]
+        found = one_pass(fl.source(samples).map(load).cache(tmp_path / "cache", "a"), workers=workers)
         assert found == [Box(7 + index) for index in range(200)]
         return len((tmp_path / "log").read_text())
 

@@ -1,6 +1,6 @@
-"""A digest of what a plan is made of: its functions, what they refer to, and a sample of its data.
+"""A digest of a plan's sources: a sample of their data, or for a stream its function and what that refers to.
 
-Plans with one portrait are taken to give the same elements. So may two with different ones, as when data has moved.
+Two portraits may stand for the same elements, as when data has moved. The stages are left to the cache's `version`.
 """
 
 import hashlib
@@ -61,8 +61,8 @@ def _parts(value: Any) -> Sequence[Any]:
     kind = type(value)
     if kind is Plan:
         program = value.program
-        names, openers = [segment.name for segment in program.segments], [stream.open for stream in program.streams]
-        return [*names, *openers, *(root for _, root in program.roots), *(inner for _, inner in value.caches)]
+        sources = [*(source.data for source in program.sources), *(stream.open for stream in program.streams)]
+        return [*sources, *(inner for _, inner in value.caches)]
     if isinstance(value, (list, tuple)) and kind in (list, tuple):
         return value
     if kind is dict:

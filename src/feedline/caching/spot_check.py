@@ -98,7 +98,7 @@ class _Spots(Flow):
             positions = iter(range(_SPOTS))
             yield from _paired(positions, Take(flow, _SPOTS, None).chunks(runner, key, at))
             yield [(None, (end, NOTHING)) for end in itertools.islice(positions, 1)]
-        # Behind a filter these have no position, but they tell apart two folds that begin alike.
+        # Behind a filter these have no position, but they tell apart two sources that begin alike.
         if isinstance(flow, Lane) and flow.step.given is None and isinstance(flow.positions, int):
             places = spread(flow.positions, _SPOTS)
             yield from _paired(places if self.seekable else (), flow.visit(runner, key, places))

@@ -153,7 +153,7 @@ class Pipeline:
     def cache(self, path: str | os.PathLike[str] | None = None, version: str | int | None = None) -> "Pipeline":
         """Compute the elements once, at the start of the first pass, and keep them in shared memory or in a folder.
 
-        A cache on disk is used for as long as `version` and the length of the data stay the same.
+        A cache on disk is used for as long as `version` and the sources stay the same.
         """
         if self._traits.random or self._traits.endless:
             raise ValueError(
