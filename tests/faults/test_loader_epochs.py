@@ -167,6 +167,16 @@ def test_prefetch_bytes_bounds_large_samples_that_are_not_batched(source, tmp_pa
         assert calls(tmp_path) <= 16
 
 
+def test_prefetch_bytes_holds_when_a_filter_suddenly_lets_everything_through(tmp_path):
+    kept = fl.source(range(3400)).filter(lambda x: x == 0 or x >= 3000)
+    pipeline = kept.map(noting(tmp_path)).map(lambda x: np.full(1 << 20, x % 9, np.uint8))
+    with fl.Loader(pipeline, workers=2, prefetch_bytes=8 << 20) as loader:
+        iterator = iter(loader)
+        next(iterator), next(iterator)
+        time.sleep(0.4)
+        assert calls(tmp_path) <= 20
+
+
 @pytest.mark.parametrize("budget", [0, 1])
 def test_a_bound_smaller_than_one_batch_still_gives_every_batch(budget):
     pipeline = fl.stream(lambda shard: range(shard, 90, 3), shards=range(3)).filter(bool).batch(7).map(lambda x: -x)

@@ -13,6 +13,7 @@ from feedline.workers.crew import Answer
 _MERGED_BYTES, _MOST_MERGED = 32 << 20, 256
 _MERGED_SECONDS, _MIDWAY_SECONDS = 0.008, 0.03  # longer jobs cost less, but near either end they would be waited for
 _ROUNDS, _ROUNDS_SECONDS = 16, 2.0  # of overlapping calls in one job: at its end the worker waits for the last of them
+_UNSEEN = 256 << 10  # bytes to allow for an element until one has come
 _JOBS_AHEAD = 4  # for each worker
 _PROOF = 100  # tasks that must have been short before any are merged, as a slow one holds up its companions
 
@@ -156,8 +157,16 @@ class Line:
                 single.stalled = job.stalled
             self._jobs.extendleft(reversed(singles))
             return None
-        self.size = max(answer.size / count, (self.size or 0) * 0.9)
+        self._note_size(answer, job.parts)
         if isinstance(job.task, Compute):
             self._pace = self._paces.get(job.kind) or self._paces.setdefault(job.kind, Pace())
             self._pace.record(answer.usage.own_seconds, count)
         return answer
+
+    def _note_size(self, answer: Answer, tasks: Sequence[Task]) -> None:
+        """As if no filter dropped anything, since one that has dropped much may let all the rest through."""
+        positions, elements = tasks[0].stop - tasks[0].start, len(answer.result.elements)
+        if elements:
+            self.size = max(answer.size / min(len(tasks), elements / positions), (self.size or 0) * 0.9)
+        elif self.size is None:
+            self.size = _UNSEEN * positions

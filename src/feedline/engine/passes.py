@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from feedline.engine.cursors import Cursors
 from feedline.engine.lines import Line, PassJob
 from feedline.errors import StallError
 from feedline.pipeline.bookmarks import BEGINNING, Bookmark, Trail
@@ -17,7 +18,7 @@ from feedline.pipeline.flows import Chunks, Feed
 from feedline.pipeline.lanes import Lane
 from feedline.pipeline.shortages import explain
 from feedline.pipeline.tasks import Compute, Program, Read, Task, weigh
-from feedline.workers.crew import READERS, Answer, Snapshot
+from feedline.workers.crew import Answer, Snapshot
 from feedline.workers.usage import Usage
 
 if TYPE_CHECKING:
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
 _MOST_AHEAD = 256  # tasks in one lane, unless the workers are many or the tasks tiny
 _MOST_PULLS = 256  # in one go
-_CURSORS = 1 << 16  # of one stream
 
 
 @dataclass
@@ -57,12 +57,9 @@ class Pass:
         self.after: Pass | None = None  # a pass to let go first
         self._host, self._serial, self._budget = host, next(self._serials), budget
         self._single_lane = len(plan.program.segments) == 1 and not plan.program.streams
-        self._lanes = self._shards = self._collected = 0
-        self._spared: list[PassJob] = []
+        self._lanes = self._collected = 0
         self._element_size = 0.0
-        self._reader_groups: set[int] = set()
-        self._reader_slots: dict[int, int] = {}  # by cursor
-        self._reads: dict[int, int] = {}  # how many each cursor has been asked for
+        self._cursors = Cursors()
         self._last_output: dict[str, float] = {}
         if visit is None:
             self._chunks: Chunks = plan.flow.resume(self, key, start)
@@ -131,8 +128,8 @@ class Pass:
     ) -> Generator[Any, None, None]:
         line = Line(tasks, count, self.snapshot.program, self._submit, self._host.paces)
         self._lanes += 1
-        is_shard = ahead is not None
-        self._shards += is_shard
+        if is_shard := ahead is not None:
+            self._cursors.enter_shard()
         try:
             while not line.is_done:
                 workers = self._host.workers
@@ -152,18 +149,8 @@ class Pass:
             line.raise_held_error()
         finally:
             self._lanes -= 1
-            if is_shard:
-                self._leave_shard(line.unanswered())
-            else:
-                self._host.cancel([*line.unanswered()])
-
-    def _leave_shard(self, unwanted: list[PassJob]) -> None:
-        """Cancelling may cost a reader its life, so it waits until no other shard is open."""
-        self._shards -= 1
-        self._spared = [job for job in self._spared if job.answer is None] + unwanted
-        if not self._shards:
-            unwanted, self._spared = self._spared, []
-            self._host.cancel([*unwanted])
+            unwanted = line.unanswered()
+            self._host.cancel([*(self._cursors.leave_shard(unwanted) if is_shard else unwanted)])
 
     def _collect(self, line: Line) -> Any:
         if (answer := line.collect()) is None:
@@ -174,10 +161,9 @@ class Pass:
     def _submit(self, task: Task) -> PassJob:
         program, workers = self.snapshot.program, self._host.workers
         if isinstance(task, Read):
-            # In the order of submission, or what was asked of a shard that has ended would come out of the next one.
-            turn = self._reads[task.cursor] = self._reads.get(task.cursor, 0) + 1
-            job = PassJob(task, ("stream", task.stream), (self._serial, turn), owner=self, snapshot=self.snapshot)
-            job.pin = self._reader_for(task) if workers else None
+            rank = self._serial, self._cursors.turn(task)
+            job = PassJob(task, ("stream", task.stream), rank, owner=self, snapshot=self.snapshot)
+            job.pin = self._cursors.reader(task, self._host.readers) if workers else None
             job.replayable = program.streams[task.stream].repeatable
         else:
             # Later segments go first: their results are nearer to the consumer.
@@ -193,12 +179,6 @@ class Pass:
         self._host.submit(job)
         return job
 
-    def _reader_for(self, task: Read) -> int:
-        """A shard stays with the reader that opened it."""
-        if task.stop and not task.start:
-            self._reader_slots[task.cursor] = READERS + sum(divmod(task.cursor, _CURSORS)) % self._host.readers
-        return self._reader_slots[task.cursor]
-
     def _compute_here(self, task: Compute) -> Answer:
         """Stacking what is already here is cheaper than sending it to a worker."""
         program = self.snapshot.program
@@ -211,15 +191,8 @@ class Pass:
         self._host.ledger.record(program, task, -1, usage)
         return Answer(-1, result, None, weigh(result), usage)
 
-    @contextlib.contextmanager
-    def readers(self, count: int) -> Iterator[list[int]]:
-        """Streams that are open together have cursors apart; one that opens later takes over a closed one's."""
-        group = next(group for group in itertools.count() if group not in self._reader_groups)
-        self._reader_groups.add(group)
-        try:
-            yield [group * _CURSORS + turn for turn in range(count)]
-        finally:
-            self._reader_groups.remove(group)
+    def readers(self, count: int) -> contextlib.AbstractContextManager[list[int]]:
+        return self._cursors.for_stream(count)
 
     def close_shard(self, last: Read) -> None:
         self._submit(last._replace(start=0, stop=0))

@@ -35,18 +35,18 @@ class Trail:
     """The landmarks that the flows of a pass have lately gone by. One thread writes it, and any may read."""
 
     def __init__(self) -> None:
-        self._landmarks: dict[object, list[tuple[int, ...]]] = {}
+        self._landmarks: dict[object, list[tuple[int, int, Sequence[int]]]] = {}
 
     def leave(self, flow: object, key: int, made: int, *mark: int) -> None:
         """Having made this many items, the flow could begin again from `mark`."""
         landmarks = self._landmarks.setdefault(flow, [])
-        landmarks.append((key, made, *mark))
+        landmarks.append((key, made, mark))
         if len(landmarks) >= 2 * _KEPT:
             self._landmarks[flow] = landmarks[_KEPT:]
 
     def find(self, flow: object, key: int, count: int) -> Bookmark:
         """From the last landmark before item `count`. Whether one just at it has been left yet depends on timing."""
-        for landmark in reversed(self._landmarks.get(flow, ())):
-            if landmark[0] == key and landmark[1] < count:
-                return Bookmark(landmark[1], count - landmark[1], landmark[2:])
+        for its_key, made, mark in reversed(self._landmarks.get(flow, ())):
+            if its_key == key and made < count:
+                return Bookmark(made, count - made, mark)
         return Bookmark(0, count)

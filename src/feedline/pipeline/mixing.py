@@ -91,9 +91,6 @@ class Mix(Joined):
             last = self._last = key, sum(self.schedule.counts(block * _BLOCK)), *self.schedule.block(block, key)
         return last[1:]
 
-    def part(self, number: int, key: int) -> tuple[Step, int]:
-        return self.children[number], key
-
 
 class Blend(Flow):
     """The same for parts that can only be read in order. A landmark is a block, and each part's items before it."""

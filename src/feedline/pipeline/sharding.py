@@ -94,6 +94,3 @@ class Gathered(Joined):
             places = positions[late] - self.whole_rounds * len(self.children)
             rounds[late], ranks[late] = self.whole_rounds + self.late_rounds[places], self.late_ranks[places]
         return ranks, rounds + self.done
-
-    def part(self, number: int, key: int) -> tuple[Step, int]:
-        return self.children[number], key

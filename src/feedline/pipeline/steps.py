@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.pipeline.blocks import Blocks, Part
+from feedline.pipeline.blocks import Blocks, Part, find
 from feedline.pipeline.columns import unpaired
 from feedline.pipeline.failures import NOTHING, Flawed, own_element
 from feedline.pipeline.permutation import Positions, Tables, permute
@@ -244,9 +244,9 @@ class Joined(Step):
     def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
         """For each position, its part and its position in that part."""
 
-    @abc.abstractmethod
     def part(self, number: int, key: int) -> tuple[Step, int]:
         """A part's step, and the key to fetch it with."""
+        return self.children[number], key
 
     def _routes(self, positions: Positions, key: int) -> tuple[list[int], dict[int, Route]]:
         parts, inner = self.split(positions, key)
@@ -303,8 +303,5 @@ class Concat(Joined):
             self.blocks = Blocks.of_sizes(np.concatenate(sizes), min(windows))
 
     def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
-        parts = np.searchsorted(self.starts, positions, side="right") - 1
+        parts = find(self.starts, positions)
         return parts, positions - self.starts[parts]
-
-    def part(self, number: int, key: int) -> tuple[Step, int]:
-        return self.children[number], key

@@ -204,30 +204,10 @@ class Program:
             if seed is not None:
                 seed(task.key, task.segment, segment.deal.position(start), *more)
 
-        names: list[Any] = []
-        columns, counts = list[Any](), list[int]()
-        for starts, elements, samples, _ in _started_ahead(parts, leads, seed_at) if leads else parts:
-            origins: list[int] = []
-            if not segment.step.aligned:
-                elements = _noting(elements, origins, progress)
-            if len(starts) > 1:
-                run.pace = functools.partial(_seeding, starts, seed_at)
-                elements = run.pace(elements) if segment.step.aligned else elements
-                made = list(elements if segment.makes_copies else map(own_element, elements))
-            else:
-                seed_at(starts[0])
-                made = list(steady(elements) if len(samples) > 1 or not segment.step.aligned else elements)
-            column = stacked(made, allocate) if segment.regrouped and len(made) >= _WORTH_STACKING else made
-            # The next task may fill the same objects again.
-            columns.append(owned(column) if len(parts) > 1 and not segment.makes_copies else column)
-            if not segment.step.aligned:
-                samples = [samples[origin] for origin in origins]
-                counts += np.bincount(origins, minlength=len(starts)).tolist() if len(starts) > 1 else [len(origins)]
-            names += samples if segment.named else ()
-        values = joined(columns)
-        return Computed(
-            stacked(values, allocate) if segment.regrouped else values, names or [None] * len(values), counts
-        )
+        ordered = _started_ahead(parts, leads, seed_at) if leads else parts
+        columns, names, counts = zip(*(_make(segment, part, run, seed_at, len(parts) > 1) for part in ordered))
+        elements = stacked(joined(columns), allocate) if segment.regrouped else joined(columns)
+        return Computed(elements, joined(names) if segment.named else [None] * len(elements), joined(counts))
 
     def locate(self, task: Task, mark: int, origin: int = 0) -> tuple[str, Any]:
         """The stage and the sample that a mark stands for; with mark 0, those of the task as a whole."""
@@ -273,6 +253,27 @@ class Program:
 def weigh(result: Computed | Portion) -> int:
     """About how many bytes it holds."""
     return len(result.elements) and len(result.elements) * size_of(result.elements[0])
+
+
+def _make(segment: Segment, part: _Part, run: Run, seed_at: Seed, more_follow: bool) -> Computed:
+    """If `more_follow`, they may fill the objects again that this part has given."""
+    (starts, elements, samples, _), aligned = part, segment.step.aligned
+    origins: list[int] = []
+    if not aligned:
+        elements = _noting(elements, origins, run.progress)
+    if len(starts) > 1:
+        run.pace = functools.partial(_seeding, starts, seed_at)
+        elements = run.pace(elements) if aligned else elements
+        made = list(elements if segment.makes_copies else map(own_element, elements))
+    else:
+        seed_at(starts[0])
+        made = list(elements if aligned and len(samples) == 1 else steady(elements))
+    column = stacked(made, run.allocate) if segment.regrouped and len(made) >= _WORTH_STACKING else made
+    column = owned(column) if more_follow and not segment.makes_copies else column
+    if aligned:
+        return Computed(column, list(samples), [])
+    counts = np.bincount(origins, minlength=len(starts)).tolist() if len(starts) > 1 else [len(origins)]
+    return Computed(column, [samples[origin] for origin in origins], counts)
 
 
 def _started_ahead(parts: list[_Part], leads: Sequence[int], seed_at: Seed) -> Iterable[_Part]:

@@ -28,8 +28,8 @@ _received: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 _DISPATCHER = functools.singledispatch(print).__code__  # type: ignore[attr-defined]
 _CACHED_FUNCTION = type(functools.cache(int))
 _TF_FUNCTIONS = "tensorflow.python.eager.polymorphic_function.polymorphic_function"
-# Sentinels are compared by identity, so a copy of one would pass for a field's real default.
 _TF_FIELDS = "tensorflow.python.framework.extension_type_field"
+# Sentinels are compared by identity, so a copy of one would pass for a field's real default.
 _SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY")}
 
 
@@ -115,9 +115,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             members = _member_attributes(cls)
         else:
             members = {}
-            if "__slots__" in vars(cls) and not issubclass(
-                cls, tuple
-            ):  # without them its instances would pickle in another form
+            # Without them its instances would pickle in another form.
+            if "__slots__" in vars(cls) and not issubclass(cls, tuple):
                 arguments[3]["__slots__"] = vars(cls)["__slots__"]
         token = None
         if self.issues_tokens:
