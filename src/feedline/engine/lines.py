@@ -124,7 +124,8 @@ class Line:
             return max(self._lead, int(min(by_time, by_size, proven, _ROUNDS * self._lead)))
         if self._pace.count < _PROOF or self.size is None or not workers:
             return 1
-        seconds, from_an_end = max(self._pace.seconds, 1e-6), min(self._sent, self._count - self._sent)
+        left = self._count - self._sent if self._count else self._sent / 10  # a guess that costs little if wrong
+        seconds, from_an_end = max(self._pace.seconds, 1e-6), min(self._sent, left)
         by_time = max(_MERGED_SECONDS / seconds, min(_MIDWAY_SECONDS / seconds, from_an_end / (3 * workers)))
         by_size = _MERGED_BYTES / max(self.size, 1)
         return max(1, int(min(by_time, by_size, self._pace.count / 3, window / (_JOBS_AHEAD * workers), _MOST_MERGED)))

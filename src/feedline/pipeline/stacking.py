@@ -15,7 +15,8 @@ from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor, i
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 Stack = Callable[[Sequence[Any], str, Any, Allocate], Any]
 
-_dtype, _ndim = map(operator.attrgetter, ("dtype", "ndim"))
+_TINY = 1024  # bytes
+_shape, _dtype, _ndim = map(operator.attrgetter, ("shape", "dtype", "ndim"))
 
 
 class Mismatch(Exception):
@@ -91,6 +92,14 @@ def _stack_uniform(first: Any, column: Sequence[Any], allocate: Allocate) -> Any
 
 def stack_same_arrays(first: NDArray[Any], column: Sequence[Any], allocate: Allocate) -> NDArray[Any] | None:
     count, shape, dtype = len(column), first.shape, first.dtype
+    if 0 < first.nbytes <= _TINY and dtype.kind in "biuf" and first.flags.c_contiguous:
+        # Joining bytes costs a quarter of what concatenate does for each row, which pays for the checks.
+        if operator.countOf(map(_shape, column), shape) + operator.countOf(map(_dtype, column), dtype) < 2 * count:
+            return None
+        joined = b"".join(column)
+        batch = allocate((count, *shape), dtype)
+        batch[...] = np.ndarray(batch.shape, dtype, joined)
+        return batch
     if operator.countOf(map(len, column), shape[0]) < count:
         return None
     batch = allocate((count, *shape), dtype)
