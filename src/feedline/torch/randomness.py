@@ -1,4 +1,7 @@
-"""The state of a random generator of Python, NumPy or torch, in a form that JSON can hold."""
+"""The state of a random generator of Python, NumPy or torch, in a form that JSON can hold.
+
+Saved states hold this form, so it must not follow the one that `workers.generators` keeps in memory for speed.
+"""
 
 import base64
 import json
