@@ -142,6 +142,7 @@ def _paced(pipeline: fl.Pipeline, pace: str, slow: bool) -> fl.Pipeline:
     return pipeline.map(lambda x: stages.dawdle(x, seconds), concurrency=4 if pace == "overlapped" else 1)
 
 
+_MERGING = 500, 1500  # samples, enough for short tasks to be merged
 _SEEKABLE = ["map", "take", "repeat", "enumerate", "shuffle", "random_map"]
 
 
@@ -173,7 +174,7 @@ def generate(rng: random.Random, folder: Path, alone: bool, timeout: float) -> C
     return Case(
         folder,
         source=source,
-        count=1000 if tuned else rng.choice([0, 1, 30, 60, 120, 500 if pace == "quick" else 200]),
+        count=1000 if tuned else rng.choice([0, 1, 30, 60, *(_MERGING if pace == "quick" else (120, 200))]),
         operators=[(rng.choice(names), rng.randint(1, 5)) for _ in range(rng.randint(0, 1 if tuned else 3))],
         pace=pace,
         cache=None if source == "order" else rng.choice([None] * 8 + ["memory", "disk"]),
