@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import itertools
+import types
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from support import fingerprint, one_pass
 
 import feedline as fl
+from feedline.engine import lines
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -48,6 +51,17 @@ def test_generated_pipelines(source, count, operators, size, options):
     if expected is not None:
         assert [batch.tolist() for batch in one_pass(pipeline, workers=0)] == chunked(expected, size, False)
     assert two_epochs(pipeline, 0) == two_epochs(pipeline, 1, **options) == two_epochs(pipeline, 3, **options)
+
+
+@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@given(
+    source=st.sampled_from(sorted(SOURCES)),
+    operators=st.lists(st.tuples(st.sampled_from(sorted(OPERATORS)), st.integers(1, 5)), max_size=3),
+)
+@mock.patch.object(lines, "_PROOF", 0)
+def test_merging_tasks_changes_nothing(source, operators):
+    pipeline = build(source, 60, [("globals", 0), *operators])[0]
+    assert two_epochs(pipeline, 1) == two_epochs(pipeline, 0)
 
 
 DTYPES = ["u1", "i8", "f2", ">f4", "c8", "?", "M8[s]", "U3", "i2,f4"]
@@ -122,3 +136,22 @@ def test_merged_tasks_may_fill_one_array_again_and_again():
     ):
         for leaf in zip(*one_pass(pipeline.batch(2), workers=2)):
             assert np.concatenate(leaf)[:, -1].tolist() == [i % 251 for i in range(900)]
+
+
+class Encoding(collections.UserDict):
+    pass
+
+
+def test_merged_tasks_leave_samples_of_other_classes_as_they_were_made():
+    scratch = types.SimpleNamespace(x=np.zeros(1, int))
+
+    def make(i):
+        encoding = Encoding(ids=[i])
+        encoding.words, scratch.x[0] = [i], i
+        return encoding, scratch
+
+    made = fl.source(range(1500)).map(make)
+    for pipeline in (made, made.filter(len)):
+        found = [(*encoding.words, *other.x) for encoding, other in one_pass(pipeline, workers=2)]
+        assert found == [(i, i) for i in range(1500)]
+    assert [encoding.words for encoding, _ in one_pass(made.take(2), workers=0)] == [[0], [1]]

@@ -216,3 +216,15 @@ def test_a_death_is_noticed_while_a_child_of_the_worker_holds_its_channel(tmp_pa
 def test_replay_works_when_warnings_are_errors(tmp_path):
     kill_once = killer(tmp_path / "killed")
     assert one_pass(fl.source(range(5)).map(lambda x: kill_once() or x), workers=1) == list(range(5))
+
+
+@pytest.mark.filterwarnings("ignore:feedline")
+def test_a_death_while_large_pickles_are_being_sent_is_replayed(tmp_path):
+    def length(text):
+        if (number := int(text[:5])) % 150 == 99 and not (tmp_path / str(number)).exists():
+            (tmp_path / str(number)).touch()
+            os._exit(1)
+        return number
+
+    texts = fl.stream(lambda: (f"{number:05}" * 4000 for number in range(1200)))
+    assert np.concatenate(one_pass(texts.map(length).batch(16), workers=2)).tolist() == list(range(1200))

@@ -129,3 +129,10 @@ def test_tensors_stay_tensors(size, workers):
     torch.testing.assert_close(batch, tuple(map(torch.stack, zip(*samples))), rtol=0, atol=0)
     padded = batch_of([torch.tensor([1]), torch.tensor([2, 3])], pad=9)
     torch.testing.assert_close(padded, torch.tensor([[1, 9], [2, 3]]))
+
+
+@pytest.mark.parametrize("length", [3, 300, 30_000])
+def test_a_mask_is_kept_behind_a_plain_array(length):
+    samples = [np.zeros(length), np.ma.array(np.ones(length), mask=True)]
+    [batch] = one_pass(fl.source(samples).batch(2), workers=0)
+    assert batch.mask.all(axis=1).tolist() == [False, True]

@@ -1,6 +1,8 @@
 """mix, bucket and pack."""
 
+import collections
 import itertools
+import tracemalloc
 from collections import Counter
 
 import numpy as np
@@ -114,3 +116,15 @@ def test_a_shuffled_mix_is_the_same_in_batches_as_one_by_one(until):
     mixed = fl.mix([fl.source(range(2000)), fl.source(range(2000, 2900))], [3, 1], until).shuffle().take(300)
     [batch] = one_pass(mixed.batch(300), workers=0, seed=1)
     assert batch.tolist() == one_pass(mixed, workers=0, seed=1)
+
+
+@pytest.mark.parametrize("holder", ["window", "bucket"])
+def test_waiting_rows_do_not_keep_their_neighbours_memory(holder):
+    rows = fl.source(range(8000)).map(lambda i: np.full(1000, i)).filter(len)
+    rare = rows.bucket(lambda row: row[0] % 200, [1], 64)
+    tracemalloc.start()
+    try:
+        collections.deque(fl.Loader(rows.shuffle(500).batch(64) if holder == "window" else rare, workers=0), 0)
+        assert tracemalloc.get_traced_memory()[1] < 9e6  # the window is 4 MB
+    finally:
+        tracemalloc.stop()

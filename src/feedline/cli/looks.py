@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.pipeline.batching import Collation
-from feedline.pipeline.collate import ROOT, _pads
+from feedline.pipeline.collate import ROOT, pads_of
 from feedline.pipeline.structure import NUMBERS, child, child_path, fields, is_list_of
 from feedline.tensors import as_array, dtype_name, is_plain_tensor, is_tensor
 from feedline.transport.pickling import Pickler
@@ -67,7 +67,7 @@ def _leaves(value: Any, path: str, sizes: str, pad: Any) -> Iterator[tuple[str, 
     if not names or (sizes != FIXED and type(value) is list and len(set(map(type, value))) == 1):
         yield path, value, sizes if pad is None else FREE
         return
-    for name, own_pad in zip(names, _pads(pad, value, names, path)):
+    for name, own_pad in zip(names, pads_of(pad, value, names, path)):
         yield from _leaves(child(value, name), child_path(path, value, name), sizes, own_pad)
 
 

@@ -111,7 +111,7 @@ class _Output(Map):
         tap = cls(compiler.step(node), "the output", tuple, runs_user_code=False)
         tap.joins, tap.sizes = joins, sizes
         for stream in compiler.program.streams:
-            if not stream.name.startswith("the order of"):
+            if not stream.gives_keys:
                 stream.open = functools.partial(_read_until_broken, replace(stream))
         flow = compiler.flow(tap)
         return _Notes(flow, flow.length)

@@ -15,6 +15,7 @@ _MERGED_SECONDS, _MIDWAY_SECONDS = 0.008, 0.03  # longer jobs cost less, but nea
 _ROUNDS, _ROUNDS_SECONDS = 16, 2.0  # of overlapping calls in one job: at its end the worker waits for the last of them
 _UNSEEN = 256 << 10  # bytes to allow for an element until one has come
 _JOBS_AHEAD = 4  # for each worker
+_SAMPLES_AHEAD = 2048
 _PROOF = 100  # tasks that must have been short before any are merged, as a slow one holds up its companions
 
 
@@ -56,7 +57,7 @@ class Line:
         self._open = 0  # tasks in those jobs
         self._parts: list[Any] = []  # of the next job
         self._lead = 0  # how many tasks it takes to keep overlapping calls going
-        self._pace = Pace()
+        self._pace, self._samples = Pace(), 1  # of one task
         self._error: Exception | None = None
 
     @property
@@ -64,8 +65,9 @@ class Line:
         return self.exhausted and not self._jobs
 
     def enough(self, workers: int) -> int:
-        """How many tasks it takes to give every worker a few jobs, if they are merged as far as they may be."""
-        return 0 if self._lead else _JOBS_AHEAD * workers * self._most_merged(sys.maxsize, workers)
+        """How many tasks give every worker a few full jobs. Not for batches, whose samples may suddenly grow."""
+        tasks = 0 if self._lead else _JOBS_AHEAD * workers * self._most_merged(sys.maxsize, workers)
+        return min(tasks, _SAMPLES_AHEAD // self._samples)
 
     def is_blocked(self, window: int) -> bool:
         """It is full, behind a job that is not done."""
@@ -161,6 +163,8 @@ class Line:
         self._note_size(answer, job.parts)
         if isinstance(job.task, Compute):
             self._pace = self._paces.get(job.kind) or self._paces.setdefault(job.kind, Pace())
+            segment = self._program.segments[job.task.segment]
+            self._samples = segment.size * segment.step.grain
             self._pace.record(answer.usage.own_seconds, count)
         return answer
 

@@ -45,7 +45,8 @@ class Buckets(Filtered):
         begun = {number: tuple(at.mark) for number, fill in enumerate(fills) if fill}  # oldest first
         for chunk in chunks:
             full: list[list[Item]] = []
-            for sample, labelled in loosened(chunk):
+            earlier = list(map(len, buckets))  # the members from earlier chunks
+            for sample, labelled in chunk:
                 position, before = position + 1, made + len(full)
                 if type(labelled) is Flawed:
                     full.append([(sample, Flawed(NOTHING, labelled.failures))])  # it has no length, so no bucket
@@ -58,8 +59,10 @@ class Buckets(Filtered):
                 if len(buckets[number]) == self.sizes[number]:
                     runner.trail.leave(self, key, made + len(full), *next(iter(begun.values())))
                     full.append(buckets[number])
-                    buckets[number] = []
+                    buckets[number], earlier[number] = [], 0
                     del begun[number]
+            for bucket, count in zip(buckets, earlier):
+                bucket[count:] = loosened(bucket[count:])
             made += len(full)
             yield list(map(_grouped, full))
         if not self.drop_last:

@@ -7,7 +7,7 @@ import contextlib
 import itertools
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -166,13 +166,13 @@ def _arrays(column: Any) -> list[NDArray[Any]]:
     return column.arrays if type(column) is Chained else [column]
 
 
-def owned(column: Any) -> Any:
+def owned(column: Any, keep: Callable[[Any], Any] = own_element) -> Any:
     """It shares no memory with what the elements were made from. Stacking has copied all but the lists."""
     if type(column) is Zipped:
-        return Zipped(map(owned, column.fields), column.keys)
+        return Zipped((owned(field, keep) for field in column.fields), column.keys)
     if type(column) is not list or IMMUTABLE.issuperset(map(type, column)):
         return column
-    return list(map(own_element, column))
+    return list(map(keep, column))
 
 
 def is_stacked(column: object) -> bool:

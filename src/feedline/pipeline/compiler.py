@@ -132,9 +132,8 @@ class Compiler:
         return self.program.sources[-1]
 
     def ordered_source(self, name: str, data: Any, order: Function) -> Node:
-        keys = Stream(
-            f"the order of {name}", functools.partial(_open_order, self.root("order", order)), repeatable=True
-        )
+        opener = functools.partial(_open_order, self.root("order", order))
+        keys = Stream(f"the order of {name}", opener, repeatable=True, gives_keys=True)
         self._lengths.append(len(data) if isinstance(data, Sized) else None)
         flow = self.add_stream(keys, max(self.group, _KEYS_PER_READ), None)
         return Lookup(steps.Given(flow), self.add_source(name, data, None), Collation())

@@ -1,5 +1,6 @@
 """A sample that fails keeps its place in the order, so that its error surfaces there, or is skipped there."""
 
+import copy
 import enum
 import reprlib
 import traceback
@@ -81,6 +82,18 @@ class Flawed:
 
 def own_element(element: Any) -> Any:
     return Flawed(own(element.value), element.failures) if type(element) is Flawed else own(element)
+
+
+def replica(element: Any) -> Any:
+    """As it would arrive if it were sent to another process now."""
+    return Flawed(replica(element.value), element.failures) if type(element) is Flawed else own(element, _deep_copy)
+
+
+def _deep_copy(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # whether it can travel is for the pickler to say
+        return value
 
 
 class Incomplete(DataError):

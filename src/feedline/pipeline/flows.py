@@ -127,8 +127,12 @@ class Filtered(Flow):
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks: ...
 
 
-def loosened(chunk: Sequence[Item]) -> Sequence[Item]:
-    """For items that will be held for long: the large arrays of a chunk share a buffer, and one would pin them all."""
-    if len(chunk) > 8 and size_of(chunk[0][1]) >= Rows.LARGE // 2:
-        return [(sample, own(value)) for sample, value in chunk]
-    return chunk
+def loosened(items: Sequence[Item]) -> list[Item]:
+    """For items that will be held for long: the arrays of a chunk share a buffer, and one would pin them all."""
+    if items and size_of(items[0][1]) >= Rows.LARGE // 2:
+        return [(sample, own(value)) for sample, value in items]
+    return [(sample, own(value, _as_it_is)) for sample, value in items]  # only built-in containers are stacked
+
+
+def _as_it_is(value: Any) -> Any:
+    return value

@@ -75,7 +75,8 @@ def _stack_uniform(first: Any, column: Sequence[Any], allocate: Allocate) -> Any
     """The usual cases in one call each, or None."""
     kind = type(first)
     if kind is np.ndarray and first.ndim:
-        return stack_same_arrays(first, column, allocate)
+        are_plain = operator.countOf(map(type, column), kind) == len(column)  # a mask would get lost
+        return stack_same_arrays(first, column, allocate) if are_plain else None
     if isinstance(first, NUMBERS) or (kind is list and first and isinstance(first[0], NUMBERS)):
         numbers = np.array(column)
         # It promotes two at a time, which for mixed NumPy scalars can end higher than `numpy.stack` does.

@@ -228,10 +228,11 @@ class Share(Moved):
 class Joined(Step):
     """Elements drawn from several parts: laps, or pipelines."""
 
+    separable = False  # it looks ahead in each part, and so would make an element under another's seed
+
     def __init__(self, children: Sequence[Step], length: Length) -> None:
         self.children, self.length = children, length
         self.single = all(child.single for child in children)
-        self.separable = all(child.separable for child in children)
         self.tabular = all(child.tabular for child in children)
         self.leads = tuple(map(max, itertools.zip_longest(*(child.leads for child in children), fillvalue=0)))
         self.runs_user_code = any(child.runs_user_code for child in children)

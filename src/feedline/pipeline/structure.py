@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import itertools
 import sys
+from collections import UserDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from feedline.tensors import is_plain_tensor
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _SUBSCRIPTED = (tuple, dict, list, Mapping)
-IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), np.int64, np.float32})
+IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
 _ATOMS = IMMUTABLE | {np.ndarray}
 
 
@@ -125,28 +126,32 @@ def _size_of_leaf(leaf: Any) -> int:
     return size if type(size) is int else sys.getsizeof(leaf)
 
 
-def own(value: Any) -> Any:
-    """A copy that shares no container, array or tensor with the value."""
+def _own_parts(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return np.array(value, order="C", subok=not isinstance(value, np.memmap))
+    if (names := fields(value)) is None:
+        return value.copy() if type(value) is bytearray else value
+    if isinstance(value, UserDict):  # with its attributes, which `rebuild` would take to be about one sample
+        value = copy.copy(value)
+        value.data = own(value.data)
+        return value
+    return rebuild(value, names, [own(child(value, name)) for name in names])
+
+
+def own(value: Any, other: Callable[[Any], Any] = _own_parts) -> Any:
+    """A copy that shares no container, array or tensor with the value. `other` copies what is not built in."""
     kind = type(value)
     if kind is np.ndarray:
         return value.copy()
     if kind in IMMUTABLE:
         return value
     if kind is tuple:
-        return tuple(map(own, value))
+        return tuple([own(item, other) for item in value])
     if kind is dict:
-        return dict(zip(value, map(own, value.values())))
-    return map_leaves(_own_leaf, value)
-
-
-def _own_leaf(leaf: Any) -> Any:
-    if isinstance(leaf, np.ndarray):
-        return np.array(leaf, order="C", subok=not isinstance(leaf, np.memmap))
-    if type(leaf) is list:
-        return [_own_leaf(item) for item in leaf] if leaf and type(leaf[0]) is list else leaf.copy()
-    if type(leaf) is bytearray:
-        return leaf.copy()
-    return leaf.clone() if is_plain_tensor(leaf) else leaf
+        return {key: own(item, other) for key, item in value.items()}
+    if kind is list:
+        return value.copy() if IMMUTABLE.issuperset(map(type, value)) else [own(item, other) for item in value]
+    return value.clone() if is_plain_tensor(value) else other(value)
 
 
 def steady(elements: Iterable[Any]) -> Iterator[Any]:

@@ -56,6 +56,7 @@ Task = Compute | Read
 
 
 Seed = Callable[..., Any]
+Keep = Callable[[Any], Any]
 
 _WORTH_STACKING = 32  # elements of one task; fewer wait for those of the tasks that it is merged with
 
@@ -120,6 +121,7 @@ class Stream:
     shard_count: int = 1
     repeatable: bool = False  # opening it again gives the same elements, so its reader may be replaced
     fresh: bool = False  # it never yields the same object twice, so its elements need no copy
+    gives_keys: bool = False  # of a source, as a custom order does
     regrouped: bool = False
 
     def samples(self, shard: int, positions: Iterable[int]) -> list[Any]:
@@ -193,9 +195,9 @@ class Program:
 
     def compute(
         self, task: Compute, progress: MutableSequence[int], allocate: Allocate, seed: Seed | None = None,
-        begin_calls: BeginCalls | None = None,
+        begin_calls: BeginCalls | None = None, keep: Keep = own_element,
     ) -> Computed:  # fmt: skip
-        """`seed(*parts)` is called as each task begins."""
+        """`seed(*parts)` is called as each task begins. `keep` copies an element that a later task might change."""
         segment = self.segments[task.segment]
         parts, run = self._lay_out(task, progress, allocate)
         run.begin_calls, leads = begin_calls, segment.step.leads
@@ -205,7 +207,8 @@ class Program:
                 seed(task.key, task.segment, segment.deal.position(start), *more)
 
         ordered = _started_ahead(parts, leads, seed_at) if leads else parts
-        columns, names, counts = zip(*(_make(segment, part, run, seed_at, len(parts) > 1) for part in ordered))
+        kept = keep if task.merged and not segment.makes_copies else None
+        columns, names, counts = zip(*(_make(segment, part, run, seed_at, kept) for part in ordered))
         elements = stacked(joined(columns), allocate) if segment.regrouped else joined(columns)
         return Computed(elements, joined(names) if segment.named else [None] * len(elements), joined(counts))
 
@@ -255,8 +258,7 @@ def weigh(result: Computed | Portion) -> int:
     return len(result.elements) and len(result.elements) * size_of(result.elements[0])
 
 
-def _make(segment: Segment, part: _Part, run: Run, seed_at: Seed, more_follow: bool) -> Computed:
-    """If `more_follow`, they may fill the objects again that this part has given."""
+def _make(segment: Segment, part: _Part, run: Run, seed_at: Seed, keep: Keep | None) -> Computed:
     (starts, elements, samples, _), aligned = part, segment.step.aligned
     origins: list[int] = []
     if not aligned:
@@ -264,12 +266,12 @@ def _make(segment: Segment, part: _Part, run: Run, seed_at: Seed, more_follow: b
     if len(starts) > 1:
         run.pace = functools.partial(_seeding, starts, seed_at)
         elements = run.pace(elements) if aligned else elements
-        made = list(elements if segment.makes_copies else map(own_element, elements))
+        made = list(map(keep, elements) if keep else elements)
     else:
         seed_at(starts[0])
         made = list(elements if aligned and len(samples) == 1 else steady(elements))
     column = stacked(made, run.allocate) if segment.regrouped and len(made) >= _WORTH_STACKING else made
-    column = owned(column) if more_follow and not segment.makes_copies else column
+    column = owned(column, keep) if keep and len(starts) == 1 else column
     if aligned:
         return Computed(column, list(samples), [])
     counts = np.bincount(origins, minlength=len(starts)).tolist() if len(starts) > 1 else [len(origins)]

@@ -1,5 +1,6 @@
 """Messages between two processes: a small tag, and a value whose large arrays lie in shared buffers."""
 
+import contextlib
 import marshal
 import math
 import pickle
@@ -116,7 +117,8 @@ class Link:
 
     def _announce(self, number: int, segment: Segment) -> None:
         self.channel.put(marshal.dumps((None, (number, segment.size), ())), segment)
-        self.flush()  # at once, so that its descriptor can be closed
+        with contextlib.suppress(EOFError):  # the next flush says so, where it can't pass for a fault of the value
+            self.flush()  # at once, so that its descriptor can be closed
 
     def _locate(self, arrays: Sequence[NDArray[Any]]) -> list[Location]:
         locations: list[Any] = [array.tobytes() if array.nbytes < SMALL else self._in_place(array) for array in arrays]

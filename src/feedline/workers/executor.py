@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from feedline.errors import WorkerCrashError
+from feedline.pipeline.failures import own_element
 from feedline.pipeline.run import MARK
 from feedline.pipeline.stacking import Allocate
-from feedline.pipeline.tasks import Compute, Portion, Program, Read, Task
+from feedline.pipeline.tasks import Compute, Keep, Portion, Program, Read, Task
 from feedline.workers.generators import Generators, States, restore
 
 if TYPE_CHECKING:
@@ -25,8 +26,8 @@ class _Cursor:
 class Executor:
     """Without `generators` nothing is reseeded, as on threads, which share them with everybody."""
 
-    def __init__(self, program: Program, generators: Generators | None) -> None:
-        self.program, self.generators = program, generators
+    def __init__(self, program: Program, generators: Generators | None, keep: Keep = own_element) -> None:
+        self.program, self.generators, self._keep = program, generators, keep
         self._cursors: dict[int, _Cursor] = {}
         self._drawing: _Cursor | None = None
         self._overlap: Overlap | None = None
@@ -36,13 +37,13 @@ class Executor:
             return self._read(task, progress)
         seed = self.generators.reseed if self.generators else None
         if not self.program.segments[task.segment].step.leads:
-            return self.program.compute(task, progress, allocate, seed)
+            return self.program.compute(task, progress, allocate, seed, None, self._keep)
         if self._overlap is None:
             from feedline.workers.overlap import Overlap  # asyncio is slow to import, and few need it
 
             self._overlap = Overlap()
         with self._overlap.task(task.careful, progress) as begin_calls:
-            return self.program.compute(task, progress, allocate, seed, begin_calls)
+            return self.program.compute(task, progress, allocate, seed, begin_calls, self._keep)
 
     def _read(self, task: Read, progress: MutableSequence[int]) -> Portion:
         """A stream is seeded once, when it opens, so that it may also seed itself."""

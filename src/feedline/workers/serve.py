@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 
 from feedline import linux
 from feedline.errors import ShippingError
-from feedline.pipeline.failures import NOTHING, Failure
+from feedline.pipeline.failures import NOTHING, Failure, replica
 from feedline.pipeline.run import MARK
 from feedline.pipeline.tasks import Compute, Program, Read, Task
 from feedline.transport.link import Link, Message
@@ -153,7 +153,7 @@ class _Server:
         program, found = unpacker.unpack()
         generators = Generators(found)
         self._hooks.append(generators.hook_for)
-        self._executor = Executor(program, generators)
+        self._executor = Executor(program, generators, replica)
 
     def _set_up(self) -> None:
         try:
