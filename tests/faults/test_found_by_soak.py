@@ -105,14 +105,20 @@ def test_ctrl_c_while_files_and_shared_memory_are_made_leaves_none(tmp_path):
     wait_until(lambda: psutil.Process().num_fds() <= descriptors, "the descriptors to close", 10)
 
 
-def test_a_dropped_loader_closes_though_ctrl_c_lands_in_its_finalizer(monkeypatch):
-    lost, before = [], set(threading.enumerate())
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dropped_loader_closes_wherever_ctrl_c_lands_in_its_finalizer(workers, monkeypatch):
+    lost, before, passed = [], set(threading.enumerate()), set()
     monkeypatch.setattr(sys, "unraisablehook", lambda stray: lost.append(stray.exc_type))
-    loaders = [fl.Loader(fl.source(range(4)).map(abs), workers=1)]
-    assert list(loaders[0]) == [0, 1, 2, 3]
-    next_with_ctrl_c(iter(loaders.clear, 0), lambda code: code is weakref.finalize.__call__.__code__, set())
-    assert lost == [KeyboardInterrupt]
-    wait_until(lambda: set(threading.enumerate()) <= before, "the driver to end", 10)
+    where = in_files("engine.py", "driver.py", "inline.py", "executor.py", "overlap.py")
+    for count in itertools.count(1):
+        loaders = [fl.Loader(fl.source(range(4)).map(abs, concurrency=2), workers=workers)]
+        assert list(loaders[0]) == [0, 1, 2, 3]
+        next_with_ctrl_c(iter(loaders.clear, 0), where, passed)
+        wait_until(lambda: set(threading.enumerate()) <= before, "its threads to end", 10)
+        if len(passed) < count:
+            break
+    assert len(lost) > 5
+    assert set(lost) == {KeyboardInterrupt}
 
 
 @pytest.mark.filterwarnings("ignore:feedline")

@@ -58,15 +58,16 @@ class _State:
 
     def revoke_all(self, reason: str, but: Pass | None = None) -> None:
         for old in list(self.passes):
-            if old is not but and self.host is not None:
-                self.host.revoke(old, UsageError(reason))
+            if old is not but and (host := self.host) is not None:
+                host.revoke(old, UsageError(reason))
                 self.passes.discard(old)
 
     def close(self, for_good: bool) -> None:
-        if self.host is not None and self.process == os.getpid():
+        """If Ctrl-C breaks it off, another call finishes the work."""
+        if (host := self.host) is not None and self.process == os.getpid():
             self.revoke_all(_CLOSED)
-            host, self.host = self.host, None
             host.close(for_good)
+            self.host = None
             self.tables.clear()
 
 

@@ -193,7 +193,8 @@ class Overlap:
 
     def close(self) -> None:
         while self._pools:
-            self._pools.popitem()[1].close()
+            with uninterrupted():
+                self._pools.popitem()[1].close()
 
 
 def _alone(pool: _Pool, call: _Call, *reports: Any) -> Any:
