@@ -79,7 +79,7 @@ class Case:
                 with self._inline((0, self.earlier_world, self.shard[2])) as earlier:
                     list(itertools.islice(earlier, min(3, len(earlier) // 2)))
                     loader.load_state_dict(saved(earlier))
-            return [Epoch(saved(loader), list(_steps(loader))) for _ in range(self.epochs)]
+            return [_epoch(loader, number) for number in range(self.epochs)]
 
     def _inline(self, shard: tuple[int, int, Any] | None) -> fl.Loader:
         (folder := self.folder / "inline").mkdir(exist_ok=True)
@@ -107,6 +107,12 @@ _REGROUPS: dict[str, Callable[[fl.Pipeline], fl.Pipeline]] = {
     "filter": lambda pipeline: pipeline.filter(lambda sample: sample["id"] % 5),
     "window": lambda pipeline: pipeline.flat_map(lambda sample: [sample]).shuffle(12).map(dict),
 }
+
+
+def _epoch(loader: fl.Loader, number: int) -> Epoch:
+    if number:  # or, after a pass that ended in an error, the state would be of that pass
+        loader.set_epoch(number)
+    return Epoch(saved(loader), list(_steps(loader)))
 
 
 def _steps(loader: fl.Loader) -> Iterator[Step]:
