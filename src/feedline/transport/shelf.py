@@ -75,7 +75,7 @@ class Shelf:
 
     def _changed(self, pieces: list[Region]) -> list[Region]:
         """Forgets the digests of all that is about to be written over."""
-        digests = _each(lambda offset, piece: xxhash.xxh3_128_digest(piece), pieces)
+        digests = _each(lambda offset, piece: xxhash.xxh3_128_digest(piece.data), pieces)
         found = {(offset, len(piece)): digest for (offset, piece), digest in zip(pieces, digests)}
         self._digests = dict(self._digests.items() & found.items())
         return [(offset, piece) for offset, piece in pieces if (offset, len(piece)) not in self._digests]
@@ -84,7 +84,7 @@ class Shelf:
         def write(offset: int, piece: NDArray[np.uint8]) -> None:
             stored = np.frombuffer(segment.view, np.uint8, len(piece), offset)
             stored[...] = piece
-            self._digests[offset, len(piece)] = xxhash.xxh3_128_digest(stored)
+            self._digests[offset, len(piece)] = xxhash.xxh3_128_digest(stored.data)
 
         for offset, piece in pieces:
             self.stamps[offset // PIECE : (offset + len(piece) - 1) // PIECE + 1] += 1
