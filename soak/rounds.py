@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import random
+import shutil
 import sys
 import tempfile
 import threading
@@ -38,7 +39,7 @@ class Soak:
         self._consumers: list[Consumer] = []
         self._seen: set[psutil.Process] = set()
         self._scratch = tempfile.TemporaryDirectory(prefix="soak-")
-        self._began = time.monotonic()
+        self._began, self._failure = time.monotonic(), threading.Lock()
 
     def run(self, rounds: Iterator[int], is_done: Callable[[], bool]) -> None:
         warnings.filterwarnings("ignore", "feedline: ", RuntimeWarning)
@@ -130,11 +131,13 @@ class Soak:
 
     def _fail(self, why: str) -> NoReturn:
         """From any thread. The workers go with this process."""
+        self._failure.acquire()  # for good: a second failure must not end the process in the middle of this
         stories = ("\n  ".join([repr(each.case), *list(each.history)]) for each in self._consumers)
         replay = f"python -m soak --seed {self._seed} --round {self._round}"
         print(why, *stories, f"Replay it with: {replay}", sep="\n", file=sys.stderr, flush=True)
         with contextlib.suppress(OSError):
-            self._scratch.cleanup()
+            # Moved first, as the other loaders are still making files there.
+            shutil.rmtree(Path(self._scratch.name).rename(f"{self._scratch.name}-failed"))
         os._exit(1)
 
 
