@@ -49,7 +49,8 @@ class _Spool:
 
     def __init__(self, allocate: Callable[[tuple[int], np.dtype[Any]], NDArray[Any]], expected: int) -> None:
         self._allocate, self._expected = allocate, expected
-        self._view, self.size = memoryview(b""), 0
+        # A short one needs no shared memory: it may be the error that says that there is none.
+        self._view, self.size = np.empty(_MOST_INLINE, _BYTE).data, 0
 
     def write(self, data: Any) -> None:
         piece = pickle.PickleBuffer(data).raw()
