@@ -250,3 +250,19 @@ def test_a_worker_frees_the_large_dataset_of_the_pass_before():
     with fl.Loader(fl.source(Records()), workers=1) as loader:
         [(first, _)], _, [(third, collecting)] = (list(loader) for _ in range(3))
     assert third < first + 20_000 and collecting
+
+
+@needs_signals
+def test_a_new_interpreter_survives_the_scripts_signals_while_it_starts(run_script, tmp_path):
+    (site := tmp_path / "site").mkdir()
+    (site / "sitecustomize.py").write_text(
+        "import os, signal, sys\nif 'import work' in sys.orig_argv[-1]: os.kill(os.getpid(), signal.SIGUSR1)"
+    )
+    script = run_script(f"""
+        import os, signal
+        os.environ.update(FEEDLINE_PORTABLE="1", PYTHONPATH={str(site)!r})
+        import feedline as fl
+        with fl.Loader(fl.source([()]).map(lambda x: signal.pthread_sigmask(signal.SIG_BLOCK, x)), workers=1) as loader:
+            print(list(loader), loader.stats().restarts)
+    """)
+    assert script.stdout == "[set()] 0\n"

@@ -60,6 +60,7 @@ def work(channel: int, log: int, parent: int, environment: Environment | None = 
             os.register_at_fork(after_in_child=lambda: _handle_signals(signal.SIG_DFL))
             faulthandler.enable(log)
             faulthandler.register(STACK_SIGNAL, log)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _LEFT_TO_THE_USER)
             serve(socket.socket(fileno=channel), environment)
         code = 0
     except BaseException:
@@ -166,7 +167,8 @@ class _Template:
         for descriptor in (channel, log):
             os.set_inheritable(descriptor, True)
         command = environment.command(__name__, "work", channel, log, os.getpid())
-        return os.posix_spawn(command[0], command, environment.variables, setpgroup=0)
+        # Until it has handlers, these would kill it, and one of them is how its stack is asked for.
+        return os.posix_spawn(command[0], command, environment.variables, setpgroup=0, setsigmask=_LEFT_TO_THE_USER)
 
 
 def kill_group(pid: int) -> None:
