@@ -29,7 +29,8 @@ class Collation:
 
     @property
     def is_default(self) -> bool:
-        return self.function is None and self.pad is None
+        """A subclass joins in its own way, which no short cut may pass over."""
+        return type(self) is Collation and self.function is None and self.pad is None
 
     def join(self, samples: Iterator[Any], capacity: int, allocate: Allocate) -> Any:
         if self.function is not None:
