@@ -30,7 +30,7 @@ def _collate_column(column: Sequence[Any], path: str, pad: Any, allocate: Alloca
     names = fields(first)
     if names is None:
         return stack(column, path, pad, allocate)
-    pads = [None] * len(names) if pad is None else pads_of(pad, first, names, path)
+    pads = pads_of(pad, first, names, path)
     children = [
         _collate_column(values, child_path(path, first, name), child_pad, allocate, stack)
         for name, values, child_pad in zip(names, transpose(column, names, path), pads)
@@ -65,7 +65,7 @@ def _outline(container: Any) -> str:
 
 def pads_of(pad: Any, container: Any, names: Sequence[Any], path: str) -> list[Any]:
     """The pad of each field: a single value goes to all of them."""
-    given = range(len(pad)) if type(pad) is list else fields(pad)
+    given = None if pad is None else range(len(pad)) if type(pad) is list else fields(pad)
     if given is None:
         return [pad] * len(names)
     by_name = {name: child(pad, name) for name in given}

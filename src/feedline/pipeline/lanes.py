@@ -12,7 +12,7 @@ from feedline.pipeline.run import Item
 from feedline.pipeline.steps import ENDLESS, Length, Step
 from feedline.pipeline.tasks import Compute
 
-_SPACING = 32  # the least number of items between landmarks
+_SPACING = 32  # at most one landmark is left for this many items, or those of a long prefetch would not all be kept
 
 
 class Lane(Flow):
