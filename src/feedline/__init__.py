@@ -19,6 +19,7 @@ _HOMES = {
     "Stats": "engine.stats",
     "Threads": "workers.threads",
     "per_worker": "workers.per_worker",
+    "load": "caching.load",
     "Pipeline": "pipeline.description",
     **dict.fromkeys(("concat", "mix"), "pipeline.combining"),
     **dict.fromkeys(("source", "stream"), "sources.objects"),

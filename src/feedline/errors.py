@@ -1,11 +1,13 @@
 """The errors that feedline raises itself. An exception from the user's code keeps its own type."""
 
 import importlib
+import sys
 from types import ModuleType
+from typing import Any
 
 
-class FeedlineError(Exception):
-    """Base of the library's own errors."""
+class FeedlineError(RuntimeError):
+    """Base of the library's own errors. A script written for torch catches a loader's failures as `RuntimeError`."""
 
 
 class ShippingError(FeedlineError):
@@ -38,7 +40,7 @@ class CheckpointError(FeedlineError):
     """A saved state doesn't belong to this loader."""
 
 
-class UsageError(FeedlineError, RuntimeError):
+class UsageError(FeedlineError):
     """A loader was used after `close()`, or an iterator after a newer pass began."""
 
 
@@ -50,3 +52,15 @@ def require(module: str, extra: str) -> ModuleType:
         raise ModuleNotFoundError(
             f"{error}. Install it with: pip install 'feedline[{extra}]'", name=error.name
         ) from error
+
+
+def private(owner: object, name: str, package: str) -> Any:
+    """An attribute that `package` doesn't promise. If a release lacks it, the error names that release."""
+    try:
+        return getattr(owner, name)
+    except AttributeError:
+        version = getattr(sys.modules.get(package), "__version__", "in this version")
+        raise FeedlineError(
+            f"feedline needs {package}'s `{name}`, which {package} {version} lacks. Upgrade feedline, or install a "
+            f"release of {package} that its README lists as supported."
+        ) from None

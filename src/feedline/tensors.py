@@ -37,6 +37,19 @@ def as_array(tensor: Any) -> NDArray[Any]:
     return array
 
 
+def reduce_tensor(tensor: Any) -> tuple[Any, ...]:
+    """How a plain tensor is pickled: as an array whose axes are in memory order, so that `channels_last` survives."""
+    details = dtype_name(tensor), tensor.requires_grad
+    if tensor.is_contiguous() or 0 in tensor.stride():
+        return as_tensor, (as_array(tensor), *details)
+    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
+    return _as_permuted_tensor, (as_array(tensor).transpose(order), order, *details)
+
+
+def _as_permuted_tensor(array: NDArray[Any], order: list[int], dtype: str, requires_grad: bool) -> Any:
+    return as_tensor(array.transpose([order.index(axis) for axis in range(len(order))]), dtype, requires_grad)
+
+
 def as_tensor(array: NDArray[Any], dtype: str, requires_grad: bool = False) -> Any:
     """The inverse of `as_array`, on the same memory."""
     torch = importlib.import_module("torch")

@@ -16,7 +16,6 @@ from feedline.cli.journal import Entry, Journal
 from feedline.cli.taps import BrokenShard, tapped
 from feedline.cli.targets import Target, is_in_process
 from feedline.cli.watchdog import watching
-from feedline.engine.consumer import Consumer
 from feedline.engine.engine import Engine, Workers
 from feedline.engine.incidents import Loss
 from feedline.errors import ShippingError
@@ -109,7 +108,7 @@ class _Check:
         total = length if isinstance(length, int) and self._limit == sys.maxsize else None
         look = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}" if total else "{desc}: {elapsed}{postfix}"
         with terminal.bar(title, total=total, bar_format=look) as bar:
-            for notes in Consumer(prepared.host, self._engine.begin(prepared, derive(self._target.seed, 0), 0), 0):
+            for notes in self._engine.begin(prepared, derive(self._target.seed, 0), 0):
                 yield (entry := Entry.of(notes)), notes
                 if (samples := samples + entry.samples) >= self._limit:
                     self._gaps.add(f"It stopped at the limit of {self._limit:,}. --limit N sets another.")

@@ -23,13 +23,15 @@ logger = logging.getLogger("feedline")
 class Consumer:
     """Dropping it ends the pass. After a sample's error it can go on; after any other it is exhausted."""
 
-    def __init__(self, host: Host, current: Pass, max_errors: int, skipped: int = 0, even: bool = False) -> None:
-        """`skipped` samples were so before a resume. With `even`, no element may be lost whole."""
+    def __init__(self, host: Host, current: Pass, max_errors: int, skipped: int, even: bool, keeps_flaws: bool) -> None:
+        """`Engine.begin` makes it, and explains the arguments."""
         self.errors: list[Failure] = []
         self.bar: Bar | None = None
         self.position = current.first  # the positions passed, those of failed and skipped elements included
         self.receipt = Receipt(current.first, skipped)
-        self._skipped, self._even = skipped, even
+        self.trail = current.trail
+        self.feed = current.feed  # outside elements, such as a sampler's keys, for a plan that begins with `Fed`
+        self._skipped, self._even, self._keeps_flaws = skipped, even, keeps_flaws
         self._host, self._pass, self._max_errors = host, current, max_errors
         self._exhausted = self._in_use = False
         host.ledger.began(self.receipt)
@@ -37,6 +39,19 @@ class Consumer:
 
     def __iter__(self) -> "Consumer":
         return self
+
+    @property
+    def is_revoked(self) -> bool:
+        """Whether a newer pass, or `close()`, has ended this one."""
+        return self._pass.revoked is not None
+
+    @property
+    def has_ready(self) -> bool:
+        return bool(self._pass.ready)
+
+    def nudge(self) -> None:
+        """Say that something was added to `feed`."""
+        self._host.nudge()
 
     def __next__(self) -> Any:
         if self._in_use:
@@ -80,7 +95,8 @@ class Consumer:
             value, error, element.error = NOTHING, element.error, None
             self._exhausted, self.bar, self.receipt.ended = True, None, error is None
         else:
-            value, count = self._value_of(element), self._skippable(element)
+            value = element if self._keeps_flaws else element.value
+            count = self._skippable(element)
             error = self._error_of(element, count)
             self.errors += element.failures[:count]
             self.position, self._skipped = self.position + 1, self._skipped + count
@@ -93,9 +109,6 @@ class Consumer:
         finally:
             del error  # or it would hold itself, and the loader, through this frame
         return value
-
-    def _value_of(self, element: Flawed) -> Any:
-        return element.value
 
     def _loses_step(self, element: Flawed) -> bool:
         return self._even and self._max_errors > 0 and element.value is NOTHING
@@ -117,13 +130,6 @@ class Consumer:
         if failure.skippable and self._max_errors:
             return failure.surrender(f"max_errors={self._max_errors} samples were skipped before this")
         return failure.surrender()
-
-
-class Keeper(Consumer):
-    """Gives the flaw in the place of a sample that is skipped."""
-
-    def _value_of(self, element: Flawed) -> Any:
-        return element
 
 
 def _abandon(weak_host: weakref.ref[Host], weak_pass: weakref.ref[Pass]) -> None:

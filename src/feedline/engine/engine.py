@@ -1,14 +1,19 @@
-"""Owns a loader's workers, and runs passes on them. `Loader` and the adapters are built on this."""
+"""Owns a loader's workers, and runs passes on them. `Loader`, the adapters, caches and commands are built on this.
 
+`prepare` takes a snapshot of a plan's objects. `begin` is the one place where a pass over a snapshot starts: it gives
+an iterator, a `Consumer`, that knows its position.
+"""
+
+import functools
 import math
 import numbers
 import os
 import time
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
-from feedline.engine.consumer import Keeper
+from feedline.engine.consumer import Consumer
 from feedline.engine.driver import Driver
 from feedline.engine.hosts import Host
 from feedline.engine.inline import Inline
@@ -22,7 +27,7 @@ from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.bookmarks import BEGINNING, Bookmark
 from feedline.pipeline.compiler import Cache, Plan
 from feedline.pipeline.shortages import explain
-from feedline.pipeline.tasks import Program, Task
+from feedline.pipeline.tasks import Program, Task, call_setup
 from feedline.transport.interrupts import uninterrupted
 from feedline.workers.crew import Crew, Snapshot
 from feedline.workers.processes import ProcessCrew
@@ -35,8 +40,10 @@ class CrewMaker(Protocol):
 
 
 Workers = int | Literal["auto"] | CrewMaker
+Setup = Callable[[], object]
 
 _CLOSED = "this loader is closed: make a new one"
+_SUPERSEDED = "a newer pass over this loader has begun. To read two passes at once, use two loaders."
 
 
 class Prepared(NamedTuple):
@@ -55,8 +62,10 @@ class _State:
         self.host: Host | None = None
         self.tables: dict[Cache, object] = {}
         self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
+        self.upcoming: tuple[Pass, int] | None = None  # the next epoch, running ahead, and its key
 
     def revoke_all(self, reason: str, but: Pass | None = None) -> None:
+        self.upcoming = None
         for old in list(self.passes):
             if old is not but and (host := self.host) is not None:
                 host.revoke(old, UsageError(reason))
@@ -87,8 +96,15 @@ if hasattr(os, "register_at_fork"):
 
 
 class Engine:
+    """The arguments are those of `fl.Loader`."""
+
     def __init__(
-        self, workers: Workers = "auto", timeout: float | None = 300, prefetch_bytes: int | None = None
+        self,
+        workers: Workers = "auto",
+        timeout: float | None = 300,
+        prefetch_bytes: int | None = None,
+        max_errors: int = 0,
+        progress: bool = False,
     ) -> None:
         if workers != "auto" and not isinstance(workers, CrewMaker):
             if isinstance(workers, str):
@@ -100,7 +116,7 @@ class Engine:
             prefetch_bytes = max(1, whole_number("prefetch_bytes", prefetch_bytes))
         self._workers, self._budget = workers, prefetch_bytes
         self._timeout = math.inf if timeout is None else float(timeout)
-        self.max_errors = 0  # of the passes that fill caches
+        self._max_errors, self._progress = whole_number("max_errors", max_errors), progress
         self.ledger = Ledger()
         self._state = _State()
         _states.add(self._state)
@@ -130,16 +146,16 @@ class Engine:
         """False in a fork of the process that prepared it."""
         return prepared.host is self._state.host
 
-    def prepare(self, plan: Plan) -> Prepared:
+    def prepare(self, plan: Plan, setup: Setup | None = None) -> Prepared:
         """End all passes, fill the caches that are missing, and take a snapshot of the user's objects."""
         self.check_open()
         try:
-            return self._prepare(plan)
+            return self._prepare(plan, setup)
         except Exception as error:
             explain(error)
             raise
 
-    def _prepare(self, plan: Plan) -> Prepared:
+    def _prepare(self, plan: Plan, setup: Setup | None) -> Prepared:
         began = time.monotonic()
         if (host := self._state.host) is None:
             with uninterrupted():
@@ -147,10 +163,13 @@ class Engine:
         if plan.caches and plan.with_tables is not None:
             from feedline.caching.filling import tables_for  # few need it, and importing feedline must be quick
 
-            tables = tables_for(plan, self._elements)
+            tables = tables_for(plan, functools.partial(self._elements, setup=setup))
             self._state.tables.update(tables)
             plan, began = plan.with_tables(tables), time.monotonic()
         self.end_passes()
+        if setup is not None:
+            plan.program.roots.append(("setup", setup))
+            plan.program.setup = functools.partial(call_setup, setup)
         prepared = Prepared(plan, host.snapshot(plan.program), host)
         self.ledger.prepared_since(began)
         return prepared
@@ -168,31 +187,71 @@ class Engine:
         """From now on, write a timeline to this file."""
         self.ledger.trace = Trace(path)
 
-    def _elements(self, plan: Plan) -> Iterator[Any]:
+    def _elements(self, plan: Plan, setup: Setup | None) -> Iterator[Any]:
         """For a cache: the same whatever the loader's seed, with each skipped sample left in its place."""
-        prepared = self.prepare(plan)
-        keeper = Keeper(prepared.host, self.begin(prepared, 0, 0), self.max_errors)
+        prepared = self.prepare(plan, setup)
+        elements = self.begin(prepared, 0, 0, keeps_flaws=True)
+        elements.bar = None
         self.ledger.discount_pass()
-        yield from keeper
+        yield from elements
 
-    def end_passes(self, but: Pass | None = None) -> None:
-        self._state.revoke_all(
-            "a newer pass over this loader has begun. To read two passes at once, use two loaders.", but
-        )
+    def end_passes(self) -> None:
+        self._state.revoke_all(_SUPERSEDED)
 
     def begin(
-        self, prepared: Prepared, key: int, epoch: int, visit: Iterable[int] | None = None, after: Pass | None = None,
-        start: Bookmark = BEGINNING, exact: bool = False,
-    ) -> Pass:  # fmt: skip
-        """Start a pass, at once or when `after` has no more work to give out. `exact`: `start` is known to exist."""
-        new = Pass(prepared.host, prepared.plan, prepared.snapshot, key, epoch, self._budget, visit, start)
-        new.after, new.exact = after, exact
+        self,
+        prepared: Prepared,
+        key: int,
+        epoch: int,
+        *,
+        visit: Iterable[int] | None = None,
+        start: Bookmark = BEGINNING,
+        exact: bool = False,
+        skipped: int = 0,
+        even: bool = False,
+        keeps_flaws: bool = False,
+        next_key: int | None = None,
+    ) -> Consumer:
+        """End the other passes, and begin one.
+
+        key: decides the pass's order and its random draws.
+        visit: the positions to compute, in place of all of them in order.
+        start: where a resumed pass goes on. With `exact`, that place is known to exist in the data.
+        skipped: how many samples the pass had skipped before it was resumed.
+        even: all ranks must take equal steps, so no element may be skipped whole.
+        keeps_flaws: an element that lost samples is given as a `Flawed`, even if nothing is left of it.
+        next_key: that of the next epoch, which then runs ahead as this one ends.
+        """
+        current = self._running_ahead(key, epoch)
+        self._state.revoke_all(_SUPERSEDED, but=current)
+        if current is None:
+            current = Pass(prepared.host, prepared.plan, prepared.snapshot, key, epoch, self._budget, visit, start)
+            current.exact = exact
+            self._launch(prepared, current)
+        consumer = Consumer(prepared.host, current, self._max_errors, skipped, even, keeps_flaws)
+        if next_key is not None:
+            upcoming = Pass(prepared.host, prepared.plan, prepared.snapshot, next_key, epoch + 1, self._budget)
+            upcoming.after = current
+            self._launch(prepared, upcoming)
+            self._state.upcoming = upcoming, next_key
+        if self._progress:
+            from feedline.engine.progress import Bar  # tqdm is slow to import
+
+            consumer.bar = Bar(self.ledger, epoch, consumer.position, prepared.plan.flow.length)
+        return consumer
+
+    def _running_ahead(self, key: int, epoch: int) -> Pass | None:
+        if self._state.upcoming is None:
+            return None
+        upcoming, its_key = self._state.upcoming
+        return upcoming if (its_key, upcoming.epoch) == (key, epoch) and not upcoming.revoked else None
+
+    def _launch(self, prepared: Prepared, new: Pass) -> None:
         self._state.passes.add(new)
         prepared.host.begin(new)
         if not self._finalizer.alive:  # also if another thread has just closed it
             prepared.host.revoke(new, UsageError(_CLOSED))
             self._state.close(True)
-        return new
 
     def close(self) -> None:
         self._finalizer.detach()

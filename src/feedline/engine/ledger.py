@@ -50,6 +50,7 @@ class Work(Effort):
 class Ledger:
     def __init__(self) -> None:
         self.trace: Trace | None = None
+        self.for_torch = False  # its reader has a DataLoader's options, and not those of `fl.Loader`
         # The consumer's side
         self.passes = self.skipped = 0
         self.seconds = self.waited = 0.0

@@ -7,9 +7,7 @@ from typing import Any, Self
 import numpy as np
 
 from feedline.engine.checkpoint import Checkpoint, Identity, Underway
-from feedline.engine.consumer import Consumer
 from feedline.engine.engine import Engine, Prepared, Workers
-from feedline.engine.passes import Pass
 from feedline.engine.stats import Stats
 from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.bookmarks import BEGINNING
@@ -30,6 +28,7 @@ class Loader:
     prefetch_bytes: a bound on the results that are made ahead of the consumer.
     progress: shows a bar for each pass.
     trace: a file to write a timeline of the workers and the consumer to, for Perfetto.
+    setup: a function of no arguments that each worker process runs before its first sample of a pass.
     """
 
     def __init__(
@@ -44,22 +43,23 @@ class Loader:
         prefetch_bytes: int | None = None,
         progress: bool = False,
         trace: str | os.PathLike[str] | None = None,
+        setup: Callable[[], object] | None = None,
     ) -> None:
         if not isinstance(pipeline, Pipeline):
             raise TypeError(f"Loader takes a pipeline, not a {type(pipeline).__name__}: try fl.source(data).batch(n)")
         self.pipeline = pipeline
         self._max_errors, self._frozen = whole_number("max_errors", max_errors), frozen
         _expect_equal_steps(pipeline)
-        self._engine = Engine(workers, timeout, prefetch_bytes)
-        self._engine.max_errors = self._max_errors
+        self._engine = Engine(workers, timeout, prefetch_bytes, max_errors, progress)
+        if setup is not None and not callable(setup):
+            raise TypeError(f"setup takes a function of no arguments, not {setup!r}")
+        self._setup = setup
         self.seed = _seed_for(pipeline) if seed is None else whole_number("seed", seed)
         if trace is not None:
             self._engine.trace(trace)
-        self._progress = progress
         self.errors: list[Failure] = []  # the samples that the latest pass has skipped
         self._epoch = 0
         self._prepared: Prepared | None = None  # kept only if frozen
-        self._upcoming: Pass | None = None
         self._resume: Checkpoint | None = None  # where the next pass begins, if not at its start
         self._underway: Underway | None = None
         self._state_source: Callable[[], dict[str, Any] | None] | None = None  # set by what reads ahead of the user
@@ -107,7 +107,7 @@ class Loader:
         self._engine.end_passes()
         self.seed, self._epoch = loaded.seed, loaded.epoch
         self._resume = loaded if loaded.position or loaded.rest else None
-        self._upcoming = self._underway = self._state_source = None
+        self._underway = self._state_source = None
 
     def stats(self) -> Stats:
         """Where the time has gone, over all passes so far. Print it for a table."""
@@ -116,7 +116,7 @@ class Loader:
     def close(self) -> None:
         """End the workers. Batches that you hold stay valid."""
         self._engine.close()
-        self._prepared = self._upcoming = None
+        self._prepared = None
         if self._underway is not None:  # which holds the plan, and through it any cache
             self._resume, self._underway = self._underway.checkpoint() or self._resume, None
 
@@ -134,7 +134,7 @@ class Loader:
         self._engine.check_open()
         prepared = self._prepared
         if prepared is None or not self._engine.is_current(prepared):
-            prepared = self._engine.prepare(compile_plan(self.pipeline, not self._max_errors))
+            prepared = self._engine.prepare(compile_plan(self.pipeline, not self._max_errors), self._setup)
             self._prepared = prepared if self._frozen else None
         return prepared
 
@@ -145,7 +145,7 @@ class Loader:
             return self._prepare(), begun
         self._prepared = None
         rest = self.pipeline._rest(begun.rest, plan.deal)
-        return self._engine.prepare(compile_plan(rest, not self._max_errors)), begun
+        return self._engine.prepare(compile_plan(rest, not self._max_errors), self._setup), begun
 
     def _begin(self) -> Iterator[Any]:
         engine, epoch, key = self._engine, self._epoch, derive(self.seed, self._epoch)
@@ -155,25 +155,20 @@ class Loader:
         else:
             prepared, begun = self._prepare_resume(self._resume)
             start = begun.start_in(prepared.plan, key)
-        current, self._upcoming = self._upcoming, None
-        if current is not None and (current.epoch != epoch or current.revoked):
-            current = None
-        engine.end_passes(but=current)
-        current = current or engine.begin(prepared, key, epoch, start=start, exact=start is begun.bookmark)
-        consumer = Consumer(prepared.host, current, self._max_errors, begun.skipped, self.pipeline._traits.even)
-        if self._prepared is prepared:
-            self._upcoming = engine.begin(prepared, derive(self.seed, epoch + 1), epoch + 1, after=current)
-        self._show_progress(consumer, prepared.plan, epoch)
+        consumer = engine.begin(
+            prepared,
+            key,
+            epoch,
+            start=start,
+            exact=start is begun.bookmark,
+            skipped=begun.skipped,
+            even=self.pipeline._traits.even,
+            next_key=derive(self.seed, epoch + 1) if self._prepared is prepared else None,
+        )
         # No call comes after this one, so Ctrl-C can't use up an epoch that the caller never gets.
-        self._underway = Underway(begun, prepared.plan.flow, key, current.trail, consumer.receipt)
+        self._underway = Underway(begun, prepared.plan.flow, key, consumer.trail, consumer.receipt)
         self._epoch, self.errors, self._resume, self._state_source = epoch + 1, consumer.errors, None, None
         return consumer
-
-    def _show_progress(self, consumer: Consumer, plan: Plan, epoch: int) -> None:
-        if self._progress:
-            from feedline.engine.progress import Bar  # tqdm is slow to import
-
-            consumer.bar = Bar(self._engine.ledger, epoch, consumer.position, plan.flow.length)
 
 
 def _seed_for(pipeline: Pipeline) -> int:

@@ -172,7 +172,7 @@ class Pass:
             )
             job.replayable = not task.merged  # its line runs the parts again singly
             step = program.segments[task.segment].step
-            job.pin = task.start % workers if workers and step.in_turn else None
+            job.pin = step.worker_for(task.start, task.items) % workers if workers and step.in_turn else None
             if task.items and not step.runs_user_code:
                 job.answer = self._compute_here(task)
                 return job

@@ -8,10 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from feedline.engine.checkpoint import Checkpoint
-from feedline.engine.consumer import Keeper
+from feedline.engine.consumer import Consumer
 from feedline.engine.engine import Prepared
 from feedline.engine.loader import Loader
-from feedline.engine.passes import Pass
 from feedline.errors import CheckpointError
 from feedline.pipeline.compiler import Plan
 from feedline.pipeline.description import Pipeline
@@ -22,12 +21,18 @@ from feedline.pipeline.steps import ENDLESS
 EVERY = range(1 << 62)
 
 
-class Counter(Keeper):
+class Counter:
     """Can be read a position at a time, those of skipped elements included."""
 
-    def __init__(self, prepared: Prepared, current: Pass, max_errors: int, even: bool) -> None:
-        super().__init__(prepared.host, current, max_errors, even=even)
-        self.prepared, self.current = prepared, current
+    def __init__(self, prepared: Prepared, consumer: Consumer) -> None:
+        self.prepared, self.consumer = prepared, consumer
+
+    @property
+    def position(self) -> int:
+        return self.consumer.position
+
+    def __iter__(self) -> Self:
+        return self
 
     def __next__(self) -> Any:
         while (element := self.next_position()) is NOTHING:
@@ -36,8 +41,8 @@ class Counter(Keeper):
 
     def next_position(self) -> Any:
         """The element at the next position, or NOTHING if that is skipped."""
-        element = super().__next__()
-        return NOTHING if type(element) is Flawed else element
+        element = next(self.consumer)
+        return element.value if type(element) is Flawed else element
 
 
 class _Census:
@@ -98,13 +103,17 @@ class Reader(Loader):
 
     def begin(self, epoch: int, visit: Sequence[int] | None = None) -> Counter:
         """End the other passes and begin one, on a new snapshot unless frozen. Only a seekable plan heeds `visit`."""
-        engine, prepared = self._engine, self._prepare()
-        engine.end_passes()
-        current = engine.begin(prepared, derive(self.seed, epoch), epoch, visit if prepared.plan.seekable else None)
-        counter = Counter(prepared, current, self._max_errors, self.pipeline._traits.even)
-        self.errors = counter.errors
-        self._show_progress(counter, prepared.plan, epoch)
-        return counter
+        prepared = self._prepare()
+        consumer = self._engine.begin(
+            prepared,
+            derive(self.seed, epoch),
+            epoch,
+            visit=visit if prepared.plan.seekable else None,
+            even=self.pipeline._traits.even,
+            keeps_flaws=True,
+        )
+        self.errors = consumer.errors
+        return Counter(prepared, consumer)
 
 
 def spread(plan: Plan, count: int) -> Sequence[int]:
@@ -155,7 +164,7 @@ class Reading:
             raise
 
     def _seek_next(self) -> Any:
-        if self._counter is not None and self._counter.current.revoked:
+        if self._counter is not None and self._counter.consumer.is_revoked:
             self.pause()
         while self._counter is not None or self._positions:
             if self._counter is None:

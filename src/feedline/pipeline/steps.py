@@ -52,7 +52,7 @@ class Step(abc.ABC):
     aligned = True  # one element for each position
     single = True  # its elements are single samples, so that many make a task
     separable = True  # fetching positions together makes the same calls as fetching them one by one
-    in_turn = False  # task k must run on worker k modulo their number, as the user's code looks at which it is
+    in_turn = False  # each task goes on from the one before it on the worker that `worker_for` names
     tabular = False  # `rows` may find a table
     runs_user_code = False
     row_bytes: int | None = None  # of that table
@@ -69,6 +69,10 @@ class Step(abc.ABC):
     def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
         """The table and its rows at these positions, if nothing but index arithmetic lies between."""
         return None
+
+    def worker_for(self, position: int, items: Sequence[Any]) -> int:
+        """With `in_turn`: which worker must run the task at this position, modulo their number."""
+        return position
 
     def lend(self) -> None:  # noqa: B027
         """Its elements will only be read, so they need not be copies."""

@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -144,6 +144,16 @@ class Stream:
         return Portion(stacked(found) if self.regrouped else found, failure)
 
 
+class History(Protocol):
+    """For workers whose state runs on from task to task: what it takes to bring a replacement up to date."""
+
+    def record(self, task: Compute, result: Computed) -> None:
+        """Called for each result, in the order in which its worker made them."""
+
+    def for_new_worker(self, task: Compute) -> Compute:
+        """The task, for a worker that has run none of those before it."""
+
+
 class _Part(NamedTuple):
     """Laid out, and yet to run."""
 
@@ -165,6 +175,8 @@ class Program:
     stop_at_failure: bool = True
     shuns: bool = False  # a call that keeps crashing or stalling is one sample's failure, and the pass goes on
     setup: Callable[[int], None] | None = None  # run with the worker's number before its first task
+    reseeds: bool = True  # random generators are seeded anew for each task
+    history: History | None = None
 
     @property
     def runs_user_code(self) -> bool:
@@ -176,7 +188,7 @@ class Program:
         return any(segment.step.leads for segment in self.segments)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "roots": []}
+        return {**vars(self), "roots": [], "history": None}
 
     def _lay_out(self, task: Compute, progress: Any, allocate: Allocate) -> tuple[list[_Part], Run]:
         segment = self.segments[task.segment]
@@ -251,6 +263,11 @@ class Program:
         if isinstance(task, Read) or task.merged or self.segments[task.segment].makes_copies:
             return result
         return result._replace(elements=owned(result.elements))
+
+
+def call_setup(setup: Callable[[], object], worker: int) -> None:
+    """The user's `setup=`, which isn't told the worker's number, as a `Program.setup`."""
+    setup()
 
 
 def weigh(result: Computed | Portion) -> int:

@@ -86,12 +86,12 @@ class _Results:
 
     def _feed(self, counter: Counter) -> None:
         """Keep every worker supplied. The rest is read in bursts, so that short tasks can share a message."""
-        host, feed, before = counter.prepared.host, counter.current.feed, self._fed
+        host, feed, before = counter.prepared.host, counter.consumer.feed, self._fed
         least = max(1, 2 * host.workers)
         burst_end = time.monotonic() + _BURST_SECONDS * (self._fed - counter.position <= self._window * 3 // 4)
         while not feed.ended and self._input_error is None:
             ahead = self._fed - counter.position
-            is_wanted = counter.current.ready and time.monotonic() >= burst_end
+            is_wanted = counter.consumer.has_ready and time.monotonic() >= burst_end
             if ahead >= least and (ahead >= self._window or is_wanted or not host.workers):
                 break
             self._read_one(feed)

@@ -19,8 +19,8 @@ from feedline.torch import randomness
 from feedline.torch.collation import join
 from feedline.torch.worker import Identity
 from feedline.transport import shipping
+from feedline.transport.generator_kinds import global_generators
 from feedline.transport.pickling import received_classes
-from feedline.transport.settings import global_generators
 from feedline.workers.generators import Generators, States, restore
 
 _SEEDING_ONLY = {"pl_worker_init_function", "seed_worker"}

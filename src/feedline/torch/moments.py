@@ -9,7 +9,7 @@ from torch.utils import data
 
 from feedline.lookahead import is_stateful
 from feedline.torch import randomness, stock
-from feedline.transport.settings import global_generators, is_generator
+from feedline.transport.generator_kinds import global_generators, is_generator
 
 _EPOCH_NAMES = "epoch", "_epoch"
 _PLAIN_PACKAGES = "builtins", "numpy", "torch"

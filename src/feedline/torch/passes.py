@@ -5,7 +5,6 @@ from typing import Any, Self
 
 from torch.utils import data
 
-from feedline.engine.consumer import Consumer
 from feedline.engine.ledger import Receipt
 from feedline.errors import CheckpointError, UsageError
 from feedline.lookahead import Lookahead
@@ -90,8 +89,7 @@ class Batches:
         prepared = station.prepare(loader, draws)
         # The rank, because a script often gives every process of its job the same seed.
         key = derive(draws.base_seed, draws.rank, number - (draws.since or 0) + 1)
-        current = station.engine.begin(prepared, key, number, start=Bookmark(0 if keys is None else start.position))
-        consumer = Consumer(prepared.host, current, 0)
+        consumer = station.engine.begin(prepared, key, number, start=Bookmark(0 if keys is None else start.position))
         results: Iterator[Any] = consumer
         receipt = counted = consumer.receipt
         if keys is None:
@@ -101,7 +99,7 @@ class Batches:
             if loader.num_workers:
                 step: Any = prepared.plan.program.segments[0].step
                 results = self._stations.turns.watch(step, results, loader.in_order)
-            keys.attach(current.feed, prepared.host.nudge)
+            keys.attach(consumer.feed, prepared.host.nudge)
         batches = map(plans.collation_of(loader)[1], results)
         return batches, lambda: BETWEEN if receipt.ended else Mark(course, counted.position)
 

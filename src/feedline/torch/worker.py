@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.torch.stand_ins import with_torch
-from feedline.transport.settings import global_generators
+from feedline.transport.generator_kinds import global_generators
 from feedline.workers.crew import READERS
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
+from feedline.tensors import is_plain_tensor, reduce_tensor
 
 Reduced = Any  # what `__reduce__` returns, or NotImplemented
 
@@ -79,7 +79,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         ):
             return functools.singledispatch, (obj.__wrapped__,), dict(obj.registry), None, None, _register_all
         if is_plain_tensor(obj):  # torch would pickle the whole storage behind a view, and slowly
-            return as_tensor, (as_array(obj), dtype_name(obj), obj.requires_grad)
+            return reduce_tensor(obj)
         if kind is _CACHED_FUNCTION and not _is_importable(obj):
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         if id(obj) in _SENTINELS:

@@ -5,7 +5,6 @@ That is their plain data (globals, and attributes of their own classes and objec
 
 import contextlib
 import enum
-import random
 import sys
 import types
 from collections.abc import Callable, Container, Iterator
@@ -13,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.transport.generator_kinds import is_generator
 from feedline.transport.graph import Hop, attributes, parts
 from feedline.transport.plain import is_plain
 
@@ -28,21 +28,6 @@ _LIBRARY_SWITCHES = {
 _CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, enum.EnumMeta)
 _INERT = (np.ndarray, str, bytes, int, float, type(None))
 _BARREN = frozenset({*_CODE, *_INERT, bool})
-
-
-def global_generators() -> tuple[Any, ...]:
-    """Those behind `random.random`, `numpy.random.rand` and `torch.rand`."""
-    torch = getattr(sys.modules.get("torch"), "default_generator", None)
-    return random.random.__self__, np.random.rand.__self__, torch  # type: ignore[attr-defined]
-
-
-def is_generator(obj: Any) -> bool:
-    """Whether this is a random generator of the user's own."""
-    torch_generator = getattr(sys.modules.get("torch"), "Generator", random.Random)
-    kinds = random.Random, np.random.Generator, np.random.RandomState, torch_generator
-    if not issubclass(type(obj), kinds) or isinstance(obj, random.SystemRandom):
-        return False
-    return not any(obj is shared for shared in global_generators())
 
 
 def _walk(

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import ShippingError
 from feedline.transport import codec, handles, modules, settings, shelf
+from feedline.transport.generator_kinds import global_generators, is_generator
 from feedline.transport.graph import find_path
 from feedline.transport.pickling import Pickler, Reduced, received_classes
 from feedline.transport.plain import Discard
@@ -74,10 +75,10 @@ class _Shipper(Pickler):
         if kind is np.ndarray or kind is np.memmap:
             return self.reduce_array(obj)
         self.trail.append(obj)
-        for number, shared in enumerate(settings.global_generators()):
+        for number, shared in enumerate(global_generators()):
             if obj is shared:  # `from random import choice` holds it, and a copy would never be reseeded
                 return _global_generator, (number, kind)
-        if settings.is_generator(obj):
+        if is_generator(obj):
             self.generators.append(obj)
         if kind is types.CodeType:
             self.files.add(obj.co_filename)
@@ -128,7 +129,7 @@ def _set_attributes(obj: Any, state: dict[str, Any]) -> None:
 
 def _global_generator(number: int, kind: type) -> Any:
     """Unpickling `kind` has imported the library."""
-    return settings.global_generators()[number]
+    return global_generators()[number]
 
 
 class _Surveyor(_Shipper):

@@ -35,13 +35,17 @@ RESULT, ERROR, SKIPPED = range(3)  # from it
 _MANY_OBJECTS = 200_000
 
 
-def serve(connection: socket.socket, environment: Environment | None) -> None:
-    """Answer tasks until the other end closes. `environment` is the one that this process is in."""
+def serve(connection: socket.socket, environment: Environment | None, inherited: Executor | None = None) -> None:
+    """Answer tasks until the other end closes.
+
+    `environment` is the one that this process is in. A fork of the user's process is sent no snapshot: it has
+    `inherited` its program.
+    """
     atexit._clear()  # those of the template are not this process's to run
     linux.keep_freed_memory()
     if not linux.AVAILABLE:
         tempfile.gettempdir()  # later, a lack of descriptors would pass for the lack of a folder
-    server = _Server(link := Link(connection), environment)
+    server = _Server(link := Link(connection), environment, inherited)
     try:
         server.run()
     except EOFError:
@@ -60,7 +64,7 @@ def _call_each(hooks: list[Callable[[], None]]) -> None:
 
 
 class _Server:
-    def __init__(self, link: Link, environment: Environment | None) -> None:
+    def __init__(self, link: Link, environment: Environment | None, inherited: Executor | None) -> None:
         self._link, self._environment = link, environment
         self._board = board.Board(memoryview(bytearray(board.SIZE)))
         self._slot = self._serial = 0
@@ -68,7 +72,8 @@ class _Server:
         self._imports: set[str] = set()
         self._shelf, self._shelf_view = ShelfView(), memoryview(b"")
         self._sealed: dict[int, memoryview] = {}  # for the snapshot that is about to come
-        self._executor = Executor(Program(), None)
+        self._executor = inherited or Executor(Program(), None)
+        self._is_forked = inherited is not None
         self._hooks: list[Callable[[str], Callable[[], None] | None]] = []
         self._load_error: BaseException | None = None
         self._froze = False
@@ -111,6 +116,8 @@ class _Server:
     def _attach(self, handle: Handle, kind: int, size: int, number: int) -> None:
         if kind == BOARD:
             self._board, self._slot = board.Board(attach(handle, size)), number
+            if self._is_forked:
+                self._adopt_inherited()
             return
         if kind == SHELF:
             self._shelf_view = self._shelf.refresh(handle, size, number)
@@ -134,6 +141,13 @@ class _Server:
             self._set_up()
         self._board.show_loading(False)
 
+    def _adopt_inherited(self) -> None:
+        self._board.show_loading(True)
+        if self._executor.generators is not None:
+            self._hooks = [self._executor.generators.hook_for]
+        self._set_up()
+        self._board.show_loading(False)
+
     @contextlib.contextmanager
     def _sparing_the_collector(self) -> Iterator[None]:
         """Walking a million fresh objects again and again takes twice as long as unpickling them."""
@@ -151,8 +165,9 @@ class _Server:
         unpacker = Unpacker(shipment, [self._shelf_view[offset : offset + size] for offset, size in layout])
         self._hooks = [unpacker.hook_for]
         program, found = unpacker.unpack()
-        generators = Generators(found)
-        self._hooks.append(generators.hook_for)
+        generators = Generators(found) if program.reseeds else None
+        if generators is not None:
+            self._hooks.append(generators.hook_for)
         self._executor = Executor(program, generators, replica)
 
     def _set_up(self) -> None:
