@@ -1,10 +1,19 @@
-"""Which objects are random generators."""
+"""Which objects are random generators, or hold random state in another form."""
 
 import random
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+
+_LARGEST_KEY_ARRAY = 4096  # items; a larger array of unsigned integers is data
+
+
+class ClassAttribute(NamedTuple):
+    """A generator that a class holds for all its instances, as MONAI's `Randomizable.R`. Each process has its own."""
+
+    owner: type
+    name: str
 
 
 def global_generators() -> tuple[Any, ...]:
@@ -20,3 +29,47 @@ def is_generator(obj: Any) -> bool:
     if not issubclass(type(obj), kinds) or isinstance(obj, random.SystemRandom):
         return False
     return not any(obj is shared for shared in global_generators())
+
+
+def is_jax_key(obj: Any) -> bool:
+    """Whether this may be a JAX key. The older kind of key, and Flax's count of draws, are plain unsigned integers."""
+    kind = type(obj)
+    if kind.__name__ == "PRNGKeyArray":
+        return kind.__module__.startswith("jax")
+    if kind.__name__ == "ArrayImpl" and kind.__module__.startswith("jax"):
+        return bool(obj.dtype == np.uint32 and obj.size <= _LARGEST_KEY_ARRAY)
+    return False
+
+
+def has_random_state(obj: Any) -> bool:
+    """Whether this is a generator, one of NumPy's bit generators or seed sequences, or a JAX key."""
+    if issubclass(type(obj), (np.random.BitGenerator, np.random.SeedSequence)):
+        return True
+    return is_generator(obj) or is_jax_key(obj)
+
+
+def random_state_of(obj: Any) -> list[Any]:
+    """What a walk over the user's objects is to note on meeting this one, for `workers.generators`."""
+    if not issubclass(type(obj), type):
+        return [obj] if has_random_state(obj) else []
+    found = []
+    for owner in obj.__mro__:
+        found += [ClassAttribute(owner, name) for name, value in list(vars(owner).items()) if is_generator(value)]
+    return found
+
+
+def numbered(found: list[Any]) -> list[tuple[str, Any]]:
+    """Name what a walk has noted, in the same order.
+
+    A name decides the draws, and saved states resume on those. So generators are counted apart from the rest.
+    """
+    named = []
+    generators = others = 0
+    for obj in found:
+        if is_generator(obj):
+            named.append((str(generators), obj))
+            generators += 1
+        else:
+            named.append((f"state {others}", obj))
+            others += 1
+    return named
