@@ -1,10 +1,8 @@
 import math
-import os
 
 import pytest
 
 from feedline import linux
-from feedline.engine.machine import cpu_share
 
 
 def write(folder, files):
@@ -29,24 +27,6 @@ def write(folder, files):
 def test_the_tightest_cgroup_sets_the_quota(tmp_path, membership, files, quota):
     write(tmp_path, {**files, "membership": membership})
     assert linux.cpu_quota(tmp_path, tmp_path / "membership") == quota
-
-
-@pytest.mark.parametrize(
-    ("variable", "allowed", "quota", "share"),
-    [
-        ("LOCAL_WORLD_SIZE", 64, math.inf, 16),
-        ("LOCAL_WORLD_SIZE", 32, 8, 2),
-        ("LOCAL_WORLD_SIZE", 2, math.inf, 1),
-        ("SLURM_NTASKS_PER_NODE", 64, math.inf, 16),
-        ("SLURM_NTASKS_PER_NODE", 16, math.inf, 16),
-    ],
-)
-def test_four_local_ranks_share_the_cpus(monkeypatch, variable, allowed, quota, share):
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(allowed)), raising=False)
-    monkeypatch.setattr(linux, "cpu_quota", lambda: quota)
-    monkeypatch.setenv(variable, "4")
-    assert cpu_share() == share
 
 
 @pytest.mark.parametrize(

@@ -5,27 +5,24 @@ import os
 import sys
 
 from feedline import linux
+from feedline.pipeline import launchers
 
-_LOCAL_RANKS = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
 _DESCRIPTORS = 8  # to allow for each worker, which holds three: the user's program needs the rest
 
 
-def _local_ranks() -> tuple[str | None, int]:
-    name = next((name for name in _LOCAL_RANKS if os.environ.get(name, "").isdecimal()), None)
-    return name, max(1, int(os.environ[name])) if name else 1
-
-
 def cpu_share() -> int:
+    """An equal part of the job's CPUs on this machine, but no more than this process is bound to."""
     machine = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
-    name, ranks = _local_ranks()
-    if name != _LOCAL_RANKS[0] and allowed < machine:
-        ranks = 1  # SLURM and MPI have bound each rank to its own CPUs; torchrun does not
-    return max(1, math.ceil(min(allowed, linux.cpu_quota())) // ranks)
+    ranks = launchers.local_ranks()
+    common = allowed
+    if ranks.may_be_bound:  # each to its own cores, or several to a socket, so `allowed` doesn't tell what all have
+        common = max(allowed, launchers.allocated_cpus() or machine)
+    return max(1, min(allowed, math.ceil(min(common, linux.cpu_quota())) // ranks.size))
 
 
 def free_memory() -> float:
-    return linux.free_memory() / _local_ranks()[1]
+    return linux.free_memory() / launchers.local_ranks().size
 
 
 def most_workers() -> int:
