@@ -1,6 +1,7 @@
 """Frames of bytes over a socket, each of which may carry a segment of shared memory."""
 
 import array  # noqa: F401  # `send_fds` imports it, which would fail once descriptors have run out
+import contextlib
 import errno
 import os
 import socket
@@ -15,6 +16,11 @@ from feedline.transport.memory import Handle, Segment, release
 
 _HEADER = struct.Struct("<IB")  # the payload's length; the length of the segment's name, or 1 for a descriptor
 _READ_SIZE = 1 << 18
+_SOCKET_BUFFER = 192 << 10  # about what Linux gives. macOS gives 8 kB, on which a worker would wait with most messages.
+
+# A send may fail in these ways only because the peer has yet to read: Linux limits the descriptors under way, and
+# macOS refuses a descriptor for which a nearly full socket has no room.
+_NO_ROOM = (errno.ETOOMANYREFS, errno.EMSGSIZE, errno.ENOBUFS)
 
 # A forked child must not hold these open, or the far end would never see them close.
 _private: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -33,12 +39,22 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_close_in_child)
 
 
+def _enlarge_buffers(connection: socket.socket) -> None:
+    if sys.platform == "win32":  # its sockets are TCP's, whose buffers grow by themselves until they are set
+        return
+    for option in (socket.SO_SNDBUF, socket.SO_RCVBUF):
+        with contextlib.suppress(OSError):  # as when the peer has gone already, which the first read will tell
+            if connection.getsockopt(socket.SOL_SOCKET, option) < _SOCKET_BUFFER:
+                connection.setsockopt(socket.SOL_SOCKET, option, _SOCKET_BUFFER)
+
+
 class Channel:
     """On a non-blocking socket no call ever waits, so a stuck peer can't hold up this end."""
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         keep_from_forks(connection)
+        _enlarge_buffers(connection)
         self._unsent: deque[tuple[bytearray, Segment | None]] = deque()
         self._received = bytearray()
         self._scratch = memoryview(bytearray(_READ_SIZE))
@@ -68,7 +84,7 @@ class Channel:
             except ConnectionError:
                 raise EOFError from None
             except OSError as error:
-                if isinstance(error, BlockingIOError) or error.errno == errno.ETOOMANYREFS:
+                if isinstance(error, BlockingIOError) or error.errno in _NO_ROOM:
                     return
                 raise
             del data[:sent]

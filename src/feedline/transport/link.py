@@ -112,7 +112,7 @@ class Link:
 
     def flush(self) -> None:
         self.channel.flush()
-        while self._blocking and self.channel.backed_up:  # the kernel has too many descriptors under way
+        while self._blocking and self.channel.backed_up:  # the kernel had no room for a descriptor
             time.sleep(0.001)
             self.channel.flush()
 

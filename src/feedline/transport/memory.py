@@ -1,8 +1,12 @@
 """Shared memory that has no name in any file system, and so can't outlive the processes that use it."""
 
 import ctypes
+import errno
+import functools
+import logging
 import mmap
 import os
+import struct
 import sys
 import tempfile
 import weakref
@@ -18,9 +22,20 @@ ALIGNMENT = 64
 
 Handle = int | str  # a file descriptor, or on Windows the name of a mapping
 
+_REFUSALS = (errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EINVAL)  # of a system call, by an old kernel or a sandbox
+
 
 def address_of(buffer: Any) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
+    except TypeError:  # that quick way takes no read-only buffer
+        return np.frombuffer(buffer, np.uint8).ctypes.data
+
+
+def byte_bounds(array: NDArray[Any]) -> tuple[int, int]:
+    """The addresses of an array's first byte and of the one after its last. NumPy 2 moved this function."""
+    low, high = getattr(np.lib, "array_utils", np).byte_bounds(array)
+    return low, high
 
 
 def round_up(size: int) -> int:
@@ -42,8 +57,13 @@ def private_copy(data: bytes | memoryview) -> NDArray[np.uint8]:
 
 
 def anonymous_file() -> int:
-    if linux.AVAILABLE:
-        return linux.memory_file()
+    """The descriptor of a file with no name: in memory where the system allows it, or else a temporary one."""
+    if linux.AVAILABLE and hasattr(linux.libc(), "memfd_create"):
+        try:
+            return linux.memory_file()
+        except OSError as error:
+            if error.errno not in _REFUSALS:
+                raise
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
@@ -61,10 +81,37 @@ if sys.platform == "win32":
             self.view = memoryview(mapping)[:size]
 
     def attach(handle: Handle, size: int, private: bool = False) -> memoryview:
-        mapping = mmap.mmap(-1, size + 1, str(handle), mmap.ACCESS_COPY if private else mmap.ACCESS_WRITE)
+        """Map a segment. What this process writes to a private view, no other sees."""
+        access = _private_access(size) if private else mmap.ACCESS_WRITE
+        mapping = mmap.mmap(-1, size + 1, str(handle), access)
         if not mapping[size]:  # its maker has died, and opening the name has made a blank one
             raise EOFError
         return memoryview(mapping)[:size]
+
+    def _private_access(size: int) -> int:
+        """Copy-on-write if the machine can afford it, and otherwise read-only, which costs nothing.
+
+        Windows charges a copy-on-write view in full to each process, even if nothing is ever written to it.
+        """
+        if size <= _uncommitted_memory() // 4:
+            return mmap.ACCESS_COPY
+        _warn_of_read_only_arrays(size)
+        return mmap.ACCESS_READ
+
+    @functools.cache
+    def _warn_of_read_only_arrays(size: int) -> None:
+        logging.getLogger("feedline").warning(
+            "the dataset's large arrays are read-only in this worker, as Windows can't set %d MB aside for each "
+            "worker's changes. If your code writes to a sample, copy it first, or enlarge the paging file.",
+            size >> 20,
+        )
+
+    def _uncommitted_memory() -> int:
+        layout = struct.Struct("<I28xQ24x")  # of a MEMORYSTATUSEX: its size, and ullAvailPageFile
+        status = ctypes.create_string_buffer(layout.pack(layout.size, 0))
+        if not ctypes.WinDLL("kernel32", use_last_error=True).GlobalMemoryStatusEx(status):
+            raise ctypes.WinError(ctypes.get_last_error())
+        return int(layout.unpack_from(status)[1])
 
     def release(handle: Handle) -> None:
         """A name holds nothing."""

@@ -13,7 +13,8 @@ _ONE_THREAD = (
 _FORCED = {
     **dict.fromkeys(_ONE_THREAD.split(), "1"),
     "TOKENIZERS_PARALLELISM": "false",
-    **dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1" if sys.platform == "win32" else ""),
+    "CUDA_VISIBLE_DEVICES": "-1" if sys.platform == "win32" else "",  # Windows drops an empty variable
+    "HIP_VISIBLE_DEVICES": "-1",  # older releases of ROCm ignore an empty one
     "JAX_PLATFORMS": "cpu",
     "JE_ARROW_MALLOC_CONF": "background_thread:false",  # or importing pyarrow starts a thread, and nothing can fork
 }
