@@ -172,7 +172,7 @@ def test_a_batch_that_raised_is_tried_again_and_skipped_samples_stay_counted():
     [
         (fl.source(range(20)).batch(5), {}, r"different pipeline(.|\n)*batch\(4\)\n.*batch\(5\)"),
         (fl.source(range(21)).batch(4), {}, "length: 20 when it was saved, 21 now"),
-        (None, {"format": 2}, "format 2.*upgrade"),
+        (None, {"format": 3}, "format 3.*upgrade"),
         (None, {"position": -1}, "damaged"),
         (None, {"bookmark": [1]}, "damaged"),
         (None, {"kind": "other"}, "not a state of other"),

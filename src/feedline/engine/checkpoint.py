@@ -5,7 +5,7 @@ import itertools
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from feedline.engine.ledger import Receipt
 from feedline.errors import CheckpointError
@@ -15,7 +15,10 @@ from feedline.pipeline.description import Pipeline
 from feedline.pipeline.flows import Flow
 from feedline.pipeline.sharding import Rest
 
-FORMAT = 1
+if TYPE_CHECKING:
+    from feedline.sources.digests import Digest, FileSet
+
+FORMAT = 2  # format 1 has no digest of the files, and names them in its outline of the pipeline
 
 _KIND = "feedline.Loader"
 _LONGEST = 600  # characters of a description; the rest is a digest
@@ -52,11 +55,18 @@ class Identity(NamedTuple):
     lengths: str
     rank: int
     world: int
+    files: "FileSet | Digest | None"  # the files themselves, or in a state that was loaded, their digest
+    format: int
 
     @classmethod
-    def of(cls, pipeline: Pipeline, plan: Plan) -> Self:
+    def of(cls, pipeline: Pipeline, plan: Plan, state_format: int = FORMAT) -> Self:
         lengths = ", ".join("unknown" if length is None else str(length) for length in plan.lengths)
-        return cls(_short(pipeline._outline()), _short(lengths), plan.deal.rank, plan.deal.world)
+        outline, files = pipeline._outline(portable=state_format > 1), None
+        if plan.files:
+            from feedline.sources.digests import FileSet  # few need it, and importing feedline must be quick
+
+            files = FileSet(plan.files)
+        return cls(_short(outline), _short(lengths), plan.deal.rank, plan.deal.world, files, state_format)
 
     def expect(self, found: "Identity") -> None:
         remedy = "Build the loader as it was, or begin the epoch anew with set_epoch(state['epoch'])."
@@ -71,6 +81,16 @@ class Identity(NamedTuple):
                 f"the state is of data of a different length: {self.lengths} when it was saved, {found.lengths} now "
                 f"(a stream has two numbers, its shards and its elements). {remedy}"
             )
+        if self.files is not None and found.files is not None:
+            from feedline.sources.digests import Digest, FileSet
+
+            assert isinstance(found.files, FileSet)
+            saved = self.files if isinstance(self.files, Digest) else self.files.digest
+            if (change := found.files.change_since(saved)) is not None:
+                raise CheckpointError(
+                    f"the state is of other data: {change}, so going on could repeat some samples and lose others. "
+                    "Restore the files, or begin the epoch anew with set_epoch(state['epoch'])."
+                )
 
 
 @dataclass(frozen=True)
@@ -86,8 +106,8 @@ class Checkpoint:
     def to_json(self) -> dict[str, Any]:
         return {
             "kind": _KIND,
-            "format": FORMAT,
             **self.identity._asdict(),
+            "files": None if self.identity.files is None else self.identity.files.to_json(),
             "seed": self.seed,
             "epoch": self.epoch,
             "position": self.position,
@@ -100,10 +120,16 @@ class Checkpoint:
     def from_json(cls, state: Mapping[str, Any]) -> Self:
         check_format(state, _KIND, FORMAT)
         try:
-            identity = Identity(str(state["pipeline"]), str(state["lengths"]), state["rank"], state["world"])
+            files = None
+            if state["format"] > 1 and state["files"] is not None:
+                from feedline.sources.digests import Digest
+
+                files = Digest.from_json(state["files"])
+            ranks = state["rank"], state["world"]
+            identity = Identity(str(state["pipeline"]), str(state["lengths"]), *ranks, files, state["format"])
             numbers = [state[name] for name in ("seed", "epoch", "position", "skipped")]
             bookmark, rest = state["bookmark"], state["rest"] and Rest(*state["rest"])
-            for number in itertools.chain(identity[2:], numbers, rest or ()):
+            for number in itertools.chain(ranks, numbers, rest or ()):
                 saved_count(number)
             seed, epoch, position, skipped = numbers
             return cls(identity, seed, epoch, position, skipped, bookmark and Bookmark.from_json(bookmark), rest)
@@ -113,9 +139,9 @@ class Checkpoint:
     def fitted_to(self, pipeline: Pipeline, plan: Plan) -> "Checkpoint":
         """The same point of the job, for this rank."""
         saved, identity = self.identity, Identity.of(pipeline, plan)
-        saved.expect(identity)
-        if saved == identity:
-            return self
+        saved.expect(Identity.of(pipeline, plan, saved.format))
+        if (saved.rank, saved.world) == (identity.rank, identity.world):
+            return replace(self, identity=identity)
         if saved.world == identity.world or not (self.position or self.rest):
             alike = pipeline._traits.alike and saved.world == identity.world
             return replace(self, identity=identity, bookmark=self.bookmark if alike else None)

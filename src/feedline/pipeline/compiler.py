@@ -4,7 +4,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,10 @@ from feedline.pipeline.flows import Flow
 from feedline.pipeline.interleave import Interleave
 from feedline.pipeline.lanes import Lane
 from feedline.pipeline.overlapping import OverlappedMap
+from feedline.pipeline.provenance import DataFiles, Listing, Operator
 from feedline.pipeline.ranks import WHOLE, Deal, find_deal
 from feedline.pipeline.seeds import derive, generator
+from feedline.pipeline.splitting import SplitInput
 from feedline.pipeline.stages import Function, Stage
 from feedline.pipeline.steps import ENDLESS, Length, Step
 from feedline.pipeline.tasks import Program, Segment, Stream
@@ -47,6 +49,8 @@ class Plan:
     with_tables: Callable[[Mapping[Cache, Any]], "Plan"] | None = None
     lengths: Sequence[int | None] = ()  # of its sources, and for a stream the number of shards too
     deal: Deal = WHOLE
+    operators: Sequence[Operator] = ()  # each after its inputs, with those before a cache too
+    files: DataFiles = field(default_factory=DataFiles)
 
     @property
     def seekable(self) -> bool:
@@ -72,6 +76,8 @@ class Compiler:
         self.tables: Mapping[Cache, Any] = {}
         self.caches: list[tuple[Cache, Plan]] = []
         self.guessed = False
+        self.operators: list[Operator] = []
+        self.files = DataFiles()
         self.deal = WHOLE  # of the input of the operator at hand
         self.latest_deal = WHOLE
         self._counts = Counter[str]()
@@ -84,7 +90,7 @@ class Compiler:
         flow = self.flow(node, last=True)
         if self.guessed:
             flow.length = None
-        return Plan(self.program, flow, self.caches, None, self._lengths, self.latest_deal)
+        return Plan(self.program, flow, self.caches, None, self._lengths, self.latest_deal, self.operators, self.files)
 
     def number(self, kind: str) -> int:
         """Random operators are numbered by kind, so that adding another kind leaves their draws alone."""
@@ -126,6 +132,10 @@ class Compiler:
     def source(self, name: str, data: Any) -> Node:
         self._lengths.append(len(data))
         return self.add_source(name, data, self._lengths[-1])
+
+    def listing(self, name: str, listing: Listing) -> Node:
+        self.files.listings.append(listing)
+        return self.source(name, listing)
 
     def add_source(self, name: str, data: Any, length: int | None) -> steps.Source:
         self.program.sources.append(steps.Source(self._numbered(name, data), self.root("dataset", data), length))
@@ -176,6 +186,8 @@ class Compiler:
             self.latest_deal = plan.deal
         self.caches.append((cache, plan))
         self._lengths += plan.lengths
+        self.operators += plan.operators
+        self.files.add(plan.files)
         if cache in self.tables:
             return self.add_source(cache.name, self.tables[cache], len(self.tables[cache]))
         # Until it is filled, it only stands in for the sake of the plan's length.
@@ -273,8 +285,10 @@ class Compiler:
     def window(self, node: Node, size: int) -> Node:
         return ordering.Window(self.flow(node), size, self.number("window"))
 
-    def split(self, node: Node, begin: float, end: float, seed: int) -> Node:
+    def split(self, node: Node, begin: float, end: float, seed: int, whole: SplitInput) -> Node:
         assert isinstance(node, Step) and isinstance(node.length, int)
+        if not self.guessed:  # or the length may be that of a cache's stand-in
+            whole.expect_unchanged(node)
         if node.blocks:
             return steps.Share(node, Part(node.blocks, begin, end, derive(seed, "split")))
         start, stop = round(begin * node.length), round(end * node.length)

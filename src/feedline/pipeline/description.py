@@ -18,8 +18,10 @@ from feedline.pipeline.arguments import function_name, whole_number
 from feedline.pipeline.batching import Collation
 from feedline.pipeline.compiler import Cache, Compiler, Node, Plan
 from feedline.pipeline.overlapping import MOST_CALLS
+from feedline.pipeline.provenance import Operator
 from feedline.pipeline.ranks import WHOLE, Deal
 from feedline.pipeline.sharding import Rest
+from feedline.pipeline.splitting import KeyRange, SplitInput
 from feedline.pipeline.stages import Function
 
 _PACKED_TOGETHER = 64  # sequences in one task
@@ -57,18 +59,24 @@ class Pipeline:
     _group: int | None = None  # how many elements of its input it wants together; None passes the question on
     _takes: int | None = None  # how many elements of its input make each of its own, where no other position matters
     _identity: str | None = None  # what a saved state knows it by, if not by its label
+    _portable: str | None = None  # the same without the names of files, which may move
 
     def __repr__(self) -> str:
         if len(self._inputs) == 1:
             return f"{self._inputs[0]!r}.{self._label}"
         return f"{self._label}({list(self._inputs)})" if self._inputs else self._label
 
-    def _outline(self) -> str:
-        """Saved states hold this, so it must stay the same from release to release."""
-        own, inputs = self._identity or self._label, [pipeline._outline() for pipeline in self._inputs]
+    def _outline(self, portable: bool) -> str:
+        """Saved states hold this, so it must stay the same from release to release. In format 1 it isn't portable."""
+        own, inputs = self._name(portable), [pipeline._outline(portable) for pipeline in self._inputs]
         if len(inputs) == 1:
             return f"{inputs[0]}.{own}"
         return f"{own}[{', '.join(inputs)}]" if inputs else own
+
+    def _name(self, portable: bool) -> str:
+        if portable and self._portable is not None:
+            return self._portable
+        return self._identity or self._label
 
     def __iter__(self) -> Any:
         raise TypeError("a Pipeline only describes the work: iterate over feedline.Loader(pipeline)")
@@ -169,11 +177,15 @@ class Pipeline:
         folder = None if path is None else Path(path).expanduser().absolute()
         cache = Cache(label, folder, str(version), self._selection(), self._traits.sharded)
         arguments = cache, functools.partial(compile_plan, self)
-        traits, identity = (
-            replace(self._traits, indexed=True),
-            f"{self._outline()}.cache({'' if path is None else repr(str(version))})",
+        own = "cache()" if version is None else f"cache({str(version)!r})"
+        return Pipeline(
+            f"{self!r}.{label}",
+            Compiler.cache,
+            arguments,
+            _traits=replace(self._traits, indexed=True),
+            _identity=f"{self._outline(portable=False)}.{own}",
+            _portable=f"{self._outline(portable=True)}.{own}",
         )
-        return Pipeline(f"{self!r}.{label}", Compiler.cache, arguments, _traits=traits, _identity=identity)
 
     def _selection(self) -> list[str]:
         own = [self._label] if self._build in (Compiler.split, Compiler.take, Compiler.skip) else []
@@ -228,23 +240,37 @@ class Pipeline:
             "before any .repeat(), .flat_map() or .unbatch(), or shuffle through a window: .shuffle(buffer=10_000)."
         )
 
-    def split(self, fractions: Sequence[float], seed: int = 0) -> tuple["Pipeline", ...]:
-        """Disjoint random parts of these relative sizes, the same in every epoch and with every loader."""
+    def split(
+        self, fractions: Sequence[float], seed: int = 0, *, key: Function | None = None
+    ) -> tuple["Pipeline", ...]:
+        """Disjoint random parts of these relative sizes, the same in every epoch and with every loader.
+
+        Without `key` it splits by position, and raises if the data's length changes. With it, an element's part
+        follows from `key(element)` alone, so the data may grow or be a stream, and equal keys stay together.
+        """
         seed = whole_number("split's seed", seed)
         if not fractions or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
             raise ValueError(f"the fractions must be positive and add up to 1, as in [0.9, 0.1], not {fractions}")
-        traits = self._traits
+        traits, parts = self._traits, []
+        ranges = list(itertools.pairwise([0.0, *itertools.accumulate(fractions[:-1]), 1.0]))
+        if key is not None:
+            _labelled("split's key", key)
+            for part, (begin, end) in enumerate(ranges):
+                label = f"split({list(fractions)}, seed={seed}, key={function_name(key)})[{part}]"
+                belongs = KeyRange(key, seed, begin, end)
+                parts.append(self._recounted(label, Compiler.stage, stages.Filter, label, belongs, commutes=True))
+            return tuple(parts)
         if traits.indexed and not (traits.shuffled or traits.repeated or traits.sharded):
-            edges = [0.0, *itertools.accumulate(fractions[:-1]), 1.0]
-            return tuple(
-                self._then(f"split({list(fractions)}, seed={seed})[{part}]", Compiler.split, begin, min(end, 1), seed)
-                for part, (begin, end) in enumerate(itertools.pairwise(edges))
-            )
+            whole = SplitInput()
+            for part, (begin, end) in enumerate(ranges):
+                label = f"split({list(fractions)}, seed={seed})[{part}]"
+                parts.append(self._then(label, Compiler.split, begin, min(end, 1), seed, whole))
+            return tuple(parts)
         if self._commutes:
             return tuple(self._over(part) for part in self._inputs[0].split(fractions, seed))
         raise ValueError(
             f"{self!r} can't be split into parts that stay disjoint. Split the source first, then add the other "
-            "operators to each part. For a stream, give each part its own shards."
+            "operators to each part. Or, as for a stream, split by a key: .split(fractions, key=lambda row: row['id'])."
         )
 
     def shard(self, rank: int | None = None, world: int | None = None, *, tail: Literal["drop", "keep"]) -> "Pipeline":
@@ -315,7 +341,18 @@ class Pipeline:
             inputs = [pipeline._compile(compiler, wanted) for pipeline in self._inputs]
         compiler.group = wanted
         compiler.deal = compiler.latest_deal if any(pipeline._traits.sharded for pipeline in self._inputs) else WHOLE
-        return self._build(compiler, *inputs, *self._arguments)
+        program = compiler.program
+        sources, streams = len(program.sources), len(program.streams)
+        node = self._build(compiler, *inputs, *self._arguments)
+        if self._build is Compiler.cache:  # the operators before it have been noted
+            values = [self._arguments[0].version]
+        elif self._inputs:
+            values = [argument for argument in self._arguments if not isinstance(argument, SplitInput)]
+        else:
+            values = [source.data for source in program.sources[sources:]]
+            values += [stream.open for stream in program.streams[streams:]]
+        compiler.operators.append(Operator(self._name(portable=True), len(inputs), values))
+        return node
 
 
 def compile_plan(pipeline: Pipeline, stop_at_failure: bool = True, tables: Mapping[Cache, Any] | None = None) -> Plan:

@@ -1,0 +1,38 @@
+"""What a plan's elements are made from. A cache is keyed by this, and a saved state remembers the files among it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+
+class Operator(NamedTuple):
+    """One operator of a pipeline, or one source."""
+
+    name: str
+    input_count: int
+    values: Sequence[Any]  # its arguments; for a source, its data
+
+
+class Listing(Protocol):
+    """Files that are samples themselves, such as the images in a folder: the path and the label of each."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, row: int) -> tuple[str, int]: ...
+
+
+@dataclass
+class DataFiles:
+    """The files that a plan's sources read, as they were when it was compiled."""
+
+    indexed: list[Any] = field(default_factory=list)  # each is a `feedline.sources.files.File`
+    streamed: list[Any] = field(default_factory=list)  # and so is each of these
+    listings: list[Listing] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return bool(self.indexed or self.streamed or self.listings)
+
+    def add(self, other: "DataFiles") -> None:
+        self.indexed += other.indexed
+        self.streamed += other.streamed
+        self.listings += other.listings

@@ -1,0 +1,72 @@
+"""What keeps the parts of a split apart when the data changes."""
+
+import hashlib
+import numbers
+import pathlib
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.errors import DataError
+from feedline.pipeline.stages import Function
+from feedline.pipeline.steps import Step
+
+_REMEDY = (
+    "so its parts would have other members, and a sample that was trained on could be used for validation. For data "
+    "that changes, split by a key that each sample keeps, as in .split([0.9, 0.1], key=lambda row: row['id'])."
+)
+
+
+class SplitInput:
+    """Shared by the parts of one split by position. It remembers the input that the first of them was cut from."""
+
+    def __init__(self) -> None:
+        self._first: tuple[int, list[int] | None] | None = None
+
+    def expect_unchanged(self, step: Step) -> None:
+        assert isinstance(step.length, int)
+        edges = step.blocks.edges.tolist() if step.blocks else None
+        if self._first is None:
+            self._first = step.length, edges
+        first_length, first_edges = self._first
+        if step.length != first_length:
+            raise DataError(f"the data under .split() had {first_length:,} samples and has {step.length:,}, {_REMEDY}")
+        if edges != first_edges:
+            raise DataError(f"the data under .split() has been rewritten in other row groups, {_REMEDY}")
+
+
+@dataclass(frozen=True)
+class KeyRange:
+    """The filter for one part of a split by key: a hash puts each key somewhere from 0 up to 1."""
+
+    key: Function
+    seed: int
+    begin: float
+    end: float
+
+    def __call__(self, element: Any) -> bool:
+        # The members of users' splits follow from these two lines and from `_plain`, so none of them may ever change.
+        text = ascii((self.seed, _plain(self.key(element))))
+        place = int.from_bytes(hashlib.blake2b(text.encode(), digest_size=6).digest(), "little") / 2**48
+        return self.begin <= place < self.end
+
+
+def _plain(key: Any) -> Any:
+    """One form for keys that are equal, so that 7 stays in its part when a reader starts to give `np.int64(7)`."""
+    if hasattr(key, "tolist"):
+        key = key.tolist()
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, bytes):
+        return bytes(key)
+    if isinstance(key, numbers.Integral) or (isinstance(key, float) and key.is_integer()):
+        return int(key)
+    if isinstance(key, float) and key == key:  # NaN stands for a missing key
+        return float(key)
+    if isinstance(key, (tuple, list)):
+        return tuple(map(_plain, key))
+    if isinstance(key, pathlib.PurePath):
+        return key.as_posix()
+    if isinstance(key, uuid.UUID):
+        return str(key)
+    raise TypeError(f"split's key must give a string, bytes, a number, a path or a tuple of those, not {key!r:.100}")
