@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from feedline.transport.functions import closure_of, global_names
+
 
 class Hop(NamedTuple):
     """One step from an object to a part of it: `.name` or `[name]`."""
@@ -48,13 +50,9 @@ def parts(obj: Any, most_items: int | None = None, but: Container[type] = ()) ->
 
 def _captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """The variables that a function reaches outside itself."""
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # not assigned yet
-            yield name, cell.cell_contents
-    codes = [function.__code__]
-    for code in codes:
-        codes += (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-        yield from ((name, function.__globals__[name]) for name in code.co_names if name in function.__globals__)
+    yield from closure_of(function).items()
+    namespace = function.__globals__
+    yield from ((name, namespace[name]) for name in global_names(function.__code__) if name in namespace)
     positional = function.__code__.co_varnames[: function.__code__.co_argcount]
     yield from zip(reversed(positional), reversed(function.__defaults__ or ()))
     yield from (function.__kwdefaults__ or {}).items()

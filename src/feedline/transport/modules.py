@@ -40,6 +40,25 @@ def _is_own(name: str, module: Any) -> bool:
     return name not in _MAIN and is_own_file(_namespace(module).get("__file__"))
 
 
+def is_users_module(name: object) -> bool:
+    """Whether this names the script or one of the user's own modules."""
+    return isinstance(name, str) and (name in _MAIN or _is_own(name, sys.modules.get(name)))
+
+
+def module_of(function: types.FunctionType) -> types.ModuleType | None:
+    """The loaded module whose globals the function uses."""
+    module = sys.modules.get(function.__globals__.get("__name__", ""))
+    return module if _namespace(module) is function.__globals__ else None
+
+
+def look_up(module_name: str, qualified_name: str) -> Any:
+    """What stands under this name in a loaded module, or None."""
+    found = sys.modules.get(module_name)
+    for part in qualified_name.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
 def own_modules() -> dict[str, types.ModuleType]:
     """The loaded modules that are neither the script, nor installed, nor Python's."""
     loaded, found = _last_look

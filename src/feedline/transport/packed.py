@@ -1,5 +1,6 @@
 """A long list as two arrays, so that workers share one copy of it and unpickle only the items that they read."""
 
+import collections
 import itertools
 import operator
 import pathlib
@@ -9,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.transport.plain import is_plain
+from feedline.transport.plain import Discard, is_plain
+from feedline.transport.views import owner_of
 
 _LONG = 20_000
 _SAMPLE = 64
@@ -40,7 +42,27 @@ def _packs_well(items: Sequence[Any]) -> bool:
     """Whether items pickle on their own, without each repeating something large that they share."""
     sample = items[:: len(items) // _SAMPLE]
     apart = sum(len(_dumps(item)) for item in sample)
-    return apart < 2 * len(_dumps(sample)) + 1000 * len(sample)
+    return apart < 2 * len(_dumps(sample)) + 1000 * len(sample) and not _are_windows(sample, len(items))
+
+
+class _ViewFinder(pickle.Pickler):
+    def __init__(self) -> None:
+        super().__init__(Discard(), pickle.HIGHEST_PROTOCOL)
+        self.sizes: dict[tuple[int, int], list[int]] = collections.defaultdict(list)  # by the owner's address and size
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, np.ndarray) and (owner := owner_of(obj)) is not None:
+            self.sizes[owner.address, owner.size].append(obj.nbytes)
+        return NotImplemented
+
+
+def _are_windows(sample: Sequence[Any], count: int) -> bool:
+    """Whether `count` such items would hold the bytes of one array several times over."""
+    finder = _ViewFinder()
+    finder.dump(sample)
+    return any(
+        len(sizes) > 1 and sum(sizes) * count / len(sample) > 2 * whole for (_, whole), sizes in finder.sizes.items()
+    )
 
 
 def _is_immutable(items: Sequence[Any]) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import functools
+import importlib
 import marshal
 import pickle
 import sys
@@ -15,6 +16,8 @@ import cloudpickle
 import numpy as np
 
 from feedline.tensors import is_plain_tensor, reduce_tensor
+from feedline.transport import destructors, keras_layers, modules
+from feedline.transport.functions import FunctionReducer
 
 Reduced = Any  # what `__reduce__` returns, or NotImplemented
 
@@ -33,28 +36,6 @@ _TF_FIELDS = "tensorflow.python.framework.extension_type_field"
 _SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY")}
 
 
-def _submodules(code: types.CodeType, values: Any) -> list[Any]:
-    """Those that the code may reach through a package. Cloudpickle's own search reads every name in `sys.modules`."""
-    modules = (value for value in values if isinstance(value, types.ModuleType))
-    names = [module.__name__ for module in modules if getattr(module, "__package__", None)]
-    packages = len(names)
-    for package in names:
-        names += filter(sys.modules.__contains__, (f"{package}.{name}" for name in code.co_names))
-    return [sys.modules[name] for name in names[packages:]]
-
-
-def _rebound(function: Any, **replacements: Any) -> Any:
-    """A copy that sees other globals, which leaves the original as it is for everybody else."""
-    return types.FunctionType(function.__code__, {**function.__globals__, **replacements})
-
-
-@functools.cache
-def _function_reducer() -> Any:
-    reducer = cloudpickle.Pickler._dynamic_function_reduce
-    get_state = _rebound(reducer.__globals__["_function_getstate"], _find_imported_submodules=_submodules)
-    return _rebound(reducer, _function_getstate=get_state)
-
-
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """`known` holds the ids of the classes that the receiver has been sent before."""
 
@@ -64,6 +45,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback)
         self.known = known
         self.classes: dict[int, type] = {}
+        self.functions = FunctionReducer()
 
     def reducer_override(self, obj: Any) -> Reduced:
         kind = type(obj)
@@ -71,16 +53,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self.reduce_class(obj)
         if kind is types.CodeType:  # cloudpickle would drop its file's name, which errors must give
             return marshal.loads, (marshal.dumps(obj),)
-        if (
-            kind is types.FunctionType
-            and "registry" in vars(obj)
-            and obj.__code__ is _DISPATCHER
-            and not _is_importable(obj)
-        ):
-            return functools.singledispatch, (obj.__wrapped__,), dict(obj.registry), None, None, _register_all
+        if kind is types.FunctionType:
+            return self.apply_rules(obj) or self.reduce_function(obj)
         if is_plain_tensor(obj):  # torch would pickle the whole storage behind a view, and slowly
             return reduce_tensor(obj)
-        if kind is _CACHED_FUNCTION and not _is_importable(obj):
+        if kind is _CACHED_FUNCTION and not self.goes_by_name(obj):
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         if id(obj) in _SENTINELS:
             return getattr, (dataclasses, _SENTINELS[id(obj)])
@@ -88,11 +65,33 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return getattr, (sys.modules[_TF_FIELDS].ExtensionTypeField, "NO_DEFAULT")
         if kind.__module__ == _TF_FUNCTIONS and kind.__name__ == "Function":  # without its traces, which don't pickle
             return obj._clone(obj.python_function).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        return self.apply_rules(obj) or super().reducer_override(obj)
+        if kind is not types.ModuleType and issubclass(kind, types.ModuleType):  # as `torch.backends` is
+            return _reduce_module(obj)
+        if keras_layers.is_saveable(kind):
+            return self.apply_rules(obj) or keras_layers.reduce_saveable(obj)
+        return self.apply_rules(obj) or NotImplemented
 
-    def _dynamic_function_reduce(self, function: Any) -> Reduced:
-        """Cloudpickle calls this for a function that travels by value."""
-        return _function_reducer()(self, function)
+    def reduce_function(self, function: types.FunctionType) -> Reduced:
+        if self.goes_by_name(function):
+            return NotImplemented
+        if function.__code__ is _DISPATCHER:
+            parts = vars(function)
+            return functools.singledispatch, (parts["__wrapped__"],), dict(parts["registry"]), None, None, _register_all
+        return self.functions.reduce(function, self.home_for(function))
+
+    def goes_by_name(self, function: Any) -> bool:
+        """Whether the receiver gets this function by importing it."""
+        name = function.__module__
+        if not isinstance(name, str) or name == "__main__" or is_sent_by_value(name):
+            return False
+        return modules.look_up(name, getattr(function, "__qualname__", "<unnamed>")) is function
+
+    def home_for(self, function: types.FunctionType) -> types.ModuleType | None:
+        """The module whose globals it is to use where it arrives. The user's functions take theirs along."""
+        module = modules.module_of(function)
+        if module is None or modules.is_users_module(module.__name__) or is_sent_by_value(module.__name__):
+            return None
+        return module
 
     def apply_rules(self, obj: Any) -> Reduced | None:
         for rule in RULES:
@@ -138,7 +137,10 @@ def _finish_class(cls: Any, parts: tuple[Any, Any, dict[str, dict[str, Any]], in
         for name, value in list(vars(cls).items()):
             if name not in state[0] and name[:1] != "_" and type(value) is not types.MemberDescriptorType:
                 delattr(cls, name)
+    was_guarded = isinstance(vars(cls).get("__del__"), destructors.Guard)
     set_state(cls, state)
+    if was_guarded:  # a copy from an earlier pass may still be alive
+        destructors.guard(cls)
     for name, attributes in members.items():
         if name in cls.__members__:
             vars(cls[name]).update(attributes)
@@ -147,21 +149,46 @@ def _finish_class(cls: Any, parts: tuple[Any, Any, dict[str, dict[str, Any]], in
 
 
 def _class_of(token: int) -> type:
+    if token not in _by_token:  # named by a fork of the user's process, in which it has the same address
+        _by_token[token] = _class_at(token)
     return _by_token[token]
+
+
+def _class_at(address: int) -> type:
+    classes: list[type] = [object]
+    for cls in classes:
+        if id(cls) == address:
+            return cls
+        classes += (sub for sub in type.__subclasses__(cls) if sub.__base__ is cls)
+    raise LookupError("its class no longer exists in this process")
+
+
+def by_token(cls: type) -> Reduced:
+    """How a fork of the user's process pickles a class that it inherited."""
+    return _class_of, (id(cls),)
+
+
+def known_tokens() -> Container[int]:
+    """The classes that forked workers have named, which they so know by their tokens."""
+    return _by_token
 
 
 def received_classes() -> list[type]:
     return list(_received)
 
 
-def _is_importable(function: Any) -> bool:
-    name = function.__module__
-    if name == "__main__" or name in cloudpickle.list_registry_pickle_by_value():
-        return False
-    found = sys.modules.get(name)
-    for part in getattr(function, "__qualname__", "<unnamed>").split("."):
-        found = getattr(found, part, None)
-    return found is function
+def is_sent_by_value(module_name: str) -> bool:
+    """Whether the module, or a package above it, is registered with cloudpickle."""
+    return any(f"{module_name}.".startswith(f"{name}.") for name in cloudpickle.list_registry_pickle_by_value())
+
+
+def _reduce_module(module: types.ModuleType) -> Reduced:
+    """Cloudpickle knows only modules of the plain type. A library's stand-in may not know its own name."""
+    names = [getattr(module, "__name__", ""), *sys.modules.copy()]
+    for name in names:
+        if sys.modules.get(name) is module:
+            return importlib.import_module, (name,)
+    return NotImplemented
 
 
 def _register_all(dispatcher: Any, registry: dict[type, Any]) -> None:

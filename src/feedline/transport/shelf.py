@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
@@ -30,12 +29,14 @@ def raw_bytes(array: NDArray[Any]) -> tuple[NDArray[np.uint8], int, tuple[int, .
     A view with gaps is made dense. One that overlaps itself, as sliding windows do, stays as it is.
     """
     array = np.asarray(array)
-    low, high = byte_bounds(array)
+    reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides)]
+    low = sum(reach for reach in reaches if reach < 0)
+    high = sum(reach for reach in reaches if reach > 0) + array.itemsize
     if high - low > array.nbytes:
         return raw_bytes(np.ascontiguousarray(array))
     lowest = array[(*(slice(-1, None) if stride < 0 else slice(1) for stride in array.strides), ...)]
     span = as_strided(lowest.reshape(1).view(np.uint8), (high - low,), (1,))
-    return span, array.ctypes.data - low, array.strides
+    return span, -low, array.strides
 
 
 class Shelf:

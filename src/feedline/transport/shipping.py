@@ -18,13 +18,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import ShippingError
-from feedline.transport import codec, handles, modules, settings, shelf
+from feedline.transport import codec, destructors, handles, modules, settings, shelf
 from feedline.transport.generator_kinds import global_generators, is_generator
 from feedline.transport.graph import find_path
 from feedline.transport.pickling import Pickler, Reduced, received_classes
 from feedline.transport.plain import Discard
 from feedline.transport.sealed import Sealed
 from feedline.transport.settings import Path
+from feedline.transport.views import Views
 
 NamedGenerators = list[tuple[str, Any]]
 
@@ -67,6 +68,7 @@ class _Shipper(Pickler):
         self.sealed: list[Sealed] = []
         self.files: set[str] = set()
         self.quickened = 0
+        self.views = Views()
         self.homes: set[str] = set()
         self.trail: deque[Any] = deque(maxlen=200)
 
@@ -91,12 +93,18 @@ class _Shipper(Pickler):
             self.homes.add(modules.home_of(obj) or "")
         elif reduced is NotImplemented and self.quickened < _MOST_QUICKENED and _pickles_by_default(kind):
             self.quickened += 1
-            return _with_quick_attributes(obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
+            reduced = _with_quick_attributes(obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
+        if reduced is NotImplemented and destructors.has_destructor(kind) and kind not in self.dispatch_table:
+            reduced = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if reduced is not NotImplemented and destructors.has_destructor(kind):
+            return destructors.without_destructor(reduced)
         return reduced
 
     def reduce_array(self, array: NDArray[Any]) -> Reduced:
         if (mapped := handles.reduce_memmap(array)) is not NotImplemented:
             return mapped
+        if (shared := self.views.reduce(array)) is not NotImplemented:
+            return shared
         if array.nbytes < shelf.LARGE or array.dtype.hasobject:
             return np.array(array).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         span, offset, strides = shelf.raw_bytes(array)
@@ -187,7 +195,7 @@ def survey(value: Any) -> NamedGenerators:
         surveyor = _Surveyor(Discard(), (), [])
         with contextlib.suppress(Exception):  # what no worker could be sent has no bytes to agree with
             surveyor.dump(value)
-        return _name_generators(surveyor.generators, own, modules.reached(surveyor.homes, own))[0]
+        return _name_generators(surveyor.generators, own, modules.reached(surveyor.homes | surveyor.functions.submodules, own))[0]
 
 
 def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Packing:
@@ -199,7 +207,7 @@ def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Packing:
     with _unimportable_by_value(everything) as own:
         try:
             shipper.dump(value)
-            reached = modules.reached(shipper.homes, own)
+            reached = modules.reached(shipper.homes | shipper.functions.submodules, own)
             generators, places = _name_generators(shipper.generators, own, reached)
             shipper.dump(generators)  # the same pickler, so that they stay the same objects
         except Exception as error:

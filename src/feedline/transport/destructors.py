@@ -1,0 +1,54 @@
+"""Keeps a worker's copy of an object from running `__del__`, which may remove what the original still needs.
+
+An object that the user's code makes in the worker is finalized as usual.
+"""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+_copies: set[int] = set()  # the ids of those that are alive
+
+
+class Guard:
+    """Takes the place of a class's `__del__` in a worker."""
+
+    def __init__(self, destructor: Callable[[Any], None]) -> None:
+        self.destructor = destructor
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self.destructor
+        return types.MethodType(self._finalize, instance)
+
+    def _finalize(self, instance: Any) -> None:
+        if id(instance) in _copies:
+            _copies.discard(id(instance))
+        else:
+            self.destructor(instance)
+
+
+def has_destructor(kind: type) -> bool:
+    """Whether it has one written in Python. A built-in one only frees what this process holds."""
+    return isinstance(getattr(kind, "__del__", None), types.FunctionType)
+
+
+def without_destructor(reduced: Any) -> Any:
+    """Changes what `__reduce__` gave, so that the object is known as a copy from the moment that it exists."""
+    if isinstance(reduced, str):
+        return reduced
+    return _make_copy, reduced[:2], *reduced[2:]
+
+
+def _make_copy(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    copy = make(*arguments)
+    if has_destructor(type(copy)):
+        guard(type(copy))
+        _copies.add(id(copy))
+    return copy
+
+
+def guard(kind: type) -> None:
+    owner = next(base for base in kind.__mro__ if "__del__" in vars(base))
+    if not isinstance(vars(owner)["__del__"], Guard):
+        type.__setattr__(owner, "__del__", Guard(vars(owner)["__del__"]))

@@ -1,0 +1,66 @@
+"""Finds out when many views of one array, as sliding windows are, would together be larger than the array."""
+
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.tensors import is_tensor
+
+
+class Owner(NamedTuple):
+    """The array or tensor that holds a view's memory."""
+
+    address: int
+    size: int
+    holder: Any
+
+    def as_bytes(self) -> NDArray[np.uint8]:
+        found: NDArray[np.uint8]
+        if isinstance(self.holder, np.ndarray):
+            found = np.asarray(self.holder).ravel("K").view(np.uint8)
+        else:
+            torch = sys.modules["torch"]
+            found = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.holder.untyped_storage()).numpy()
+        return found
+
+
+def owner_of(view: NDArray[Any]) -> Owner | None:
+    """None if it is no view."""
+    owner = None
+    base: Any = view.base
+    while base is not None:
+        if is_tensor(base):
+            storage = base.untyped_storage()
+            return Owner(storage.data_ptr(), storage.nbytes(), base)
+        if isinstance(base, np.ndarray) and base.flags.forc and not base.dtype.hasobject:
+            owner = base
+        base = getattr(base, "base", None)
+    if owner is None:
+        return None
+    return Owner(owner.ctypes.data, owner.nbytes, owner)
+
+
+class Views:
+    """One for each pickle. Views are copied until the copies outweigh their owner, and from then on refer to it."""
+
+    def __init__(self) -> None:
+        self._copied: dict[tuple[int, int], int] = {}  # bytes, by the owner's address and size
+        self._wholes: dict[tuple[int, int], NDArray[np.uint8]] = {}
+
+    def reduce(self, view: NDArray[Any]) -> Any:
+        """NotImplemented, if it is to be copied."""
+        owner = owner_of(view)
+        if owner is None or not view.size or view.dtype.hasobject:
+            return NotImplemented
+        key = owner.address, owner.size
+        self._copied[key] = self._copied.get(key, 0) + view.nbytes
+        if self._copied[key] <= 2 * owner.size:
+            return NotImplemented
+        if key not in self._wholes:
+            self._wholes[key] = owner.as_bytes()
+        whole = self._wholes[key]
+        if view is whole:
+            return NotImplemented
+        return np.ndarray, (view.shape, view.dtype, whole, view.ctypes.data - owner.address, view.strides)
