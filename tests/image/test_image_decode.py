@@ -148,3 +148,42 @@ print(set(sys.modules) - before)
     env = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
     output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, env=env, text=True, timeout=60)
     assert output.split() == ["1", "set()"]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_the_turn_can_be_left_out(photo, encode, kind, orientation):
+    part = photo[200:230, 100:150]
+    stored = np.asarray(Image.open(io.BytesIO(encode(part, kind))))
+    np.testing.assert_array_equal(fi.decode(encode(part, kind, orientation), upright=False), stored, strict=True)
+
+
+WITH_MASKS = [
+    lambda image, mask: fi.resize(image, (24, 24), mask=mask),
+    lambda image, mask: fi.random_resized_crop(image, np.random.default_rng(0), 24, mask=mask, scale=(0.9, 1)),
+    lambda image, mask: fi.center_crop(image, 24, mask=mask),
+    lambda image, mask: fi.translate(image, 1, 2, mask=mask),
+    lambda image, mask: fi.random_flip(image, np.random.default_rng(0), 1, mask=mask),
+]
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "TIFF"])
+@pytest.mark.parametrize("width", [32, 48])
+@pytest.mark.parametrize("orientation", range(2, 9))
+def test_a_mask_lines_up_with_a_turned_image_or_is_refused(encode, kind, width, orientation):
+    labels = np.zeros((32, width), np.uint8)
+    labels[:8, :24] = 1
+    plain, turned = encode(labels * 255, kind), encode(labels * 255, kind, orientation)
+    plain_mask, turned_mask = encode(labels, "PNG"), encode(labels, "PNG", orientation)
+    sound = [(turned, turned_mask), (fi.decode(turned, upright=False), plain_mask)]
+    doubtful = [(turned, plain_mask), (turned, labels), (plain, turned_mask), (labels * 255, turned_mask)]
+    upright_labels = np.asarray(ImageOps.exif_transpose(Image.open(io.BytesIO(turned_mask))))
+    if upright_labels.shape != labels.shape:
+        sound.append((turned, upright_labels))
+    for operation in WITH_MASKS:
+        for pair in sound:
+            image, mask = operation(*pair)
+            assert ((image[..., 0] > 127) == mask).mean() > 0.97
+        for pair in doubtful:
+            with pytest.raises(DataError, match=r"EXIF orientation.*upright=False"):
+                operation(*pair)

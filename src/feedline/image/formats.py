@@ -43,15 +43,22 @@ def identify(file: IO[bytes], max_pixels: int) -> Image.Image:
     return image
 
 
-def load(data: bytes, max_pixels: int) -> Image.Image:
-    """The first frame, upright, in the file's own mode."""
+def load(data: bytes, max_pixels: int, upright: bool = True) -> tuple[Image.Image, Orientation]:
+    """The first frame in the file's own mode, and the turn that it has been given."""
     image = identify(io.BytesIO(data), max_pixels)
     if image.format == "PNG":
         # Loading skips the checksums of the pixel data, and verifying uses the image up.
         image.verify()
         image = identify(io.BytesIO(data), max_pixels)
-    image.load()  # First, because a TIFF turns itself upright as it loads.
-    return Orientation.of(image).upright_pillow(image)
+    if image.format == "TIFF":  # It turns itself upright as it loads, and then forgets its orientation.
+        turn = Orientation.of(image)
+        image.load()
+        if upright:
+            return image, turn
+        return turn.undone().upright_pillow(image), Orientation()
+    image.load()  # First, because a PNG may keep its EXIF data after the pixels.
+    turn = Orientation.of(image) if upright else Orientation()
+    return turn.upright_pillow(image), turn
 
 
 def to_rgb(image: Image.Image) -> Array:

@@ -24,10 +24,11 @@ def center_crop(
     With a `mask`, returns `(image, mask)`.
     """
     shape = as_shape(size)
-    pixels = open_image(image).pixels()
+    source = open_image(image)
+    pixels = source.pixels()
     corner = _margin(pixels.shape[0], shape[0]), _margin(pixels.shape[1], shape[1])
     result = _window(pixels, corner, shape, fill)
-    return result if mask is None else (result, _window(_labels(mask, pixels), corner, shape, mask_fill))
+    return result if mask is None else (result, _window(open_mask(mask, source), corner, shape, mask_fill))
 
 
 @overload
@@ -45,10 +46,11 @@ def translate(
 
     With a `mask`, returns `(image, mask)`.
     """
-    pixels = open_image(image).pixels()
+    source = open_image(image)
+    pixels = source.pixels()
     corner, shape = (-round(float(dy)), -round(float(dx))), pixels.shape[:2]
     result = _window(pixels, corner, shape, fill)
-    return result if mask is None else (result, _window(_labels(mask, pixels), corner, shape, mask_fill))
+    return result if mask is None else (result, _window(open_mask(mask, source), corner, shape, mask_fill))
 
 
 @overload
@@ -63,13 +65,10 @@ def random_flip(
     """Mirror left and right with probability `p`. With a `mask`, returns `(image, mask)`."""
     if not 0 <= p <= 1:
         raise ValueError(f"p is a probability, from 0 to 1, not {p!r}")
-    pixels = open_image(image).pixels()
+    source = open_image(image)
+    pixels = source.pixels()
     change = _mirror if rng.random() < p else np.ndarray.copy
-    return change(pixels) if mask is None else (change(pixels), change(_labels(mask, pixels)))
-
-
-def _labels(mask: ImageLike, pixels: Array) -> Array:
-    return open_mask(mask, pixels.shape[:2])
+    return change(pixels) if mask is None else (change(pixels), change(open_mask(mask, source)))
 
 
 def _margin(length: int, kept: int) -> int:

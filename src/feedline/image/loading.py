@@ -24,11 +24,13 @@ _LARGE_FILE_BYTES = 32 << 20
 Encoded = str | os.PathLike[str] | bytes | bytearray | memoryview
 ImageLike = Encoded | Image.Image | ArrayLike
 _ENCODED = (str, os.PathLike, bytes, bytearray, memoryview)
+_AS_STORED = Orientation()
 
 
 @dataclass(frozen=True)
 class Decoded:
     array: Array
+    orientation: Orientation = _AS_STORED  # the turn that it has been given
 
     @property
     def shape(self) -> Shape:
@@ -68,36 +70,55 @@ class UndecodedJpeg:
             return jpeg.decode(self.data, self.stored, reduction)
 
 
-def decode(path_or_bytes: Encoded, *, max_pixels: int = MAX_PIXELS) -> Array:
-    """Decode a file, a URL or encoded bytes into an upright uint8 RGB array of shape (height, width, 3).
+def decode(path_or_bytes: Encoded, *, upright: bool = True, max_pixels: int = MAX_PIXELS) -> Array:
+    """Decode a file, a URL or encoded bytes into a uint8 RGB array of shape (height, width, 3).
+
+    upright: turn it as its EXIF orientation says. False gives the pixels as they are stored, as `PIL.Image.open` does:
+    use that for masks, boxes and points that were drawn on the stored pixels.
 
     A truncated or corrupt image, or one of more than `max_pixels`, is a `DataError`.
     """
     if not isinstance(path_or_bytes, _ENCODED):
         raise TypeError(f"decode takes a path, a URL or bytes, not {type(path_or_bytes).__name__}")
-    return open_image(path_or_bytes, max_pixels).pixels()
+    return open_image(path_or_bytes, max_pixels, upright).pixels()
 
 
-def open_image(image: ImageLike, max_pixels: int = MAX_PIXELS) -> Decoded | UndecodedJpeg:
+def open_image(image: ImageLike, max_pixels: int = MAX_PIXELS, upright: bool = True) -> Decoded | UndecodedJpeg:
     if not isinstance(image, _ENCODED):
         return Decoded(formats.to_rgb(image) if isinstance(image, Image.Image) else _checked(np.asarray(image)))
     name, data = _read(image, max_pixels)
     with _blaming(name):
         if stored := jpeg.stored_shape(data):
             formats.check_pixels(*stored, max_pixels)
-            return UndecodedJpeg(name, data, stored, jpeg.orientation(data))
-        return Decoded(formats.to_rgb(formats.load(data, max_pixels)))
+            return UndecodedJpeg(name, data, stored, jpeg.orientation(data) if upright else _AS_STORED)
+        loaded, turn = formats.load(data, max_pixels, upright)
+        return Decoded(formats.to_rgb(loaded), turn)
 
 
-def open_mask(mask: ImageLike, shape: Shape, max_pixels: int = MAX_PIXELS) -> Array:
+def open_mask(mask: ImageLike, image: Decoded | UndecodedJpeg, max_pixels: int = MAX_PIXELS) -> Array:
     """An encoded mask keeps its stored values: a palette gives indices, not colours."""
+    turn = _AS_STORED
     if isinstance(mask, _ENCODED):
         name, data = _read(mask, max_pixels)
         with _blaming(name):
-            mask = formats.load(data, max_pixels)
+            mask, turn = formats.load(data, max_pixels)
     labels = np.asarray(mask)
-    if labels.shape[:2] != shape:
-        raise ValueError(f"the mask's shape {labels.shape} must begin with the image's height and width, {shape}")
+    fits = labels.shape[:2] == image.shape
+    if turn != image.orientation:
+        # Only a quarter turn of an oblong image shows, by the mask's shape, that the mask was drawn upright.
+        shape_tells = turn.transpose != image.orientation.transpose and image.shape[0] != image.shape[1]
+        if not (fits and shape_tells):
+            raise DataError(
+                f"the image, of shape {image.shape}, and its mask, of shape {labels.shape}, differ in their EXIF "
+                "orientation, so they may not line up. Pass both as arrays: for the image, decode(file, upright=False) "
+                "if the mask was drawn on the pixels as they are stored, or decode(file) if on the upright picture; "
+                "for a mask in a file, numpy.asarray(PIL.Image.open(file)), which is not turned."
+            )
+    if not fits:
+        raise ValueError(
+            f"the mask's shape {labels.shape} must begin with the image's height and width, {image.shape}. "
+            "If EXIF has turned the image but not the mask, use decode(file, upright=False)."
+        )
     return labels
 
 

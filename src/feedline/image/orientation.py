@@ -25,6 +25,12 @@ class Orientation(NamedTuple):
             return Orientation()
         return _BY_EXIF_VALUE.get(value, Orientation())
 
+    def undone(self) -> "Orientation":
+        """The steps from upright to stored."""
+        if self.transpose:
+            return Orientation(True, flip_rows=self.flip_columns, flip_columns=self.flip_rows)
+        return self
+
     def turn_shape(self, shape: Shape) -> Shape:
         """From stored to upright, or back."""
         return (shape[1], shape[0]) if self.transpose else shape

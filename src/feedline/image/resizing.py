@@ -36,7 +36,7 @@ def resize(
         _check_growth(source.shape, shape, max_pixels)
     box = Box(0, 0, *source.shape)
     result = source.resample(box, shape, antialias)
-    return result if mask is None else (result, nearest(open_mask(mask, source.shape, max_pixels), box, shape))
+    return result if mask is None else (result, nearest(open_mask(mask, source, max_pixels), box, shape))
 
 
 @overload
@@ -85,7 +85,7 @@ def random_resized_crop(
     source = open_image(image, max_pixels)
     box = _random_box(source.shape, rng, scale, ratio)
     result = source.resample(box, shape, antialias)
-    return result if mask is None else (result, nearest(open_mask(mask, source.shape, max_pixels), box, shape))
+    return result if mask is None else (result, nearest(open_mask(mask, source, max_pixels), box, shape))
 
 
 def _check_growth(old: Shape, new: Shape, max_pixels: int) -> None:
