@@ -8,6 +8,7 @@ import lzma
 import os
 import pickle
 import sys
+import zipfile
 
 import pytest
 from record_files import KINDS, STREAMABLE, read, read_skipping, tar_bytes, tfrecord_bytes
@@ -147,6 +148,18 @@ def test_compressed_files_are_read_whole_or_not_at_all(kind, suffix, tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(fl.DataError, match=rf"data\.{suffix}.*(truncated|corrupt)"):
             read(kind.source(path), max_errors=100)
+
+
+@pytest.mark.parametrize("name", STREAMABLE)
+def test_compression_that_is_not_undone_is_named(name, tmp_path):
+    kind = KINDS[name]
+    (tmp_path / "twice.gz").write_bytes(gzip.compress(gzip.compress(kind.content(range(3)))))
+    with pytest.raises(fl.DataError, match="compressed with gzip"):
+        read(kind.source(tmp_path / "twice.gz"))
+    with zipfile.ZipFile(tmp_path / "zipped", "w") as archive:
+        archive.writestr("data", kind.content(range(3)))
+    with pytest.raises(fl.DataError, match="compressed with zip"):
+        read(kind.source(tmp_path / "zipped"))
 
 
 @every_kind

@@ -42,6 +42,13 @@ def test_a_folder_inside_a_zip_file(root):
             assert file.read() == name
 
 
+def test_an_empty_class_behind_a_url_is_not_passed_over(root):
+    pytest.importorskip("fsspec")
+    (root / "bird").mkdir()
+    with pytest.raises(fl.DataError, match=r"\['bird'\]"):
+        fl.image_folder(f"zip://images::{shutil.make_archive(str(root), 'zip', root.parent, 'images')}")
+
+
 def test_given_classes_keep_labels_in_step(root):
     classes = fl.image_folder(root).classes
     shutil.rmtree(root / "Dog")
@@ -70,11 +77,14 @@ def test_links_are_followed_but_not_in_circles(root):
 
 
 @pytest.mark.skipif(os.name == "nt", reason="links need a privilege on Windows")
-@pytest.mark.parametrize("name", ["bird", "cat/more"])
+@pytest.mark.parametrize("name", ["bird", "002.bird", "cat/more", "cat/v1.0"])
 def test_a_broken_link_to_a_folder_is_not_passed_over(root, name):
     (root / name).symlink_to(root / "unmounted")
     with pytest.raises(fl.DataError, match=f"{name} is a link to nothing"):
         fl.image_folder(root)
+    pytest.importorskip("fsspec")
+    with pytest.raises(fl.DataError, match=f"{name} is a link"):
+        fl.image_folder(root.as_uri())
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")

@@ -67,6 +67,22 @@ def test_a_json_array_is_not_taken_for_one_sample(stream, path):
     assert read(fl.jsonl(path, stream=stream)) == [ROWS, ROWS]
 
 
+@both_ways
+@pytest.mark.parametrize("indent", [None, 0, 2])
+@pytest.mark.parametrize("document", [["a", "b"], [[1, 2], [3, 4]], [], ROWS, {"version": 1, "data": ROWS}])
+def test_a_json_document_gives_no_samples(document, indent, stream, tmp_path):
+    (tmp_path / "a.json").write_text(json.dumps(document, indent=indent))
+    with pytest.raises(fl.DataError, match=r"one JSON (array|object).* json\.load"):
+        read(fl.jsonl(tmp_path / "a.json", stream=stream), max_errors=100)
+
+
+def test_one_of_several_files_may_hold_a_single_sample(tmp_path):
+    texts = {"a.jsonl": "[1]\n[2]\n", "b.jsonl": "[3]\n", "c.json": '{"x": [4]}'}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    assert read(fl.jsonl(tmp_path / "*")) == [[1], [2], [3], {"x": [4]}]
+
+
 def test_chosen_columns(path):
     path.write_text('{"a": 1, "b": [1, 2], "c": 0}\n{"b": [3, 4], "a": 2.5}\n{"a": 1}\n7\n')
     [batch], (missing, number) = read_skipping(fl.jsonl(path, ["b", "a"]).batch(4))

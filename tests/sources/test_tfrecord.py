@@ -31,6 +31,17 @@ for compression in "", "GZIP", "ZLIB":
             if i % 2:
                 feature["odd"] = Feature(int64_list=Int64List(value=[i]))
             writer.write(Example(features=Features(feature=feature)).SerializeToString())
+
+with tf.io.TFRecordWriter("sequences") as writer:
+    for i in range(20):
+        example = tf.train.SequenceExample()
+        example.context.feature["id"].int64_list.value.append(i)
+        lists = example.feature_lists.feature_list
+        for step in range(2 + i % 2):
+            lists["frames"].feature.add().float_list.value.extend([i, step])
+            lists["tokens"].feature.add().int64_list.value.extend(range(step))
+            lists["words"].feature.add().bytes_list.value.append(b"w")
+        writer.write(example.SerializeToString())
 """
 FEATURES = {
     "image": bytes,
@@ -74,6 +85,37 @@ def written(tmp_path_factory):
 def test_examples_that_tensorflow_wrote(written, compression):
     samples = read(fl.tfrecord(written / f"written{compression}", FEATURES))
     assert fingerprint(samples) == fingerprint([expected_sample(i) for i in range(300)])
+
+
+def test_sequence_examples_that_tensorflow_wrote(written):
+    features = {"id": int, "frames": list[list[float]], "tokens": list[list[int]], "words": list[list[str]]}
+    expected = [
+        {
+            "id": np.int64(i),
+            "frames": np.float32([[i, step] for step in range(2 + i % 2)]),
+            "tokens": [np.arange(step, dtype=np.int64) for step in range(2 + i % 2)],
+            "words": [["w"]] * (2 + i % 2),
+            "absent": None,
+        }
+        for i in range(20)
+    ]
+    source = fl.tfrecord(written / "sequences", {**features, "absent": list[list[int]] | None})
+    assert fingerprint(read(source)) == fingerprint(expected)
+    assert read(fl.tfrecord(written / "sequences", {"id": int}).batch(20))[0]["id"].tolist() == list(range(20))
+
+
+@pytest.mark.parametrize(
+    "features", [{"frames": list[float]}, {"frames": float | None}, {"id": list[list[int]] | None}]
+)
+def test_a_feature_list_is_not_taken_for_a_missing_feature(written, features):
+    with pytest.raises(fl.DataError, match=r"SequenceExample.* Declare it as list\["):
+        read(fl.tfrecord(written / "sequences", features).batch(20))
+
+
+def test_another_message_is_not_an_example_that_lacks_its_features(tmp_path):
+    (tmp_path / "a").write_bytes(tfrecord_bytes([field(3, b"an event")]))
+    with pytest.raises(fl.DataError, match=r"not a tf\.train\.Example"):
+        read(fl.tfrecord(tmp_path / "a", {"x": int | None}))
 
 
 def test_raw_records_are_what_tensorflow_framed(written):

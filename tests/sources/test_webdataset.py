@@ -87,3 +87,28 @@ def test_whatever_tarfile_writes(tmp_path_factory, sizes, layout):
     path.write_bytes(tar_bytes(members, format=layout, encoding="utf-8"))
     for stream in (False, True):
         assert without_url(read(fl.webdataset(path, stream=stream))) == [{"__key__": k, **samples[k]} for k in samples]
+
+
+@both_ways
+def test_members_of_a_sample_that_lie_apart_are_refused(stream, tmp_path):
+    path = tmp_path / "a.tar"
+    path.write_bytes(tar_bytes((name, b"x") for name in ["1.jpg", "1.txt", "2.jpg", "1.cls", "2.cls"]))
+    with pytest.raises(fl.DataError, match=r"'1\.cls' is not next to .* --sort=name"):
+        read(fl.webdataset(path, stream=stream), max_errors=100)
+
+
+@both_ways
+def test_whole_samples_may_share_a_key(stream, tmp_path):
+    path = tmp_path / "a.tar"
+    path.write_bytes(tar_bytes((name, b"x") for name in ["1.jpg", "1.cls", "2.jpg", "2.cls", "1.cls", "1.jpg"]))
+    samples = without_url(read(fl.webdataset(path, stream=stream)))
+    assert samples == [{"__key__": key, "jpg": b"x", "cls": b"x"} for key in "121"]
+
+
+@pytest.mark.parametrize("name", ["a.tar", "a.tgz", "a.txz", "a.tbz2"])
+@pytest.mark.parametrize("compression", ["", "gz", "bz2", "xz"])
+def test_compression_is_told_by_content_as_tarfile_tells_it(name, compression, tmp_path):
+    (tmp_path / "1.txt").write_text("one")
+    with tarfile.open(tmp_path / name, f"w:{compression}") as archive:
+        archive.add(tmp_path / "1.txt", "1.txt")
+    assert without_url(read(fl.webdataset(tmp_path / name))) == [{"__key__": "1", "txt": b"one"}]

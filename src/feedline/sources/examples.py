@@ -1,4 +1,4 @@
-"""`tf.train.Example` messages become the columns that the user declared."""
+"""`tf.train.Example` and `SequenceExample` messages become the columns that the user declared."""
 
 import types
 import typing
@@ -14,12 +14,14 @@ from feedline.sources.windows import Malformed
 _LISTS = {bytes: "bytes_list", str: "bytes_list", float: "float_list", int: "int64_list"}
 _TYPES = {"bytes_list": "bytes", "float_list": "float", "int64_list": "int"}
 _FEW = 16  # records that are fewer, or large for each feature, are quicker parsed singly
+_EMPTY_BYTES = 4  # of a SequenceExample with an empty context and no feature lists
+_NO_EXAMPLE = "it is not a tf.train.Example. To get its bytes, leave out features=."
 
 
 class Feature(NamedTuple):
     name: str
     kind: type
-    many: bool
+    depth: int  # 0 for one value, 1 for a list, 2 for a SequenceExample's feature list, which has a list for each step
     optional: bool
 
     @classmethod
@@ -28,33 +30,69 @@ class Feature(NamedTuple):
         choices = typing.get_args(annotation) if is_union else [annotation]
         wanted = [choice for choice in choices if choice is not types.NoneType]
         for kind in _LISTS:
-            if isinstance(name, str) and wanted in ([kind], [types.GenericAlias(list, kind)]):
-                return cls(name, kind, wanted != [kind], is_union)
+            listed = types.GenericAlias(list, kind)
+            for depth, form in enumerate([kind, listed, types.GenericAlias(list, listed)]):
+                if isinstance(name, str) and wanted == [form]:
+                    return cls(name, kind, depth, is_union)
         raise TypeError(
-            f"features[{name!r}] must be bytes, str, int or float, a list of one such as list[float], "
-            f"or any of these `| None`, not {annotation!r}"
+            f"features[{name!r}] must be bytes, str, int or float, a list of one such as list[float], a list of "
+            f"lists for a SequenceExample, or any of these `| None`, not {annotation!r}"
         )
 
-    def value(self, found: Any) -> Any:
-        """This feature of one example, from the example's map of them."""
+    def value(self, example: Any, found: Any) -> Any:
+        """This feature of one example. `found` is the example's map of features, which is slow to reach."""
+        if self.depth == 2:
+            return self._steps(example)
         if self.name not in found:
-            if self.optional:
-                return None
-            raise Malformed(
-                f"it has no feature {self.name!r}, only {sorted(found)}. If it may be missing, declare it `| None`."
-            )
-        stored = found[self.name].WhichOneof("kind") or _LISTS[self.kind]
+            return self._missing(example)
+        values = self._stored(found[self.name])
+        if self.depth == 1:
+            return self.typed(values)
+        if len(values) == 1:
+            return self.typed(values)[0]
+        if self.optional and not values:
+            return None
+        raise Malformed(
+            f"its feature {self.name!r} has {len(values)} values, not one. Declare it as list[{self.kind.__name__}]."
+        )
+
+    def _steps(self, example: Any) -> Any:
+        """Numbers come as one array of (steps, values), unless the steps differ in length."""
+        found = example.feature_lists.feature_list
+        if self.name not in found:
+            return self._missing(example)
+        steps = list(map(self._stored, found[self.name].feature))
+        lengths = set(map(len, steps))
+        if _LISTS[self.kind] in DTYPES and len(lengths) <= 1:
+            return np.reshape(self.typed(steps), (len(steps), max(lengths, default=0)))
+        return list(map(self.typed, steps))
+
+    def _stored(self, feature: Any) -> Any:
+        stored = feature.WhichOneof("kind") or _LISTS[self.kind]
         if stored != _LISTS[self.kind]:
             raise Malformed(f"its feature {self.name!r} holds {_TYPES[stored]}, not {self.kind.__name__}")
-        values = getattr(found[self.name], stored).value[:]
-        if not self.many and len(values) != 1:
-            if self.optional and not values:
-                return None
+        return getattr(feature, stored).value[:]
+
+    def _missing(self, example: Any) -> Any:
+        features, lists, kind = example.features.feature, example.feature_lists.feature_list, self.kind.__name__
+        if self.name in lists:
             raise Malformed(
-                f"its feature {self.name!r} has {len(values)} values, not one. "
-                f"Declare it as list[{self.kind.__name__}]."
+                f"it is a SequenceExample, and {self.name!r} is one of its feature lists, with a list for each step. "
+                f"Declare it as list[list[{kind}]]."
             )
-        return self.typed(values) if self.many else self.typed(values)[0]
+        if self.name in features:
+            raise Malformed(
+                f"its feature {self.name!r} is not a feature list of a SequenceExample. Declare it as list[{kind}]."
+            )
+        if not features and not lists and example.ByteSize() > _EMPTY_BYTES:
+            raise Malformed(_NO_EXAMPLE)  # protobuf parses any other message as one with unknown fields
+        if self.optional:
+            return None
+        others = f" and the feature lists {sorted(lists)} of a SequenceExample" if lists else ""
+        raise Malformed(
+            f"it has no feature {self.name!r}, only {sorted(features)}{others}. "
+            "If it may be missing, declare it `| None`."
+        )
 
     def column(self, stored: list[bytes]) -> Column | None:
         """This feature of many examples, from its message in each."""
@@ -64,7 +102,7 @@ class Feature(NamedTuple):
         values, counts = found
         if self.kind is str:
             values = self.typed(values)
-        if not self.many:
+        if self.depth == 0:
             return values if len(values) == len(counts) and counts.all() else None
         if isinstance(values, np.ndarray) and counts.min() == counts.max():
             return values.reshape(len(counts), counts[0])
@@ -79,11 +117,11 @@ class Feature(NamedTuple):
             raise Malformed(f"its feature {self.name!r} is not UTF-8 text. Declare it as bytes.") from None
 
 
-def _feature_map(payload: bytes) -> Any:
+def _example(payload: bytes) -> Any:
     try:
-        return message_class("Example").FromString(payload).features.feature
+        return message_class("Example").FromString(payload)
     except Exception as error:
-        raise Malformed("it is not a tf.train.Example. To get its bytes, leave out features=.") from error
+        raise Malformed(_NO_EXAMPLE) from error
 
 
 class Features:
@@ -98,11 +136,16 @@ class Features:
             columns = self._parse_together(payloads)
             if columns is not None:
                 return columns
-        rows = [[feature.value(found) for feature in self.features] for found in map(_feature_map, payloads)]
+        rows = []
+        for example in map(_example, payloads):
+            found = example.features.feature
+            rows.append([feature.value(example, found) for feature in self.features])
         return {feature.name: list(column) for feature, column in zip(self.features, zip(*rows))}
 
     def _parse_together(self, payloads: list[bytes]) -> dict[str, Column] | None:
         """None if anything is missing or amiss: the examples are then parsed singly, which says what."""
+        if any(feature.depth == 2 for feature in self.features):
+            return None
         stored = entries(payloads, [feature.name for feature in self.features])
         if stored is None:
             return None

@@ -1,8 +1,7 @@
 """Images in a folder for each class."""
 
-import errno
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +10,7 @@ from feedline.errors import DataError
 from feedline.pipeline.compiler import Compiler
 from feedline.pipeline.description import Pipeline
 from feedline.sources.files import Location, Options, file_system, is_url
+from feedline.sources.folders import is_folder, walk, walk_remote
 
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 _NOT_DATA = (".", "__MACOSX", "@eaDir")  # hidden, or what a zip tool or a NAS has added
@@ -69,52 +69,31 @@ def _counts(name: str) -> bool:
 
 
 def _is_image(name: str) -> bool:
-    return _counts(name) and name.lower().endswith(EXTENSIONS)
+    return name.lower().endswith(EXTENSIONS)
 
 
 def _local_images(root: str) -> dict[str, list[str]]:
     root = os.path.join(os.getcwd(), root)
-    folders = {name: os.path.join(root, name) for name in os.listdir(root) if _counts(name)}
-    return {
-        name: [os.path.join(*image) for image in sorted(_walk(folder, (os.path.realpath(root),)))]
-        for name, folder in folders.items()
-        if _is_folder(folder)
-    }
-
-
-def _is_folder(path: str) -> bool:
-    """A link to a disk that is not mounted may stand for a whole class, and leaving it out would shift the labels."""
-    if not os.path.exists(path) and "." not in os.path.basename(path):
-        raise DataError(f"{path} is a link to nothing. Mend it or remove it.")
-    return os.path.isdir(path)
-
-
-def _walk(folder: str, above: tuple[str, ...]) -> Iterator[tuple[str, str]]:
-    """The folder and name of each image. `os.walk` would pass over an unreadable folder, and go round a loop."""
-    if (real := os.path.realpath(folder)) in above:
-        raise DataError(f"{folder} is a link to a folder that holds it")
-    with os.scandir(folder) as listing:
-        entries = [entry for entry in listing if _counts(entry.name)]
-    for entry in entries:
-        if _is_folder(entry.path) if entry.is_symlink() else entry.is_dir():
-            yield from _walk(entry.path, (*above, real))
-        elif _is_image(entry.name):
-            yield folder, entry.name
+    found = {}
+    for name in filter(_counts, os.listdir(root)):
+        folder = os.path.join(root, name)
+        if is_folder(folder):
+            files = sorted(walk(folder, _counts, above=(os.path.realpath(root),)))
+            found[name] = [os.path.join(parent, file) for parent, file in files if _is_image(file)]
+    return found
 
 
 def _remote_images(root: str, options: Options) -> dict[str, list[str]]:
     system, top = file_system(root, options)
-    if not (paths := system.find(top)):
-        raise FileNotFoundError(errno.ENOENT, "No files under", root)
+    folders, files = walk_remote(system, top, _counts)
     # In a chain such as zip://train::s3://bucket/images.zip, the path is in the first link that has one.
     cut = (root + "::").index("::", root.index("://"))
     before, after = root[:cut].removesuffix("/"), root[cut:]
-    found: dict[str, list[str]] = {}
-    for path in sorted(paths, key=lambda path: path.rpartition("/")):
-        inner = path.removeprefix(top).lstrip("/")
-        parts = inner.split("/")
-        if len(parts) > 1 and all(map(_counts, parts[:-1])):
-            images = found.setdefault(parts[0], [])
-            if _is_image(parts[-1]):
-                images.append(f"{before}/{inner}{after}")
+    found: dict[str, list[str]] = {folder: [] for folder in folders if "/" not in folder}
+    for path in sorted(files, key=lambda path: path.rpartition("/")):
+        name, _, within = path.partition("/")
+        if within:
+            images = found.setdefault(name, [])
+            if _is_image(within):
+                images.append(f"{before}/{path}{after}")
     return found

@@ -8,14 +8,21 @@ from typing import Any
 
 from feedline.errors import require
 from feedline.pipeline.description import Pipeline
-from feedline.sources.files import Locations, Options, find_files
+from feedline.sources.files import File, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES
 from feedline.sources.records import records
 from feedline.sources.rows import Decoded, Record, column_names
 from feedline.sources.text import Lines, Text, excerpt
 from feedline.sources.windows import Malformed, Window
 
+# How a JSON document begins. Read by lines, it would be one sample, or a few stray ones among errors.
+_INDENTED = re.compile(rb"\s*(?:[\[{][ \t\[{]*|\[[^\r\n]*,[ \t]*)[\r\n]")
+_ARRAY = re.compile(rb"\s*\[")
 _ARRAY_OF_OBJECTS = re.compile(rb"\s*\[\s*\{")
+_OBJECT_OF_CONTAINERS = re.compile(rb'\s*\{.*":\s*[\[{]')
+_NAMED_AS_LINES = re.compile(r"\.(?:jsonl|ndjson|jsonlines)(?:\.\w+)?$", re.IGNORECASE)
+_NAMED_AS_DOCUMENT = re.compile(r"\.(?:geo)?json(?:\.\w+)?$", re.IGNORECASE)
+_LOAD_IT = "not JSON Lines. Load it with json.load, and give its list of samples to fl.source."
 
 
 def jsonl(
@@ -30,8 +37,9 @@ def jsonl(
 ) -> Pipeline:
     """The value on each line, as `json.loads` gives it, or with `columns`, only those keys of it."""
     _quick_loads()
-    kind = JsonLines(column_names(columns), encoding, max_record_bytes)
-    return records("jsonl", kind, find_files(files, storage_options), stream, shuffle_files)
+    names, found = column_names(columns), find_files(files, storage_options)
+    kind = JsonLines(names, encoding, max_record_bytes, is_one_file=len(found) == 1)
+    return records("jsonl", kind, found, stream, shuffle_files)
 
 
 @functools.cache
@@ -43,16 +51,30 @@ def _quick_loads() -> Callable[[Record], Any]:
 class JsonLines(Text):
     mostly_copies = True
 
-    def __init__(self, columns: list[str] | None, encoding: str, max_record_bytes: int) -> None:
+    def __init__(self, columns: list[str] | None, encoding: str, max_record_bytes: int, is_one_file: bool) -> None:
         super().__init__(encoding, max_record_bytes)
-        self.columns = columns
+        self.columns, self.is_one_file = columns, is_one_file
 
-    def scan(self, window: Window, start: int, head: Any) -> Iterator[list[int]]:
-        suspect = _ARRAY_OF_OBJECTS.match(window.at(start, 4096))
+    def head(self, window: Window, file: File) -> tuple[int, str | None]:
+        """With the start comes what the file is if its first line proves to be its only one, unless it is a sample."""
+        start, _ = super().head(window, file)
+        beginning = window.at(start, 4096)
+        if _INDENTED.match(beginning):
+            raise Malformed(f"the file is one JSON array or object over several lines, {_LOAD_IT}")
+        # One of several shards may hold a single sample, and so may each file of a folder of documents.
+        may_be_short_shard = not self.is_one_file and _NAMED_AS_LINES.search(file.name)
+        if _ARRAY_OF_OBJECTS.match(beginning) or (_ARRAY.match(beginning) and not may_be_short_shard):
+            return start, "one JSON array"
+        if self.is_one_file and _NAMED_AS_DOCUMENT.search(file.name) and _OBJECT_OF_CONTAINERS.match(beginning):
+            return start, "one JSON object"
+        return start, None
+
+    def scan(self, window: Window, start: int, head: str | None) -> Iterator[list[int]]:
+        document = head
         for ends in filter(None, self.scan_lines(window, start, Lines())):
-            if suspect and not window.at(ends[0], 4096).strip():
-                raise Malformed("the file is one JSON array, not JSON Lines. Use fl.source(json.load(file)).")
-            suspect = None
+            if document and not window.at(ends[0], 4096).strip():
+                raise Malformed(f"the file is {document}, {_LOAD_IT}")
+            document = None
             yield ends
 
     def decode(self, records: Sequence[Record], heads: Sequence[Any]) -> Decoded:

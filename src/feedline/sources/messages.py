@@ -32,14 +32,23 @@ def _pool() -> Any:
         add(name=name, field=[{"name": "value", "number": 1, "type": kind, **repeated}])
     lists = [{"name": name, "number": number, "type_name": name} for number, name in enumerate(_KINDS, 1)]
     add(name="Feature", field=[{**field, "oneof_index": 0} for field in lists], oneof_decl=[{"name": "kind"}])
+    add(name="FeatureList", field=[{"name": "feature", "number": 1, "type_name": "Feature", **repeated}])
     key, value = {"name": "key", "number": 1}, {"name": "value", "number": 2}
-    entry = [{**key, "type": "TYPE_STRING"}, {**value, "type_name": "Feature"}]
+    for name, field_name in ("Feature", "feature"), ("FeatureList", "feature_list"):
+        entry = [{**key, "type": "TYPE_STRING"}, {**value, "type_name": name}]
+        add(
+            name=f"{name}s",
+            field=[{"name": field_name, "number": 1, "type_name": f"{name}Entry", **repeated}],
+            nested_type=[{"name": f"{name}Entry", "field": entry, "options": {"map_entry": True}}],
+        )
+    # This also parses a SequenceExample, whose context is stored as an Example's features are.
     add(
-        name="Features",
-        field=[{"name": "feature", "number": 1, "type_name": "FeatureEntry", **repeated}],
-        nested_type=[{"name": "FeatureEntry", "field": entry, "options": {"map_entry": True}}],
+        name="Example",
+        field=[
+            {"name": "features", "number": 1, "type_name": "Features"},
+            {"name": "feature_lists", "number": 2, "type_name": "FeatureLists"},
+        ],
     )
-    add(name="Example", field=[{"name": "features", "number": 1, "type_name": "Features"}])
 
     add(name="FlatFeature", field=lists)
     add(name="FlatEntry", field=[{**field, "type": "TYPE_BYTES", **repeated} for field in (key, value)])

@@ -11,7 +11,7 @@ import numpy as np
 from feedline.sources.files import File, LocalFile
 from feedline.sources.framing import Format
 from feedline.sources.rows import Record
-from feedline.sources.windows import BLOCK, Malformed, Window
+from feedline.sources.windows import BLOCK, Malformed, Window, check_not_compressed
 
 LINE_END = r"(?:\r\n?|\n)"
 _COUNTED_BYTES = 16 << 20  # an error further into a file isn't worth reading all before it to number its line
@@ -52,6 +52,7 @@ class Text(Format):
 
     def head(self, window: Window, file: File) -> tuple[int, Any]:
         beginning = window.at(0, 64)
+        check_not_compressed(beginning)
         if b"\0" in beginning.partition(b"\n")[0]:
             self.text(beginning)
             raise Malformed(f'it is binary, or needs encoding="utf-16-le" or the like: it begins {beginning[:16]!r}')

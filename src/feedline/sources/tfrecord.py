@@ -15,7 +15,14 @@ from feedline.sources.files import File, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES, Format
 from feedline.sources.records import records
 from feedline.sources.rows import LARGE, Decoded, Record
-from feedline.sources.windows import BLOCK, Malformed, Window, compression_by_name
+from feedline.sources.windows import (
+    BLOCK,
+    Malformed,
+    Window,
+    check_not_compressed,
+    compression_by_content,
+    compression_by_name,
+)
 
 _HEADER = struct.Struct("<QI")
 _FRAME = _HEADER.size + 4
@@ -32,7 +39,10 @@ def tfrecord(
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
 ) -> Pipeline:
-    """Records as bytes, or `tf.train.Example`s as dicts: `features={"image": bytes, "box": list[float]}`."""
+    """Records as bytes, or `tf.train.Example`s as dicts: `features={"image": bytes, "box": list[float]}`.
+
+    A feature list of a `tf.train.SequenceExample` is declared as a list of lists: `{"frames": list[list[int]]}`.
+    """
     _crc32c()
     kind = TFRecord(None if features is None else Features(features), max_record_bytes)
     return records("tfrecord", kind, find_files(files, storage_options), stream, shuffle_files)
@@ -69,8 +79,8 @@ class TFRecord(Format):
             header = opened.read(_HEADER.size)
         if _length(header) is not None:
             return None
-        if header.startswith(b"\x1f\x8b\x08"):
-            return "gzip"
+        if compression := compression_by_content(header):
+            return compression
         if len(header) > 1 and header[0] & 0x8F == 8 and int.from_bytes(header[:2]) % 31 == 0:
             return "zlib"
         return compression_by_name(file)
@@ -102,6 +112,7 @@ class TFRecord(Format):
         if len(header) < _HEADER.size:
             raise Malformed("the file is truncated: it ends inside this record's header")
         if (length := _length(header)) is None:
+            check_not_compressed(header)
             raise Malformed("its length fails its checksum, so the file is corrupt from here on or is not a TFRecord")
         if length > self.limit:
             raise self.too_large()

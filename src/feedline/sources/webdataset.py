@@ -6,11 +6,11 @@ from typing import Any
 
 from feedline.pipeline.description import Pipeline
 from feedline.sources import tar
-from feedline.sources.files import File, Locations, Options, find_files
+from feedline.sources.files import File, LocalFile, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES, Format
 from feedline.sources.records import records
 from feedline.sources.rows import Decoded, Record
-from feedline.sources.windows import Malformed, Window
+from feedline.sources.windows import SIGNATURE_BYTES, Malformed, Window, check_not_compressed, compression_by_content
 
 # Leaves out hidden files, such as the ._x.jpg that macOS adds, and what is under a top name like __meta__.
 _NAME = re.compile(r"(?!(?:\./)?__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
@@ -34,19 +34,34 @@ class Shard(Format):
 
     mostly_copies = True
 
+    def compression(self, file: File) -> str | None:
+        """By content, as tar tells it. For thousands of remote shards that would be too dear, so their names tell."""
+        if not isinstance(file, LocalFile):
+            return super().compression(file)
+        with file.open() as opened:
+            return compression_by_content(opened.read(SIGNATURE_BYTES))
+
     def head(self, window: Window, file: File) -> tuple[int, Any]:
+        check_not_compressed(window.at(0, SIGNATURE_BYTES))
         return 0, file.name
 
     def scan(self, window: Window, start: int, head: Any) -> Iterator[list[int]]:
         ends: list[int] = []
         key, end, given = None, start, start
+        fields: list[str] = []
+        earlier: dict[str, str] = {}  # the fields of each key so far, in one small string such as "jpg/cls"
         try:
             for member in tar.members(window.at):
                 named = _NAME.fullmatch(member.name)
                 if named and named[1] != key:
                     if key is not None:
                         ends.append(start := end)
-                    key = named[1]
+                        earlier[key] = "/".join(fields)
+                    key, fields = named[1], []
+                    if key in earlier:
+                        _check_not_split(member.name, named[2], earlier[key].split("/"))
+                if named:
+                    fields.append(named[2])
                 if member.end - start > self.limit:
                     raise self.too_large()
                 end = member.end if named else end
@@ -60,6 +75,15 @@ class Shard(Format):
 
     def decode(self, records: Sequence[Record], heads: Sequence[Any]) -> Decoded:
         return list(map(_sample, records, heads))
+
+
+def _check_not_split(name: str, field: str, earlier_fields: list[str]) -> None:
+    """A key that comes again with a field that it had is another sample. With a new field, it is the rest of one."""
+    if field not in earlier_fields:
+        raise Malformed(
+            f"{name!r} is not next to the other members of its sample, so the shard would give parts of samples. "
+            "Make it again with its members sorted, as `tar --sort=name` does."
+        )
 
 
 def _sample(record: Record, url: str) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import importlib
 import itertools
-import os
+import re
 import sys
 import zlib
 from collections.abc import Callable, Generator, Iterator
@@ -24,7 +24,22 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "xz": lambda: importlib.import_module("lzma").LZMADecompressor(),
     "zstd": lambda: require(_ZSTD, "zstd").ZstdDecompressor(),
 }
-_SUFFIXES = {".gz": "gzip", ".tgz": "gzip", ".bz2": "bzip2", ".xz": "xz", ".zst": "zstd", ".zstd": "zstd"}
+_SUFFIXES = {
+    "gzip": (".gz", ".tgz", ".gzip"),
+    "bzip2": (".bz2", ".tbz2", ".tbz"),
+    "xz": (".xz", ".txz"),
+    "zstd": (".zst", ".zstd", ".tzst"),
+}
+SIGNATURE_BYTES = 12
+_SIGNATURES = {
+    "gzip": rb"\x1f\x8b\x08",
+    "bzip2": rb"BZh[1-9]1AY&SY",
+    "xz": rb"\xfd7zXZ\x00",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "7z": rb"7z\xbc\xaf\x27\x1c",
+    "zip (as an .xlsx file is)": rb"PK\x03\x04",
+}
 
 
 class Malformed(ValueError):
@@ -37,7 +52,23 @@ class Window(Protocol):
 
 
 def compression_by_name(file: File) -> str | None:
-    return _SUFFIXES.get(os.path.splitext(file.name)[1].lower())
+    name = file.name.lower()
+    return next((compression for compression, suffixes in _SUFFIXES.items() if name.endswith(suffixes)), None)
+
+
+def compression_by_content(beginning: bytes) -> str | None:
+    """The compression of a file that begins like this, if it is one that can be read."""
+    return next((compression for compression in _SUFFIXES if re.match(_SIGNATURES[compression], beginning)), None)
+
+
+def check_not_compressed(beginning: bytes) -> None:
+    """Says so if bytes that should be records are compressed. They would otherwise be called corrupt."""
+    for compression, signature in _SIGNATURES.items():
+        if re.match(signature, beginning):
+            remedy = "Unpack it first."
+            if compression in _SUFFIXES:
+                remedy = f"Give it a name that ends in {_SUFFIXES[compression][0]}, or if it has one, unpack it once."
+            raise Malformed(f"it is binary data that is compressed with {compression}. {remedy}")
 
 
 class Seeking:

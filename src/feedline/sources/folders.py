@@ -1,0 +1,51 @@
+"""Lists the files under a folder, local or remote, and never passes over a part that can't be listed."""
+
+import errno
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from feedline.errors import DataError
+
+
+def is_folder(path: str) -> bool:
+    """Raises for a broken link, whatever its name: it may stand for a whole folder on a disk that is not mounted."""
+    if not os.path.exists(path):
+        raise DataError(f"{path} is a link to nothing. Mend it or remove it.")
+    return os.path.isdir(path)
+
+
+def walk(folder: str, counts: Callable[[str], bool], above: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+    """The folder and name of each file, through links. Files and folders whose name doesn't count are left out.
+
+    `os.walk` would pass over an unreadable folder, and go round a loop.
+    """
+    real = os.path.realpath(folder)
+    if real in above:
+        raise DataError(f"{folder} is a link to a folder that holds it")
+    with os.scandir(folder) as listing:
+        entries = [entry for entry in listing if counts(entry.name)]
+    for entry in entries:
+        if entry.is_dir() or (entry.is_symlink() and is_folder(entry.path)):
+            yield from walk(entry.path, counts, (*above, real))
+        else:
+            yield folder, entry.name
+
+
+def walk_remote(system: Any, top: str, counts: Callable[[str], bool]) -> tuple[list[str], list[str]]:
+    """The folders and the files under `top` in an fsspec file system, as paths within `top`."""
+    found = system.find(top, withdirs=True, detail=True)
+    if not found:
+        raise FileNotFoundError(errno.ENOENT, "No files under", top)
+    folders, files = [], []
+    for path, info in found.items():
+        inner = path.removeprefix(top).strip("/")
+        if not inner or not all(map(counts, inner.split("/"))):
+            continue
+        if info["type"] == "directory":
+            folders.append(inner)
+        elif info.get("islink") and info["type"] != "file" and not system.isfile(path):
+            raise DataError(f"{path} is a link that can't be followed through a URL. Mend it, or use a local path.")
+        else:
+            files.append(inner)
+    return folders, files
