@@ -8,6 +8,10 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 from numpy.typing import DTypeLike, NDArray
 
 
+class Drew(Exception):
+    """A task of a program that `watches_draws` has drawn from a random generator, or has made one without a seed."""
+
+
 def derive(*parts: int | str) -> int:
     """A 63-bit key for these parts, the same in every process and release."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
