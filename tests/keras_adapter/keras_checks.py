@@ -1,9 +1,11 @@
 """A script, so that its classes are a script's own. Its argument is the package to check: keras or tf_keras."""
 
+import functools
 import gc
 import importlib
 import itertools
 import os
+import random
 import sys
 import time
 import unittest
@@ -18,6 +20,8 @@ import feedline.keras
 
 keras = importlib.import_module(sys.argv.pop(1))
 LEGACY = keras.__name__ == "tf_keras"
+VERSION = tuple(map(int, keras.__version__.split(".")[:2]))
+since_3_16 = unittest.skipIf(VERSION < (3, 16), "older releases lack this")
 keras_3_only = unittest.skipIf(LEGACY, "tf_keras lacks this")
 tensorflow_only = unittest.skipIf(keras.backend.backend() != "tensorflow", "only this backend reads through tf.data")
 one_backend = unittest.skipIf(not LEGACY and keras.backend.backend() != "jax", "the backend plays no part in it")
@@ -134,6 +138,10 @@ def column(epochs, name):
     return [rows[:, COLUMNS.index(name)].tolist() for rows in epochs]
 
 
+def joined(lists):
+    return list(itertools.chain(*lists))
+
+
 def marks_of(pipeline, epochs, seed=0):
     with fl.Loader(pipeline, seed=seed, workers=0) as loader:
         return [[int(x[0, 1]) for x, _ in loader] for _ in range(epochs)]
@@ -154,7 +162,7 @@ class Wrapped(unittest.TestCase):
             self.assertEqual(column(seen.validation, "number"), [[0, 1, 2]] * 2)
 
     def test_the_model_and_the_hooks_see_what_they_would_without_feedline(self):
-        for count, options in [(5, {"shuffle": not LEGACY}), (1, {}), (2, {"shuffle": False})]:
+        for count, options in [(5, {"shuffle": VERSION >= (3, 16)}), (1, {}), (2, {"shuffle": False})]:
             outcomes = []
             for wrap in (lambda data: data, feedline.keras.dataset):
                 train, validation = Numbered(count), Numbered(2)
@@ -355,7 +363,7 @@ class Pipelines(unittest.TestCase):
             seen = [column(fit(feedline.keras.dataset(part, seed=0)).train, "number")[0] for part in parts]
             self.assertEqual((list(map(len, seen)), sorted(itertools.chain(*seen))), ([4, 3], list(range(7))))
 
-    @keras_3_only
+    @since_3_16
     def test_a_distribution_deals_batches_only_if_the_pipeline_has_not(self):
         from keras.src.trainers.data_adapters import py_dataset_adapter
 
@@ -383,6 +391,223 @@ class Pipelines(unittest.TestCase):
         pipeline = fl.source(range(120)).map(lambda number: np.full((1 << 16, 1), number, np.float32)).batch(2)
         predictions = model.predict(feedline.keras.dataset(pipeline, prefetch_bytes=1), verbose=0)
         self.assertEqual(predictions.ravel().tolist(), list(range(120)))
+
+    def test_a_skipped_sample_only_shortens_its_batch(self):
+        def load(number):
+            return row(number // (number != 3))
+
+        for source in (fl.source(range(10)), fl.stream(lambda: range(10))):
+            data = feedline.keras.dataset(source.map(load).batch(4), max_errors=1, workers=0)
+            self.assertEqual(predict(data)[:, 0].tolist(), [0, 1, 2, 4, 5, 6, 7, 8, 9])
+
+    @one_backend
+    def test_setup_runs_in_the_workers(self):
+        pipeline = fl.source(range(2)).map(lambda number: row(number, int(os.environ["MARK"]))).batch(1)
+        data = feedline.keras.dataset(pipeline, workers=1, setup=lambda: os.environ.update(MARK="5"))
+        self.assertEqual(predict(data)[:, 1].tolist(), [5, 5])
+
+    @unittest.skipUnless(LEGACY or VERSION >= (3, 15), "their adapt takes no PyDataset")
+    def test_adapt_needs_no_length(self):
+        rows = np.arange(10, dtype=np.float32)[:, None]
+        for source in (fl.arrays(rows), fl.arrays(rows).filter(lambda _: True), fl.stream(lambda: rows)):
+            layer = keras.layers.Normalization()
+            layer.build((None, 1))
+            layer.adapt(feedline.keras.dataset(source.batch(4), workers=0))
+            self.assertAlmostEqual(float(np.ravel(layer.mean)[0]), 4.5, places=5)
+
+    @keras_3_only
+    @one_backend
+    def test_a_private_name_that_has_moved_is_an_error_that_names_the_release(self):
+        from keras.src.trainers.epoch_iterator import EpochIterator
+
+        moved = property(mock.Mock(side_effect=AttributeError), mock.Mock())
+        with mock.patch.object(EpochIterator, "_num_batches", moved, create=True):
+            data = feedline.keras.dataset(Numbered(2), workers=0)
+            self.assertRaisesRegex(fl.FeedlineError, f"_num_batches.*{keras.__version__}", predict_in_vain, data)
+
+
+class Resumed(unittest.TestCase):
+    """The oracle is the unbroken run, which `Pipelines` compares with a loader."""
+
+    def runs(self, make, resume_at, epochs, **options):
+        whole = fit(make(), epochs=epochs, **options).train
+        resumed = fit(make(), initial_epoch=resume_at, epochs=epochs, **options).train
+        self.assertEqual(
+            [rows[:, :2].tolist() for rows in resumed], [rows[:, :2].tolist() for rows in whole[resume_at:]]
+        )
+        return whole
+
+    def maker(self, source):
+        return lambda: feedline.keras.dataset(randomised(source), seed=0, workers=0)
+
+    def test_initial_epoch(self):
+        for source in (fl.source(range(5)).shuffle(), fl.stream(lambda: range(5))):
+            whole = self.runs(self.maker(source), 2, 4)
+            self.assertEqual(len({mark for marks in column(whole, "mark") for mark in marks}), 20)
+
+    def test_an_endless_pipeline_goes_on_at_its_step(self):
+        numbers = fl.source(range(5))
+        for source in (numbers.shuffle(), fl.stream(lambda: range(5)), numbers.filter(bool)):
+            whole = self.runs(self.maker(source.repeat()), 2, 4, steps_per_epoch=3)
+            [expected] = marks_of(randomised(source.repeat()).take(12), 1)
+            self.assertEqual(joined(column(whole, "mark")), expected)
+
+    @keras_3_only
+    def test_a_pass_that_spans_epochs(self):
+        for count, lengths in [(5, [2, 2, 1, 2, 2]), (4, [2] * 5)]:
+            for source in (fl.source(range(count)), fl.stream(functools.partial(range, count))):
+                for resume_at in (2, 4):
+                    whole = self.runs(self.maker(source), resume_at, 5, steps_per_epoch=2)
+                    self.assertEqual(list(map(len, whole)), lengths)
+
+    def test_a_wrapped_dataset_goes_on_with_its_order_and_its_draws(self):
+        class Drawing(Numbered):
+            def __getitem__(self, index):
+                return row(index, np.random.randint(1 << 20))[None], np.zeros(1, np.int32)
+
+        class Endless(Drawing):
+            num_batches = None
+
+        def make(kind=Drawing):
+            random.seed(0)
+            return feedline.keras.dataset(kind(6), seed=0, workers=0)
+
+        MODEL.fit(make(), verbose=0)  # tracing may draw from Python's generator
+        self.runs(make, 2, 3)
+        self.runs(make, 1, 3, steps_per_epoch=4)
+        if not LEGACY:
+            self.runs(lambda: make(Endless), 2, 3, steps_per_epoch=4)
+
+    def test_validation_follows_too(self):
+        make = self.maker(fl.source(range(3)))
+        whole = fit(make(), validation_data=make(), epochs=3).validation
+        resumed = fit(make(), validation_data=make(), initial_epoch=1, epochs=3).validation
+        self.assertEqual(column(whole, "mark"), marks_of(randomised(fl.source(range(3))), 3))
+        self.assertEqual(column(resumed, "mark"), column(whole[1:], "mark"))
+
+    def test_a_state_gives_the_seed_and_fit_the_place(self):
+        pipeline, states = randomised(fl.source(range(5)).repeat()), []
+        data, resumed = (feedline.keras.dataset(pipeline, workers=0) for _ in range(2))
+        save = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: states.append(data.state_dict()))
+        whole = fit(data, epochs=3, steps_per_epoch=2, callbacks=[save]).train
+        resumed.load_state_dict(states[1])
+        rest = fit(resumed, initial_epoch=2, epochs=3, steps_per_epoch=2).train
+        self.assertEqual(column(rest, "mark"), column(whole[2:], "mark"))
+
+    def test_set_epoch_is_obeyed_before_fit_and_in_a_callback(self):
+        numbers = fl.source(range(3))
+        for source, steps in [(numbers, None), (fl.stream(lambda: range(3)), None), (numbers.repeat(), 3)]:
+            expected, data = marks_of(randomised(source).take(3), 9), self.maker(source)()
+            options = {"initial_epoch": 1, "steps_per_epoch": steps, "shuffle": False}
+            data.set_epoch(8)
+            self.assertEqual(column(fit(data, epochs=2, **options).train, "mark"), expected[8:])
+            follow = keras.callbacks.LambdaCallback(on_epoch_begin=lambda n, _, data=data: data.set_epoch(3 * n))
+            self.assertEqual(column(fit(data, epochs=3, callbacks=[follow], **options).train, "mark"), expected[3::3])
+
+    def test_backup_and_restore(self):
+        def crash(batch, logs):
+            if next(batches) == 9:  # the second of epoch 2
+                raise InterruptedError
+
+        model, log = make_model()
+
+        def run(data, *callbacks, **options):
+            model.fit(data, epochs=4, verbose=0, callbacks=[seen := Seen(log), *callbacks], **options)
+            model._initial_epoch = model._training_state = None  # Keras spoils them for the next call
+            return joined(column(seen.train, "mark"))
+
+        for source, steps in [(fl.source(range(4)).shuffle(), None), (fl.source(range(7)).repeat(), 4)]:
+            for frequency in ("epoch", 1):
+                make, batches = self.maker(source), itertools.count()
+                backup = functools.partial(keras.callbacks.BackupAndRestore, "backup", save_freq=frequency)
+                whole = run(make(), steps_per_epoch=steps)
+                with self.assertRaises(InterruptedError):
+                    run(
+                        make(),
+                        backup(),
+                        keras.callbacks.LambdaCallback(on_train_batch_end=crash),
+                        steps_per_epoch=steps,
+                    )
+                done = 10 if LEGACY and frequency == 1 else 8  # Keras 3 begins the broken epoch again
+                self.assertEqual(run(make(), backup(), steps_per_epoch=steps), whole[done:])
+
+
+class Through(keras.utils.Sequence):
+    """Each batch is what `read` takes from the flows."""
+
+    def __init__(self, read, *flows):
+        super().__init__()
+        self.read, self.flows = read, flows
+
+    def __len__(self):
+        return len(self.flows[0])
+
+    def __getitem__(self, index):
+        return self.read(index, *self.flows)
+
+
+@one_backend
+class ImageIterators(unittest.TestCase):
+    PICTURES = np.tile(np.arange(64, dtype=np.float32).reshape(1, 8, 8, 1) ** 2, (16, 1, 1, 1))
+
+    @classmethod
+    def setUpClass(cls):
+        home = "tf_keras.preprocessing.image" if LEGACY else "keras.src.legacy.preprocessing.image"
+        cls.maker = importlib.import_module(home).ImageDataGenerator(channel_shift_range=1000)
+        cls.keeper = feedline.keras.dataset(cls.maker.flow(cls.PICTURES), workers=1)  # so workers import Keras once
+        list(cls.keeper)
+
+    @classmethod
+    def tearDownClass(cls):
+        cls.keeper.close()
+
+    def flow(self, seed):
+        return self.maker.flow(self.PICTURES, np.arange(16), batch_size=4, seed=seed)
+
+    def epochs(self, source, workers=2):
+        with feedline.keras.dataset(source, workers=workers, seed=0) as data:
+            return [list(data), list(data)]
+
+    def test_each_image_comes_once_an_epoch_with_a_new_augmentation(self):
+        for seed in (None, 3):
+            for wrap in (
+                lambda flow: flow,
+                lambda flow: Through(lambda index, flow: flow[index], flow),
+                lambda flow: Through(lambda index, flow: next(flow), flow),
+            ):
+                epochs = self.epochs(wrap(self.flow(seed)))
+                for batches in epochs:
+                    self.assertEqual(sorted(label for _, labels in batches for label in labels), list(range(16)))
+                self.assertEqual(len({image.tobytes() for images, _ in joined(epochs) for image in images}), 32)
+
+    def test_flows_stay_aligned_if_they_have_one_seed_and_apart_if_they_have_none(self):
+        for read in (lambda index, a, b: (a[index], b[index]), lambda index, a, b: (next(a), next(b))):
+            for a, b in joined(self.epochs(Through(read, self.flow(1), self.flow(1)))):
+                np.testing.assert_equal(a, b)
+            [batches, _] = self.epochs(Through(read, self.flow(None), self.flow(None)))
+            self.assertNotEqual(*([pair[side][1].tolist() for pair in batches] for side in (0, 1)))
+
+    def test_a_seeded_flow_gives_the_same_for_any_workers_and_stays_usable(self):
+        flow = self.flow(3)
+        np.testing.assert_equal(self.epochs(flow), self.epochs(self.flow(3), workers=0))
+        np.testing.assert_equal(next(flow), next(self.flow(3)))
+
+    def test_a_flow_that_is_made_for_one_batch_is_left_alone(self):
+        maker, pictures = self.maker, self.PICTURES
+
+        def read(index, _):
+            return next(maker.flow(pictures, np.arange(16), batch_size=4, seed=index))
+
+        np.testing.assert_equal(self.epochs(Through(read, range(3)))[0], [read(index, None) for index in range(3)])
+
+    def test_what_workers_can_not_share_is_an_error(self):
+        twice = Through(lambda index, flow: (next(flow), next(flow)), self.flow(None))
+        self.assertRaisesRegex(fl.FeedlineError, "next.. twice", self.epochs, twice)
+        maker, pictures = self.maker, self.PICTURES
+        kept = Through(lambda index, _, flows: flows.setdefault(0, maker.flow(pictures))[0], range(3), {})
+        self.assertRaisesRegex(fl.FeedlineError, "Make it in __init__", self.epochs, kept, 1)
+        with fl.Loader(fl.source(self.flow(None)), workers=1) as loader:
+            self.assertRaisesRegex(fl.ShippingError, "feedline.keras.dataset", list, loader)
 
 
 if __name__ == "__main__":

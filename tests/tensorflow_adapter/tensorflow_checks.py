@@ -204,6 +204,14 @@ class Map(unittest.TestCase):
         found = [(float(a), bool(b), c.numpy(), int(d), e["row"].numpy().tolist()) for a, b, c, d, e in results]
         self.assertEqual(found, [(n % 9, n > 5, b"%d\0" % n, n, [n, n]) for n in range(400)])
 
+    def test_setup_runs_in_the_workers(self):
+        def read(_):
+            return int(os.environ["MARK"])
+
+        options = {"workers": 1, "setup": lambda: os.environ.update(MARK="5")}
+        self.assertEqual(scalars(ftf.map(tf.data.Dataset.range(2), read, **options)), [5, 5])
+        self.assertEqual(scalars(ftf.dataset(fl.source(range(2)).map(read), **options)), [5, 5])
+
     def test_a_zero_keeps_its_sign(self):
         zeros = tf.data.Dataset.from_tensor_slices(np.array([0.0, -0.0]))
         self.assertEqual(scalars(ftf.map(zeros, np.signbit, workers=0)), [False, True])
@@ -264,6 +272,11 @@ class Errors(unittest.TestCase):
     def test_max_errors_skips(self):
         for dataset in self.both(lambda n: fail_on_three(max(int(n), 3)), max_errors=4, spec=tf.int64):
             self.assertEqual(scalars(dataset), [4, 5])
+
+    def test_a_skipped_sample_only_shortens_its_batch(self):
+        for source in (fl.source(range(10)), fl.stream(lambda: range(10))):
+            dataset = ftf.dataset(source.map(fail_on_three).batch(4), max_errors=1, workers=0)
+            self.assertEqual(scalars(dataset.unbatch()), [0, 1, 2, 4, 5, 6, 7, 8, 9])
 
     def test_stop_iteration_and_a_crash_are_not_the_end_of_the_data(self):
         for function, message in [

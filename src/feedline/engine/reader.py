@@ -12,6 +12,7 @@ from feedline.engine.consumer import Consumer
 from feedline.engine.engine import Prepared
 from feedline.engine.loader import Loader
 from feedline.errors import CheckpointError
+from feedline.pipeline.bookmarks import BEGINNING, Trail
 from feedline.pipeline.compiler import Plan
 from feedline.pipeline.description import Pipeline
 from feedline.pipeline.failures import NOTHING, Flawed
@@ -68,6 +69,7 @@ class Reader(Loader):
     def __init__(self, pipeline: Pipeline, **options: Any) -> None:
         super().__init__(pipeline, **options)
         self.lock = threading.RLock()  # tf.data reads on threads of its own
+        self.has_choice = False  # whether the user has chosen the next epoch, by `set_epoch` or with a state
         _census.add(self)
 
     @property
@@ -86,8 +88,17 @@ class Reader(Loader):
         return self._epoch
 
     def use_epoch(self) -> int:
-        self._epoch += 1
+        self._epoch, self.has_choice = self._epoch + 1, False
         return self._epoch - 1
+
+    def take_choice(self) -> int | None:
+        """The epoch that was chosen, if any. It stays the next one, but no longer counts as chosen."""
+        has_choice, self.has_choice = self.has_choice, False
+        return self._epoch if has_choice else None
+
+    def set_epoch(self, epoch: int) -> None:
+        super().set_epoch(epoch)
+        self.has_choice = True
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if (loaded := Checkpoint.from_json(state)).position or loaded.rest:
@@ -97,18 +108,23 @@ class Reader(Loader):
             )
         with self.lock:
             super().load_state_dict(state)
+            self.has_choice = True
 
     def end_passes(self) -> None:
         self._engine.end_passes()
 
-    def begin(self, epoch: int, visit: Sequence[int] | None = None) -> Counter:
-        """End the other passes and begin one, on a new snapshot unless frozen. Only a seekable plan heeds `visit`."""
-        prepared = self._prepare()
+    def begin(self, epoch: int, visit: Sequence[int] | None = None, first: int = 0) -> Counter:
+        """End the other passes and begin one, on a new snapshot unless frozen.
+
+        A seekable plan computes the positions in `visit`. Any other begins at the position `first`.
+        """
+        prepared, key = self._prepare(), derive(self.seed, epoch)
         consumer = self._engine.begin(
             prepared,
-            derive(self.seed, epoch),
+            key,
             epoch,
             visit=visit if prepared.plan.seekable else None,
+            start=prepared.plan.flow.bookmark(Trail(), key, first) if first else BEGINNING,
             even=self.pipeline._traits.even,
             keeps_flaws=True,
         )
@@ -134,7 +150,7 @@ class Reading:
     """
 
     def __init__(self, reader: Reader, epoch: int, positions: Sequence[int] = EVERY, stride: int | None = None) -> None:
-        self._reader, self._epoch, self._stride = reader, epoch, stride
+        self._reader, self._seed, self.epoch, self._stride = reader, reader.seed, epoch, stride
         self._counter: Counter | None = None
         self._elements: Iterator[Any] = iter(())
         self.plan = reader.plan()
@@ -151,14 +167,18 @@ class Reading:
         with self._reader.lock:
             return self._seek_next() if self.plan.seekable else self._stream_next()
 
+    def is_of(self, epoch: int) -> bool:
+        """Whether a new pass of that epoch would be the same one."""
+        return (self._seed, self.epoch) == (self._reader.seed, epoch)
+
     def pause(self) -> None:
         """Where it can seek, drop what was made ahead, so that the rest comes from a new snapshot."""
         if self.plan.seekable and self._counter is not None:
             self._positions, self._counter = self._positions[self._counter.position :], None
 
-    def _begin(self, visit: Sequence[int] | None) -> Counter:
+    def _begin(self, visit: Sequence[int] | None, first: int = 0) -> Counter:
         try:
-            return self._reader.begin(self._epoch, visit)
+            return self._reader.begin(self.epoch, visit, first)
         except Exception:
             self._positions = EVERY[:0]  # it would only fail again
             raise
@@ -181,9 +201,12 @@ class Reading:
             raise StopIteration
         if self._counter is None:
             assert isinstance(self._positions, range)
-            self._counter, wanted = self._begin(None), self._positions
-            self._elements = itertools.islice(self._counter, wanted.start, wanted.stop, wanted.step)
-            if wanted == EVERY:
+            wanted = self._positions
+            # Resuming spares the later stages' work, but it counts skipped elements too, and fails beyond the end.
+            first = wanted.start if self._reader.is_endless and not self._reader.may_skip else 0
+            self._counter = self._begin(None, first)
+            self._elements = itertools.islice(self._counter, wanted.start - first, wanted.stop - first, wanted.step)
+            if wanted == EVERY[first:]:
                 self._elements = self._counter  # which, unlike a slice of it, goes on after a sample's error
         element = next(self._elements)
         if self._counter.position == self.plan.flow.length:

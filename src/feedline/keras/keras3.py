@@ -5,72 +5,120 @@ stream. So Keras's adapter for `PyDataset` is swapped for a subclass, for our da
 """
 
 import functools
-import random
+import math
+import sys
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from keras.src.trainers.data_adapters.py_dataset_adapter import PyDatasetAdapter
-from keras.src.trainers.epoch_iterator import EpochIterator
+import keras
 
+from feedline.errors import private
+from feedline.keras import announcements
 from feedline.keras.batches import Batches
-from feedline.keras.calls import Call
+from feedline.keras.calls import Call, shuffle_by_epoch
 
 _PEEKS = 4  # batches from which the TensorFlow backend's signature is made
+_VERSION = tuple(int(number) for number in keras.__version__.split(".")[:2])
 
 
-class _Adapter(PyDatasetAdapter):  # type: ignore[misc]
+def _internal(module: str, name: str) -> Any:
+    return private(sys.modules.get(f"keras.src.{module}"), name, "keras")
+
+
+PyDatasetAdapter = _internal("trainers.data_adapters.py_dataset_adapter", "PyDatasetAdapter")
+EpochIterator = _internal("trainers.epoch_iterator", "EpochIterator")
+
+
+class _Adapter(PyDatasetAdapter):  # type: ignore[misc, valid-type]
     def __init__(self, epochs: Any) -> None:
         stock = epochs.data_adapter
         super().__init__(stock.py_dataset, class_weight=stock.class_weight, shuffle=stock.shuffle)
+        private(epochs, "_num_batches", "keras")
+        if epochs.steps_per_epoch:
+            private(epochs, "_current_iterator", "keras")
         self._epochs: Any = weakref.proxy(epochs)
-        self._steps = epochs.steps_per_epoch
-        self._call = Call(stock.py_dataset, self._own_part(), self._steps, _PEEKS + 2 * epochs.steps_per_execution)
-        self._was_reset = False  # Keras announces the end of an epoch when it has finished peeking
+        shuffle = shuffle_by_epoch if self.shuffle else None
+        self.call = Call(self.py_dataset, _batches_per_epoch(epochs), True, shuffle, self._own_part())
 
     def _own_part(self) -> slice:
-        """Under a `keras.distribution`, Keras deals the batches among the job's processes."""
+        """Under a `keras.distribution`, Keras 3.16 and later deal the batches among the job's processes."""
+        if _VERSION < (3, 16):
+            return slice(None)
+        count, own = private(self, "_num_data_shards", "keras"), private(self, "_data_shard_id", "keras")
         traits = self.py_dataset.reader.pipeline._traits
         if traits.sharded:
             self._num_data_shards, self._data_shard_id = 1, 0
-        elif self._num_data_shards > 1 and traits.random and not self.py_dataset.seed_is_given:
+            return slice(None)
+        if count > 1 and traits.random and not self.py_dataset.seed_is_given:
             raise ValueError(
                 "Keras deals this random pipeline's batches among processes, which need the same seed, or their parts "
                 "would overlap: give one, as in feedline.keras.dataset(pipeline, seed=0)"
             )
-        return slice(self._data_shard_id, None, self._num_data_shards)
+        return slice(own, None, count)
 
     def _get_iterator(self) -> Iterator[Any]:
-        shuffle = random.Random(self._epoch).shuffle if self.shuffle else None
-        yield from map(self._standardize_batch, self._call.batches(shuffle, may_be_peek=not self._was_reset))
+        yield from map(self._standardize_batch, self.call.batches())
 
     def get_tf_dataset(self) -> Any:
         from feedline.keras.tf_data import as_dataset  # the other backends need no TensorFlow
 
-        batches = list(map(self._standardize_batch, self._call.peek(_PEEKS)))
-        may_read_ahead = self._steps is None or self.py_dataset.is_pipeline  # or it would read past the hooks
-        return as_dataset(self._get_iterator, batches, self.py_dataset, may_read_ahead)
+        batches = list(map(self._standardize_batch, self.call.peek(_PEEKS)))
+        return as_dataset(self._get_iterator, batches, self.py_dataset)
 
     def on_epoch_begin(self) -> None:
-        self._call.refresh()
         super().on_epoch_begin()
-        if self._steps is None:  # Keras would cut each epoch to the length of the first
-            self._epochs._num_batches = self.num_batches
+        self._epochs._current_iterator = None  # each epoch reads a new one, which the call places
+        self._epochs._num_batches = self.call.batches_left()  # or each epoch is cut to the length of the first
 
     def on_epoch_end(self) -> None:
-        self._was_reset = True
-        self._call.refresh()
+        self.call.end_epoch()
         super().on_epoch_end()
+
+
+def _batches_per_epoch(epochs: Any) -> int | None:
+    """Keras rounds `steps_per_epoch` up to whole executions, which before 3.7 only its TensorFlow backend did."""
+    steps: int | None = epochs.steps_per_epoch
+    if not steps or steps < 0:
+        return None
+    if _VERSION < (3, 7) and keras.backend.backend() != "tensorflow":
+        return steps
+    together: int = epochs.steps_per_execution
+    return math.ceil(steps / together) * together
+
+
+class _DatasetsWithLength(type):
+    """Stands for `PyDataset` in `Normalization.adapt`, which asks each for its length but reads any other iterable."""
+
+    def __instancecheck__(cls, data: Any) -> bool:
+        if isinstance(data, Batches) and data.num_batches is None:
+            return data.reader.is_endless  # so that `len` refuses it, where `adapt` would never return
+        return isinstance(data, keras.utils.PyDataset)
+
+
+def _let_adapt_read_streams() -> None:
+    """Not by wrapping `adapt`: in `layer.adapt(dataset(x))`, Python finds the method before `dataset` has run."""
+    if _VERSION >= (3, 16):  # the first that asks for the length
+        _internal("layers.preprocessing.normalization", "PyDataset")
+        module: Any = sys.modules[keras.layers.Normalization.__module__]
+        module.PyDataset = _DatasetsWithLength("PyDataset", (), {})
 
 
 @functools.cache
 def install() -> None:
+    for name in ("_get_iterator", "_standardize_batch", "get_tf_dataset", "on_epoch_begin", "on_epoch_end"):
+        private(PyDatasetAdapter, name, "keras")
+    _let_adapt_read_streams()
+    announcements.listen_to(keras.callbacks.CallbackList)
     initialise = EpochIterator.__init__
 
     @functools.wraps(initialise)
     def with_our_adapter(epochs: Any, *args: Any, **kwargs: Any) -> None:
         initialise(epochs, *args, **kwargs)
-        if isinstance(getattr(epochs.data_adapter, "py_dataset", None), Batches):
+        adapter, call = private(epochs, "data_adapter", "keras"), None
+        if isinstance(adapter, PyDatasetAdapter) and isinstance(private(adapter, "py_dataset", "keras"), Batches):
             epochs.data_adapter = _Adapter(epochs)
+            call = epochs.data_adapter.call
+        announcements.expect_beginning(call)
 
     EpochIterator.__init__ = with_our_adapter

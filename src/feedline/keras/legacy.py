@@ -6,59 +6,101 @@ Its adapter for `Sequence` shuffles unforeseeably, and forks the process if `fit
 
 import functools
 import random
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tf_keras.src.engine import data_adapter
+import tf_keras
 
+from feedline.errors import private
+from feedline.keras import announcements
 from feedline.keras.batches import Batches
 from feedline.keras.calls import Call
 from feedline.tensorflow.bridge import sharded_once
 
+_data_adapter: Any = sys.modules.get("tf_keras.src.engine.data_adapter")
+KerasSequenceAdapter = private(_data_adapter, "KerasSequenceAdapter", "tf_keras")
+DataHandler = private(_data_adapter, "DataHandler", "tf_keras")
 
-class _Adapter(data_adapter.KerasSequenceAdapter):  # type: ignore[misc]
-    def __init__(self, x: Batches, y: Any = None, steps: int | None = None, **options: Any) -> None:
-        reader = self._reader = x.reader
-        ends_at_steps = steps != -1 and reader.plan().seekable and not (reader.is_endless or reader.may_skip)
-        self._call = Call(x, slice(steps if ends_at_steps else None))
-        super().__init__(x, y, steps=steps, **options)
+
+class _GlobalShuffle:
+    """tf_keras shuffles with Python's global generator, once in each epoch."""
+
+    def __init__(self) -> None:
+        self._next_epoch = 0
+
+    def __call__(self, order: list[int], epoch: int) -> None:
+        # A script that seeds the generator would otherwise resume with the order of its first epoch.
+        for _ in range(self._next_epoch, epoch):
+            random.shuffle(order.copy())
+        random.shuffle(order)
+        self._next_epoch = epoch + 1
+
+
+class _Adapter(KerasSequenceAdapter):  # type: ignore[misc, valid-type]
+    def __init__(
+        self, x: Batches, y: Any = None, steps: int | None = None, shuffle: bool = False, **options: Any
+    ) -> None:
+        self._dataset_of_ours = x
+        reader = x.reader
+        if steps == -1:  # train until a callback says stop
+            steps = None
+        ends_at_steps = reader.plan().seekable and not (reader.is_endless or reader.may_skip)
+        part = slice(steps if ends_at_steps else None)
+        self.call = Call(x, steps, reader.is_endless, _GlobalShuffle() if shuffle else None, part)
+        super().__init__(x, y, steps=steps, shuffle=shuffle, **options)
+        self.call.stop_peeking()
 
     def _peek_and_restore(self, x: Batches) -> tuple[Any, Batches]:
-        return self._call.peek(1)[0], x
+        return self.call.peek(1)[0], x
 
     def _handle_multiprocessing(self, *ignored: Any) -> Callable[[], Iterator[Any]]:
-        return lambda: self._call.batches(random.shuffle if self._shuffle_sequence else None)
+        return self.call.batches
 
     def get_dataset(self) -> Any:
-        return sharded_once(super().get_dataset(), self._reader.pipeline)
+        return sharded_once(super().get_dataset(), self.call.reader.pipeline)
 
     def get_size(self) -> int | None:
         """An epoch that is shorter than this would end the training."""
-        return None if self._reader.may_skip else self._keras_sequence.num_batches
-
-    def should_recreate_iterator(self) -> bool:
-        return not self._reader.is_endless
+        return None if self.call.reader.may_skip else self._dataset_of_ours.num_batches
 
     def on_epoch_end(self) -> None:
-        if not self._reader.is_endless:
-            self._call.end_pass()
-        self._call.refresh()
+        self.call.end_epoch()
         super().on_epoch_end()
 
 
 @functools.cache
 def install() -> None:
-    select, enumerate_epochs = data_adapter.select_data_adapter, data_adapter.DataHandler.enumerate_epochs
+    for name in ("_peek_and_restore", "_handle_multiprocessing", "get_dataset", "get_size", "on_epoch_end"):
+        private(KerasSequenceAdapter, name, "tf_keras")
+    select = private(_data_adapter, "select_data_adapter", "tf_keras")
+    enumerate_epochs = private(DataHandler, "enumerate_epochs", "tf_keras")
+    initialise = DataHandler.__init__
+    announcements.listen_to(tf_keras.callbacks.CallbackList)
 
     @functools.wraps(select)
     def select_ours(x: Any, y: Any) -> Any:
         return _Adapter if isinstance(x, Batches) else select(x, y)
 
+    @functools.wraps(initialise)
+    def expecting_a_beginning(handler: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(handler, *args, **kwargs)
+        announcements.expect_beginning(_call_of(handler))
+
     @functools.wraps(enumerate_epochs)
     def with_fresh_lengths(handler: Any) -> Iterator[Any]:
         for epoch in enumerate_epochs(handler):
-            if isinstance(handler._adapter, _Adapter) and handler._steps_per_epoch is None:
-                handler._inferred_steps = handler._adapter.get_size()  # it would keep the length of the first
+            if (call := _call_of(handler)) is not None:
+                call.skip_steps(int(private(handler, "_initial_step", "tf_keras")))  # set by `BackupAndRestore`
+                if private(handler, "_steps_per_epoch", "tf_keras") is None:
+                    private(handler, "_inferred_steps", "tf_keras")
+                    handler._inferred_steps = handler._adapter.get_size()  # it would keep the length of the first
             yield epoch
 
-    data_adapter.select_data_adapter, data_adapter.DataHandler.enumerate_epochs = select_ours, with_fresh_lengths
+    _data_adapter.select_data_adapter = select_ours
+    DataHandler.__init__, DataHandler.enumerate_epochs = expecting_a_beginning, with_fresh_lengths
+
+
+def _call_of(handler: Any) -> Call | None:
+    adapter = private(handler, "_adapter", "tf_keras")
+    return adapter.call if isinstance(adapter, _Adapter) else None

@@ -1,22 +1,25 @@
 """Batches as the `tf.data.Dataset` that Keras 3 reads on its TensorFlow backend."""
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from keras import tree
-from keras.src.trainers.data_adapters.data_adapter_utils import get_tensor_spec
 
+from feedline.errors import private
 from feedline.keras.batches import Batches
 from feedline.tensorflow import bridge, specs
 
 _MANY_BATCHES, _SMALL_BYTES = 64, 128 << 10
 
 
-def as_dataset(batches: Callable[[], Iterator[Any]], peeked: list[Any], source: Batches, may_read_ahead: bool) -> Any:
+def as_dataset(batches: Callable[[], Iterator[Any]], peeked: list[Any], source: Batches) -> Any:
+    utilities = sys.modules.get("keras.src.trainers.data_adapters.data_adapter_utils")
+    get_tensor_spec = private(utilities, "get_tensor_spec", "keras")
     signature = specs.widen(get_tensor_spec(tree.map_structure(_with_text_dtype, peeked)), source.reader.pipeline)
-    if may_read_ahead and (source.num_batches or _MANY_BATCHES) >= _MANY_BATCHES and _is_small(peeked[0]):
+    if (source.num_batches or _MANY_BATCHES) >= _MANY_BATCHES and _is_small(peeked[0]):
         dataset = _in_chunks(batches, signature)
     else:
         dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
@@ -24,7 +27,7 @@ def as_dataset(batches: Callable[[], Iterator[Any]], peeked: list[Any], source: 
     # Keras makes two iterators in each epoch, and tuning or rewriting this dataset only makes that slower.
     options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False
     options.experimental_optimization.inject_prefetch = False
-    dataset = (dataset.prefetch(2) if may_read_ahead else dataset).with_options(options)
+    dataset = dataset.prefetch(2).with_options(options)
     return bridge.sharded_once(dataset, source.reader.pipeline)
 
 

@@ -10,6 +10,7 @@ from feedline.engine.reader import Reader
 from feedline.errors import require
 from feedline.keras import stand_in
 from feedline.keras.batches import Batches
+from feedline.keras.image_iterators import Placed
 from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.compiler import Compiler, Node
 from feedline.pipeline.description import Pipeline, Traits
@@ -36,7 +37,7 @@ def dataset(x: Any, **loader_options: Any) -> Any:
 
 
 def _check_indexable(x: Any) -> None:
-    if isinstance(x, Iterator):
+    if isinstance(x, Iterator) and not hasattr(x, "__getitem__"):  # those of `ImageDataGenerator` are both
         remedy = "For a generator, pass fl.stream(generator_function)."
     elif hasattr(x, "__array__") or isinstance(x, (tuple, dict)):
         remedy = "For arrays, pass fl.arrays(x, y).batch(n)."
@@ -58,7 +59,7 @@ def _batches_of(compiler: Compiler, name: str, x: Any) -> Node:
     source = compiler.add_source(name, x, _count(x))
     if source.length is None:
         source.length = ENDLESS
-    return source
+    return Placed(source)
 
 
 def _own_workers(x: Any) -> Any:

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from feedline.errors import private
 from feedline.tensorflow import leaves
 
 Arrays = tuple[Any, ...]
 
+_EagerTensor = private(private(tf, "__internal__", "tensorflow"), "EagerTensor", "tensorflow")
 _start_runtime = functools.cache(tf.config.list_logical_devices)  # which `EagerTensor` takes for granted
 
 
@@ -25,7 +27,7 @@ def element_of(arrays: Sequence[Any], spec: Any, dtypes: Sequence[int]) -> Any:
 
 def _tensor(value: Any, dtype: int) -> Any:
     """`tf.constant` takes several times as long. A bare float would be looked up in a cache, where -0.0 finds 0.0."""
-    return tf.__internal__.EagerTensor(value if type(value) is bytes else np.asarray(value), "/device:CPU:0", dtype)
+    return _EagerTensor(value if type(value) is bytes else np.asarray(value), "/device:CPU:0", dtype)
 
 
 @tf.autograph.experimental.do_not_convert  # type: ignore[untyped-decorator]

@@ -10,17 +10,18 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from feedline.errors import StructureError
+from feedline.errors import StructureError, private
 from feedline.pipeline.structure import NUMBERS, child, child_path, fields, is_list_of
 
 ROOT = "element"
 
 _REMEDY = "Pass spec= with None for each size that varies, or make the elements alike."
+_CompositeTensor = private(private(tf, "__internal__", "tensorflow"), "CompositeTensor", "tensorflow")
 _PYTHON_NUMBERS = (bool, int, float, complex)
 
 
 def is_composite(value: Any) -> bool:
-    return isinstance(value, tf.__internal__.CompositeTensor)
+    return isinstance(value, _CompositeTensor)
 
 
 def plain(value: Any) -> Any:

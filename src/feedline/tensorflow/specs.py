@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from feedline.errors import DataError, StructureError
+from feedline.errors import DataError, StructureError, private
 from feedline.pipeline.batching import Collation
 from feedline.pipeline.compiler import Compiler
 from feedline.pipeline.description import Pipeline
@@ -94,7 +94,10 @@ def _common(specs: list[Any], path: str) -> Any:
 
 
 def ranks_only(spec: Any) -> Any:
-    return tf.nest.map_structure(lambda leaf: None if leaf is None else leaf._with_tensor_ranks_only(), spec)
+    def without_sizes(leaf: Any) -> Any:
+        return None if leaf is None else private(leaf, "_with_tensor_ranks_only", "tensorflow")()
+
+    return tf.nest.map_structure(without_sizes, spec)
 
 
 def _reshaped(spec: Any, change: Callable[[Shape], Shape]) -> Any:
