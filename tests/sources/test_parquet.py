@@ -161,3 +161,55 @@ def test_a_row_group_over_the_limit_is_refused_unread(path, decodes):
     with pytest.raises(fl.DataError, match=r"row group 0: .* raise max_row_group_bytes"):
         fl.parquet(path, max_row_group_bytes=1 << 20)
     assert decodes == []
+
+
+@pytest.mark.parametrize("total", [b"\x80\x00", b"\x9c\x01"], ids=["0", "78"])
+def test_row_groups_count_where_the_footers_total_is_wrong(path, total):
+    content = parquet_bytes({"id": range(77), "lists": [[1, 2]] * 77})
+    at = content.index(b"\x16\x9a\x01\x19", -8 - int.from_bytes(content[-8:-4], "little")) + 1  # the first 77
+    path.write_bytes(content[:at] + total + content[at + 2 :])
+    assert pq.ParquetFile(path).metadata.num_rows != 77
+    assert ids(read(fl.parquet(path).batch(50))) == pq.read_table(path)["id"].to_pylist() == list(range(77))
+
+
+def test_a_row_group_whose_count_is_wrong_is_corrupt(path):
+    content = parquet_bytes({"id": range(77)})
+    at = content.rindex(b"\x16\x9a\x01") + 1
+    path.write_bytes(content[:at] + b"\x80\x00" + content[at + 2 :])
+    assert pq.ParquetFile(path).metadata.row_group(0).num_rows == 0
+    with pytest.raises(fl.DataError, match="counts of rows don't add up"):
+        fl.parquet(path)
+
+
+def test_a_time_that_python_cannot_hold_fails_its_own_row(path):
+    times = pa.array([0, 2**60, 1], pa.timestamp("us"))
+    path.write_bytes(parquet_bytes({"id": [0, 1, 2], "s": pa.StructArray.from_arrays([times], ["t"])}))
+    batches, [error] = read_skipping(fl.parquet(path).batch(3))
+    assert ids(batches) == [0, 2]
+    assert "data.parquet, row group 0: column 's' has a value that Python can't hold" in error
+
+
+def test_sparks_old_timestamps_never_wrap_around(path):
+    times = [datetime.datetime(2024, 1, 2), None, datetime.datetime(9999, 12, 31)]
+    path.write_bytes(parquet_bytes({"t": times}, use_deprecated_int96_timestamps=True, row_group_size=2))
+    rows, [error] = read_skipping(fl.parquet(path))
+    assert [str(row["t"])[:10] for row in rows] == ["2024-01-02", "NaT"]
+    assert "column 't' has the time 9999-12-31" in error
+
+
+def test_integers_beside_nulls_stay_exact(path):
+    big = 2**62 + 1
+    columns = {
+        "plain": pa.array([2**64 - 1, None], pa.uint64()),
+        "coded": pa.array([big, None]).dictionary_encode(),
+        "listed": [[big, None], [big]],
+        "fixed": pa.array([[big, None], [big, 1]], pa.list_(pa.int64(), 2)),
+        "nested": [{"n": big}, {"n": None}],
+    }
+    path.write_bytes(parquet_bytes(columns))
+    assert fingerprint([list(row.values()) for row in read(fl.parquet(path))]) == fingerprint(
+        [
+            [np.uint64(2**64 - 1), np.int64(big), [big, None], [big, None], {"n": big}],
+            [None, None, np.int64([big]), np.int64([big, 1]), {"n": None}],
+        ]
+    )

@@ -166,6 +166,11 @@ def file_system(url: str, options: Options) -> tuple[Any, str]:
 
 def find_files(locations: Locations, options: Options) -> list[File]:
     """The files in the order given, with the matches of each glob sorted."""
+    return find_each(locations, lambda pattern: matches(pattern, options))
+
+
+def find_each(locations: Locations, find: Callable[[str], Sequence[Result]]) -> list[Result]:
+    """What `find` gives for each path, glob or URL, once ranges are expanded."""
     if isinstance(locations, (str, os.PathLike)):
         locations = [locations]
     given: list[Any] = (
@@ -179,7 +184,7 @@ def find_files(locations: Locations, options: Options) -> list[File]:
     if isinstance(locations, (set, frozenset)):  # its order differs from run to run
         names.sort()
     patterns = [pattern for name in names for pattern in _expand_ranges(name)]
-    found = each(lambda pattern: _matches(pattern, options), patterns, any(map(is_url, patterns)))
+    found = each(find, patterns, any(map(is_url, patterns)))
     return list(itertools.chain.from_iterable(found))
 
 
@@ -194,7 +199,7 @@ def _expand_ranges(pattern: str) -> Iterator[str]:
         yield from _expand_ranges(f"{pattern[: found.start()]}{number:0{width}}{pattern[found.end() :]}")
 
 
-def _matches(pattern: str, options: Options) -> Sequence[File]:
+def matches(pattern: str, options: Options) -> Sequence[File]:
     files = _remote_matches(pattern, options) if is_url(pattern) else _local_matches(os.path.expanduser(pattern))
     if not files:
         raise FileNotFoundError(errno.ENOENT, "No file matches", without_secrets(pattern))

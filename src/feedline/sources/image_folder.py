@@ -43,7 +43,11 @@ def image_folder(
         raise ValueError(f"classes must be distinct, not {names}")
     label = f"image_folder({root!r})"
     return ImageFolder(
-        label, Compiler.source, (label, _Listing([found.get(name, []) for name in names])), classes=names
+        label,
+        Compiler.listing,
+        (label, _Listing([found.get(name, []) for name in names])),
+        classes=names,
+        _portable="image_folder",
     )
 
 

@@ -28,18 +28,20 @@ def _label(source: str, files: list[File]) -> str:
 def indexed(source: str, files: list[File], current: Callable[[], FileTable]) -> Pipeline:
     """`current()` gives the table of the files as they are when a pass begins."""
     name = _label(source, files)
-    return Pipeline(name, _compile_indexed, (name, current))
+    return Pipeline(name, _compile_indexed, (name, current), _portable=source)
 
 
 def _compile_indexed(compiler: Compiler, name: str, current: Callable[[], FileTable]) -> Node:
-    return compiler.source(name, current())
+    table = current()
+    compiler.files.indexed += table.files
+    return compiler.source(name, table)
 
 
 def records(source: str, kind: Format, files: list[File], stream: bool, shuffle_files: bool) -> Pipeline:
     stream = stream or shuffle_files or kind.recode_from is not None or any(file.size is None for file in files)
     if stream or any(each(kind.compression, files, any_remote(files))):
         name, traits = _label(source, files), Traits(indexed=False, shuffled=shuffle_files, random=shuffle_files)
-        return Pipeline(name, _compile_streamed, (name, kind, files, shuffle_files), _traits=traits)
+        return Pipeline(name, _compile_streamed, (name, kind, files, shuffle_files), _traits=traits, _portable=source)
     return indexed(source, files, _Indexer(kind, files).current)
 
 
@@ -58,9 +60,10 @@ class _Indexer:
 
 
 def _compile_streamed(compiler: Compiler, name: str, kind: Format, files: list[File], shuffle: bool) -> Node:
-    compiler.root("shards", [file.name for file in files])  # by which a cache tells one choice of files from another
+    files = as_of_now(files)
+    compiler.files.streamed += files
     number = compiler.number("shuffle_files") if shuffle else None
-    opener = functools.partial(_open_shard, name, kind, as_of_now(files), number)
+    opener = functools.partial(_open_shard, name, kind, files, number)
     return compiler.add_stream(Stream(name, opener, len(files), repeatable=True, fresh=True), compiler.group, None)
 
 

@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import functools
 import itertools
 import logging
 import threading
@@ -15,21 +16,23 @@ from feedline.pipeline.blocks import Blocks, find
 from feedline.pipeline.permutation import Positions
 from feedline.sources import arrow
 from feedline.sources.files import File, LocalFile, any_remote
+from feedline.sources.partitions import PartitionValue
 from feedline.sources.rows import Column, Decoded, FileTable, are_consecutive, reordered, rising, runs
 
 logger = logging.getLogger("feedline")
 
 _FOOTER_BYTES = 4 << 20  # as stored; parsed, they take several times that
+_NANOSECOND_RANGE = np.datetime64("1677-09-21T00:12:44"), np.datetime64("2262-04-11T23:47:15")
 
 
 @contextlib.contextmanager
-def reading(file: File, place: str, metadata: Any = None) -> Iterator[Any]:
+def reading(file: File, place: str, metadata: Any = None, **options: Any) -> Iterator[Any]:
     """The file as pyarrow reads it. No object of pyarrow's is ever sent to a worker: its import starts a thread."""
     library, reader = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet").ParquetFile
     local = isinstance(file, LocalFile)
     with library.OSFile(file.path) if local else library.PythonFile(_Ranges(file), "r") as opened:
         try:
-            yield reader(opened, metadata=metadata, pre_buffer=False, page_checksum_verification=True)
+            yield reader(opened, metadata=metadata, pre_buffer=False, page_checksum_verification=True, **options)
         except (library.ArrowException, OSError, UnicodeError, OverflowError) as error:
             if isinstance(error, (ConnectionError, TimeoutError, MemoryError)) or getattr(error, "errno", None):
                 raise
@@ -69,6 +72,7 @@ class Group(NamedTuple):
     number: int
     rows: int
     size: int  # about, of the wanted columns once decoded
+    partitions: dict[str, PartitionValue]  # the wanted columns that the file's path gives
 
 
 class RowGroups(FileTable):
@@ -76,6 +80,7 @@ class RowGroups(FileTable):
 
     def __init__(self, groups: list[Group], columns: list[str], budget: int) -> None:
         self.groups, self.columns, self.budget = groups, columns, budget
+        self.files = list(dict.fromkeys(group.file for group in groups))
         sizes = [group.size for group in groups]
         window = len(groups) if sum(sizes) <= budget else max(2, budget // max(sizes))
         self._all = Blocks.of_sizes([group.rows for group in groups], window)
@@ -153,11 +158,13 @@ class RowGroups(FileTable):
         file, place = group.file, f"row group {group.number}"
         with reading(file, place, self._footers.get(file)) as reader:
             self._keep_footer(file, reader.metadata)
-            table = reader.read_row_group(group.number, self.columns, use_threads=False)
+            stored = [name for name in self.columns if name not in group.partitions]
+            table = reader.read_row_group(group.number, stored, use_threads=False)
             if table.num_rows != group.rows:
                 raise DataError(f"{file.name}, {place}: it is corrupt, with {table.num_rows} rows of {group.rows}")
             table.validate(full=True)
-            return [arrow.taker(table.column(name)) for name in self.columns]
+            _check_old_timestamps(group, reader, table)
+            return [_column_taker(group, table, name) for name in self.columns]
 
     def _keep_footer(self, file: File, footer: Any) -> None:
         if file not in self._footers:
@@ -165,6 +172,51 @@ class RowGroups(FileTable):
                 self._footers, self._footer_bytes = {}, 0
             self._footers[file] = footer
             self._footer_bytes += footer.serialized_size
+
+
+def _column_taker(group: Group, table: Any, name: str) -> arrow.Take:
+    if name in group.partitions:
+        return functools.partial(_repeated, group.partitions[name])
+    place = f"{group.file.name}, row group {group.number}: column {name!r}"
+    return functools.partial(_take_or_explain, arrow.taker(table.column(name), table.field(name)), place)
+
+
+def _repeated(value: PartitionValue, rows: Positions) -> Column:
+    if isinstance(value, int):
+        return np.full(len(rows), value, np.int64)
+    return [value] * len(rows)
+
+
+def _take_or_explain(take: arrow.Take, place: str, rows: Positions) -> Column:
+    try:
+        return take(rows)
+    except (OverflowError, ValueError, KeyError, NotImplementedError) as error:
+        raise DataError(
+            f"{place} has a value that Python can't hold, such as a date past the year 9999 ({error}). "
+            "To leave the column out, choose the others with columns=[...]."
+        ) from error
+
+
+def _check_old_timestamps(group: Group, reader: Any, table: Any) -> None:
+    """pyarrow reads Spark's INT96 times as nanoseconds, and wraps those that don't fit: the year 9999 becomes 1816."""
+    suspects = {field.name for field in table.schema if str(field.type).startswith("timestamp[ns")}
+    if not suspects:
+        return
+    names = [leaf.path for leaf in reader.schema if leaf.physical_type == "INT96" and leaf.path in suspects]
+    if not names:
+        return
+    place = f"row group {group.number}"
+    with reading(group.file, place, reader.metadata, coerce_int96_timestamp_unit="s") as coarse_reader:
+        coarse = coarse_reader.read_row_group(group.number, names, use_threads=False)
+    for name in names:
+        seconds = coarse.column(name).to_numpy()
+        wrapped = seconds[(seconds < _NANOSECOND_RANGE[0]) | (seconds > _NANOSECOND_RANGE[1])]
+        if len(wrapped):
+            raise DataError(
+                f"{group.file.name}, {place}: column {name!r} has the time {wrapped[0]}, which doesn't fit the "
+                "nanoseconds that its type, INT96, counts. Choose the other columns with columns=[...], or write "
+                "microseconds, as Spark does with spark.sql.parquet.outputTimestampType=TIMESTAMP_MICROS."
+            )
 
 
 class _Slot:

@@ -12,6 +12,7 @@ from feedline.pipeline.collate import collate
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.stacking import Allocate
 from feedline.pipeline.steps import Table
+from feedline.sources.files import File
 
 Record = bytes | memoryview
 Column = list[Any] | NDArray[Any]
@@ -51,6 +52,8 @@ def recycle_freed_pages() -> None:
 
 
 class FileTable(Table):
+    files: list[File]
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
