@@ -140,22 +140,6 @@ def test_batches_before_a_streams_error_arrive():
     assert len(received) == 15
 
 
-def test_a_cached_batch_remembers_that_it_is_short(tmp_path):
-    pipeline = fl.source(range(4)).map(lambda index: 6 // index).batch(2).cache(tmp_path, "1")
-    with fl.Loader(pipeline, workers=0, max_errors=1) as loader:
-        assert [batch.tolist() for batch in loader] == [[6], [3, 2]]
-        assert len(loader.errors) == 1
-    with pytest.raises(fl.DataError, match="ZeroDivisionError"):
-        one_pass(pipeline, workers=0)
-
-
-def test_two_caches_in_one_file_are_refused(tmp_path):
-    one, two, one_again = (fl.source([number]).cache(tmp_path, "1") for number in (1, 2, 1))
-    assert one_pass(fl.concat([one, two]), workers=0) == [1, 2]
-    with pytest.raises(ValueError, match="its own folder or version"):
-        one_pass(fl.concat([one, one_again]), workers=0)
-
-
 def test_pack_pads_each_field_exactly():
     samples = fl.source([{"ids": np.array([1], np.uint16), "mask": [1]}])
     [row] = one_pass(samples.pack(2, pad={"ids": 9}), workers=0)

@@ -1,8 +1,10 @@
 import collections
 import dataclasses
 import gc
-import os
+import itertools
+import random
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -33,10 +35,6 @@ def counting(log):
         return np.full(3, index)
 
     return load
-
-
-def never(index):
-    raise AssertionError("the cache should have been used")
 
 
 @pytest.fixture(params=["memory", "disk"])
@@ -73,16 +71,6 @@ def test_a_changed_length_is_noticed(where):
         assert list(loader) == [1, 2, 3]
 
 
-def test_failed_samples_stay_failed_and_counted(where):
-    pipeline = fl.source(range(4)).map(lambda index: 6 // index).cache(*where).batch(2)
-    with pytest.raises(ZeroDivisionError):
-        one_pass(pipeline, workers=0)
-    with fl.Loader(pipeline, workers=0, max_errors=1) as loader:
-        for _ in range(2):
-            assert [batch.tolist() for batch in loader] == [[6], [3, 2]]
-            assert [error.sample for error in loader.errors] == [0]
-
-
 def test_memory_holds_any_object_and_is_shared_by_the_parts_of_a_split(run_script):
     script = run_script("""
         import feedline as fl
@@ -100,18 +88,126 @@ def test_memory_holds_any_object_and_is_shared_by_the_parts_of_a_split(run_scrip
     assert script.stdout.count("made") == 50
 
 
-def test_a_disk_cache_is_kept_by_version_and_by_part(tmp_path):
-    halves = fl.source(range(6)).split([0.5, 0.5])
-    parts = [one_pass(half.cache(tmp_path, "a"), workers=0) for half in halves]
-    assert sorted(parts[0] + parts[1]) == list(range(6))
-    assert one_pass(halves[0].map(never).cache(tmp_path, "a"), workers=0) == parts[0]
-    assert one_pass(halves[0].map(str).cache(tmp_path, "b"), workers=0) == list(map(str, parts[0]))
-
-
-def test_format_1_opens(tmp_path):
+def test_load_opens_format_1_and_a_pipeline_fills_it_anew_once(tmp_path, caplog):
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
-    found = one_pass(fl.source(range(3)).map(never).cache(tmp_path, "kept"), workers=0)
-    assert fingerprint(found) == fingerprint([varied(index) for index in range(3)])
+    [old], expected = tmp_path.iterdir(), fingerprint([varied(index) for index in range(3)])
+    assert fingerprint(one_pass(fl.load(tmp_path), workers=1)) == expected
+    for _ in range(2):
+        assert one_pass(fl.source(range(3)).map(str).cache(tmp_path, "kept"), workers=0) == ["0", "1", "2"]
+    assert caplog.text.count("format 1") == 1
+    [new] = set(tmp_path.iterdir()) - {old}
+    assert one_pass(fl.load(new).batch(3), workers=0) == [["0", "1", "2"]]
+    assert fingerprint(one_pass(fl.load(old), workers=0)) == expected
+    with pytest.raises(ValueError, match="has 2 cache files"):
+        fl.load(tmp_path)
+    with pytest.raises(fl.DataError, match="is no cache"):
+        fl.load(__file__)
+
+
+def test_a_failure_that_format_1_stored_is_still_one():
+    path = FORMAT_1.with_name("cache_format_1_with_failure.feedline")
+    with fl.Loader(fl.load(path), workers=0, max_errors=1) as loader:
+        assert [batch.tolist() for batch in loader] == [[6], [3, 2]]
+        assert "ZeroDivisionError" in str(loader.errors[0].error)
+
+
+FAILING = {
+    "indexed": lambda load: fl.source(range(40)).map(load),
+    "batches": lambda load: fl.source(range(40)).map(load).batch(8).map(np.ndarray.tolist),
+    "filter": lambda load: fl.source(range(40)).map(load).filter(lambda x: x != 5),
+    "regrouped": lambda load: (
+        fl.source(range(40)).map(load).flat_map(lambda x: [x, -x]).batch(7).map(np.ndarray.tolist)
+    ),
+    "stream": lambda load: fl.stream(lambda shard: range(shard, 40, 2), shards=2).map(load),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("build", FAILING.values(), ids=FAILING)
+def test_failures_are_tried_again_in_each_pass_and_counted(build, where, workers, tmp_path):
+    folder = str(tmp_path / "down")
+
+    def load(index):
+        if Path(folder, str(index)).exists():
+            raise ConnectionError(index)
+        return index
+
+    def outcome(loader):
+        return list(loader), [(type(each.error), each.stage, each.sample) for each in loader.errors]
+
+    Path(folder).mkdir()
+    plain, cached = build(load), build(load).cache(*where)
+    for index in (3, 4, 38):
+        Path(folder, str(index)).touch()
+    with pytest.raises(ConnectionError):
+        one_pass(cached, workers=0, max_errors=2)
+    with fl.Loader(cached, workers=workers, max_errors=3) as loader:
+        for mended in (None, None, 4, 38, 3):
+            Path(folder, str(mended)).unlink(missing_ok=True)
+            expected = outcome(fl.Loader(plain, workers=0, max_errors=3))
+            assert outcome(loader) == expected
+            if where:  # as a later job finds it
+                assert outcome(fl.Loader(build(load).cache(*where), workers=0, max_errors=3)) == expected
+    assert expected[1] == []
+
+
+def test_a_sample_that_always_fails_costs_only_itself(tmp_path):
+    def job():
+        load = counting(tmp_path / "log")
+        (tmp_path / "log").write_text("")
+        pipeline = fl.source(range(400)).map(load).map(lambda row: 6 // int(row[0] - 99)).cache(tmp_path / "cache")
+        with fl.Loader(pipeline.shuffle().batch(50), workers=0, max_errors=1) as loader:
+            assert (sum(map(len, loader)), len(loader.errors)) == (399, 1)
+        assert loader.stats().skipped == 1
+        return len((tmp_path / "log").read_text())
+
+    assert job() == 400
+    assert job() < 10
+    with pytest.raises(fl.DataError, match="lacks element 99"):
+        one_pass(fl.load(tmp_path / "cache"), workers=0)
+
+
+def drawing(how):
+    own = np.random.default_rng(0)
+    draw = {
+        "random": lambda x: random.random(),
+        "numpy": lambda x: np.random.rand(),
+        "own": lambda x: own.random(),
+        "unseeded": lambda x: np.random.default_rng().random(),
+        "one late sample": lambda x: np.random.rand() if x == 170 else 0,
+        "seldom": lambda x: random.random() < 0.03,
+    }
+    if how == "stream":
+        return fl.stream(lambda: np.random.permutation(200).tolist())
+    return fl.source(range(200)).map(draw[how])
+
+
+@pytest.mark.usefixtures("warm_start")
+@pytest.mark.parametrize("workers", [0, 1, fl.Threads(2)], ids=str)
+@pytest.mark.parametrize("how", ["random", "numpy", "own", "unseeded", "one late sample", "seldom", "stream"])
+def test_draws_are_not_frozen(how, workers, where, tmp_path):
+    with pytest.raises(ValueError, match=r"draws random numbers.*\.cache\(\)\.map\(augment\)"):
+        one_pass(drawing(how).cache(*where), workers=workers)
+    assert list(tmp_path.glob("cache/*")) == []
+
+
+def seeds_the_global(index):
+    np.random.seed(index)
+    return np.random.rand()
+
+
+def waits_at_random(index):
+    if index > 30:
+        time.sleep(random.random() / 1e6)
+    return index
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("function", [lambda i: np.random.default_rng(i).random(), seeds_the_global, waits_at_random])
+def test_draws_that_the_sample_decides_or_that_change_nothing_may_be_cached(function, workers, where):
+    expected = list(itertools.compress(map(function, range(50)), itertools.cycle([1, 0])))
+    evens = fl.source(range(50)).filter(lambda index: index % 2 == 0)
+    assert one_pass(evens.map(function).cache(*where), workers=workers) == expected
 
 
 def test_what_would_run_code_is_not_written(tmp_path):
@@ -171,7 +267,7 @@ def test_a_kill_and_two_writers(start_script, tmp_path):
         lambda numbers: numbers.shuffle().map(str).cache(),
         lambda numbers: numbers.random_map(max).cache(),
         lambda numbers: numbers.repeat().cache(),
-        lambda numbers: numbers.cache("folder"),
+        lambda numbers: numbers.cache(version="1"),
     ],
 )
 def test_refusals(build):
@@ -191,7 +287,8 @@ class Named:
 
 
 def files(folder, part):
-    (folder / f"{part}.csv").write_text(f"n\n{part}\n")
+    if not (folder / f"{part}.csv").exists():
+        (folder / f"{part}.csv").write_text(f"n\n{part}\n")
     return fl.csv(folder / f"{part}.csv", stream=part > 1)
 
 
@@ -216,64 +313,6 @@ def test_other_data_under_one_folder_and_version_has_its_own_file(build, tmp_pat
         cached = one_pass(pipeline.cache(tmp_path, "a"), workers=0)
         assert fingerprint(cached) == fingerprint(one_pass(pipeline, workers=0))
     assert len(list(tmp_path.glob("*.feedline"))) == 3
-
-
-def test_only_the_version_tells_of_other_code(tmp_path):
-    for function, version, expected in [(str, "a", "1"), (float, "a", "1"), (float, "b", 1.0)]:
-        assert one_pass(fl.source([1]).map(function).cache(tmp_path, version), workers=0) == [expected]
-
-
-def test_data_that_has_moved_or_gone_is_not_cached_again(tmp_path, caplog):
-    def read(folder, workers=0):
-        def load(sample):
-            path, index = sample
-            with (tmp_path / "log").open("a") as file:
-                file.write(".")
-            return Box(int(path.read_text()) + index)
-
-        (tmp_path / "log").write_text("")
-        samples = [(tmp_path / folder / "offset", index) for index in range(200)]
-        found = one_pass(fl.source(samples).map(load).cache(tmp_path / "cache", "a"), workers=workers)
-        assert found == [Box(7 + index) for index in range(200)]
-        return len((tmp_path / "log").read_text())
-
-    (tmp_path / "here").mkdir()
-    (tmp_path / "here" / "offset").write_text("7")
-    assert [read("here"), read("here")] == [200, 0]
-    (tmp_path / "here").rename(tmp_path / "there")
-    assert [read("here"), read("there", workers=1), read("there"), caplog.text] == [0, 64, 0, ""]
-    assert read("nowhere") == 64
-    assert "unchecked" in caplog.text
-    assert len(list(tmp_path.glob("cache/*.feedline"))) == 1
-
-
-def test_a_file_of_format_1_serves_only_its_own_data(tmp_path):
-    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
-    expected = fingerprint([varied(index) for index in range(3)])
-    for function in (varied, lambda index: os.urandom(8)):
-        assert fingerprint(one_pass(fl.source(range(3)).map(function).cache(tmp_path, "kept"), workers=0)) == expected
-    assert len(list(tmp_path.glob("*.feedline"))) == 1
-    assert one_pass(fl.source([7, 8, 9]).cache(tmp_path, "kept"), workers=0) == [7, 8, 9]
-
-
-def test_a_second_run_computes_nothing(run_script, tmp_path):
-    script = """
-        import logging, os, pathlib, threading, numpy as np, feedline as fl
-
-        WORDS, logger = {"a", "b", "c", "d"}, logging.getLogger("mine")
-
-        class Data:
-            def __init__(self):
-                self.root, self.lock, self.rows = pathlib.Path.cwd(), threading.Lock(), np.array(["x", None])
-
-        def load(index, data=Data()):
-            logger.warning("loading %s", WORDS)
-            print("loading")
-            return os.urandom(4).hex()
-
-        print(list(fl.Loader(fl.source(range(3)).map(load).cache("cache", "1"), workers=0)))
-    """
-    assert run_script(script).stdout == 3 * "loading\n" + run_script(script).stdout
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,10 @@
 """A cache in one file, which appears whole or not at all.
 
-Format 1: the records; an index of (start, stop, CRC-32) as little-endian int64 for each; a JSON footer; and a trailer
-of the footer's length, the CRC-32 of index and footer, the format version and a magic word.
+It has the records; an index of (start, stop, CRC-32) as little-endian int64 for each; a JSON footer; and a trailer of
+the footer's length, the CRC-32 of index and footer, the format version and a magic word.
+
+The footer has "length", "classes" and a random "id". Format 2 adds what the file was made from ("parts", "inputs") and
+the rows that hold null because a sample failed ("missing"). Format 1 stored such failures as records.
 """
 
 import array
@@ -10,20 +13,23 @@ import json
 import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline import linux
+from feedline.caching.named_files import Inputs
 from feedline.caching.records import Writer, field_names
-from feedline.caching.table import Cached
+from feedline.caching.table import Cached, Hole
 from feedline.errors import DataError
+from feedline.pipeline.bookmarks import Bookmark
 from feedline.pipeline.shortages import explain
 from feedline.transport.interrupts import uninterrupted
 
-FORMAT = 1
+FORMAT = 2
 
 _TRAILER = struct.Struct("<QII8s")
 _MAGIC = b"FEEDLINE"
@@ -32,74 +38,103 @@ _ENTRY = 24
 _verified: dict[str, bytearray] = {}  # the rows that this process has checked, for each file
 
 
-def write(path: Path, version: str, elements: Iterable[Any]) -> None:
-    writer, index, end = Writer(may_pickle=False), array.array("q"), 0
-    with _published(path) as file:
+class Draft:
+    """A file that is being written. It has no name until it is published, and leaves nothing if it isn't."""
+
+    def __init__(self, folder: Path, file: BinaryIO, finish: Callable[[], Path]) -> None:
+        self._folder, self._file, self._finish = folder, file, finish
+        self._writer, self._index = Writer(may_pickle=False), array.array("q")
+
+    def write(self, elements: Iterable[Any]) -> None:
+        end = 0
         for element in elements:
             start, checksum = end, 0
-            for piece in writer.pieces(element):
-                end += file.write(piece)
+            for piece in self._writer.pieces(element):
+                end += self._file.write(piece)
                 checksum = zlib.crc32(piece, checksum)
-            index.extend((start, end, checksum))
-        classes = [[kind.__module__, kind.__qualname__, field_names(kind)] for kind in writer.classes]
-        about = {"version": version, "length": len(index) // 3, "classes": classes, "id": os.urandom(16).hex()}
-        footer = json.dumps(about).encode()
-        tail = np.asarray(index, "<i8").tobytes() + footer
-        file.write(tail + _TRAILER.pack(len(footer), zlib.crc32(tail), FORMAT, _MAGIC))
+            self._index.extend((start, end, checksum))
+
+    def publish(self, name: str, about: dict[str, Any]) -> Path:
+        """Of two jobs that publish under one name, the first wins, and both go on to read its file."""
+        classes = [[kind.__module__, kind.__qualname__, field_names(kind)] for kind in self._writer.classes]
+        about = {**about, "length": len(self._index) // 3, "classes": classes, "id": os.urandom(16).hex()}
+        text = json.dumps(about).encode()
+        tail = np.asarray(self._index, "<i8").tobytes() + text
+        self._file.write(tail + _TRAILER.pack(len(text), zlib.crc32(tail), FORMAT, _MAGIC))
+        finished, path = self._finish(), self._folder / name
+        try:
+            os.link(finished, path)
+        except OSError:  # the other job has won, or this file system has no links
+            if not path.exists():
+                os.replace(finished, path)
+        return path
 
 
 @contextlib.contextmanager
-def _published(path: Path) -> Iterator[BinaryIO]:
-    """Of two jobs that write at once, the first to finish wins, and both go on to read its file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.urandom(8).hex()}.partial")
+def draft_in(folder: Path) -> Iterator[Draft]:
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f"{os.urandom(8).hex()}.partial"
+
+    def finish() -> Path:
+        file.flush()
+        os.fsync(file.fileno())
+        if unnamed is not None:
+            linux.give_name(unnamed, partial)
+        file.close()
+        return partial
+
     try:
         with contextlib.ExitStack() as closing:
             with uninterrupted():
-                unnamed = linux.unnamed_file(path.parent)  # of which not even a kill leaves anything
-                file = closing.enter_context(open(draft if unnamed is None else unnamed, "wb"))
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-            if unnamed is not None:
-                linux.give_name(unnamed, draft)
-        try:
-            os.link(draft, path)
-        except OSError:  # the other job has won, or this file system has no links
-            if not path.exists():
-                os.replace(draft, path)
+                unnamed = linux.unnamed_file(folder)  # of which not even a kill leaves anything
+                file = closing.enter_context(open(partial if unnamed is None else unnamed, "wb"))
+            yield Draft(folder, file, finish)
     except OSError as error:
-        explain(error, f"while filling the cache in {path.parent}")
+        explain(error, f"while filling the cache in {folder}")
         raise
     finally:
-        draft.unlink(missing_ok=True)
+        partial.unlink(missing_ok=True)
+
+
+def footer(path: Path) -> dict[str, Any]:
+    return _opened(path)[2]
+
+
+def _opened(path: Path) -> tuple[NDArray[np.uint8], NDArray[np.int64], dict[str, Any]]:
+    """The whole file, its index and its footer."""
+    if path.stat().st_size < _TRAILER.size:
+        raise _damaged(path, "it is truncated")
+    data = np.asarray(np.memmap(path, np.uint8, "r"))
+    end = len(data) - _TRAILER.size
+    footer_size, checksum, format_version, magic = _TRAILER.unpack(data[end:].tobytes())
+    if magic != _MAGIC or footer_size > end:
+        raise DataError(f"{path} is truncated, or is no cache. If it is one, delete it, and it will be filled again.")
+    if format_version > FORMAT:
+        raise DataError(f"{path} has cache format {format_version}: upgrade feedline, or use another folder")
+    try:
+        about = json.loads(data[end - footer_size : end].tobytes())
+        start = end - footer_size - _ENTRY * about["length"]
+        if start < 0 or zlib.crc32(data[start:end].data) != checksum:
+            raise ValueError
+    except (ValueError, KeyError, TypeError):
+        raise _damaged(path, "its index is corrupt") from None
+    return data, data[start : end - footer_size].view("<i8").reshape(-1, 3), about
+
+
+def _damaged(path: Path, how: str) -> DataError:
+    return DataError(f"the cache {path} is damaged: {how}. Delete it, and it will be filled again.")
 
 
 class DiskCache(Cached):
     def __init__(self, path: Path) -> None:
         self.path = path
-        if path.stat().st_size < _TRAILER.size:
-            raise self._damaged("it is truncated")
-        self._data = data = np.asarray(np.memmap(path, np.uint8, "r"))
-        end = len(data) - _TRAILER.size
-        footer_size, checksum, format_version, magic = _TRAILER.unpack(data[end:].tobytes())
-        if magic != _MAGIC or footer_size > end:
-            raise self._damaged("it is truncated")
-        if format_version > FORMAT:
-            raise DataError(f"{path} has cache format {format_version}: upgrade feedline, or name another version")
-        try:
-            about = json.loads(data[end - footer_size : end].tobytes())
-            start = end - footer_size - _ENTRY * about["length"]
-            if start < 0 or zlib.crc32(data[start:end].data) != checksum:
-                raise ValueError
-        except (ValueError, KeyError, TypeError):
-            raise self._damaged("its index is corrupt") from None
-        self._index = data[start : end - footer_size].view("<i8").reshape(-1, 3)
-        self._id: str = f"{about['id']} {path.stat().st_mtime_ns}"
+        self._data, self._index, about = _opened(path)
+        self.id: str = about["id"]
+        self._edition = f"{self.id} {path.stat().st_mtime_ns}"
         self.classes = [self._loaded_class(*described) for described in about["classes"]]
-
-    def _damaged(self, how: str) -> DataError:
-        return DataError(f"the cache {self.path} is damaged: {how}. Delete it, and it will be filled again.")
+        self.holes = {row: Hole(count, Bookmark.from_json(at)) for row, count, at in about.get("missing", ())}
+        if "inputs" in about:
+            self.inputs = Inputs(*about["inputs"])
 
     def _loaded_class(self, module: str, name: str, fields: list[str]) -> type:
         """Among the classes that the program has defined: a cache never makes it import anything."""
@@ -115,7 +150,7 @@ class DiskCache(Cached):
             return max(alike, key=lambda kind: kind.__module__ == module)
         raise DataError(
             f"the cache {self.path} holds instances of {name}({', '.join(fields)}), which this program has not "
-            "defined. Import that class, or name a new version."
+            "defined. Import that class before the cache is opened."
         )
 
     def __len__(self) -> int:
@@ -127,9 +162,9 @@ class DiskCache(Cached):
 
     def records(self, rows: list[int]) -> list[memoryview]:
         data, entries = self._data.data, self._index.take(rows, 0).tolist()
-        verified = _verified.get(self._id) or _verified.setdefault(self._id, bytearray(len(self)))
+        verified = _verified.get(self._edition) or _verified.setdefault(self._edition, bytearray(len(self)))
         for row, (start, stop, checksum) in zip(rows, entries):
             if not verified[row] and zlib.crc32(data[start:stop]) != checksum:
-                raise self._damaged(f"record {row}, at byte {start}, is corrupt")
+                raise _damaged(self.path, f"record {row}, at byte {start}, is corrupt")
             verified[row] = True
         return [data[start:stop] for start, stop, _ in entries]

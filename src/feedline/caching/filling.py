@@ -1,65 +1,120 @@
-"""Finds the table for each `.cache()` of a plan, filling those that don't exist yet."""
+"""Finds the table for each `.cache()` of a plan as a pass begins, and fills those that are missing or out of date."""
 
-import contextlib
-import hashlib
-import json
+import logging
 import weakref
-from pathlib import Path
+from collections.abc import Iterable
 from typing import Any
 
-from feedline.caching import disk
+from feedline.caching.computing import Run, Upstream
+from feedline.caching.folder import Folder
+from feedline.caching.key import Key, Parts, differences, key_of
 from feedline.caching.memory import MemoryCache
-from feedline.caching.portrait import portrait, shard_names
-from feedline.caching.spot_check import Elements, file_that_fits
-from feedline.caching.table import Cached
+from feedline.caching.named_files import Inputs, Versions
+from feedline.caching.table import Cached, Hole, WithFailures
 from feedline.pipeline.compiler import Cache, Plan
+from feedline.pipeline.failures import Flawed
+
+_MOST_ALIASES = 64
 
 # Live loaders share a table, so the parts of a split need one between them. It goes with the last.
 _tables: weakref.WeakValueDictionary[tuple[Cache, str], Cached] = weakref.WeakValueDictionary()
+_latest_parts: weakref.WeakKeyDictionary[Cache, Parts] = weakref.WeakKeyDictionary()
+# Code that runs in this process may change its own objects, as when it counts its calls or opens a file on first use.
+# That is no reason to fill again, so the key after such a run stands for the key before it.
+_aliases: dict[str, Key] = {}
+
+logger = logging.getLogger("feedline")
 
 
-def tables_for(plan: Plan, elements: Elements) -> dict[Cache, Cached]:
-    tables = {cache: _table_for(cache, upstream, elements) for cache, upstream in plan.caches}
-    files = [table.path for table in tables.values() if isinstance(table, disk.DiskCache)]
-    if len(set(files)) < len(files):
-        raise ValueError(f"two caches would be one file in {files[0].parent}: give each its own folder or version")
+def tables_for(plan: Plan, run: Run, setup: object = None) -> dict[Cache, Cached]:
+    tables = {}
+    for cache, upstream in plan.caches:
+        if cache not in tables:
+            tables[cache] = _table_for(cache, Upstream(upstream, run), setup)
     return tables
 
 
-def _table_for(cache: Cache, upstream: Plan, elements: Elements) -> Cached:
-    program = upstream.program
-    sizes = [[source.length for source in program.sources], [stream.shard_count for stream in program.streams]]
-    outline = [upstream.flow.length, *sizes, cache.selection]
-    if upstream.deal.world > 1:
-        outline.append(list(upstream.deal))
-    if (table := _tables.get((cache, repr(outline)))) is None:
-        if cache.folder is None:
-            table = MemoryCache(elements(upstream))
-        else:
-            table = _on_disk(cache.folder, cache.version, outline, upstream, elements)
-        _tables[cache, repr(outline)] = table
+def _table_for(cache: Cache, upstream: Upstream, setup: object) -> Cached:
+    key = key_of(cache, upstream.plan, setup)
+    key = _aliases.get(key.digest, key)
+    if key.opaque and cache.folder is not None and cache.version is None:
+        kind = key.opaque[0]
+        raise ValueError(
+            f"the code before {cache.name} uses a {kind.__module__}.{kind.__qualname__}, whose state can't be seen, so "
+            "a change in it would go unnoticed. Give a version, as in .cache(path, version='1'), and change that "
+            "whenever this object or its data changes."
+        )
+    table = _Filler(cache, key, upstream).table()
+    if upstream.has_run and (after := key_of(cache, upstream.plan, setup).digest) != key.digest:
+        if len(_aliases) >= _MOST_ALIASES:
+            del _aliases[next(iter(_aliases))]
+        _aliases[after] = key
     return table
 
 
-def _digest(value: Any, size: int) -> str:
-    return hashlib.blake2b(json.dumps(value).encode(), digest_size=size).hexdigest()
+class _Filler:
+    """Brings one cache up to date."""
 
+    def __init__(self, cache: Cache, key: Key, upstream: Upstream) -> None:
+        self._cache, self._key, self._upstream = cache, key, upstream
+        self._versions: Versions = key.files.versions()
+        self._flaws: dict[int, Flawed] = {}  # what this pass has in the place of the table's holes
 
-def _on_disk(folder: Path, version: str, outline: Any, upstream: Plan, elements: Elements) -> Cached:
-    """The name says what the cache holds, so a file is never replaced under a job that is reading it."""
-    stem = _digest([version, outline], 12)  # which is the whole name of the earliest files
-    family = f"{stem}-{_digest(shard_names(upstream), 4)}"
-    path = folder / f"{family}-{portrait(upstream)}.feedline"
-    note = path.with_suffix(".same")  # names the file of another portrait that was found to hold these elements
-    if path.exists():
-        return disk.DiskCache(path)
-    if note.exists() and (noted := folder / note.read_text()).is_file():
-        return disk.DiskCache(noted)
-    others = [*folder.glob(f"{stem}.feedline"), *sorted(folder.glob(f"{family}-*.feedline"))]
-    found, is_checked = file_that_fits(others, upstream, elements)
-    if found is None:
-        disk.write(path, version, elements(upstream))
-    elif is_checked:
-        with contextlib.suppress(OSError):  # in a folder that is read-only, each run checks anew
-            note.write_text(found.name)
-    return disk.DiskCache(found or path)
+    def table(self) -> Cached:
+        found = self._find()
+        if not isinstance(found, Cached):
+            table = self._fill(found)
+        elif found.holes:
+            table = self._mend(found)
+        else:
+            table = found
+        _tables[self._cache, self._key.digest], _latest_parts[self._cache] = table, self._key.parts
+        return WithFailures(table, self._flaws) if table.holes else table
+
+    def _find(self) -> Cached | str | None:
+        """A table that is up to date; or else why there is none, if there has been one."""
+        cache, key, change = self._cache, self._key, None
+        table = _tables.get((cache, key.digest))
+        if table is not None and (change := table.inputs.change(self._versions)) is None:
+            return table
+        if cache.folder is not None:
+            return Folder(cache.folder, key).find(self._versions, self._upstream)
+        if names := differences(_latest_parts.get(cache, key.parts), key.parts):
+            return f"it differs from the last pass's in {', '.join(names[:3])}"
+        return change
+
+    def _fill(self, reason: str | None) -> Cached:
+        if reason is None:
+            logger.info("filling %s", self._cache.name)
+        else:
+            logger.warning("filling %s anew: %s", self._cache.name, reason)
+        holes: dict[int, Hole] = {}
+        table = self._store(self._upstream.elements(holes), holes)
+        self._flaws = {row: hole.flaw for row, hole in holes.items() if hole.flaw is not None}
+        for path in table.inputs.outputs[:3]:
+            logger.warning("%s changed while %s was filled, so it is taken for a log", path, self._cache.name)
+        return table
+
+    def _mend(self, table: Cached) -> Cached:
+        """Tries again the samples that failed, since a failure is never stored."""
+        found = self._upstream.retry(table.holes)
+        self._flaws = {row: element for row, element in found.items() if type(element) is Flawed}
+        counts = {row: len(flaw.failures) for row, flaw in self._flaws.items()}
+        if counts == {row: hole.failure_count for row, hole in table.holes.items()}:
+            return table
+        if not self._upstream.plan.seekable:  # the elements after that sample may have moved
+            return self._fill("a sample that had failed no longer does")
+        holes = {row: table.holes[row]._replace(failure_count=count) for row, count in counts.items()}
+        mended = {row: element for row, element in found.items() if row not in holes}
+        return self._store((mended[row] if row in mended else table[row] for row in range(len(table))), holes, table)
+
+    def _store(self, elements: Iterable[Any], holes: dict[int, Hole], earlier: Cached | None = None) -> Cached:
+        before = self._versions
+        if earlier is not None:  # its logs are still logs, even if nothing is written to them this time
+            before = {**before, **{path: [] for path in earlier.inputs.outputs}}
+        if self._cache.folder is not None:
+            return Folder(self._cache.folder, self._key).write(elements, holes, before)
+        table = MemoryCache(elements)
+        table.inputs = Inputs.between(before, self._key.files.versions())
+        table.holes = {row: hole._replace(flaw=None) for row, hole in holes.items()}
+        return table

@@ -12,6 +12,7 @@ import pathlib
 import pickle
 import struct
 import types
+import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -19,7 +20,7 @@ import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from feedline.errors import DataError
-from feedline.pipeline.failures import NOTHING, Flawed, Incomplete
+from feedline.pipeline.failures import NOTHING, Incomplete
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
 
 _ALIGNMENT = 64  # part of the format
@@ -79,15 +80,14 @@ class Writer:
                 return [tag, size, dtype_to_descr(array.dtype), array.shape]
         if is_plain_tensor(value):
             return ["tensor", dtype_name(value), self._outline(as_array(value))]
+        if kind is set or kind is frozenset:  # in an order that is the same in every run, for the sake of its checksum
+            return [name, *map(self._outline, sorted(value, key=repr))]
         if _COLLECTIONS.get(name) is kind:
             return [name, *map(self._outline, value)]
         if _MAPPINGS.get(name) is kind:
             return [name, *(self._outline(part) for item in value.items() for part in item)]
         if _BYTES.get(name) is kind:
             return [name, self._blob(value)]
-        if kind is Flawed:
-            rest = [] if value.value is NOTHING else [self._outline(value.value)]
-            return ["failure", "; ".join(f"{failure.stage}: {failure.error!r}" for failure in value.failures), *rest]
         return self._unusual(value)
 
     def _unusual(self, value: Any) -> Any:
@@ -104,6 +104,15 @@ class Writer:
             f"a cache on disk holds only data, so it can't hold a {type(value).__qualname__}. "
             f"Turn it into {remedy} before .cache(path), or cache in memory with .cache()."
         )
+
+
+def checksum(element: Any, classes: list[Any], may_pickle: bool) -> int:
+    """Of the record that the element would have in a table with these classes."""
+    writer, total = Writer(may_pickle), 0
+    writer.classes += classes
+    for piece in writer.pieces(element):
+        total = zlib.crc32(piece, total)
+    return total
 
 
 class _Pickler(pickle.Pickler):
@@ -171,7 +180,7 @@ class Reading:
             return _instance(self.classes[parts[0]], list(map(self.value, parts[1:])))
         if kind == "pickle" and self.may_unpickle:
             return _Unpickler(self._blob(parts[0]), self.classes).load()
-        if kind == "failure":
+        if kind == "failure":  # only in format 1
             error = Incomplete(f"it failed when the cache was filled ({parts[0]}). To try again, fill the cache anew.")
             error.rest = self.value(parts[1]) if len(parts) > 1 else NOTHING
             raise error

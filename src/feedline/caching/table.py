@@ -1,13 +1,19 @@
 """A filled cache, as a source."""
 
 import abc
+import copy
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.caching.named_files import Inputs
 from feedline.caching.records import Reading, opened, padded
+from feedline.errors import DataError
+from feedline.pipeline.bookmarks import Bookmark
 from feedline.pipeline.collate import collate
+from feedline.pipeline.failures import Flawed, replica
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.stacking import Allocate
 from feedline.pipeline.steps import Table
@@ -15,8 +21,18 @@ from feedline.pipeline.steps import Table
 _NUMBERS = [np.dtype(code).str for code in "?bBhHiIqQefdFD"]
 
 
+class Hole(NamedTuple):
+    """A row that holds nothing, because its sample failed, or some samples of its batch did."""
+
+    failure_count: int
+    bookmark: Bookmark  # from which the plan makes that row
+    flaw: Flawed | None = None  # while the cache is being filled
+
+
 class Cached(Table):
     classes: list[Any]
+    holes: dict[int, Hole]
+    inputs: Inputs
     may_unpickle = False
 
     @abc.abstractmethod
@@ -33,6 +49,37 @@ class Cached(Table):
         records = self.records(rows.tolist())
         outlines, positions = opened(records)
         return _Gathering(self, records, positions, allocate).batch(outlines)
+
+
+class WithFailures(Cached):
+    """A table with holes, as one pass sees it: each has what came of trying its samples again."""
+
+    def __init__(self, table: Cached, flaws: dict[int, Flawed]) -> None:
+        self._table, self._flaws = table, {row: _copied(flaw) for row, flaw in flaws.items()}
+        self.classes, self.may_unpickle = table.classes, table.may_unpickle
+
+    def __len__(self) -> int:
+        return len(self._table)
+
+    def records(self, rows: list[int]) -> list[memoryview]:
+        if not self._flaws.keys().isdisjoint(rows):
+            raise DataError("some of these rows have failed")  # so the batch is made a sample at a time
+        return self._table.records(rows)
+
+    def __getitem__(self, row: int) -> Any:
+        return _copied(self._flaws[row]) if row in self._flaws else self._table[row]
+
+
+def _copied(flaw: Flawed) -> Flawed:
+    """Raising a failure changes it, and its error holds the frames that it came through."""
+    failures = []
+    for failure in flaw.failures:
+        try:
+            error = copy.deepcopy(failure.error)
+        except Exception:
+            error = DataError(repr(failure.error))
+        failures.append(dataclasses.replace(failure, error=error))
+    return Flawed(replica(flaw.value), failures)
 
 
 class _Gathering:

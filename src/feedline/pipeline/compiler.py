@@ -36,8 +36,7 @@ class Cache:
 
     name: str
     folder: Path | None
-    version: str
-    selection: list[str]  # the operators before it that choose among samples
+    version: str | None
     sharded: bool
 
 

@@ -161,21 +161,22 @@ class Pipeline:
     def cache(self, path: str | os.PathLike[str] | None = None, version: str | int | None = None) -> "Pipeline":
         """Compute the elements once, at the start of the first pass, and keep them in shared memory or in a folder.
 
-        A cache on disk is used for as long as `version` and the sources stay the same.
+        It is filled anew when anything before it changes: the operators, the functions and the values that they use,
+        or the files. `version` is for what can't be seen from here, such as a database: change it when that changes.
         """
         if self._traits.random or self._traits.endless:
             raise ValueError(
                 f"{self!r} is random or endless, so a cache of it would repeat one epoch for ever, or never be full. "
                 "Put .cache() first, as in source.map(decode).cache().shuffle().random_map(augment).repeat()."
             )
-        if (path is None) != (version is None):
-            raise ValueError(
-                "a cache on disk needs both a path and a version, as in .cache('cache/train', version='1'). "
-                "Change the version whenever the data, or the code before the cache, changes."
-            )
-        label = "cache()" if path is None else f"cache({os.fspath(path)!r}, version={version!r})"
+        if path is None and version is not None:
+            raise ValueError("only a cache on disk has a version: give a path too, as in .cache('cache', version='1')")
+        given = [] if path is None else [repr(os.fspath(path))]
+        if version is not None:
+            given.append(f"version={version!r}")
+        label = f"cache({', '.join(given)})"
         folder = None if path is None else Path(path).expanduser().absolute()
-        cache = Cache(label, folder, str(version), self._selection(), self._traits.sharded)
+        cache = Cache(label, folder, None if version is None else str(version), self._traits.sharded)
         arguments = cache, functools.partial(compile_plan, self)
         own = "cache()" if version is None else f"cache({str(version)!r})"
         return Pipeline(
@@ -186,12 +187,6 @@ class Pipeline:
             _identity=f"{self._outline(portable=False)}.{own}",
             _portable=f"{self._outline(portable=True)}.{own}",
         )
-
-    def _selection(self) -> list[str]:
-        own = [self._label] if self._build in (Compiler.split, Compiler.take, Compiler.skip) else []
-        if self._build is Compiler.cache:
-            return list(self._arguments[0].selection)
-        return [label for pipeline in self._inputs for label in pipeline._selection()] + own
 
     def unbatch(self) -> "Pipeline":
         """Replace each batch with its rows."""
@@ -351,7 +346,9 @@ class Pipeline:
         else:
             values = [source.data for source in program.sources[sources:]]
             values += [stream.open for stream in program.streams[streams:]]
-        compiler.operators.append(Operator(self._name(portable=True), len(inputs), values))
+        compiler.operators.append(
+            Operator(self._name(portable=True), len(inputs), values, len(program.streams) > streams)
+        )
         return node
 
 

@@ -11,6 +11,7 @@ class Operator(NamedTuple):
     name: str
     input_count: int
     values: Sequence[Any]  # its arguments; for a source, its data
+    is_stream: bool
 
 
 class Listing(Protocol):

@@ -1,0 +1,106 @@
+"""What a function, a class or a module counts as in a cache's key.
+
+The user's own count by their bytecode and by what that reaches. Installed ones count by name and version.
+"""
+
+import functools
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from feedline.caching.reach import closure_of, is_own_code, is_own_module, reached_by
+from feedline.transport.graph import attributes
+
+_SINGLE_DISPATCH = functools.singledispatch(print).__code__  # type: ignore[attr-defined]
+_CODE_ATTRIBUTES = (types.FunctionType, staticmethod, classmethod, property)
+
+
+def code_parts(value: Any) -> Sequence[Any] | None:
+    """What stands for the value, or None if it is not code."""
+    kind = type(value)
+    if kind is types.FunctionType:
+        return _function_parts(value)
+    if kind is types.MethodType:
+        function = value.__func__
+        if type(function) is types.FunctionType and is_own_code(function.__code__):
+            return ["method", *_signature(function), reached_by(function, value.__self__)]
+        return ["method", function, value.__self__]
+    if kind is types.BuiltinFunctionType:
+        return ["builtin", value.__qualname__, value.__self__]
+    if kind is types.CodeType:
+        arguments = value.co_argcount, value.co_posonlyargcount, value.co_kwonlyargcount, value.co_flags
+        names = value.co_names, value.co_varnames, value.co_freevars
+        return ["code", value.co_code, value.co_exceptiontable, value.co_consts, arguments, names]
+    if kind is staticmethod or kind is classmethod:
+        return [kind, value.__func__]
+    if issubclass(kind, property):
+        return [kind, value.fget, value.fset]
+    if kind is functools.cached_property:
+        return [kind, value.func]
+    if kind is types.GetSetDescriptorType or kind is types.MemberDescriptorType:
+        return [kind, value.__name__]
+    if issubclass(kind, type):
+        return _class_parts(value)
+    if issubclass(kind, types.ModuleType):
+        return _module_parts(value)
+    return None
+
+
+def _signature(function: types.FunctionType) -> list[Any]:
+    return [function.__code__, function.__defaults__, function.__kwdefaults__]
+
+
+def _function_parts(function: Any) -> Sequence[Any]:
+    if function.__code__ is _SINGLE_DISPATCH:
+        return ["dispatch", function.registry]
+    if is_own_code(function.__code__):
+        return ["function", *_signature(function), reached_by(function), vars(function)]
+    home = function.__globals__.get("__name__", "")
+    parts = ["installed", home, function.__code__.co_qualname, _version(home)]
+    if home == "gin.config":  # its wrappers take their arguments from a table of gin's
+        parts.append(sys.modules[home].config_str())
+    named: Any = sys.modules.get(function.__module__)
+    if is_own_module(named) or _by_name(named, function.__qualname__) is not function:
+        # The library made it for this program, perhaps as a decorator around a function of the user's.
+        parts += closure_of(function), function.__defaults__, function.__kwdefaults__
+    return parts
+
+
+def _by_name(holder: Any, qualified_name: str) -> Any:
+    for name in qualified_name.split("."):
+        holder = attributes(holder).get(name)
+    return holder
+
+
+def _class_parts(kind: type) -> Sequence[Any]:
+    home = sys.modules.get(kind.__module__)
+    members = dict(vars(kind))
+    has_own_code = any(type(each) is types.FunctionType and is_own_code(each.__code__) for each in members.values())
+    is_installed = home is not None and not is_own_module(home)
+    if is_installed and not (has_own_code and _by_name(home, kind.__qualname__) is not kind):
+        return ["installed", kind.__module__, kind.__qualname__, _version(kind.__module__)]
+    # Python and libraries keep notes of their own under names with underscores, and add to them as the program runs.
+    kept = {
+        name: member
+        for name, member in members.items()
+        if not name.startswith("__") or (isinstance(member, _CODE_ATTRIBUTES) and "annotat" not in name)
+    }
+    return ["class", kind.__name__, kind.__bases__, dict(sorted(kept.items()))]
+
+
+def _module_parts(module: types.ModuleType) -> Sequence[Any]:
+    namespace = attributes(module)
+    name = namespace.get("__name__", "")
+    if not is_own_module(module):
+        return ["installed", name, _version(name)]
+    return ["module", {name: value for name, value in namespace.items() if not name.startswith("__")}]
+
+
+def _version(module_name: str) -> str | None:
+    """Of the library that a module is in. Feedline's own is left out, so that caches outlive an upgrade."""
+    library = module_name.partition(".")[0]
+    version = attributes(sys.modules.get(library)).get("__version__")
+    if library == "feedline" or not isinstance(version, str):
+        return None
+    return str.__str__(version)

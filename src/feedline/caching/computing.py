@@ -1,0 +1,180 @@
+"""The passes that a cache makes over the plan before it: to fill itself, or to compute a few elements again."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from feedline.caching.records import checksum
+from feedline.caching.table import Hole
+from feedline.errors import FeedlineError
+from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.compiler import Plan
+from feedline.pipeline.failures import Flawed
+from feedline.pipeline.flows import Chunks, Flow, Runner
+from feedline.pipeline.lanes import Lane
+from feedline.pipeline.seeds import Drew
+
+Run = Callable[[Plan], Iterable[Any]]  # makes a pass on the loader's workers, with each skipped sample in its place
+Choice = Callable[[Flow, Runner], Chunks]  # some of a flow's items
+
+_SEED = 0  # of the elements that are stored, whatever the loader's seed is
+_OTHER_SEED = 1
+_TRIAL_SEEDS, _TRIAL_ELEMENTS = range(2, 8), 16
+_RANDOM = (
+    "the code before .cache() draws random numbers, so the cache would give one epoch's draws in every epoch. Move the "
+    "random part after it, as in source.map(decode).cache().map(augment). If the draws are meant to stay fixed, make a "
+    "generator from the sample, as in rng = numpy.random.default_rng(index)."
+)
+
+
+class RandomCacheError(FeedlineError, ValueError):
+    """The code before a cache draws at random."""
+
+
+class Upstream:
+    """The plan before a cache."""
+
+    def __init__(self, plan: Plan, run: Run) -> None:
+        self.plan, self._run = plan, run
+        self.has_run = False
+
+    def elements(self, holes: dict[int, Hole]) -> Iterator[Any]:
+        """All of them, to be stored. One that failed is None, and is noted in `holes`. Raises if they are random.
+
+        That a generator moved proves nothing, since a function may seed it from the sample, or draw only the delay of
+        a retry. So from the first draw on, the elements are computed under two seeds, and must come out the same.
+        """
+        bookmarks: dict[int, Bookmark] = {}
+        for row, element in enumerate(self._steady_elements(bookmarks)):
+            if type(element) is Flawed:
+                holes[row] = Hole(len(element.failures), bookmarks[row], element)
+                element = None
+            yield element
+
+    def _steady_elements(self, bookmarks: dict[int, Bookmark]) -> Iterator[Any]:
+        done = 0
+        try:
+            for element in self._pass(functools.partial(_noting_failures, 0, bookmarks), watches_draws=True):
+                yield element
+                done += 1
+            return
+        except Drew:
+            pass
+        self._try_seeds(done)
+        expected, found = self._checksums(functools.partial(_stretch, done, None, _OTHER_SEED)), []
+        for element in self._pass(functools.partial(_noting_failures, done, bookmarks)):
+            found.append(_checksum(element))
+            yield element
+        if not _agree(expected, found):
+            raise RandomCacheError(_RANDOM)
+
+    def _try_seeds(self, start: int) -> None:
+        """On a few elements, so that a plain mistake is refused before the whole has been computed."""
+        trials = (self._checksums(functools.partial(_stretch, start, _TRIAL_ELEMENTS, seed)) for seed in _TRIAL_SEEDS)
+        if not all(itertools.starmap(_agree, itertools.pairwise(trials))):
+            raise RandomCacheError(_RANDOM)
+
+    def retry(self, holes: dict[int, Hole]) -> dict[int, Any]:
+        """What is computed now in the place of each. Some may be missing, if the data has become shorter."""
+        if not self.plan.seekable:
+            return dict(zip(holes, self._pass(functools.partial(_at_bookmarks, list(holes.values())))))
+        found = dict(zip(holes, self._pass(functools.partial(_at_rows, list(holes), _SEED))))
+        mended = [row for row, element in found.items() if type(element) is not Flawed]
+        if mended:
+            expected = self._checksums(functools.partial(_at_rows, mended, _OTHER_SEED))
+            if not _agree(expected, [_checksum(found[row]) for row in mended]):
+                raise RandomCacheError(_RANDOM)
+        return found
+
+    def some(self, rows: Sequence[int]) -> list[Any]:
+        """The elements in these rows, which must be the first ones unless the plan can seek. Failures aren't raised."""
+        if self.plan.seekable:
+            return list(self._quiet_pass(functools.partial(_at_rows, rows, _SEED)))
+        return list(self._quiet_pass(functools.partial(_stretch, 0, len(rows), _SEED)))
+
+    def _checksums(self, choice: Choice) -> list[int | None]:
+        return list(map(_checksum, self._quiet_pass(choice)))
+
+    def _quiet_pass(self, choice: Choice) -> Iterator[Any]:
+        for [element] in self._pass(functools.partial(_boxed, choice)):
+            yield element
+
+    def _pass(self, choice: Choice, watches_draws: bool = False) -> Iterable[Any]:
+        self.has_run = True
+        return self._run(_narrowed(self.plan, choice, watches_draws))
+
+
+def _checksum(element: Any) -> int | None:
+    return None if type(element) is Flawed else checksum(element, [], may_pickle=True)
+
+
+def _agree(first: Sequence[int | None], second: Sequence[int | None]) -> bool:
+    """Up to a failure that only one has, as that may have shifted the rest."""
+    for one, other in zip(first, second):
+        if one != other:
+            return one is None or other is None
+    return len(first) == len(second)
+
+
+def _narrowed(plan: Plan, choice: Choice, watches_draws: bool) -> Plan:
+    program = dataclasses.replace(plan.program)
+    program.watches_draws = watches_draws
+    with_tables = plan.with_tables
+    assert with_tables is not None
+    return dataclasses.replace(
+        plan,
+        program=program,
+        flow=_Chosen(plan.flow, choice),
+        with_tables=lambda tables: _narrowed(with_tables(tables), choice, watches_draws),
+    )
+
+
+class _Chosen(Flow):
+    def __init__(self, flow: Flow, choice: Choice) -> None:
+        self._flow, self._choice = flow, choice
+
+    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        return self._choice(self._flow, runner)
+
+
+def _stretch(start: int, count: int | None, seed: int, flow: Flow, runner: Runner) -> Chunks:
+    chunks = flow.resume(runner, seed, flow.bookmark(Trail(), seed, start))
+    return chunks if count is None else _first(count, chunks)
+
+
+def _first(count: int, chunks: Chunks) -> Chunks:
+    with contextlib.closing(chunks):
+        while count > 0 and (chunk := next(chunks, None)) is not None:
+            yield chunk[:count]
+            count -= len(chunk)
+
+
+def _noting_failures(start: int, bookmarks: dict[int, Bookmark], flow: Flow, runner: Runner) -> Chunks:
+    """All from `start` on, with a bookmark for each failure, by which it can be tried again alone."""
+    rows = itertools.count(start)
+    with contextlib.closing(_stretch(start, None, _SEED, flow, runner)) as chunks:
+        for chunk in chunks:
+            for (_, element), row in zip(chunk, rows):
+                if type(element) is Flawed:
+                    bookmarks[row] = flow.bookmark(runner.trail, _SEED, row)
+            yield chunk
+
+
+def _at_rows(rows: Sequence[int], seed: int, flow: Flow, runner: Runner) -> Chunks:
+    assert isinstance(flow, Lane)
+    return flow.visit(runner, seed, rows)
+
+
+def _at_bookmarks(holes: Sequence[Hole], flow: Flow, runner: Runner) -> Chunks:
+    for hole in holes:
+        yield from _first(1, flow.resume(runner, _SEED, hole.bookmark))
+
+
+def _boxed(choice: Choice, flow: Flow, runner: Runner) -> Chunks:
+    """Inside a list, a failure is neither raised nor counted."""
+    with contextlib.closing(choice(flow, runner)) as chunks:
+        for chunk in chunks:
+            yield [(sample, [element]) for sample, element in chunk]

@@ -1,0 +1,125 @@
+"""The files in a cache's folder: which one a pipeline may use, and why the others don't serve.
+
+A file is named KEY-GENERATION-TAG.feedline, or .incomplete if it lacks samples that failed. It is never replaced,
+since another job may be reading it: a file that has been found wrong is outranked by one of the next generation.
+"""
+
+import contextlib
+import logging
+import os
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from feedline.caching import disk
+from feedline.caching.computing import Upstream
+from feedline.caching.disk import DiskCache
+from feedline.caching.key import Key, differences
+from feedline.caching.named_files import Inputs, Versions
+from feedline.caching.records import checksum
+from feedline.caching.table import Hole
+from feedline.errors import DataError
+from feedline.pipeline.failures import Flawed
+
+_NAME = re.compile(r"(?P<key>[0-9a-f]{24})-(?P<generation>\d+)-[0-9a-f]{12}\.(?P<kind>feedline|incomplete)")
+_MOST_SPOTS = 8
+_MOST_COMPARED = 50  # files, to find the one that is most like a new key
+
+logger = logging.getLogger("feedline")
+
+
+class Folder:
+    """As one key sees it."""
+
+    def __init__(self, path: Path, key: Key) -> None:
+        self._path, self._key = path, key
+        self._generation = 1  # of the next file
+        self._own: list[Path] = []  # the latest first
+        names = [_NAME.fullmatch(file.name) for file in path.glob(f"{key.digest}-*")]
+        for name in sorted(filter(None, names), key=lambda name: (int(name["generation"]), name["kind"] == "feedline")):
+            self._own.insert(0, path / name.string)
+            self._generation = int(name["generation"]) + 1
+
+    def find(self, versions: Versions, upstream: Upstream) -> DiskCache | str | None:
+        """The file to use; or else words for why the folder's files don't serve; or None if it has none."""
+        changes = []
+        for path in self._own:
+            if (change := Inputs(*disk.footer(path)["inputs"]).change(versions)) is None:
+                table = DiskCache(path)
+                return _veto(table, upstream) or table
+            changes.append(change)
+        if changes:
+            return changes[0]
+        return self._why_no_other()
+
+    def _why_no_other(self) -> str | None:
+        others = sorted([*self._path.glob("*.feedline"), *self._path.glob("*.incomplete")], key=_age)
+        comparisons = []
+        for path in others[:_MOST_COMPARED]:
+            with contextlib.suppress(DataError, OSError, KeyError):  # it is damaged, gone, or of format 1
+                comparisons.append((differences(disk.footer(path)["parts"], self._key.parts), path))
+        if comparisons:
+            names, path = min(comparisons, key=lambda comparison: len(comparison[0]))
+            return f"the file most like it, {path.name}, differs in {', '.join(names[:3])}"
+        if others:
+            return (
+                f"{others[0].name} doesn't say what it was made from, as no file of format 1 does. "
+                "feedline.load(path) still reads such a file"
+            )
+        return None
+
+    def write(self, elements: Iterable[Any], holes: dict[int, Hole], before: Versions) -> DiskCache:
+        """`holes` may be filled in as the elements are made."""
+        with disk.draft_in(self._path) as draft:
+            draft.write(elements)
+            inputs = Inputs.between(before, self._key.files.versions())
+            name = f"{self._key.digest}-{self._generation}-{inputs.digest[:12]}.feedline"
+            if holes:  # another job's file of this generation may lack other samples
+                name = f"{self._key.digest}-{self._generation}-{os.urandom(6).hex()}.incomplete"
+            missing = [[row, hole.failure_count, hole.bookmark.to_json()] for row, hole in holes.items()]
+            path = draft.publish(name, {"parts": self._key.parts, "inputs": inputs, "missing": missing})
+        return DiskCache(path)
+
+
+def _age(path: Path) -> float:
+    try:
+        return -path.stat().st_mtime
+    except OSError:
+        return 0
+
+
+def _veto(table: DiskCache, upstream: Upstream) -> str | None:
+    """Computes a few elements again, in case they depend on something that the key can't see."""
+    if upstream.plan.caches:  # an earlier cache would have to be filled first
+        return None
+    count = min(_MOST_SPOTS, -(-len(table) // 16))
+    rows = list(_spread(len(table), count) if upstream.plan.seekable else range(count))
+    found = _recomputed(table, rows, upstream)
+    unlike = [row for row in found if found[row] != table.checksums[row]]
+    if not unlike:
+        return None
+    again = _recomputed(table, rows, upstream)
+    if steady := [row for row in unlike if again.get(row) == found[row]]:
+        return f"element {steady[0]} comes out otherwise than it is in {table.path.name}, though its key is the same"
+    logger.warning("%s can't be checked, as the code before .cache() gives other results each time", table.path)
+    return None
+
+
+def _recomputed(table: DiskCache, rows: list[int], upstream: Upstream) -> dict[int, int]:
+    found = {}
+    with contextlib.suppress(Exception):  # a failure now says nothing against what was stored
+        for row, element in zip(rows, upstream.some(rows)):
+            if type(element) is not Flawed and row not in table.holes:
+                found[row] = checksum(element, table.classes, may_pickle=False)
+            elif not upstream.plan.seekable:  # the rest may have shifted
+                break
+    return found
+
+
+def _spread(length: int, count: int) -> Iterator[int]:
+    """Rows from all over, at uneven steps, which no period in the data can match."""
+    for part in range(count):
+        start, stop = length * part // count, length * (part + 1) // count
+        yield start + zlib.crc32(b"%d" % start) % (stop - start)

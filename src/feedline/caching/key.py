@@ -1,0 +1,63 @@
+"""The key of a cache: a digest of all that comes before it."""
+
+import types
+from typing import Any, NamedTuple
+
+import xxhash
+
+from feedline.caching.fingerprint import Fingerprinter
+from feedline.caching.named_files import NamedFiles
+from feedline.caching.reach import is_own_code, reached_by
+from feedline.pipeline.compiler import Cache, Plan
+from feedline.pipeline.provenance import Operator
+
+Parts = dict[str, str]  # a digest for each thing that went into a key, by words for it
+
+_MOST_PARTS = 500
+
+
+class Key(NamedTuple):
+    digest: str
+    parts: Parts  # only for saying why two keys differ
+    files: NamedFiles  # their versions are no part of the digest, as only filling shows which of them are inputs
+    opaque: list[type]  # of the objects whose state is no part of it either
+
+
+def key_of(cache: Cache, upstream: Plan, setup: object) -> Key:
+    files = NamedFiles()
+    for listing in upstream.files.listings:
+        files.note([listing[row][0] for row in range(len(listing))], may_be_folders=False)
+    plain = Fingerprinter(files, keeps_random_state=False)
+    of_streams = Fingerprinter(files, keeps_random_state=True)
+    parts = {
+        "the version": plain.digest(cache.version),
+        "the rank": plain.digest([upstream.deal.rank, upstream.deal.world]),
+        "the length of a source": plain.digest(list(upstream.lengths)),
+        "setup": plain.digest(setup),
+    }
+    details = {}
+    for number, operator in enumerate(upstream.operators, 1):
+        fingerprinter = of_streams if operator.is_stream else plain
+        name = f"{operator.name[:200]} (step {number})"
+        parts[name] = fingerprinter.digest([operator.input_count, operator.values])
+        for variable, value in _variables(operator).items():
+            details[f"`{variable}` in {name}"] = fingerprinter.digest(value)
+    for file in [*upstream.files.indexed, *upstream.files.streamed][:_MOST_PARTS]:
+        details[file.name] = plain.digest([file.size, file.version])
+    digest = xxhash.xxh3_128_hexdigest(ascii(parts).encode())[:24]
+    return Key(digest, {**details, **parts}, files, plain.opaque + of_streams.opaque)
+
+
+def _variables(operator: Operator) -> dict[str, Any]:
+    variables: dict[str, Any] = {}
+    for value in operator.values:
+        if type(value) is types.FunctionType and is_own_code(value.__code__):
+            variables.update(reached_by(value))
+    return variables
+
+
+def differences(old: Parts, new: Parts) -> list[str]:
+    """The most telling first: what both have, but unlike."""
+    changed = [name for name in new if name in old and old[name] != new[name]]
+    changed = [name for name in changed if not any(other.endswith(f"` in {name}") for other in changed)]
+    return changed + [name for name in new if name not in old] + [name for name in old if name not in new]

@@ -1,0 +1,44 @@
+"""A cache's file as a source, with no need for the pipeline that filled it."""
+
+import os
+from pathlib import Path
+
+from feedline.caching.disk import DiskCache
+from feedline.caching.table import Cached, WithFailures
+from feedline.errors import DataError
+from feedline.pipeline.compiler import Compiler, Node
+from feedline.pipeline.description import Pipeline
+from feedline.pipeline.failures import NOTHING, Failure, Flawed
+
+
+def load(path: str | os.PathLike[str]) -> Pipeline:
+    """The elements in a file that `.cache(folder)` wrote, in this release or an earlier one.
+
+    `path` is the file, or a folder that has only one.
+    """
+    file = _only_file(Path(path).expanduser().absolute())
+    name = f"load({file.name!r})"
+    # The file's id is all that a saved state needs in order to tell it from others, wherever it lies.
+    return Pipeline(name, _compile, (name, file), _identity=f"load({DiskCache(file).id})")
+
+
+def _only_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    files = sorted([*path.glob("*.feedline"), *path.glob("*.incomplete")])
+    if not files:
+        raise FileNotFoundError(f"there is no cache file in {path}")
+    if len(files) > 1:
+        raise ValueError(f"{path} has {len(files)} cache files. Name one of them: {[file.name for file in files[:20]]}")
+    return files[0]
+
+
+def _compile(compiler: Compiler, name: str, file: Path) -> Node:
+    table: Cached = DiskCache(file)
+    if table.holes:
+        flaws = {}
+        for row, hole in table.holes.items():
+            error = DataError(f"{file} lacks element {row}, which failed. Run the pipeline that filled it to mend it.")
+            flaws[row] = Flawed(NOTHING, [Failure.of(error, name, row)] * hole.failure_count)
+        table = WithFailures(table, flaws)
+    return compiler.source(name, table)

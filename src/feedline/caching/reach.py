@@ -1,0 +1,187 @@
+"""Finds the values outside a function that its code uses, by reading its bytecode.
+
+`args.size` reaches only that attribute, and `helpers.resize` only that function, so that another learning rate in
+`args` leaves a cache alone. A value that is used in any other way is reached whole.
+"""
+
+import contextlib
+import dis
+import functools
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from feedline.transport.graph import attributes
+from feedline.transport.modules import is_own_path
+
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
+_CLOSURE_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_SETTINGS = (("sys", "argv"), ("absl.flags", "FLAGS"))  # in installed modules, and yet the program's own
+_ABSENT = object()
+
+
+class _Use(NamedTuple):
+    """A variable, and the attributes that are taken of it one after another."""
+
+    is_global: bool
+    name: str
+    attributes: tuple[str, ...]
+
+
+class _Import(NamedTuple):
+    module: str  # with leading dots if it is relative
+    names: tuple[str, ...]
+
+
+class _Survey(NamedTuple):
+    uses: list[_Use]
+    imports: list[_Import]
+    names: set[str]  # of globals and attributes
+    strings: list[str]
+
+
+def is_own_code(code: types.CodeType) -> bool:
+    return not code.co_filename.startswith("<frozen ") and is_own_path(code.co_filename)
+
+
+def is_own_module(module: Any) -> bool:
+    """The script and a notebook count too, and so does a module that was made by hand."""
+    namespace = attributes(module)
+    name, file = namespace.get("__name__", "__main__"), namespace.get("__file__")
+    if name in ("__main__", "__mp_main__"):
+        return True
+    if not file and namespace.get("__spec__") is None:
+        return "." not in name and name not in sys.stdlib_module_names
+    return _lies_in_own_folder(file, namespace.get("__path__"))
+
+
+def _lies_in_own_folder(file: str | None, folders: Iterable[str] | None) -> bool:
+    places = [file] if file else list(folders or ())
+    return bool(places) and all(os.path.isabs(place) and is_own_path(place) for place in places)
+
+
+def reached_by(function: types.FunctionType, instance: Any = _ABSENT) -> dict[str, Any]:
+    """The values by the names that the code gives them. `instance` is what a method is bound to."""
+    code, survey = function.__code__, _survey(function.__code__)
+    variables = closure_of(function)
+    found: dict[str, Any] = {}
+    if instance is not _ABSENT:
+        if code.co_argcount and not survey.names & {"super", "locals", "vars", "eval"}:
+            variables[code.co_varnames[0]] = instance
+        else:
+            found["self"] = instance
+    for use in survey.uses:
+        scope = function.__globals__ if use.is_global else variables
+        if use.name in scope:
+            name, value = _followed(use.name, scope[use.name], use.attributes)
+            found[name] = value
+    for statement in survey.imports:
+        found.update(_imported(statement, function.__globals__.get("__package__")))
+    if survey.names & {"environ", "getenv"}:
+        found.update({f"${name}": os.environ[name] for name in survey.strings if name in os.environ})
+    if survey.names & {"globals", "eval"}:  # it may look up any of its neighbours by name
+        neighbours = list(function.__globals__.items())
+        found.update({name: value for name, value in neighbours if type(value) is types.FunctionType})
+    return found
+
+
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    variables = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+        with contextlib.suppress(ValueError):  # it has not been assigned yet
+            variables[name] = cell.cell_contents
+    return variables
+
+
+@functools.lru_cache(maxsize=4096)
+def _survey(outermost: types.CodeType) -> _Survey:
+    survey = _Survey([], [], set(), [])
+    codes = [outermost]
+    for code in codes:
+        codes += (constant for constant in code.co_consts if type(constant) is types.CodeType)
+        survey.names.update(code.co_names)
+        survey.strings.extend(
+            constant for constant in code.co_consts if type(constant) is str and constant.isidentifier()
+        )
+        instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        for place, instruction in enumerate(instructions):
+            if instruction.opname == "IMPORT_NAME":
+                level, names = instructions[place - 2].argval, instructions[place - 1].argval
+                survey.imports.append(_Import("." * level + instruction.argval, names or ()))
+            else:
+                survey.uses.extend(_uses_at(instructions, place))
+    return survey
+
+
+def _uses_at(instructions: Sequence[dis.Instruction], place: int) -> Iterator[_Use]:
+    operation, argument = instructions[place].opname, instructions[place].argval
+    is_global = operation in _GLOBAL_LOADS
+    if not (is_global or operation in _CLOSURE_LOADS or "LOAD_FAST" in operation):
+        return
+    *others, name = argument if isinstance(argument, tuple) else [argument]  # from Python 3.13, one may load two
+    for other in others:
+        yield _Use(False, other, ())
+    taken: list[str] = []
+    while (following := instructions[place + 1 + len(taken)]).opname in _ATTRIBUTE_LOADS:
+        taken.append(following.argval)
+    yield _Use(is_global, name, tuple(taken))
+
+
+def _followed(name: str, value: Any, taken: Sequence[str]) -> tuple[str, Any]:
+    """As far along the attributes as can be told without running the user's code."""
+    for attribute in taken:
+        if (part := _attribute(value, attribute)) is _ABSENT:
+            break
+        name, value = f"{name}.{attribute}", part
+    return name, value
+
+
+def _attribute(holder: Any, name: str) -> Any:
+    kind = type(holder)
+    if issubclass(kind, types.ModuleType):
+        namespace = attributes(holder)
+        if is_own_module(holder) or (namespace.get("__name__"), name) in _SETTINGS:
+            return namespace.get(name, _ABSENT)
+        return _ABSENT
+    if kind.__module__ == "absl.flags._flagvalues" and name in holder:
+        return holder[name].value
+    if type(kind.__getattribute__) is not types.WrapperDescriptorType or kind is types.MethodType:
+        return _ABSENT
+    part = inspect.getattr_static(holder, name, _ABSENT)
+    if (
+        type(part) is types.FunctionType
+        and not issubclass(kind, type)
+        and inspect.getattr_static(kind, name, None) is part
+    ):
+        return types.MethodType(part, holder) if is_own_code(part.__code__) else _ABSENT
+    if type(part) is not types.FunctionType and hasattr(type(part), "__get__"):  # a property or the like
+        return _ABSENT
+    return part
+
+
+def _imported(statement: _Import, package: str | None) -> dict[str, Any]:
+    """What an import inside a function gives. Only the user's own modules are imported for this."""
+    try:
+        name = importlib.util.resolve_name(statement.module, package)
+        if not _is_own_package(name.partition(".")[0]):
+            return {}
+        module = importlib.import_module(name)
+        if not statement.names:
+            return {name: module}
+        __import__(name, fromlist=statement.names)  # some of the names may be modules
+        return {f"{name}.{each}": getattr(module, each) for each in statement.names}
+    except Exception:  # the function will say so itself, if it gets there
+        return {}
+
+
+def _is_own_package(name: str) -> bool:
+    if name in sys.modules:
+        return is_own_module(sys.modules[name])
+    spec = importlib.util.find_spec(name)
+    return spec is not None and _lies_in_own_folder(spec.origin, spec.submodule_search_locations)
