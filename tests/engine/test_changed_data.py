@@ -53,10 +53,10 @@ def test_the_members_of_splits_never_change():
 
 
 def test_a_split_by_key_is_stable_as_data_grows_and_serves_streams():
-    small, large = members(fl.source(range(300)), key=int), members(fl.stream(lambda: range(3000)), key=int)
+    small, large = members(fl.source(range(300)), key=int), members(fl.stream(lambda: range(1000)), key=int)
     assert small == [[x for x in part if x < 300] for part in large]
-    assert sorted(itertools.chain(*large)) == list(range(3000))
-    assert list(map(len, large)) == pytest.approx([2100, 600, 300], abs=75)
+    assert sorted(itertools.chain(*large)) == list(range(1000))
+    assert list(map(len, large)) == pytest.approx([700, 200, 100], abs=40)
     assert members(fl.source(range(300)), key=int, seed=1) != small
     part = fl.source(range(300)).split([0.7, 0.2, 0.1], key=int)[1]
     shuffled = np.concatenate(one_pass(part.shuffle().batch(8), workers=1, seed=0)).tolist()

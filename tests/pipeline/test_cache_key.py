@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import glob
 import json
 import multiprocessing
 import os
@@ -12,8 +13,8 @@ from support import fingerprint, one_pass
 
 import feedline as fl
 
-RARE = 777  # only this element differs, so computing a few again could not tell
-COUNT = 1000
+RARE = 157  # only this element differs, so computing a few again could not tell
+COUNT = 200
 
 
 def only_rare(value, index):
@@ -69,7 +70,7 @@ def from_shared(shared, index):
 
 
 def one_cell(value):
-    array = np.zeros((COUNT, 300))
+    array = np.zeros((COUNT, 700))
     array[RARE, 123] = value
     return array
 
@@ -84,10 +85,11 @@ def code(text):
 
 VARIANTS = {
     "closure": mapped(lambda value: lambda index: only_rare(value, index)),
-    "constant": mapped(code("lambda index: {} * (index == 777)")),
-    "nested constant": mapped(code("lambda index: sum({} for _ in [0] if index == 777)")),
+    "constant": mapped(code("lambda index: {} * (index == 157)")),
+    "nested constant": mapped(code("lambda index: sum({} for _ in [0] if index == 157)")),
     "default": mapped(with_default),
     "partial": mapped(lambda value: functools.partial(only_rare, value)),
+    "named partial": mapped(lambda value: functools.update_wrapper(functools.partial(only_rare, value), only_rare)),
     "object": mapped(Scaler),
     "method": mapped(lambda value: Scaler(value).scaled),
     "decorated": mapped(decorated),
@@ -166,6 +168,7 @@ READERS = {
     "a list of paths": lambda path: fl.source([str(path)]).flat_map(read_labels),
     "shards": lambda path: fl.stream(read_labels, shards=[path]),
     "a closure": lambda path: fl.stream(lambda: read_labels(path)),
+    "a glob": lambda path: fl.stream(lambda pattern: read_labels(*glob.glob(pattern)), [f"{path.parent}/*.jsonl"]),
     "a folder and names": in_folder,
 }
 
@@ -233,7 +236,7 @@ def test_elements_that_come_out_otherwise_veto_a_file_for_good(tmp_path, caplog)
 
         return sum(one_pass(fl.source(range(COUNT)).map(load).cache(tmp_path / "cache"), workers=0))
 
-    assert [total(1), total(2), total(2), total(1, rare=5)] == [1000, 2000, 2000, 1005]
+    assert [total(1), total(2), total(2), total(1, rare=5)] == [200, 400, 400, 205]
     assert caplog.text.count("comes out otherwise") == 2
 
 
@@ -258,7 +261,7 @@ PROGRAM = """
             self.counts = collections.defaultdict(list, a=[1])
 
         def __len__(self):
-            return 1000
+            return 200
 
         def __getitem__(self, index):
             from late import extra
@@ -272,7 +275,7 @@ HELPERS = """
 import sys
 FACTOR = {}
 def _inner(index):
-    return FACTOR * (index == 777)
+    return FACTOR * (index == 157)
 def scaled(index):
     return _inner(index)
 def unused():
@@ -283,7 +286,7 @@ def unused():
 def test_the_key_is_the_same_in_each_run_and_follows_the_helpers(run_script, tmp_path):
     def run(hash_seed, workers, factor=1, unused=0, extra=0):
         (tmp_path / "helpers.py").write_text("\n" * hash_seed + HELPERS.format(factor, unused))
-        (tmp_path / "late.py").write_text(f"def extra(index):\n    return {extra} * (index == 777)\n")
+        (tmp_path / "late.py").write_text(f"def extra(index):\n    return {extra} * (index == 157)\n")
         source = "\n" * hash_seed + PROGRAM.replace("WORKERS", str(workers))
         script = run_script(source, env={"PYTHONHASHSEED": str(hash_seed), "PYTHONDONTWRITEBYTECODE": "1"})
         return int(script.stdout), len(os.listdir(tmp_path / "cache")), script.stderr

@@ -8,6 +8,7 @@ the order of sets, or the lines that the code is on.
 import copyreg
 import ctypes
 import dataclasses
+import functools
 import io
 import os
 import pathlib
@@ -37,6 +38,7 @@ _CHUNK_BYTES, _CHUNK_ITEMS = 16 << 20, 4096
 _DEEPEST_LEVEL, _WIDEST_LEVEL = 6, 1 << 20
 _FEW_ITEMS = 1024  # a string among more than this many is a sample, not the name of a folder
 _MAPPED_BYTES = 1 << 20  # from this size on, a file that is mapped read-only is known by its size and time
+_WRAPPERS = ("functools", "jax", "jaxlib", "tensorflow", "numba")  # libraries that memoise or compile a function
 # The modules of locks, loggers and the like, which have a state but don't decide a result.
 _HOLD_NO_DATA = ("_thread", "_abc", "loguru._logger", "tqdm.std")
 
@@ -154,7 +156,7 @@ class Fingerprinter:
 
     def _array_parts(self, array: NDArray[Any]) -> Iterator[Any]:
         yield from ("array", array.shape, str(array.dtype))
-        is_mapped = type(array) is np.memmap and not array.flags.writeable and array.nbytes >= _MAPPED_BYTES
+        is_mapped = not array.flags.writeable and array.nbytes >= _MAPPED_BYTES
         if is_mapped and (reduced := reduce_memmap(array)) is not NotImplemented:
             yield reduced[1]
         elif array.dtype.hasobject or (array.dtype.kind == "U" and array.size and looks_like_file(array.item(0))):
@@ -179,7 +181,7 @@ class Fingerprinter:
             return [kind, dtype_name(value), as_array(dense)]
         if library == "feedline" and hasattr(kind, "_feedline_factory"):  # from `per_worker`, whose token is random
             return [kind, value._feedline_factory]
-        if library in ("functools", "jax", "jaxlib", "tensorflow", "numba") and "__wrapped__" in attributes(value):
+        if library in _WRAPPERS and "__wrapped__" in attributes(value) and not issubclass(kind, functools.partial):
             return [kind, value.__wrapped__]  # without what it has remembered or compiled so far
         if any(base.__module__.startswith(("keras.", "tf_keras.")) for base in kind.__mro__) and hasattr(
             kind, "weights"

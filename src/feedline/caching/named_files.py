@@ -1,5 +1,6 @@
 """The local files that the values before a cache name, such as a list of images or the path of a file of labels."""
 
+import glob
 import os
 import re
 import stat
@@ -18,7 +19,7 @@ _EXTENSION = re.compile(r"\.\w{1,12}$")
 
 def looks_like_file(text: str) -> bool:
     """Spares the file system a question about each sentence of a corpus, and each word of a vocabulary."""
-    if len(text) > _LONGEST_NAME or "\n" in text or "://" in text:
+    if len(text) > _LONGEST_NAME or "\n" in text or "\0" in text or "://" in text:
         return False
     return "/" in text or os.sep in text or ("." in text and _EXTENSION.search(text) is not None)
 
@@ -37,13 +38,15 @@ class NamedFiles:
         self._names.add(path)
 
     def versions(self) -> Versions:
-        """Of the names that are files now: as they stand, or joined to a folder that is named too."""
+        """Of the names that are files now, or patterns of files: alone, or joined to a folder that is named too."""
         relative = [name for name in self._names if not os.path.isabs(name)]
         paths = set(self._names)
         if relative:
             folders = sorted(name for name in self._possible_folders if name.strip("./\\") and os.path.isdir(name))
             for folder in folders[:_MOST_FOLDERS]:
                 paths.update(os.path.join(folder, name) for name in relative)
+        for pattern in [path for path in paths if "*" in os.path.basename(path) and " " not in os.path.basename(path)]:
+            paths.update(glob.glob(pattern))
         return _versions(paths)
 
 
