@@ -33,7 +33,7 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)
 _CONTAINERS: dict[type, str] = {list: "list", tuple: "tuple", dict: "dict"}
 _NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefd")
 _PATH = type(pathlib.Path())
-_VIEWS = (type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 _CHUNK_BYTES, _CHUNK_ITEMS = 16 << 20, 4096
 _DEEPEST_LEVEL, _WIDEST_LEVEL = 6, 1 << 20
 _FEW_ITEMS = 1024  # a string among more than this many is a sample, not the name of a folder
@@ -86,7 +86,7 @@ class Fingerprinter:
                 stack[-1].hasher.update(top.hasher.digest())
 
     def _flat(self, atoms: Sequence[Any], small: bool) -> bytes:
-        self._files.note([atom for atom in atoms if type(atom) is str], may_be_folders=small)
+        self._files.note([atom for atom in atoms if type(atom) is str], are_few=small)
         file = io.BytesIO()
         pickler = pickle.Pickler(file, 4)
         pickler.fast = True  # no memo, with which equal strings that are one object would differ from two

@@ -26,7 +26,7 @@ class Key(NamedTuple):
 def key_of(cache: Cache, upstream: Plan, setup: object) -> Key:
     files = NamedFiles()
     for listing in upstream.files.listings:
-        files.note([listing[row][0] for row in range(len(listing))], may_be_folders=False)
+        files.note([listing[row][0] for row in range(len(listing))], are_few=False)
     plain = Fingerprinter(files, keeps_random_state=False)
     of_streams = Fingerprinter(files, keeps_random_state=True)
     parts = {
