@@ -74,6 +74,11 @@ def test_equal_keys_stay_together():
             members(numbers, key=key)
 
 
+def jsonl(files, **options):
+    pytest.importorskip("msgspec")
+    return fl.jsonl(files, **options)
+
+
 def write(path, rows):
     path.parent.mkdir(exist_ok=True)
     data = "".join(f"{row}\n" for row in rows).encode()
@@ -121,7 +126,7 @@ def test_a_resume_accepts_files_that_moved_and_refuses_those_rewritten(kind, tmp
             root = tmp_path.as_uri()
 
         def read(stem):
-            rows = fl.jsonl([f"{root}/{stem}{n}{suffix}" for n in range(3)], stream=kind in ("streamed", "http"))
+            rows = jsonl([f"{root}/{stem}{n}{suffix}" for n in range(3)], stream=kind in ("streamed", "http"))
             return rows.cache() if kind == "cached" else rows
 
         for n in range(3):
@@ -165,7 +170,7 @@ def test_an_image_folder_may_move_but_not_be_relabelled(tmp_path):
 def test_many_files_make_a_small_state_and_are_read_for_it_once(tmp_path):
     for n in range(300):
         write(tmp_path / "data" / f"{n:03}.jsonl", [100 + n])
-    with fl.Loader(fl.jsonl(tmp_path / "data" / "*.jsonl"), workers=0) as loader:
+    with fl.Loader(jsonl(tmp_path / "data" / "*.jsonl"), workers=0) as loader:
         next(iter(loader))
         state = loader.state_dict()
         (tmp_path / "data").rename(tmp_path / "moved")
@@ -173,26 +178,26 @@ def test_many_files_make_a_small_state_and_are_read_for_it_once(tmp_path):
     assert len(json.dumps(state)) < 700
     write(tmp_path / "moved" / "157.jsonl", [999])
     with pytest.raises(fl.CheckpointError, match=r"from .*150\.jsonl to .*167\.jsonl"):
-        rest_of(fl.jsonl(tmp_path / "moved" / "*.jsonl"), state)
+        rest_of(jsonl(tmp_path / "moved" / "*.jsonl"), state)
 
 
 @pytest.mark.parametrize("rewritten", [False, True])
 def test_a_state_that_is_saved_after_the_files_have_gone_knows_them_by_size_and_time(rewritten, tmp_path):
     write(tmp_path / "a.jsonl", range(5))
     os.utime(tmp_path / "a.jsonl", (1, 1))
-    with fl.Loader(fl.jsonl(tmp_path / "a.jsonl"), workers=0) as loader:
+    with fl.Loader(jsonl(tmp_path / "a.jsonl"), workers=0) as loader:
         next(iter(loader))
     moved = (tmp_path / "a.jsonl").rename(tmp_path / "b.jsonl")
     if rewritten:
         write(moved, range(4, -1, -1))
     with pytest.raises(fl.CheckpointError) if rewritten else contextlib.nullcontext():
-        assert rest_of(fl.jsonl(moved), loader.state_dict()) == [1, 2, 3, 4]
+        assert rest_of(jsonl(moved), loader.state_dict()) == [1, 2, 3, 4]
 
 
 def test_a_state_of_format_1_resumes_on_files_and_is_saved_again_in_format_2(tmp_path):
     write(tmp_path / "a.jsonl", range(10))
     state = json.loads(STATE_1)
-    with fl.Loader(fl.jsonl(tmp_path / "a.jsonl").cache(tmp_path / "cache", "1").shuffle(), workers=0) as loader:
+    with fl.Loader(jsonl(tmp_path / "a.jsonl").cache(tmp_path / "cache", "1").shuffle(), workers=0) as loader:
         loader.load_state_dict(state)
         loader.load_state_dict(loader.state_dict())
         first = next(iter(loader))

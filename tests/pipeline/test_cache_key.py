@@ -146,6 +146,11 @@ def test_the_version_counts_and_is_asked_for_where_state_is_hidden(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def jsonl(files, **options):
+    pytest.importorskip("msgspec")
+    return fl.jsonl(files, **options)
+
+
 def write_labels(path, value):
     """Of one size whatever the value."""
     path.write_text("".join(f"{only_rare(value, index)}\n" for index in range(COUNT)))
@@ -163,8 +168,8 @@ def in_folder(path):
 
 
 READERS = {
-    "indexed": fl.jsonl,
-    "streamed": lambda path: fl.jsonl(path, stream=True),
+    "indexed": jsonl,
+    "streamed": lambda path: jsonl(path, stream=True),
     "a list of paths": lambda path: fl.source([str(path)]).flat_map(read_labels),
     "shards": lambda path: fl.stream(read_labels, shards=[path]),
     "a closure": lambda path: fl.stream(lambda: read_labels(path)),
