@@ -41,8 +41,19 @@ SAVED = {
     "empty columns": (CLEAN.replace("\n", ",,\n"), {}),
     "pandas' index": ("".join(map("{},{}\n".format, ["", 0, 1], CLEAN.splitlines())), {}),
     "title": ('Prices, "2024\r\n\r\n' + CLEAN, {"skip_lines": 2}),
+    "plain title": ("Prices\n" + CLEAN, {}),
+    "title from a spreadsheet": (",Prices,\n,,\n2024,,\n\n" + CLEAN, {}),
+    "title with a quotation": ('"Best" prices\n# Source: us\n' + CLEAN, {}),
+    "long title": ("# a remark\n" * 150 + with_delimiter("\t"), {}),
+    "title with commas": ("Prices, 2024\nBy Ann, Sales\n" + with_delimiter(";").replace("1.5", "1,5"), {}),
+    "title and chosen columns": ("id\n" + CLEAN, {"columns": ["id", "name", "price"]}),
     "no header": (CLEAN.partition("\n")[2], {"names": ["id", "name", "price"]}),
-    "decimal comma": (with_delimiter(";").replace("1.5", "1,5"), {"decimal": ","}),
+    "decimal comma": (with_delimiter(";").replace("1.5", "1,5"), {}),
+    "decimal comma, no header": (
+        with_delimiter(";").replace("1.5", "1,5").partition("\n")[2],
+        {"names": ["id", "name", "price"]},
+    ),
+    "decimal comma and tabs": (with_delimiter("\t").replace("1.5", "1,5"), {"decimal": ","}),
     "cp1252": (CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
     "unicode text": (with_delimiter("\t").encode("utf-16"), {"encoding": "utf-16"}),
 }
@@ -58,12 +69,42 @@ def test_files_as_people_save_them(table, content, options, stream):
     ("content", "words"),
     [
         (SAVED["no header"][0], "names="),
-        (SAVED["decimal comma"][0], "column 'price' .* '1,5' .* decimal="),
+        (SAVED["decimal comma and tabs"][0], "column 'price' .* '1,5' .* decimal="),
         (SAVED["cp1252"][0], 'line 2: .*encoding="cp1252"'),
         (SAVED["unicode text"][0], 'encoding="utf-16"'),
-        ("Prices\n" + CLEAN, "skip_lines"),
-        ("Prices,,\n" + CLEAN, "skip_lines"),
-        ("Prices\n" + with_delimiter(";").replace(",", ""), "skip_lines"),
+        ("Prices\nname,price\npen,1\n", "skip_lines"),
+        ("Prices,\nname,price\npen,1\n", "skip_lines"),
+        ("Prices\nname;price\npen;1\n", "skip_lines"),
+        ("Prices\n1,pen,2\n2,ink,3\n", "skip_lines"),
+        ("Prices,2024\n" + CLEAN, "skip_lines"),
+        ("Prices,by Ann\n" + CLEAN, "skip_lines"),
+        ("Prices,by Ann,final\n" + CLEAN, "skip_lines"),
+        ("Prices,by Ann\nname,price\npen,1\n", "skip_lines"),
+        ("0,1\n0,2\n1,2\n", "names="),
+        ("a.jpg,1,2\nb.jpg,30,40\n", "names="),
+        ("a.jpg,cat\nb.jpg,dog\n", "names="),
+        ("good,pos\nbad,neg\nfine,pos\n", "names="),
+        ("2024-01-02,rain\n2024-01-03,sun\n", "names="),
+        ("pen;1,5\nink;2,5\n", "names="),
+        ("1e-3,true\n2e-3,false\n", "names="),
+        ("Ann,1990,2000\nBob,1985,2001\n", "names="),
+        ("a,b\nx,y\na,b\nz,w\n", "line 3: it repeats the names"),
+        ("a;b\n1,234;5\n2,500;6\n", "'1,234' .* decimal="),
+        ("a;b\n1.200;5\n850;6\n", "'1.200', whose point may mark decimals or thousands"),
+        ("a;b\n1,5;1.200\n", "'1.200' .* decimal mark is the comma"),
+        ("a;b\n1,5;2.5\n", "'1,5' .* decimal="),
+        ("a;b\n1,5;1\n2,5;1\n#DIV/0!;1\n", "'#DIV/0!' is not a plain one"),
+        ("a,x;b,y\n1,5;2,5\n", "delimiter may be any of"),
+        ('text\tlabel\n"Great\t1\nbad\t0\nend"\t0\nok\t1\n', "line 2: .* 3 lines .* quote=None"),
+        ('text\tlabel\n"Great\tpos\nend"\tneg\n', "quote=None"),
+        ('n,text\r\n1,"Great\r\n2,end"\r\n3,ok\r\n', "quote=None"),
+        ('text,label\n"Great,pos\nbad,neg\nend",neg\n', "quote=None"),
+        ("a,b\n1.0,1.0\n,\n3.0,3.0\n", "empty_rows="),
+        ("a,b\n1.0,1.0\n,\n", "empty_rows="),
+        ("a\tb\n\t\n1\t1\n3\t3\n", "empty_rows="),
+        ("a,b\nx,1.5\n,\ny,2.5\n", "empty_rows="),
+        ("a,b\n0.5,1\n9007199254740993,1\n", "'9007199254740993', .* rounded"),
+        ("a,b\n1e5,1\n12e345,1\n", "'12e345', .* too large"),
         (CLEAN + "3,short\n", "line 4: it has 2 cells, but there are 3 columns"),
         (CLEAN + "3,a,b,1\n", "line 4: it has 4 cells"),
         (CLEAN + '3,"open,1\n4,b,2\n', "line 4: it opens a quote that is never closed"),
@@ -76,9 +117,10 @@ def test_files_as_people_save_them(table, content, options, stream):
         (b"PK\x03\x04\x14\x00\x06\x00", "it is binary"),
     ],
 )
-def test_what_cannot_be_read_says_why(table, content, words):
+@pytest.mark.parametrize("batched", [False, True])
+def test_what_cannot_be_read_says_why(table, content, words, batched):
     with pytest.raises(fl.DataError, match=rf"data\.csv.*{words}"):
-        read(table(content))
+        read(table(content).batch(9) if batched else table(content))
 
 
 def test_types_are_told_from_the_values(table):
@@ -180,3 +222,89 @@ def test_rows_that_are_split_together_are_as_if_split_alone(tmp_path_factory, ro
     source = fl.csv(path, delimiter=",", types={"p": str, "q": str}).shuffle()
     alone, together = (read_skipping(each, seed=0) for each in (source, source.batch(9).unbatch()))
     assert together == alone
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("country,2020,2021\nPeru,1.5,2\nChad,3,4\n", {}),
+        ("id,1,2\n7,3,4\n8,5,6\n", {}),
+        ("place,2020-01,2020-02\nLima,1,2\n", {}),
+        ("word,count\nword,2\ncount,3\n", {}),
+        ("x1,x2\na,b\n", {}),
+        ("text\nhello\na;b;c\nbye\nagain\n", {}),
+        ("text\n" + "hello\n" * 98 + "a;b;c\n", {}),
+        ("n,tags\n1,a;b;c\n2,d;e;f\n", {}),
+        ('text,n\n"Dear Ann,\nthanks",1\n"one, two\nthree, four\nfive",2\n', {}),
+        ('q,a\nwhy,"well\nso, there\nand, then"\n', {}),
+        (",y\na.jpg,1\nb.jpg,2\n", {}),
+        (",y\n1007,1\n12,2\n", {}),
+        ("a;b;c\n1,234;-0,5;x,y\n2,500;;1,2,3\n", {"sep": ";", "decimal": ","}),
+        ("a;b\n1,5E-03;1\n2;1\n", {"sep": ";", "decimal": ","}),
+        ("item;price, net\npen;1,5\nink;2,5\n", {"sep": ";", "decimal": ","}),
+        ("a, net;b, net\n1,5;2,5\n", {"sep": ";", "decimal": ","}),
+        ("a;b\n1.234;5\n2.500;6\n", {"sep": ";"}),
+    ],
+)
+def test_tables_read_as_pandas_reads_them_once_told_how(table, content, options):
+    pandas = pytest.importorskip("pandas")
+    expected = pandas.read_csv(io.StringIO(content), **options)
+    [batch] = read(table(content).batch(100))
+    pandas.testing.assert_frame_equal(pandas.DataFrame(batch), expected)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("delimiter", ",;\t")
+def test_rows_of_gaps_are_kept_or_skipped_as_asked(table, delimiter, stream):
+    content = "a,b\n,\n1.0,2.0\n\n,\n3.0,4.0\n,\n".replace(",", delimiter)
+    kept, skipped = (read(table(content, empty_rows=choice, stream=stream)) for choice in ("keep", "skip"))
+    np.testing.assert_equal([row["b"] for row in kept], [np.nan, 2, np.nan, 4, np.nan])
+    assert [row["b"] for row in skipped] == [2, 4]
+
+
+def test_doubtful_quotes_are_read_as_asked(table):
+    content = 'text\tn\n"a\t1\nb"\t0\n'
+    assert read(table(content, quote=None)) == [{"text": '"a', "n": 1}, {"text": 'b"', "n": 0}]
+    assert read(table(content, quote='"')) == [{"text": "a\t1\nb", "n": 0}]
+
+
+def test_a_header_of_numbers_can_be_vouched_for(table):
+    for options in {"columns": ["0", "1"]}, {"types": {"0": int}}, {"names": ["0", "1"], "skip_lines": 1}:
+        assert read(table("0,1\n5,6\n", **options)) == [{"0": 5, "1": 6}]
+    assert read(table(",0,1\n0,5,6\n")) == [{"0": 5, "1": 6}]
+
+
+@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.parametrize(
+    ("first", "late"), [("90210", "02134"), ("1.5", "007"), ("1.5", "1234567890123456789"), ("5", "9" * 20)]
+)
+def test_a_late_value_never_loses_digits(table, first, late, batched, monkeypatch):
+    monkeypatch.setattr("feedline.sources.csv._SAMPLE_ROWS", 3)
+    content = "id,v\n" + f"{first},1\n" * 3 + f"{late},1\n"
+    with pytest.raises(fl.DataError, match=rf"line 5: column 'id' has '{late}'.*types={{'id': str}}"):
+        read(table(content).batch(4) if batched else table(content))
+    assert read(table(content, types={"id": str}))[-1]["id"] == late
+    assert read(table(content, types={"id": float}))[-1]["id"] == float(late)
+
+
+def test_long_integers_beside_gaps_stay_exact(table):
+    assert [row["id"] for row in read(table("id,v\n9007199254740993,1\n,2\n"))] == ["9007199254740993", ""]
+
+
+def test_row_numbers_that_turn_into_names_are_not_dropped(tmp_path):
+    (tmp_path / "a").write_text(",y\n0,1\n1,2\n")
+    (tmp_path / "b").write_text(",y\n2,3\nx.jpg,4\n")
+    batches, [error] = read_skipping(fl.csv(tmp_path / "*").batch(4))
+    assert (list(batches[0]), batches[0]["y"].tolist(), "'x.jpg' in the first column" in error) == (
+        ["y"],
+        [1, 2, 3],
+        True,
+    )
+    assert [row["Unnamed: 0"] for row in read(fl.csv(tmp_path / "*", types={"Unnamed: 0": str}))] == [*"012", "x.jpg"]
+
+
+def test_files_with_decimal_commas_mix_with_others(tmp_path):
+    (tmp_path / "a").write_text("n,x\n1,1.5\n2,2.5\n")
+    (tmp_path / "b").write_text("n;x\n3;3,5\n4;4,5\n")
+    [batch] = read(fl.csv(tmp_path / "*").shuffle().batch(4), workers=1)
+    assert (sorted(batch["n"]), (batch["x"] - batch["n"]).tolist()) == ([1, 2, 3, 4], [0.5] * 4)

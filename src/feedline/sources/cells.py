@@ -1,94 +1,83 @@
 """The text in a table's cells becomes numbers, flags or whatever the user's function makes of it."""
 
-import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from feedline.sources.column_types import LARGEST_EXACT, WHOLE, is_missing, with_point
 from feedline.sources.rows import Column
 from feedline.sources.text import excerpt
 from feedline.sources.windows import Malformed
 
-Converter = Callable[[Sequence[str]], Column]
-
-_MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?", "\\n"})
 _FLAGS = {"true": True, "false": False, "1": True, "0": False}
-_WHOLE = re.compile(r"[-+]?[0-9]+")
-_REAL = re.compile(r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[-+]?[0-9]+)?|inf|infinity)", re.IGNORECASE)
-# Postal codes and long identifiers, which a number would not give back as they were written.
-_CODE = re.compile(r"0[0-9]+|[-+]?[0-9]{19,}")
-_DRESSED = re.compile(
-    r"[-+\u2212(']?(?:[$€£¥] ?)?[-\u2212]?(?:\d{1,3}(?:[,.'\u2019 \xa0\u202f]\d{3})+|\d+)(?:[.,]\d+)?"
-    r"(?:[eE][-+]?\d+)?\s?[%$€£¥]?[-)]?"
-)
-_SWAP_MARKS = str.maketrans(",.", ".,")
+_LEADING_ZERO = re.compile(r"\n0[0-9]+(?![^\n])")
 
 
-def infer(name: str, cells: Sequence[str], decimal: str) -> type:
-    """The type of a column that begins with these cells."""
-    distinct = list(dict.fromkeys(map(str.strip, cells)))
-    present = [cell for cell in distinct if cell.lower() not in _MISSING]
-    if not present or any(map(_CODE.fullmatch, present)):
-        return str
-    if all(cell.lower() in ("true", "false") for cell in present):
-        return bool
-    if all(map(_WHOLE.fullmatch, present)):
-        if len(present) == len(distinct):
-            return int
-        return float if all(abs(int(cell)) <= 2**53 for cell in present) else str
-    odd = [cell for cell in present if not _REAL.fullmatch(_with_point(cell, decimal))]
-    if not odd:
-        return float
-    if all(map(_DRESSED.fullmatch, odd)) or _are_strays(odd, cells):
-        raise Malformed(
-            f'column {name!r} has numbers, but {excerpt(odd[0])} is not a plain one. Pass decimal="," for a decimal '
-            f"comma, types={{{name!r}: str}} for text, types={{{name!r}: float}} to fail only such rows, "
-            "or in place of a type, a function that reads a cell."
+class _LossError(ValueError):
+    """A cell reads as a number, but not as the one that was written."""
+
+
+class Converter(NamedTuple):
+    name: str  # of the column
+    kind: Callable[[str], Any]
+    inferred: bool  # from the first rows, so a later cell that it would change is refused
+
+    def convert(self, cells: Sequence[str], decimal: str) -> Column:
+        try:
+            if self.kind is float:
+                return self._reals(cells, decimal)
+            if self.kind is int:
+                self._check_digits(cells)
+                return np.fromiter(map(int, cells), np.int64, len(cells))
+            if self.kind is bool:
+                return np.array([_FLAGS[cell.strip().lower()] for cell in cells], np.bool_)
+            return list(cells if self.kind is str else map(self.kind, cells))
+        except Exception as error:  # when there are several cells, each is then tried alone
+            raise Malformed(f"column {self.name!r} has {excerpt(cells[0])}, {self._advice(cells[0], error)}") from error
+
+    def _check_digits(self, cells: Sequence[str]) -> None:
+        text = "\n" + "\n".join(cells)
+        if "_" in text:
+            raise ValueError("Python would read 1_2 as 12")
+        if self.inferred and _LEADING_ZERO.search(text):
+            raise _LossError("it has a leading zero")
+
+    def _reals(self, cells: Sequence[str], decimal: str) -> NDArray[np.float64]:
+        self._check_digits(cells)
+        if decimal != ".":
+            cells = [with_point(cell, decimal) for cell in cells]
+        try:
+            values = np.fromiter(map(float, cells), np.float64, len(cells))
+        except ValueError:
+            values = np.array([np.nan if is_missing(cell) else float(cell) for cell in cells], np.float64)
+        if self.inferred:
+            for row in (np.abs(values) >= LARGEST_EXACT).nonzero()[0].tolist():
+                _check_exact(cells[row].strip(), float(values[row]))
+        return values
+
+    def _advice(self, cell: str, error: Exception) -> str:
+        if isinstance(error, _LossError):
+            return (
+                f"which would change as the {self.kind.__name__} that the first rows made of the column: {error}. "
+                f"Pass types={{{self.name!r}: str}} to keep it as written, or {self.kind.__name__} to accept that."
+            )
+        other = "float" if self.kind is int and not isinstance(error, OverflowError) else "str"
+        advice = (
+            f"which {getattr(self.kind, '__name__', 'its function')} can't read. "
+            f"If the value is right, give the column another type, as in types={{{self.name!r}: {other}}}."
         )
-    return str
+        if other == "float":
+            advice += " A float rounds numbers of 16 digits or more; str keeps them."
+        if self.kind in (int, float) and "," in cell:
+            advice += ' For a decimal comma, pass decimal=",".'
+        return advice
 
 
-def _are_strays(odd: list[str], cells: Sequence[str]) -> bool:
-    """Whether a few cells, such as a total or a repeated header, would turn a column of numbers into text."""
-    text, filled = set(odd), [cell.strip() for cell in cells if cell.strip().lower() not in _MISSING]
-    return 2 * sum(cell in text for cell in filled) < len(filled)
-
-
-def _with_point(cell: str, decimal: str) -> str:
-    return cell if decimal == "." else cell.translate(_SWAP_MARKS)
-
-
-def converter(name: str, kind: Callable[[str], Any], decimal: str) -> Converter:
-    return functools.partial(_convert, name, kind, decimal)
-
-
-def _convert(name: str, kind: Callable[[str], Any], decimal: str, cells: Sequence[str]) -> Column:
-    try:
-        if kind is float:
-            return _reals(_plain(cells) if decimal == "." else [_with_point(cell, decimal) for cell in _plain(cells)])
-        if kind is int:
-            return np.fromiter(map(int, _plain(cells)), np.int64, len(cells))
-        if kind is bool:
-            return np.array([_FLAGS[cell.strip().lower()] for cell in cells], np.bool_)
-        return list(cells if kind is str else map(kind, cells))
-    except Exception as error:  # when there are several cells, each is then tried alone
-        raise Malformed(
-            f"column {name!r} has {excerpt(cells[0])}, which {getattr(kind, '__name__', 'its function')} can't read. "
-            f"If the value is right, give the column another type, as in types={{{name!r}: "
-            f"{'float' if kind is int else 'str'}}}."
-        ) from error
-
-
-def _plain(cells: Sequence[str]) -> Sequence[str]:
-    if "_" in "".join(cells):
-        raise ValueError("Python would read 1_2 as 12")
-    return cells
-
-
-def _reals(cells: Sequence[str]) -> Column:
-    try:
-        return np.fromiter(map(float, cells), np.float64, len(cells))
-    except ValueError:
-        return np.array([np.nan if cell.strip().lower() in _MISSING else float(cell) for cell in cells], np.float64)
+def _check_exact(cell: str, value: float) -> None:
+    if np.isinf(value) and "inf" not in cell.lower():
+        raise _LossError("it is too large")
+    if WHOLE.fullmatch(cell) and int(cell) != value:
+        raise _LossError("it would be rounded")

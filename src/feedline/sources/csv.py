@@ -1,26 +1,32 @@
-"""Tables of delimited text, with the names of the columns in the first row."""
+"""Tables of delimited text, with the names of the columns in the first row.
+
+`layouts.py` and `column_types.py` decide what a file means. `dialects.py` splits rows, and `cells.py` converts cells.
+"""
 
 import contextlib
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.description import Pipeline
-from feedline.sources.cells import Converter, converter, infer
-from feedline.sources.dialects import ROW_END, Dialect, likeliest_delimiter
+from feedline.sources import column_types, layouts
+from feedline.sources.cells import Converter
+from feedline.sources.dialects import ROW_END, Dialect
 from feedline.sources.files import File, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES, naming
+from feedline.sources.layouts import INDEX_NAME, Beginning, EmptyRows, Hints, Row, StrayQuotes
 from feedline.sources.records import records
-from feedline.sources.rows import LARGE, Decoded, Record, column_names
+from feedline.sources.rows import LARGE, Column, Decoded, Record, column_names, joined
 from feedline.sources.text import Lines, Text, excerpt
 from feedline.sources.windows import Malformed, Window
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 10_000, 8 << 20
+_BEGINNING_BYTES, _WIDE_BEGINNING_BYTES = 64 << 10, 512 << 10
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?(?:\r\n?|\n)')
-_NUMBER = re.compile(r"[-+]?\d*\.?\d+")
+_EMPTY_ROWS = {"auto": None, "skip": EmptyRows.SKIP, "keep": EmptyRows.KEEP}
 
 
 def csv(
@@ -31,8 +37,9 @@ def csv(
     names: Sequence[str] | None = None,
     skip_lines: int = 0,
     delimiter: str | None = None,
-    quote: str | None = '"',
-    decimal: str = ".",
+    quote: str | None = "auto",
+    decimal: str | None = None,
+    empty_rows: Literal["auto", "skip", "keep"] = "auto",
     encoding: str = "utf-8",
     stream: bool = False,
     shuffle_files: bool = False,
@@ -43,27 +50,47 @@ def csv(
 
     types: `int`, `float`, `bool`, `str` or a function of the text, by column. Others are told from the first rows.
     names: the names of the columns, for files with no header.
-    skip_lines: how many lines come before the table.
+    skip_lines: how many lines come before the table. A plain title is passed over without it.
     delimiter: None finds a comma, semicolon, tab or bar.
+    quote: what encloses a cell, or None. "auto" is the double quote, but refuses a pair that may be stray ones.
+    decimal: "." or ",". None finds a comma in files with semicolons, and is otherwise the point.
+    empty_rows: whether to "skip" or "keep" a line of bare delimiters. "auto" refuses one that may be a row of gaps.
     """
-    for option, mark in (("delimiter", delimiter), ("quote", quote)):
+    quote_mark = '"' if quote == "auto" else quote
+    for option, mark in (("delimiter", delimiter), ("quote", quote_mark)):
         if mark is not None and not (len(mark) == 1 and mark.isascii() and mark not in "\r\n"):
             raise ValueError(f"{option} must be one ASCII character, not {mark!r}")
-    if decimal not in (".", ","):
+    if decimal not in (None, ".", ","):
         raise ValueError(f'decimal must be "." or ",", not {decimal!r}')
-    if not isinstance(types or {}, Mapping) or not all(map(callable, (types or {}).values())):
+    if empty_rows not in _EMPTY_ROWS:
+        raise ValueError(f'empty_rows must be "auto", "skip" or "keep", not {empty_rows!r}')
+    types = types or {}
+    if not isinstance(types, Mapping) or not all(map(callable, types.values())):
         raise TypeError(f'types must be a dict such as {{"price": float, "zip": str}}, not {types!r}')
-    shape = Shape(column_names(names), whole_number("skip_lines", skip_lines), delimiter, quote)
-    kind, found = Csv(column_names(columns), shape, encoding, max_record_bytes), find_files(files, storage_options)
-    kind.choose_types(found, types or {}, decimal)
+    wanted = column_names(columns)
+    settings = Settings(
+        columns=wanted,
+        hints=Hints(column_names(names), [*(wanted or ()), *types], delimiter, quote_mark),
+        skip_lines=whole_number("skip_lines", skip_lines),
+        doubts_quotes=quote == "auto",
+        decimal=decimal,
+        empty_rows=_EMPTY_ROWS[empty_rows],
+    )
+    kind, found = Csv(settings, encoding, max_record_bytes), find_files(files, storage_options)
+    kind.choose_types(found, types)
     return records("csv", kind, found, stream, shuffle_files)
 
 
-class Shape(NamedTuple):
-    names: list[str] | None
+@dataclass(frozen=True)
+class Settings:
+    """What the user has asked for. None leaves it to the first file."""
+
+    columns: list[str] | None
+    hints: Hints
     skip_lines: int
-    delimiter: str | None
-    quote: str | None
+    doubts_quotes: bool
+    decimal: str | None
+    empty_rows: EmptyRows | None
 
 
 @dataclass(frozen=True)
@@ -73,72 +100,124 @@ class Layout:
     dialect: Dialect
     names: list[str]  # a column with no name has ""
     places: list[int]  # of the wanted columns
-    unnamed: list[int]  # must be empty. Not the first column, which is where pandas writes its index
+    unnamed: list[int]  # must be empty, as they are left out
+    has_row_numbers: bool  # the first column is left out, so it may hold nothing but digits
+    is_all_text: bool
+    stray_quotes: StrayQuotes | None
 
 
 class Csv(Text):
-    def __init__(self, columns: list[str] | None, shape: Shape, encoding: str, max_record_bytes: int) -> None:
+    """The first file and the first rows settle all that follows, so that no column ever changes its meaning."""
+
+    def __init__(self, settings: Settings, encoding: str, max_record_bytes: int) -> None:
         super().__init__(encoding, max_record_bytes)
-        self.columns, self.wants_all, self.shape = columns or [], columns is None, shape
+        self.settings = settings
+        self.columns = settings.columns or []
+        self.empty_rows = settings.empty_rows
+        self.semicolon_decimal = "."
         self.converters: list[Converter] = []
         self._layouts: dict[tuple[str, ...], Layout] = {}  # files that are alike share one
 
-    def choose_types(self, files: list[File], types: Mapping[str, Any], decimal: str) -> None:
-        """Once for all passes and files, so that a column never changes its type."""
-        rows = list(itertools.islice(self._first_rows(files), _SAMPLE_ROWS))
+    def choose_types(self, files: list[File], types: Mapping[str, Any]) -> None:
+        sample = list(itertools.islice(self._first_rows(files), _SAMPLE_ROWS))
         if unknown := types.keys() - self.columns:
             raise ValueError(f"types names {sorted(unknown, key=str)}, but the columns are {self.columns}")
         self.may_draw = any(kind not in (int, float, bool, str) for kind in types.values())
         with naming(files[0]):
+            if self.settings.decimal is None:
+                rows = [row for row, layout in sample if layout.dialect.delimiter == ";"]
+                columns = {name: cells for name, *cells in zip(self.columns, *rows) if types.get(name, float) is float}
+                self.semicolon_decimal = column_types.find_decimal(columns)
+            decimals = [self._decimal(layout) for _, layout in sample]
             for place, name in enumerate(self.columns):
-                kind = types.get(name) or infer(name, [row[place] for row in rows], decimal)
-                self.converters.append(converter(name, kind, decimal))
+                kind = types.get(name) or column_types.infer(name, [row[place] for row, _ in sample], decimals)
+                self.converters.append(Converter(name, kind, inferred=name not in types))
+        self._layouts.clear()  # they were made before the types were known
 
-    def _first_rows(self, files: list[File]) -> Iterator[list[str]]:
+    def _first_rows(self, files: list[File]) -> Iterator[tuple[Row, Layout]]:
         seen = 0
         for layout, edges, found in itertools.chain.from_iterable(map(self.streamed, files)):
             for record in found:
                 with contextlib.suppress(Malformed):  # it fails in its turn, where it can be skipped
-                    yield self._row(record, layout)
+                    yield self._row(self.text(record), layout), layout
             if (seen := seen + edges[-1] - edges[0]) > _SAMPLE_BYTES:
                 return
 
+    def _decimal(self, layout: Layout) -> str:
+        if self.settings.decimal is not None:
+            return self.settings.decimal
+        return self.semicolon_decimal if layout.dialect.delimiter == ";" else "."
+
     def head(self, window: Window, file: File) -> tuple[int, Layout]:
         start, _ = super().head(window, file)
-        for _ in range(self.shape.skip_lines):
-            start += len(self.record_at(window, start, Lines()))
-        delimiter = self.shape.delimiter
-        if hint := _EXCEL_HINT.match(window.at(start, 16)):
-            start, delimiter = start + hint.end(), delimiter or self.text(hint[1])
-        delimiter = delimiter or likeliest_delimiter(window.at(start, 64 << 10), self.shape.quote)
-        dialect, names = Dialect(delimiter, self.shape.quote), self.shape.names
+        start, beginning = self._beginning(window, start)
+        names, rows = self.settings.hints.names, beginning.rows
         if names is None:
-            end = next(itertools.chain.from_iterable(self.scan_lines(window, start, dialect)), None)
-            if end is None:
-                raise Malformed("it is empty, with not even a header")
-            start, names = end, self._header(window.at(start, end - start), dialect)
-        unnamed = [place for place, name in enumerate(names) if place and not name and self.wants_all]
-        layout = Layout(dialect, names, self._places(names), unnamed)
-        return start, self._layouts.setdefault((delimiter, *names), layout)
+            rows = rows[1:]
+            start, names = self._header(window, start, beginning.dialect, rows)
+        self.columns = self.columns or list(filter(None, names))
+        self.empty_rows = self.empty_rows or EmptyRows.judged(rows)
+        return start, self._layout(beginning.dialect.delimiter, names)
 
-    def _header(self, record: bytes, dialect: Dialect) -> list[str]:
-        names = [name.strip() for name in dialect.cells(self.text(record))]
-        numbers = [name for name in names if _NUMBER.fullmatch(name)]
-        counts_up = all(name.isdigit() for name in numbers) and len(numbers) > 1
-        if numbers and not (counts_up and sorted(set(numbers), key=int) == numbers) and not self.columns:
-            raise Malformed(
-                f"its first row, {excerpt(dialect.delimiter.join(names))}, looks like data. If there is no header, "
-                "pass names=[...]. If this is the header, choose from it with columns=[...]."
+    def _beginning(self, window: Window, start: int) -> tuple[int, Beginning]:
+        """Where the table begins, and its first rows."""
+        hints = self.settings.hints
+        for _ in range(self.settings.skip_lines):
+            start += len(self.record_at(window, start, Lines()))
+        if excel_hint := _EXCEL_HINT.match(window.at(start, 16)):
+            start += excel_hint.end()
+            hints = hints._replace(delimiter=hints.delimiter or self.text(excel_hint[1]))
+        size = _BEGINNING_BYTES
+        if len(window.at(start, size).splitlines()) < 4:
+            size = _WIDE_BEGINNING_BYTES
+        data = window.at(start, size)
+        beginning = layouts.read_beginning(data, len(data) < size, self.encoding, hints)
+        return start + beginning.title_bytes, beginning
+
+    def _header(self, window: Window, start: int, dialect: Dialect, below: list[Row]) -> tuple[int, Row]:
+        """Where the header ends, and its names."""
+        end = next(itertools.chain.from_iterable(self.scan_lines(window, start, dialect)), None)
+        if end is None:
+            raise Malformed("it is empty, with not even a header")
+        text = self.text(window.at(start, end - start))
+        try:
+            names = [name.strip() for name in dialect.cells(text)]
+        except Malformed as error:
+            raise Malformed(f"in its first row, {error} If lines come before the header, pass skip_lines.") from None
+        is_first = not self.columns
+        if is_first and not set(self.settings.hints.mentioned) & set(names):
+            layouts.check_header(names, below)
+        if not names[0] and INDEX_NAME not in names:
+            is_asked_for = INDEX_NAME in self.columns or INDEX_NAME in self.settings.hints.mentioned
+            if is_asked_for or (is_first and not layouts.only_counts_rows(below)):
+                names[0] = INDEX_NAME
+        return end, names
+
+    def _layout(self, delimiter: str, names: Row) -> Layout:
+        key = (delimiter, *names)
+        if key not in self._layouts:
+            wants_all, hints = self.settings.columns is None, self.settings.hints
+            keeps_empty_rows = self.empty_rows is EmptyRows.KEEP and delimiter != " "
+            places = self._places(names)
+            numbers = [place for place, each in zip(places, self.converters) if each.kind in (int, float, bool)]
+            layout = Layout(
+                Dialect(delimiter, hints.quote, keeps_empty_rows),
+                names,
+                places,
+                unnamed=[place for place, name in enumerate(names) if place and not name and wants_all],
+                has_row_numbers=wants_all and not names[0] and hints.names is None,
+                is_all_text=not numbers,
+                stray_quotes=StrayQuotes(delimiter, len(names), numbers) if self.settings.doubts_quotes else None,
             )
-        return names
+            self._layouts.setdefault(key, layout)
+        return self._layouts[key]
 
-    def _places(self, names: list[str]) -> list[int]:
+    def _places(self, names: Row) -> list[int]:
         named = list(filter(None, names))
-        self.columns = self.columns or named
-        if not set(self.columns) <= set(named) or (self.wants_all and set(named) != set(self.columns)):
+        if not set(self.columns) <= set(named) or (self.settings.columns is None and set(named) != set(self.columns)):
             raise Malformed(
                 f"its columns are {named}, not {self.columns}. Choose some that every file has with columns=[...]; "
-                "if lines come before the header, pass skip_lines."
+                "if lines come before the header, pass skip_lines; if there is no header, pass names=[...]."
             )
         if len(set(named)) < len(named) and (twice := [name for name in self.columns if named.count(name) > 1]):
             raise Malformed(f"it has several columns named {twice[0]!r}. Rename them with names=[...], skip_lines=1.")
@@ -146,34 +225,89 @@ class Csv(Text):
         return [places[name] for name in self.columns]
 
     def scan(self, window: Window, start: int, head: Layout) -> Iterator[list[int]]:
-        return self.scan_lines(window, start, head.dialect)
+        for ends in filter(None, self.scan_lines(window, start, head.dialect)):
+            yield ends
+            start = ends[-1]
+        if self.empty_rows is EmptyRows.REFUSE and _has_empty_row(self.text(window.at(start, LARGE)), head):
+            raise layouts.empty_row_error("last")
 
     def decode(self, records: Sequence[Record], heads: Sequence[Layout]) -> Decoded:
-        cells = self._columns(records, heads) or zip(*map(self._row, records, heads))
-        return {name: convert(column) for name, convert, column in zip(self.columns, self.converters, cells)}
+        are_alike = heads.count(heads[0]) == len(heads)
+        if not are_alike and len(set(map(self._decimal, heads))) > 1:
+            rows = [self._converted([record], [head], are_alike=True) for record, head in zip(records, heads)]
+            return dict(zip(self.columns, map(joined, zip(*rows))))
+        return dict(zip(self.columns, self._converted(records, heads, are_alike)))
 
-    def _columns(self, records: Sequence[Record], heads: Sequence[Layout]) -> list[list[str]] | None:
+    def _converted(self, records: Sequence[Record], heads: Sequence[Layout], are_alike: bool) -> list[Column]:
+        cells: Iterable[Sequence[str]] | None = self._columns(records, heads[0]) if are_alike else None
+        if cells is None:
+            cells = zip(*map(self._checked_row, records, heads))
+        decimal = self._decimal(heads[0])
+        return [converter.convert(column, decimal) for converter, column in zip(self.converters, cells)]
+
+    def _columns(self, records: Sequence[Record], layout: Layout) -> list[list[str]] | None:
         """None if the rows are better read one by one, which also says what is wrong with one."""
-        layout = heads[0]
-        if len(records) == 1 or len(records[0]) > LARGE or heads.count(layout) < len(heads):
+        if len(records) == 1 or len(records[0]) > LARGE:
             return None
         text = self.text(ROW_END.encode().join([*records, b""]))
         columns = layout.dialect.columns(text, len(records), len(layout.names))
         if columns is None or any(any(columns[place]) for place in layout.unnamed):
             return None
+        if layout.has_row_numbers and not _is_row_number("".join(columns[0])):
+            return None
+        last = layout.places[-1]
+        if layout.is_all_text and layout.names[last] in columns[last]:  # the header may have come again
+            return None
+        if layout.stray_quotes and layout.stray_quotes.may_be_in(text):
+            for record in text.split(ROW_END):
+                layout.stray_quotes.check(record)
         return [columns[place] for place in layout.places]
 
-    def _row(self, record: Record, layout: Layout) -> list[str]:
+    def _checked_row(self, record: Record, layout: Layout) -> Row:
+        """As `_row`, but it refuses a row that can be read in two ways."""
         text = self.text(record)
-        cells, count = layout.dialect.cells(text), len(layout.names)
-        if len(cells) != count and (any(cells[count:]) or any(layout.names[len(cells) :])):
+        if (
+            record[0] in layout.dialect.filler
+            and self.empty_rows is not EmptyRows.SKIP
+            and _has_empty_row(text, layout)
+        ):
+            raise layouts.empty_row_error("before it")
+        row = self._row(text, layout)
+        if layout.stray_quotes:
+            layout.stray_quotes.check(text)
+        return row
+
+    def _row(self, text: str, layout: Layout) -> Row:
+        cells, names = layout.dialect.cells(text), layout.names
+        if len(cells) != len(names) and not layouts.fits(cells, names):
             raise Malformed(
-                f"it has {len(cells)} cells, but there are {count} columns, {layout.names}: {excerpt(text.strip())}. "
+                f"it has {len(cells)} cells, but there are {len(names)} columns, {names}: {excerpt(text.strip())}. "
                 "If lines come before the header, pass skip_lines; if the delimiter is another, pass delimiter."
+            )
+        if cells == names and len(names) > 1:
+            raise Malformed(
+                "it repeats the names of the columns. If files were joined, read them apart; "
+                "if you pass names for a file that has a header, also pass skip_lines=1."
             )
         if layout.unnamed and any(cells[place] for place in layout.unnamed if place < len(cells)):
             raise Malformed(
                 f"it has a value in a column with no name: {excerpt(text.strip())}. If lines come before the header, "
                 "pass skip_lines; to leave the column out, choose the others with columns=[...]."
             )
+        if layout.has_row_numbers and not _is_row_number(cells[0]):
+            raise Malformed(
+                f"it has {excerpt(cells[0])} in the first column, which has no name and began as row numbers. Keep it "
+                f"with types={{{INDEX_NAME!r}: str}}, or choose the others with columns=[...]."
+            )
         return [cells[place] for place in layout.places]
+
+
+def _is_row_number(cell: str) -> bool:
+    return not cell or cell.isdigit()
+
+
+def _has_empty_row(text: str, layout: Layout) -> bool:
+    """Whether the blank lines that the text begins with include one with an empty cell for each column."""
+    delimiter, width = layout.dialect.delimiter, len(layout.names)
+    lines = layout.dialect.blank_lines(text + "\n").splitlines()
+    return width > 1 and delimiter != " " and any(line.count(delimiter) == width - 1 for line in lines)

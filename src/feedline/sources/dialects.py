@@ -12,17 +12,19 @@ from feedline.sources.windows import Malformed
 
 ROW_END = "\0"  # follows each of the records that are split together
 
-_DELIMITERS = ",;\t|"
-
 
 class Dialect(Lines):
     """A cell is quoted only if it begins with the quote, after any spaces. Inside it, a quote is written twice."""
 
-    def __init__(self, delimiter: str, quote: str | None) -> None:
+    def __init__(self, delimiter: str, quote: str | None, keeps_empty_rows: bool = False) -> None:
+        """A line of bare delimiters is blank, or with `keeps_empty_rows`, a record."""
         self.delimiter, self.quote = delimiter, quote
         self.filler = Lines.filler + delimiter.encode()
+        if keeps_empty_rows:
+            self.filler = self.filler.replace(delimiter.encode(), b"")
         mark, gap = re.escape(delimiter), "" if delimiter == " " else " *+"
-        self._blank_lines = re.compile(rf"(?:[ \t{mark}]*+[\r\n])*+")
+        spaces = self.filler.decode().replace("\r\n", "")
+        self._blank_lines = re.compile(rf"(?:[{re.escape(spaces)}]*+[\r\n])*+")
         if quote is not None:
             q = re.escape(quote)
             inside, opening, bare = f"(?:[^{q}]++|{q}{q})*+", gap + q, rf"[^{mark}\r\n]*+"
@@ -44,10 +46,14 @@ class Dialect(Lines):
                 "and it needs quote=None"
             )
 
+    def blank_lines(self, text: str) -> str:
+        """Those that the text begins with."""
+        found = self._blank_lines.match(text)
+        return found[0] if found else ""
+
     def cells(self, record: str) -> list[str]:
         """Without the spaces around cells, but for those inside quotes."""
-        blank = self._blank_lines.match(record)
-        row = record[blank.end() if blank else 0 :].rstrip("\r\n")
+        row = record[len(self.blank_lines(record)) :].rstrip("\r\n")
         if self.quote is None or self.quote not in row:
             cells = row.split(self.delimiter)
             return [cell.strip(" ") for cell in cells] if " " in row else cells
@@ -86,30 +92,3 @@ class Dialect(Lines):
 def _unquoted(cell: str, quote: str, quoted: Iterator[str]) -> str:
     """A cell with doubled quotes. One with text outside its quotes takes no stretch, so some are left over."""
     return cell if cell.strip(quote) else quote.join(itertools.islice(quoted, len(cell)))
-
-
-def likeliest_delimiter(beginning: bytes, quote: str | None) -> str:
-    """The one that gives the most rows as many cells as the first has, if that is more than one.
-
-    If the first row has one cell, a mark that parts the later rows alike makes that row a title, and so an error.
-    """
-    scores = {delimiter: _score(beginning, Dialect(delimiter, quote)) for delimiter in _DELIMITERS}
-    best = max(scores, key=scores.__getitem__)
-    if len(tied := [delimiter for delimiter, score in scores.items() if score == scores[best]]) > 1 and scores[best][0]:
-        raise Malformed(f"its delimiter may be any of {tied}. Pass delimiter.")
-    return best
-
-
-def _score(beginning: bytes, dialect: Dialect) -> tuple[int, int]:
-    rows = [piece for piece in dialect.split(beginning)[:100] if piece.strip(dialect.filler)]
-    counts = [_cell_count(row, dialect) for row in rows]
-    if counts and counts[0] > 1:
-        return counts.count(counts[0]), counts[0]
-    return 0, int(len(counts) > 2 and len(set(counts[len(counts) // 2 :])) == 1 and counts[-1] > 1)
-
-
-def _cell_count(row: bytes, dialect: Dialect) -> int:
-    try:
-        return len(dialect.cells(row.decode("latin-1")))
-    except Malformed:
-        return 0

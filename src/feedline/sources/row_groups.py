@@ -6,7 +6,7 @@ import functools
 import itertools
 import logging
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from feedline.pipeline.permutation import Positions
 from feedline.sources import arrow
 from feedline.sources.files import File, LocalFile, any_remote
 from feedline.sources.partitions import PartitionValue
-from feedline.sources.rows import Column, Decoded, FileTable, are_consecutive, reordered, rising, runs
+from feedline.sources.rows import Column, Decoded, FileTable, are_consecutive, joined, reordered, rising, runs
 
 logger = logging.getLogger("feedline")
 
@@ -116,7 +116,7 @@ class RowGroups(FileTable):
             takers = self._takers(number, self._all.window, itertools.islice(order, done, None))
             parts[number] = [take(inner[spans[number]]) for take in takers]
         columns = zip(*map(parts.__getitem__, spans))
-        return {name: reordered(_joined(column), back) for name, column in zip(self.columns, columns)}
+        return {name: reordered(joined(column), back) for name, column in zip(self.columns, columns)}
 
     def _takers(self, number: int, room: int, instead: Iterable[int]) -> list[arrow.Take]:
         """While another thread decodes this row group, this one decodes the first free one of `instead`."""
@@ -224,12 +224,3 @@ class _Slot:
         self.lock = threading.Lock()
         self.takers: list[arrow.Take] | None = None
         self.damage: str | None = None
-
-
-def _joined(parts: Sequence[Column]) -> Column:
-    if len(parts) == 1:
-        return parts[0]
-    layouts = {(part.dtype, part.shape[1:]) if isinstance(part, np.ndarray) else None for part in parts}
-    if len(layouts) == 1 and None not in layouts:
-        return np.concatenate(parts)
-    return list(itertools.chain.from_iterable(parts))
