@@ -52,7 +52,7 @@ class RayCrew(Crew):
         super().__init__(size)
         self.usable = [0]
         self._pool, self._wait = pool, wait
-        self._snapshots, self._code = Snapshots(), OwnCode()
+        self._snapshots, self._code = Snapshots(remote=True), OwnCode()
         self._nodes: dict[Door, Node] = {}
         self._connected: list[Node] = []  # as of the last survey: one that answers later has no seats yet
         self._seated: dict[int, Node] = {}
@@ -158,7 +158,7 @@ class RayCrew(Crew):
                 node.wire.close(max(0, deadline - time.monotonic()))
             super().close(for_good)
         finally:
-            self._snapshots, self._nodes, self._seated, self._surveyed = Snapshots(), {}, {}, None
+            self._snapshots, self._nodes, self._seated, self._surveyed = Snapshots(remote=True), {}, {}, None
             self._connected = []
             self._pool.leave(self.wake)
 

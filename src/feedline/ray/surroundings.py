@@ -1,6 +1,5 @@
 """What a worker on another machine lacks: the user's own modules, and the user's environment."""
 
-import contextlib
 import importlib.abc
 import linecache
 import os
@@ -8,12 +7,12 @@ import pkgutil
 import re
 import sys
 from collections.abc import Iterable, Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from feedline.transport import modules
+from feedline.transport import modules, origins
 from feedline.workers.environment import Environment
 
 # These describe a machine or its installation, so a node keeps its own.
@@ -78,8 +77,9 @@ class OwnCode:
         if spec is None or (spec.origin is not None and not modules.is_own_file(spec.origin)):
             return
         folders = None if spec.submodule_search_locations is None else list(spec.submodule_search_locations)
-        with contextlib.suppress(OSError):  # what this process can't read it couldn't import either
-            self._sources[name] = _Source(spec.origin, Path(spec.origin).read_bytes() if spec.origin else b"", folders)
+        code = origins.text_of(spec.origin) if spec.origin else b""
+        if code is not None:  # what this process can't read it couldn't import either
+            self._sources[name] = _Source(spec.origin, code, folders)
         if folders:
             self._add_tree(f"{name}.", self._unsearched(filter(modules.is_own_path, folders)), folders)
 
@@ -117,5 +117,5 @@ _importer = _Importer()
 def _arrived(sources: dict[str, _Source], script: str, lines: list[str]) -> None:
     _importer.sources, _importer.files = sources, {source.file: source.code for source in sources.values()}
     if _importer not in sys.meta_path:
-        sys.meta_path.insert(sys.meta_path.index(PathFinder), _importer)
+        sys.meta_path.insert(sys.meta_path.index(origins.FINDER), _importer)
     linecache.cache[script] = sum(map(len, lines)), None, lines, script  # for tracebacks

@@ -29,8 +29,9 @@ class Guard:
 
 
 def has_destructor(kind: type) -> bool:
-    """Whether it has one written in Python. A built-in one only frees what this process holds."""
-    return isinstance(getattr(kind, "__del__", None), types.FunctionType)
+    """Whether it has one to guard. Built-in ones, and multiprocessing's, only free what this process holds."""
+    destructor = getattr(kind, "__del__", None)
+    return isinstance(destructor, types.FunctionType) and not str(destructor.__module__).startswith("multiprocessing.")
 
 
 def without_destructor(reduced: Any) -> Any:

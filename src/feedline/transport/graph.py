@@ -69,6 +69,8 @@ def _routes(path: str, obj: Any) -> Iterator[tuple[str, Any]]:
     elif not issubclass(kind, types.ModuleType):
         yield from ((f"{path}{hop}", value) for hop, value in parts(obj))
         yield f"type({path})", kind
+        if issubclass(kind, type):  # what it inherits stands under its own name too
+            yield from ((path, base) for base in obj.__bases__)
 
 
 def find_path(roots: Iterable[tuple[str, Any]], suspects: list[Any], most: int = 2_000_000) -> tuple[str, Any] | None:

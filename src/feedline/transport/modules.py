@@ -1,5 +1,6 @@
 """Tells the user's own modules from installed ones, and finds which installed ones their code needs."""
 
+import atexit
 import functools
 import os
 import sys
@@ -12,13 +13,19 @@ _NOT_OWN = tuple(
     os.path.join(os.path.normcase(folder), "")
     for folder in (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)))
 )
-_MAIN = ("__main__", "__mp_main__")
+MAIN = ("__main__", "__mp_main__")
 _verdicts: dict[str, tuple[int, bool]] = {}
 _last_look: list[Any] = [[], {}]  # all modules, and the user's own by name
 _versions: dict[str, tuple[Any, int]] = {}
 
 
-def _namespace(module: Any) -> dict[str, Any]:
+@atexit.register
+def _let_go() -> None:
+    """Python empties the modules that are still held at its exit, and a `__del__` then finds its globals gone."""
+    _last_look[:] = [], {}
+
+
+def namespace_of(module: Any) -> dict[str, Any]:
     """Without waking a lazy module."""
     found: dict[str, Any] = (
         object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
@@ -37,24 +44,24 @@ def is_own_file(file: object) -> bool:
 
 
 def _is_own(name: str, module: Any) -> bool:
-    return name not in _MAIN and is_own_file(_namespace(module).get("__file__"))
+    return name not in MAIN and is_own_file(namespace_of(module).get("__file__"))
 
 
 def is_users_module(name: object) -> bool:
     """Whether this names the script or one of the user's own modules."""
-    return isinstance(name, str) and (name in _MAIN or _is_own(name, sys.modules.get(name)))
+    return isinstance(name, str) and (name in MAIN or _is_own(name, sys.modules.get(name)))
 
 
 def module_of(function: types.FunctionType) -> types.ModuleType | None:
     """The loaded module whose globals the function uses."""
     module = sys.modules.get(function.__globals__.get("__name__", ""))
-    return module if _namespace(module) is function.__globals__ else None
+    return module if namespace_of(module) is function.__globals__ else None
 
 
 def look_up(module_name: str, qualified_name: str) -> Any:
     """What stands under this name in a loaded module, or None."""
     found = sys.modules.get(module_name)
-    for part in qualified_name.split("."):
+    for part in filter(None, qualified_name.split(".")):
         found = getattr(found, part, None)
     return found
 
@@ -75,10 +82,14 @@ def own_modules() -> dict[str, types.ModuleType]:
     return dict(found)
 
 
+def is_being_imported(name: str) -> bool:
+    return bool(getattr(namespace_of(sys.modules.get(name)).get("__spec__"), "_initializing", False))
+
+
 def is_importable(name: str, module: types.ModuleType) -> bool:
     """Whether a worker that imports this name gets this module, and doesn't run the user's program again."""
-    spec = _namespace(module).get("__spec__")
-    if spec is None or getattr(spec, "_initializing", False):
+    spec = namespace_of(module).get("__spec__")
+    if spec is None or is_being_imported(name):
         return False
     return bool(_origin(name, tuple(sys.path), os.getcwd()) == spec.origin)
 
@@ -88,7 +99,7 @@ def _origin(name: str, search_path: tuple[str, ...], folder: str) -> str | None:
     package = name.rpartition(".")[0]
     if package and _origin(package, search_path, folder) is None:
         return None
-    spec = find_spec(name, _namespace(sys.modules.get(package)).get("__path__", []) if package else None)
+    spec = find_spec(name, namespace_of(sys.modules.get(package)).get("__path__", []) if package else None)
     return None if spec is None else spec.origin or "namespace"
 
 
@@ -103,7 +114,7 @@ def home_of(obj: Any) -> str | None:
     """The name of the module that must be imported for this object to exist."""
     kind = type(obj)
     if issubclass(kind, types.ModuleType):
-        name = _namespace(obj).get("__name__")
+        name = namespace_of(obj).get("__name__")
     else:
         name = (
             obj.__module__
@@ -117,7 +128,7 @@ def reached(names: Iterable[str], own: dict[str, types.ModuleType]) -> set[str]:
     """These modules, and those that the user's modules among them refer to, however deeply."""
     pending, seen = [(name, True) for name in names], set[tuple[str, bool]]()
     for name, used in pending:  # a package that is only on the way to a module doesn't bring its other modules
-        namespace = _namespace(sys.modules.get(name))
+        namespace = namespace_of(sys.modules.get(name))
         is_bare_folder = "__path__" in namespace and not namespace.get("__file__")
         if (name, used) not in seen and (name in own or is_bare_folder):
             homes = filter(None, map(home_of, list(namespace.values())))
@@ -129,14 +140,14 @@ def reached(names: Iterable[str], own: dict[str, types.ModuleType]) -> set[str]:
 
 def version_of(name: str, module: types.ModuleType) -> int:
     """Goes up each time that the module is reloaded."""
-    spec = _namespace(module).get("__spec__")
+    spec = namespace_of(module).get("__spec__")
     last, version = _versions.get(name, (spec, 0))
     _versions[name] = spec, version + (last is not spec)
     return _versions[name][1]
 
 
 def installed(names: set[str], own: dict[str, types.ModuleType]) -> list[str]:
-    return sorted(name for name in names - own.keys() - {*_MAIN} if _namespace(sys.modules.get(name)).get("__file__"))
+    return sorted(name for name in names - own.keys() - {*MAIN} if namespace_of(sys.modules.get(name)).get("__file__"))
 
 
 class ImportWatcher:

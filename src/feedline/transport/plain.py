@@ -12,7 +12,7 @@ import numpy as np
 
 from feedline.tensors import is_plain_tensor
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _VALUES = (enum.Enum, pathlib.PurePath, np.generic, np.dtype, slice, complex, range)
 _VALUE_MODULES = frozenset({"datetime", "decimal", "fractions", "uuid"})
 _BUILTIN_MODULES = _VALUE_MODULES | {"builtins", "collections", "pathlib", "numpy"}
@@ -50,7 +50,7 @@ class _Inspector(pickle.Pickler):
 
 def is_plain(value: Any, builtin_only: bool = False) -> bool:
     """With `builtin_only`, the value must also be made of types that the standard pickler sends well."""
-    if type(value) in _ATOMS:
+    if type(value) in ATOMS:
         return True
     if issubclass(type(value), _BEHAVIOUR):
         return False

@@ -1,15 +1,13 @@
 """The user's objects, as they are at one moment, in a form that another process can rebuild."""
 
 import contextlib
-import importlib
 import io
 import linecache
 import pickle
 import sys
 import threading
 import types
-from collections import deque
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,32 +16,39 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import ShippingError
-from feedline.transport import codec, destructors, handles, modules, settings, shelf
-from feedline.transport.generator_kinds import global_generators, is_generator
+from feedline.transport import log_settings, module_generators, modules, origins, patches, plugins, settings
+from feedline.transport.functions import nested_code
+from feedline.transport.generator_kinds import ClassAttribute, numbered
 from feedline.transport.graph import find_path
-from feedline.transport.pickling import Pickler, Reduced, received_classes
+from feedline.transport.module_generators import Path
+from feedline.transport.module_state import Describer, Pickled
+from feedline.transport.pickling import Reduced, is_sent_by_value
 from feedline.transport.plain import Discard
 from feedline.transport.sealed import Sealed
-from feedline.transport.settings import Path
-from feedline.transport.views import Views
+from feedline.transport.sentinels import Sentinels
+from feedline.transport.shipper import Cargo, Shipper
 
 NamedGenerators = list[tuple[str, Any]]
+Own = dict[str, types.ModuleType]  # the user's modules that a worker can import
 
-_MOST_QUICKENED = 1000  # objects; beyond these they are the data, not what does the work
-
-_imported_versions: dict[str, int] = {}  # in a worker
 _by_value_lock = threading.RLock()
 
 
 @dataclass
 class Shipment:
-    """What travels. Each pickle comes with the numbers of the lifted arrays that it needs."""
+    """What travels. `unpacking.py` opens it."""
 
-    main: tuple[bytes, range]
-    settings: dict[str, tuple[bytes, range]]
+    main: tuple[bytes, range]  # the pipeline and then its generators, with the numbers of their lifted arrays
+    modules: dict[str, bytes]  # the user's own, as `module_state.py` describes them
+    sources: dict[str, origins.Source]
+    versions: dict[str, int]
     generator_places: dict[str, list[tuple[Path, int]]]
-    versions: dict[str, int]  # of the user's modules
     cells: dict[str, Any]  # linecache's entries for code that is in no file, as in a notebook
+    settings: list[tuple[str, Pickled]]  # a library's module, and a function with arguments that writes a setting
+    patches: dict[patches.Place, Pickled | str]  # or why one can't travel
+    plugins: dict[str, frozenset[str]]
+    logging: log_settings.Logging
+    filters: list[log_settings.Filter]
 
 
 @dataclass
@@ -58,89 +63,7 @@ class Packing:
     homes: set[str]  # of the classes and functions that it names
 
 
-class _Shipper(Pickler):
-    issues_tokens = True
-
-    def __init__(self, file: Any, known: Container[int], arrays: list[NDArray[np.uint8]]) -> None:
-        super().__init__(file, known, codec.stays_in_band)
-        self.arrays = arrays
-        self.generators: list[Any] = []
-        self.sealed: list[Sealed] = []
-        self.files: set[str] = set()
-        self.quickened = 0
-        self.views = Views()
-        self.homes: set[str] = set()
-        self.trail: deque[Any] = deque(maxlen=200)
-
-    def reducer_override(self, obj: Any) -> Reduced:
-        kind = type(obj)
-        if kind is np.ndarray or kind is np.memmap:
-            return self.reduce_array(obj)
-        self.trail.append(obj)
-        for number, shared in enumerate(global_generators()):
-            if obj is shared:  # `from random import choice` holds it, and a copy would never be reseeded
-                return _global_generator, (number, kind)
-        if is_generator(obj):
-            self.generators.append(obj)
-        if kind is types.CodeType:
-            self.files.add(obj.co_filename)
-        if kind is Sealed:
-            self.sealed.append(obj)
-        reduced = handles.reduce_handle(obj)
-        if reduced is NotImplemented:
-            reduced = super().reducer_override(obj)
-        if reduced is NotImplemented and issubclass(kind, (type, types.FunctionType, types.ModuleType)):
-            self.homes.add(modules.home_of(obj) or "")
-        elif reduced is NotImplemented and self.quickened < _MOST_QUICKENED and _pickles_by_default(kind):
-            self.quickened += 1
-            reduced = _with_quick_attributes(obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
-        if reduced is NotImplemented and destructors.has_destructor(kind) and kind not in self.dispatch_table:
-            reduced = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        if reduced is not NotImplemented and destructors.has_destructor(kind):
-            return destructors.without_destructor(reduced)
-        return reduced
-
-    def reduce_array(self, array: NDArray[Any]) -> Reduced:
-        if (mapped := handles.reduce_memmap(array)) is not NotImplemented:
-            return mapped
-        if (shared := self.views.reduce(array)) is not NotImplemented:
-            return shared
-        if array.nbytes < shelf.LARGE or array.dtype.hasobject:
-            return np.array(array).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        span, offset, strides = shelf.raw_bytes(array)
-        self.arrays.append(span)
-        return np.ndarray, (array.shape, array.dtype, codec.PLACEHOLDER, offset, strides)
-
-
-def _pickles_by_default(kind: Any) -> bool:
-    return (
-        kind.__reduce_ex__ is object.__reduce_ex__
-        and kind.__reduce__ is object.__reduce__
-        and kind.__dictoffset__ != 0
-        and not hasattr(kind, "__setstate__")
-        and kind not in Pickler.dispatch_table
-    )
-
-
-def _with_quick_attributes(reduced: tuple[Any, ...]) -> Reduced:
-    """Unpickling fills `__dict__`, after which CPython takes a slow route to each attribute: a fifth of a hot loop."""
-    return (*reduced, _set_attributes) if len(reduced) == 5 and type(reduced[2]) is dict else reduced
-
-
-def _set_attributes(obj: Any, state: dict[str, Any]) -> None:
-    for name, value in state.items():
-        if type(name) is str and not hasattr(type(obj), name):
-            object.__setattr__(obj, name, value)
-        else:  # a property of that name must not be triggered
-            vars(obj)[name] = value
-
-
-def _global_generator(number: int, kind: type) -> Any:
-    """Unpickling `kind` has imported the library."""
-    return global_generators()[number]
-
-
-class _Surveyor(_Shipper):
+class _Surveyor(Shipper):
     """Takes the same walk, but sends nothing and passes over what couldn't be sent."""
 
     issues_tokens = False
@@ -171,68 +94,124 @@ def _unimportable_by_value(own: dict[str, types.ModuleType]) -> Iterator[dict[st
             if own[name].__name__ == name:
                 cloudpickle.register_pickle_by_value(own[name])
                 stack.callback(cloudpickle.unregister_pickle_by_value, own[name])
-        yield importable
+        yield {name: module for name, module in importable.items() if not is_sent_by_value(name)}
 
 
-def _name_generators(
-    inside: list[Any], own: dict[str, types.ModuleType], reached: set[str]
-) -> tuple[NamedGenerators, dict[str, list[tuple[Path, int]]]]:
-    """Name each generator once, and say where in the user's modules it stands."""
-    named = [(str(number), generator) for number, generator in enumerate(inside)]
-    numbers = {id(generator): number for number, generator in enumerate(inside)}
-    places: dict[str, list[tuple[Path, int]]] = {}
-    for name in sorted(own):
-        for path, generator in settings.module_generators(own[name], thorough=name in reached):
-            if numbers.setdefault(id(generator), len(named)) == len(named):
-                named.append((name + "".join(map(str, path)), generator))
-            places.setdefault(name, []).append((path, numbers[id(generator)]))
-    return named, places
+class _Generators:
+    """Names each generator once, and says where in the user's modules it stands."""
+
+    def __init__(self, inside: list[Any], own: Own, reached: set[str]) -> None:
+        self.named = numbered(inside)
+        self.places: dict[str, list[tuple[Path, int]]] = {}
+        self._numbers = {_identity(generator): number for number, generator in enumerate(inside)}
+        for name in sorted(own):
+            for path, generator in module_generators.find(own[name], thorough=name in reached):
+                number = self.number_of(generator, name + "".join(map(str, path)), False)
+                self.places.setdefault(name, []).append((path, number))
+
+    def number_of(self, generator: Any, name: str, is_distant: bool) -> int:
+        if _identity(generator) not in self._numbers:
+            if is_distant and type(generator).__module__.startswith("torch"):
+                raise TypeError("it holds a generator for which every worker would have to import torch")
+            self._numbers[_identity(generator)] = len(self.named)
+            self.named.append((name, generator))
+        return self._numbers[_identity(generator)]
+
+
+def _identity(generator: Any) -> object:
+    return generator if isinstance(generator, ClassAttribute) else id(generator)
+
+
+class _ModuleStates:
+    """The user's modules, described after a walk over the pipeline has shown which of them it leads to."""
+
+    def __init__(self, shipper: Shipper, own: Own) -> None:
+        self.reached = modules.reached(shipper.homes, own)
+        self.generators = _Generators(shipper.generators, own, self.reached)
+        self.describer = Describer(shipper.cargo, own, self.generators.number_of)
+        near = self.reached | _mentioned(shipper.codes, own, self.reached)
+        self.descriptions = {
+            name: pickle.dumps(self.describer.describe(name, name not in near), pickle.HIGHEST_PROTOCOL)
+            for name in sorted(own, key=lambda name: (name not in self.reached, name not in near))
+        }
+
+
+def _mentioned(codes: list[types.CodeType], own: Own, reached: set[str]) -> set[str]:
+    """The user's modules that a function of the pipeline may import when it runs, and those that they refer to."""
+    if own.keys() <= reached:
+        return set()
+    words = {part for code in codes for each in nested_code(code) for name in each.co_names for part in name.split(".")}
+    for name in reached & own.keys():
+        words |= origins.imported_words(own[name])
+    return modules.reached([name for name in own if name.rpartition(".")[2] in words], own)
 
 
 def survey(value: Any) -> NamedGenerators:
     """The generators that `pack` would find, under the same names."""
     with _unimportable_by_value(modules.own_modules()) as own:
-        surveyor = _Surveyor(Discard(), (), [])
+        surveyor = _Surveyor(Discard(), Cargo(Sentinels(own), {}))
         with contextlib.suppress(Exception):  # what no worker could be sent has no bytes to agree with
             surveyor.dump(value)
-        return _name_generators(surveyor.generators, own, modules.reached(surveyor.homes | surveyor.functions.submodules, own))[0]
+        return _ModuleStates(surveyor, own).generators.named
 
 
 def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Packing:
     """`roots` names the user's objects inside the value, for errors."""
-    arrays: list[NDArray[np.uint8]] = []
     file = io.BytesIO()
-    shipper = _Shipper(file, (), arrays)
     everything = modules.own_modules()
     with _unimportable_by_value(everything) as own:
+        cargo = Cargo(Sentinels(own), patches.find())
+        shipper = Shipper(file, cargo)
         try:
             shipper.dump(value)
-            reached = modules.reached(shipper.homes | shipper.functions.submodules, own)
-            generators, places = _name_generators(shipper.generators, own, reached)
-            shipper.dump(generators)  # the same pickler, so that they stay the same objects
         except Exception as error:
             raise _refusal(error, roots, list(reversed(shipper.trail))) from error
-        main = file.getvalue(), range(len(arrays))
-        state = {
-            name: _pack_settings(settings.plain_settings(module, own, name in reached), shipper.classes, arrays)
-            for name, module in own.items()
-        }
-    imports = modules.installed(reached, everything)
-    state |= {name: _pack_settings(found, {}, arrays) for name, found in settings.of_libraries()}
-    versions = {name: modules.version_of(name, module) for name, module in own.items()}
-    cells = {name: entry for name in shipper.files if (entry := linecache.cache.get(name, ()))[1:2] == (None,)}
-    shipment = Shipment(main, state, places, versions, cells)
-    return Packing(shipment, arrays, shipper.classes, imports, shipper.sealed, shipper.homes)
+        main_arrays = cargo.arrays
+        cargo.arrays = []
+        states = _ModuleStates(shipper, own)
+        pickled = states.describer.pickled
+        written = [(setting.module, _pack_setting(setting, found, states)) for setting, found in settings.read_all()]
+        patched = {place: _pack_patch(place, patch, states) for place, patch in cargo.patches.items()}
+        logging, filters = log_settings.read_logging(pickled), log_settings.read_filters(pickled)
+        first = len(cargo.arrays)
+        cargo.arrays += main_arrays
+        try:
+            shipper.dump(states.generators.named)  # the same pickler, so that they stay the same objects
+        except Exception as error:
+            raise _refusal(error, roots, list(reversed(shipper.trail))) from error
+        found_plugins = plugins.find(own)
+    files = {code.co_filename for code in shipper.codes}
+    shipment = Shipment(
+        main=(file.getvalue(), range(first, len(cargo.arrays))),
+        modules=states.descriptions,
+        sources={name: source for name, module in own.items() if (source := origins.source_of(module))},
+        versions={name: modules.version_of(name, module) for name, module in own.items()},
+        generator_places=states.generators.places,
+        cells={name: entry for name in files if (entry := linecache.cache.get(name, ()))[1:2] == (None,)},
+        settings=written,
+        patches=patched,
+        plugins=found_plugins,
+        logging=logging,
+        filters=filters,
+    )
+    imports = modules.installed(states.reached, everything)
+    classes = {**cargo.classes, **shipper.classes}
+    return Packing(shipment, cargo.arrays, classes, imports, cargo.sealed, shipper.homes | cargo.homes)
 
 
-def _pack_settings(
-    found: Iterator[tuple[Path, Any]], classes: dict[int, type], arrays: list[NDArray[np.uint8]]
-) -> tuple[bytes, range]:
-    file, first = io.BytesIO(), len(arrays)
-    shipper = _Shipper(file, classes, arrays)
-    shipper.dump([(tuple(map(tuple, path)), value) for path, value in found])  # plain tuples pickle faster
-    classes.update(shipper.classes)
-    return file.getvalue(), range(first, len(arrays))
+def _pack_setting(setting: settings.Setting, value: Any, states: _ModuleStates) -> Pickled:
+    try:
+        return states.describer.pickled((setting.write, (*setting.arguments, value)), setting.module)
+    except Exception as error:
+        reason = f"the settings of {setting.module} can't be sent to a worker process: {error}"
+        return states.describer.pickled((settings.refuse, (reason,)), setting.module)
+
+
+def _pack_patch(place: patches.Place, patch: Any, states: _ModuleStates) -> Pickled | str:
+    try:
+        return states.describer.pickled(patch, str(place))
+    except Exception as error:
+        return f"your patch holds something that can't be pickled ({error})"
 
 
 def _refusal(error: Exception, roots: Sequence[tuple[str, Any]], suspects: list[Any]) -> ShippingError:
@@ -242,55 +221,3 @@ def _refusal(error: Exception, roots: Sequence[tuple[str, Any]], suspects: list[
         f"{what} can't be sent to a worker process: {error}. Have each worker make its own with "
         "fl.per_worker(lambda: ...), or keep the work in this process with workers=fl.Threads(n) or workers=0."
     )
-
-
-class Unpacker:
-    """Rebuilds a shipment, and gives each of the user's modules its state as soon as it is imported."""
-
-    def __init__(self, shipment: Shipment, arrays: Sequence[memoryview]) -> None:
-        self._shipment, self._arrays = shipment, arrays
-        self._unset = set(shipment.settings)
-        self._generators: NamedGenerators = []
-        self._classes: list[type] = []
-        self._refilled: dict[int, Any] = {}
-
-    def unpack(self) -> tuple[Any, NamedGenerators]:
-        self._forget_reloaded_modules()
-        linecache.cache.update(self._shipment.cells)
-        unpickler = self._unpickler(*self._shipment.main)
-        value, self._generators = unpickler.load(), unpickler.load()
-        self._classes = received_classes()  # a later task may name one that nothing else here holds
-        for name in self._shipment.settings.keys() & sys.modules.keys():
-            self._restore(name)
-        return value, self._generators
-
-    def _forget_reloaded_modules(self) -> None:
-        """If the user has reloaded one, all of theirs are imported anew, since they hold parts of each other."""
-        versions = self._shipment.versions
-        if any(_imported_versions.get(name, version) != version for name, version in versions.items()):
-            for name in versions:
-                sys.modules.pop(name, None)
-        if not versions.items() <= _imported_versions.items():
-            importlib.invalidate_caches()  # a module's file may be newer than this process's look at its folder
-        _imported_versions.update(versions)
-
-    def hook_for(self, name: str) -> Callable[[], None] | None:
-        """For an `ImportWatcher`."""
-        return (lambda: self._imported(name)) if name in self._unset else None
-
-    def _imported(self, name: str) -> None:
-        # Early, for the modules that import it; one whose classes are not all defined yet gets a second chance.
-        with contextlib.suppress(AttributeError, ImportError, KeyError):
-            self._restore(name)
-
-    def _restore(self, name: str) -> None:
-        module = sys.modules[name]
-        if name in self._unset:
-            for path, value in self._unpickler(*self._shipment.settings[name]).load():
-                settings.assign(module, path, value, self._refilled)
-            self._unset.discard(name)
-        for path, number in self._shipment.generator_places.get(name, ()) if self._generators else ():
-            settings.assign(module, path, self._generators[number][1], self._refilled)
-
-    def _unpickler(self, pickled: bytes, arrays: range) -> pickle.Unpickler:
-        return pickle.Unpickler(io.BytesIO(pickled), buffers=self._arrays[arrays.start : arrays.stop])

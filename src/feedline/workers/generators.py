@@ -12,8 +12,8 @@ import numpy as np
 
 from feedline.pipeline.seeds import HashedSeed, derive
 from feedline.transport.generator_kinds import global_generators
+from feedline.transport.module_generators import generators_in
 from feedline.transport.modules import ImportWatcher
-from feedline.transport.settings import generators_in
 from feedline.transport.shipping import NamedGenerators
 from feedline.workers.tensorflow_draws import DIVERSIONS, TensorFlowDraws, divert_loaded
 

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import gc
+import os
 import pickle
 import socket
 import sys
@@ -21,7 +22,7 @@ from feedline.transport.memory import Handle, attach, release
 from feedline.transport.modules import ImportWatcher
 from feedline.transport.sealed import mapped_here
 from feedline.transport.shelf import ShelfView
-from feedline.transport.shipping import Unpacker
+from feedline.transport.unpacking import Unpacker
 from feedline.workers import board
 from feedline.workers.environment import Environment
 from feedline.workers.executor import Executor
@@ -76,7 +77,9 @@ class _Server:
         self._is_forked = inherited is not None
         self._hooks: list[Callable[[str], Callable[[], None] | None]] = []
         self._load_error: BaseException | None = None
-        self._froze = False
+        self._froze = False  # the current snapshot's objects
+        self._loads = 0
+        self._before_setup: dict[str, str | None] = {}  # the environment variables that it changed
 
     def run(self) -> None:
         sys.meta_path.insert(0, ImportWatcher(self._importing))
@@ -105,13 +108,20 @@ class _Server:
         assert message.parcel is not None
         self._board.show_loading(True)
         self.unload()
-        if self._froze:  # or each pass would keep the cycles of the one before
-            self._froze = False
-            gc.unfreeze()
-            gc.collect()
+        self._free_last_snapshot()
         environment = message.parcel.open()
         environment.enter(self._environment)
         self._environment = environment
+
+    def _free_last_snapshot(self) -> None:
+        """Its objects hold memory and open files, and some libraries refuse to open a file twice."""
+        if self._froze:
+            gc.unfreeze()
+        if self._loads:
+            gc.collect()
+        if self._froze or self._loads == 1:
+            gc.freeze()  # what is left is mostly modules, which later collections then need not walk
+        self._froze = False
 
     def _attach(self, handle: Handle, kind: int, size: int, number: int) -> None:
         if kind == BOARD:
@@ -138,7 +148,10 @@ class _Server:
             )
             self._load_error.add_note(traceback.format_exc().rstrip())
         else:
+            if self._loads:
+                gc.collect()  # the script's classes and the user's modules have only now let go of what they held
             self._set_up()
+        self._loads += 1
         self._board.show_loading(False)
 
     def _adopt_inherited(self) -> None:
@@ -171,14 +184,22 @@ class _Server:
         self._executor = Executor(program, generators, replica)
 
     def _set_up(self) -> None:
+        variables = dict(os.environ)
         try:
             if self._executor.program.setup is not None:
                 self._executor.program.setup(self._slot)
         except BaseException as error:
             self._load_error = Failure.of(error, "the set-up of a worker", NOTHING).surrender()
+        self._before_setup = {name: variables.get(name) for name, _ in os.environ.items() ^ variables.items()}
 
     def unload(self) -> None:
         self._executor.close()
+        while self._before_setup:  # the next pass runs it again, and it may append to a variable
+            name, value = self._before_setup.popitem()
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
         self._executor, self._hooks, self._load_error = Executor(Program(), None), [], None
 
     def _answer(self, message: Message) -> None:

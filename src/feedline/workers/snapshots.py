@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from feedline.pipeline.tasks import Program
 from feedline.transport import shipping
+from feedline.transport.lending import Lender
 from feedline.transport.memory import Segment
 from feedline.transport.packed import Packer
 from feedline.transport.shelf import Shelf
@@ -37,15 +38,19 @@ class Shipped(Snapshot):
 class Snapshots:
     """Takes one for each pass of a loader, out of as much of the last one as it can."""
 
-    def __init__(self) -> None:
+    def __init__(self, remote: bool = False) -> None:
+        """With `remote`, the workers are on other machines."""
+        self._lender = Lender(remote)
         self._shelf, self._packer = Shelf(), Packer()
         self._pickle: Part | None = None
 
     def take(self, program: Program, settle: Callable[[], None], prelude: object = None) -> Shipped:
         """A worker unpickles `prelude` before anything of the user's."""
-        for source, data in zip(program.sources, self._packer.pack([source.data for source in program.sources])):
-            source.hold(data)
-        packing, shelf = shipping.pack(program, program.roots), self._shelf
+        with self._lender.lending():
+            for source, data in zip(program.sources, self._packer.pack([source.data for source in program.sources])):
+                source.hold(data)
+            packing = shipping.pack(program, program.roots)
+        shelf = self._shelf
         # What `per_worker` made outlives its pass, and may hold views of the shelf.
         layout = shelf.store(packing.arrays, None if PerWorker.__module__ in packing.homes else settle)
         parts = [Part((serve.SEALED, each.segment.size, each.number), each.segment) for each in packing.sealed]

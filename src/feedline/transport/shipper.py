@@ -1,0 +1,145 @@
+"""The pickler of snapshots, which knows what must not simply be copied on the way to a worker."""
+
+import os
+import pickle
+import types
+from collections import deque
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.transport import codec, destructors, handles, modules, patches, sentinels, settings, shelf
+from feedline.transport.generator_kinds import global_generators, is_generator
+from feedline.transport.pickling import Pickler, Reduced
+from feedline.transport.sealed import Sealed
+from feedline.transport.views import Views
+
+_MOST_QUICKENED = 1000  # objects; beyond these they are the data, not what does the work
+
+
+@dataclass
+class Cargo:
+    """What all the pickles of one snapshot share."""
+
+    sentinels: sentinels.Sentinels
+    patches: dict[patches.Place, Any]
+    arrays: list[NDArray[np.uint8]] = field(default_factory=list)  # lifted out of the pickles
+    sealed: list[Sealed] = field(default_factory=list)
+    classes: dict[int, type] = field(default_factory=dict)  # sent by value
+    homes: set[str] = field(default_factory=set)  # the modules that the values of globals need
+
+
+class Shipper(Pickler):
+    issues_tokens = True
+
+    def __init__(self, file: Any, cargo: Cargo, known: Container[int] = ()) -> None:
+        super().__init__(file, known, codec.stays_in_band)
+        self.cargo = cargo
+        self.generators: list[Any] = []
+        self.codes: list[types.CodeType] = []  # of the functions that travel by value
+        self.homes: set[str] = set()  # the modules that unpickling imports
+        self.functions.submodules = self.homes
+        self.trail: deque[Any] = deque(maxlen=200)  # the latest objects, one of which is to blame for an error
+        self._quickened = 0
+        self._views = Views()
+
+    def reducer_override(self, obj: Any) -> Reduced:
+        kind = type(obj)
+        if kind is np.ndarray or kind is np.memmap:
+            return self.reduce_array(obj)
+        self.trail.append(obj)
+        if (named := self.reduce_to_name(obj)) is not NotImplemented:
+            return named
+        if is_generator(obj):
+            self.generators.append(obj)
+        if kind is types.CodeType:
+            self.codes.append(obj)
+        if kind is Sealed:
+            self.cargo.sealed.append(obj)
+        reduced = handles.reduce_handle(obj)
+        if reduced is NotImplemented:
+            reduced = super().reducer_override(obj)
+        if reduced is NotImplemented and issubclass(kind, (type, types.FunctionType, types.ModuleType)):
+            self.homes.add(modules.home_of(obj) or "")
+        elif reduced is NotImplemented and self._quickened < _MOST_QUICKENED and _pickles_by_default(kind):
+            self._quickened += 1
+            reduced = _with_quick_attributes(obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
+        if destructors.has_destructor(kind) and kind not in self.dispatch_table:
+            if reduced is NotImplemented:
+                reduced = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return destructors.without_destructor(reduced)
+        return reduced
+
+    def reduce_to_name(self, obj: Any) -> Reduced:
+        """For an object that the worker has too, and whose copy would not do."""
+        for number, shared in enumerate(global_generators()):
+            if obj is shared:  # `from random import choice` holds it, and a copy would never be reseeded
+                return _global_generator, (number, type(obj))
+        if obj is os.environ:
+            return getattr, (os, "environ")
+        if (reduced := settings.reduce_singleton(obj)) is not NotImplemented:
+            return reduced
+        if (name := self.sentinel_name(obj)) is not None and not is_generator(obj):
+            self.homes.add(name[0])
+            return sentinels.find, name
+        if self.cargo.patches and (place := patches.place_of_original(obj, self.cargo.patches)) is not None:
+            return patches.original, (place,)
+        return NotImplemented
+
+    def sentinel_name(self, obj: Any) -> sentinels.Name | None:
+        return self.cargo.sentinels.name_of(obj)
+
+    def goes_by_name(self, function: Any) -> bool:
+        return super().goes_by_name(function) and not has_borrowed_name(function)
+
+    def reduce_array(self, array: NDArray[Any]) -> Reduced:
+        if (mapped := handles.reduce_memmap(array)) is not NotImplemented:
+            return mapped
+        if (shared := self._views.reduce(array)) is not NotImplemented:
+            return shared
+        if array.nbytes < shelf.LARGE or array.dtype.hasobject:
+            return np.array(array).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        span, offset, strides = shelf.raw_bytes(array)
+        self.cargo.arrays.append(span)
+        return np.ndarray, (array.shape, array.dtype, codec.PLACEHOLDER, offset, strides)
+
+
+def has_borrowed_name(function: Any) -> bool:
+    """Whether this is a patch that `functools.wraps` has named after a function which an import would give instead."""
+    if type(function) is not types.FunctionType:
+        return False
+    written_in = function.__globals__.get("__name__")
+    if written_in in modules.MAIN:
+        return True
+    return modules.is_users_module(written_in) and not modules.is_users_module(function.__module__)
+
+
+def _pickles_by_default(kind: Any) -> bool:
+    return (
+        kind.__reduce_ex__ is object.__reduce_ex__
+        and kind.__reduce__ is object.__reduce__
+        and kind.__dictoffset__ != 0
+        and not hasattr(kind, "__setstate__")
+        and kind not in Pickler.dispatch_table
+    )
+
+
+def _with_quick_attributes(reduced: tuple[Any, ...]) -> Reduced:
+    """Unpickling fills `__dict__`, after which CPython takes a slow route to each attribute: a fifth of a hot loop."""
+    return (*reduced, _set_attributes) if len(reduced) == 5 and type(reduced[2]) is dict else reduced
+
+
+def _set_attributes(obj: Any, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        if type(name) is str and not hasattr(type(obj), name):
+            object.__setattr__(obj, name, value)
+        else:  # a property of that name must not be triggered
+            vars(obj)[name] = value
+
+
+def _global_generator(number: int, kind: type) -> Any:
+    """Unpickling `kind` has imported the library."""
+    return global_generators()[number]

@@ -1,0 +1,170 @@
+"""In a worker: rebuilds a shipment, and gives each module its state as soon as it is imported."""
+
+import contextlib
+import functools
+import importlib
+import io
+import linecache
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from feedline.transport import log_settings, module_generators, module_restorer, origins, patches
+from feedline.transport.missing import Missing
+from feedline.transport.module_restorer import NotYet, Restorer
+from feedline.transport.module_state import Pickled
+from feedline.transport.pickling import received_classes
+from feedline.transport.shipping import NamedGenerators, Shipment
+
+Action = tuple[frozenset[str], Callable[[], object]]  # the modules that it waits for, and what to do then
+
+_imported_versions: dict[str, int] = {}
+
+
+class Unpacker:
+    """Serves one snapshot, for as long as the worker runs its tasks."""
+
+    def __init__(self, shipment: Shipment, arrays: Sequence[memoryview]) -> None:
+        self._shipment, self._arrays = shipment, arrays
+        self._restorer = Restorer(shipment.modules, arrays)
+        self._generators: NamedGenerators = []
+        self._classes: list[type] = []
+        self._waiting = self._actions()
+        self._is_loading, self._is_acting, self._has_imported = True, False, False
+        libraries = {each.library for each in shipment.filters} | set(shipment.logging.loggers)
+        # A library that is imported adds its own handlers and filters, which the user's must then replace.
+        self._loud = {name.partition(".")[0] for name in libraries if name}
+        awaited = {name for names, _ in self._waiting for name in names}
+        self._watched = {*shipment.modules, *awaited, *self._loud, *(name.partition(".")[0] for name in awaited)}
+
+    def _actions(self) -> list[Action]:
+        shipment = self._shipment
+        actions: list[Action] = []
+        for place in shipment.patches:
+            actions.append((frozenset({place.module}), functools.partial(patches.note_original, place)))
+        for module, pickled in shipment.settings:
+            actions.append((frozenset({module}), functools.partial(self._write_setting, module, pickled)))
+        for place, patch in shipment.patches.items():
+            actions.append((frozenset({place.module}), functools.partial(self._patch, place, patch)))
+        return actions
+
+    def unpack(self) -> tuple[Any, NamedGenerators]:
+        shipment = self._shipment
+        self._forget_reloaded_modules()
+        origins.served.update(shipment.sources)
+        linecache.cache.update(shipment.cells)
+        patches.undo_all()
+        log_settings.write_logging(shipment.logging, self._restorer.load)
+        with warnings.catch_warnings(action="ignore"):  # the user's process has seen those of the imports
+            self._act()
+            self._restorer.restore_loaded()
+            pickled, arrays = shipment.main
+            unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=self._arrays[arrays.start : arrays.stop])
+            value, self._generators = unpickler.load(), unpickler.load()
+            self._classes = received_classes()  # a later task may name one that nothing else here holds
+            self._restorer.generators = [generator for _, generator in self._generators]
+            self._waiting += self._plugins()
+            self._act()
+            if self._has_imported or self._restorer.is_incomplete:
+                # An import may have changed what was put right before it, as the user's own did once.
+                self._restorer.restore_loaded()
+                self._waiting = self._actions() + self._plugins()
+                self._act()
+            self._place_generators(list(shipment.modules))
+        self._is_loading = False
+        self._write_logging()
+        return value, self._generators
+
+    def _plugins(self) -> list[Action]:
+        return [(hosts, functools.partial(_import_plugin, name)) for name, hosts in self._shipment.plugins.items()]
+
+    def _forget_reloaded_modules(self) -> None:
+        """If the user has reloaded one, all of theirs are imported anew, since they hold parts of each other."""
+        versions = self._shipment.versions
+        if any(_imported_versions.get(name, version) != version for name, version in versions.items()):
+            module_restorer.forget()
+            for name in versions:
+                sys.modules.pop(name, None)
+        if not versions.items() <= _imported_versions.items():
+            importlib.invalidate_caches()  # a module's file may be newer than this process's look at its folder
+        _imported_versions.update(versions)
+
+    def hook_for(self, name: str) -> Callable[[], None] | None:
+        """For an `ImportWatcher`."""
+        if name not in self._watched:
+            return None
+        if name in self._shipment.modules and not self._is_loading and not self._restorer.is_busy:
+            self._restorer.spare_changes()
+        return functools.partial(self._imported, name)
+
+    def _imported(self, name: str) -> None:
+        restorer = self._restorer
+        restorer.imported.add(name)
+        if name in self._shipment.modules:
+            self._has_imported = True
+            if self._is_loading or restorer.is_busy:
+                restorer.restore(name)  # as far as it can be, for the modules that import it
+            if not restorer.is_busy and (restorer.is_incomplete or not self._is_loading):
+                restorer.restore_loaded()
+            if not self._is_loading:
+                self._place_generators([name])
+        self._act()
+        if not self._is_loading and (name in self._loud or name in self._shipment.modules):
+            self._write_logging()
+
+    def _act(self) -> None:
+        """Do what no longer has to wait. An action may itself import modules, and so make others due."""
+        if self._is_acting:
+            return
+        self._is_acting = True
+        try:
+            tried: list[Action] = []
+            while due := [action for action in self._waiting if action not in tried and self._is_due(action)]:
+                for action in due:
+                    tried.append(action)
+                    with contextlib.suppress(NotYet):
+                        action[1]()
+                        self._waiting.remove(action)
+        finally:
+            self._is_acting = False
+
+    def _is_due(self, action: Action) -> bool:
+        return all(
+            name in sys.modules and not any(map(self._restorer.is_unfinished, _with_packages(name)))
+            for name in action[0]
+        )
+
+    def _write_setting(self, module: str, pickled: Pickled) -> None:
+        write, arguments = self._restorer.load(pickled)
+        write(sys.modules[module], *arguments)
+
+    def _patch(self, place: patches.Place, patch: Pickled | str) -> None:
+        if isinstance(patch, str):
+            patches.apply(place, Missing(str(place), patch))
+        else:
+            patches.apply(place, self._restorer.load(patch))
+
+    def _write_logging(self) -> None:
+        log_settings.write_logging(self._shipment.logging, self._restorer.load)
+        with contextlib.suppress(NotYet):  # the end of that import comes back here
+            log_settings.write_filters(self._shipment.filters, self._restorer.load)
+
+    def _place_generators(self, names: list[str]) -> None:
+        """For those in objects that stayed as they were imported."""
+        for name in filter(sys.modules.__contains__, names):
+            for path, number in self._shipment.generator_places.get(name, ()):
+                module_generators.assign(sys.modules[name], path, self._generators[number][1])
+
+
+def _with_packages(name: str) -> Iterator[str]:
+    while name:
+        yield name
+        name = name.rpartition(".")[0]
+
+
+def _import_plugin(name: str) -> None:
+    # The pipeline doesn't name it, so it may well be of no use here: it may need a GPU, or be on no other machine.
+    with contextlib.suppress(Exception):
+        importlib.import_module(name)
