@@ -83,7 +83,8 @@ def test_normalize(photo):
     expected = ((photo / 255 - mean) / std).astype(np.float32)
     for image in (photo, photo.astype(np.uint16) * 257, np.asfortranarray(photo / 255), photo / np.float32(255)):
         result = fi.normalize(image, mean, std)
-        np.testing.assert_allclose(result, expected, atol=1e-5, strict=True)
+        np.testing.assert_allclose(result, expected, atol=1e-5)
+        assert (result.shape, result.dtype) == (expected.shape, expected.dtype)
         assert result.flags.c_contiguous and not np.shares_memory(result, image)
     np.testing.assert_allclose(fi.normalize([photo, photo], mean, std), [expected, expected], atol=1e-5)
     np.testing.assert_allclose(fi.normalize(GRID, 0.5, 0.5), GRID / 127.5 - 1, atol=1e-6)

@@ -154,7 +154,7 @@ class Csv(Text):
         names, rows = self.settings.hints.names, beginning.rows
         if names is None:
             rows = rows[1:]
-            start, names = self._header(window, start, beginning.dialect, rows)
+            start, names = self._header(window, start, beginning)
         self.columns = self.columns or list(filter(None, names))
         self.empty_rows = self.empty_rows or EmptyRows.judged(rows)
         return start, self._layout(beginning.dialect.delimiter, names)
@@ -174,8 +174,9 @@ class Csv(Text):
         beginning = layouts.read_beginning(data, len(data) < size, self.encoding, hints)
         return start + beginning.title_bytes, beginning
 
-    def _header(self, window: Window, start: int, dialect: Dialect, below: list[Row]) -> tuple[int, Row]:
+    def _header(self, window: Window, start: int, beginning: Beginning) -> tuple[int, Row]:
         """Where the header ends, and its names."""
+        dialect = beginning.dialect
         end = next(itertools.chain.from_iterable(self.scan_lines(window, start, dialect)), None)
         if end is None:
             raise Malformed("it is empty, with not even a header")
@@ -186,10 +187,10 @@ class Csv(Text):
             raise Malformed(f"in its first row, {error} If lines come before the header, pass skip_lines.") from None
         is_first = not self.columns
         if is_first and not set(self.settings.hints.mentioned) & set(names):
-            layouts.check_header(names, below)
+            layouts.check_header(names, beginning)
         if not names[0] and INDEX_NAME not in names:
             is_asked_for = INDEX_NAME in self.columns or INDEX_NAME in self.settings.hints.mentioned
-            if is_asked_for or (is_first and not layouts.only_counts_rows(below)):
+            if is_asked_for or (is_first and not layouts.only_counts_rows(beginning.rows[1:])):
                 names[0] = INDEX_NAME
         return end, names
 

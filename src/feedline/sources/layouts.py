@@ -42,6 +42,7 @@ class Beginning(NamedTuple):
     dialect: Dialect
     title_bytes: int
     rows: list[Row]  # below the title. One that can't be split has no cells
+    first_row_is_apart: bool  # from the others, by a blank line
 
 
 def fits(cells: Row, names: Row) -> bool:
@@ -55,13 +56,17 @@ def read_beginning(data: bytes, is_all: bool, encoding: str, hints: Hints) -> Be
         return _read_with(hints.delimiter, data, is_all, encoding, hints)
     readings = [_read_with(mark, data, is_all, encoding, hints) for mark in _DELIMITERS if mark.encode() in data]
     scores = [_score(reading.rows, hints.names) for reading in readings]
+    whole = [reading for reading, score in zip(readings, scores) if score.all_fit]
+    if whole:
+        shortest_title = min(reading.title_bytes for reading in whole)
+        return _choose([reading for reading in whole if reading.title_bytes == shortest_title], data)
     best = max(scores, default=_Score())
     if not best.fitting:
         # A mark that parts only the later rows shows that the first is no header. Those rows will say so.
         parting = [reading for reading in readings if _parts_later_rows(reading.rows)]
         parting += [reading for reading, score in zip(readings, scores) if score == best and score.width]
         return parting[0] if parting else _read_with(",", data, is_all, encoding, hints)
-    rivals = [reading for reading, score in zip(readings, scores) if score[:2] == best[:2]]
+    rivals = [reading for reading, score in zip(readings, scores) if score.fitting == best.fitting]
     return _choose(rivals, data)
 
 
@@ -71,15 +76,20 @@ def _read_with(delimiter: str, data: bytes, is_all: bool, encoding: str, hints: 
     if not is_all and len(pieces) > 1:
         pieces.pop()
     starts, rows, offset = [], [], 0
+    gaps = set()  # the numbers of the rows that a blank line comes before
     # However long a title is, as many rows of the table are seen.
     first_parted = next((place for place, piece in enumerate(pieces) if delimiter.encode() in piece), 0)
     for piece in pieces[: first_parted + _ROWS_SEEN]:
         if piece.strip(dialect.filler):
             starts.append(offset)
             rows.append(_cells(piece.decode(encoding, "replace"), dialect))
+        else:
+            gaps.add(len(rows))
         offset += len(piece)
     title = _title_rows(rows, hints)
-    return Beginning(dialect, starts[title] if title else 0, rows[title:])
+    return Beginning(
+        dialect, starts[title] if title else 0, rows[title:], gaps - {0, len(rows)} == {1} and len(rows) > 2
+    )
 
 
 def _cells(line: str, dialect: Dialect) -> Row:
@@ -127,7 +137,7 @@ def _parts_later_rows(rows: list[Row]) -> bool:
 
 
 def _choose(rivals: list[Beginning], data: bytes) -> Beginning:
-    """Of the delimiters that part as many rows alike, the one that gives the most columns."""
+    """Of the delimiters that part the rows equally well, the one that gives the most columns."""
     if len(rivals) > 1 and _commas_are_content(data):
         rivals = [rival for rival in rivals if rival.dialect.delimiter != ","]
     marks = [rival.dialect.delimiter for rival in rivals]
@@ -147,9 +157,17 @@ def _commas_are_content(data: bytes) -> bool:
     return is_prose and bool(below) and not re.search(rb"\D,|,\D", b"\n".join(below))
 
 
-def check_header(names: Row, below: list[Row]) -> None:
-    """Raises if the first row may be data, which would be lost if it were taken for names."""
-    if _looks_like_data(names, [row for row in below if fits(row, names) and row != names]):
+def check_header(names: Row, beginning: Beginning) -> None:
+    """Raises if the first row may be data, which would be lost if it were taken for names, or may be a title."""
+    below = [row for row in beginning.rows[1:] if row and fits(row, names)]
+    if len(names) > 1:
+        below = [row for row in below if row != names]  # a header that comes again is refused in its turn
+    elif beginning.first_row_is_apart or _begins_with_heading(_filled(below, 0)):
+        raise Malformed(
+            f"its first line, {excerpt(names[0])}, may be a title. If it is, pass skip_lines. "
+            f"If it is the header, pass columns={names}."
+        )
+    if _looks_like_data(names, below):
         raise Malformed(
             f"its first row, {excerpt(', '.join(names))}, looks like data. If there is no header, pass names=[...]. "
             "If lines come before the header, pass skip_lines. If this is the header, choose from it with "
@@ -169,6 +187,14 @@ def _looks_like_data(names: Row, below: list[Row]) -> bool:
         are_years = all(map(_YEAR.fullmatch, numbers)) and not any(map(_YEAR.fullmatch, numbered))
         return not (has_heading or are_pandas_defaults or are_years)
     return not has_heading and any(_form(name) in map(_form, cells) for name, cells in columns)
+
+
+def _begins_with_heading(cells: list[str]) -> bool:
+    """Whether a word stands above cells that are all of one other form, such as dates or names of files."""
+    if len(cells) < 3 or _form(cells[0]) != cells[0]:
+        return False
+    forms = set(map(_form, cells[1:]))
+    return len(forms) == 1 and not forms & set(cells)
 
 
 def _filled(rows: list[Row], place: int) -> list[str]:
