@@ -4,6 +4,7 @@ import copy
 import enum
 import reprlib
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,9 @@ from feedline.pipeline.structure import own
 _brief = reprlib.Repr()
 _brief.maxlist, _brief.maxstring, _brief.maxother = 1024, 300, 300
 brief = _brief.repr
+
+# Each gives what to say after an error's traceback, or "". A clean worker adds one about state that it may lack.
+EXPLAINERS: list[Callable[[BaseException], str]] = []
 
 
 def place(stage: str, sample: Any) -> str:
@@ -43,6 +47,7 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException, stage: str, sample: Any, skippable: bool = True) -> "Failure":
         text = "".join(traceback.format_exception(error)).rstrip()
+        text += "".join(explainer(error) for explainer in EXPLAINERS)
         if isinstance(error, StopIteration) or not isinstance(error, Exception):
             # Raised as they are, these would pass for the end of the data or of the program.
             cause, error = error, RuntimeError(f"your code raised {error!r} in {place(stage, sample)}")

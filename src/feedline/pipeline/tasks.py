@@ -177,9 +177,7 @@ class Program:
     setup: Callable[[int], None] | None = None  # run with the worker's number before its first task
     reseeds: bool = True  # random generators are seeded anew for each task
     history: History | None = None
-    # Called where a task ran, if it drew from a random generator: with that generator's name, the task's result, and a
-    # function that computes the task again under other seeds (None for a stream). What it raises ends the pass.
-    on_draw: Callable[[str, Any, Callable[[], Any] | None], None] | None = None
+    watches_draws: bool = False  # a task that draws from a random generator raises `seeds.Drew`
 
     @property
     def runs_user_code(self) -> bool:
