@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 _LARGEST_KEY_ARRAY = 4096  # items; a larger array of unsigned integers is data
+_BARE = (np.random.BitGenerator, np.random.SeedSequence)
+_KINDS = (*_BARE, random.Random, np.random.Generator, np.random.RandomState)
+_OTHER_KINDS = ("Generator", "PRNGKeyArray", "ArrayImpl")  # torch's and JAX's
 
 
 class ClassAttribute(NamedTuple):
@@ -43,9 +46,10 @@ def is_jax_key(obj: Any) -> bool:
 
 def has_random_state(obj: Any) -> bool:
     """Whether this is a generator, one of NumPy's bit generators or seed sequences, or a JAX key."""
-    if issubclass(type(obj), (np.random.BitGenerator, np.random.SeedSequence)):
-        return True
-    return is_generator(obj) or is_jax_key(obj)
+    kind = type(obj)
+    if not issubclass(kind, _KINDS) and kind.__name__ not in _OTHER_KINDS and kind.__base__ in (object, None):
+        return False  # the quick answer for most objects
+    return issubclass(kind, _BARE) or is_generator(obj) or is_jax_key(obj)
 
 
 def random_state_of(obj: Any) -> list[Any]:

@@ -1,42 +1,125 @@
-"""Open handles and locks don't travel, so each worker gets its own: read-only things are opened again."""
+"""What can't be copied to a worker. Read-only things are opened again, and what processes share stays shared."""
 
+import contextlib
+import ctypes
 import functools
 import gc
 import gzip
 import io
-import mmap
+import operator
 import os
+import pickle
 import sys
 import threading
+import types
+import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.tensors import as_array, is_plain_tensor, is_tensor
+from feedline.transport import lending, mappings, storages
+from feedline.transport.generator_kinds import is_generator
+from feedline.transport.module_generators import generators_in
 from feedline.transport.pickling import Reduced
 
-_FRESH = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_FRESH = {
+    type(threading.Lock()): threading.Lock,
+    type(threading.RLock()): threading.RLock,
+    threading.local: threading.local,
+}
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
 
+Reducer = Callable[[Any], Reduced]
+
+_reducers: weakref.WeakKeyDictionary[type, Reducer | None] = weakref.WeakKeyDictionary()
+
+
 def reduce_handle(obj: Any) -> Reduced:
-    kind = type(obj)
+    reducer = _reducer_of(type(obj))
+    return NotImplemented if reducer is None else reducer(obj)
+
+
+def _reducer_of(kind: type) -> Reducer | None:
+    """Every object of a snapshot comes by here, so each class is looked into only once."""
+    try:
+        return _reducers[kind]
+    except KeyError:
+        reducer = _reducers[kind] = _reducer_for(kind)
+        return reducer
+
+
+def _reducer_for(kind: type) -> Reducer | None:
+    sqlite3, torch, home = sys.modules.get("sqlite3"), sys.modules.get("torch"), str(kind.__module__)
     if kind in _FRESH:
-        return _FRESH[kind], ()
-    if kind is threading.local:
-        return threading.local, ()
+        return _reduce_fresh
     if issubclass(kind, _FILES):
-        return _reduce_file(obj)
-    if kind is gzip.GzipFile and obj.readable():
-        return _at, (_Call(gzip.open, _path_of(obj.fileobj)), obj.tell())
-    if issubclass(kind, getattr(sys.modules.get("sqlite3"), "Connection", ())):
-        return _reduce_database(obj)
-    if kind is getattr(sys.modules.get("sqlite3"), "Cursor", None):
-        return _cursor, (obj.connection, obj.row_factory)
-    if kind.__module__.startswith("h5py._hl") and hasattr(kind, "file"):
-        return _reduce_hdf5(obj)
-    return NotImplemented
+        return _reduce_file
+    if kind is gzip.GzipFile:
+        return _reduce_gzip
+    if issubclass(kind, getattr(sqlite3, "Connection", ())):
+        return _reduce_database
+    if kind is getattr(sqlite3, "Cursor", None):
+        return _reduce_cursor
+    if home.startswith("h5py._hl") and hasattr(kind, "file"):
+        return _reduce_hdf5
+    if kind is np.lib.npyio.NpzFile:
+        return _reduce_npz
+    if issubclass(kind, type):
+        return _reduce_c_type
+    if issubclass(kind, mappings.C_DATA):
+        return mappings.reduce_c_data
+    if home == "torch.storage" or issubclass(kind, getattr(torch, "Tensor", ())):
+        return storages.reduce_torch
+    if _is_multiprocessing(kind):
+        from feedline.transport import sharing
+
+        return sharing.reduce_shared
+    if home == "datasets.iterable_dataset" and kind.__name__ == "IterableDataset":
+        return _reduce_streamed_dataset
+    if isinstance(getattr(kind, "__setstate__", None), types.FunctionType) and kind.__dictoffset__:
+        return _reduce_with_generators
+    return None
+
+
+def _reduce_fresh(obj: Any) -> Reduced:
+    return _FRESH[type(obj)], ()
+
+
+def _reduce_gzip(file: Any) -> Reduced:
+    if not file.readable():
+        return NotImplemented
+    return _at, (_Call(gzip.open, _path_of(file.fileobj)), file.tell())
+
+
+def _reduce_cursor(cursor: Any) -> Reduced:
+    return _cursor, (cursor.connection, cursor.row_factory)
+
+
+def _reduce_with_generators(obj: Any) -> Reduced:
+    if not any(map(is_generator, vars(obj).values())):
+        return NotImplemented
+    reduced = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+    if len(reduced) != 5 or type(reduced[2]) is not dict:
+        return NotImplemented
+    return *reduced, _set_state_but_generators
+
+
+def _set_state_but_generators(obj: Any, state: dict[str, Any]) -> None:
+    """Its `__setstate__` may make new generators, which nobody would reseed. So those that were sent are put back."""
+    sent = list(generators_in(state))
+    obj.__setstate__(state)
+    for path, generator in sent:
+        with contextlib.suppress(AttributeError, LookupError, TypeError):  # it has rearranged itself
+            holder = vars(obj)
+            for name, is_item in path[:-1]:
+                holder = holder[name] if is_item else getattr(holder, name)
+            name, is_item = path[-1]
+            (holder if is_item else vars(holder))[name] = generator
 
 
 class _Call:
@@ -168,37 +251,65 @@ def _hdf5_node(file: Any, name: str | None) -> Any:
     return file if name is None else file[name]
 
 
-def reduce_memmap(array: NDArray[Any]) -> Reduced:
-    """An array that lies in a mapped file, however it was sliced, maps that file again."""
-    whole: Any = array
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
-    if not (isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap) and array.size):
+def _reduce_npz(archive: Any) -> Reduced:
+    if archive.zip is None:
+        return _closed_file, ()
+    options = {name: getattr(archive, name) for name in ("allow_pickle", "pickle_kwargs", "max_header_size")}
+    return functools.partial(type(archive), own_fid=True, **options), (archive.zip.fp,)
+
+
+def _reduce_c_type(kind: Any) -> Reduced:
+    """The types of a `RawArray` and of a `RawValue`, which have no name to import, or one in the script."""
+    if not issubclass(kind, mappings.C_DATA):
         return NotImplemented
-    if whole.mode == "c" or whole.filename is None or not _still_in_file(whole):
-        return NotImplemented  # what it holds is not, or no longer, in a file
-    offset = array.ctypes.data - whole.ctypes.data
-    mapped = _Call(np.memmap, whole.filename, np.uint8, "r" if whole.mode == "r" else "r+", whole.offset, whole.nbytes)
-    return _view_of, (type(array), array.shape, array.dtype, mapped, offset, array.strides)
+    if issubclass(kind, ctypes.Array) and kind.__base__ is ctypes.Array and kind is kind._type_ * kind._length_:
+        return operator.mul, (kind._type_, kind._length_)
+    is_importable = kind.__module__ != "__main__" and "<locals>" not in kind.__qualname__
+    if issubclass(kind, (ctypes.Structure, ctypes.Union)) and not is_importable:
+        made_anew = {"__dict__", "__weakref__", *(field[0] for field in getattr(kind, "_fields_", ()))}
+        members = {name: value for name, value in vars(kind).items() if name not in made_anew}
+        return _c_type, (kind.__name__, kind.__bases__, members)
+    return NotImplemented
 
 
-def _still_in_file(whole: Any) -> bool:
-    """Another file may have taken its name. A mapping doesn't tell which file it is of, so they are spot-checked."""
-    mapped = whole.base
-    try:
-        with open(whole.filename, "rb", buffering=0) as file:
-            start = whole.offset - whole.offset % mmap.ALLOCATIONGRANULARITY
-            spots = np.linspace(0, max(0, len(mapped) - 512), 16).astype(np.int64).tolist()
-            return os.fstat(file.fileno()).st_size == mapped.size() and all(
-                file.seek(start + spot) >= 0 and file.read(len(piece := mapped[spot : spot + 512])) == piece
-                for spot in spots
-            )
-    except OSError:
-        return False
+def _c_type(name: str, bases: tuple[Any, ...], members: dict[str, Any]) -> Any:
+    metaclass: Any = type(bases[0])
+    return metaclass(name, bases, members)
 
 
-def _view_of(kind: Any, shape: Any, dtype: Any, mapped: Any, offset: int, strides: Any) -> Any:
-    array = np.ndarray.__new__(kind, shape, dtype, mapped, offset, strides)
-    if kind is np.memmap:
-        array.__array_finalize__(mapped)
-    return array
+def _is_multiprocessing(kind: type) -> bool:
+    return any(str(base.__module__).startswith("multiprocessing.") for base in kind.__mro__[:-1])
+
+
+def _reduce_streamed_dataset(dataset: Any) -> Reduced:
+    """A Hugging Face stream shares its epoch, for workers that outlast a pass. Ours are told it with each snapshot."""
+    lender = lending.current()
+    if lender is None or not lender.remote or not is_tensor(vars(dataset).get("_epoch")):
+        return NotImplemented
+    return object.__new__, (type(dataset),), {**vars(dataset), "_epoch": int(dataset._epoch)}
+
+
+def reduce_memmap(array: NDArray[Any]) -> Reduced:
+    """An array that lies in a mapped file or in shared memory, however it was sliced, maps the same again."""
+    if array.base is None:
+        return NotImplemented
+    return mappings.reduce_array(array)
+
+
+def is_shared(obj: Any) -> bool:
+    """Whether other processes see what is done to this object, so that a copy of it would not do."""
+    kind = type(obj)
+    if issubclass(kind, (np.ndarray, mappings.C_DATA)):
+        try:
+            mapping = mappings.mapping_of(obj)
+        except TypeError:  # it is shared, though it can't be with a worker
+            return True
+        return mapping is not None and not mapping.is_file
+    reducer = _reducer_of(kind)
+    if reducer is storages.reduce_torch:
+        return storages.is_shared(obj) or (is_plain_tensor(obj) and is_shared(as_array(obj)))
+    if reducer is not None and _is_multiprocessing(kind):
+        from feedline.transport import sharing
+
+        return issubclass(kind, sharing.SHARED_KINDS)
+    return False

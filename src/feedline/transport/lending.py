@@ -110,7 +110,7 @@ class Borrower:
     def __init__(self, connection: "Connection") -> None:
         self._connection = connection
         self.wanted = -1, 0  # the descriptor that it will ask for next, and its process
-        self.debts: list[Callable[[], None]] = []  # to be settled if it goes away
+        self.debts: set[Callable[[Borrower], None]] = set()  # called if it goes away
 
     def is_gone(self) -> bool:
         """While it waits for an answer it sends nothing, so only its end makes the connection readable."""
@@ -133,8 +133,8 @@ class Borrower:
                     else:
                         self._connection.send_bytes(self._answer(lent, *request))
             finally:
-                for settle in reversed(list(self.debts)):
-                    settle()
+                for settle in self.debts:
+                    settle(self)
 
     def _answer(self, lent: dict[int, Any], number: int, method: str, arguments: tuple[Any, ...]) -> bytes:
         try:
@@ -156,7 +156,8 @@ class _Server:
         # On Linux a name that begins with a zero is in no file system.
         name = f"\0feedline-{os.urandom(16).hex()}" if linux.AVAILABLE else None
         self._listener = Listener(name, backlog=_BACKLOG)
-        self.address, self.secret = str(self._listener.address), os.urandom(32)
+        self.address, self.secret = os.fsdecode(self._listener.address), os.urandom(32)
+        keep_from_forks(self._listener)
         self._lent, self._process, self._closing = lent, os.getpid(), False
         _start(self._accept)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import ShippingError
-from feedline.transport.generator_kinds import is_generator
+from feedline.transport.generator_kinds import has_random_state
 from feedline.transport.graph import Hop, parts
 
 Path = tuple[Hop, ...]
@@ -53,7 +53,7 @@ def generators_in(value: Any, root: Path = (), deepest: int = _DEEPEST) -> Itera
         return not issubclass(type(obj), _INERT) and (obj is value or not issubclass(type(obj), type))
 
     for path, obj in _walk(root, value, deepest, enters, _BARREN):
-        if type(obj) not in (dict, list, tuple) and is_generator(obj):
+        if type(obj) not in (dict, list, tuple) and has_random_state(obj):
             yield path, obj
 
 

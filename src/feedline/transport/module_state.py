@@ -12,9 +12,9 @@ import weakref
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
-from feedline.transport import members, modules, origins, sentinels
+from feedline.transport import handles, members, modules, origins, sentinels
 from feedline.transport.first_use import is_filled_on_first_use
-from feedline.transport.generator_kinds import is_generator
+from feedline.transport.generator_kinds import has_random_state, is_jax_key
 from feedline.transport.graph import parts
 from feedline.transport.pickling import Reduced
 from feedline.transport.plain import ATOMS, is_plain
@@ -137,10 +137,10 @@ class ValueShipper(Shipper):
         if self._is_distant and (self._objects > _MOST_DISTANT_OBJECTS or self._bytes > _MOST_DISTANT_BYTES):
             raise TooLarge
         is_described = id(obj) in self._described and obj is not self._root
-        if is_described or type(obj) is types.CodeType or is_generator(obj):
+        if is_described or type(obj) is types.CodeType or (has_random_state(obj) and not is_jax_key(obj)):
             self.outside.append(obj)
             return outside, (len(self.outside) - 1,)
-        self.holds_shared |= False
+        self.holds_shared |= handles.is_shared(obj)
         return super().reducer_override(obj)
 
     def reduce_array(self, array: Any) -> Reduced:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from feedline.tensors import is_plain_tensor
+from feedline.transport.handles import is_shared
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 _VALUES = (enum.Enum, pathlib.PurePath, np.generic, np.dtype, slice, complex, range)
@@ -35,6 +36,8 @@ class _Inspector(pickle.Pickler):
         if obj is list:
             return NotImplemented
         if self.builtin_only and kind.__module__.partition(".")[0] not in _BUILTIN_MODULES:
+            raise pickle.PicklingError
+        if is_shared(obj):
             raise pickle.PicklingError
         if issubclass(kind, _VALUES) or kind.__module__ in _VALUE_MODULES or is_plain_tensor(obj):
             return list, ()

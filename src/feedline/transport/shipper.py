@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.transport import codec, destructors, handles, modules, patches, sentinels, settings, shelf
-from feedline.transport.generator_kinds import global_generators, is_generator
+from feedline.transport.generator_kinds import global_generators, has_random_state, random_state_of
 from feedline.transport.pickling import Pickler, Reduced
 from feedline.transport.sealed import Sealed
 from feedline.transport.views import Views
@@ -53,8 +53,7 @@ class Shipper(Pickler):
         self.trail.append(obj)
         if (named := self.reduce_to_name(obj)) is not NotImplemented:
             return named
-        if is_generator(obj):
-            self.generators.append(obj)
+        self.generators += random_state_of(obj)
         if kind is types.CodeType:
             self.codes.append(obj)
         if kind is Sealed:
@@ -82,7 +81,7 @@ class Shipper(Pickler):
             return getattr, (os, "environ")
         if (reduced := settings.reduce_singleton(obj)) is not NotImplemented:
             return reduced
-        if (name := self.sentinel_name(obj)) is not None and not is_generator(obj):
+        if (name := self.sentinel_name(obj)) is not None and not has_random_state(obj):
             self.homes.add(name[0])
             return sentinels.find, name
         if self.cargo.patches and (place := patches.place_of_original(obj, self.cargo.patches)) is not None:
