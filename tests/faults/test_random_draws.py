@@ -23,11 +23,11 @@ class Noisy:
     shared = random.Random(0)
 
     def __init__(self):
-        self.rng, self.twin = np.random.default_rng(0), np.random.default_rng(0)
-        self.legacy, self.python = np.random.RandomState(0), random.Random(0)
+        self.rng, self.other = np.random.default_rng(1), np.random.default_rng(2)
+        self.legacy, self.python = np.random.RandomState(0), random.Random(1)
         self.nested = {"transforms": [np.random.Generator(np.random.Philox(0))]}
-        self.method = np.random.default_rng(0).random
-        hidden = random.Random(0)
+        self.method = np.random.default_rng(3).random
+        hidden = random.Random(2)
         self.closure = lambda: hidden.random() + 0
         self.imported = lambda: (uniform(), rand(), randint(0, 2**52) / 2**52)
 
@@ -36,7 +36,7 @@ class Noisy:
 
     def __getitem__(self, index):
         from_globals = [np.random.rand(), np.random.randn(), random.random(), random.gauss(), *self.imported()]
-        own = [self.rng, self.twin, self.legacy, self.python, self.nested["transforms"][0], self.shared, MODULE_RNG]
+        own = [self.rng, self.other, self.legacy, self.python, self.nested["transforms"][0], self.shared, MODULE_RNG]
         return np.array([*from_globals, *(rng.random() for rng in own), self.method(), self.closure()])
 
 
@@ -51,7 +51,7 @@ def two_epochs(pipeline, **options):
         fl.source(Noisy()).shuffle().batch(5),
         fl.source(Noisy()).repeat(2),
         fl.source(Noisy()).filter(lambda x: random.random() < 0.8).batch(3).map(lambda x: x + np.random.rand()),
-        fl.stream(lambda _, noisy=Noisy(): (noisy[i] for i in range(70)), shards=range(3)).batch(4),  # noqa: B008
+        fl.stream(lambda _, noisy=Noisy(): (noisy[i][:7] for i in range(70)), shards=range(3)).batch(4),  # noqa: B008
     ],
     ids=["batched", "repeated", "filtered", "stream"],
 )

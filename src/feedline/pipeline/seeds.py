@@ -22,15 +22,16 @@ class HashedSeed(ISpawnableSeedSequence):
 
     def __init__(self, *parts: int | str) -> None:
         self._parts = parts
-        self._spawned = 0
+        self.n_children_spawned = 0
 
     def generate_state(self, n_words: int, dtype: DTypeLike = np.uint32) -> NDArray[Any]:
         word = np.dtype(dtype)
         return np.frombuffer(hashlib.shake_128(repr(self._parts).encode()).digest(n_words * word.itemsize), word)
 
     def spawn(self, n_children: int) -> list["HashedSeed"]:
-        first, self._spawned = self._spawned, self._spawned + n_children
-        return [HashedSeed(*self._parts, "child", child) for child in range(first, self._spawned)]
+        first = self.n_children_spawned
+        self.n_children_spawned += n_children
+        return [HashedSeed(*self._parts, "child", child) for child in range(first, first + n_children)]
 
 
 def generator(*parts: int | str) -> np.random.Generator:

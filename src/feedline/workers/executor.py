@@ -1,7 +1,9 @@
 """Runs tasks for any kind of worker: seeds each one, and keeps the open iterators of streams."""
 
 import contextlib
+import functools
 import itertools
+import logging
 from collections.abc import Iterator, MutableSequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -9,18 +11,39 @@ from typing import TYPE_CHECKING, Any
 from feedline.errors import WorkerCrashError
 from feedline.pipeline.failures import own_element
 from feedline.pipeline.run import MARK
+from feedline.pipeline.seeds import derive
 from feedline.pipeline.stacking import Allocate
-from feedline.pipeline.tasks import Compute, Keep, Portion, Program, Read, Task
-from feedline.workers.generators import Generators, States, restore
+from feedline.pipeline.tasks import Compute, Keep, Portion, Program, Read, Seed, Stream, Task
+from feedline.transport.shipping import survey
+from feedline.workers.draw_watch import DrawWatch
+from feedline.workers.generators import TENSORFLOW, Generators
+from feedline.workers.random_state import OpenCV, States, restore
 
 if TYPE_CHECKING:
     from feedline.workers.overlap import Overlap
+
+logger = logging.getLogger("feedline")
+
+_mentioned: set[str] = set()  # the streams that have been warned about
 
 
 @dataclass
 class _Cursor:
     elements: Iterator[Any]
-    states: States | None = None  # of the generators, while another cursor has them
+    states: States | None = None  # of the generators, while another task has them
+    opencv_seed: int | None = None  # OpenCV's state can't be saved, so each read draws the seed of the next
+
+
+def _mention_repeats(stream: Stream, generators: Generators) -> None:
+    if stream.name not in _mentioned and (generator := generators.stream_has_drawn_from()) is not None:
+        _mentioned.add(stream.name)
+        logger.warning(
+            "%s draws from a generator of its own (a %s), which each epoch and shard finds in the same state. For new "
+            "draws, make it inside the stream with np.random.default_rng(np.random.randint(2**31)), or use .shuffle "
+            "and .random_map.",
+            stream.name,
+            type(generator).__name__,
+        )
 
 
 class Executor:
@@ -33,19 +56,57 @@ class Executor:
         self._overlap: Overlap | None = None
 
     def execute(self, task: Task, allocate: Allocate, progress: MutableSequence[int]) -> Any:
+        if self.program.watches_draws:
+            return self._execute_watched(task, allocate, progress)
         if not isinstance(task, Compute):
             return self._read(task, progress)
-        seed = self.generators.reseed if self.generators else None
-        if not self.program.segments[task.segment].step.leads:
-            return self.program.compute(task, progress, allocate, seed, None, self._keep)
+        return self._compute(task, allocate, progress, self.generators.reseed if self.generators else None)
+
+    def _execute_watched(self, task: Task, allocate: Allocate, progress: MutableSequence[int]) -> Any:
+        # A stream's own generators give the same draws in every epoch, with a cache or without.
+        watch = DrawWatch(self._own_generators if isinstance(task, Compute) else [])
+
+        def seed(*parts: int | str) -> None:
+            watch.end()
+            if self.generators is not None:
+                self.generators.reseed(*parts)
+            watch.begin()
+
+        with contextlib.ExitStack() as stack:
+            if self.generators is None:  # TensorFlow's draws are seen only on a thread that is seeded
+                stack.callback(TENSORFLOW.set_state, TENSORFLOW.get_state())
+                TENSORFLOW.manual_seed(derive(task.key, task.start))
+            stack.enter_context(watch.over_task())
+            if isinstance(task, Compute):
+                return self._compute(task, allocate, progress, seed)
+            return self._read(task, progress, watch)
+
+    @functools.cached_property
+    def _own_generators(self) -> list[Any]:
+        return (self.generators or Generators(survey(self.program))).own.all
+
+    def _compute(self, task: Compute, allocate: Allocate, progress: MutableSequence[int], seed: Seed | None) -> Any:
+        if self._drawing is not None:
+            self.park()
+        if self.generators is not None:
+            self.generators.before_task()
+        if self.program.segments[task.segment].step.leads:
+            with self._overlapping().task(task.careful, progress) as begin_calls:
+                result = self.program.compute(task, progress, allocate, seed, begin_calls, self._keep)
+        else:
+            result = self.program.compute(task, progress, allocate, seed, None, self._keep)
+        if self.generators is not None:
+            self.generators.after_task()
+        return result
+
+    def _overlapping(self) -> "Overlap":
         if self._overlap is None:
             from feedline.workers.overlap import Overlap  # asyncio is slow to import, and few need it
 
             self._overlap = Overlap()
-        with self._overlap.task(task.careful, progress) as begin_calls:
-            return self.program.compute(task, progress, allocate, seed, begin_calls, self._keep)
+        return self._overlap
 
-    def _read(self, task: Read, progress: MutableSequence[int]) -> Portion:
+    def _read(self, task: Read, progress: MutableSequence[int], watch: DrawWatch | None = None) -> Portion:
         """A stream is seeded once, when it opens, so that it may also seed itself."""
         stream, cursor = self.program.streams[task.stream], self._cursors.get(task.cursor)
         if not task.stop:
@@ -60,17 +121,35 @@ class Executor:
         if cursor is None or cursor is not self._drawing or not task.start:
             self.park()
         if cursor is None or not task.start:
-            self._close(task.cursor)
-            elements = stream.open(task.shard, task.epoch, task.key)
-            cursor = self._cursors[task.cursor] = _Cursor(
-                itertools.islice(elements, task.start, None) if task.start else elements
-            )
-            if self.generators is not None:
-                self.generators.reseed(task.key, "stream", task.stream, task.shard)
+            cursor = self._open(stream, task)
         elif cursor.states is not None:
             restore(cursor.states)
+        if cursor.opencv_seed is not None:
+            OpenCV.seed(cursor.opencv_seed)
         cursor.states, self._drawing = None, cursor
-        return stream.read(cursor.elements, task, progress)
+        if watch is not None:
+            watch.begin()
+        portion = stream.read(cursor.elements, task, progress)
+        if watch is not None:
+            watch.end()
+        if self.generators is not None:
+            if OpenCV.is_loaded():
+                cursor.opencv_seed = OpenCV.draw()
+            if not task.start and (task.epoch or task.shard) and not stream.gives_keys:
+                _mention_repeats(stream, self.generators)
+        return portion
+
+    def _open(self, stream: Stream, task: Read) -> _Cursor:
+        self._close(task.cursor)
+        elements = stream.open(task.shard, task.epoch, task.key)
+        if task.start:
+            elements = itertools.islice(elements, task.start, None)
+        cursor = self._cursors[task.cursor] = _Cursor(elements)
+        if self.generators is not None:
+            # An `order` is to be a new one in each epoch, from whichever generator it comes.
+            seed = self.generators.reseed if stream.gives_keys else self.generators.begin_stream
+            seed(task.key, "stream", task.stream, task.shard)
+        return cursor
 
     def park(self) -> None:
         """Put aside the generators' state, for the stream that was last read to find it again."""

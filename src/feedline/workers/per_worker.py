@@ -39,7 +39,7 @@ class PerWorker:
         values, process = self._feedline_by_process, os.getpid()
         if process not in values:
             # Which task makes it depends on the workers, so making it must not move that task's draws.
-            generators = Generators([])
+            generators = Generators([], opencv=False)
             with _lock, generators.borrowed():
                 if process not in values:
                     generators.reseed(0)

@@ -4,7 +4,6 @@ Their state is spread over cached kernels, traced graphs and variables, where it
 without harm to a model in the same process. So the few functions that they all draw through are diverted instead.
 """
 
-import contextlib
 import functools
 import random
 import sys
@@ -14,6 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from feedline.errors import private
 
 _MOST_KEYS = 1000  # each draw leaves a kernel in TensorFlow's cache
 
@@ -42,6 +43,7 @@ class _Task:
         return not any(generator is own for own in self.own_generators)
 
     def note_draw(self) -> None:
+        _local.draws = getattr(_local, "draws", 0) + 1
         if self.in_function:
             raise _DrawInTrace
 
@@ -55,7 +57,8 @@ def _op_seeds(task: _Task, original: Any, *args: Any, **kwargs: Any) -> Any:
     task.note_draw()
     if not task.has_drawn:
         if task.key in _keys_drawn or len(_keys_drawn) >= _MOST_KEYS:
-            sys.modules["tensorflow.python.eager.context"].context().clear_kernel_cache()
+            context = private(sys.modules["tensorflow.python.eager.context"], "context", "tensorflow")()
+            private(context, "clear_kernel_cache", "tensorflow")()
             _keys_drawn.clear()
         _keys_drawn.add(task.key)
         task.has_drawn = True
@@ -93,7 +96,12 @@ def _as_argument(value: Any) -> Any:
 
 def _make_generator(task: _Task, original: Any, generator: Any, /, *args: Any, **kwargs: Any) -> None:
     original(generator, *args, **kwargs)
-    if getattr(generator, "_initial_seed", True) is not None:
+    task.own_generators.append(generator)
+
+
+def _make_seed_generator(task: _Task, original: Any, generator: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(generator, *args, **kwargs)
+    if private(generator, "_initial_seed", "keras") is not None:
         task.own_generators.append(generator)
 
 
@@ -126,7 +134,7 @@ DIVERSIONS: dict[str, list[tuple[str, str, Callable[..., Any]]]] = {
         ("Generator", "skip", _skip),
     ],
     "keras.src.random.seed_generator": [
-        ("SeedGenerator", "__init__", _make_generator),
+        ("SeedGenerator", "__init__", _make_seed_generator),
         ("SeedGenerator", "next", _next_seed),
     ],
 }
@@ -141,22 +149,49 @@ def _in_tasks(replacement: Callable[..., Any], original: Callable[..., Any]) -> 
     return either
 
 
-def divert_loaded() -> None:
-    for name in DIVERSIONS:
-        if name in sys.modules and name not in _diverted:
-            _diverted.add(name)
-            for class_name, function, replacement in DIVERSIONS[name]:
-                with contextlib.suppress(AttributeError):  # another release has moved it
-                    owner = getattr(sys.modules[name], class_name) if class_name else sys.modules[name]
-                    setattr(owner, function, _in_tasks(replacement, getattr(owner, function)))
+def divert(name: str) -> None:
+    """Divert the functions of a module that has been imported. It is an error if this release has moved one."""
+    if name in _diverted:
+        return
+    package = name.partition(".")[0]
+    wrapped = []
+    for class_name, function, replacement in DIVERSIONS[name]:
+        owner = sys.modules[name]
+        if class_name:
+            owner = private(owner, class_name, package)
+        wrapped.append((owner, function, _in_tasks(replacement, private(owner, function, package))))
+    _diverted.add(name)
+    for owner, function, wrapper in wrapped:
+        setattr(owner, function, wrapper)
+
+
+def _divert_package(package: str) -> None:
+    module = sys.modules[package]
+    if module is None or getattr(module.__spec__, "_initializing", False):
+        return
+    # What has no version is not the library, but a folder of its name. Keras 2 draws through TensorFlow.
+    version = str(getattr(module, "__version__", ""))
+    if version and not (package == "keras" and version.startswith("2.")):
+        for name in DIVERSIONS:
+            if name.startswith(f"{package}."):
+                if name not in sys.modules:
+                    private(None, name, package)
+                divert(name)
+    _diverted.add(package)
 
 
 class TensorFlowDraws:
     """Has the methods of a torch generator."""
 
     def manual_seed(self, key: int) -> None:
-        divert_loaded()
+        for package in ("tensorflow", "keras"):
+            if package in sys.modules and package not in _diverted:
+                _divert_package(package)
         _local.task = _Task(key)
+
+    def draws(self) -> int:
+        """How often tasks on this thread have drawn."""
+        return getattr(_local, "draws", 0)
 
     def get_state(self) -> _Task | None:
         return getattr(_local, "task", None)

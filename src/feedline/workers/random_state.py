@@ -1,0 +1,134 @@
+"""Seeds, saves and restores each kind of random generator, as cheaply as its library allows."""
+
+import functools
+import random
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from feedline.pipeline.seeds import HashedSeed
+
+Seeder = Callable[[int], Any]
+States = list[tuple[Any, Any]]  # generators, each with its state
+
+_NUMPY_1 = np.__version__.startswith("1.")
+
+
+def seeder(generator: Any) -> Seeder:
+    if isinstance(generator, random.Random):
+        return generator.seed
+    if isinstance(generator, np.random.BitGenerator):
+        return functools.partial(_seed_bits, generator)
+    if isinstance(generator, np.random.RandomState):
+        return functools.partial(_seed_legacy, generator)
+    if isinstance(generator, np.random.SeedSequence):
+        return functools.partial(_seed_children, generator, state_of(generator))
+    manual_seed: Seeder = generator.manual_seed
+    return manual_seed
+
+
+def _seed_bits(bits: Any, seed: int) -> None:
+    """With its seed sequence, from which it spawns."""
+    if _NUMPY_1:
+        bits.__init__(HashedSeed(seed))
+    else:
+        bits.__setstate__(type(bits)(HashedSeed(seed)).__getstate__())
+
+
+def _seed_legacy(generator: np.random.RandomState, seed: int) -> None:
+    try:
+        generator.seed(divmod(seed, 1 << 32))
+    except TypeError:  # it was made over another bit generator than its usual one
+        kind = getattr(np.random, generator.get_state(legacy=False)["bit_generator"])
+        generator.set_state(kind(HashedSeed(seed)).state)
+
+
+def _seed_children(sequence: Any, state: tuple[Any, ...], seed: int) -> None:
+    """Only what it spawns is to change. `default_rng(sequence)` gives the same draws each time, as in a plain loop."""
+    entropy, children, pool, pool_size, spawn_key, *rest = state
+    sequence.__setstate__((entropy, children, pool, pool_size, (*spawn_key, seed), *rest))
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.BitGenerator):
+        sequence: Any = generator.seed_seq
+        spawned = state_of(sequence) if isinstance(sequence, np.random.SeedSequence) else None
+        return generator.state, sequence, spawned
+    if isinstance(generator, np.random.SeedSequence):
+        return _state_of_sequence(generator)
+    if not isinstance(generator, np.random.RandomState):
+        return generator.get_state()
+    state: Any = generator.get_state(legacy=False)
+    if state["bit_generator"] == "MT19937":
+        state["state"]["key"] = state["state"]["key"].tolist()  # it is read back an item at a time
+    return state
+
+
+def _state_of_sequence(sequence: Any) -> tuple[Any, ...]:
+    """In the order of its `__setstate__`, which is the only way to change it."""
+    return sequence.entropy, sequence.n_children_spawned, sequence.pool, sequence.pool_size, sequence.spawn_key
+
+
+def save(generators: list[Any]) -> States:
+    return [(generator, state_of(generator)) for generator in generators]
+
+
+def restore(states: States) -> None:
+    for generator, state in states:
+        if isinstance(generator, random.Random):
+            generator.setstate(state)
+        elif isinstance(generator, np.random.BitGenerator):
+            _restore_bits(generator, *state)
+        elif isinstance(generator, np.random.SeedSequence):
+            generator.__setstate__(state)  # type: ignore[attr-defined]
+        else:
+            generator.set_state(state)
+
+
+def _restore_bits(bits: Any, state: dict[str, Any], sequence: Any, spawned: tuple[Any, ...] | None) -> None:
+    if spawned is not None:
+        sequence.__setstate__(spawned)
+    if _NUMPY_1:
+        bits.__init__(sequence)
+        bits.state = state
+    else:
+        bits.__setstate__((state, sequence))
+
+
+def fingerprint(generator: Any) -> Any:
+    """A hashable value that is equal for two generators if they will draw alike."""
+    if isinstance(generator, np.random.BitGenerator):
+        return _frozen(generator.state)
+    return _frozen(state_of(generator))
+
+
+def _frozen(state: Any) -> Any:
+    if isinstance(state, dict):
+        return _frozen(tuple(state.values()))
+    if isinstance(state, (tuple, list)):
+        if all(type(item) is int for item in state):
+            return tuple(state)
+        return tuple(map(_frozen, state))
+    if isinstance(state, (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray))):
+        return np.asarray(state).tobytes()
+    return state
+
+
+class OpenCV:
+    """This thread's generator in OpenCV, which can be seeded but not read."""
+
+    @staticmethod
+    def is_loaded() -> bool:
+        return hasattr(sys.modules.get("cv2"), "setRNGSeed")
+
+    @staticmethod
+    def seed(seed: int) -> None:
+        sys.modules["cv2"].setRNGSeed(seed % 2**31)
+
+    @staticmethod
+    def draw() -> int:
+        return int(sys.modules["cv2"].randu(np.zeros(1, np.int32), 0, 2**31 - 1).item())
