@@ -334,6 +334,7 @@ class Pipelines(unittest.TestCase):
         data = feedline.keras.dataset(fl.stream(lambda: range(9), length=8).map(sample).batch(1))
         self.assertRaisesRegex(Exception, "more than the 8 elements", predict_in_vain, data)
 
+    @unittest.skipIf(VERSION == (3, 6), "it drops the last steps on TensorFlow, and refuses this on torch")
     def test_several_steps_in_one_execution(self):
         model, log = make_model(steps_per_execution=3)
         data = feedline.keras.dataset(fl.source(range(7)).map(sample).batch(1))

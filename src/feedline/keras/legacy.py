@@ -7,6 +7,7 @@ Its adapter for `Sequence` shuffles unforeseeably, and forks the process if `fit
 import functools
 import random
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -55,7 +56,7 @@ class _Adapter(KerasSequenceAdapter):  # type: ignore[misc, valid-type]
         return self.call.peek(1)[0], x
 
     def _handle_multiprocessing(self, *ignored: Any) -> Callable[[], Iterator[Any]]:
-        return self.call.batches
+        return lambda: self.call.batches()  # which holds the call only through this adapter
 
     def get_dataset(self) -> Any:
         return sharded_once(super().get_dataset(), self.call.reader.pipeline)
@@ -85,7 +86,9 @@ def install() -> None:
     @functools.wraps(initialise)
     def expecting_a_beginning(handler: Any, *args: Any, **kwargs: Any) -> None:
         initialise(handler, *args, **kwargs)
-        announcements.expect_beginning(_call_of(handler))
+        announcements.expect_beginning(call := _call_of(handler))
+        if call is not None:  # TensorFlow 2.17 never lets go of the adapter, which would keep the workers
+            weakref.finalize(handler, vars(handler._adapter).clear).atexit = False
 
     @functools.wraps(enumerate_epochs)
     def with_fresh_lengths(handler: Any) -> Iterator[Any]:

@@ -22,7 +22,7 @@ def as_dataset(batches: Callable[[], Iterator[Any]], peeked: list[Any], source: 
     if (source.num_batches or _MANY_BATCHES) >= _MANY_BATCHES and _is_small(peeked[0]):
         dataset = _in_chunks(batches, signature)
     else:
-        dataset = tf.data.Dataset.from_generator(batches, output_signature=signature)
+        dataset = bridge.from_generator(batches, signature)
     options = tf.data.Options()
     # Keras makes two iterators in each epoch, and tuning or rewriting this dataset only makes that slower.
     options.autotune.enabled = options.experimental_optimization.apply_default_optimizations = False

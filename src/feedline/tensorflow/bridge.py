@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +19,8 @@ from feedline.tensorflow import leaves
 _as_written = tf.autograph.experimental.do_not_convert
 
 _CHUNK_SECONDS, _CHUNK_BYTES = 0.02, 1 << 20
+# On an empty array from a generator, as in 2.17. 2.22 is the oldest release that is known not to.
+_UNBATCH_MAY_CRASH = tuple(int(number) for number in tf.__version__.split(".")[:2]) < (2, 22)
 
 Row = tuple[Any, ...] | Exception  # the arrays of an element, or the error in its place
 Begin = Callable[[Reader, int], Iterator[Any]]  # of a reader and an epoch; it does nothing before the first `next`
@@ -96,11 +99,27 @@ def _raising(row: Row) -> Row:
     return row
 
 
+def from_generator(generator: Callable[[], Iterator[Any]], signature: Any) -> Any:
+    """TensorFlow 2.17 never lets go of a generator function, and with ours it would keep the workers."""
+
+    def begin() -> Iterator[Any]:
+        return generator()
+
+    weak_begin = weakref.proxy(begin)
+    dataset = tf.data.Dataset.from_generator(lambda: weak_begin(), output_signature=signature)
+    dataset._feedline_generator = begin  # datasets that are made from this one, and their iterators, hold it
+    return dataset
+
+
 def from_rows(generator: Callable[[], Iterator[Row]], flat_specs: list[Any], in_chunks: bool) -> Any:
     outer = tf.TensorShape([None] if in_chunks else [])
     signature = tuple(tf.TensorSpec(outer + leaf.shape, leaf.dtype) for leaf in flat_specs)
-    rows = tf.data.Dataset.from_generator(generator, output_signature=signature)
-    return rows.unbatch() if in_chunks else rows
+    rows = from_generator(generator, signature)
+    if not in_chunks:
+        return rows
+    if _UNBATCH_MAY_CRASH and not all(leaf.shape.num_elements() for leaf in flat_specs):
+        return rows.flat_map(_as_written(lambda *columns: tf.data.Dataset.from_tensor_slices(columns)))
+    return rows.unbatch()
 
 
 def sharded_once(dataset: Any, pipeline: Pipeline) -> Any:
