@@ -100,7 +100,8 @@ def test_shardings_on_two_devices(run_script):
             print([[(part.device.id, part.data.tolist()) for part in x.addressable_shards] for x in batch.values()])
     """
     halves, whole = [(0, [0, 1]), (1, [2, 3])], [(1, [0, 1, 2, 3])]
-    output = run_script(script, env={"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}).stdout
+    env = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_PLATFORMS": "cpu"}
+    output = run_script(script, env=env).stdout
     assert output.splitlines() == [str([halves, halves]), str([halves, whole])]
 
 
@@ -122,8 +123,10 @@ def test_two_hosts_find_their_shards_and_make_one_array(start_script):
         import feedline as fl, feedline.jax
 
         address, rank = sys.argv[1], int(sys.argv[2])
-        jax.config.update("jax_cpu_collectives_implementation", None)  # they would listen beyond the loopback
-        jax.distributed.initialize(address, 2, rank, None, "deactivate", coordinator_bind_address=address)
+        if jax.__version_info__ >= (0, 5):  # they would listen beyond the loopback, and were off until then
+            jax.config.update("jax_cpu_collectives_implementation", None)
+        # With all four of these given, no release looks for a cluster.
+        jax.distributed.initialize(address, 2, rank, [0], "deactivate", coordinator_bind_address=address)
         rows = NamedSharding(Mesh(np.array(jax.devices()), ("data",)), PartitionSpec("data"))
         [batch] = feedline.jax.prefetch(fl.Loader(fl.arrays(np.arange(5)).shard(tail="drop").batch(2)), rows)
         print("batch", json.dumps([batch.shape, batch.addressable_shards[0].data.tolist()]))

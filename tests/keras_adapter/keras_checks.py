@@ -387,6 +387,22 @@ class Pipelines(unittest.TestCase):
         policy = distribute.call_args.args[0].options().experimental_distribute.auto_shard_policy
         self.assertEqual(policy, tf.data.experimental.AutoShardPolicy.OFF)
 
+    @tensorflow_only
+    def test_each_worker_of_a_strategy_gets_all_of_its_own_part(self):
+        def as_one_of_two_workers(dataset, **_):
+            return dataset.unbatch().batch(1)
+
+        strategy = type(sys.modules["tensorflow"].distribute.get_strategy())
+        part = fl.source(range(12)).shard(0, 2, tail="drop").map(sample)
+        with (
+            mock.patch.object(strategy, "experimental_distribute_dataset", side_effect=as_one_of_two_workers),
+            mock.patch("feedline.tensorflow.bridge.steps_per_batch", return_value=2),
+        ):
+            whole = fit(feedline.keras.dataset(part.batch(2), workers=0), shuffle=False)
+            endless = fit(feedline.keras.dataset(part.repeat().batch(2), workers=0), steps_per_epoch=2, epochs=2)
+        self.assertEqual(column(whole.train, "number"), [[0, 2, 4, 6, 8, 10]])
+        self.assertEqual(column(endless.train, "number"), [[0, 2], [4, 6]])
+
     def test_large_batches_are_not_recycled_under_the_backend(self):
         model = keras.Sequential([keras.Input((1 << 16, 1)), keras.layers.GlobalAveragePooling1D()])
         pipeline = fl.source(range(120)).map(lambda number: np.full((1 << 16, 1), number, np.float32)).batch(2)

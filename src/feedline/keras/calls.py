@@ -45,6 +45,7 @@ class Call:
         self.reader = dataset.reader
         self._dataset, self._steps, self._shuffle, self._part = dataset, steps, shuffle, part
         self._spans_epochs = spans_epochs and steps is not None
+        self._steps_per_batch = 1
         self._chosen_before = self.reader.take_choice()  # by `set_epoch` or `load_state_dict`
         self._turn: object = None  # of the iterator that may go on; tf.data keeps older ones running
 
@@ -62,6 +63,12 @@ class Call:
 
     # What Keras announces
 
+    def cut_batches(self, steps_per_batch: int) -> None:
+        """Each batch will last Keras this many steps."""
+        self._steps_per_batch = steps_per_batch
+        if self._steps is not None:
+            self._steps = math.ceil(self._steps / steps_per_batch)
+
     def stop_peeking(self) -> None:
         self._is_peeking = False
 
@@ -77,7 +84,7 @@ class Call:
 
     def skip_steps(self, count: int) -> None:
         """The run is resumed in the middle of the coming epoch."""
-        self._steps_done = count
+        self._steps_done = count // self._steps_per_batch
 
     def resume_validation(self, epoch: int) -> None:
         if self._chosen_before is None and not self.reader.has_choice:
@@ -126,13 +133,18 @@ class Call:
                 return
             yield batch
 
-    def batches_left(self) -> int | None:
-        """The most that the coming epoch's pass can still give, if that is known."""
+    def steps_in_pass(self) -> int | None:
+        """The most that a whole pass lasts, if that is known."""
         length = self._length()
-        if length is None or self.reader.may_skip:
-            return length
+        return None if length is None else length * self._steps_per_batch
+
+    def steps_left(self) -> int | None:
+        """The same for what is left of the coming epoch's pass."""
+        steps = self.steps_in_pass()
+        if steps is None or self.reader.may_skip:
+            return steps
         position = self._position if self._goes_on else self._resumed_position()
-        return length - position or length
+        return steps - position * self._steps_per_batch or steps
 
     # Passes
 

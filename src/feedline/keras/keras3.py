@@ -48,7 +48,6 @@ class _Adapter(PyDatasetAdapter):  # type: ignore[misc, valid-type]
         count, own = private(self, "_num_data_shards", "keras"), private(self, "_data_shard_id", "keras")
         traits = self.py_dataset.reader.pipeline._traits
         if traits.sharded:
-            self._num_data_shards, self._data_shard_id = 1, 0
             return slice(None)
         if count > 1 and traits.random and not self.py_dataset.seed_is_given:
             raise ValueError(
@@ -57,19 +56,26 @@ class _Adapter(PyDatasetAdapter):  # type: ignore[misc, valid-type]
             )
         return slice(own, None, count)
 
+    @property
+    def num_batches(self) -> int | None:
+        return self.call.steps_in_pass()
+
     def _get_iterator(self) -> Iterator[Any]:
         yield from map(self._standardize_batch, self.call.batches())
 
     def get_tf_dataset(self) -> Any:
         from feedline.keras.tf_data import as_dataset  # the other backends need no TensorFlow
+        from feedline.tensorflow.bridge import steps_per_batch
 
+        strategy = private(self._epochs, "_distribute_strategy", "keras")
+        self.call.cut_batches(steps_per_batch(self.py_dataset.reader.pipeline, strategy))
         batches = list(map(self._standardize_batch, self.call.peek(_PEEKS)))
         return as_dataset(self._get_iterator, batches, self.py_dataset)
 
     def on_epoch_begin(self) -> None:
         super().on_epoch_begin()
         self._epochs._current_iterator = None  # each epoch reads a new one, which the call places
-        self._epochs._num_batches = self.call.batches_left()  # or each epoch is cut to the length of the first
+        self._epochs._num_batches = self.call.steps_left()  # or each epoch is cut to the length of the first
 
     def on_epoch_end(self) -> None:
         self.call.end_epoch()

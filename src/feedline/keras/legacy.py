@@ -11,13 +11,14 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import tensorflow as tf
 import tf_keras
 
 from feedline.errors import private
 from feedline.keras import announcements
 from feedline.keras.batches import Batches
 from feedline.keras.calls import Call
-from feedline.tensorflow.bridge import sharded_once
+from feedline.tensorflow import bridge
 
 _data_adapter: Any = sys.modules.get("tf_keras.src.engine.data_adapter")
 KerasSequenceAdapter = private(_data_adapter, "KerasSequenceAdapter", "tf_keras")
@@ -42,13 +43,13 @@ class _Adapter(KerasSequenceAdapter):  # type: ignore[misc, valid-type]
     def __init__(
         self, x: Batches, y: Any = None, steps: int | None = None, shuffle: bool = False, **options: Any
     ) -> None:
-        self._dataset_of_ours = x
         reader = x.reader
         if steps == -1:  # train until a callback says stop
             steps = None
         ends_at_steps = reader.plan().seekable and not (reader.is_endless or reader.may_skip)
         part = slice(steps if ends_at_steps else None)
         self.call = Call(x, steps, reader.is_endless, _GlobalShuffle() if shuffle else None, part)
+        self.call.cut_batches(bridge.steps_per_batch(reader.pipeline, tf.distribute.get_strategy()))
         super().__init__(x, y, steps=steps, shuffle=shuffle, **options)
         self.call.stop_peeking()
 
@@ -59,11 +60,11 @@ class _Adapter(KerasSequenceAdapter):  # type: ignore[misc, valid-type]
         return lambda: self.call.batches()  # which holds the call only through this adapter
 
     def get_dataset(self) -> Any:
-        return sharded_once(super().get_dataset(), self.call.reader.pipeline)
+        return bridge.sharded_once(super().get_dataset(), self.call.reader.pipeline)
 
     def get_size(self) -> int | None:
         """An epoch that is shorter than this would end the training."""
-        return None if self.call.reader.may_skip else self._dataset_of_ours.num_batches
+        return None if self.call.reader.may_skip else self.call.steps_in_pass()
 
     def on_epoch_end(self) -> None:
         self.call.end_epoch()

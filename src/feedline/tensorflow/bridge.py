@@ -131,6 +131,14 @@ def sharded_once(dataset: Any, pipeline: Pipeline) -> Any:
     return dataset.with_options(options)
 
 
+def steps_per_batch(pipeline: Pipeline, strategy: Any) -> int:
+    """A strategy cuts each batch among all of the job's replicas. Without its sharding, each worker takes every cut."""
+    if not pipeline._traits.sharded or strategy.num_replicas_in_sync == 1:
+        return 1
+    workers: int = strategy.num_replicas_in_sync // len(strategy.extended.worker_devices)
+    return max(1, workers)
+
+
 def _declared(rows: Any, cardinality: int) -> Any:
     """Under `ignore_errors`, `assert_cardinality` would find the count short, and report that for ever.
 
