@@ -83,6 +83,7 @@ def test_files_as_people_save_them(table, content, options, stream):
         ("Names\n\nname\nAnn\nBob\n", "skip_lines"),
         ("Images\nfile\na.jpg\nb.jpg\n", "skip_lines"),
         ("cat\ndog\ncat\n", "names="),
+        ("Notes\nname\ttext\nAnn\tyes, no, maybe\nBob\tone, two, three\n", "skip_lines"),
         ("0,1\n0,2\n1,2\n", "names="),
         ("a.jpg,1,2\nb.jpg,30,40\n", "names="),
         ("a.jpg,cat\nb.jpg,dog\n", "names="),

@@ -95,6 +95,15 @@ def test_missing_and_damaged_objects(options, upload):
             fl.tfrecord(f"s3://bucket/{url}", storage_options=options)
 
 
+def test_a_folder_of_parquet_on_s3(options, upload):
+    upload({f"bucket/table/part={part}/0.parquet": KINDS["parquet"].content([part * 10]) for part in (2, 1)})
+    upload("bucket/table/_SUCCESS", b"")
+    fsspec.filesystem("s3", **options).call_s3("put_object", Bucket="bucket", Key="table/part=1/")  # a folder's marker
+    for url in ("s3://bucket/table", "s3://bucket/table/"):
+        rows = read(fl.parquet(url, storage_options=options))
+        assert [(row["part"], row["id"]) for row in rows] == [(1, 10), (2, 20)]
+
+
 def test_an_image_folder_on_s3(options, upload):
     upload({f"bucket/images/{name}": b"x" for name in ("dog/1.JPG", "cat/2.png", "cat/._2.png")})
     folder = fl.image_folder("s3://bucket/images/", storage_options=options)

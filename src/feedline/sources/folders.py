@@ -42,7 +42,7 @@ def walk_remote(system: Any, top: str, counts: Callable[[str], bool]) -> tuple[l
         inner = path.removeprefix(top).strip("/")
         if not inner or not all(map(counts, inner.split("/"))):
             continue
-        if info["type"] == "directory":
+        if info["type"] == "directory" or path.endswith("/"):  # on S3, an empty object may mark a folder
             folders.append(inner)
         elif info.get("islink") and info["type"] != "file" and not system.isfile(path):
             raise DataError(f"{path} is a link that can't be followed through a URL. Mend it, or use a local path.")

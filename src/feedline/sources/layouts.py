@@ -63,9 +63,10 @@ def read_beginning(data: bytes, is_all: bool, encoding: str, hints: Hints) -> Be
     best = max(scores, default=_Score())
     if not best.fitting:
         # A mark that parts only the later rows shows that the first is no header. Those rows will say so.
-        parting = [reading for reading in readings if _parts_later_rows(reading.rows)]
-        parting += [reading for reading, score in zip(readings, scores) if score == best and score.width]
-        return parting[0] if parting else _read_with(",", data, is_all, encoding, hints)
+        for reading, score in zip(readings, scores):
+            if score.width or _parts_later_rows(reading.rows):
+                return reading
+        return _read_with(",", data, is_all, encoding, hints)
     rivals = [reading for reading, score in zip(readings, scores) if score.fitting == best.fitting]
     return _choose(rivals, data)
 
@@ -87,9 +88,8 @@ def _read_with(delimiter: str, data: bytes, is_all: bool, encoding: str, hints: 
             gaps.add(len(rows))
         offset += len(piece)
     title = _title_rows(rows, hints)
-    return Beginning(
-        dialect, starts[title] if title else 0, rows[title:], gaps - {0, len(rows)} == {1} and len(rows) > 2
-    )
+    is_apart = len(rows) > 2 and gaps - {0, len(rows)} == {1}
+    return Beginning(dialect, starts[title] if title else 0, rows[title:], is_apart)
 
 
 def _cells(line: str, dialect: Dialect) -> Row:
@@ -108,6 +108,8 @@ def _title_rows(rows: list[Row], hints: Hints) -> int:
     header, below = rows[count], rows[count + 1 :]
     if hints.mentioned and set(hints.mentioned) <= set(rows[0]) - set(header):
         return 0
+    if hints.delimiter is None and _has_other_delimiter(rows[count - 1 :]):
+        return 0
     is_header = sum(bool(cell) and not is_number(cell) for cell in header) >= _HEADER_CELLS
     # In a table of one column, a line of text may happen to hold a few delimiters. The lines below it seldom do.
     fitting = sum(fits(row, header) for row in below)
@@ -115,6 +117,11 @@ def _title_rows(rows: list[Row], hints: Hints) -> int:
     if is_header and heads_a_table and (count <= _SHORT_TITLE or fitting >= _ROWS_UNDER_LONG_TITLE):
         return count
     return 0
+
+
+def _has_other_delimiter(rows: list[Row]) -> bool:
+    """Whether a mark runs through all these rows, so that the first is no title but a row that the mark parts."""
+    return any(all(mark in "".join(row) for row in rows) for mark in _DELIMITERS)
 
 
 class _Score(NamedTuple):
