@@ -120,13 +120,11 @@ def _agree(first: Sequence[int | None], second: Sequence[int | None]) -> bool:
 
 
 def _narrowed(plan: Plan, choice: Choice, watches_draws: bool) -> Plan:
-    program = dataclasses.replace(plan.program)
-    program.watches_draws = watches_draws
     with_tables = plan.with_tables
     assert with_tables is not None
     return dataclasses.replace(
         plan,
-        program=program,
+        program=dataclasses.replace(plan.program, watches_draws=watches_draws),
         flow=_Chosen(plan.flow, choice),
         with_tables=lambda tables: _narrowed(with_tables(tables), choice, watches_draws),
     )
