@@ -122,6 +122,7 @@ FAILING = {
 }
 
 
+@pytest.mark.usefixtures("warm_start")
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("build", FAILING.values(), ids=FAILING)
 def test_failures_are_tried_again_in_each_pass_and_counted(build, where, workers, tmp_path):
@@ -183,11 +184,11 @@ def drawing(how):
 
 
 @pytest.mark.usefixtures("warm_start")
-@pytest.mark.parametrize("workers", [0, 1, fl.Threads(2)], ids=str)
+@pytest.mark.parametrize(("workers", "on_disk"), [(0, False), (1, True), (fl.Threads(2), False)], ids=str)
 @pytest.mark.parametrize("how", ["random", "numpy", "own", "unseeded", "one late sample", "seldom", "stream"])
-def test_draws_are_not_frozen(how, workers, where, tmp_path):
+def test_draws_are_not_frozen(how, workers, on_disk, tmp_path):
     with pytest.raises(ValueError, match=r"draws random numbers.*\.cache\(\)\.map\(augment\)"):
-        one_pass(drawing(how).cache(*where), workers=workers)
+        one_pass(drawing(how).cache(tmp_path / "cache" if on_disk else None), workers=workers)
     assert list(tmp_path.glob("cache/*")) == []
 
 

@@ -27,7 +27,7 @@ from feedline.caching.named_files import NamedFiles, looks_like_file
 from feedline.tensors import as_array, dtype_name, is_tensor
 from feedline.transport.generator_kinds import global_generators, has_random_state, is_jax_key
 from feedline.transport.graph import attributes
-from feedline.transport.handles import reduce_handle, reduce_memmap
+from feedline.transport.handles import is_shared, reduce_handle, reduce_memmap
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 _CONTAINERS: dict[type, str] = {list: "list", tuple: "tuple", dict: "dict"}
@@ -156,8 +156,8 @@ class Fingerprinter:
 
     def _array_parts(self, array: NDArray[Any]) -> Iterator[Any]:
         yield from ("array", array.shape, str(array.dtype))
-        is_mapped = not array.flags.writeable and array.nbytes >= _MAPPED_BYTES
-        if is_mapped and (reduced := reduce_memmap(array)) is not NotImplemented:
+        may_be_file = not array.flags.writeable and array.nbytes >= _MAPPED_BYTES and not is_shared(array)
+        if may_be_file and (reduced := reduce_memmap(array)) is not NotImplemented:
             yield reduced[1]
         elif array.dtype.hasobject or (array.dtype.kind == "U" and array.size and looks_like_file(array.item(0))):
             yield array.reshape(-1).tolist()
