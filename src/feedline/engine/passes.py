@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from feedline.engine.cursors import Cursors
-from feedline.engine.lines import Line, PassJob
+from feedline.engine.lines import Limits, Line, PassJob
 from feedline.errors import StallError
 from feedline.pipeline.bookmarks import BEGINNING, Bookmark, Trail
 from feedline.pipeline.compiler import Plan
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _MOST_AHEAD = 256  # tasks in one lane, unless the workers are many or the tasks tiny
 _MOST_PULLS = 256  # in one go
+_LEAST_PART = 32 << 20  # bytes, unless a budget is given: a paused task keeps its worker idle
 
 
 @dataclass
@@ -59,6 +60,8 @@ class Pass:
         self._single_lane = len(plan.program.segments) == 1 and not plan.program.streams
         self._lanes = self._collected = 0
         self._element_size = 0.0
+        self._intake = 0  # bytes collected since a line last asked
+        self._lines: set[Line] = set()
         self._cursors = Cursors()
         self._last_output: dict[str, float] = {}
         if visit is None:
@@ -117,17 +120,33 @@ class Pass:
             self._chunks.close()
             self.snapshot = Snapshot(Program())  # an iterator that is kept must not keep its shared memory
 
+    def _share(self) -> float:
+        return (self._budget or self._host.prefetch_bytes) / (self._lanes + 1)
+
+    def _limits(self, window: int) -> Limits:
+        share, workers = self._share(), self._host.workers
+        part = max(1 if self._budget else _LEAST_PART, int(share / max(workers, 2) / 2))
+        return Limits(window, workers, share, part)
+
+    def _take_intake(self) -> int:
+        intake, self._intake = self._intake, 0
+        return intake
+
+    @property
+    def has_paused_tasks(self) -> bool:
+        return any(line.paused() for line in self._lines)
+
     def _window(self, size: float, least: int, enough: int = 0) -> int:
         """How many things of this size fit into one share of the budget. `ready` and each lane have a share."""
-        share = (self._budget or self._host.prefetch_bytes) / (self._lanes + 1)
         most = max(_MOST_AHEAD, 4 * self._host.workers, enough)
-        return max(1 if self._budget else least, min(most, int(share / max(size, 1))))
+        return max(1 if self._budget else least, min(most, int(self._share() / max(size, 1))))
 
     def results(
         self, tasks: Iterator[Task | None], ahead: int | None = None, count: float = 0
     ) -> Generator[Any, None, None]:
-        line = Line(tasks, count, self.snapshot.program, self._submit, self._host.paces)
+        line = Line(tasks, count, self.snapshot.program, self._submit, self._host.paces, self._take_intake)
         self._lanes += 1
+        self._lines.add(line)
         if is_shard := ahead is not None:
             self._cursors.enter_shard()
         try:
@@ -137,9 +156,9 @@ class Pass:
                     window = max(1, workers * (1 if self._budget else 2))
                 else:
                     window = self._window(line.size, 2 * workers, line.enough(workers))
-                line.fill(min(window, ahead or window), workers)
+                line.fill(self._limits(min(window, ahead or window)))
                 self._host.held_back |= window < _MOST_AHEAD and not is_shard and line.is_blocked(window)
-                self.all_submitted = self._single_lane and line.exhausted
+                self.all_submitted = self._single_lane and line.exhausted and not line.may_pause
                 if line.has_answer:
                     self._collected += 1
                     yield self._collect(line)  # no variable here may keep its buffers from being used again
@@ -149,6 +168,9 @@ class Pass:
             line.raise_held_error()
         finally:
             self._lanes -= 1
+            self._lines.remove(line)
+            for task, slot in line.paused():
+                self._submit(Compute(task.segment, task.key, task.start, task.start, part=1), slot)  # lets go of it
             unwanted = line.unanswered()
             self._host.cancel([*(self._cursors.leave_shard(unwanted) if is_shard else unwanted)])
 
@@ -156,9 +178,10 @@ class Pass:
         if (answer := line.collect()) is None:
             return None
         self._element_size = answer.size / max(1, len(answer.result.elements))
+        self._intake += answer.size
         return answer.result
 
-    def _submit(self, task: Task) -> PassJob:
+    def _submit(self, task: Task, slot: int | None = None) -> PassJob:
         program, workers = self.snapshot.program, self._host.workers
         if isinstance(task, Read):
             rank = self._serial, self._cursors.turn(task)
@@ -172,7 +195,7 @@ class Pass:
             )
             job.replayable = not task.merged  # its line runs the parts again singly
             step = program.segments[task.segment].step
-            job.pin = step.worker_for(task.start, task.items) % workers if workers and step.in_turn else None
+            job.pin = step.worker_for(task.start, task.items) % workers if workers and step.in_turn else slot
             if task.items and not step.runs_user_code:
                 job.answer = self._compute_here(task)
                 return job

@@ -1,6 +1,8 @@
 """`workers="auto"`: gathers the tuner's measurements, and applies its settings. For the driving thread."""
 
+import logging
 import time
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -10,6 +12,7 @@ from feedline.engine.ledger import Effort
 from feedline.engine.lines import PassJob
 from feedline.engine.passes import Pass
 from feedline.pipeline.columns import has_failure
+from feedline.pipeline.failures import Flawed, place
 from feedline.pipeline.tasks import Read
 from feedline.workers.crew import READERS, Answer, Crew
 
@@ -18,6 +21,8 @@ _LONGEST = 2.0  # after which it ends, even if not every worker has answered
 _GLANCE, _PAUSE = 0.5, 5.0  # seconds between looks at a consumer while workers rest, and until it counts as paused
 _MOST_DOUBTS = 8  # tasks that failed again when run a second time, after which the data is taken to be at fault
 _MEMORY_LASTS = 1.0  # seconds for which a reading of it is trusted
+
+logger = logging.getLogger("feedline")
 
 _demands: dict["Pool", tuple[float, float]] = {}  # of this process's loaders: the cores that each wants, and when
 
@@ -66,7 +71,7 @@ class Pool:
         if usage.began >= self._changed:  # or it would speak for the setting before
             totals = self._reading if isinstance(job.task, Read) else self._work
             totals.jobs += 1
-            totals.tasks += len(job.parts)
+            totals.tasks += max(0, len(job.parts) - answer.result.left)
             totals.add(usage)
         self._work_seconds += 0 if isinstance(job.task, Read) else usage.own_seconds
         self._result_bytes = max(self._result_bytes, answer.size)
@@ -77,10 +82,13 @@ class Pool:
         size = max(self._setting.workers, answer.slot + 1)
         if isinstance(job.task, Read) or not (job.doubted_at or (size > self._cores and self._doubts < _MOST_DOUBTS)):
             return False
+        if job.task.part and not job.doubted_at and (job.pin is not None or (answer.result and answer.result.paused)):
+            return False  # a task that comes in parts stays with its worker
         failed = answer.error is not None or has_failure(answer.result.elements)
         if not job.doubted_at:
             if failed:
                 job.doubted_at, job.pin = size, job.task.start % min(self._cores, self._setting.workers)
+                _tell_of_second_try(answer, size)
             return failed
         if failed:
             self._doubts += 1
@@ -113,7 +121,10 @@ class Pool:
         if self._seconds >= _SHORTEST and (answered or idle):
             measured = self._measured(made=taken + sum(len(each.ready) for each in passes))
             _demands[self] = measured.busy * measured.computing, now
-            self._apply(tuner.tune(self._setting, measured, self._machine(now)))
+            setting = tuner.tune(self._setting, measured, self._machine(now))
+            if setting.workers < self._setting.workers and any(each.has_paused_tasks for each in passes):
+                setting = replace(setting, workers=self._setting.workers)  # or such a task would have to begin anew
+            self._apply(setting)
             self._begin_stretch()
 
     def _measured(self, made: int) -> tuner.Measured:
@@ -147,3 +158,18 @@ class Pool:
 
     def leave(self) -> None:
         _demands.pop(self, None)
+
+
+def _tell_of_second_try(answer: Answer, workers: int) -> None:
+    what = f"a task raised {answer.error!r}"
+    if answer.error is None:
+        failure = next(each for each in answer.result.elements if type(each) is Flawed).failures[0]
+        what = f"{place(failure.stage, failure.sample)} raised {failure.error!r}"
+    text = (
+        f'feedline: {what}, while workers="auto" had {workers} workers. That task is run once more, in case they were '
+        "too many. With a fixed number, as in workers=4, no failed call is run again."
+    )
+    try:
+        warnings.warn(text, RuntimeWarning, stacklevel=1)
+    except RuntimeWarning:  # a filter makes warnings errors, and this thread has nobody to raise one to
+        logger.warning("%s", text)

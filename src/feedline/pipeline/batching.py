@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import StructureError
-from feedline.pipeline.collate import collate
+from feedline.pipeline.collate import collate, collate_at_once, with_field_lists
 from feedline.pipeline.columns import collated, is_stacked
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.pipeline.permutation import Positions
@@ -17,7 +18,9 @@ from feedline.pipeline.run import MARK, Abandoned, Run, Watcher
 from feedline.pipeline.stacking import Allocate, Mismatch
 from feedline.pipeline.stages import Function, Stage
 from feedline.pipeline.steps import ENDLESS, Fetched, Length, Source, Step, Table
-from feedline.pipeline.structure import steady
+from feedline.pipeline.structure import own
+
+logger = logging.getLogger("feedline")
 
 
 @dataclass(frozen=True)
@@ -39,9 +42,13 @@ class Collation:
 
 
 class Batcher(Stage):
+    batches_samples = True
+
     def __init__(self, child: Step, name: str, collation: Collation) -> None:
         super().__init__(child, name, collation.function is not None)
         self.collation, self.single = collation, False
+        self.steady = type(collation) is Collation and collation.function is None  # stacking makes copies
+        self._copies_samples = not child.steady
 
     def allocator(self, run: Run) -> Allocate:
         return run.allocate if run.output is self else np.empty
@@ -52,7 +59,7 @@ class Batcher(Stage):
         return Fetched((self._batch(group, mark, run) for group, mark in zip(groups, marks)), samples)
 
     def _batch(self, group: Fetched, mark: int, run: Run) -> Any:
-        if is_stacked(group.elements) and self.collation.is_default:
+        if is_stacked(group.elements) and self.collation.is_default and not self.is_unbatched:
             with contextlib.suppress(Exception):  # the route by samples finds out which one is at fault
                 run.progress[MARK] = mark
                 return collated(group.elements, self.allocator(run))
@@ -67,7 +74,7 @@ class Batcher(Stage):
         try:
             # The mark moves on to this step when the last sample has been made.
             values = itertools.chain(elements, _marking(mark, run))
-            batch = self._join(steady(values) if len(group.samples) > 1 else values, len(group.samples), run)
+            batch = self._join(values, len(group.samples), run)
         except Abandoned as abandoned:
             batch, failures = NOTHING, abandoned.flaw.failures
         except BaseException as error:
@@ -81,7 +88,16 @@ class Batcher(Stage):
 
     def _join(self, values: Iterator[Any], capacity: int, run: Run) -> Any:
         for first in values:
-            return run.guarded(self.collation.join)(itertools.chain((first,), values), capacity, self.allocator(run))
+            samples: Iterator[Any] = itertools.chain((first,), values)
+            join: Function = self.collation.join
+            if self.is_unbatched and self.collation.function is None:
+                samples = with_field_lists(samples)
+            if self._copies_samples and capacity > 1:
+                if self.collation.is_default:
+                    join = collate_at_once
+                else:
+                    samples = map(own, samples)
+            return run.guarded(join)(samples, capacity, self.allocator(run))
         return NOTHING
 
 
@@ -153,17 +169,31 @@ class Batch(Batcher):
 
         def gather() -> Iterator[Any]:
             run.progress[MARK] = marks.start
-            if len(spans) > 1 and (batches := table.gather_many(rows, spans, allocate)) is not None:
+            try:
+                batches = table.gather_many(rows, spans, allocate) if len(spans) > 1 else None
+            except Exception as error:
+                logger.warning("reading %d batches together raised %r, so each is read again alone", len(spans), error)
+                batches = None
+            if batches is not None:
                 yield from batches
                 return
             for group, number, run.progress[MARK] in zip(groups, numbers, marks):
                 try:
                     batch = table.gather(group, allocate)
-                except Exception:  # the route by samples finds out which one is at fault
-                    batch = self._batch(self.child.fetch(self._members(number, 1), key, run), run.progress[MARK], run)
+                except Exception as error:
+                    batch = self._by_samples(number, key, error, run)
                 yield batch
 
         return Fetched(gather(), groups)
+
+    def _by_samples(self, number: int, key: int, error: Exception, run: Run) -> Any:
+        """A batch whose gathering failed, made again to find the sample at fault. If none is, that failure stands."""
+        failure = run.failure(error)
+        batch = self._batch(self.child.fetch(self._members(number, 1), key, run), run.progress[MARK], run)
+        if type(batch) is Flawed:
+            return batch
+        failure.traceback += "\nThese samples could then be read one by one."
+        return run.settle(Flawed(batch, [failure]))
 
 
 class Lookup(Batcher):
@@ -173,6 +203,7 @@ class Lookup(Batcher):
         super().__init__(keys, f"the batch of {source.name}", collation)
         self.source = source
         self.single, self.runs_user_code, self.separable = True, True, source.separable
+        self.steady, self._copies_samples = source.steady, not source.steady
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
         keys: list[Any] = [

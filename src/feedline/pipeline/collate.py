@@ -5,19 +5,36 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from feedline.errors import StructureError
 from feedline.pipeline.stacking import Allocate, Mismatch, Rows, Stack, expect_alike, stack, type_name
-from feedline.pipeline.structure import child, child_path, fields, is_subscripted, leaves, rebuild
+from feedline.pipeline.structure import (
+    IMMUTABLE,
+    FieldList,
+    child,
+    child_path,
+    fields,
+    is_subscripted,
+    own,
+    rebuild,
+    sample_fields,
+)
+from feedline.pipeline.tables import is_table, rows_of
 
 ROOT = "sample"
 
+_TO_KEEP = "Make each list one array and use .batch(n, pad=0), or keep the lists with .batch(n, collate=list)."
+
 _FEW = 64  # for more samples, zip's iterator for each would set off the garbage collector
+_TINY = 2048  # bytes of an array that costs less to hold as bytes than as a copy
+_MISSING = object()
 
 
 def collate(samples: Iterator[Any], capacity: int, pad: Any, allocate: Allocate, stack: Stack = stack) -> Any:
     """Join at least one and at most `capacity` samples. `stack` makes one leaf of the batch from its column."""
     first = next(samples)
-    if pad is not None or not any(map(Rows.suits, leaves(first))):
+    if pad is not None or not has_large_leaves(first):
         return _collate_column([first, *samples], ROOT, pad, allocate, stack)
     builder = _Builder(first, ROOT, capacity, allocate)
     for row, sample in enumerate(itertools.chain([first], samples)):
@@ -25,10 +42,85 @@ def collate(samples: Iterator[Any], capacity: int, pad: Any, allocate: Allocate,
     return builder.finish(stack)
 
 
+def collate_at_once(samples: Iterator[Any], capacity: int, allocate: Allocate) -> Any:
+    """The same for samples that the user's code may fill again: each is copied before the next is made."""
+    first = next(samples)
+    samples = itertools.chain([first], samples)
+    if has_large_leaves(first):
+        return collate(samples, capacity, None, allocate)
+    if type(first) is np.ndarray:
+        [batch] = _collate_fields((first,), zip(samples), [ROOT], allocate)
+        return batch
+    if type(first) is tuple or type(first) is dict:
+        paths = [child_path(ROOT, first, name) for name in fields(first) or ()]
+        return _collate_fields(first, samples, paths, allocate)
+    return collate(map(own, samples), capacity, None, allocate)
+
+
+def _collate_fields(first: Any, samples: Iterator[Any], paths: list[str], allocate: Allocate) -> Any:
+    """For tuples or dicts. This loop is most of the cost of a small sample, so it checks and copies in one go."""
+    kind, width = type(first), len(first)
+    names = list(fields(first) or ())
+    columns: list[list[Any]] = [[] for _ in names]
+    layouts = [_tiny_layout(first[name]) for name in names]
+    plan = [(name, *layout, column.append) for name, layout, column in zip(names, layouts, columns)]
+    ndarray, count, misfit = np.ndarray, 0, _MISSING
+    for sample in samples:
+        if type(sample) is not kind or len(sample) != width or (kind is dict and list(sample) != names):
+            misfit = sample
+            break
+        for name, dtype, shape, append in plan:
+            leaf = sample[name]
+            if dtype is None:
+                append(leaf if type(leaf) in IMMUTABLE else own(leaf))
+            elif type(leaf) is ndarray and (leaf.dtype is dtype or leaf.dtype == dtype) and leaf.shape == shape:
+                append(leaf.tobytes())
+            else:
+                misfit = sample
+        if misfit is not _MISSING:
+            break
+        count += 1
+
+    stacks: dict[int, Any] = {}
+    for number, (dtype, shape) in enumerate(layouts):
+        if dtype is not None:
+            stacks[number] = np.ndarray((count, *shape), dtype, b"".join(columns[number]))
+    if misfit is not _MISSING:  # the general route promotes it, or says how it differs
+        rows = zip(*(stacks.get(number, column) for number, column in enumerate(columns)))
+        earlier = [rebuild({} if kind is dict else (), names, row) for row in itertools.islice(rows, count)]
+        column = [*(earlier if names else [kind()] * count), own(misfit), *map(own, samples)]
+        if paths == [ROOT]:
+            return (_collate_column([sample for (sample,) in column], ROOT, None, allocate, stack),)
+        return _collate_column(column, ROOT, None, allocate, stack)
+    children = []
+    for number, path in enumerate(paths):
+        if number in stacks:
+            children.append(allocate(stacks[number].shape, stacks[number].dtype))
+            children[-1][...] = stacks[number]
+        else:
+            children.append(_collate_column(columns[number], path, None, allocate, stack))
+    return rebuild(first, names, children)
+
+
+def _tiny_layout(leaf: Any) -> tuple[Any, Any]:
+    """The dtype and shape of a tiny array of numbers, or None twice."""
+    is_tiny = type(leaf) is np.ndarray and leaf.ndim and 0 < leaf.nbytes <= _TINY
+    if is_tiny and leaf.dtype.kind in "biuf" and leaf.dtype.isnative:
+        return leaf.dtype, leaf.shape
+    return None, None
+
+
+def has_large_leaves(sample: Any) -> bool:
+    names = sample_fields(sample)
+    if names is None:
+        return Rows.suits(sample)
+    return any(has_large_leaves(child(sample, name)) for name in names)
+
+
 def _collate_column(column: Sequence[Any], path: str, pad: Any, allocate: Allocate, stack: Stack) -> Any:
     first = column[0]
-    names = fields(first)
-    if names is None:
+    names = sample_fields(first)
+    if names is None or (type(first) is list and _has_records(column)):
         return stack(column, path, pad, allocate)
     pads = pads_of(pad, first, names, path)
     children = [
@@ -36,6 +128,10 @@ def _collate_column(column: Sequence[Any], path: str, pad: Any, allocate: Alloca
         for name, values, child_pad in zip(names, transpose(column, names, path), pads)
     ]
     return rebuild(first, names, children)
+
+
+def _has_records(column: Sequence[Any]) -> bool:
+    return any(type(value) is list and sample_fields(value) is None and fields(value) for value in column)
 
 
 def transpose(column: Sequence[Any], names: Sequence[Any], path: str) -> Sequence[Sequence[Any]]:
@@ -49,7 +145,7 @@ def transpose(column: Sequence[Any], names: Sequence[Any], path: str) -> Sequenc
     # A defaultdict would make up a key that it lacks, so only the plain types take the short cut.
     plain = type(first) is dict or isinstance(first, (tuple, list))
     if not plain or operator.countOf(map(len, column), len(first)) < len(column):
-        expect_alike(column, path, _outline)
+        expect_alike(column, path, _outline, _TO_KEEP if type(first) is list else "")
     if type(first) is tuple and len(column) <= _FEW:
         return list(zip(*column))
     try:
@@ -79,7 +175,7 @@ class _Builder:
 
     def __init__(self, first: Any, path: str, capacity: int, allocate: Allocate) -> None:
         self._first, self._path, self._allocate = first, path, allocate
-        self._names = fields(first) if any(map(Rows.suits, leaves(first))) else None
+        self._names = sample_fields(first) if has_large_leaves(first) else None
         self._values: Rows | list[Any] = Rows(first, capacity, allocate) if Rows.suits(first) else []
         self._children = [
             _Builder(child(first, name), child_path(path, first, name), capacity, allocate)
@@ -88,7 +184,7 @@ class _Builder:
 
     def append(self, value: Any, row: int) -> None:
         if self._names is None:
-            self._values.append(value)
+            self._values.append(value if type(self._values) is Rows else own(value))
             return
         kind = type(value)
         if kind is type(self._first) and (
@@ -113,23 +209,78 @@ class _Builder:
         return _collate_column(self._values, self._path, None, self._allocate, stack)
 
 
-def unbatch(batch: Any, path: str = "batch") -> list[Any]:
-    """The rows of a batch. A list is a column, as `collate` makes of strings, unless all its items are batched."""
-    names = fields(batch)
-    if type(batch) is list and not (names and all(_is_batched(item) for item in batch)):
-        return batch
+def with_field_lists(samples: Iterator[Any]) -> Iterator[Any]:
+    """The samples, with each list that collation will take for their fields marked as such."""
+    first = next(samples)
+    samples = itertools.chain([first], samples)
+    return map(_marked, samples) if _has_field_list(first) else samples
+
+
+def _has_field_list(value: Any) -> bool:
+    names = sample_fields(value)
     if names is None:
+        return False
+    return isinstance(value, list) or any(_has_field_list(child(value, name)) for name in names)
+
+
+def _marked(value: Any) -> Any:
+    names = sample_fields(value)
+    if names is None:
+        return value
+    children = [_marked(child(value, name)) for name in names]
+    if type(value) is list:
+        return FieldList(children, 1)
+    if type(value) is FieldList:
+        return FieldList(children, value.depth + 1)
+    return rebuild(value, names, children)
+
+
+def unbatch(batch: Any, is_collated: bool = False) -> list[Any]:
+    """The rows of a batch. A list has an item for each sample, unless `.batch` itself made it of lists of fields.
+
+    `is_collated` says that it comes straight from `.batch`.
+    """
+    if type(batch) is list and not is_collated and _look_like_fields(batch):
+        raise StructureError(
+            "unbatch takes a list to be a list of samples, but this one holds unlike arrays of one length, as a list "
+            "of fields does. Give fields as a tuple, with .map(tuple), or take the items with .flat_map(list)."
+        )
+    return _rows(batch, "batch") or []
+
+
+def _look_like_fields(items: list[Any]) -> bool:
+    if not all(getattr(item, "ndim", 0) and hasattr(item, "dtype") for item in items):
+        return False
+    return len({item.shape[0] for item in items}) == 1 and len({(item.ndim, item.dtype) for item in items}) > 1
+
+
+def _rows(batch: Any, path: str) -> list[Any] | None:
+    """None for a container with no leaves, which fits any number of rows."""
+    if type(batch) is list:
+        return batch
+    names = range(len(batch)) if type(batch) is FieldList else fields(batch)
+    if names is None:
+        if is_table(batch):
+            return rows_of(batch)
         if not getattr(batch, "shape", ()):
             raise StructureError(f"`{path}` is {type_name(batch)} with no first dimension to unbatch")
         return list(batch)
-    columns = [unbatch(child(batch, name), child_path(path, batch, name)) for name in names]
-    if len(set(map(len, columns))) > 1:
-        lengths = {child_path(path, batch, name): len(column) for name, column in zip(names, columns)}
-        raise StructureError(f"the leaves of a batch must have equally many rows, but they have {lengths}")
+    paths = [child_path(path, batch, name) for name in names]
+    found = [_rows(child(batch, name), each) for name, each in zip(names, paths)]
+    lengths = {each: len(rows) for each, rows in zip(paths, found) if rows is not None}
+    if not lengths:
+        return None
+    if len(set(lengths.values())) > 1:
+        raise StructureError(
+            f"the leaves of a batch must have equally many rows, but they have {lengths}. A list counts as one item "
+            "for each sample: give several fields as a tuple or a dict."
+        )
+    count = max(lengths.values())
+    columns = [
+        [own(child(batch, name)) for _ in range(count)] if rows is None else rows for name, rows in zip(names, found)
+    ]
     if type(batch) is tuple:
         return list(zip(*columns))
+    if type(batch) is FieldList:
+        return [FieldList(row, batch.depth - 1) if batch.depth > 1 else list(row) for row in zip(*columns)]
     return [rebuild(batch, names, row) for row in zip(*columns)]
-
-
-def _is_batched(value: Any) -> bool:
-    return all(getattr(leaf, "shape", ()) or type(leaf) is list for leaf in leaves(value))

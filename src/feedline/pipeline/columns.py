@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from feedline.pipeline.collate import collate
 from feedline.pipeline.failures import Flawed, own_element
 from feedline.pipeline.stacking import Allocate, Rows, stack_same_arrays
-from feedline.pipeline.structure import IMMUTABLE
+from feedline.pipeline.structure import IMMUTABLE, size_of
 from feedline.tensors import is_plain_tensor
 
 _FEW = 4
@@ -173,6 +173,17 @@ def owned(column: Any, keep: Callable[[Any], Any] = own_element) -> Any:
     if type(column) is not list or IMMUTABLE.issuperset(map(type, column)):
         return column
     return list(map(keep, column))
+
+
+def bytes_in(column: Any) -> int:
+    """About how many bytes its elements hold."""
+    if type(column) is Zipped:
+        return sum(map(bytes_in, column.fields))
+    if type(column) is Chained:
+        return size_of(tuple(column.arrays))
+    if type(column) is Ragged:
+        return column.flat.nbytes
+    return size_of(column)
 
 
 def is_stacked(column: object) -> bool:

@@ -1,6 +1,5 @@
 """A sample that fails keeps its place in the order, so that its error surfaces there, or is skipped there."""
 
-import copy
 import enum
 import reprlib
 import traceback
@@ -11,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import DataError
+from feedline.pipeline.copying import own
 from feedline.pipeline.shortages import explain
-from feedline.pipeline.structure import own
 
 _brief = reprlib.Repr()
 _brief.maxlist, _brief.maxstring, _brief.maxother = 1024, 300, 300
@@ -86,19 +85,13 @@ class Flawed:
 
 
 def own_element(element: Any) -> Any:
-    return Flawed(own(element.value), element.failures) if type(element) is Flawed else own(element)
-
-
-def replica(element: Any) -> Any:
     """As it would arrive if it were sent to another process now."""
-    return Flawed(replica(element.value), element.failures) if type(element) is Flawed else own(element, _deep_copy)
+    if type(element) is Flawed:
+        return Flawed(own(element.value), element.failures)
+    return own(element)
 
 
-def _deep_copy(value: Any) -> Any:
-    try:
-        return copy.deepcopy(value)
-    except Exception:  # whether it can travel is for the pickler to say
-        return value
+replica = own_element
 
 
 class Incomplete(DataError):

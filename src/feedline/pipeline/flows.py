@@ -10,13 +10,17 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Protocol
 
+import numpy as np
+
 from feedline.errors import CheckpointError
 from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.failures import own_element
 from feedline.pipeline.run import Item
 from feedline.pipeline.stacking import Rows
 from feedline.pipeline.steps import Length
-from feedline.pipeline.structure import own, size_of
+from feedline.pipeline.structure import IMMUTABLE, own, size_of
 from feedline.pipeline.tasks import Read, Task
+from feedline.tensors import is_plain_tensor
 
 Chunks = Generator[Sequence[Item], None, None]
 
@@ -130,9 +134,21 @@ class Filtered(Flow):
 def loosened(items: Sequence[Item]) -> list[Item]:
     """For items that will be held for long: the arrays of a chunk share a buffer, and one would pin them all."""
     if items and size_of(items[0][1]) >= Rows.LARGE // 2:
-        return [(sample, own(value)) for sample, value in items]
-    return [(sample, own(value, _as_it_is)) for sample, value in items]  # only built-in containers are stacked
+        return [(sample, own_element(value)) for sample, value in items]
+    return [(sample, _unstacked(value)) for sample, value in items]
 
 
-def _as_it_is(value: Any) -> Any:
+def _unstacked(value: Any) -> Any:
+    """With copies of the rows that were stacked, which only those in built-in containers are."""
+    kind = type(value)
+    if kind in IMMUTABLE:
+        return value
+    if kind is tuple:
+        return tuple([_unstacked(item) for item in value])
+    if kind is dict:
+        return {key: _unstacked(item) for key, item in value.items()}
+    if kind is list and not IMMUTABLE.issuperset(map(type, value)):
+        return [_unstacked(item) for item in value]
+    if kind is np.ndarray or is_plain_tensor(value):
+        return own(value)
     return value

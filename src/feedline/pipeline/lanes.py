@@ -43,12 +43,15 @@ class Lane(Flow):
             yield from self._items(runner, tasks, count)
             return
         runner.trail.leave(self, key, made, first)
+        earlier = 0  # outputs of a task that comes in parts
         with contextlib.closing(tasks), contextlib.closing(runner.results(tasks, count=count)) as results:
             for result in results:
                 if result is None:
                     yield []
                     continue
-                for outputs in result.counts:
+                counts = [earlier + result.counts[0], *result.counts[1:]]
+                earlier = counts.pop() if result.paused else 0
+                for outputs in counts:
                     first, made = first + self.size, made + outputs
                     if made % _SPACING < outputs:
                         runner.trail.leave(self, key, made, first)

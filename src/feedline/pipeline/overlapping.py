@@ -4,12 +4,11 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.pipeline.failures import NOTHING, Flawed
+from feedline.pipeline.failures import NOTHING, Flawed, own_element
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.run import MARK, ORIGIN, Call, Run
 from feedline.pipeline.stages import Function, Map
 from feedline.pipeline.steps import Fetched, Step
-from feedline.pipeline.structure import steady
 
 MOST_CALLS = 4096  # that may overlap in one worker
 
@@ -28,7 +27,8 @@ class OverlappedMap(Map):
 
         def start() -> None:
             assert run.begin_calls is not None
-            inputs = list(steady((run.progress[ORIGIN], element) for element in elements))
+            kept = elements if self.child.steady else map(own_element, elements)
+            inputs = [(run.progress[ORIGIN], element) for element in kept]
             values = [element.value if type(element) is Flawed else element for _, element in inputs]
             begun = iter(run.begin_calls(self, [value for value in values if value is not NOTHING]))
             for (origin, element), value in zip(inputs, values):

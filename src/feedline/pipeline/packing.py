@@ -12,7 +12,7 @@ from feedline.pipeline.bookmarks import Bookmark
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.pipeline.flows import Chunks, Filtered, Flow, Runner
 from feedline.pipeline.run import Item
-from feedline.pipeline.stacking import exact_pad
+from feedline.pipeline.stacking import Mismatch, common_dtype, exact_array, exact_pad
 
 Sequences = dict[str, NDArray[Any]]
 
@@ -24,7 +24,7 @@ def as_sequences(element: Any) -> Sequences:
     if type(element) is np.ndarray and element.ndim == 1 and element.dtype.kind in "biuf":
         return {"tokens": element}
     named = element if isinstance(element, Mapping) else {"tokens": element}
-    sequences = {name: np.asarray(sequence) for name, sequence in named.items()}
+    sequences = {name: exact_array(sequence) for name, sequence in named.items()}
     shapes = {array.shape for array in sequences.values()}
     if len(shapes) != 1 or len(shapes.pop()) != 1 or any(a.dtype.kind not in "biuf" for a in sequences.values()):
         found = {name: f"{array.dtype} of shape {array.shape}" for name, array in sequences.items()}
@@ -64,13 +64,18 @@ class _Padding:
         self._fills: dict[tuple[str, Any], NDArray[Any]] = {}
 
     def join(self, pieces: list[NDArray[Any]], room: int, name: str) -> NDArray[Any]:
+        try:
+            dtype = common_dtype(pieces, name)
+        except Mismatch as mismatch:
+            raise StructureError(
+                f"a packed row has {mismatch.found} at {name!r}, beside {mismatch.expected}. Give them one dtype."
+            ) from None
         if room:
-            dtype = np.result_type(*{piece.dtype for piece in pieces})
             if (name, dtype) not in self._fills:
                 pad = self._pad.get(name, 0) if isinstance(self._pad, Mapping) else self._pad
                 self._fills[name, dtype] = np.full(self._length, exact_pad(pad, dtype, name))
             pieces.append(self._fills[name, dtype][:room])
-        return np.concatenate(pieces)
+        return np.concatenate(pieces, dtype=dtype, casting="unsafe")
 
 
 class Pack(Filtered):

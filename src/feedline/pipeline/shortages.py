@@ -3,11 +3,11 @@
 import errno
 
 _MEMORY = (
-    "out of memory. Use fewer workers, smaller batches or a lower prefetch_bytes, keep fewer batches, "
-    "or give the job more memory (see also `ulimit -v`)."
+    "out of memory. Use fewer workers, smaller batches or a lower prefetch_bytes (in a DataLoader, prefetch_factor), "
+    "keep fewer batches, or give the job more memory (see also `ulimit -v`)."
 )
 _DESCRIPTORS = "out of file descriptors. Close files that you have opened, use fewer workers, or raise `ulimit -n`."
-_THREADS = "out of threads or of memory for them. Use fewer workers or less concurrency, or raise `ulimit -u` or `-v`."
+_THREADS = "out of threads or of memory for them. Use fewer workers or threads, or raise `ulimit -u` or `-v`."
 _DISK = "out of disk space. Free some, or choose a folder on another disk."
 _FILE_SIZE = "a file, or shared memory, would be larger than allowed. Raise `ulimit -f`, or choose another disk."
 _BY_NAME = {

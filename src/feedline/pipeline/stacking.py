@@ -1,4 +1,7 @@
-"""One leaf of many samples becomes one array. Nothing is broadcast or cast: dtypes promote as in `numpy.stack`."""
+"""One leaf of many samples becomes one array. Nothing is broadcast, and no value changes.
+
+Dtypes promote as in `numpy.stack`, but for integers that would become floats which can't hold them.
+"""
 
 import math
 import operator
@@ -9,13 +12,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.pipeline.structure import NUMBERS, is_list_of
+from feedline.pipeline.structure import NUMBERS, own
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor, is_tensor
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 Stack = Callable[[Sequence[Any], str, Any, Allocate], Any]
 
 _TINY = 1024  # bytes
+_EXACT_FLOATS = 2**53  # up to here, a float64 holds every integer
 _shape, _dtype, _ndim = map(operator.attrgetter, ("shape", "dtype", "ndim"))
 
 
@@ -48,6 +52,8 @@ def type_name(value: object) -> str:
 
 def stack(column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> Any:
     first = column[0]
+    if type(first) is np.ndarray and first.dtype.hasobject:
+        column = list(map(own, column))  # stacking copies only the references
     if pad is None or isinstance(first, NUMBERS):
         try:
             if (quick := _stack_uniform(first, column, allocate)) is not None:
@@ -57,12 +63,13 @@ def stack(column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> Any
     elif _are_sequences(first, column):
         return _pad_sequences(first, column, path, pad, allocate)
     kinds = {_kind(value) for value in {type(value): value for value in column}.values()}
-    if any(type(value) is list and not is_list_of(value, NUMBERS) for value in column):
-        kinds = {_kind(value) for value in column if type(value) is not list or value}
+    if list in map(type, column):  # an empty one is whatever the others are
+        kinds = {_kind(value) for value in column if type(value) is not list or value} or {"array"}
     if kinds == {"other"}:
-        return list(column)
+        return list(map(own, column))
     if "other" in kinds:
-        expect_alike(column, path, lambda value: type_name(value) if _kind(value) == "other" else "numbers")
+        remedy = "Give them one type in a .map(), which may fill in missing values, or use .batch(n, collate=list)."
+        expect_alike(column, path, lambda value: type_name(value) if _kind(value) == "other" else "numbers", remedy)
     if "tensor" in kinds:
         return _stack_tensors(column, path, pad, allocate)
     if any(isinstance(value, np.ndarray) and hasattr(value, "mask") for value in column):
@@ -79,6 +86,8 @@ def _stack_uniform(first: Any, column: Sequence[Any], allocate: Allocate) -> Any
         return stack_same_arrays(first, column, allocate) if are_plain else None
     if isinstance(first, NUMBERS) or (kind is list and first and isinstance(first[0], NUMBERS)):
         numbers = np.array(column)
+        if _may_be_rounded(numbers):
+            return None
         # It promotes two at a time, which for mixed NumPy scalars can end higher than `numpy.stack` does.
         if numbers.dtype.kind in "biufc" and (numbers.itemsize == 8 or len(set(map(type, column))) == 1):
             batch = allocate(numbers.shape, numbers.dtype)
@@ -86,7 +95,7 @@ def _stack_uniform(first: Any, column: Sequence[Any], allocate: Allocate) -> Any
             return batch
     elif kind is str or kind is bytes:
         return list(column) if len(set(map(type, column))) == 1 else None
-    elif is_tensor(first):
+    elif is_tensor(first) and operator.countOf(map(_dtype, column), first.dtype) == len(column):
         return sys.modules["torch"].stack(column)
     return None
 
@@ -131,19 +140,99 @@ def _kind(value: Any) -> str:
         return "tensor"
     if isinstance(value, (str, bytes)):
         return "other"
-    if isinstance(value, NUMBERS) or is_list_of(value, NUMBERS):
+    if isinstance(value, NUMBERS) or (type(value) is list and _are_numbers(value)):
         return "array"
     return "array" if hasattr(value, "__array__") or hasattr(value, "__array_interface__") else "other"
 
 
+def _are_numbers(items: Sequence[Any]) -> bool:
+    """Or lists or tuples of numbers, as boxes are."""
+    others = {kind for kind in set(map(type, items)) if not issubclass(kind, NUMBERS)}
+    return not others or all(type(item) in (list, tuple) and _are_numbers(item) for item in items)
+
+
+def _may_be_rounded(array: NDArray[Any]) -> bool:
+    """Whether NumPy may have changed an integer in making this array. Only 64-bit ones are ever cut short."""
+    return array.dtype.kind in "fc" and array.itemsize >= 8 and bool((np.abs(array) >= _EXACT_FLOATS).any())
+
+
+def exact_array(values: Any) -> NDArray[Any]:
+    """`numpy.asarray`, but with an OverflowError where that would change an integer."""
+    array = np.asarray(values)
+    if not isinstance(values, (list, tuple)) or not _may_be_rounded(array):
+        return array
+    numbers = np.array(values, object).ravel().tolist()
+    if all(isinstance(number, (int, np.integer, np.bool_)) for number in numbers):
+        integers = list(map(int, numbers))
+        if (dtype := _integer_dtype(min(integers), max(integers))) is not None:
+            return np.array(integers, dtype).reshape(array.shape)
+    for number, stored in zip(numbers, array.ravel().tolist()):
+        if isinstance(number, (int, np.integer)) and int(number) != stored:
+            raise OverflowError(
+                f"no dtype holds the integer {number} as well as the numbers beside it: {array.dtype} would change it. "
+                "Convert them to one type first."
+            )
+    return array
+
+
+def _integer_dtype(least: int, most: int) -> np.dtype[Any] | None:
+    for dtype in np.int64, np.uint64:
+        if np.iinfo(dtype).min <= least and most <= np.iinfo(dtype).max:
+            return np.dtype(dtype)
+    return None
+
+
+def common_dtype(arrays: Sequence[NDArray[Any]], path: str) -> np.dtype[Any]:
+    """The one that NumPy promotes them to, unless that would change an integer."""
+    dtypes = {array.dtype for array in arrays}
+    dtype: np.dtype[Any] = np.result_type(*dtypes)
+    if len(dtypes) == 1 or dtype.kind not in "fc":
+        return dtype
+    for row, array in enumerate(arrays):
+        if array.dtype.kind in "iu" and array.astype(dtype).tolist() != array.tolist():
+            if all(each.kind in "biu" for each in dtypes):
+                filled = [each for each in arrays if each.size]
+                least, most = min(int(each.min()) for each in filled), max(int(each.max()) for each in filled)
+                if (integers := _integer_dtype(least, most)) is not None:
+                    return integers
+            raise _rounding(row, arrays, dtype, path)
+    return dtype
+
+
+def _rounding(row: int, arrays: Sequence[Any], dtype: Any, path: str) -> Mismatch:
+    other = next(number for number, array in enumerate(arrays) if array.dtype != arrays[row].dtype)
+    remedy = "Convert them to one type in a .map(), or use .batch(n, collate=list)."
+    return Mismatch(row, path, f"an integer that {dtype} would change", str(arrays[other].dtype), remedy, other)
+
+
+def _with_shaped_empties(arrays: list[Any], column: Sequence[Any]) -> list[Any]:
+    """An empty list has no dtype or rank of its own, so it takes those of its neighbours. So does `array([])` among
+    arrays of more dimensions, as an image without boxes has."""
+    model = next((array for array in arrays if array.ndim and tuple(array.shape) != (0,)), None)
+    if model is None:
+        model = next((array for array, value in zip(arrays, column) if type(value) is not list), None)
+    if model is None or not model.ndim:
+        return arrays
+    shaped = []
+    for array, value in zip(arrays, column):
+        is_blank = tuple(array.shape) == (0,) and (type(value) is list or model.ndim > 1)
+        shaped.append(model[:0] if is_blank else array)
+    return shaped
+
+
 def _stack_tensors(column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> Any:
     torch = sys.modules["torch"]
-    tensors = [torch.as_tensor(value) for value in column]
+    tensors = _with_shaped_empties([torch.as_tensor(value) for value in column], column)
+    dtype = torch.cat([tensor.new_empty(0) for tensor in tensors]).dtype
+    if dtype.is_floating_point or dtype.is_complex:
+        for row, tensor in enumerate(tensors):
+            is_integer = not (tensor.is_floating_point() or tensor.is_complex())
+            if is_integer and tensor.to(dtype).tolist() != tensor.tolist():
+                raise _rounding(row, tensors, dtype, path)
     if pad is None:
         _expect_same_shape(tensors, path)
         return torch.stack(tensors)
     _expect_same_rank(tensors, path)
-    dtype = torch.cat([tensor.new_empty(0) for tensor in tensors]).dtype
     batch = torch.empty((len(tensors), *_largest_shape(tensors)), dtype=dtype)
     if len({tensor.shape for tensor in tensors}) > 1:
         batch.fill_(pad if dtype.is_floating_point else exact_pad(pad, as_array(batch).dtype, path).item())
@@ -151,11 +240,12 @@ def _stack_tensors(column: Sequence[Any], path: str, pad: Any, allocate: Allocat
 
 
 def _stack_arrays(column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> NDArray[Any]:
-    arrays = [_as_array(value, row, path) for row, value in enumerate(column)]
+    arrays = _with_shaped_empties([_as_array(value, row, path) for row, value in enumerate(column)], column)
     expect_alike(arrays, path, lambda array: "text" if array.dtype.kind in "SUT" else "numbers")
-    # An empty list has no dtype of its own, and must not turn its neighbours' integers into floats.
-    dtypes = {array.dtype for array, value in zip(arrays, column) if array.size or type(value) is not list}
-    dtype = np.result_type(*dtypes) if dtypes else np.asarray(0.0 if pad is None else pad).dtype
+    if all(type(value) is list and not array.size for array, value in zip(arrays, column)):
+        dtype = np.asarray(0.0 if pad is None else pad).dtype
+    else:
+        dtype = common_dtype(arrays, path)
     if pad is None:
         _expect_same_shape(arrays, path)
     else:
@@ -169,7 +259,9 @@ def _stack_arrays(column: Sequence[Any], path: str, pad: Any, allocate: Allocate
 
 def _as_array(value: Any, row: int, path: str) -> NDArray[Any]:
     try:
-        return np.asarray(value)
+        return exact_array(value)
+    except OverflowError as error:
+        raise Mismatch(row, path, "numbers of several types", "no one dtype", f"There, {error}", row) from None
     except ValueError:
         raise Mismatch(row, path, "nested lists of unequal length", "no one shape", other=row) from None
 
@@ -225,7 +317,7 @@ class Rows:
 
     def append(self, leaf: Any) -> None:
         if self._misfits or type(leaf) is not self._like[0] or (leaf.shape, leaf.dtype) != self._like[1:]:
-            self._misfits.append(leaf)
+            self._misfits.append(own(leaf))
         else:
             self._batch[self._filled] = self._array(leaf)
             self._filled += 1

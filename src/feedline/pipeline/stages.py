@@ -2,7 +2,6 @@
 
 import abc
 import inspect
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -13,11 +12,15 @@ from feedline.pipeline.ranks import Deal
 from feedline.pipeline.run import MARK, ORIGIN, Run
 from feedline.pipeline.seeds import generator
 from feedline.pipeline.steps import Fetched, Step
-from feedline.pipeline.structure import steady
+from feedline.pipeline.structure import own, size_of
 
 Function = Callable[..., Any]
 
 MOST_OUTPUTS = 10_000_000  # of one call of a flat_map function
+
+# A generator is run this far before its outputs go on. That fixes the order of the calls of all stages, and so their
+# draws: it may not depend on the workers or the prefetch.
+_STRETCH_OUTPUTS, _STRETCH_BYTES = 1 << 14, 4 << 20
 
 
 def is_async(function: Function) -> bool:
@@ -32,6 +35,7 @@ class Stage(Step):
         self.length, self.aligned, self.single = child.length, child.aligned, child.single
         self.grain, self.given, self.separable, self.leads = child.grain, child.given, child.separable, child.leads
         self.runs_user_code = runs_user_code or child.runs_user_code
+        self.steady, self.expands = child.steady and not runs_user_code, child.expands
 
 
 class Map(Stage):
@@ -97,12 +101,19 @@ class Expand(Map):
         self.length, self.aligned = None, False
 
     @abc.abstractmethod
-    def outputs(self, element: Any) -> Sequence[Any]: ...
+    def outputs(self, element: Any) -> "Sequence[Any] | _Stretch": ...
 
     def bind(self, positions: Positions, key: int, marks: range, run: Run) -> Function:
         return self.outputs
 
     def apply(self, function: Function, elements: Iterable[Any], marks: range, run: Run) -> Iterator[Any]:
+        # A generator's later stretches have marks of their own, so that a replay fails at the very same place.
+        later_marks = iter(run.marks(self.name, run.spans[-1].samples, aligned=False))
+        return self._expand(function, elements, marks, later_marks, run)
+
+    def _expand(
+        self, function: Function, elements: Iterable[Any], marks: range, later_marks: Iterator[int], run: Run
+    ) -> Iterator[Any]:
         progress, is_first = run.progress, self.child.aligned  # only the first knows which input an element is
         for element, mark in zip(run.pace(elements) if is_first else elements, marks):
             if is_first:
@@ -116,12 +127,57 @@ class Expand(Map):
             except BaseException as error:
                 flaw = run.flaw(error)
                 failures, outputs = failures + flaw.failures, () if flaw.value is NOTHING else flaw.value
+            if type(outputs) is _Stretch:
+                outputs = outputs.and_the_rest(later_marks, run)
             if failures:
-                outputs = [Flawed(outputs[0] if outputs else NOTHING, failures), *outputs[1:]]
+                outputs = iter(outputs)
+                yield Flawed(next(outputs, NOTHING), failures)
             yield from outputs
 
 
+class _Stretch:
+    """The outputs of a generator that have been made, and have yet to go on."""
+
+    def __init__(self, generator: Iterator[Any]) -> None:
+        self.outputs: list[Any] = []
+        self.is_last = False
+        self._generator, self._count = generator, 0
+
+    def fill(self) -> None:
+        outputs = self.outputs = []
+        size = 0
+        for output in self._generator:
+            output = own(output)
+            outputs.append(output)
+            size += size_of(output)
+            if size >= _STRETCH_BYTES or len(outputs) >= _STRETCH_OUTPUTS:
+                break
+        else:
+            self.is_last = True
+        self._count += len(outputs)
+        if self._count > MOST_OUTPUTS:
+            raise DataError(f"one element made over {MOST_OUTPUTS:,} outputs. Use fl.stream(fn, shards=...) for this.")
+
+    def and_the_rest(self, marks: Iterator[int], run: Run) -> Iterator[Any]:
+        """If the generator fails, its failure comes after all that it gave."""
+        while True:
+            yield from self.outputs
+            if self.is_last:
+                return
+            self.outputs = []
+            run.progress[MARK] = next(marks)
+            try:
+                run.guarded(self.fill)()
+            except BaseException as error:
+                self.outputs.append(run.flaw(error))
+                self.is_last = True
+
+
 class Filter(Expand):
+    def __init__(self, child: Step, name: str, function: Function, runs_user_code: bool = True) -> None:
+        super().__init__(child, name, function, runs_user_code)
+        self.steady = child.steady
+
     def outputs(self, element: Any) -> Sequence[Any]:
         return (element,) if self.function(element) else ()
 
@@ -129,16 +185,39 @@ class Filter(Expand):
 class FlatMap(Expand):
     def __init__(self, child: Step, name: str, function: Function, runs_user_code: bool = True) -> None:
         super().__init__(child, name, function, runs_user_code)
-        self.single = False
+        self.single, self.expands = False, True
+        self.steady = True  # its outputs are copies
 
-    def outputs(self, element: Any) -> list[Any]:
+    def outputs(self, element: Any) -> "list[Any] | _Stretch":
         result = self.function(element)
-        if type(result) is list and len(result) <= MOST_OUTPUTS:
-            return result.copy()
+        if type(result) in (list, tuple, range) and len(result) <= MOST_OUTPUTS:
+            outputs: list[Any] = own(list(result))
+            return outputs
         if isinstance(result, Mapping) or not isinstance(result, Iterable):
             raise TypeError(f"a flat_map function must return its elements in a list or yield them, not {type(result)}")
-        lazy = isinstance(result, Iterator)
-        outputs = list(itertools.islice(steady(result) if lazy else result, MOST_OUTPUTS + 1))
-        if len(outputs) > MOST_OUTPUTS:
-            raise DataError(f"one element made over {MOST_OUTPUTS:,} outputs. Use fl.stream(fn, shards=...) for this.")
-        return outputs
+        stretch = _Stretch(iter(result))
+        stretch.fill()
+        return stretch.outputs if stretch.is_last else stretch
+
+
+class Unbatch(FlatMap):
+    def __init__(self, child: Step, name: str, function: Function, runs_user_code: bool = False) -> None:
+        super().__init__(child, name, function, runs_user_code)
+        self.steady = child.steady
+        _announce_unbatch(child, 1)
+
+    def outputs(self, element: Any) -> list[Any]:
+        rows: list[Any] = self.function(element, is_collated=self.child.batches_samples)
+        return rows
+
+
+def _announce_unbatch(node: Any, count: int) -> None:
+    """Tell the `count` nearest steps that batch, below a step or a flow, that their batches will be taken apart."""
+    if isinstance(node, Unbatch):
+        count += 1
+    elif isinstance(node, Step) and node.batches_samples:
+        node.is_unbatched, count = True, count - 1
+    inputs = [getattr(node, name, None) for name in ("child", "flow", "step")]
+    for each in [*inputs, *getattr(node, "children", ())]:
+        if each is not None and count:
+            _announce_unbatch(each, count)

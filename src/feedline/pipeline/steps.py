@@ -7,20 +7,21 @@ import abc
 import functools
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.errors import DataError
 from feedline.pipeline.blocks import Blocks, Part, find
 from feedline.pipeline.columns import unpaired
-from feedline.pipeline.failures import NOTHING, Flawed, own_element
+from feedline.pipeline.copying import own, own_stored
+from feedline.pipeline.failures import Flawed
 from feedline.pipeline.permutation import Positions, Tables, permute
 from feedline.pipeline.run import MARK, Run
 from feedline.pipeline.seeds import derive
 from feedline.pipeline.stacking import Allocate
-from feedline.pipeline.structure import steady
 
 ENDLESS = math.inf
 Length = int | float | None  # exact, ENDLESS or unknown
@@ -43,8 +44,12 @@ class Table(abc.ABC):
         """The same as the default collation of these rows."""
 
     def gather_many(self, rows: Positions, spans: Sequence[slice], allocate: Allocate) -> Sequence[Any] | None:
-        """The batch of each span of the rows, if it is quicker to make them together. It may not fail."""
+        """The batch of each span of the rows, if it is quicker to make them together."""
         return None
+
+    def with_arrays(self, replace: Callable[[NDArray[Any]], NDArray[Any]]) -> "Table":
+        """This table, over `replace(array)` for each array of the user's that it reads in place."""
+        return self
 
 
 class Step(abc.ABC):
@@ -53,6 +58,10 @@ class Step(abc.ABC):
     single = True  # its elements are single samples, so that many make a task
     separable = True  # fetching positions together makes the same calls as fetching them one by one
     in_turn = False  # each task goes on from the one before it on the worker that `worker_for` names
+    steady = False  # an element stays as it is while later ones are made, so it can be kept without a copy
+    expands = False  # one position may give any number of elements
+    batches_samples = False
+    is_unbatched = False  # its batches are taken apart again further on
     tabular = False  # `rows` may find a table
     runs_user_code = False
     row_bytes: int | None = None  # of that table
@@ -89,6 +98,9 @@ class Source(Step):
         self.runs_user_code, self.blocks = (data.runs_user_code, data.blocks) if self.tabular else (True, None)
         self.row_bytes = data.row_bytes if self.tabular else None
         self.separable = not (getattr(type(data), "__getitems__", None) and getattr(data, "__getitems__", None))
+        self._stores = self.separable and isinstance(data, (list, tuple, dict, np.ndarray))
+        # A subclass may make its samples in any way.
+        self.steady = self.tabular or type(data) in (list, tuple, dict, range, np.ndarray, np.memmap)
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
         return self.read(positions.tolist(), run)
@@ -101,9 +113,9 @@ class Source(Step):
 
     def read(self, keys: list[Any], run: Run) -> Fetched:
         marks = run.marks(self.name, keys)
-        if not self._lent and self.separable and isinstance(self.data, (list, tuple, dict, np.ndarray)):
+        if not self._lent and self._stores:
             # These hand out what they hold, which a map that edits its sample in place would change for good.
-            return Fetched(map(own_element, self._read_each(keys, marks, run)), keys)
+            return Fetched(map(_own_stored, self._read_each(keys, marks, run)), keys)
         if self.separable:
             return Fetched(self._read_each(keys, marks, run), keys)
         return Fetched(self._read_together(keys, marks, run.marks(self.name, [keys])[0], run), keys)
@@ -132,17 +144,26 @@ class Source(Step):
         samples = []
         for key, run.progress[MARK] in zip(keys, marks):
             try:
-                [sample] = run.guarded(self.data.__getitems__)([key])
+                [sample] = own(run.guarded(self.data.__getitems__)([key]))
             except BaseException as error:
+                if not self.tabular:
+                    error.add_note(f"feedline: it was read again alone, after its batch had raised {failure.error!r}")
                 sample = run.flaw(error)
             samples.append(sample)
         if Flawed not in map(type, samples):
-            samples[0] = run.settle(Flawed(NOTHING, [failure]))
+            failure.traceback += "\nEach of these samples could then be read alone."
+            samples[0] = run.settle(Flawed(samples[0], [failure]))
         yield from samples
+
+
+def _own_stored(sample: Any) -> Any:
+    return sample if type(sample) is Flawed else own_stored(sample)
 
 
 class Given(Step):
     """Elements that come with the task, because an ordered flow had to produce them."""
+
+    steady = True
 
     def __init__(self, flow: Any) -> None:
         self.flow = flow
@@ -171,7 +192,7 @@ class Moved(Step):
         self.child, self.length = child, length
         self.single, self.runs_user_code = child.single, child.runs_user_code
         self.separable, self.tabular, self.leads = child.separable, child.tabular, child.leads
-        self.row_bytes = child.row_bytes
+        self.row_bytes, self.steady = child.row_bytes, child.steady
 
     def lend(self) -> None:
         self.child.lend()
@@ -232,11 +253,11 @@ class Share(Moved):
 class Joined(Step):
     """Elements drawn from several parts: laps, or pipelines."""
 
-    separable = False  # it looks ahead in each part, and so would make an element under another's seed
-
     def __init__(self, children: Sequence[Step], length: Length) -> None:
         self.children, self.length = children, length
         self.single = all(child.single for child in children)
+        self.separable = all(child.separable for child in children)
+        self.steady = all(child.steady for child in children)
         self.tabular = all(child.tabular for child in children)
         self.leads = tuple(map(max, itertools.zip_longest(*(child.leads for child in children), fillvalue=0)))
         self.runs_user_code = any(child.runs_user_code for child in children)
@@ -268,17 +289,13 @@ class Joined(Step):
         if len(parts) == 1:
             return parts[order[0]]
         samples = {number: iter(part.samples) for number, part in parts.items()}
-        elements = {number: _steadily(part.elements) for number, part in parts.items()}
+        elements = {number: iter(part.elements) for number, part in parts.items()}
         return Fetched((next(elements[number]) for number in order), [next(samples[number]) for number in order])
 
     def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
         _, routes = self._routes(positions, key)
         step, inner, part_key = next(iter(routes.values()))
         return step.rows(inner, part_key) if len(routes) == 1 else None
-
-
-def _steadily(elements: Iterable[Any]) -> Iterator[Any]:
-    yield from steady(elements)
 
 
 def lap_key(key: int, repeat: int, lap: int) -> int:

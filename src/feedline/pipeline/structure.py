@@ -1,24 +1,39 @@
 """The containers that samples are made of, and what counts as a leaf.
 
-Mappings, tuples, named tuples, dataclasses and lists are containers. A list of numbers or of strings is a leaf.
+Mappings, tuples, named tuples, dataclasses and lists are containers. A list of numbers or of strings is a leaf. In a
+sample that is to be batched, so is any other list whose length is a matter of the data: see `sample_fields`.
 """
 
+import contextlib
 import copy
 import dataclasses
-import itertools
+import gc
 import sys
-from collections import UserDict
+import types
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from feedline.tensors import is_plain_tensor
+from feedline.pipeline.copying import IMMUTABLE as IMMUTABLE
+from feedline.pipeline.copying import own as own
+from feedline.tensors import is_tensor
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _SUBSCRIPTED = (tuple, dict, list, Mapping)
-IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
+_OBJECT_BYTES = 32  # of a number, or a string without its text
 _ATOMS = IMMUTABLE | {np.ndarray}
+
+
+class FieldList(list[Any]):
+    """A list of a sample's fields on its way to `.unbatch()`, which takes a plain list to be a list of samples.
+
+    `depth` is how many times it has been batched.
+    """
+
+    def __init__(self, items: Iterable[Any] = (), depth: int = 1) -> None:
+        super().__init__(items)
+        self.depth = depth
 
 
 def is_list_of(value: object, kinds: tuple[type, ...]) -> bool:
@@ -47,6 +62,25 @@ def fields(value: Any) -> Sequence[Any] | None:
     return None
 
 
+def sample_fields(value: Any) -> Sequence[Any] | None:
+    """`fields`, but a list of records, such as the turns of a chat or the boxes of an image, is a leaf."""
+    names = fields(value)
+    if names and type(value) is list and _are_records(value):
+        return None
+    return names
+
+
+def _are_records(items: list[Any]) -> bool:
+    """Containers, and not each with arrays of its own to stack, as two views of an image are."""
+    if not all(isinstance(item, (Mapping, tuple)) or dataclasses.is_dataclass(item) for item in items):
+        return False
+    return not all(any(map(_is_array, leaves(item))) for item in items)
+
+
+def _is_array(leaf: Any) -> bool:
+    return getattr(leaf, "ndim", 0) > 0 or is_tensor(leaf)
+
+
 def is_subscripted(container: object) -> bool:
     return isinstance(container, _SUBSCRIPTED)
 
@@ -66,6 +100,8 @@ def rebuild(template: Any, names: Sequence[Any], children: Sequence[Any]) -> Any
         return tuple(children)
     if kind is dict:
         return dict(zip(names, children))
+    if kind is FieldList:
+        return FieldList(children, template.depth)
     if isinstance(template, (tuple, list)):
         try:
             return kind._make(children) if hasattr(kind, "_make") else kind(children)
@@ -114,75 +150,48 @@ def _children(value: Any) -> Collection[Any] | None:
     return None if names is None else [child(value, name) for name in names]
 
 
-def size_of(value: Any) -> int:
-    """About how many bytes it holds."""
-    return sum(map(_size_of_leaf, leaves(value)))
-
-
-def _size_of_leaf(leaf: Any) -> int:
-    if type(leaf) is list:
-        return len(leaf) and len(leaf) * _size_of_leaf(leaf[0])
-    size = getattr(leaf, "nbytes", None)
-    return size if type(size) is int else sys.getsizeof(leaf)
-
-
-def _own_parts(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
-        return np.array(value, order="C", subok=not isinstance(value, np.memmap))
-    if (names := fields(value)) is None:
-        return value.copy() if type(value) is bytearray else value
-    if isinstance(value, UserDict):  # with its attributes, which `rebuild` would take to be about one sample
-        value = copy.copy(value)
-        value.data = own(value.data)
-        return value
-    return rebuild(value, names, [own(child(value, name)) for name in names])
-
-
-def own(value: Any, other: Callable[[Any], Any] = _own_parts) -> Any:
-    """A copy that shares no container, array or tensor with the value. `other` copies what is not built in."""
+def size_of(value: Any, depth: int = 3) -> int:
+    """About how many bytes it holds. It looks into objects of other classes to this `depth`."""
     kind = type(value)
-    if kind is np.ndarray:
-        return value.copy()
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return int(value.nbytes)
+    if kind is str or kind is bytes:
+        return _OBJECT_BYTES + len(value)
     if kind in IMMUTABLE:
-        return value
-    if kind is tuple:
-        return tuple([own(item, other) for item in value])
+        return _OBJECT_BYTES
     if kind is dict:
-        return {key: own(item, other) for key, item in value.items()}
-    if kind is list:
-        return value.copy() if IMMUTABLE.issuperset(map(type, value)) else [own(item, other) for item in value]
-    return value.clone() if is_plain_tensor(value) else other(value)
+        value = value.values()
+    elif kind is list:
+        kinds = set(map(type, value))
+        if kinds <= {str, bytes}:
+            return _OBJECT_BYTES * len(value) + sum(map(len, value))
+        if kinds <= {int, float, bool}:
+            return _OBJECT_BYTES * len(value)
+    elif kind is not tuple:
+        return _size_of_object(value, depth)
+    size = 0
+    for item in value:
+        kind = type(item)
+        if kind is int or kind is float:
+            size += _OBJECT_BYTES
+        else:
+            size += size_of(item, depth)
+    return size
+
+
+def _size_of_object(value: Any, depth: int) -> int:
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return size_of(value.ravel().tolist(), depth)
+    if hasattr(type(value), "nbytes"):
+        with contextlib.suppress(Exception):  # as a sparse tensor raises
+            return int(value.nbytes)
+    if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        return int(value.width * value.height * len(value.getbands()))
+    if not depth or isinstance(value, (type, types.ModuleType, types.FunctionType)):
+        return sys.getsizeof(value)
+    return sys.getsizeof(value) + size_of(tuple(gc.get_referents(value)), depth - 1)
 
 
 def steady(elements: Iterable[Any]) -> Iterator[Any]:
-    """The elements, copied as they come if the code that makes them fills the same object again and again."""
-    remaining = iter(elements)
-    for first in remaining:
-        as_it_was = own(first)
-        for second in remaining:
-            if _share_memory(first, second):
-                return itertools.chain((as_it_was, own(second)), map(own, remaining))
-            return itertools.chain((first, second), remaining)
-        return iter((first,))
-    return remaining
-
-
-def _share_memory(first: Any, second: Any) -> bool:
-    if type(first) is not type(second):
-        return False
-    if isinstance(first, np.ndarray):
-        return np.may_share_memory(first, second)
-    if type(first) in _ATOMS:
-        return False
-    if type(first) is tuple:
-        return any(map(_share_memory, first, second))
-    if type(first) is dict:
-        return first is second or any(map(_share_memory, first.values(), map(second.get, first)))
-    names = fields(first)
-    if names is None:
-        if is_plain_tensor(first):
-            return is_plain_tensor(second) and bool(first.data_ptr() == second.data_ptr())
-        return first is second and isinstance(first, (list, bytearray))
-    if first is second and not isinstance(first, tuple):
-        return True
-    return names == fields(second) and any(_share_memory(child(first, name), child(second, name)) for name in names)
+    """The elements, each copied as it comes, since the code that makes them may fill the same object again."""
+    return map(own, elements)

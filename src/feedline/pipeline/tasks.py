@@ -2,23 +2,25 @@
 
 import functools
 import itertools
-import operator
-from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
-from feedline.errors import ShippingError
+from feedline.errors import DataError, ShippingError
 from feedline.pipeline.batching import Batch
-from feedline.pipeline.columns import joined, owned, stacked
+from feedline.pipeline.columns import bytes_in, joined, owned, stacked
 from feedline.pipeline.failures import NOTHING, Failure, own_element, place
 from feedline.pipeline.ranks import WHOLE, Deal
 from feedline.pipeline.run import MARK, ORIGIN, BeginCalls, Item, Run, Shunned
 from feedline.pipeline.shortages import remedy
 from feedline.pipeline.stacking import Allocate
 from feedline.pipeline.steps import Source, Step
-from feedline.pipeline.structure import own, size_of, steady
+from feedline.pipeline.structure import own, size_of
+
+if TYPE_CHECKING:
+    from feedline.pipeline.brake import Brake
 
 
 class Compute(NamedTuple):
@@ -32,6 +34,11 @@ class Compute(NamedTuple):
     merged: tuple[int, ...] = ()  # if it stands for several tasks that are run together: where each starts
     careful: bool = False  # a worker was lost on it, so its calls may not overlap, to show which one is to blame
     shunned: tuple[Shunned, ...] = ()
+    # For the worker's `Brake`. With 0, none of these applies.
+    round: int = 0
+    room: int = 0  # bytes for its result
+    part: int = 0  # bytes after which it hands on what it has, and pauses
+    done: int = 0  # elements that it has handed on already
 
 
 def merge(tasks: Sequence[Compute]) -> Compute:
@@ -50,6 +57,8 @@ class Read(NamedTuple):
     epoch: int
     shard: int
     cursor: int
+    round: int = 0  # as in `Compute`
+    room: int = 0
 
 
 Task = Compute | Read
@@ -67,6 +76,9 @@ class Computed(NamedTuple):
     elements: Sequence[Any]
     names: list[Any]
     counts: list[int]  # if they are not aligned: how many each task gave
+    size: int = 0  # in bytes, if the task had a limit
+    left: int = 0  # how many of the tasks that it stands for were not begun, for lack of room
+    paused: bool = False  # the last task that was begun has more to give
 
 
 class Portion(NamedTuple):
@@ -74,6 +86,9 @@ class Portion(NamedTuple):
 
     elements: Sequence[Any]
     failure: Failure | None
+    size: int = 0  # as in `Computed`
+    left: int = 0
+    paused: bool = False
 
 
 @dataclass
@@ -113,6 +128,11 @@ class Segment:
     def makes_copies(self) -> bool:
         return isinstance(self.step, Batch) and self.step.collation.function is None
 
+    def copies_at_once(self, task: Compute) -> bool:
+        """Whether each element must be copied as it is made, because the user's code goes on to make another."""
+        is_one = self.step.aligned and task.stop - task.start == 1 and not task.merged
+        return not (is_one or self.step.steady or self.makes_copies)
+
 
 @dataclass
 class Stream:
@@ -141,7 +161,8 @@ class Stream:
             raise
         except BaseException as error:
             failure = Failure.of(error, self.name, self.sample(task.shard, task.start + len(found)), skippable=False)
-        return Portion(stacked(found) if self.regrouped else found, failure)
+        column = stacked(found) if self.regrouped else found
+        return Portion(column, failure, bytes_in(column) if task.room else 0)
 
 
 class History(Protocol):
@@ -208,22 +229,30 @@ class Program:
 
     def compute(
         self, task: Compute, progress: MutableSequence[int], allocate: Allocate, seed: Seed | None = None,
-        begin_calls: BeginCalls | None = None, keep: Keep = own_element,
+        begin_calls: BeginCalls | None = None, keep: Keep = own_element, brake: "Brake | None" = None,
     ) -> Computed:  # fmt: skip
-        """`seed(*parts)` is called as each task begins. `keep` copies an element that a later task might change."""
+        """`seed(*parts)` is called as each task begins. `keep` copies an element that later calls might change.
+
+        With a `brake`, which holds it in the meantime, a long task is answered in parts.
+        """
         segment = self.segments[task.segment]
-        parts, run = self._lay_out(task, progress, allocate)
-        run.begin_calls, leads = begin_calls, segment.step.leads
+        if task.part and task.start == task.stop:  # nothing more is wanted of a task that may be paused here
+            if brake is not None:
+                brake.drop(task.segment)
+            return Computed([], [], [])
+        if brake is None and task.part:
+            task = task._replace(part=0)
 
-        def seed_at(start: int, *more: int) -> None:
-            if seed is not None:
-                seed(task.key, task.segment, segment.deal.position(start), *more)
+        def begin() -> Generator[Computed, None, None]:
+            if task.done and task.merged:  # its line sends the one task of these that was paused
+                raise DataError("the worker that held a paused task is gone")
+            parts, run = self._lay_out(task, progress, allocate)
+            run.begin_calls = begin_calls
+            return _Making(segment, task, run, seed, keep).results(parts)
 
-        ordered = _started_ahead(parts, leads, seed_at) if leads else parts
-        kept = keep if task.merged and not segment.makes_copies else None
-        columns, names, counts = zip(*(_make(segment, part, run, seed_at, kept) for part in ordered))
-        elements = stacked(joined(columns), allocate) if segment.regrouped else joined(columns)
-        return Computed(elements, joined(names) if segment.named else [None] * len(elements), joined(counts))
+        if brake is None or not (task.part or task.done):
+            return next(begin())
+        return brake.next_part(task, begin)
 
     def locate(self, task: Task, mark: int, origin: int = 0) -> tuple[str, Any]:
         """The stage and the sample that a mark stands for; with mark 0, those of the task as a whole."""
@@ -256,12 +285,15 @@ class Program:
             where += f" or one of those after it: {list(range(task.start + 1, task.stop))[:1024]}"
         return ShippingError(
             f"the result of {where} can't be sent from its worker: {error}. Return arrays and plain data, "
-            "or keep the work in this process with workers=fl.Threads(n) or workers=0."
+            "or keep the work in this process with workers=fl.Threads(n) or workers=0 (in a DataLoader, num_workers=0)."
         )
 
     def detach(self, task: Task, result: Any) -> Any:
         """A result that shares no memory with the user's objects, as if it had come from another process."""
-        if isinstance(task, Read) or task.merged or self.segments[task.segment].makes_copies:
+        if isinstance(task, Read):
+            return result
+        segment = self.segments[task.segment]
+        if segment.makes_copies or segment.copies_at_once(task):
             return result
         return result._replace(elements=owned(result.elements))
 
@@ -273,49 +305,150 @@ def call_setup(setup: Callable[[], object], worker: int) -> None:
 
 def weigh(result: Computed | Portion) -> int:
     """About how many bytes it holds."""
-    return len(result.elements) and len(result.elements) * size_of(result.elements[0])
+    return result.size or (len(result.elements) and len(result.elements) * size_of(result.elements[0]))
 
 
-def _make(segment: Segment, part: _Part, run: Run, seed_at: Seed, keep: Keep | None) -> Computed:
-    (starts, elements, samples, _), aligned = part, segment.step.aligned
-    origins: list[int] = []
-    if not aligned:
-        elements = _noting(elements, origins, run.progress)
-    if len(starts) > 1:
-        run.pace = functools.partial(_seeding, starts, seed_at)
-        elements = run.pace(elements) if aligned else elements
-        made = list(map(keep, elements) if keep else elements)
-    else:
-        seed_at(starts[0])
-        made = list(elements if aligned and len(samples) == 1 else steady(elements))
-    column = stacked(made, run.allocate) if segment.regrouped and len(made) >= _WORTH_STACKING else made
-    column = owned(column, keep) if keep and len(starts) == 1 else column
-    if aligned:
-        return Computed(column, list(samples), [])
-    counts = np.bincount(origins, minlength=len(starts)).tolist() if len(starts) > 1 else [len(origins)]
-    return Computed(column, [samples[origin] for origin in origins], counts)
+class _Making:
+    """Runs the tasks of one `Compute`, for as long as their results have room."""
 
+    def __init__(self, segment: Segment, task: Compute, run: Run, seed: Seed | None, keep: Keep) -> None:
+        self._segment, self._task, self._run, self._seed = segment, task, run, seed
+        self._keep = keep if segment.copies_at_once(task) else None
+        self._left = len(task.merged) or 1  # tasks that have not begun
+        self._given_back = 0  # how many of those an earlier result has told of
+        self._is_full = False  # so no other task may begin
+        # Of the result under way:
+        self._columns: list[Any] = []
+        self._names: list[Any] = []
+        self._counts: list[int] = []
+        self._size = 0
 
-def _started_ahead(parts: list[_Part], leads: Sequence[int], seed_at: Seed) -> Iterable[_Part]:
-    """Each part in its turn, with the overlapping calls of the next ones begun. Lower stages are further ahead."""
-    distances = [2 * sum(leads[level:]) for level in range(len(leads))]
-    for turn in range(-distances[0], len(parts)):
-        for level, distance in enumerate(distances):
-            if 0 <= turn + distance < len(parts):
-                part = parts[turn + distance]
-                seed_at(part.starts[0], level)  # so that how tasks were merged can't change a draw
-                for start in (start for own_level, start in part.starters if own_level == level):
-                    start()
-        if turn >= 0:
-            yield parts[turn]
+    def results(self, parts: list[_Part]) -> Generator[Computed, None, None]:
+        """One result, unless it pauses."""
+        step = self._segment.step
+        for part in self._started_ahead(parts, step.leads) if step.leads else parts:
+            if len(part.starts) == 1:
+                self._begin(part.starts[0])
+            else:
+                self._run.pace = functools.partial(self._paced, part.starts)
+            if step.aligned:
+                self._make_aligned(part)
+            else:
+                yield from self._make_unaligned(part)
+            if self._is_full and not step.leads:
+                break
+        self._run.pace = iter  # a cycle would keep the run's buffers from being used again
+        yield self._result(paused=False)
 
+    def _seed_at(self, start: int, *more: int) -> None:
+        if self._seed is not None:
+            self._seed(self._task.key, self._task.segment, self._segment.deal.position(start), *more)
 
-def _seeding(starts: Sequence[int], seed_at: Seed, elements: Iterable[Any]) -> Iterator[Any]:
-    """Each task is seeded just before its one element is made."""
-    return map(operator.itemgetter(1), zip(map(seed_at, starts), elements))
+    def _begin(self, start: int) -> None:
+        self._left -= 1
+        self._seed_at(start)
 
+    def _paced(self, starts: Sequence[int], elements: Iterable[Any]) -> Iterator[Any]:
+        """Each task is seeded just before its one element is made."""
+        remaining = iter(elements)
+        for start in starts:
+            if self._is_full:
+                return
+            self._begin(start)
+            yield from itertools.islice(remaining, 1)
 
-def _noting(elements: Iterable[Any], origins: list[int], progress: MutableSequence[int]) -> Iterator[Any]:
-    for element in elements:
-        origins.append(progress[ORIGIN])
-        yield element
+    def _add_size(self, size: int) -> None:
+        self._size += size
+        if 0 < self._task.room < self._size:
+            self._is_full = True
+
+    def _make_aligned(self, part: _Part) -> None:
+        is_merged = len(part.starts) > 1
+        elements = self._run.pace(part.elements) if is_merged else part.elements
+        if self._keep is not None:
+            elements = map(self._keep, elements)
+        weighs_each = is_merged and self._task.room > 0
+        if weighs_each:
+            made = []
+            for element in elements:
+                made.append(element)
+                self._add_size(size_of(element))
+        else:
+            made = list(elements)
+        self._add_column(made, list(part.samples)[: len(made)], is_weighed=weighs_each)
+
+    def _make_unaligned(self, part: _Part) -> Iterator[Computed]:
+        """Yields a result at each pause."""
+        task, progress, keep = self._task, self._run.progress, self._keep
+        elements = iter(part.elements)
+        if task.done and sum(1 for _ in itertools.islice(elements, task.done)) < task.done:
+            raise DataError(
+                "a flat_map that was run again, after its worker was lost, gave fewer elements than before. "
+                "Make it give the same ones each time, or use fl.stream(fn, shards=...)."
+            )
+        weighs_each = task.part > 0 or (len(part.starts) > 1 and task.room > 0)
+        made: list[Any] = []
+        origins: list[int] = []
+        counted = 0  # tasks of this part that earlier results have ended
+        left_before = self._left if len(part.starts) > 1 else self._left + 1
+        size_before = self._size  # only a task that is long by itself pauses
+        for element in elements:
+            if keep is not None:
+                element = keep(element)
+            made.append(element)
+            origins.append(progress[ORIGIN])
+            if not weighs_each:
+                continue
+            self._add_size(size_of(element))
+            if 0 < task.part <= self._size - size_before:
+                self._is_full, mark = True, progress[MARK]
+                begun = left_before - self._left
+                self._add_outputs(part, made, origins, range(counted, begun), is_weighed=True)
+                origin, made, origins, counted, size_before = origins[-1], [], [], begun - 1, 0
+                del element
+                yield self._result(paused=True)
+                progress[MARK], progress[ORIGIN] = mark, origin
+        self._add_outputs(part, made, origins, range(counted, left_before - self._left), weighs_each)
+
+    def _add_outputs(self, part: _Part, made: list[Any], origins: list[int], tasks: range, is_weighed: bool) -> None:
+        if len(part.starts) > 1:
+            self._counts += np.bincount(origins, minlength=tasks.stop).tolist()[tasks.start :]
+        else:
+            self._counts.append(len(made))
+        self._add_column(made, [part.samples[origin] for origin in origins], is_weighed)
+
+    def _add_column(self, made: list[Any], names: list[Any], is_weighed: bool) -> None:
+        column = made
+        if self._segment.regrouped and len(made) >= _WORTH_STACKING:
+            column = stacked(made, self._run.allocate)
+        if self._task.room and not is_weighed:
+            self._add_size(bytes_in(column))
+        self._columns.append(column)
+        self._names += names
+
+    def _result(self, paused: bool) -> Computed:
+        elements = joined(self._columns)
+        if self._segment.regrouped:
+            elements = stacked(elements, self._run.allocate)
+        names = self._names if self._segment.named else [None] * len(elements)
+        result = Computed(elements, names, self._counts, self._size, self._left - self._given_back, paused)
+        self._columns, self._names, self._counts, self._size = [], [], [], 0
+        self._given_back = self._left
+        return result
+
+    def _started_ahead(self, parts: list[_Part], leads: Sequence[int]) -> Iterator[_Part]:
+        """Each part in its turn, with the overlapping calls of the next ones begun. Lower stages are further ahead."""
+        distances = [2 * sum(leads[level:]) for level in range(len(leads))]
+        turn = -distances[0]
+        while turn < len(parts):
+            if self._is_full:  # those whose calls have begun are finished, and no others
+                del parts[turn + distances[0] :]
+            for level, distance in enumerate(distances):
+                if 0 <= turn + distance < len(parts):
+                    part = parts[turn + distance]
+                    self._seed_at(part.starts[0], level)  # so that how tasks were merged can't change a draw
+                    for start in (start for own_level, start in part.starters if own_level == level):
+                        start()
+            if turn >= 0:
+                yield parts[turn]
+            turn += 1

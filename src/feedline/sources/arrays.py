@@ -1,20 +1,24 @@
 """Aligned arrays, gathered a batch at a time."""
 
+import copy
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.errors import StructureError
 from feedline.pipeline.collate import collate
 from feedline.pipeline.compiler import Compiler, Node
 from feedline.pipeline.description import Pipeline
 from feedline.pipeline.permutation import Positions
-from feedline.pipeline.stacking import Allocate
+from feedline.pipeline.stacking import Allocate, exact_array
 from feedline.pipeline.steps import Table
 from feedline.pipeline.structure import NUMBERS, child, fields, is_list_of, leaves, own, rebuild
-from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
+from feedline.pipeline.tables import is_sparse, is_table
+from feedline.sources.frames import ArrowColumn, columns_of
+from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor, is_tensor
 
 _NAME = "arrays(...)"
 _ALIGNMENT = 64
@@ -28,7 +32,7 @@ def arrays(*columns: Any) -> Pipeline:
 
 
 def _compile(compiler: Compiler, structure: Any) -> Node:
-    return compiler.source(_NAME, Arrays(structure))  # anew for each pass, as lists are copied into arrays
+    return compiler.source(_NAME, Arrays(structure))  # anew for each pass, as lists and tables are made into arrays
 
 
 def _map_columns(function: Callable[[Any], Any], structure: Any) -> Any:
@@ -39,11 +43,16 @@ def _map_columns(function: Callable[[Any], Any], structure: Any) -> Any:
 
 
 def _column(leaf: Any) -> Any:
-    if isinstance(leaf, range) or hasattr(leaf, "iloc"):  # a pandas object takes labels in [], not positions
-        return np.asarray(leaf)
+    if is_table(leaf):
+        return columns_of(leaf)
+    if isinstance(leaf, range):
+        return exact_array(list(leaf)) if leaf and abs(leaf[0]) + abs(leaf[-1]) >= 2**63 else np.asarray(leaf)
     if isinstance(leaf, list):
         if is_list_of(leaf, NUMBERS) and not (leaf and type(leaf[0]) is list):
-            return np.asarray(leaf)
+            try:
+                return exact_array(leaf)
+            except OverflowError as error:
+                raise StructureError(f"in a list that was given to arrays, {error}") from None
         if any(getattr(item, "ndim", 0) > 0 for item in leaf[:1]):
             raise TypeError(
                 "a list of arrays could be several columns, or the rows of one. "
@@ -67,6 +76,16 @@ class Arrays(Table):
         sizes = [leaf[:1].nbytes for leaf in leaves(self.columns)] if numeric else []
         self.row_bytes, self._unit = sum(sizes) or None, math.gcd(*sizes)
 
+    def with_arrays(self, replace: Callable[[NDArray[Any]], NDArray[Any]]) -> "Arrays":
+        def replaced(column: Any) -> Any:
+            if is_plain_tensor(column):
+                return as_tensor(replace(as_array(column)), dtype_name(column))
+            return replace(column) if type(column) is np.ndarray else column
+
+        twin = copy.copy(self)
+        twin.columns = _map_columns(replaced, self.columns)
+        return twin
+
     def __len__(self) -> int:
         return self._length
 
@@ -74,7 +93,12 @@ class Arrays(Table):
         return self.__getitems__([row])[0]
 
     def __getitems__(self, rows: Sequence[int]) -> list[Any]:
-        positions = np.asarray(rows, np.int64)
+        if not len(rows):
+            return []
+        positions = np.asarray(rows)
+        if positions.dtype.kind not in "iu" or positions.min() < -self._length or positions.max() >= self._length:
+            raise IndexError(f"rows are read by position, from 0 to {self._length - 1}, and not by {list(rows)!r}")
+        positions = positions.astype(np.int64) % self._length
         return _split(self.columns, lambda column: list(_gather(column, positions, np.empty)))
 
     def gather(self, rows: Positions, allocate: Allocate) -> Any:
@@ -111,6 +135,8 @@ def _gather(column: Any, rows: Positions, allocate: Allocate) -> Any:
     if isinstance(column, np.ndarray):
         if column.dtype.kind in "OSUT" and column.ndim == 1:
             return list(map(own, column[rows].tolist()))
+        if column.dtype.hasobject:
+            return own(column[rows])
         if not _is_plain(column):
             return column[rows]
         batch = allocate((len(rows), *column.shape[1:]), column.dtype)
@@ -121,6 +147,18 @@ def _gather(column: Any, rows: Positions, allocate: Allocate) -> Any:
         return batch
     if is_plain_tensor(column):
         return as_tensor(_gather(as_array(column), rows, allocate), dtype_name(column))
+    if is_sparse(column):
+        return _gather(column[rows].toarray(), np.arange(len(rows)), allocate)
+    if is_tensor(column) and column.is_sparse:
+        return column.index_select(0, as_tensor(rows, "int64")).to_dense()
+    if isinstance(column, ArrowColumn):
+        return column.take(rows)
     # h5py and its kind want each row once, in rising order.
     distinct, order = np.unique(rows, return_inverse=True)
-    return _gather(np.asarray(column[distinct]), order, allocate)
+    found = np.asarray(column[distinct])
+    if found.shape[:1] != distinct.shape:
+        raise TypeError(
+            f"a {type(column).__name__} gave an array of shape {found.shape} for {len(distinct)} of its rows. "
+            "Convert it to a NumPy array, or read its rows in a function: fl.source(range(n)).map(read_row)."
+        )
+    return _gather(found, order, allocate)

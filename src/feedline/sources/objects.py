@@ -4,29 +4,42 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from feedline.pipeline.arguments import function_name, whole_number
-from feedline.pipeline.compiler import Compiler
+from feedline.pipeline.compiler import Compiler, Node
 from feedline.pipeline.description import Pipeline, Traits
+from feedline.pipeline.tables import is_table
+from feedline.sources.arrays import Arrays
 
 
 def source(obj: Any, order: Callable[..., Iterable[Any]] | None = None) -> Pipeline:
     """The elements `obj[0]` to `obj[len(obj) - 1]`, or those at the keys that `order(epoch, rng)` gives.
 
-    If `order` gives lists of keys, each list is a batch.
+    If `order` gives lists of keys, each list is a batch. A table of pandas, polars or Arrow, or a sparse matrix, is
+    read by row and by position.
     """
     name = f"source({type(obj).__name__})"
     if isinstance(obj, (str, bytes)):
         raise TypeError(f"source takes a collection of samples, not the string {obj!r}. For files, list their paths.")
-    if not hasattr(obj, "__getitem__") or (order is None and not hasattr(obj, "__len__")):
+    is_indexable = hasattr(obj, "__getitem__") and (order is not None or hasattr(obj, "__len__"))
+    if not (is_indexable or is_table(obj)):
         raise TypeError(
             f"source takes an object with len() and [], which a {type(obj).__name__} lacks. "
             "Make a list of it, or read it with fl.stream(function_that_returns_an_iterator)."
         )
     if order is None:
-        return Pipeline(name, Compiler.source, (name, obj))
+        return Pipeline(name, _compile_table if is_table(obj) else Compiler.source, (name, obj))
     if not callable(order):
         raise TypeError("order must be a function of (epoch, rng), as in order=lambda epoch, rng: keys")
     traits, identity = Traits(indexed=False, random=True), f"{name[:-1]}, order={function_name(order)})"
-    return Pipeline(name, Compiler.ordered_source, (name, obj, order), _traits=traits, _identity=identity)
+    build = _compile_ordered_table if is_table(obj) else Compiler.ordered_source
+    return Pipeline(name, build, (name, obj, order), _traits=traits, _identity=identity)
+
+
+def _compile_table(compiler: Compiler, name: str, table: Any) -> Node:
+    return compiler.source(name, Arrays(table))
+
+
+def _compile_ordered_table(compiler: Compiler, name: str, table: Any, order: Callable[..., Iterable[Any]]) -> Node:
+    return compiler.ordered_source(name, Arrays(table), order)
 
 
 def stream(

@@ -14,6 +14,7 @@ from feedline.pipeline.run import MARK, ORIGIN
 from feedline.pipeline.tasks import Program, Task, weigh
 from feedline.transport.buffers import LocalBuffers
 from feedline.workers import board, stacks
+from feedline.workers.array_copies import ArrayCopies
 from feedline.workers.crew import Answer, Crew, Death, Progress, Snapshot, Worker
 from feedline.workers.executor import Executor
 from feedline.workers.usage import Meter
@@ -29,15 +30,19 @@ class Threads:
         whole_number("the number of threads", self.count, least=1)
 
     def crew(self) -> Crew:
-        return ThreadCrew(self.count)
+        return ThreadCrew(self.count, copies_arrays=False)
 
 
 class ThreadCrew(Crew):
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, copies_arrays: bool = True) -> None:
+        """With `copies_arrays`, a pass reads the arrays of `fl.arrays` as they were when it began."""
         super().__init__(size)
+        self._copies = ArrayCopies() if copies_arrays else None
         self.answers: deque[tuple[Worker, Answer]] = deque()
 
     def snapshot(self, program: Program, settle: Callable[[], None]) -> Snapshot:
+        if self._copies is not None:
+            self._copies.put_into(program, settle)
         return Snapshot(program)
 
     def start(self, slot: int, snapshot: Snapshot) -> Worker:
@@ -55,6 +60,7 @@ class ThreadCrew(Crew):
     def close(self, for_good: bool) -> None:
         threads = [worker.thread for worker in self.workers.values() if isinstance(worker, _ThreadWorker)]
         super().close(for_good)
+        self._copies = None
         deadline = time.monotonic() + 0.3
         for thread in threads:
             thread.join(max(0, deadline - time.monotonic()))

@@ -3,6 +3,7 @@
 import heapq
 import os
 import time
+from collections import deque
 from collections.abc import Callable, MutableSequence
 from typing import Any, NamedTuple
 
@@ -40,7 +41,7 @@ class Usage(NamedTuple):
 class _Stopwatch(Watcher):
     def __init__(self, words: MutableSequence[int]) -> None:
         self.words = words
-        self.log: list[int] = []  # a mark, an origin and a time, again and again
+        self.log: MutableSequence[int] = []  # a mark, an origin and a time, again and again
         self.overlapped: dict[int, float] = {}  # by mark, how long a call took that was only partly waited for
 
     def __getitem__(self, index: int) -> int:
@@ -85,6 +86,7 @@ class Meter:
             watch.lap(0)
             calls = self._calls(np.array(watch.log).reshape(-1, 3), watch.run, watch.overlapped)
             watch.run = None  # a cycle would keep the task's buffers from being used again
+            watch.log = deque(maxlen=0)  # a task that is paused goes on making its marks here
         self._credit[segment] = credit + _SHARE * seconds if credit < _ADVANCE else credit
         self._ended = began + seconds
         return result, Usage._make((seconds, now, cpu, queued, self._sending, *calls))

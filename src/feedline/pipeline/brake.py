@@ -1,0 +1,73 @@
+"""Keeps a worker from making far more than the prefetch has room for.
+
+Tasks are sent ahead on the strength of how large earlier results were, and each says how much room it was given. A
+worker whose result is larger *declines* the other tasks of that round: they come back unrun, and are sent again when
+there is room. A task whose `flat_map` goes on and on is *paused*: it hands on what it has, and waits in its worker.
+"""
+
+import contextlib
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.pipeline.tasks import Compute, Computed, Portion, Read, Task
+
+Restore = Callable[[], None]
+
+
+@dataclass
+class _Paused:
+    place: tuple[int, int, int]  # the task's key and start, and how many elements it has handed on
+    parts: Generator[Computed, None, None]
+    restore_draws: Restore
+
+
+class Brake:
+    """One for each worker. `save_draws` gives a function that puts the random generators back as they are now."""
+
+    def __init__(self, save_draws: Callable[[], Restore]) -> None:
+        self._save_draws = save_draws
+        self._declined: dict[tuple[type, int], int] = {}  # the last round that outgrew its room, by segment or cursor
+        self._paused: dict[int, _Paused] = {}  # by segment
+
+    def run(self, task: Task, execute: Callable[[], Any]) -> Any:
+        """What `execute` gives, unless the task is declined."""
+        if not task.round:
+            return execute()
+        if isinstance(task, Read):
+            line = Read, task.cursor
+            if task.round <= self._declined.get(line, 0):
+                return Portion([], None, left=1)
+        else:
+            line = Compute, task.segment
+            if task.round <= self._declined.get(line, 0):
+                return Computed([], [], [], left=len(task.merged) or 1)
+        result = execute()
+        if result.paused or 0 < task.room < result.size:
+            self._declined[line] = task.round
+        return result
+
+    def next_part(self, task: Compute, begin: Callable[[], Generator[Computed, None, None]]) -> Computed:
+        """Goes on with the task if it waits here. Any other one gives way, as two calls may not overlap."""
+        paused = self._paused.get(task.segment)
+        if paused is not None and paused.place == (task.key, task.start, task.done):
+            del self._paused[task.segment]
+            paused.restore_draws()
+            parts = paused.parts
+        else:
+            self.drop(task.segment)
+            parts = begin()
+        result = next(parts)
+        if result.paused:
+            place = task.key, task.start, task.done + len(result.elements)
+            self._paused[task.segment] = _Paused(place, parts, self._save_draws())
+        return result
+
+    def drop(self, segment: int) -> None:
+        if (paused := self._paused.pop(segment, None)) is not None:
+            with contextlib.suppress(Exception):  # nobody is waiting for it any more
+                paused.parts.close()
+
+    def close(self) -> None:
+        for segment in list(self._paused):
+            self.drop(segment)

@@ -1,0 +1,161 @@
+"""Copies of samples. The user's code may change an object after handing it over, so whatever keeps one copies it."""
+
+import copy
+import datetime
+import decimal
+import enum
+import io
+import pickle
+import sys
+import types
+import uuid
+from collections.abc import Iterable
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from feedline.tensors import is_plain_tensor
+
+IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
+
+_NEVER_COPIED = (
+    PurePath, datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID, enum.Enum, range,
+    np.number, np.datetime64, type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType,
+)  # fmt: skip
+_LIBRARIES_OF_CONSTANTS = ("pyarrow", "tokenizers")  # their objects are dear to copy, and are not filled again
+_MANY_HOLDERS = 16  # references to one object, from which on it is no part of any one sample
+
+_ndarray = np.ndarray
+
+
+def own(value: Any) -> Any:
+    """A deep copy. Only handles stay shared: objects that can't be pickled, or that release something in `__del__`."""
+    kind = type(value)
+    if kind is tuple:
+        # Most samples are small tuples or dicts, so their usual leaves are dealt with here, without a call.
+        items = []
+        for item in value:
+            kind = type(item)
+            if kind is _ndarray and not item.dtype.hasobject:
+                item = item.copy()
+            elif kind not in IMMUTABLE:
+                item = own(item)
+            items.append(item)
+        return tuple(items)
+    if kind in IMMUTABLE:
+        return value
+    if kind is dict:
+        twin = value.copy()
+        for key, item in value.items():
+            if type(item) not in IMMUTABLE:
+                twin[key] = own(item)
+        return twin
+    if kind is _ndarray and not value.dtype.hasobject:
+        return value.copy()
+    if kind is list:
+        if IMMUTABLE.issuperset(map(type, value)):
+            return value.copy()
+        return [own(item) for item in value]
+    if isinstance(value, tuple) and hasattr(kind, "_make") and not hasattr(value, "__dict__"):
+        return kind._make(own(tuple(value)))
+    if (twin := _direct_copy(value)) is not NotImplemented:
+        return twin
+    return _Copier(()).copy(value)
+
+
+def own_stored(sample: Any) -> Any:
+    """The same for a sample that a list holds. What many samples point to, such as their video, is not copied."""
+    attributes = getattr(sample, "__dict__", None)
+    if not attributes or _is_constant(sample):
+        return own(sample)
+    common = [each for each in attributes.values() if sys.getrefcount(each) > _MANY_HOLDERS]
+    if IMMUTABLE.issuperset(map(type, common)):
+        return own(sample)
+    return _Copier(common).copy(sample)
+
+
+def _is_constant(value: Any) -> bool:
+    kind = type(value)
+    if isinstance(value, _NEVER_COPIED) or kind is object:  # a bare object is a sentinel
+        return True
+    return kind.__module__.partition(".")[0] in _LIBRARIES_OF_CONSTANTS
+
+
+def _direct_copy(value: Any) -> Any:
+    """The copy of an object that need not be taken apart for it, or NotImplemented."""
+    kind = type(value)
+    if is_plain_tensor(value):
+        return value.clone()
+    if (kind is np.ndarray or kind is np.memmap) and not value.dtype.hasobject:
+        return np.array(value, order="C")
+    if kind is memoryview:
+        return np.array(value).data
+    if _is_constant(value):
+        return value
+    if hasattr(kind, "__deepcopy__"):
+        try:
+            return copy.deepcopy(value)
+        except Exception:  # whether it can travel is for the pickler to say
+            return value
+    if hasattr(kind, "__del__"):  # a copy would close or delete what the other still uses
+        return value
+    return NotImplemented
+
+
+class _Copier(pickle.Pickler):
+    """Copies an object of any class by pickling it. Unlike `copy.deepcopy`, it gets past a lock or an open file."""
+
+    def __init__(self, shared: Iterable[Any]) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, pickle.HIGHEST_PROTOCOL)
+        self._shared = {id(each) for each in shared}
+        self._ready: list[Any] = []  # what goes into the copy as it is, and not through the pickle
+
+    def copy(self, value: Any) -> Any:
+        try:
+            self.dump(value)
+            self._file.seek(0)
+            return _Builder(self._file, self._ready).load()
+        except Exception:  # it is a handle of some kind
+            return value
+
+    def persistent_id(self, value: Any) -> int | None:
+        if id(value) not in self._shared or type(value) in IMMUTABLE:
+            return None
+        self._ready.append(value)
+        return len(self._ready) - 1
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is _ready_made:
+            return NotImplemented
+        twin = _direct_copy(value)
+        if twin is NotImplemented:
+            try:
+                reduced = value.__reduce_ex__(4)
+            except Exception:
+                reduced = "a handle"
+            if not isinstance(reduced, str):  # which names a singleton
+                return reduced
+            twin = value
+        self._ready.append(twin)
+        return _ready_made, (len(self._ready) - 1,)
+
+
+def _ready_made(number: int) -> Any:
+    """Only a name in the pickle, for which `_Builder` puts in its own look-up."""
+    raise NotImplementedError
+
+
+class _Builder(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, ready: list[Any]) -> None:
+        super().__init__(file)
+        self._ready = ready
+
+    def persistent_load(self, number: int) -> Any:
+        return self._ready[number]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == _ready_made.__name__:
+            return self._ready.__getitem__
+        return super().find_class(module, name)

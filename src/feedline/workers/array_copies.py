@@ -1,0 +1,69 @@
+"""The snapshot for threads that only gather arrays: a copy of each array that the user could change in mid-pass."""
+
+import mmap
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline import linux
+from feedline.pipeline.copying import own
+from feedline.pipeline.tasks import Program
+
+_WORTH_ASKING = 64 << 20  # bytes, from which on it asks how much memory is free
+
+
+class ArrayCopies:
+    """Keeps its memory from pass to pass, as writing to new memory takes several times as long."""
+
+    def __init__(self) -> None:
+        self._spare: list[NDArray[Any]] = []
+        self._copies: dict[int, tuple[NDArray[Any], NDArray[Any]]] = {}  # each original and its copy, by id
+
+    def put_into(self, program: Program, settle: Callable[[], None]) -> None:
+        """`settle` returns when nothing reads the last copies any more."""
+        if self._spare:
+            settle()
+        try:
+            for source in program.sources:
+                if source.tabular:
+                    source.hold(source.data.with_arrays(self._snapshot))
+        finally:
+            self._spare, self._copies = [copy for _, copy in self._copies.values()], {}
+
+    def _snapshot(self, array: NDArray[Any]) -> NDArray[Any]:
+        owner, is_writable = array, array.flags.writeable
+        base: Any = array.base
+        while base is not None and not isinstance(base, (mmap.mmap, bytes)):
+            if isinstance(base, np.ndarray):
+                owner, is_writable = base, is_writable or base.flags.writeable
+            elif not hasattr(base, "base"):  # a tensor or the like, which has its own ways to write
+                is_writable = True
+            base = getattr(base, "base", None)
+        if isinstance(base, mmap.mmap) or not is_writable:  # a file is read where it lies, as by a worker process
+            return array
+        if array.dtype == object:
+            return np.fromiter(own(array.ravel().tolist()), object, array.size).reshape(array.shape)
+        if array.nbytes > owner.nbytes and owner.flags.c_contiguous:  # it overlaps itself, as sliding windows do
+            offset = array.ctypes.data - owner.ctypes.data
+            return np.ndarray(array.shape, array.dtype, self._copy(owner), offset, array.strides)
+        return self._copy(array)
+
+    def _copy(self, array: NDArray[Any]) -> NDArray[Any]:
+        if id(array) not in self._copies:
+            copy = self._room_for(array)
+            np.copyto(copy, array)
+            self._copies[id(array)] = array, copy
+        return self._copies[id(array)][1]
+
+    def _room_for(self, array: NDArray[Any]) -> NDArray[Any]:
+        for index, spare in enumerate(self._spare):
+            if (spare.shape, spare.dtype) == (array.shape, array.dtype):
+                return self._spare.pop(index)
+        if array.nbytes >= _WORTH_ASKING and array.nbytes > linux.free_memory():
+            raise MemoryError(
+                f"a pass reads a copy of its arrays, and there is no room for one of {array.nbytes / 1e9:.1f} GB. If "
+                "you don't change them during a pass, have them read in place with workers=fl.Threads(4)."
+            )
+        return np.empty(array.shape, array.dtype)
