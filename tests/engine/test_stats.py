@@ -99,6 +99,26 @@ def test_the_advice_follows_the_bottleneck(totals, work, words):
     assert words in summarise(ledger, None, 0).advice
 
 
+@pytest.mark.parametrize(
+    ("totals", "work", "words"),
+    [
+        ({"workers": 0}, {}, "num_workers"),
+        ({"starting": 8, "passes": 20}, {}, "persistent_workers=True"),
+        ({"receiving": 9}, {}, "batch_size"),
+        ({}, {"cpu": 1}, "prefetch_factor"),
+        ({}, {}, "make it cheaper"),
+    ],
+)
+def test_a_data_loader_is_advised_in_its_own_terms(totals, work, words):
+    ledger = Ledger()
+    ledger.began(receipt := Receipt())
+    receipt.position = 1000
+    vars(ledger).update({"for_torch": True, "seconds": 10, "waited": 9, "workers": 1024, **totals})
+    ledger.work["map(f)"] = Work(**{"seconds": 20, "cpu": 20, **work})
+    advice = summarise(ledger, None, 0).advice
+    assert words in advice and not any(other in advice for other in (".cache", "frozen", " workers=", ".map("))
+
+
 def test_the_bar_counts_each_pass(run_script):
     script = run_script("""
         import feedline as fl
