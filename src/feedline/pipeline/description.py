@@ -190,7 +190,7 @@ class Pipeline:
 
     def unbatch(self) -> "Pipeline":
         """Replace each batch with its rows."""
-        arguments = stages.FlatMap, "unbatch()", collation.unbatch, False
+        arguments = stages.Unbatch, "unbatch()", collation.unbatch, False
         return self._recounted("unbatch()", Compiler.stage, *arguments, group=1)
 
     def enumerate(self) -> "Pipeline":
