@@ -1,0 +1,362 @@
+"""Whatever the program changed in its own modules reaches a clean worker, or the worker says what didn't."""
+
+import textwrap
+
+import pytest
+
+PRELUDE = '''
+import feedline as fl
+
+def through(function, *data, **options):
+    """What the function gives in a worker, which must be the same in a second pass."""
+    with fl.Loader(fl.source(list(data or [1])).map(function), workers=1, **options) as loader:
+        first, second = list(loader), list(loader)
+    assert repr(first) == repr(second), (first, second)
+    return first
+
+def agree(function, *data):
+    """A plain loop is the oracle."""
+    seen, expected = through(function, *data), list(map(function, data or [1]))
+    assert repr(seen) == repr(expected), (seen, expected)
+
+def error_of(function, *data):
+    try:
+        through(function, *data)
+    except Exception as error:
+        return f"{type(error).__name__}: {error} {getattr(error, '__notes__', '')}"
+    raise AssertionError("nothing was raised")
+'''
+
+
+@pytest.fixture
+def check(run_script, tmp_path):
+    """Runs a script that makes its own assertions, beside the modules that are given as keywords."""
+
+    def check(source, before="", **files):
+        for name, text in files.items():
+            path = tmp_path / f"{name.replace('__', '/')}.py"
+            path.parent.mkdir(exist_ok=True)
+            path.write_text(textwrap.dedent(text))
+        script = run_script(f"{before}\n{PRELUDE}\n{textwrap.dedent(source)}\nprint('ended')")
+        assert (script.stdout, script.stderr) == ("ended\n", "")
+
+    return check
+
+
+PROJECT = """
+import collections, dataclasses, enum, functools
+class Scale:
+    bias = 0
+    def __init__(self, k=1): self.k = k
+    def __call__(self, x): return x * self.k + self.bias
+    @property
+    def twice(self): return 2
+    @staticmethod
+    def one(): return 1
+class Mode(enum.Enum):
+    A = 1
+    B = 2
+@dataclasses.dataclass(frozen=True)
+class Options:
+    size: int = 1
+def make(k):
+    return lambda x: x * k
+def counted():
+    entries = {}
+    def register(name, function): entries[name] = function
+    def find(name): return entries.get(name, abs)
+    return register, find
+@functools.lru_cache
+def cached(x): return x
+def plain(x, k=1, *, j=1): return x * k * j
+def other(x): return -x
+register, find = counted()
+first = second = make(1)
+transform, optional, STEPS, MODE, OPTIONS, REMOVED = Scale(), None, [], Mode.A, Options(), 1
+DEEP = {"a": [collections.deque([{"b": [[[[[[[Scale()]]]]]]]}])]}
+PAIR, KIND = (Scale(), 1), None
+def read(expression): return eval(expression)
+"""
+CHANGES = {
+    "project.other = lambda x: x * n": "other(1)",
+    "project.transform = project.Scale(n)": "transform(1)",
+    "project.optional = Mine(n)": "optional and optional.k",
+    "project.STEPS.append(project.Scale(n))": "[step(1) for step in STEPS]",
+    "project.register('f', project.make(n))": "find('f')(1)",
+    "project.second = project.make(n)": "first(1), second(1)",
+    "project.plain.__defaults__ = (n,); project.plain.__kwdefaults__['j'] = n": "plain(1)",
+    "project.Scale.bias = n": "Scale()(0)",
+    "project.Scale.twice = property(lambda self: n)": "Scale().twice",
+    "project.Scale.one = staticmethod(lambda: n)": "Scale.one()",
+    "project.Scale.__len__ = lambda self: n": "hasattr(Scale, '__len__') and len(Scale())",
+    "project.cached = functools.wraps(project.cached)(lambda x: x * n)": "cached(1)",
+    "project.MODE = project.Mode(n - 1)": "MODE is Mode.B",
+    "project.OPTIONS = project.Options(n)": "OPTIONS",
+    "project.DEEP['a'][0][0]['b'][0][0][0][0][0][0][0].k = n": "DEEP['a'][0][0]['b'][0][0][0][0][0][0][0].k",
+    "project.PAIR[0].k = n": "PAIR[0].k",
+    "project.KIND = [project.Scale, Mine][n - 2]": "KIND and KIND.__name__",
+    "vars(project).pop('REMOVED', None)": "'REMOVED' in globals()",
+}
+
+
+@pytest.mark.parametrize("before", ["", "import project"], ids=["feedline first", "module first"])
+def test_any_change_travels_in_every_pass(check, before):
+    source = f"""
+        import functools, project
+        class Mine:
+            def __init__(self, k): self.k = k
+        changes = {CHANGES!r}
+        loader = fl.Loader(fl.source(list(changes.values())).map(project.read), workers=1)
+        for n in (1, 2, 3):
+            for change in changes if n > 1 else ():
+                exec(change)
+            for expression, seen in zip(changes.values(), loader, strict=True):
+                assert seen == project.read(expression), (n, expression, seen)
+        agree(project.cached)
+    """
+    check(source, before, project=PROJECT)
+
+
+def test_sentinels_and_aliases_keep_their_identity(check):
+    marks = """
+        class Policy:
+            def __init__(self, name): self.name = name
+        TABLE = {}
+        MISSING, SKIP = object(), Policy("skip")
+        TABLE.update(label=MISSING, policy=SKIP)
+        ALIAS = TABLE
+    """
+    user = """
+        import marks
+        from marks import MISSING, SKIP, TABLE
+        def look(sample, default=MISSING):
+            held = TABLE["label"] is default is sample[0] is marks.MISSING, TABLE["policy"] is SKIP is sample[1]
+            return held, TABLE is marks.ALIAS, TABLE.get("size")
+    """
+    source = """
+        import marks, user
+        agree(user.look, (marks.MISSING, marks.SKIP))
+        marks.TABLE["size"] = 2
+        agree(user.look, (marks.MISSING, marks.SKIP))
+    """
+    check(source, marks=marks, user=user)
+
+
+HANDLES = """
+import concurrent.futures, socket
+POOL = concurrent.futures.ThreadPoolExecutor(1)
+COUNTER, LINK = (n for n in range(5)), None
+MIXED = {"size": 1, "pool": concurrent.futures.ThreadPoolExecutor(1)}
+_lazy = None
+def lazy(_):
+    global _lazy
+    if _lazy is None:
+        _lazy = socket.socket()
+    return _lazy.gettimeout()
+def pooled(x): return POOL.submit(abs, x).result(), MIXED["pool"].submit(abs, MIXED["size"]).result()
+def linked(_): return "linked" if LINK else "alone"
+def count(_): return next(COUNTER)
+"""
+
+
+def test_what_cannot_travel_stays_as_imported_or_raises_on_use(check):
+    source = """
+        import socket, handles
+        handles.pooled(1), handles.lazy(1)
+        handles.LINK, handles.COUNTER, handles.MIXED["size"] = socket.socket(), (n for n in range(7, 9)), 2
+        agree(handles.pooled)
+        agree(handles.lazy)
+        assert error_of(handles.linked).startswith("ShippingError: `handles.LINK` was set or changed")
+        assert error_of(handles.count).startswith("ShippingError: `handles.COUNTER` was set or changed")
+        assert through(handles.linked, setup=lambda: setattr(handles, "LINK", socket.socket())) == ["linked"]
+    """
+    check(source, handles=HANDLES)
+
+
+def test_what_imports_register_is_there_once(check):
+    registry = """
+        NAMES, CLASSES, ROOT, SET_UP = [], {}, None, False
+        def register(cls):
+            assert cls.__name__ not in CLASSES
+            CLASSES[cls.__name__] = cls
+            return cls
+    """
+    part = """
+        from app import registry
+        registry.NAMES.append("part")
+        OPENED = registry.ROOT.upper()
+        @registry.register
+        class Part: pass
+    """
+    main = """
+        from app import registry
+        def look(_):
+            from app import late
+            return registry.NAMES, list(registry.CLASSES), late.SIZE, registry.SET_UP
+    """
+    source = """
+        from app import registry
+        registry.ROOT = "root"
+        from app import part, late, main
+        late.SIZE = 2
+        expected = [(["part", "late"], ["Part"], 2, True)]
+        assert through(main.look, setup=lambda: setattr(registry, "SET_UP", True)) == expected
+    """
+    late = "from app import registry; registry.NAMES.append('late'); SIZE = 1"
+    check(source, app__registry=registry, app__part=part, app__main=main, app__late=late)
+
+
+def test_what_a_worker_changes_is_forgotten(check):
+    tally = """
+        CALLS, SEEN = 0, []
+        def count(x):
+            global CALLS, ADDED
+            CALLS += 1
+            SEEN.append(x)
+            found, ADDED = "ADDED" in globals(), True
+            return CALLS, len(SEEN), found
+    """
+    check("import tally; assert through(tally.count) == [(1, 1, False)]", tally=tally)
+
+
+def test_a_generator_in_a_closure_is_reseeded(check):
+    noise = """
+        import numpy as np
+        def make(rng): return lambda x: int(rng.integers(1 << 60))
+        _draw = make(np.random.default_rng())
+        def draw(x): return _draw(x)
+    """
+    source = """
+        import noise
+        def draws(workers):
+            loader = fl.Loader(fl.source(range(8)).map(noise.draw), workers=workers, seed=0)
+            return [*loader, *loader]
+        assert draws(0) == draws(2) and len(set(draws(2))) == 16
+    """
+    check(source, noise=noise)
+
+
+def test_config_libraries(check):
+    for name in ("yacs", "easydict", "omegaconf", "ml_collections", "gin", "absl"):
+        pytest.importorskip(name)
+    config = """
+        import easydict, gin, ml_collections, omegaconf, yacs.config
+        from absl import flags
+        omegaconf.OmegaConf.register_resolver("same", lambda x: x)
+        gin.constant("ONE", 1)
+        node, easy = yacs.config.CfgNode({"DATA": {"SIZE": 1}}), easydict.EasyDict(data={"size": 1})
+        omega = omegaconf.OmegaConf.create({"size": 1, "twice": "${twice:${same:${size}}}"})
+        collection, SIZE = ml_collections.ConfigDict({"size": 1}), flags.DEFINE_integer("size", 1, "")
+        @gin.configurable
+        def resize(size=1): return size
+        @gin.configurable
+        class Crop:
+            def __init__(self, size=1, resize=None): self.sizes = size, resize()
+        def read(_):
+            sizes = node.DATA.SIZE, node.is_frozen(), easy.data.size, easy["data"]["size"], omega.twice, collection.size
+            return sizes, Crop().sizes, SIZE.value, flags.FLAGS.depth
+    """
+    source = """
+        import gin, omegaconf, config
+        from absl import flags
+        flags.DEFINE_integer("depth", 1, "")
+        flags.FLAGS(["train", "--size=2", "--depth=3"])
+        omegaconf.OmegaConf.register_resolver("twice", lambda x: 2 * x)
+        gin.constant("FOUR", 4)
+        gin.parse_config(["Crop.size = %FOUR", "Crop.resize = @resize", "resize.size = 5"])
+        config.node.DATA.SIZE = config.easy.data.size = config.omega.size = config.collection.size = 6
+        config.node.freeze()
+        agree(config.read)
+        @gin.configurable
+        def own(x, k=1): return k, flags.FLAGS.size
+        gin.bind_parameter("own.k", 7)
+        agree(own)
+    """
+    check(source, config=config)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    ["path.write_text(path.read_text().replace('1', '1000'))", "path.write_text('def (')", "path.unlink()"],
+    ids=["edited", "broken", "removed"],
+)
+def test_workers_run_the_code_that_was_imported(check, edit):
+    source = f"""
+        import pathlib, data
+        agree(data.Data())
+        path = pathlib.Path(data.__file__)
+        {edit}
+        agree(data.Data())
+    """
+    check(source, data="K = 1\nclass Data:\n    def __call__(self, x): return x * K + 1")
+
+
+def test_a_file_that_was_edited_before_feedline_was_imported(check):
+    before = "import data; open('data.py', 'w').write('K = 5\\ndef load(x): return 5')"
+    check("agree(data.load)", before, data="K = 1\ndef load(x): return x * K")
+
+
+def test_a_copy_never_runs_the_destructor(check):
+    scratch = """
+        import os
+        class Scratch:
+            def __init__(self, path):
+                self.path, self.parts = path, [self]
+                open(path, "w").close()
+            def __del__(self, remove=os.remove): remove(self.path)
+        KEPT = Scratch("imported")
+        def load(x):
+            Scratch("made in the worker").parts.clear()
+            return sorted(name for name in os.listdir() if " " in name or name in ("imported", "held", "mine"))
+    """
+    source = """
+        import os, scratch
+        class Mine(scratch.Scratch):
+            def __del__(self, remove=os.remove): remove(self.path)
+        held, scratch.KEPT.note = [scratch.Scratch("held"), Mine("mine")], "changed"
+        with fl.Loader(fl.source([0]).map(lambda x: held and scratch.load(x)), workers=1) as loader:
+            for _ in range(4):
+                assert list(loader) == [["held", "imported", "mine"]]
+    """
+    check(source, scratch=scratch)
+
+
+def test_the_last_pass_has_closed_its_files_when_the_next_begins(check):
+    pytest.importorskip("lmdb")
+    store = """
+        import lmdb
+        ENV = None
+        def read(_):
+            global ENV
+            ENV = ENV or lmdb.open("c")
+            return ENV.stat()["entries"]
+    """
+    source = """
+        import lmdb, store
+        class Records:
+            env = shared = None
+            def __len__(self): return 1
+            def __getitem__(self, index):
+                self.me, self.env, Records.shared = self, lmdb.open("a"), lmdb.open("b")
+                return store.read(index)
+        with fl.Loader(fl.source(Records()), workers=1) as loader:
+            assert [list(loader) for _ in range(5)] == [[0]] * 5
+    """
+    check(source, store=store)
+
+
+@pytest.mark.parametrize("count", [2000, 25_000])
+def test_overlapping_windows_are_not_each_copied(check, count):
+    check(f"""
+        import numpy as np, psutil
+        series = np.arange(({count} + 500) * 4.0).reshape(-1, 4)
+        windows = [(series[start : start + 400], series[start + 400]) for start in range({count})]
+        def look(_):
+            picked = windows[-1][0]
+            return np.shares_memory(picked, windows[-2][0]), picked.tolist() == series[{count} - 1 :][:400].tolist()
+        assert through(look) == [(True, True)]
+        before = psutil.Process().memory_info().rss
+        with fl.Loader(fl.source(windows).skip({count} - 1).map(lambda pair: pair[0][-1] + pair[1]), workers=1) as loader:
+            assert np.array_equal(list(loader), [windows[-1][0][-1] + windows[-1][1]])
+            assert psutil.Process().memory_info().rss - before < 100e6
+    """)
