@@ -271,3 +271,22 @@ def test_ctrl_c_gives_what_was_found_so_far(start_script, tmp_path):
 def test_ragged_data_that_would_be_stacked_gets_the_remedy():
     report, _ = checked(fl.source(range(9)).map(np.zeros).batch(3))
     assert "`sample` has many shapes, so it can't be stacked" in report.to_text()
+
+
+def test_it_reports_what_a_worker_lacks_and_runs_the_loaders_setup(cli, check, tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "library.py").write_text("LIMIT, CODECS, SAME = 1, {'a': abs}, 1")
+    source = """
+        import os, sys, feedline as fl
+        sys.path.append(os.path.abspath("site-packages"))
+        import library
+        def setup():
+            library.LIMIT, library.CODECS["b"] = 2, abs
+        setup()
+        pipeline = fl.source(range(4)).map(lambda x: x / (library.LIMIT - 1))
+        loader = fl.Loader(pipeline, setup=setup)
+    """
+    text = cli(source, "check", "script.py:pipeline", "--once", code=1).stdout
+    assert "library.LIMIT is 2 in the script, and 1 in a worker" in text
+    assert "library.CODECS is {'b': ...} in the script, and {} in a worker" in text and "SAME" not in text
+    assert check(source, name="loader", code=0)["mismatches"] == []

@@ -10,7 +10,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
-from feedline.cli import terminal
+from feedline.cli import comparison, terminal
 from feedline.cli.findings import Difference, Finding, Report, finding_of
 from feedline.cli.journal import Entry, Journal
 from feedline.cli.taps import BrokenShard, tapped
@@ -31,6 +31,7 @@ def run(target: Target, options: argparse.Namespace) -> Report:
         check = _Check(target, options, resources)
         try:
             check.start()
+            check.compare()
             if check.find() and not options.once:
                 check.repeat()
         except KeyboardInterrupt:
@@ -76,6 +77,7 @@ class _Check:
     def __init__(self, target: Target, options: argparse.Namespace, resources: contextlib.ExitStack) -> None:
         self.report = Report(repr(target.pipeline))
         self._target, self._options, self._resources = target, options, resources
+        self._setup = target.options.get("setup")
         self._coverage = tapped(target.pipeline, target.gives_batches)
         self._limit = options.limit or (_ENDLESS_LIMIT if self._coverage.endless else sys.maxsize)
         file = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
@@ -100,8 +102,16 @@ class _Check:
         self._engine = self._resources.enter_context(contextlib.closing(Engine(workers, timeout, budget)))
         plan = compile_plan(self._coverage.pipeline, stop_at_failure=False)
         plan.program.shuns, self._overlaps = True, plan.program.starts_calls_ahead
-        self._prepared = self._engine.prepare(plan)
+        self._prepared = self._engine.prepare(plan, self._setup)
         self._watching = functools.partial(watching, self._engine, workers, timeout)
+
+    def compare(self) -> None:
+        """Unless the user's code is not going to run in a worker. The first pass reports whatever goes wrong here."""
+        program = self._prepared.plan.program
+        if not is_in_process(self._target.workers) and program.runs_user_code:
+            with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+                timeout = self._options.timeout or self._target.timeout
+                self.report.mismatches = comparison.compare(program, self._setup, timeout)
 
     def _read(self, title: str) -> Generator[tuple[Entry, list[Any]], None, None]:
         prepared, length, samples = self._prepared, self._prepared.plan.flow.length, 0
@@ -148,7 +158,7 @@ class _Check:
 
     def repeat(self) -> None:
         """On a new snapshot, as the next run of the user's program would have."""
-        self._prepared = self._engine.prepare(self._prepared.plan)
+        self._prepared = self._engine.prepare(self._prepared.plan, self._setup)
         with contextlib.closing(self._read("repeating")) as again:
             try:
                 with self._watching():

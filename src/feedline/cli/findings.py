@@ -30,6 +30,14 @@ class Difference(NamedTuple):
     what: str
 
 
+class Mismatch(NamedTuple):
+    """A global of an installed library that has another value in a worker."""
+
+    name: str
+    script: str
+    worker: str
+
+
 @dataclass
 class Cause:
     kind: str
@@ -66,6 +74,7 @@ class Report:
     repeats: bool | None = None
     difference: Difference | None = None  # the first
     notes: list[str] = field(default_factory=list)
+    mismatches: list[Mismatch] = field(default_factory=list)
     causes: dict[tuple[str, ...], Cause] = field(default_factory=dict)
 
     @property
@@ -94,16 +103,28 @@ class Report:
 
         own = {name: value for name, value in vars(self).items() if name != "causes"}
         own["difference"] = self.difference and {**self.difference._asdict(), "sample": as_json(self.difference.sample)}
+        own["mismatches"] = [mismatch._asdict() for mismatch in self.mismatches]
         problems = list(map(problem, self.causes.values()))
         return {"ok": self.ok, **own, "bad_samples": self._bad_samples(), "problems": problems}
 
     def to_text(self) -> str:
         causes = sorted(self.causes.values(), key=lambda cause: -len(cause.samples))
         blocks = [plain(self.pipeline), *(cause.to_text() for cause in causes[:_CAUSES])]
+        blocks += self._mismatch_blocks()
         hidden = [f"There are {len(causes) - _CAUSES:,} more causes."] if len(causes) > _CAUSES else []
         if hidden or any(len(cause.samples) > _NAMES + _DETAILS for cause in causes):
             hidden.append("--json lists every sample.")
         return "\n\n".join([*blocks, "\n".join([*hidden, *map(plain, self.notes), *self._verdicts()])])
+
+    def _mismatch_blocks(self) -> list[str]:
+        if not self.mismatches:
+            return []
+        lines = ["These differ in a worker. If your script set one, set it in fl.Loader(setup=fn) too:"]
+        for name, script, worker in self.mismatches[:_CAUSES]:
+            lines.append(_cut(f"  {name} is {script} in the script, and {worker} in a worker"))
+        if len(self.mismatches) > _CAUSES:
+            lines.append(f"  and {len(self.mismatches) - _CAUSES:,} more, which --json lists")
+        return ["\n".join(lines)]
 
     def _verdicts(self) -> list[str]:
         bad, read = self._bad_samples(), counted(self.samples, "sample")

@@ -29,10 +29,11 @@ def _custom_objects(saveable: Any) -> Iterator[Any]:
     for obj in pending:
         is_named = callable(obj) and hasattr(obj, "__qualname__")
         code = obj if is_named else type(obj)
-        is_users = modules.is_users_module(code.__module__)
+        home = str(getattr(code, "__module__", ""))
+        is_users = modules.is_users_module(home)
         if is_users:
             yield code
-        if not is_named and (is_users or code.__module__.partition(".")[0] in ("keras", "builtins")):
+        if not is_named and (is_users or home.partition(".")[0] in ("keras", "builtins")):
             fresh = {id(part): part for _, part in parts(obj) if id(part) not in seen}
             seen.update(fresh)
             pending += fresh.values()

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from feedline.transport import modules
+from feedline.transport.missing import obstacle_in
 
 Pack = Callable[[Any, str], Any]  # pickles a value that has this name, or raises
 Load = Callable[[Any], Any]
@@ -169,36 +170,12 @@ class _DeferredFilters:
         return self._real.filter(record)
 
 
-def write_logging(state: Logging, load: Load) -> None:
-    for name, level in state.level_names.items():
-        if name not in logging.getLevelNamesMapping():
-            logging.addLevelName(level, name)
-    handlers = {
-        number: logging.NullHandler() if each is None else _Deferred(each, load)
-        for number, each in state.handlers.items()
-    }
-    existing = _loggers()
-    for name, logger in existing.items():
-        for handler in [handler for handler in logger.handlers if isinstance(handler, _Deferred)]:
-            logger.removeHandler(handler)
-            handler.close()
-        if name in _written and name not in state.loggers:
-            logger.level, logger.propagate, logger.disabled, logger.filters = logging.NOTSET, True, False, []
-    for name, described in state.loggers.items():
-        package = name.partition(".")[0]
-        if name not in existing and package in _libraries_with_own_loggers and package not in sys.modules:
-            continue
-        logger = logging.getLogger(name)
-        logger.level, logger.propagate, logger.disabled = described.level, described.propagate, described.disabled
-        logger.handlers = [handlers[number] for number in described.handlers]
-        logger.filters = [] if described.filters is None else [_DeferredFilters(described.filters, load)]
-        _written.add(name)
-    logging.disable(state.disabled_up_to)  # this also clears the loggers' memory of their levels
-    logging.captureWarnings(state.captures_warnings)
+_Setup = tuple[int, bool, bool, list[logging.Handler], list[Any]]
+_PLAIN: _Setup = logging.NOTSET, True, False, [], []
 
 
-_written: set[str] = set()  # in a worker: the loggers that a snapshot has set up
-_libraries_with_own_loggers = ("absl",)  # it must be the first to ask for its logger, which is of its own class
+def _setup_of(logger: logging.Logger) -> _Setup:
+    return logger.level, logger.propagate, logger.disabled, list(logger.handlers), list(logger.filters)
 
 
 # Warnings
@@ -227,14 +204,67 @@ def read_filters(pack: Pack) -> list[Filter]:
     return found
 
 
-def write_filters(filters: list[Filter], load: Load) -> None:
-    found = []
-    for each in filters:
-        category = load(each.category) if each.library is None else modules.look_up(*each.category)
-        if category is not None:
-            found.append((each.action, each.message, category, each.module, each.line))
-    warnings.resetwarnings()
-    warnings.filters.extend(found)  # type: ignore[attr-defined]
+class Writer:
+    """Sets up a worker's logging and warnings for one snapshot, and again after an import has added its own."""
+
+    def __init__(self, state: Logging, filters: list[Filter], load: Load) -> None:
+        self._state, self._filters, self._load = state, filters, load
+        self._handlers = {
+            number: logging.NullHandler() if each is None else _Deferred(each, load)
+            for number, each in state.handlers.items()
+        }
+        self._written: dict[str, _Setup] = {}
+        self._written_filters: list[Any] = []
+        self._spared: set[str] = set()  # the loggers that the user's code has changed in this worker
+        self._spared_filters: list[Any] = []
+
+    def begin(self) -> None:
+        """Before the user's modules are imported, so that a `basicConfig` there doesn't empty the log file."""
+        for name, level in self._state.level_names.items():
+            if name not in logging.getLevelNamesMapping():
+                logging.addLevelName(level, name)
+        logging.captureWarnings(self._state.captures_warnings)
+        logging.disable(self._state.disabled_up_to)
+        self.write_loggers()
+
+    def spare_changes(self) -> None:
+        for name, logger in _loggers().items():
+            if _setup_of(logger) != self._written.get(name, _PLAIN):
+                self._spared.add(name)
+        self._spared_filters = [each for each in warnings.filters if each not in self._written_filters]
+
+    def write_loggers(self) -> None:
+        for name, described in self._state.loggers.items():
+            # absl must be the first to ask for its logger, which is of a class of its own.
+            if name in self._spared or (name == "absl" and "absl.logging" not in sys.modules):
+                continue
+            handlers = [self._handlers[number] for number in described.handlers]
+            filters = [] if described.filters is None else [_DeferredFilters(described.filters, self._load)]
+            self._written[name] = described.level, described.propagate, described.disabled, handlers, filters
+            _set_up(name, self._written[name])
+        logging.root.setLevel(logging.root.level)  # this clears every logger's memory of what is enabled
+
+    def write_filters(self) -> None:
+        found = []
+        for each in self._filters:
+            category = self._load(each.category) if each.library is None else modules.look_up(*each.category)
+            if category is not None:
+                found.append((each.action, each.message, category, each.module, each.line))
+        self._written_filters = found
+        warnings.resetwarnings()
+        warnings.filters.extend([*self._spared_filters, *found])  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        for name in self._written:
+            _set_up(name, _PLAIN)
+        for handler in self._handlers.values():
+            handler.close()
+
+
+def _set_up(name: str, setup: _Setup) -> None:
+    logger = logging.getLogger(name)
+    logger.level, logger.propagate, logger.disabled, handlers, filters = setup
+    logger.handlers, logger.filters = list(handlers), list(filters)
 
 
 # Loguru
@@ -262,7 +292,7 @@ def _read_loguru_handler(handler: Any) -> dict[str, Any]:
         sink = Output(None, parts["_file_path"] or parts["_path"], parts["encoding"])
     elif "_stream" in parts:
         sink = _output_of(parts["_stream"]) or Output("stderr")
-    elif "_handler" in parts or "_loop" in parts:
+    elif "_handler" in parts or "_loop" in parts or obstacle_in(handler._sink._function):
         sink = Output("stderr")
     else:
         sink = handler._sink._function

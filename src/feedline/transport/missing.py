@@ -4,6 +4,9 @@ import re
 from typing import Any, NoReturn
 
 from feedline.errors import ShippingError
+from feedline.transport import handles
+from feedline.transport.pickling import Pickler
+from feedline.transport.plain import Discard
 
 _OPERATIONS = (
     "call bool len iter next contains getitem setitem delitem setattr enter exit get eq ne lt le gt ge hash str "
@@ -11,7 +14,7 @@ _OPERATIONS = (
 )
 _SOUNDS_LIKE_SETUP = re.compile(
     r"NoneType|regist|initiali[sz]|configur|plug-?in|unknown|unsupported|cannot identify|not (been )?(set|parsed)\b"
-    r"|before (calling|using)|call \S+ first|filter .* not",
+    r"|before (calling|using)|call \S+ first|can't open directory",
     re.IGNORECASE,
 )
 
@@ -39,6 +42,35 @@ def _refuse(missing: Missing, *_: Any, **__: Any) -> NoReturn:
 
 for _operation in _OPERATIONS.split():
     setattr(Missing, f"__{_operation}__", _refuse)
+
+
+class _Trial(Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = handles.reduce_handle(obj)
+        return super().reducer_override(obj) if reduced is NotImplemented else reduced
+
+
+def obstacle_in(value: Any) -> str | None:
+    """Why it can't be pickled, if it can't."""
+    try:
+        _Trial(Discard(), ()).dump(value)
+    except Exception as error:
+        return f"it is a {type(value).__qualname__} ({error})"
+    return None
+
+
+class _ArrivesMissing:
+    def __init__(self, name: str, reason: str) -> None:
+        self._arguments = name, reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Missing, self._arguments
+
+
+def or_missing(value: Any, name: str) -> Any:
+    """The value if it can be pickled, and otherwise what unpickles as a `Missing`."""
+    reason = obstacle_in(value)
+    return value if reason is None else _ArrivesMissing(name, reason)
 
 
 def explain(error: BaseException) -> str:

@@ -8,7 +8,7 @@ import ast
 import collections
 import functools
 import sys
-import types
+from collections.abc import Container
 
 from feedline.transport import modules, origins
 
@@ -27,22 +27,34 @@ _KNOWN = {
 _NOT_PLUGINS = frozenset({"feedline", "numpy", *modules.MAIN, *sys.stdlib_module_names})
 
 
-def find(own: dict[str, types.ModuleType]) -> dict[str, frozenset[str]]:
-    """Each of them, with the packages that a worker must have imported first."""
-    script = modules.namespace_of(sys.modules.get("__main__")).copy()
-    file = script.get("__file__")
-    if isinstance(file, str) and not modules.is_own_path(file):
-        script = {}  # a launcher, which has imported the user's program as a module
-    named = frozenset(filter(None, map(modules.home_of, script.values())))
-    return _find(file if script else None, named, frozenset(own), len(sys.modules))
+def find(importable: Container[str], files: Container[str]) -> dict[str, frozenset[str]]:
+    """Each of them, with the packages that a worker must have imported first.
+
+    Besides the script, a module of the user's counts as one if workers can't import it, or if it is among `files`,
+    whose functions travel by value.
+    """
+    scripts = []
+    main = modules.namespace_of(sys.modules.get("__main__"))
+    if modules.is_own_path(main.get("__file__") or ""):  # or else it is a launcher
+        scripts.append(main)
+    for name, module in modules.own_modules().items():
+        if name not in importable or module.__file__ in files:
+            scripts.append(vars(module))
+    values = [value for script in scripts for value in script.copy().values()]
+    named = frozenset(filter(None, map(modules.home_of, values)))
+    script_files = frozenset(filter(None, (script.get("__file__") for script in scripts)))
+    return _find(script_files, named, len(sys.modules))
 
 
-@functools.lru_cache(maxsize=1)
-def _find(file: str | None, named: frozenset[str], own: frozenset[str], loaded: int) -> dict[str, frozenset[str]]:
+@functools.lru_cache(maxsize=16)
+def _find(scripts: frozenset[str], named: frozenset[str], loaded: int) -> dict[str, frozenset[str]]:
     """`loaded`, the number of modules, only tells the cache when to look again."""
-    imported, unused = _imports_in(file)
-    own_modules = {name: sys.modules[name] for name in own if name in sys.modules}
-    imported = modules.reached(imported | named, own_modules)
+    imported, unused = set(named), set[str]()
+    for found_imported, found_unused in map(_imports_in, scripts):
+        imported |= found_imported
+        unused |= found_unused
+    own = modules.own_modules()
+    imported = modules.reached(imported, own)
     packages: dict[str, list[str]] = collections.defaultdict(list)
     for name in sys.modules.copy():
         packages[name.partition(".")[0]].append(name)
@@ -52,7 +64,7 @@ def _find(file: str | None, named: frozenset[str], own: frozenset[str], loaded: 
         package = name.partition(".")[0]
         if name not in sys.modules or package in _NOT_PLUGINS or package in _FRAMEWORKS:
             continue
-        if name in own and not (name in unused and modules.is_importable(name, own_modules[name])):
+        if name in own and not (name in unused and modules.is_importable(name, own[name])):
             continue
         if name in unused:
             found[name] = _builds_on(package, packages) & _FRAMEWORKS
@@ -61,9 +73,10 @@ def _find(file: str | None, named: frozenset[str], own: frozenset[str], loaded: 
     return found
 
 
-def _imports_in(file: str | None) -> tuple[frozenset[str], frozenset[str]]:
+@functools.lru_cache(maxsize=256)
+def _imports_in(file: str) -> tuple[frozenset[str], frozenset[str]]:
     """The modules that the file imports, and those of them whose names it never uses."""
-    text = origins.text_of(file) if file else None
+    text = origins.text_of(file)
     try:
         nodes = list(ast.walk(ast.parse(text or b"")))
     except (SyntaxError, ValueError):

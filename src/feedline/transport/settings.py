@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from feedline.errors import ShippingError
 from feedline.transport import log_settings, modules
+from feedline.transport.missing import or_missing
 
 
 class Setting(NamedTuple):
@@ -60,7 +61,14 @@ def _set_keywords(module: Any, setter: str, values: dict[str, Any]) -> None:
 
 def _registry(module: str, path: str) -> Setting:
     """A dict of the library's, in which the user's entries are to be found too."""
-    return Setting(module, lambda _: dict(_reach(module, path)), _update_registry, (path,))
+    return Setting(
+        module, lambda _: _each_or_missing(_reach(module, path), f"{module}.{path}"), _update_registry, (path,)
+    )
+
+
+def _each_or_missing(entries: dict[Any, Any], name: str) -> dict[Any, Any]:
+    """One entry that can't travel must not stop a worker that never reads it."""
+    return {key: or_missing(value, f"{name}[{key!r}]") for key, value in entries.items()}
 
 
 def _reach(module: str, path: str) -> Any:
@@ -214,16 +222,17 @@ def _write_caching(datasets: Any, is_enabled: bool) -> None:
 
 def _read_gin(gin: Any) -> tuple[dict[Any, Any], dict[str, Any]]:
     constants = {name: value for name, value in gin._CONSTANTS.items() if value is not gin.REQUIRED}
-    return gin._CONFIG, constants
+    bindings = {key: _each_or_missing(values, f"gin's {key[1]}") for key, values in gin._CONFIG.items()}
+    return bindings, _each_or_missing(constants, "gin's constants")
 
 
 def _write_gin(gin: Any, state: tuple[dict[Any, Any], dict[str, Any]]) -> None:
     bindings, constants = state
+    gin.enter_interactive_mode()  # so that a module which is imported later may define its constants again
     gin._CONFIG.clear()
     gin._CONFIG.update(bindings)
     for name, value in constants.items():
-        if name in gin._CONSTANTS or not _is_importing_users_code():  # defining one twice is an error
-            gin._CONSTANTS[name] = value
+        gin._CONSTANTS[name] = value
 
 
 def _is_importing_users_code() -> bool:
@@ -231,7 +240,8 @@ def _is_importing_users_code() -> bool:
 
 
 def _read_resolvers(container: Any) -> dict[str, Any]:
-    return {name: each for name, each in container.BaseContainer._resolvers.items() if not name.startswith("oc.")}
+    resolvers = container.BaseContainer._resolvers
+    return _each_or_missing({name: resolvers[name] for name in resolvers if name[:3] != "oc."}, "OmegaConf's resolvers")
 
 
 def _write_resolvers(container: Any, resolvers: dict[str, Any]) -> None:
@@ -255,7 +265,7 @@ class _WithFallback(dict[str, Any]):
 def _read_flags(flags: Any) -> dict[str, Any] | None:
     if not flags.FLAGS.is_parsed():
         return None
-    return {name: flags.FLAGS[name].value for name in flags.FLAGS}
+    return _each_or_missing({name: flags.FLAGS[name].value for name in flags.FLAGS}, "FLAGS")
 
 
 def _write_flags(flags: Any, values: dict[str, Any] | None) -> None:
@@ -331,7 +341,7 @@ def read_all() -> Iterator[tuple[Setting, Any]]:
 
 def refuse(module: Any, reason: str) -> None:
     """Takes the place of `write` for a setting that can't travel."""
-    raise ShippingError(f"{reason}. Set them in fl.Loader(setup=fn), or use workers=fl.Threads(n) or workers=0.")
+    raise ShippingError(f"{reason}. Keep the work in this process with workers=fl.Threads(n) or workers=0.")
 
 
 def _is_lookalike(package: str) -> bool:

@@ -179,7 +179,6 @@ def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Packing:
             shipper.dump(states.generators.named)  # the same pickler, so that they stay the same objects
         except Exception as error:
             raise _refusal(error, roots, list(reversed(shipper.trail))) from error
-        found_plugins = plugins.find(own)
     files = {code.co_filename for code in shipper.codes}
     shipment = Shipment(
         main=(file.getvalue(), range(first, len(cargo.arrays))),
@@ -190,7 +189,7 @@ def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Packing:
         cells={name: entry for name in files if (entry := linecache.cache.get(name, ()))[1:2] == (None,)},
         settings=written,
         patches=patched,
-        plugins=found_plugins,
+        plugins=plugins.find(own, files),
         logging=logging,
         filters=filters,
     )

@@ -11,7 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from feedline.transport import log_settings, module_generators, module_restorer, origins, patches
+from feedline.transport import log_settings, module_generators, module_restorer, modules, origins, patches
 from feedline.transport.missing import Missing
 from feedline.transport.module_restorer import NotYet, Restorer
 from feedline.transport.module_state import Pickled
@@ -36,7 +36,9 @@ class Unpacker:
         libraries = {each.library for each in shipment.filters} | set(shipment.logging.loggers)
         # A library that is imported adds its own handlers and filters, which the user's must then replace.
         self._loud = {name.partition(".")[0] for name in libraries if name}
-        awaited = {name for names, _ in self._waiting for name in names}
+        self._logs = log_settings.Writer(shipment.logging, shipment.filters, self._restorer.load)
+        self._outermost = ""  # the latest import that began while no other was under way
+        awaited = {name for names, _ in self._waiting + self._plugins() for name in names}
         self._watched = {*shipment.modules, *awaited, *self._loud, *(name.partition(".")[0] for name in awaited)}
 
     def _actions(self) -> list[Action]:
@@ -56,7 +58,7 @@ class Unpacker:
         origins.served.update(shipment.sources)
         linecache.cache.update(shipment.cells)
         patches.undo_all()
-        log_settings.write_logging(shipment.logging, self._restorer.load)
+        self._logs.begin()
         with warnings.catch_warnings(action="ignore"):  # the user's process has seen those of the imports
             self._act()
             self._restorer.restore_loaded()
@@ -77,6 +79,10 @@ class Unpacker:
         self._write_logging()
         return value, self._generators
 
+    def close(self) -> None:
+        self._logs.close()
+        self._waiting.clear()
+
     def _plugins(self) -> list[Action]:
         return [(hosts, functools.partial(_import_plugin, name)) for name, hosts in self._shipment.plugins.items()]
 
@@ -95,8 +101,13 @@ class Unpacker:
         """For an `ImportWatcher`."""
         if name not in self._watched:
             return None
-        if name in self._shipment.modules and not self._is_loading and not self._restorer.is_busy:
-            self._restorer.spare_changes()
+        if not self._is_loading:
+            # What this import changes is to be put right again, unlike what the user's code has changed until now.
+            if not modules.is_being_imported(self._outermost):
+                self._outermost = name
+                self._logs.spare_changes()
+            if name in self._shipment.modules and not self._restorer.is_busy:
+                self._restorer.spare_changes()
         return functools.partial(self._imported, name)
 
     def _imported(self, name: str) -> None:
@@ -147,9 +158,9 @@ class Unpacker:
             patches.apply(place, self._restorer.load(patch))
 
     def _write_logging(self) -> None:
-        log_settings.write_logging(self._shipment.logging, self._restorer.load)
+        self._logs.write_loggers()
         with contextlib.suppress(NotYet):  # the end of that import comes back here
-            log_settings.write_filters(self._shipment.filters, self._restorer.load)
+            self._logs.write_filters()
 
     def _place_generators(self, names: list[str]) -> None:
         """For those in objects that stayed as they were imported."""

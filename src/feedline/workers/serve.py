@@ -79,6 +79,7 @@ class _Server:
         self._load_error: BaseException | None = None
         self._froze = False  # the current snapshot's objects
         self._loads = 0
+        self._unpacker: Unpacker | None = None
         self._before_setup: dict[str, str | None] = {}  # the environment variables that it changed
 
     def run(self) -> None:
@@ -175,7 +176,8 @@ class _Server:
 
     def _load(self, pickled: memoryview) -> None:
         _, shipment, layout = pickle.loads(pickled)
-        unpacker = Unpacker(shipment, [self._shelf_view[offset : offset + size] for offset, size in layout])
+        arrays = [self._shelf_view[offset : offset + size] for offset, size in layout]
+        unpacker = self._unpacker = Unpacker(shipment, arrays)
         self._hooks = [unpacker.hook_for]
         program, found = unpacker.unpack()
         generators = Generators(found) if program.reseeds else None
@@ -194,6 +196,9 @@ class _Server:
 
     def unload(self) -> None:
         self._executor.close()
+        if self._unpacker is not None:
+            self._unpacker.close()
+            self._unpacker = None
         while self._before_setup:  # the next pass runs it again, and it may append to a variable
             name, value = self._before_setup.popitem()
             if value is None:
