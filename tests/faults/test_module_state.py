@@ -360,3 +360,30 @@ def test_overlapping_windows_are_not_each_copied(check, count):
             assert np.array_equal(list(loader), [windows[-1][0][-1] + windows[-1][1]])
             assert psutil.Process().memory_info().rss - before < 100e6
     """)
+
+
+def test_a_module_that_only_a_task_imports_registers_in_every_pass(check):
+    names = """
+        NAMES = []
+        def look(_):
+            from app import late
+            return NAMES
+    """
+    source = "from app import names; assert through(names.look) == [['late']]"
+    check(source, app__names=names, app__late="from app import names; names.NAMES.append('late')")
+
+
+def test_a_cached_function_follows_the_state_that_it_reads(check):
+    sizes = """
+        import functools
+        SIZE = 1
+        @functools.cache
+        def size(_): return SIZE
+    """
+    source = """
+        import sizes
+        with fl.Loader(fl.source([0]).map(sizes.size), workers=1) as loader:
+            for sizes.SIZE in (2, 3):
+                assert list(loader) == [sizes.SIZE]
+    """
+    check(source, sizes=sizes)

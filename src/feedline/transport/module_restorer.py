@@ -4,6 +4,7 @@ What equals its description stays as it was imported, and so keeps its identity.
 place, since others refer to them. Any other value is replaced, or, if it couldn't travel, gives way to a `Missing`.
 """
 
+import functools
 import importlib
 import io
 import marshal
@@ -35,12 +36,15 @@ from feedline.transport.plain import ATOMS, is_plain
 from feedline.transport.shipper import Cargo
 
 _ABSENT = object()  # as a value: there is no such member
+_CACHED_FUNCTION = type(functools.cache(int))
 _DIFFERS = object()  # what a trial run gives in place of a new value
 
 # By path, for the life of the worker. What an import made is kept when it is replaced: its `__del__` must not run,
 # and the program may go back to it.
 _imported: dict[str, Any] = {}
 _looks: dict[str, list[Any]] = {}  # of what can't be pickled, before the worker used it
+_codes: dict[bytes, types.CodeType] = {}  # by their marshalled form, as comparing them takes long
+_last_descriptions: dict[str, bytes] = {}
 _known: set[str] = set()  # the modules that an earlier snapshot has restored
 _on_shelf: set[str] = set()  # those that view a shelf, which the next snapshot may have written over
 
@@ -51,7 +55,7 @@ class NotYet(Exception):
 
 def forget() -> None:
     """The user's modules are about to be imported anew."""
-    for table in (_imported, _looks, _known, _on_shelf):
+    for table in (_imported, _looks, _codes, _known, _on_shelf):
         table.clear()
 
 
@@ -84,6 +88,10 @@ class Restorer:
         self._fresh = descriptions.keys() - _known  # their values are still those of the import
         self._sentinels: sentinels.Sentinels | None = None
         self.is_incomplete = False  # something had to wait
+        self.has_replaced = False
+        self._program_has_changed = not _last_descriptions.items() <= descriptions.items()
+        _last_descriptions.clear()
+        _last_descriptions.update(descriptions)
 
     @property
     def is_busy(self) -> bool:
@@ -164,6 +172,7 @@ class Restorer:
         if self._is_trial:
             self._spared.add(path)
             return
+        self.has_replaced = True
         if _imported.get(path) is old and is_plain(old):  # it may be large, and nothing is lost with it
             _imported[path] = _ABSENT
         if new is _ABSENT:
@@ -230,7 +239,7 @@ class Restorer:
         return next((new for new in news if type(new) is Missing), None) or node.kind(*news)
 
     def _function(self, node: Function, old: Any, path: str) -> Any:
-        code = marshal.loads(node.code)
+        code = _codes.get(node.code) or marshal.loads(node.code)
         home = modules.module_of(old) if type(old) is types.FunctionType else None
         function = old
         if home is None or home.__name__ != node.home or old.__code__ != code:
@@ -238,6 +247,7 @@ class Restorer:
                 return _DIFFERS
             self._need(node.home)
             function = make_function(code, sys.modules[node.home], tuple(types.CellType() for _ in code.co_freevars))
+        _codes[node.code] = function.__code__
         self._enter(node.number, function)
         self._fill(function, node.members, path)
         return function
@@ -264,6 +274,8 @@ class Restorer:
         if self._is_trial:
             return old if self._is_equal(node, old) else _DIFFERS
         if not node.always_travels and path not in _on_shelf and self._is_equal(node, old):
+            if self._program_has_changed and type(old) is _CACHED_FUNCTION:
+                old.cache_clear()  # what it remembers may follow from the state of an earlier pass
             return old
         try:
             value = self.load(node)

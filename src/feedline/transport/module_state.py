@@ -7,6 +7,7 @@ what has changed: the worker compares each node with what it has (`module_restor
 import argparse
 import io
 import marshal
+import sys
 import types
 import weakref
 from collections.abc import Callable, Container
@@ -231,6 +232,8 @@ class Describer:
             module, name = value.__name__, ""
         elif issubclass(kind, _CODE) and not has_borrowed_name(value):
             module, name = value.__module__, value.__qualname__
+        elif (kind is dict or kind is list) and (name := _name_in_sys(value)):
+            module = "sys"
         elif (sentinel := self._cargo.sentinels.name_of(value)) is not None:
             module, name = sentinel
         else:
@@ -311,6 +314,11 @@ class Describer:
         # Workers can share one copy of a large array, where each import makes its own.
         always_travels = shipper.holds_shared or has_generator or (bool(arrays) and is_plain(value))
         return Pickled(number, kind_of(value), data, arrays, references, shipper.homes, always_travels)
+
+
+def _name_in_sys(value: Any) -> str:
+    """A worker has its own of these, which a copy must not hide."""
+    return next((name for name in ("modules", "path", "argv") if getattr(sys, name) is value), "")
 
 
 def _code_of(function: types.FunctionType) -> bytes:

@@ -33,6 +33,7 @@ def namespace_of(module: Any) -> dict[str, Any]:
     return found
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def is_own_path(path: str) -> bool:
     """Whether a file or folder is neither installed, nor Python's, nor ours."""
     path = os.path.join(os.path.normcase(path), "")

@@ -67,6 +67,8 @@ def _stamp(values: list[Iterable[Any]]) -> int | None:
 
 def _search(name: str, module: Any, users: set[str]) -> _Search:
     namespace = modules.namespace_of(module)
+    if isinstance(file := namespace.get("__file__"), str) and modules.is_own_path(file):
+        return _Search([], 0, [])  # an extension that was built beside the user's code, and imports from it
     holders: dict[str | None, Any] = {None: namespace}
     for key, value in namespace.copy().items():
         if issubclass(type(value), type) and type.__getattribute__(value, "__flags__") & _HEAP_TYPE:

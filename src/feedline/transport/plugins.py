@@ -75,7 +75,7 @@ def _find(scripts: frozenset[str], named: frozenset[str], loaded: int) -> dict[s
 
 @functools.lru_cache(maxsize=256)
 def _imports_in(file: str) -> tuple[frozenset[str], frozenset[str]]:
-    """The modules that the file imports, and those of them whose names it never uses."""
+    """The modules that the file imports, and those that it neither renames nor uses."""
     text = origins.text_of(file)
     try:
         nodes = list(ast.walk(ast.parse(text or b"")))
@@ -89,7 +89,7 @@ def _imports_in(file: str) -> tuple[frozenset[str], frozenset[str]]:
         prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
         for alias in node.names:
             imported.add(prefix + alias.name)
-            if (alias.asname or alias.name) not in used:
+            if alias.asname is None and alias.name not in used:
                 unused.add(prefix + alias.name)
     return frozenset(imported), frozenset(unused)
 

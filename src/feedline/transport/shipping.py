@@ -193,7 +193,9 @@ def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Packing:
         logging=logging,
         filters=filters,
     )
-    imports = modules.installed(states.reached, everything)
+    packages = {name.partition(".")[0] for name in states.reached}
+    due_plugins = {name for name, hosts in shipment.plugins.items() if hosts <= packages}
+    imports = modules.installed(states.reached | due_plugins, everything)
     classes = {**cargo.classes, **shipper.classes}
     return Packing(shipment, cargo.arrays, classes, imports, cargo.sealed, shipper.homes | cargo.homes)
 

@@ -59,22 +59,24 @@ class Unpacker:
         linecache.cache.update(shipment.cells)
         patches.undo_all()
         self._logs.begin()
-        with warnings.catch_warnings(action="ignore"):  # the user's process has seen those of the imports
-            self._act()
+        warnings.simplefilter("ignore")  # until the end of this: the user's process has seen those of the imports
+        self._act()
+        self._restorer.restore_loaded()
+        if self._restorer.has_replaced:
+            self._forget_modules_of_this_worker()
+        pickled, arrays = shipment.main
+        unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=self._arrays[arrays.start : arrays.stop])
+        value, self._generators = unpickler.load(), unpickler.load()
+        self._classes = received_classes()  # a later task may name one that nothing else here holds
+        self._restorer.generators = [generator for _, generator in self._generators]
+        self._waiting += self._plugins()
+        self._act()
+        if self._has_imported or self._restorer.is_incomplete:
+            # An import may have changed what was put right before it, as the user's own did once.
             self._restorer.restore_loaded()
-            pickled, arrays = shipment.main
-            unpickler = pickle.Unpickler(io.BytesIO(pickled), buffers=self._arrays[arrays.start : arrays.stop])
-            value, self._generators = unpickler.load(), unpickler.load()
-            self._classes = received_classes()  # a later task may name one that nothing else here holds
-            self._restorer.generators = [generator for _, generator in self._generators]
-            self._waiting += self._plugins()
+            self._waiting = self._actions() + self._plugins()
             self._act()
-            if self._has_imported or self._restorer.is_incomplete:
-                # An import may have changed what was put right before it, as the user's own did once.
-                self._restorer.restore_loaded()
-                self._waiting = self._actions() + self._plugins()
-                self._act()
-            self._place_generators(list(shipment.modules))
+        self._place_generators(list(shipment.modules))
         self._is_loading = False
         self._write_logging()
         return value, self._generators
@@ -96,6 +98,13 @@ class Unpacker:
         if not versions.items() <= _imported_versions.items():
             importlib.invalidate_caches()  # a module's file may be newer than this process's look at its folder
         _imported_versions.update(versions)
+
+    def _forget_modules_of_this_worker(self) -> None:
+        """Those of the user's that only a task has imported. What they did to the others has just been undone."""
+        for name in modules.own_modules().keys() - self._shipment.modules.keys():
+            package, _, last = name.rpartition(".")
+            if modules.namespace_of(sys.modules.get(package)).get(last) is sys.modules.pop(name):
+                delattr(sys.modules[package], last)
 
     def hook_for(self, name: str) -> Callable[[], None] | None:
         """For an `ImportWatcher`."""

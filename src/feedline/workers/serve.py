@@ -14,9 +14,10 @@ from collections.abc import Callable, Iterator
 
 from feedline import linux
 from feedline.errors import ShippingError
-from feedline.pipeline.failures import NOTHING, Failure, replica
+from feedline.pipeline.failures import EXPLAINERS, NOTHING, Failure, replica
 from feedline.pipeline.run import MARK
 from feedline.pipeline.tasks import Compute, Program, Read, Task
+from feedline.transport import missing
 from feedline.transport.link import Link, Message
 from feedline.transport.memory import Handle, attach, release
 from feedline.transport.modules import ImportWatcher
@@ -46,6 +47,8 @@ def serve(connection: socket.socket, environment: Environment | None, inherited:
     linux.keep_freed_memory()
     if not linux.AVAILABLE:
         tempfile.gettempdir()  # later, a lack of descriptors would pass for the lack of a folder
+    if inherited is None:
+        EXPLAINERS.append(missing.explain)
     server = _Server(link := Link(connection), environment, inherited)
     try:
         server.run()
