@@ -68,7 +68,8 @@ def test_setup_runs_in_each_worker_for_each_pass_and_errors_name_it(installed):
         def look(_): return library.CODECS["raw"] == os.getpid(), os.environ.get("TAGS")
         library.CODECS["raw"] = 0
         assert "KeyError" in (text := error_of(look)) and "fl.Loader(setup=fn)" in text
-        assert "setup=" not in error_of(lambda x: x / 0)
+        text = error_of(lambda x: x / 0)
+        assert "setup=" not in text
         with fl.Loader(fl.source(range(20)).map(look), workers=2, setup=setup) as loader:
             assert list(loader) == list(loader) == [(True, "x")] * 20
     """
@@ -127,7 +128,8 @@ def test_loguru_with_a_file_sink(check):  # noqa: F811
         import reader
         logger.remove()
         logger.level("NOTE", no=25)
-        logger.add("log.txt", level="INFO", format="<red>{level: <5}</red>|{extra} {message}", compression="gz", enqueue=True)
+        form = "<red>{level: <5}</red>|{extra} {message}"
+        logger.add("log.txt", level="INFO", format=form, compression="gz", enqueue=True)
         bound = logger.bind(part=1)
         through(lambda x: (logger.debug("hidden"), bound.log("NOTE", "script"), reader.load(x)))
         assert open("log.txt").read().splitlines() == ["NOTE |{'part': 1} script", "INFO |{} module"] * 2

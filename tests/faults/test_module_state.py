@@ -170,7 +170,7 @@ def test_what_cannot_travel_stays_as_imported_or_raises_on_use(check):
         assert error_of(handles.count).startswith("ShippingError: `handles.COUNTER` was set or changed")
         assert through(handles.linked, setup=lambda: setattr(handles, "LINK", socket.socket())) == ["linked"]
     """
-    check(source, handles=HANDLES)
+    check(source, "from feedline import Loader", handles=HANDLES)
 
 
 def test_what_imports_register_is_there_once(check):
@@ -356,7 +356,8 @@ def test_overlapping_windows_are_not_each_copied(check, count):
             return np.shares_memory(picked, windows[-2][0]), picked.tolist() == series[{count} - 1 :][:400].tolist()
         assert through(look) == [(True, True)]
         before = psutil.Process().memory_info().rss
-        with fl.Loader(fl.source(windows).skip({count} - 1).map(lambda pair: pair[0][-1] + pair[1]), workers=1) as loader:
+        pipeline = fl.source(windows).skip({count} - 1).map(lambda pair: pair[0][-1] + pair[1])
+        with fl.Loader(pipeline, workers=1) as loader:
             assert np.array_equal(list(loader), [windows[-1][0][-1] + windows[-1][1]])
             assert psutil.Process().memory_info().rss - before < 100e6
     """)

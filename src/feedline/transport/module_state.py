@@ -112,8 +112,8 @@ def outside(index: int) -> Any:
     raise NotImplementedError
 
 
-class TooLarge(Exception):
-    pass
+class _Refused(Exception):
+    """The value can't travel, and the worker's own won't do in its place."""
 
 
 class ValueShipper(Shipper):
@@ -136,7 +136,7 @@ class ValueShipper(Shipper):
     def reducer_override(self, obj: Any) -> Reduced:
         self._objects += 1
         if self._is_distant and (self._objects > _MOST_DISTANT_OBJECTS or self._bytes > _MOST_DISTANT_BYTES):
-            raise TooLarge
+            raise _Refused("it is large, and the pipeline's code doesn't import its module by name")
         is_described = id(obj) in self._described and obj is not self._root
         if is_described or type(obj) is types.CodeType or (has_random_state(obj) and not is_jax_key(obj)):
             self.outside.append(obj)
@@ -265,9 +265,8 @@ class Describer:
         try:
             is_limited = self._is_distant and not is_plain(value)
             node = self._pickle(value, spot.path, 0, self._described, is_limited)
-        except TooLarge:
-            reason = "it is large, and the pipeline's code doesn't import its module by name"
-            return Opaque(self._enter(value), None, reason, False)
+        except _Refused as refusal:
+            return Opaque(self._enter(value), None, str(refusal), False)
         except Exception as error:
             reason = f"it is a {type(value).__qualname__} ({error})"
         else:
@@ -301,8 +300,10 @@ class Describer:
                     references.append(marshal.dumps(obj))
                 else:
                     references.append(self._number_of(obj, f"{path} {index}", self._is_distant))
-        except BaseException:
+        except Exception as error:
             del cargo.arrays[first:]
+            if shipper.holds_shared and not self._can_take_apart(value):  # the worker's import makes a private one
+                raise _Refused(str(error)) from error
             raise
         cargo.classes.update(shipper.classes)
         cargo.homes |= shipper.homes

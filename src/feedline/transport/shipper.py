@@ -48,9 +48,9 @@ class Shipper(Pickler):
 
     def reducer_override(self, obj: Any) -> Reduced:
         kind = type(obj)
+        self.trail.append(obj)
         if kind is np.ndarray or kind is np.memmap:
             return self.reduce_array(obj)
-        self.trail.append(obj)
         if (named := self.reduce_to_name(obj)) is not NotImplemented:
             return named
         self.generators += random_state_of(obj)
