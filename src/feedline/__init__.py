@@ -12,11 +12,13 @@ from feedline.errors import (
     StructureError,
     WorkerCrashError,
 )
+from feedline.transport import origins  # noqa: F401  # from here on, it notes the user's modules as they are imported
 
 # Loaded on first use, since every worker pays for this import too.
 _HOMES = {
     "Loader": "engine.loader",
     "Stats": "engine.stats",
+    "Forked": "workers.starting",
     "Threads": "workers.threads",
     "per_worker": "workers.per_worker",
     "load": "caching.load",
@@ -31,6 +33,7 @@ _HOMES = {
 _SUBPACKAGES = ("image", "jax", "keras", "ray", "tensorflow", "torch")
 
 if TYPE_CHECKING:
+    from feedline.caching.load import load
     from feedline.engine.loader import Loader
     from feedline.engine.stats import Stats
     from feedline.pipeline.combining import concat, mix
@@ -44,6 +47,7 @@ if TYPE_CHECKING:
     from feedline.sources.tfrecord import tfrecord
     from feedline.sources.webdataset import webdataset
     from feedline.workers.per_worker import per_worker
+    from feedline.workers.starting import Forked
     from feedline.workers.threads import Threads
 else:
 
@@ -62,6 +66,7 @@ __all__ = [
     "CheckpointError",
     "DataError",
     "FeedlineError",
+    "Forked",
     "Loader",
     "Pipeline",
     "ShippingError",
@@ -75,6 +80,7 @@ __all__ = [
     "csv",
     "image_folder",
     "jsonl",
+    "load",
     "mix",
     "parquet",
     "per_worker",

@@ -10,6 +10,7 @@ import stat
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,8 @@ _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _MARGIN = 2 << 30
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_FUTEX_CALLS = {"x86_64": "202", "aarch64": "98", "riscv64": "98", "ppc64le": "221", "s390x": "238"}
+_FUTEX_WAITS, _FUTEX_COMMAND, _FUTEX_PRIVATE = (0, 9), 0x7F, 0x80
 
 
 @functools.cache
@@ -71,6 +74,45 @@ def safe_to_fork() -> bool:
             if descriptor > 2 and stat.S_ISREG(status.st_mode) and status.st_nlink:
                 return False
     return True
+
+
+class Waits(NamedTuple):
+    """The threads of a process, each asleep on a lock or a condition with no time limit."""
+
+    are_private: bool  # only a thread of that process could wake any of them
+    details: tuple[tuple[str, str], ...]  # these change whenever one wakes
+
+
+def endless_waits(pid: int, counts_polling: bool) -> Waits | None:
+    """None if any thread is running, or waiting for something else, or if that can't be seen.
+
+    With `counts_polling`, a process's only thread also counts if it waits for a span of time, again and again, for
+    another thread. Python's own waits name a deadline instead.
+    """
+    if not AVAILABLE:
+        return None
+    futex, operations, details = _FUTEX_CALLS.get(os.uname().machine), [], []
+    try:
+        threads = list(Path(f"/proc/{pid}/task").iterdir())
+        for thread in threads:
+            call = (thread / "syscall").read_text()
+            number, *arguments = call.split()
+            if number != futex:
+                return None
+            operation, time_limit = int(arguments[1], 16), int(arguments[3], 16)
+            if counts_polling and len(threads) == 1 and time_limit and operation == _FUTEX_PRIVATE:
+                return Waits(True, ((arguments[0], ""),))
+            if operation & _FUTEX_COMMAND not in _FUTEX_WAITS or time_limit:
+                return None
+            operations.append(operation)
+            details.append((call, (thread / "status").read_text().partition("voluntary_ctxt_switches")[2]))
+    except OSError:
+        return None
+    return Waits(all(operation & _FUTEX_PRIVATE for operation in operations), tuple(details))
+
+
+def post_semaphore(address: int) -> None:
+    libc().sem_post(ctypes.c_void_p(address))
 
 
 def keep_freed_memory() -> None:

@@ -1,8 +1,6 @@
 """The consumer's end of a pass: takes batches in order, and raises or skips failed samples at their place."""
 
 import copy
-import itertools
-import logging
 import time
 import weakref
 from collections import deque
@@ -11,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 from feedline.engine.hosts import Host
 from feedline.engine.ledger import Receipt
 from feedline.engine.passes import End, Pass
+from feedline.engine.skipping import judge
 from feedline.errors import UsageError
-from feedline.pipeline.failures import NOTHING, Failure, Flawed, place
+from feedline.pipeline.failures import NOTHING, Failure, Flawed
 
 if TYPE_CHECKING:
     from feedline.engine.progress import Bar
 
-logger = logging.getLogger("feedline")
+_WHY_EVEN = 'which tail="drop" forbids'
 
 
 class Consumer:
@@ -34,7 +33,6 @@ class Consumer:
         self._skipped, self._even, self._keeps_flaws = skipped, even, keeps_flaws
         self._host, self._pass, self._max_errors = host, current, max_errors
         self._exhausted = self._in_use = False
-        host.ledger.began(self.receipt)
         weakref.finalize(self, _abandon, weakref.ref(host), weakref.ref(current)).atexit = False
 
     def __iter__(self) -> "Consumer":
@@ -96,8 +94,7 @@ class Consumer:
             self._exhausted, self.bar, self.receipt.ended = True, None, error is None
         else:
             value = element if self._keeps_flaws else element.value
-            count = self._skippable(element)
-            error = self._error_of(element, count)
+            count, error = judge(element, self._max_errors, self._skipped, _WHY_EVEN if self._even else "")
             self.errors += element.failures[:count]
             self.position, self._skipped = self.position + 1, self._skipped + count
             self._host.ledger.skipped += count
@@ -109,27 +106,6 @@ class Consumer:
         finally:
             del error  # or it would hold itself, and the loader, through this frame
         return value
-
-    def _loses_step(self, element: Flawed) -> bool:
-        return self._even and self._max_errors > 0 and element.value is NOTHING
-
-    def _skippable(self, element: Flawed) -> int:
-        """Logs the first failures, as far as they may be skipped, and counts them."""
-        allowed = 0 if self._loses_step(element) else max(0, self._max_errors - self._skipped)
-        skipped = list(itertools.takewhile(lambda failure: failure.skippable, element.failures[:allowed]))
-        for failure in skipped:
-            logger.warning("skipped a failure in %s:\n%s", place(failure.stage, failure.sample), failure.traceback)
-        return len(skipped)
-
-    def _error_of(self, element: Flawed, skipped: int) -> BaseException | None:
-        if skipped == len(element.failures):
-            return None
-        failure = element.failures[skipped]
-        if self._loses_step(element):
-            return failure.surrender('skipping a whole step would leave this rank behind, which tail="drop" forbids')
-        if failure.skippable and self._max_errors:
-            return failure.surrender(f"max_errors={self._max_errors} samples were skipped before this")
-        return failure.surrender()
 
 
 def _abandon(weak_host: weakref.ref[Host], weak_pass: weakref.ref[Pass]) -> None:

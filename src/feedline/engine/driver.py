@@ -19,9 +19,9 @@ from feedline.engine.lines import PassJob
 from feedline.engine.passes import End, Pass
 from feedline.engine.pool import Pool
 from feedline.engine.scheduler import Job, Scheduler
-from feedline.errors import FeedlineError, StallError
+from feedline.errors import FeedlineError, ShippingError, StallError
 from feedline.pipeline.shortages import explain
-from feedline.pipeline.tasks import Program, Task
+from feedline.pipeline.tasks import Compute, Program, Task
 from feedline.workers import stacks
 from feedline.workers.crew import READERS, Answer, Crew, Death, Progress, Snapshot
 
@@ -50,6 +50,9 @@ class Driver(Host):
         self._settle_requests: deque[queue.SimpleQueue[None]] = deque()
         self._closing: bool | None = None  # once it is, whether for good
         self._failure: BaseException | None = None
+        self._has_snapshot = False
+        self._refused: list[PassJob] = []  # answered by forked workers that are about to be replaced
+        self._fork_failure: tuple[PassJob, BaseException] | None = None  # before the loader's first batch
         self._ticked, self._waited_at_tick, self._cpu_at_tick = time.monotonic(), 0.0, 0.0
         self._awake_since: float | None = None
         self._thread = threading.Thread(target=self._run, name="feedline-driver", daemon=True)
@@ -62,6 +65,7 @@ class Driver(Host):
     # The consumer's side
 
     def snapshot(self, program: Program) -> Snapshot:
+        self._has_snapshot = True
         return self._crew.snapshot(program, self._settle)
 
     def _settle(self) -> None:
@@ -105,11 +109,16 @@ class Driver(Host):
             stack = stacks.of_thread(self._thread.ident)
             raise StallError(f"unpickling or stacking a result in this process is stuck at:\n{stack}")
 
-    def close(self, for_good: bool) -> None:
+    @property
+    def is_spent(self) -> bool:
+        return self._crew.serves_one_snapshot and self._has_snapshot
+
+    def close(self, for_good: bool, notice: float | None = None) -> None:
+        self._crew.notice = notice or self._crew.notice
         self._closing = for_good
         self.nudge()
         if threading.current_thread() is not self._thread:
-            self._thread.join(0.9)
+            self._thread.join(self._crew.notice + 0.65)
             if self._thread.is_alive():
                 self._crew.abort()
 
@@ -202,12 +211,42 @@ class Driver(Host):
         progress = {slot: self._crew.workers[slot].progress() for slot in self._scheduler.busy}
         if self._crew.progress_is_current:
             self._spot_slow_calls(progress, now)  # first, as the tick may take a worker's jobs away
+        for slot in self._crew.deadlocked(progress):
+            self._deadlocked(slot, progress.pop(slot))
         # A long gap means that this process was suspended, which is not the workers' fault.
         self._scheduler.tick(min(now - self._ticked, 0.5), min(max(waited - self._waited_at_tick, 0), 0.5), progress)
         self.ledger.receiving += (cpu := time.thread_time()) - self._cpu_at_tick
         if self._pool is not None:
             self._pool.tick(now, sum(slot < READERS for slot in progress), self._passes)
         self._ticked, self._waited_at_tick, self._cpu_at_tick = now, waited, cpu
+
+    @property
+    def _may_start_clean(self) -> bool:
+        """Once the consumer has had a batch, the way of starting never changes."""
+        return self._crew.is_forked and not self.ledger.batches
+
+    def _deadlocked(self, slot: int, progress: Progress) -> None:
+        job = self._scheduler.running(slot)
+        if not (self._may_start_clean and isinstance(job, PassJob)):
+            self._scheduler.deadlocked(slot, progress)
+        elif self._fork_failure is None:
+            self._fork_failure = job, incidents.deadlock(job, progress, self._crew.workers[slot])
+
+    def _start_clean(self, job: PassJob, cause: BaseException) -> None:
+        """Replace the forked workers, and run again all that they had been given. If that can't be, the pass fails."""
+        self._fork_failure = self._awake_since = None
+        for slot in list(self._crew.workers):
+            self._scheduler.replaced(slot)
+            self._crew.kill(slot)
+        while self._refused:
+            self._scheduler.submit(self._refused.pop())
+        try:
+            self._crew.start_clean()
+        except ShippingError as refusal:
+            job.owner.finish(End(incidents.cannot_start_clean(cause, refusal)))
+            self.nudge()
+        else:
+            incidents.started_clean(cause, self.ledger.for_torch)
 
     def _spot_slow_calls(self, progress: dict[int, Progress], now: float) -> None:
         """Where calls are too short to time each one, a slow one still shows: its mark stays."""
@@ -225,11 +264,14 @@ class Driver(Host):
         while commands := self._scheduler.commands():
             for command in commands:
                 self._do(command)
+        if self._fork_failure is not None:  # only now, when no command about the old workers is left
+            self._start_clean(*self._fork_failure)
+            self._obey()
 
     def _do(self, command: Any) -> None:
         kind = type(command)
         if kind is events.Run:
-            self._crew.send(command.slot, command.job.task, command.job.snapshot)
+            self._send(*command)
         elif kind is events.Deliver:
             self._deliver(*command)
         elif kind is events.Recall:
@@ -240,12 +282,26 @@ class Driver(Host):
         elif kind is events.Slow:
             incidents.slow(command, self._crew.workers[command.slot])
         elif kind is events.Stalled:
-            incidents.stalled(command, self._crew.workers[command.slot], self.timeout)
+            incidents.stalled(command, self._crew.workers[command.slot], self.timeout, self.ledger.for_torch)
             self._crew.kill(command.slot, stalled=True)
             self._count_restart()
         else:
-            incidents.crashed(command)
+            incidents.crashed(command, self.ledger.for_torch)
             self._count_restart()
+
+    def _send(self, slot: int, job: PassJob) -> None:
+        task, history = job.task, job.snapshot.program.history
+        if history is not None and slot not in self._crew.workers:
+            task = history.for_new_worker(task)
+        self._crew.send(slot, task, job.snapshot)
+
+    def _is_refused(self, job: PassJob, answer: Answer) -> bool:
+        """Whether the job must run again on a clean worker. Otherwise its errors get what notes the fork calls for."""
+        for error in incidents.errors_in(answer):
+            if self._may_start_clean and self._crew.refuses_forks(error):
+                self._fork_failure = self._fork_failure or (job, error)
+            self._crew.explain(error)
+        return self._fork_failure is not None  # later results too, since a worker's tasks must run in their order
 
     def _count_restart(self) -> None:
         self.ledger.restarts += 1
@@ -256,8 +312,13 @@ class Driver(Host):
         if self._pool is not None and self._pool.wants_again(job, answer):
             self._scheduler.submit(job)
             return
+        if self._crew.is_forked and self._is_refused(job, answer):
+            self._refused.append(job)
+            return
         job.answer = answer
         if answer.error is None:
+            if isinstance(job.task, Compute) and (history := job.snapshot.program.history) is not None:
+                history.record(job.task, answer.result)
             self.ledger.record(job.snapshot.program, job.task, answer.slot, answer.usage)
             if self._pool is not None:
                 self._pool.record(job, answer)

@@ -11,13 +11,13 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from feedline.engine.consumer import Consumer
 from feedline.engine.driver import Driver
 from feedline.engine.hosts import Host
-from feedline.engine.inline import Inline
-from feedline.engine.ledger import Ledger
+from feedline.engine.inline import DirectCalls, Inline
+from feedline.engine.ledger import Ledger, Receipt
 from feedline.engine.machine import cpu_share
 from feedline.engine.passes import Pass
 from feedline.engine.stats import Stats, summarise
@@ -27,11 +27,16 @@ from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.bookmarks import BEGINNING, Bookmark
 from feedline.pipeline.compiler import Cache, Plan
 from feedline.pipeline.shortages import explain
+from feedline.pipeline.steps import Length
 from feedline.pipeline.tasks import Program, Task, call_setup
 from feedline.transport.interrupts import uninterrupted
 from feedline.workers.crew import Crew, Snapshot
 from feedline.workers.processes import ProcessCrew
+from feedline.workers.starting import Forked, FreshWorkers
 from feedline.workers.threads import ThreadCrew
+
+if TYPE_CHECKING:
+    from feedline.engine.progress import Bar
 
 
 @runtime_checkable
@@ -39,7 +44,7 @@ class CrewMaker(Protocol):
     def crew(self) -> Crew: ...
 
 
-Workers = int | Literal["auto"] | CrewMaker
+Workers = int | Literal["auto"] | Forked | CrewMaker
 Setup = Callable[[], object]
 
 _CLOSED = "this loader is closed: make a new one"
@@ -71,13 +76,16 @@ class _State:
                 host.revoke(old, UsageError(reason))
                 self.passes.discard(old)
 
-    def close(self, for_good: bool) -> None:
-        """If Ctrl-C breaks it off, another call finishes the work."""
+    def dismiss(self, reason: str, for_good: bool, notice: float | None = None) -> None:
+        """End the passes and the workers. If Ctrl-C breaks it off, another call finishes the work."""
         if (host := self.host) is not None and self.process == os.getpid():
-            self.revoke_all(_CLOSED)
-            host.close(for_good)
+            self.revoke_all(reason)
+            host.close(for_good, notice)
             self.host = None
-            self.tables.clear()
+
+    def close(self, for_good: bool) -> None:
+        self.dismiss(_CLOSED, for_good)
+        self.tables.clear()
 
 
 _states: weakref.WeakSet[_State] = weakref.WeakSet()
@@ -106,9 +114,11 @@ class Engine:
         max_errors: int = 0,
         progress: bool = False,
     ) -> None:
+        if isinstance(workers, Forked):
+            workers = FreshWorkers(workers.count, forks=True)
         if workers != "auto" and not isinstance(workers, CrewMaker):
             if isinstance(workers, str):
-                raise ValueError(f'workers must be a number, "auto" or fl.Threads(n), not {workers!r}')
+                raise ValueError(f'workers must be a number, "auto", fl.Forked(n) or fl.Threads(n), not {workers!r}')
             workers = whole_number("workers", workers)
         if timeout is not None and not (isinstance(timeout, numbers.Real) and float(timeout) > 0):
             raise ValueError(f"timeout must be a positive number of seconds, or None for no limit, not {timeout!r}")
@@ -157,16 +167,13 @@ class Engine:
 
     def _prepare(self, plan: Plan, setup: Setup | None) -> Prepared:
         began = time.monotonic()
-        if (host := self._state.host) is None:
-            with uninterrupted():
-                host = self._state.host = self._host_for(plan)
         if plan.caches and plan.with_tables is not None:
             from feedline.caching.filling import tables_for  # few need it, and importing feedline must be quick
 
-            tables = tables_for(plan, functools.partial(self._elements, setup=setup))
+            tables = tables_for(plan, functools.partial(self._elements, setup=setup), setup)
             self._state.tables.update(tables)
             plan, began = plan.with_tables(tables), time.monotonic()
-        self.end_passes()
+        host = self._free_host(plan)
         if setup is not None:
             plan.program.roots.append(("setup", setup))
             plan.program.setup = functools.partial(call_setup, setup)
@@ -174,9 +181,26 @@ class Engine:
         self.ledger.prepared_since(began)
         return prepared
 
+    def _free_host(self, plan: Plan) -> Host:
+        """One that has no pass, and can take a snapshot."""
+        self.end_passes()
+        if self._state.host is not None and self._state.host.is_spent:
+            self.dismiss_workers()
+        if (host := self._state.host) is None:
+            with uninterrupted():
+                host = self._state.host = self._host_for(plan)
+        return host
+
+    def dismiss_workers(self, notice: float | None = None) -> None:
+        """End the passes and the workers, which get `notice` seconds to finish their call. A new pass has others."""
+        self._state.dismiss(_SUPERSEDED, False, notice)
+
     def inline_call(self) -> tuple[Program, Task, int, int] | None:
         """The task that `workers=0` is running now, with its mark and origin. For another thread."""
         return host.call() if isinstance(host := self._state.host, Inline) else None
+
+    def direct_calls(self, name: str) -> DirectCalls:
+        return DirectCalls(name, self.ledger)
 
     def stats(self) -> Stats:
         host = self._state.host
@@ -190,10 +214,7 @@ class Engine:
     def _elements(self, plan: Plan, setup: Setup | None) -> Iterator[Any]:
         """For a cache: the same whatever the loader's seed, with each skipped sample left in its place."""
         prepared = self.prepare(plan, setup)
-        elements = self.begin(prepared, 0, 0, keeps_flaws=True)
-        elements.bar = None
-        self.ledger.discount_pass()
-        yield from elements
+        yield from self.begin(prepared, 0, 0, keeps_flaws=True, counted=False)
 
     def end_passes(self) -> None:
         self._state.revoke_all(_SUPERSEDED)
@@ -210,6 +231,7 @@ class Engine:
         skipped: int = 0,
         even: bool = False,
         keeps_flaws: bool = False,
+        counted: bool = True,
         next_key: int | None = None,
     ) -> Consumer:
         """End the other passes, and begin one.
@@ -220,6 +242,7 @@ class Engine:
         skipped: how many samples the pass had skipped before it was resumed.
         even: all ranks must take equal steps, so no element may be skipped whole.
         keeps_flaws: an element that lost samples is given as a `Flawed`, even if nothing is left of it.
+        counted: its elements are the user's batches, for `stats()` and the progress bar.
         next_key: that of the next epoch, which then runs ahead as this one ends.
         """
         current = self._running_ahead(key, epoch)
@@ -234,11 +257,18 @@ class Engine:
             upcoming.after = current
             self._launch(prepared, upcoming)
             self._state.upcoming = upcoming, next_key
-        if self._progress:
-            from feedline.engine.progress import Bar  # tqdm is slow to import
-
-            consumer.bar = Bar(self.ledger, epoch, consumer.position, prepared.plan.flow.length)
+        if counted:
+            consumer.bar = self.count(consumer.receipt, epoch, prepared.plan.flow.length)
         return consumer
+
+    def count(self, receipt: Receipt, epoch: int, length: Length) -> "Bar | None":
+        """From now on this receipt tells how many batches the user has had. Gives the pass's progress bar, if any."""
+        self.ledger.began(receipt)
+        if not self._progress:
+            return None
+        from feedline.engine.progress import Bar  # tqdm is slow to import
+
+        return Bar(self.ledger, epoch, receipt.position, length)
 
     def _running_ahead(self, key: int, epoch: int) -> Pass | None:
         if self._state.upcoming is None:
@@ -256,5 +286,7 @@ class Engine:
     def close(self) -> None:
         self._finalizer.detach()
         self._state.close(True)
+        if isinstance(self._workers, FreshWorkers):
+            self._workers.close()
         if self.ledger.trace is not None:
             self.ledger.trace.close()

@@ -39,6 +39,11 @@ class Host(abc.ABC):
             self._waiting = self.waited(), None
             self.ledger.waited_since(began)
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether another snapshot takes another host."""
+        return False
+
     def memory(self) -> int | None:
         """The bytes that the workers hold, if known."""
         return None
@@ -68,4 +73,5 @@ class Host(abc.ABC):
     def cancel(self, jobs: list[Job]) -> None: ...
 
     @abc.abstractmethod
-    def close(self, for_good: bool) -> None: ...
+    def close(self, for_good: bool, notice: float | None = None) -> None:
+        """`notice` is how many seconds workers get to finish their call, if not the usual."""

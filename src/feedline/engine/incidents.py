@@ -9,8 +9,8 @@ import warnings
 from typing import Any
 
 from feedline.engine.scheduler import SLOW, Crashed, Slow, Stalled
-from feedline.errors import StallError, WorkerCrashError
-from feedline.pipeline.failures import place
+from feedline.errors import ShippingError, StallError, WorkerCrashError
+from feedline.pipeline.failures import Flawed, place
 from feedline.pipeline.tasks import Compute, Program, Task
 from feedline.workers.crew import Answer, Progress, Worker
 
@@ -19,17 +19,22 @@ logger = logging.getLogger("feedline")
 Loss = StallError | WorkerCrashError
 
 _IF_SLOW = "If it is only slow, raise the loader's timeout."
+_DEADLOCKED = "deadlocked in a forked worker"
+_WHY_FORKS_DEADLOCK = "A fork lacks the script's other threads, so it waits for ever for their locks and their pools."
 
 
 def slow(event: Slow, worker: Worker) -> None:
     logger.warning("%s has spent %g s in %s:\n%s", worker.name, SLOW, _place(event.job, event.progress), worker.stack())
 
 
-def stalled(stall: Stalled, worker: Worker, timeout: float) -> None:
+def stalled(stall: Stalled, worker: Worker, timeout: float, for_torch: bool) -> None:
     job, progress = stall.job, stall.progress
     how, is_last = _no_progress(max(timeout, progress.patience)), stall.final and not _is_merged(job)
+    remedy = _IF_SLOW
+    if stall.deadlocked:
+        how, remedy = _DEADLOCKED, f"{_WHY_FORKS_DEADLOCK} {_use_clean_workers(for_torch)}"
     tries = ", twice" if is_last and job.replayable else ""
-    then = _IF_SLOW if is_last else f"Replacing {worker.name} and trying once more."
+    then = remedy if is_last else f"Replacing {worker.name} and trying once more."
     text = f"{_place(job, progress)} {how}{tries}. {then}"
     loss = _loss(StallError, text, how, worker.stack(), _culprit(job, progress))
     if not is_last:
@@ -43,13 +48,15 @@ def stalled_inline(program: Program, task: Task, mark: int, origin: int, seconds
     return _loss(StallError, f"{place(*culprit)} {how}. {_IF_SLOW}", how, stack, culprit)
 
 
-def crashed(crash: Crashed) -> None:
+def crashed(crash: Crashed, for_torch: bool) -> None:
     death, job = crash.death, crash.job
     what = death.cause if job is None else f"{death.cause} in {_place(job, death.progress)}"
     if not (is_last := job is not None and crash.final and not _is_merged(job)):
         text = f"{what}. Replacing it."
     elif job is not None and (job.replayable or not death.progress.mark):
-        remedy = "Run that with workers=0 under a debugger, or leave the sample out."
+        remedy = (
+            f"Run that with {'num_workers' if for_torch else 'workers'}=0 under a debugger, or leave the sample out."
+        )
         text = f"{what}, as were the workers that tried before. {remedy}"
     else:
         text = f"{what}. A stream can't be replayed."
@@ -60,6 +67,38 @@ def crashed(crash: Crashed) -> None:
         _fail(job, loss, death.progress)
     elif job is not None and not death.from_outside:
         _take_care(job)
+
+
+def deadlock(job: Any, progress: Progress, worker: Worker) -> Loss:
+    text = f"{_place(job, progress)} {_DEADLOCKED}. {_WHY_FORKS_DEADLOCK}"
+    return _loss(StallError, text, _DEADLOCKED, worker.stack(), _culprit(job, progress))
+
+
+def started_clean(cause: BaseException, for_torch: bool) -> None:
+    text = f"this loader now uses clean workers, as forked ones failed. {_use_clean_workers(for_torch)} The cause:"
+    _warn(cause, f"{text} {cause}")
+
+
+def cannot_start_clean(cause: BaseException, refusal: ShippingError) -> BaseException:
+    cause.add_note(f"feedline: clean workers can't take over from the forked ones either: {refusal}")
+    if isinstance(cause, Loss):
+        cause.args = (f"{cause}\n{cause.__notes__.pop().removeprefix('feedline: ')}",)
+    return cause
+
+
+def errors_in(answer: Answer) -> list[BaseException]:
+    """Those of the task as a whole, of its samples, and of its stream."""
+    if answer.error is not None:
+        return [answer.error]
+    elements, failure = answer.result.elements, getattr(answer.result, "failure", None)
+    flaws = [each for each in elements if isinstance(each, Flawed)] if isinstance(elements, list) else []
+    failures = [*(each for flaw in flaws for each in flaw.failures), *filter(None, [failure])]
+    return [each.error for each in failures]
+
+
+def _use_clean_workers(for_torch: bool) -> str:
+    option = 'multiprocessing_context="spawn"' if for_torch else "a plain number as workers="
+    return f"To start with clean workers, give {option}."
 
 
 def _no_progress(seconds: float) -> str:
@@ -103,10 +142,10 @@ def _fail(job: Any, loss: Loss, progress: Progress) -> None:
     job.answer = Answer(-1, error=loss)
 
 
-def _warn(loss: Loss) -> None:
-    warning = RuntimeWarning(f"feedline: {loss}")
+def _warn(loss: BaseException, text: str = "") -> None:
+    warning = RuntimeWarning(f"feedline: {text or loss}")
     warning.__cause__ = loss
     try:
         warnings.warn(warning, stacklevel=1)
     except RuntimeWarning:  # a filter makes warnings errors, and this thread has nobody to raise one to
-        logger.warning("%s", str(loss))
+        logger.warning("%s", text or str(loss))

@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import time
+from collections.abc import Callable
+from typing import TypeVar
 
 from feedline.engine.hosts import Host
 from feedline.engine.ledger import Ledger
@@ -9,14 +12,17 @@ from feedline.engine.lines import PassJob
 from feedline.engine.passes import End, Pass
 from feedline.engine.scheduler import Job
 from feedline.errors import UsageError
-from feedline.pipeline.run import MARK, ORIGIN
-from feedline.pipeline.tasks import Program, Read, Task
+from feedline.pipeline.run import MARK, ORIGIN, Run
+from feedline.pipeline.tasks import Compute, Program, Read, Task
+from feedline.transport.buffers import LocalBuffers
 from feedline.transport.shipping import survey
 from feedline.workers import board
 from feedline.workers.crew import Answer, Snapshot
 from feedline.workers.executor import Executor
 from feedline.workers.generators import Generators
 from feedline.workers.usage import Meter
+
+T = TypeVar("T")
 
 
 class _Live(Snapshot):
@@ -96,7 +102,24 @@ class Inline(Host):
         if begun and isinstance(snapshot, _Live):
             snapshot.executor.close()
 
-    def close(self, for_good: bool) -> None:
+    def close(self, for_good: bool, notice: float | None = None) -> None:
         if self._live is not None:
             self._live.executor.close()
         self._jobs, self._live = [], None
+
+
+class DirectCalls:
+    """Times work that its caller does on the consumer's thread, where a pass would cost more than the work."""
+
+    def __init__(self, name: str, ledger: Ledger) -> None:
+        self._name, self._ledger = name, ledger
+        self._meter, self._progress, self._allocate = Meter(), [0, 0], LocalBuffers().allocate
+        self._task = Compute(0, 0, 0, 1)
+
+    def __call__(self, work: Callable[[Run], T]) -> T:
+        began = time.monotonic()
+        result: T
+        result, usage = self._meter.measure(self._task, self._progress, lambda marks: work(Run(marks, self._allocate)))
+        self._ledger.add(self._name, self._task, -1, usage)
+        self._ledger.waited_since(began)
+        return result

@@ -55,7 +55,7 @@ class Ledger:
         self.passes = self.skipped = 0
         self.seconds = self.waited = 0.0
         self.starting = 0.0  # the waiting for each pass's snapshot and first batch
-        self._earlier, self._first, self._receipt, self._counted_to = 0, 0, Receipt(), 0.0
+        self._earlier, self._first, self._receipt, self._counted_to = 0, 0, Receipt(), time.monotonic()
         # The workers' side
         self.workers = self.restarts = 0
         self.tuned = False
@@ -71,10 +71,6 @@ class Ledger:
     def began(self, receipt: Receipt) -> None:
         self._earlier, self._first, self._receipt = self.batches, receipt.position, receipt
         self._counted_to, self.passes = time.monotonic(), self.passes + 1
-
-    def discount_pass(self) -> None:
-        """The one just begun fills a cache, so its elements are not the consumer's batches."""
-        self._first, self._receipt, self.passes = 0, Receipt(), self.passes - 1
 
     def count_up_to(self, now: float) -> None:
         self.seconds += now - self._counted_to
@@ -98,8 +94,10 @@ class Ledger:
 
     def record(self, program: Program, task: Task, slot: int, usage: Usage) -> None:
         name = program.streams[task.stream].name if isinstance(task, Read) else program.segments[task.segment].name
+        self.add(name, task, slot, usage).overlapped = program.overlapped
+
+    def add(self, name: str, task: Task, slot: int, usage: Usage) -> Work:
         work = self.work.get(name) or self.work.setdefault(name, Work(is_stream=isinstance(task, Read)))
-        work.overlapped = program.overlapped
         work.add(usage)
         work.sending += usage.sending
         for stage, seconds in usage.stages:
@@ -108,6 +106,7 @@ class Ledger:
             self.note_slow(*call)
         if self.trace is not None:
             self.trace.task(name, task, slot, usage)
+        return work
 
     def is_slow(self, seconds: float) -> bool:
         return seconds > self._least_slow

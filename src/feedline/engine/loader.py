@@ -20,7 +20,7 @@ from feedline.pipeline.seeds import derive
 class Loader:
     """Runs a pipeline in parallel. The batches depend only on the pipeline, the seed and the epoch.
 
-    workers: a number of processes, "auto", 0 for inline, or `fl.Threads(n)`.
+    workers: a number of processes, "auto", 0 for inline, `fl.Forked(n)` or `fl.Threads(n)`.
     seed: None draws one from NumPy's global generator.
     timeout: the seconds that one call of your code may take; None for no limit.
     max_errors: how many failing samples a pass may skip.

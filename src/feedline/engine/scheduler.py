@@ -69,6 +69,7 @@ class Stalled(NamedTuple):
     job: Job
     progress: Progress
     final: bool
+    deadlocked: bool = False  # it was seen to be so, and not just too slow
 
 
 class Crashed(NamedTuple):
@@ -142,6 +143,18 @@ class Scheduler:
     def died(self, death: Death) -> None:
         offence = "killed" if death.from_outside else "crash"
         self._commands.append(Crashed(death, *self._lose(death.slot, death.progress, offence)))
+
+    def deadlocked(self, number: int, progress: Progress) -> None:
+        """As a stall, with no need to wait for the timeout."""
+        job, final = self._lose(number, progress, "stall")
+        self._commands.append(Kill(number) if job is None else Stalled(number, job, progress, final, deadlocked=True))
+
+    def replaced(self, number: int) -> None:
+        """A worker is gone through no fault of its jobs, so they all wait again."""
+        slot = self._slots.setdefault(number, _Slot())
+        for job in filter(None, slot.queue):
+            self.submit(job)
+        slot.__init__()  # type: ignore[misc]
 
     def tick(self, elapsed: float, waited: float, progress: Mapping[int, Progress]) -> None:
         """Time has passed, `waited` of it with the consumer waiting. `progress` covers the busy workers."""

@@ -4,7 +4,7 @@ import abc
 import contextlib
 import selectors
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from feedline.pipeline.tasks import Program, Task
@@ -92,6 +92,8 @@ class Crew(abc.ABC):
     """`snapshot` is called by the consumer and `wake` by anybody; all else by the one thread that drives."""
 
     progress_is_current = True  # so that seeing one mark twice means a slow call
+    serves_one_snapshot = False  # the next one takes a new crew
+    notice = 0.25  # seconds that closing gives workers to finish their call and leave
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -119,6 +121,26 @@ class Crew(abc.ABC):
         if slot not in self.workers:
             self.workers[slot] = self.start(slot, snapshot)
         self.workers[slot].send(task, snapshot)
+
+    @property
+    def is_forked(self) -> bool:
+        """Whether the workers are forks of the user's process. The next four methods are for those."""
+        return False
+
+    def deadlocked(self, progress: Mapping[int, Progress]) -> list[int]:
+        """Those of the busy workers that can never go on. Called at each tick."""
+        return []
+
+    def refuses_forks(self, error: BaseException) -> bool:
+        """Whether an error of the user's code is a library's way of saying that it can't run in a fork."""
+        return False
+
+    def explain(self, error: BaseException) -> None:  # noqa: B027
+        """Add a note to an error of the user's code that the fork may have caused."""
+
+    def start_clean(self) -> None:
+        """Make later workers clean ones. A `ShippingError` says why that can't be done."""
+        raise NotImplementedError
 
     def flush(self) -> None:  # noqa: B027
         """Called after a round of sends."""

@@ -1,4 +1,4 @@
-"""The user's side of starting and ending worker processes on POSIX systems, through the template."""
+"""The user's side of starting and ending worker processes on POSIX systems, through a supervisor."""
 
 import contextlib
 import functools
@@ -10,11 +10,13 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import IO
 
+from feedline import linux
 from feedline.transport.channel import keep_from_forks
 from feedline.transport.memory import anonymous_file
-from feedline.workers import template
+from feedline.workers import supervisor, template
 from feedline.workers.environment import Environment
 
 _SLOW_IMPORTS = {"torch", "tensorflow", "keras", "tf_keras", "jax", "transformers"}
@@ -65,7 +67,7 @@ class Launcher:
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(0.05)  # for it to reap its workers
                 if process.returncode is None:
-                    template.kill_group(process.pid)
+                    supervisor.kill_group(process.pid)
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         process.wait(0.3)
 
@@ -74,13 +76,7 @@ class Launcher:
             return
         self.stop()
         environment = Environment.current()
-        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            self._control, control = socket.socketpair()
-            ours.enter_context(self._control)
-            theirs.enter_context(control)
-            lifeline, held = os.pipe()
-            theirs.callback(os.close, lifeline)
-            self._lifeline = ours.enter_context(open(held, "wb", buffering=0))
+        with supervision() as (self._control, self._lifeline, control, lifeline):
             keep_from_forks(self._control, self._lifeline)
             descriptors = control.fileno(), lifeline
             self._process = subprocess.Popen(
@@ -90,39 +86,65 @@ class Launcher:
                 pass_fds=descriptors,
                 start_new_session=True,  # out of reach of the terminal's signals
             )
-            ours.pop_all()
 
     def launch(self, environment: Environment, imports: list[str]) -> "Child":
-        """Returns at once: the worker finds its first messages waiting for it."""
-        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
-            (channel, far_channel), (report, far_report) = pairs = socket.socketpair(), socket.socketpair()
-            for near, far in pairs:
-                ours.enter_context(near)
-                theirs.enter_context(far)
-                keep_from_forks(near, far)
-            log = anonymous_file()
-            ours.callback(os.close, log)
-            os.write(log, pickle.dumps((environment, imports)))
-            with self._lock, contextlib.suppress(ConnectionError):  # a dead template shows as a dead worker
-                self._ensure_running()
-                self._worth_keeping |= any(name.partition(".")[0] in _SLOW_IMPORTS for name in imports)
-                socket.send_fds(self._control, [b"!"], [far_channel.fileno(), log, far_report.fileno()])
-            ours.pop_all()
-            return Child(functools.partial(self.stop, self._process), channel, report, log)
+        with self._lock:
+            self._ensure_running()
+            self._worth_keeping |= any(name.partition(".")[0] in _SLOW_IMPORTS for name in imports)
+            return request_child(self._control, (environment, imports), functools.partial(self.stop, self._process))
+
+
+@contextlib.contextmanager
+def supervision() -> Iterator[tuple[socket.socket, IO[bytes], socket.socket, int]]:
+    """For starting a supervisor: our control socket and lifeline, then their far ends, which are closed afterwards."""
+    with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+        control, far_control = socket.socketpair()
+        ours.enter_context(control)
+        theirs.enter_context(far_control)
+        far_lifeline, held = os.pipe()
+        theirs.callback(os.close, far_lifeline)
+        yield control, ours.enter_context(open(held, "wb", buffering=0)), far_control, far_lifeline
+        ours.pop_all()
+
+
+def request_child(control: socket.socket, request: object, stop_supervisor: Callable[[], None]) -> "Child":
+    """Returns at once: the worker finds its first messages waiting for it."""
+    with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+        (channel, far_channel), (report, far_report) = pairs = socket.socketpair(), socket.socketpair()
+        for near, far in pairs:
+            ours.enter_context(near)
+            theirs.enter_context(far)
+            keep_from_forks(near, far)
+        log = anonymous_file()
+        ours.callback(os.close, log)
+        os.write(log, pickle.dumps(request))
+        with contextlib.suppress(ConnectionError):  # a dead supervisor shows as a dead worker
+            socket.send_fds(control, [b"!"], [far_channel.fileno(), log, far_report.fileno()])
+        ours.pop_all()
+        child = Child(stop_supervisor, channel, report, log)
+        if not linux.AVAILABLE:  # macOS empties a socket whose only references are in flight
+            child.keep_until_started(theirs.pop_all(), control)
+        return child
 
 
 class Child:
     """A worker process. It has ended if `channel` closes, or if `poll` says so when one of `watched` is readable."""
 
     def __init__(
-        self, stop_template: Callable[[], None], channel: socket.socket, report: socket.socket, log: int
+        self, stop_supervisor: Callable[[], None], channel: socket.socket, report: socket.socket, log: int
     ) -> None:
         self.channel, self.watched = channel, [report]
-        self._stop_template, self._report, self._log = stop_template, report, log
+        self._stop_supervisor, self._report, self._log = stop_supervisor, report, log
         self._log_read = os.fstat(log).st_size
         self._reported: list[int] = []
         self._ended = False
+        self._far_ends = contextlib.ExitStack()
+        self._supervisor: socket.socket | None = None
         report.setblocking(False)
+
+    def keep_until_started(self, far_ends: contextlib.ExitStack, control: socket.socket) -> None:
+        """While the far ends are held here, only `control` can tell that the supervisor has died."""
+        self._far_ends, self._supervisor = far_ends, control
 
     @property
     def pid(self) -> int | None:
@@ -130,15 +152,18 @@ class Child:
         return self._reported[0] if self._reported else None
 
     def poll(self, timeout: float = 0) -> bool:
-        """Whether it has ended, or has lost the template that would say so."""
+        """Whether it has ended, or has lost the supervisor that would say so."""
         deadline = time.monotonic() + timeout
         readable = select.poll()
         readable.register(self._report, select.POLLIN)
+        if self._supervisor is not None and (readable.poll(0) or has_hung_up(self._supervisor)):
+            self._supervisor = None
+            self._far_ends.close()
         while not self._ended and readable.poll(max(0, deadline - time.monotonic()) * 1000):
             data = b""
             with contextlib.suppress(ConnectionError):
-                data = self._report.recv(2 * template.REPORT.size)
-            self._reported += (number for [number] in template.REPORT.iter_unpack(data))
+                data = self._report.recv(2 * supervisor.REPORT.size)
+            self._reported += (number for [number] in supervisor.REPORT.iter_unpack(data))
             self._ended = not data or len(self._reported) == 2
         return self._ended
 
@@ -166,7 +191,7 @@ class Child:
         if (pid := self.pid) is None or self._ended:
             return ""
         with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, template.STACK_SIGNAL)
+            os.kill(pid, supervisor.STACK_SIGNAL)
         text = ""
         for _ in range(25):
             time.sleep(0.02)
@@ -177,14 +202,24 @@ class Child:
 
     def kill(self, stalled: bool = False) -> None:
         if (pid := self.pid) is not None and len(self._reported) < 2:
-            template.kill_group(pid)
-        elif pid is None and (stalled or self._ended):  # it never came to be, so the template is stuck or dying
-            self._stop_template()
+            supervisor.kill_group(pid)
+        elif pid is None and (stalled or self._ended):  # it never came to be, so the supervisor is stuck or dying
+            self._stop_supervisor()
 
     def close(self) -> None:
+        self._far_ends.close()
         self.channel.close()
         self._report.close()
         os.close(self._log)
+
+
+def has_hung_up(control: socket.socket) -> bool:
+    """A supervisor never writes to its control socket, so that is readable only once it has gone."""
+    if control.fileno() < 0:
+        return True
+    readable = select.poll()
+    readable.register(control, select.POLLIN)
+    return bool(readable.poll(0))
 
 
 _launchers: dict[int, Launcher] = {}

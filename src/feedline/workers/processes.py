@@ -1,4 +1,4 @@
-"""Workers in clean processes, each with a link of its own."""
+"""Workers in processes, each with a link of its own. They are clean, unless a subclass launches them otherwise."""
 
 import contextlib
 import math
@@ -6,43 +6,68 @@ import selectors
 import socket
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from feedline import linux
 from feedline.pipeline.tasks import Program, Task
 from feedline.transport.link import Link
 from feedline.transport.memory import Segment
-from feedline.workers import board, serve, stacks
+from feedline.workers import board, deadlocks, serve, stacks
 from feedline.workers.conversation import Conversation
 from feedline.workers.crew import Answer, Crew, Death, Progress, Snapshot, Worker
 from feedline.workers.snapshots import Shipped, Snapshots
 
 if sys.platform == "win32":
-    from feedline.workers.windows import Child, launcher
+    from feedline.workers.windows import Child, Launcher
+    from feedline.workers.windows import launcher as launcher
 else:
-    from feedline.workers.posix import Child, launcher
+    from feedline.workers.posix import Child, Launcher
+    from feedline.workers.posix import launcher as launcher
 
-_POLITE, _FINAL = 0.25, 0.25  # seconds that closing gives idle workers to leave, and killed ones to be gone
+_FINAL = 0.25  # seconds that closing gives killed workers to be gone
 _NOTICE = 2.0  # seconds that a retired worker has to leave
 
 
 class ProcessCrew(Crew):
     conversation_type = Conversation
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, clean: bool = True) -> None:
         super().__init__(size)
         self._snapshots = Snapshots()
         self._retired: dict[_ProcessWorker, float] = {}  # and by when each must have left
-        self._launcher = launcher()
-        self._launcher.acquire()  # it starts up while the first snapshot is taken
+        self._launcher: Launcher | None = None
+        self._watch = deadlocks.Watch()
+        if clean:
+            self.use_template()  # it starts up while the first snapshot is taken
+
+    def use_template(self) -> None:
+        template = launcher()
+        template.acquire()
+        self._launcher = template
 
     def snapshot(self, program: Program, settle: Callable[[], None]) -> Snapshot:
         return self._snapshots.take(program, settle)
 
-    def start(self, slot: int, snapshot: Shipped) -> Worker:
-        child = self._launcher.launch(snapshot.environment, snapshot.imports)
-        return _ProcessWorker(self.conversation_type(slot), child, self.selector)
+    def launch(self, slot: int, snapshot: Snapshot) -> Child:
+        assert self._launcher is not None and isinstance(snapshot, Shipped)
+        return self._launcher.launch(snapshot.environment, snapshot.imports)
+
+    def start(self, slot: int, snapshot: Snapshot) -> Worker:
+        return _ProcessWorker(self.conversation_type(slot), self.launch(slot, snapshot), self.selector)
+
+    def deadlocked(self, progress: Mapping[int, Progress]) -> list[int]:
+        """If all wait for a lock that a dead worker may have held, that is released."""
+        if not (deadlocks.has_suspects() or self.is_forked):
+            return []
+        now, stuck = time.monotonic(), {}
+        for worker in self.processes():
+            slot, pid = worker.slot, worker.pid
+            if slot in progress and pid and (waits := self._watch.stuck_in(slot, pid, progress[slot], now)):
+                stuck[slot] = waits
+        if stuck and len(stuck) == len(progress) and not any(waits.are_private for waits in stuck.values()):
+            deadlocks.release_orphaned_locks()
+        return [slot for slot, waits in stuck.items() if waits.are_private and self.is_forked]
 
     def processes(self) -> list["_ProcessWorker"]:
         return [worker for worker in list(self.workers.values()) if isinstance(worker, _ProcessWorker)]
@@ -69,19 +94,25 @@ class ProcessCrew(Crew):
         if self._retired:
             self._clear_away_retired(time.monotonic())
         events: list[Answer | Death] = []
-        # A socket that has reported its end to a send need not report it again, so a quiet moment checks as well.
-        for worker, watched in ready or [(worker, True) for worker in self.processes() if not worker.child.watched]:
+        # Without Linux, a socket may not report a death, so a quiet moment checks as well.
+        for worker, watched in ready or [(worker, True) for worker in self.processes() if not linux.AVAILABLE]:
             if worker in self.workers.values() and not worker.hear(events, watched):
                 events.append(worker.death())
                 self.kill(worker.slot)
         return events
+
+    def kill(self, slot: int, stalled: bool = False) -> None:
+        worker = self.workers[slot]
+        if isinstance(worker, _ProcessWorker) and worker.progress().mark:
+            deadlocks.note_killed_worker()
+        super().kill(slot, stalled)
 
     def close(self, for_good: bool) -> None:
         workers = [*self.processes(), *self._retired]
         try:
             for worker in workers:
                 worker.ask_to_leave()
-            for patience in (_POLITE, _FINAL):
+            for patience in (self.notice, _FINAL):
                 deadline = time.monotonic() + patience
                 for worker in workers:
                     if worker.child.pid is not None and not worker.child.poll(max(0, deadline - time.monotonic())):
@@ -90,7 +121,8 @@ class ProcessCrew(Crew):
             super().close(for_good)
         finally:
             self._snapshots = Snapshots()
-            self._launcher.release(for_good)
+            if self._launcher is not None:
+                self._launcher.release(for_good)
 
     def abort(self) -> None:
         for worker in self.processes():
@@ -117,8 +149,14 @@ class _ProcessWorker(Worker):
     def name(self) -> str:
         return f"worker process {self.child.pid or '(starting)'}"
 
-    def send(self, task: Task, snapshot: Shipped) -> None:
-        if snapshot is not self._snapshot:
+    @property
+    def pid(self) -> int | None:
+        """For the driving thread."""
+        self._pid = self._pid or self.child.pid
+        return self._pid
+
+    def send(self, task: Task, snapshot: Any) -> None:
+        if isinstance(snapshot, Shipped) and snapshot is not self._snapshot:  # a fork has its snapshot already
             self._snapshot = snapshot
             with contextlib.suppress(EOFError):  # its death is the next thing to be heard
                 self._link.send((serve.ENTER,), snapshot.environment)

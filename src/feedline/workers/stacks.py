@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterable
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_NOT_USERS = (PACKAGE, os.path.join(os.path.dirname(os.__file__), "multiprocessing", "process.py"))
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _BARE_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$(?!\n    )', re.MULTILINE)
 
@@ -14,7 +15,7 @@ _BARE_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$(?!\n    )', re.M
 def _format(frames: Iterable[traceback.FrameSummary]) -> str:
     frames = list(frames)
     ours = [index for index, frame in enumerate(frames) if frame.filename.startswith(PACKAGE)]
-    users = [frame for frame in frames[ours[0] if ours else 0 :] if not frame.filename.startswith(PACKAGE)]
+    users = [frame for frame in frames[ours[0] if ours else 0 :] if not frame.filename.startswith(_NOT_USERS)]
     return "".join(traceback.format_list(users or frames)).rstrip()
 
 

@@ -1,0 +1,117 @@
+"""The fork server: a copy of the user's process, made when a pass begins, that holds that moment.
+
+It runs none of the user's code. Each worker is a fork of it, so a replacement made an hour later sees the objects that
+the first worker saw, and the user's process forks only once, on the thread that asked for the pass.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import gc
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import NoReturn
+
+from feedline.errors import private
+from feedline.pipeline.failures import replica
+from feedline.pipeline.tasks import Program
+from feedline.transport import pickling
+from feedline.transport.link import Link
+from feedline.workers import supervisor
+from feedline.workers.descriptors import Inherited
+from feedline.workers.executor import Executor
+from feedline.workers.generators import Generators
+from feedline.workers.serve import serve
+from feedline.workers.snapshots import Snapshots
+
+PICKLED, FAILED = "pickled", "failed"  # the tags of the last message from a `Role.PICKLER`
+
+
+class Role(enum.Enum):
+    """What a fork of the server is for."""
+
+    WORKER = enum.auto()
+    SOLE_WORKER = enum.auto()  # nobody shares the connections with it, so it keeps them, as in torch
+    PICKLER = enum.auto()  # makes the snapshot for clean workers, if the forked ones turn out not to work
+
+
+def main(
+    control: socket.socket, lifeline: int, program: Program, generators: Generators | None, inherited: Inherited
+) -> NoReturn:
+    """Called in the new fork, with the script's signals blocked. It never returns into the script."""
+    try:
+        # The collector would run the `__del__` of the script's garbage, and copy every page that it looks at.
+        gc.freeze()
+        os.setpgid(0, 0)
+        _ForkServer(control, lifeline, Executor(program, generators, replica), inherited).run()
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+class _ForkServer(supervisor.Supervisor):
+    def __init__(self, control: socket.socket, lifeline: int, executor: Executor, inherited: Inherited) -> None:
+        super().__init__(control, lifeline)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
+        self._executor, self._inherited = executor, inherited
+
+    def start(self, request: Role, channel: int, log: int, report: socket.socket) -> int:
+        process = multiprocessing.get_context("fork").Process(daemon=False)  # made here, so that each has its number
+        return self.fork(channel, log, report, functools.partial(self._live, request, process))
+
+    def _live(self, role: Role, process: multiprocessing.process.BaseProcess, channel: socket.socket) -> None:
+        self._inherited.make_positions_private()
+        if role is not Role.SOLE_WORKER:
+            self._inherited.cut_connections()
+        if (torch := sys.modules.get("torch")) is not None:
+            torch.set_num_threads(1)  # the threads of its OpenMP pool didn't survive the fork
+        work = self._pickle if role is Role.PICKLER else self._serve
+        _as_child_of_multiprocessing(process, functools.partial(work, channel))
+
+    def _serve(self, channel: socket.socket) -> None:
+        pickling.RULES.append(_reduce_inherited_class)
+        serve(channel, None, self._executor)
+
+    def _pickle(self, channel: socket.socket) -> None:
+        link, snapshots = Link(channel), Snapshots()
+        try:
+            shipped = snapshots.take(self._executor.program, lambda: None)
+        except Exception as error:
+            link.send((FAILED, str(error)))
+        else:
+            for part in shipped.parts:
+                link.share(part.tag, part.segment)
+            pickling.RULES.append(_reduce_inherited_class)
+            link.send((PICKLED,), dataclasses.replace(shipped, program=Program(), parts=[]))
+        with contextlib.suppress(EOFError):
+            link.flush()
+            link.channel.receive()  # until the pass ends, as it may be serving the objects that workers share
+
+
+def _as_child_of_multiprocessing(process: multiprocessing.process.BaseProcess, work: Callable[[], None]) -> None:
+    """With its after-fork hooks, which give managers' proxies new connections, and its exit, which flushes queues."""
+    vars(process)["run"] = work
+    if code := private(process, "_bootstrap", "multiprocessing")():
+        os._exit(code)
+
+
+def _reduce_inherited_class(obj: object) -> pickling.Reduced:
+    """A class of the script is named by its address, which it also has in the user's process."""
+    if isinstance(obj, type) and _is_inherited_and_unnamed(obj):
+        return pickling.by_token(obj)
+    return NotImplemented
+
+
+@functools.cache
+def _is_inherited_and_unnamed(cls: type) -> bool:
+    module = None if cls.__module__ == "__main__" else sys.modules.get(cls.__module__)
+    if not gc.is_tracked(cls) or getattr(module, cls.__qualname__, None) is cls:
+        return False
+    return not any(each is cls for each in gc.get_objects())  # which leaves out all that was frozen at the fork

@@ -1,0 +1,190 @@
+"""Workers that are forks of the user's process. They see all of it, at no cost for its size.
+
+Each snapshot is one fork of the user's process: a fork server (`fork_server.py`), of which the workers are forks in
+turn. So a pass has workers of its own. A fork can fail where a clean process would work, by a deadlock (`deadlocks.py`)
+or because a library refuses to run in one. Before the loader's first batch, the crew then has the server pickle the
+snapshot, and goes on with clean workers, for good.
+"""
+
+import contextlib
+import dataclasses
+import os
+import re
+import signal
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import NoReturn
+
+from feedline.errors import ShippingError, WorkerCrashError
+from feedline.pipeline.tasks import Program, Task
+from feedline.transport import pickling
+from feedline.transport.channel import keep_from_forks
+from feedline.transport.link import Link
+from feedline.transport.memory import Handle, Segment, release
+from feedline.transport.shipping import survey
+from feedline.workers import descriptors, fork_server, posix, supervisor
+from feedline.workers.crew import READERS, Snapshot
+from feedline.workers.fork_server import Role
+from feedline.workers.generators import Generators
+from feedline.workers.processes import ProcessCrew
+from feedline.workers.snapshots import Part, Shipped
+from feedline.workers.starting import FreshWorkers
+
+_PICKLING_SECONDS = 60.0
+_REFUSAL = re.compile(r"\bforked\b|\bfork[- ](safe|based)|after (a )?fork|fork\(\)|CUDA error: initialization", re.I)
+_CONNECTION_ERROR = re.compile(r"Connection|BrokenPipe|Operational|Interface|OSError|SSL")
+
+
+class _Moment(Snapshot):
+    """A snapshot that is a process."""
+
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.classes = pickling.known_tokens()
+        self.inherited = descriptors.take_stock()
+        generators = Generators(survey(program)) if program.reseeds and program.runs_user_code else None
+        for stream in (sys.stdout, sys.stderr):  # or each worker would write what they hold once more
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        self._pid: int | None = None
+        self._fork(lambda control, lifeline: fork_server.main(control, lifeline, program, generators, self.inherited))
+
+    def _fork(self, server: Callable[[socket.socket, int], NoReturn]) -> None:
+        # Until the server has handlers of its own, a signal would run the script's, and raise into a copy of it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, supervisor.LEFT_TO_THE_USER)
+        try:
+            with posix.supervision() as (self._control, self._lifeline, control, lifeline):
+                keep_from_forks(self._control, self._lifeline)
+                if not (pid := os.fork()):
+                    server(control, lifeline)
+                self._pid = pid
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def launch(self, role: Role) -> posix.Child:
+        if self._pid is None or posix.has_hung_up(self._control):
+            raise WorkerCrashError(
+                "the process that held this pass's copy of your objects was killed, so no worker can be replaced. "
+                "If memory ran out, use fewer workers. To go on, load this loader's state into a new one."
+            )
+        return posix.request_child(self._control, role, self.stop)
+
+    def stop(self, wait: bool = True) -> None:
+        pid, self._pid = self._pid, None
+        if pid is not None:
+            self._control.close()
+            self._lifeline.close()
+            # A large process takes milliseconds to go, which the next pass need not wait for.
+            reaper = threading.Thread(target=_reap, args=[pid], name="feedline-reaper", daemon=True)
+            with contextlib.suppress(RuntimeError):  # the interpreter is exiting, and the server goes by itself
+                reaper.start()
+                reaper.join(0.4 if wait else 0)
+
+
+def _reap(pid: int) -> None:
+    with contextlib.suppress(ChildProcessError):  # the script reaps its children itself
+        for _ in range(20):  # time for it to reap its workers
+            if os.waitpid(pid, os.WNOHANG)[0]:
+                return
+            time.sleep(0.005)
+        supervisor.kill_group(pid)
+        os.waitpid(pid, 0)
+
+
+class ForkedCrew(ProcessCrew):
+    serves_one_snapshot = True
+
+    def __init__(self, origin: FreshWorkers) -> None:
+        super().__init__(origin.count, clean=False)
+        self._origin = origin
+        self._moment: _Moment | None = None
+        self._clean: Shipped | None = None  # once clean workers have taken over
+        self._pickler: posix.Child | None = None
+        self._launches = 0
+
+    @property
+    def is_forked(self) -> bool:
+        return self._clean is None
+
+    def snapshot(self, program: Program, settle: Callable[[], None]) -> Snapshot:
+        self._moment = _Moment(program)
+        return self._moment
+
+    def launch(self, slot: int, snapshot: Snapshot) -> posix.Child:
+        if self._clean is not None:
+            return super().launch(slot, self._clean)
+        assert isinstance(snapshot, _Moment)
+        self._launches += 1
+        # A replacement could read the reply to what the dead worker had asked.
+        is_sole = self.size == self._launches == 1 and slot < READERS
+        return snapshot.launch(Role.SOLE_WORKER if is_sole else Role.WORKER)
+
+    def send(self, slot: int, task: Task, snapshot: Snapshot) -> None:
+        super().send(slot, task, self._clean or snapshot)
+
+    def refuses_forks(self, error: BaseException) -> bool:
+        return isinstance(error, RuntimeError) and _REFUSAL.search(str(error)) is not None
+
+    def explain(self, error: BaseException) -> None:
+        servers = self._moment.inherited.servers if self._moment and self.is_forked else {}
+        if servers and any(_CONNECTION_ERROR.search(kind.__name__) for kind in type(error).__mro__):
+            error.add_note(
+                f"feedline: connections that were open when the workers were forked (to {', '.join(servers.values())}) "
+                "can't be used in them, as the workers would read each other's replies. If this error is of one of "
+                "them, have each worker connect for itself, with fl.per_worker(lambda: connect(...))."
+            )
+
+    def start_clean(self) -> None:
+        assert self._moment is not None
+        self._pickler = self._moment.launch(Role.PICKLER)
+        shipped = dataclasses.replace(_receive_snapshot(self._pickler), program=self._moment.program)
+        self._clean = self._origin.turn_clean(shipped)
+        self.use_template()
+
+    def close(self, for_good: bool) -> None:
+        try:
+            super().close(for_good)
+        finally:
+            if self._pickler is not None:
+                self._pickler.close()
+            if self._moment is not None:
+                self._moment.stop(wait=for_good)
+            self._moment = self._clean = self._pickler = None
+
+    def abort(self) -> None:
+        super().abort()
+        if (moment := self._moment) is not None:
+            moment.stop()
+
+
+class _Received(Segment):
+    """A segment that another process made, held only to be handed on."""
+
+    def __init__(self, handle: Handle) -> None:
+        self.handle = handle
+
+    def __del__(self) -> None:
+        release(self.handle)
+
+
+def _receive_snapshot(pickler: posix.Child) -> Shipped:
+    link, parts = Link(pickler.channel), []
+    pickler.channel.settimeout(_PICKLING_SECONDS)  # pickling may deadlock as the worker did
+    try:
+        while link.channel.receive():
+            for message in link.messages():
+                if message.handle is not None:
+                    parts.append(Part(message.tag, _Received(message.handle)))
+                elif message.parcel is not None:
+                    shipped: Shipped = message.parcel.open()
+                    return dataclasses.replace(shipped, parts=parts)
+                else:
+                    raise ShippingError(message.tag[1])
+    except TimeoutError:
+        raise ShippingError(f"pickling your objects took over {_PICKLING_SECONDS:g} s") from None
+    except EOFError:
+        pass
+    raise ShippingError(f"the process that was pickling your objects {pickler.fate()[0]}")

@@ -1,0 +1,78 @@
+"""Workers that are started anew for each snapshot: by a fork of the user's process, or clean."""
+
+import dataclasses
+import os
+import weakref
+from collections.abc import Callable
+
+from feedline.pipeline.arguments import whole_number
+from feedline.pipeline.tasks import Program
+from feedline.workers.crew import Crew, Snapshot
+from feedline.workers.processes import ProcessCrew, launcher
+from feedline.workers.snapshots import Shipped
+
+_GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+
+
+@dataclasses.dataclass(frozen=True)
+class Forked:
+    """`workers=fl.Forked(n)`: `n` processes that are forks of this one, made when a pass begins.
+
+    They see everything that this process holds, and nothing is pickled. If a fork deadlocks before the loader's first
+    batch, clean workers take over.
+    """
+
+    count: int
+
+    def __post_init__(self) -> None:
+        whole_number("the number of forked workers", self.count, least=1)
+        if not hasattr(os, "fork"):
+            raise ValueError(f"this system can't fork: give workers={self.count} for clean processes")
+
+
+class FreshWorkers:
+    """Makes a loader's crews, one for each snapshot, and remembers which way they start.
+
+    With `sees_gpus`, clean workers keep the GPUs of the user's process, as torch's do.
+    """
+
+    def __init__(self, count: int, forks: bool, sees_gpus: bool = False) -> None:
+        self.count, self._forks, self._sees_gpus = count, forks, sees_gpus
+        self._template: weakref.finalize[..., FreshWorkers] | None = None
+
+    def crew(self) -> Crew:
+        if self._forks:
+            from feedline.workers.forked import ForkedCrew  # which Windows can't import
+
+            return ForkedCrew(self)
+        if self._template is None or not self._template.alive:
+            template = launcher()
+            template.acquire()  # so that it keeps its imports from pass to pass
+            self._template = weakref.finalize(self, template.release, False)
+        return _CleanCrew(self)
+
+    def turn_clean(self, shipped: Shipped) -> Shipped:
+        """From now on, workers are clean. Gives the snapshot as they are to get it."""
+        self._forks = False
+        if not self._sees_gpus:
+            return shipped
+        variables = {name: value for name, value in shipped.environment.variables.items() if name not in _GPU_VARIABLES}
+        variables |= {name: os.environ[name] for name in _GPU_VARIABLES if name in os.environ}
+        return dataclasses.replace(shipped, environment=shipped.environment._replace(variables=variables))
+
+    def close(self) -> None:
+        if self._template is not None and self._template.detach():
+            launcher().release(True)
+
+
+class _CleanCrew(ProcessCrew):
+    serves_one_snapshot = True
+
+    def __init__(self, origin: FreshWorkers) -> None:
+        super().__init__(origin.count)
+        self._origin = origin
+
+    def snapshot(self, program: Program, settle: Callable[[], None]) -> Snapshot:
+        shipped = super().snapshot(program, settle)
+        assert isinstance(shipped, Shipped)
+        return self._origin.turn_clean(shipped)
