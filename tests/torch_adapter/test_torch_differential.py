@@ -1,9 +1,12 @@
 """For the same seed and arguments, the same batches as torch's own loader."""
 
+import collections
 import functools
 import inspect
 import itertools
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch_support as ts
@@ -14,7 +17,7 @@ from torch.utils import data
 from feedline.torch import DataLoader
 
 pytestmark = [
-    pytest.mark.usefixtures("warm_workers"),
+    pytest.mark.filterwarnings("ignore:feedline. two workers"),
     pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*fork", "ignore:Length of Iterable"),
 ]
 
@@ -198,10 +201,82 @@ def test_types_added_to_the_default_collation(monkeypatch):
     assert_same([(index, index * 1j) for index in range(5)], lambda: {"batch_size": 2, "num_workers": 2})
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("collate_fn", [None, ts.wrap_default, ts.channels_last])
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+def test_batches_have_torchs_memory_format(convert, collate_fn, workers):
+    images = [convert(np.arange(60.0).reshape(4, 5, 3).transpose(2, 0, 1) + index) for index in range(4)]
+
+    def layout(kind):
+        [batch] = kind(images, 4, collate_fn=collate_fn, num_workers=workers)
+        return batch[0].tolist(), batch[0].stride()
+
+    assert layout(DataLoader) == layout(data.DataLoader)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_samples_of_different_containers_collate(workers):
+    samples = [{"pair": (1, 2.5)}, {"pair": [3, 4], "extra": None}, collections.OrderedDict(pair=ts.Pair(True, 6))]
+    assert_same(samples, lambda: {"batch_size": 3, "num_workers": workers})
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_loop_that_catches_errors_sees_what_it_would_in_torch(stream, workers):
+    def collate(samples):
+        return [1 / (index % 5) + random.random() for index in samples]
+
+    def run(kind):
+        torch.manual_seed(0), random.seed(0)
+        batches, seen = (
+            iter(kind(ts.Unsharded(14) if stream else range(14), 2, collate_fn=collate, num_workers=workers)),
+            [],
+        )
+        while True:
+            try:
+                seen.append(next(batches))
+            except ZeroDivisionError:
+                seen.append("error")
+            except StopIteration:
+                return seen
+
+    assert run(DataLoader) == run(data.DataLoader)
+    assert run(DataLoader).count("error") >= 3
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_iterator_that_is_its_own_dataset(workers):
+    class Counter(ts.Unsharded):
+        def __iter__(self):
+            self.left = 5
+            return self
+
+        def __next__(self):
+            if not self.left:
+                raise StopIteration
+            self.left -= 1
+            return self.left
+
+    assert_same(Counter(5), lambda: {"batch_size": 2, "num_workers": workers})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_quick_batches_share_messages_and_persistent_workers_are_rewound(stream):
+    dataset = ts.Drawing(6000) if stream else ts.Random(6000)
+
+    def run(kind):
+        torch.manual_seed(0)
+        loader = kind(dataset, num_workers=2, persistent_workers=True, collate_fn=ts.as_text)
+        return [list(itertools.islice(loader, steps)) for steps in (1501, 500, 3)]
+
+    assert run(DataLoader) == run(data.DataLoader)
+
+
 def test_the_signature_is_that_of_torch():
     def outline(kind):
         return [(each.name, each.kind, each.default) for each in inspect.signature(kind.__init__).parameters.values()]
 
-    assert outline(DataLoader) == outline(data.DataLoader)
+    theirs = outline(data.DataLoader)
+    assert outline(DataLoader)[: len(theirs)] == theirs
     with pytest.raises(ValueError, match="mutually exclusive"):
         DataLoader(range(3), shuffle=True, sampler=[0])

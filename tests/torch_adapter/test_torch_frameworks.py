@@ -5,13 +5,12 @@ import os
 import socket
 import sys
 import textwrap
-import warnings
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from support import assert_gone
+from support import wait_until
 from torch.utils import data
 
 import feedline as fl
@@ -101,14 +100,9 @@ def test_accelerate(accelerator):
     assert (weights, kind) == (pytest.approx([1, -2, 3], abs=0.05), feedline.torch.DataLoader)
 
 
-def test_the_user_is_told_when_accelerate_swaps_the_loader(accelerator):
-    loader = feedline.torch.DataLoader(range(6), batch_size=2)
-    with pytest.warns(RuntimeWarning, match=r"in place of accelerator\.prepare"):
-        accelerator.prepare(loader)
-    with pytest.warns(RuntimeWarning, match="skip_first_batches"):
-        rest = accelerator.skip_first_batches(feedline.torch.prepare(accelerator, loader), 2)
-    with warnings.catch_warnings(action="error"):
-        rest = feedline.torch.prepare(accelerator, rest)
+def test_a_loader_that_accelerate_has_swapped_is_taken_over_again(accelerator):
+    loader = feedline.torch.prepare(accelerator, feedline.torch.DataLoader(range(6), batch_size=2))
+    rest = feedline.torch.prepare(accelerator, accelerator.skip_first_batches(loader, 2))
     assert (type(rest.base_dataloader), [batch.tolist() for batch in rest]) == (feedline.torch.DataLoader, [[4, 5]])
 
 
@@ -117,9 +111,10 @@ def test_loaders_that_the_accelerator_keeps_do_not_pile_up_workers(accelerator, 
     def evaluate():
         loader = feedline.torch.DataLoader(dataset, 1, collate_fn=lambda _: torch.tensor([os.getpid()]), num_workers=1)
         [worker] = feedline.torch.prepare(accelerator, loader)
-        return psutil.Process(int(worker))
+        return int(worker)
 
-    assert_gone([evaluate() for _ in range(3)][:-1])
+    workers = [evaluate() for _ in range(3)]
+    wait_until(lambda: not any(map(psutil.pid_exists, workers)), "the workers to end")
     with pytest.raises(TypeError, match="only a DataLoader"):
         feedline.torch.prepare(accelerator, fl.Loader(PIPELINE))
 
@@ -223,6 +218,7 @@ TWO_RANKS = """
         return [value for value, _ in steps[6:]], [batch[1].item() for _ in range(2) for batch in resumed]
 
     torch.manual_seed(0)
+    np.random.seed(0)
     accelerator = accelerate.Accelerator(cpu=True)
     seen = {"accelerate": accelerated(Noisy()), "dispatched": accelerated(fl.source(Noisy()))}
     with warnings.catch_warnings(record=True) as told:
@@ -245,7 +241,6 @@ def test_two_ranks_share_the_data_or_are_told_and_resume(start_script):
     one, other = (json.loads(rank.wait_for("seen")) for rank in ranks)
     for way in ("accelerate", "dispatched"):
         assert sorted(one[way][0] + other[way][0]) == list(range(8))
-        assert len({*one[way][1], *other[way][1]}) == 8
     assert "reads the whole dataset" in one["hidden"][0]
     (first, told), (second, _) = one["lightning"], other["lightning"]
     assert sorted(first[:4] + second[:4]) == sorted(first[4:] + second[4:]) == list(range(8))

@@ -11,8 +11,6 @@ from torch.utils import data
 import feedline as fl
 from feedline.torch import DataLoader
 
-pytestmark = pytest.mark.usefixtures("warm_workers")
-
 NUMBERS = fl.source(range(7))
 
 

@@ -2,18 +2,21 @@
 
 import copy
 import dataclasses
+import itertools
+import json
+import multiprocessing
 import os
 import pickle
-import random
 import signal
 import threading
 import time
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch_support as ts
-from support import assert_gone, error_text, needs_signals
+from support import assert_gone, error_text, needs_signals, wait_until
 from torch.utils import data
 
 import feedline as fl
@@ -57,7 +60,7 @@ def test_a_deadlock_is_named_with_its_line():
 
 
 def test_timeout_0_is_the_default_and_not_for_ever(monkeypatch):
-    monkeypatch.setattr("feedline.torch.passes._DEFAULT_TIMEOUT", 0.3)
+    monkeypatch.setattr("feedline.torch.runtime.DEFAULT_TIMEOUT", 0.3)
     with pytest.warns(RuntimeWarning), pytest.raises(fl.StallError):
         list(DataLoader(Calling(lambda index: time.sleep(600), 1), num_workers=1))
 
@@ -75,7 +78,7 @@ def test_an_error_comes_at_its_place_and_the_pass_goes_on(kind, workers):
     assert next(batches).tolist() == [-2, -3]
     with pytest.raises(ZeroDivisionError) as caught:
         next(batches)
-    assert "on sample 3" in error_text(caught.value)
+    assert ("on sample 3" if kind is Calling else "batch of samples [2, 3]") in error_text(caught.value)
     assert values(batches) == [6, 3, 2, 1]
 
 
@@ -104,7 +107,7 @@ def test_errors_of_the_sampler_the_collation_and_the_set_up():
 def test_samples_that_cannot_be_collated():
     with pytest.raises(fl.StructureError, match=r"sample 6 has shape \(1,\).*collate_fn"):
         list(DataLoader(Calling(lambda index: np.zeros(1 if index == 6 else 3)), 4))
-    with pytest.raises(TypeError, match=r"sample\['label'\]. is a value of type NoneType"):
+    with pytest.raises(TypeError, match="NoneType"):
         list(DataLoader([{"label": None}]))
     with pytest.raises(fl.StructureError, match="empty"):
         list(DataLoader(range(3), batch_sampler=[[]]))
@@ -140,8 +143,10 @@ def test_local_dataclasses_collate():
 def test_what_cannot_travel_is_named():
     dataset = Calling(int)
     dataset.connection = (row for row in ())
-    with pytest.raises(fl.ShippingError, match=r"dataset\.connection"):
-        list(DataLoader(dataset, num_workers=1))
+    assert values(DataLoader(dataset, 8, num_workers=1, multiprocessing_context="fork")) == list(range(8))
+    with pytest.raises(fl.ShippingError, match=r"dataset\.connection.*num_workers=0") as caught:
+        list(DataLoader(dataset, num_workers=1, multiprocessing_context="spawn"))
+    assert "Threads" not in str(caught.value)
 
 
 def test_default_collate_inside_a_collate_fn_uses_no_dev_shm():
@@ -172,37 +177,36 @@ def test_a_batch_is_the_users_to_change(size, workers):
     assert [rows.sum().item() for [rows] in loader] == [2, 2, 2]
 
 
-# The batches depend on the seed alone
+# The batches repeat
 
 
 class Augmented(data.Dataset):
-    def __init__(self, fuse=None):
-        self.rng, self.fuse = np.random.default_rng(0), fuse
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
 
     def __len__(self):
         return 12
 
     def __getitem__(self, index):
-        if index == 7 and self.fuse is not None and not self.fuse.exists():
-            self.fuse.touch()
-            os._exit(1)
-        return np.array([random.random(), np.random.rand(), torch.rand(()).item(), self.rng.random()])
+        return self.rng.random()
 
 
-def two_epochs(dataset, **arguments):
-    torch.manual_seed(0)
-    loader = DataLoader(dataset, 3, shuffle=True, **arguments)
-    return values(loader) + values(loader)
+def test_workers_that_draw_in_step_are_named_once_and_the_cure_works():
+    loader = DataLoader(Augmented(), 3, num_workers=2)
+    with pytest.warns(RuntimeWarning, match=r"`dataset\.rng`.*DataLoader\(fl\.source\(") as told:
+        assert len({*values(loader), *values(loader)}) == 6
+    assert len([each for each in told if "feedline" in str(each.message)]) == 1
+    cured = DataLoader(fl.source(Augmented()), 3, num_workers=2)
+    assert len({*values(cured), *values(cured)}) == 24
 
 
-def test_draws_are_the_same_for_any_workers_and_after_a_crash(tmp_path):
-    expected = two_epochs(Augmented())
-    assert len(np.unique(expected)) == 2 * 12 * 4
-    assert two_epochs(Augmented(), num_workers=3) == expected
-    assert two_epochs(Augmented(), num_workers=2, in_order=False) == expected
-    with pytest.warns(RuntimeWarning, match="Replacing"):
-        assert two_epochs(Augmented(tmp_path / "fuse"), num_workers=2) == expected
-    assert len(np.unique(two_epochs(Augmented(), num_workers=2, persistent_workers=True))) == 2 * 12 * 4
+@pytest.mark.filterwarnings("error:feedline")
+def test_workers_that_draw_apart_get_no_warning():
+    def seed(worker):
+        data.get_worker_info().dataset.rng = np.random.default_rng(worker)
+
+    assert len(set(values(DataLoader(Augmented(), 3, num_workers=2, worker_init_fn=seed)))) == 12
+    assert len(list(DataLoader(ts.Random(4), num_workers=2))) == 4
 
 
 def test_a_dataset_that_looks_at_its_worker_keeps_to_one_process():
@@ -239,12 +243,13 @@ def test_a_dataset_that_holds_a_part_of_itself_serves_persistent_workers():
     assert values(DataLoader(dataset, num_workers=1, persistent_workers=True)) == [0, 1]
 
 
-def test_the_dataset_is_not_touched_before_the_first_next():
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_the_dataset_is_taken_at_iter(method):
     state = {"value": "at iter"}
-    loader = DataLoader(Calling(lambda index: state["value"], 1), None, num_workers=1)
+    loader = DataLoader(Calling(lambda index: state["value"], 1), None, num_workers=1, multiprocessing_context=method)
     batches = iter(loader)
     state["value"] = "at next"
-    assert (len(batches), list(batches)) == (1, ["at next"])
+    assert (len(batches), list(batches)) == (1, ["at iter"])
 
 
 def test_arguments_that_are_set_later():
@@ -257,9 +262,11 @@ def test_arguments_that_are_set_later():
 # It leaves nothing behind
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
 @pytest.mark.parametrize("ending", ["close", "drop"])
-def test_workers_outlive_passes_but_not_the_loader(ending, nothing_left):
-    loader = DataLoader(Calling(lambda index: (os.getpid(), np.zeros(50_000))), num_workers=2)
+def test_persistent_workers_outlive_passes_but_not_the_loader(ending, method, nothing_left):
+    dataset = Calling(lambda index: (os.getpid(), np.zeros(50_000)))
+    loader = DataLoader(dataset, num_workers=2, persistent_workers=True, multiprocessing_context=method)
     next(iter(loader))
     first, second = ({int(worker) for worker, _ in loader} for _ in range(2))
     assert first == second
@@ -269,42 +276,77 @@ def test_workers_outlive_passes_but_not_the_loader(ending, nothing_left):
     del loader
 
 
-NUMPY_SCRIPT = """
-    import sys, time
-    import numpy as np
-    import torch
-    from torch.utils.data import Dataset, IterableDataset
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("wrap", [lambda dataset: dataset, fl.source], ids=["dataset", "pipeline"])
+@pytest.mark.parametrize("steps", [1, None])
+def test_other_workers_end_with_their_pass(steps, wrap, method):
+    dataset = wrap(Calling(lambda index: os.getpid()))
+    loader = DataLoader(dataset, None, num_workers=2, multiprocessing_context=method)
+    workers = set(itertools.islice(loader, steps))
+    wait_until(lambda: not any(map(psutil.pid_exists, workers)), "the workers to end", 5)
+
+
+def test_after_a_break_a_worker_finishes_the_sample_that_it_is_on(tmp_path):
+    def slow(index):
+        (tmp_path / f"begun {index}").touch()
+        time.sleep(1.5 * index)
+        (tmp_path / f"done {index}").touch()
+
+    for _ in DataLoader(Calling(slow, 2), None, num_workers=1):
+        wait_until((tmp_path / "begun 1").exists, "the second sample")
+        break
+    assert (tmp_path / "done 1").exists()
+
+
+# The options that torch lacks
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("kind", [Calling, CallingTogether])
+def test_max_errors_skips_samples(kind, workers):
+    dataset = kind(lambda index: index // (index not in (1, 4, 5)))
+    loader = DataLoader(dataset, 2, num_workers=workers, max_errors=3)
+    assert [batch.tolist() for batch in loader] == [[0], [2, 3], [6, 7]]
+    assert [(error.sample, type(error.error)) for error in loader.errors] == [(n, ZeroDivisionError) for n in (1, 4, 5)]
+    assert (loader.stats().skipped, len(list(loader))) == (3, 3)
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(DataLoader(dataset, 2, num_workers=workers, max_errors=2))
+    assert "max_errors=2" in error_text(caught.value)
+
+
+@pytest.mark.parametrize("workers", [0, "auto"])
+@pytest.mark.parametrize("dataset", [range(6), fl.source(range(6))], ids=["dataset", "pipeline"])
+def test_progress_and_trace(dataset, workers, tmp_path, capsys):
+    with DataLoader(dataset, 2, num_workers=workers, progress=True, trace=tmp_path / "trace.json") as loader:
+        assert values(loader) == list(range(6))
+    assert "3/3" in capsys.readouterr().err
+    assert any(event["ph"] == "X" for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"])
+
+
+def test_a_slow_training_loop_is_read_no_further_ahead_than_in_torch():
+    def furthest(kind):
+        count = multiprocessing.Value("i", 0)
+        loader = kind(
+            Calling(lambda index: setattr(count, "value", index) or 0, 1000), num_workers=1, prefetch_factor=3
+        )
+        for step, _ in enumerate(loader):
+            time.sleep(0.01)
+            if step == 100:
+                time.sleep(0.3)
+                return count.value
+        return None
+
+    assert furthest(DataLoader) == furthest(data.DataLoader) == 103
+
+
+SCRIPT = """
+    import time
     from feedline.torch import DataLoader
 
-    class Numbers(Dataset[tuple]):
-        def __init__(self):
-            super().__init__()
-            self.rows = np.arange(8.0).reshape(4, 2)
-
-        def __len__(self):
-            return 4
-
-        def __getitem__(self, index):
-            return self.rows[index], "torch" in sys.modules
-
-    class Stream(IterableDataset):
-        def __iter__(self):
-            yield "torch" in sys.modules
-
-    class Late(IterableDataset):
-        def __iter__(self):
-            from torch.utils import data
-
-            yield data.get_worker_info().id, isinstance(self, data.IterableDataset)
-
-    loader = DataLoader(Numbers(), 4, num_workers=2)
-    print("numbers", [part.tolist() for part in next(iter(loader))])
-    print("stream", list(DataLoader(Stream(), None, num_workers=2)))
-    print("late", list(DataLoader(Late(), None, num_workers=1)))
+    loader = DataLoader(range(4), 4, num_workers=2, persistent_workers=True)
+    list(loader)
     try:
-        print("waiting")
-        for _ in DataLoader([600], collate_fn=lambda samples: time.sleep(samples[0]), num_workers=1):
-            pass
+        list(DataLoader([600], collate_fn=lambda samples: print("waiting") or time.sleep(samples[0]), num_workers=1))
     except KeyboardInterrupt:
         print("interrupted", len(list(loader)))
     input()
@@ -312,11 +354,8 @@ NUMPY_SCRIPT = """
 
 
 @needs_signals
-def test_a_script_whose_workers_need_no_torch_then_ctrl_c_then_sigkill(start_script):
-    script = start_script(NUMPY_SCRIPT)
-    assert script.wait_for("numbers") == str([np.arange(8.0).reshape(4, 2).tolist(), [False] * 4])
-    assert script.wait_for("stream") == "[False]"
-    assert script.wait_for("late") == "[[0, True]]"
+def test_ctrl_c_then_sigkill(start_script):
+    script = start_script(SCRIPT)
     script.wait_for("waiting")
     os.killpg(script.process.pid, signal.SIGINT)
     assert script.wait_for("interrupted") == "1"

@@ -14,10 +14,7 @@ from torch.utils import data
 import feedline as fl
 from feedline.torch import DataLoader, prefetch
 
-pytestmark = [
-    pytest.mark.usefixtures("warm_workers"),
-    pytest.mark.filterwarnings("ignore:This DataLoader will", "error:feedline"),
-]
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will", "error:feedline", "ignore:.*As in torch")
 
 LENGTH, EPOCHS = 12, 3
 PERSISTENT = {"num_workers": 2, "persistent_workers": True}
@@ -42,6 +39,45 @@ class Stream(data.IterableDataset):
         order = torch.randperm(LENGTH, generator=self.generator).tolist()
         info = data.get_worker_info() if self.shards else None
         return map(self.samples.__getitem__, order[info.id :: info.num_workers] if info else order)
+
+
+class Counter(Noisy):
+    calls = 0
+
+    def __getitem__(self, index):
+        self.calls += 1
+        return super().__getitem__(index) + np.array([0, self.calls, 0, 0, 0])
+
+
+class Late(Noisy):
+    """Seeds its generator for its worker when it is first read, as albumentations does."""
+
+    is_seeded = False
+
+    def __getitem__(self, index):
+        if not self.is_seeded:
+            self.is_seeded, self.rng = True, np.random.default_rng(torch.initial_seed())
+        return super().__getitem__(index)
+
+
+class Seeking(data.IterableDataset):
+    done = start = 0
+
+    def sample(self, index):
+        return np.array([index, random.random()])
+
+    def __iter__(self):
+        info = data.get_worker_info()
+        self.done, self.start = self.start, 0
+        for index in (range(info.id, LENGTH, info.num_workers) if info else range(LENGTH))[self.done :]:
+            self.done += 1
+            yield self.sample(index)
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.start = self.done = state["done"]
 
 
 class Calling(data.Sampler):
@@ -110,6 +146,9 @@ KINDS = {
     },
     "iterable": lambda: {"dataset": Stream(shards=False)},
     "sharded iterable": lambda: {"dataset": Stream(shards=True)},
+    "seeking stream": lambda: {"dataset": Seeking()},
+    "late generator": lambda: {"dataset": Late(), "shuffle": True},
+    "counter": lambda: {"dataset": Counter(), "shuffle": True},
     "datapipe": lambda: {
         "dataset": data.datapipes.iter.IterableWrapper(range(LENGTH)).shuffle().sharding_filter(),
         "shuffle": True,
@@ -162,20 +201,111 @@ def assert_resumes(make_first, make_next, every=1, inner=False):
         assert run(make_next(), epoch, state)[0] == expected[done + more :]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"counter", "late generator"}))
 def test_from_every_position(kind):
     assert_resumes(lambda: make(kind, 0), lambda: make(kind, 1))
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"counter"}))
 def test_with_persistent_workers(kind):
     assert_resumes(lambda: make(kind, 0, **PERSISTENT), lambda: make(kind, 1, **PERSISTENT), every=5)
 
 
-@pytest.mark.parametrize("kind", ["own generator", "distributed", "iterable", "pipeline"])
+@pytest.mark.parametrize("kind", ["shuffle", "lazy", "sharded iterable", "counter", "seeking stream", "late generator"])
+def test_with_workers_that_start_anew_in_each_epoch(kind):
+    assert_resumes(lambda: make(kind, 0, num_workers=2), lambda: make(kind, 1, num_workers=2), every=3)
+
+
 @pytest.mark.parametrize(("before", "after"), [(2, 0), (0, 3)])
-def test_with_another_number_of_workers(kind, before, after):
-    assert_resumes(lambda: make(kind, 0, num_workers=before), lambda: make(kind, 1, num_workers=after), every=8)
+def test_a_pipeline_with_another_number_of_workers(before, after):
+    assert_resumes(lambda: make("pipeline", 0, num_workers=before), lambda: make("pipeline", 1, num_workers=after), 8)
+
+
+def indices(batches):
+    return [batch[:, 0].tolist() for batch in batches]
+
+
+@pytest.mark.parametrize("kind", ["own generator", "distributed", "sharded iterable"])
+@pytest.mark.parametrize(("before", "workers"), [(2, 0), (0, 3), (3, 2)])
+def test_another_number_of_workers_gives_the_same_samples(kind, before, workers):
+    batches = iter(loader := make(kind, 0, num_workers=before))
+    next(batches)
+    state, expected = loader.state_dict(), indices(batches)
+    resumed = make(kind, 1, num_workers=workers)
+    resumed.load_state_dict(state)
+    assert indices(resumed) == expected != []
+
+
+@pytest.mark.parametrize("kind", ["distributed", "sharded iterable"])
+@pytest.mark.parametrize("ends_pass", [False, True])
+def test_persistent_workers_after_a_break(kind, ends_pass):
+    first, second = (make(kind, seed, batch_size=1, **PERSISTENT) for seed in range(2))
+    second.dataset.epoch = first.dataset.epoch = 0
+    state = after(first, 1)
+    if ends_pass:
+        first.set_epoch(1)
+        state = first.state_dict()
+    second.load_state_dict(json.loads(json.dumps(state)))
+    for loader in (first, second):
+        loader.set_epoch(1)
+        loader.dataset.epoch = 1
+    assert ts.plain(list(second)) == ts.plain(list(first))
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stream_with_a_state_of_its_own_seeks(workers, tmp_path):
+    class Logged(Seeking):
+        def sample(self, index):
+            (tmp_path / str(index)).touch()
+            return np.array([index])
+
+    def made():
+        return DataLoader(Logged(), 2, num_workers=workers)
+
+    batches = iter(loader := made())
+    seen = indices(itertools.islice(batches, 3))
+    state, expected = loader.state_dict(), indices(batches)
+    for path in list(tmp_path.iterdir()):
+        path.unlink()
+    resumed = made()
+    resumed.load_state_dict(state)
+    assert indices(resumed) == expected
+    assert {int(path.name) for path in tmp_path.iterdir()} == set(range(LENGTH)) - set(np.ravel(seen))
+
+
+@pytest.mark.parametrize("arguments", [{}, PERSISTENT], ids=["no workers", "persistent"])
+def test_a_hugging_face_stream_has_whole_epochs_after_a_resume(arguments):
+    datasets = pytest.importorskip("datasets")
+
+    def made():
+        rows = datasets.Dataset.from_dict({"n": range(16)}).to_iterable_dataset(num_shards=4)
+        return DataLoader(rows, 2, collate_fn=lambda rows: [row["n"] for row in rows], **arguments)
+
+    epoch, loader = list(made()), made()
+    for state, left in ((after(loader, 3), epoch[3:]), (after(loader, None), epoch)):
+        resumed = made()
+        resumed.load_state_dict(state)
+        assert [list(resumed), list(resumed)] == [left, epoch]
+
+
+def test_what_a_state_cannot_hold_is_named():
+    loader = make("counter", 0, **PERSISTENT)
+    resumed = make("counter", 1, **PERSISTENT)
+    resumed.load_state_dict(after(loader, None))
+    with pytest.warns(RuntimeWarning, match=r"`dataset\.calls` changes.*state_dict"):
+        iter(resumed)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_stream_that_cannot_repeat_itself_is_reported(workers):
+    class Unseeded(data.IterableDataset):
+        def __iter__(self):
+            return iter(np.random.default_rng().permutation(10_000))
+
+    loader = DataLoader(Unseeded(), 8, num_workers=workers)
+    loader.load_state_dict(after(loader, 2))
+    with pytest.warns(RuntimeWarning, match="other batches when it was read again"):
+        next(iter(loader))
 
 
 @pytest.mark.parametrize("inner", [False, True])
@@ -229,9 +359,9 @@ def test_saving_changes_nothing_and_the_state_is_small():
     assert torch.equal(torch.get_rng_state(), generator)
 
 
-def test_with_a_generator_of_its_own_the_global_one_is_left_alone():
-    state = after(make("own generator", 0), 1)
-    loader = make("own generator", 1)
+def test_with_workers_and_a_generator_of_its_own_the_global_one_is_left_alone():
+    state = after(make("own generator", 0, num_workers=1), 1)
+    loader = make("own generator", 1, num_workers=1)
     generator = torch.get_rng_state()
     loader.load_state_dict(state)
     assert len(list(loader)) == 3
@@ -240,7 +370,7 @@ def test_with_a_generator_of_its_own_the_global_one_is_left_alone():
 
 @pytest.mark.parametrize("kind", ["distributed", "pipeline"])
 def test_setting_another_epoch_drops_the_rest_of_the_pass(kind):
-    first, second = make(kind, 0), make(kind, 1)
+    first, second = make(kind, 0, num_workers=1), make(kind, 1, num_workers=1)
     second.load_state_dict(after(first, 1))
     seen = []
     for loader in (first, second):
@@ -300,7 +430,6 @@ def test_one_ranks_state_does_not_make_ranks_alike_that_were_not(monkeypatch, ki
         ("shuffle", {"dataset": fl.source(Noisy())}, "dataset was 'map-style'"),
         ("distributed", {"sampler": data.DistributedSampler(range(LENGTH), 3, 1)}, "ranks was 2, and here it is 3"),
         ("pipeline", {"batch_size": 4}, "different pipeline"),
-        ("sharded iterable", {"num_workers": 2}, "num_workers=0"),
         ("iterable", {"dataset": ts.Unsharded(2)}, "after batch 2, but the dataset now ends after 1"),
     ],
 )
@@ -314,7 +443,7 @@ def test_what_is_no_state_of_this_release_is_refused():
     loader = make("shuffle", 0)
     state = after(loader, 1)
     for words, wrong in {
-        "format 2": {**state, "format": 2},
+        "format 3": {**state, "format": 3},
         "damaged": {**state, "generators": {"torch": "AAAA"}},
         "not a state of feedline.Loader": fl.Loader(fl.source([0])).state_dict(),
     }.items():
@@ -346,13 +475,34 @@ def test_a_sampler_whose_state_cannot_be_had_still_serves():
     assert list(loader) == [10, 11]
 
 
-@pytest.mark.parametrize("kind", ["shuffle", "pipeline"])
-def test_states_of_format_1_still_open(kind):
-    """The file was written by another process, and is never written again."""
-    saved = json.loads(Path(__file__).with_name("states_of_format_1.json").read_text())[kind]
-    loader = make(kind, 1)
+def saved_by_release(name):
+    """The files were written by release 0.3.0, and are never written again."""
+    return json.loads(Path(__file__).with_name(name).read_text())
+
+
+def test_a_pipelines_state_of_format_1_still_opens():
+    saved, loader = saved_by_release("states_of_format_1.json")["pipeline"], make("pipeline", 1)
     loader.load_state_dict(saved["state"])
     assert [[batch.tolist() for batch in loader] for _ in range(2)] == saved["next two passes"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_datasets_state_of_format_1_resumes_on_the_samples_that_it_had_left(workers):
+    saved, loader = saved_by_release("states_of_format_1.json")["shuffle"], make("shuffle", 1, num_workers=workers)
+    loader.load_state_dict(saved["state"])
+    assert indices(loader) == indices(map(np.array, saved["next two passes"][0]))
+
+
+@pytest.mark.parametrize("case", ts.STREAMS_OF_FORMAT_1)
+def test_a_streams_state_of_format_1_resumes_on_the_samples_that_it_had_left(case):
+    saved = saved_by_release("streams_of_format_1.json")[case]
+    first, second = (DataLoader(**ts.STREAMS_OF_FORMAT_1[case]()) for _ in range(2))
+    first.load_state_dict(saved["state"])
+    batches = iter(first)
+    assert next(batches).tolist() == saved["rest"][0]
+    second.load_state_dict(json.loads(json.dumps(first.state_dict())))
+    assert [batch.tolist() for batch in batches] == [batch.tolist() for batch in second] == saved["rest"][1:]
+    assert set(torch.cat(list(second)).tolist()) == set(range(12))
 
 
 def test_a_sharded_pipeline_takes_the_seed_that_it_is_given():

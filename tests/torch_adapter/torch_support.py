@@ -115,6 +115,19 @@ class Drawing(Strided):
         return ((*item, random.random(), np.random.rand(), torch.rand(2)) for item in super().__iter__())
 
 
+class Random(Indexed):
+    def __getitem__(self, index):
+        return index, random.random(), np.random.rand(), torch.rand(()).item()
+
+
+def as_text(samples):
+    return repr(samples)
+
+
+def channels_last(images):
+    return (data.default_collate(images).contiguous(memory_format=torch.channels_last),)
+
+
 def set_mark(worker):
     data.get_worker_info().dataset.mark = 10 * worker + torch.initial_seed() % 7
 
@@ -145,3 +158,37 @@ def plain(value):
     if isinstance(value, list | tuple):
         return type(value), [plain(item) for item in value]
     return type(value), value
+
+
+class Shuffling(data.IterableDataset):
+    """Its order comes from a generator of its own and from a global one."""
+
+    def __init__(self, splits):
+        self.splits, self.rng = splits, np.random.default_rng(3)
+
+    def __iter__(self):
+        order = self.rng.permutation(12).tolist()
+        if self.splits:
+            info = data.get_worker_info()
+            order = order[info.id :: info.num_workers]
+        if self.splits is not None:
+            random.shuffle(order)
+        yield from order
+
+
+def seed_numpy(worker):
+    np.random.seed(worker)
+
+
+def _stream(splits, **arguments):
+    return lambda: {"dataset": Shuffling(splits), "batch_size": 2, **arguments}
+
+
+STREAMS_OF_FORMAT_1 = {
+    "no workers": _stream(False),
+    "read once": _stream(False, num_workers=2),
+    "read once, persistent": _stream(False, num_workers=2, persistent_workers=True),
+    "read once, set up": _stream(None, num_workers=2, worker_init_fn=seed_numpy),
+    "split": _stream(True, num_workers=2),
+    "split, persistent": _stream(True, num_workers=2, persistent_workers=True),
+}

@@ -10,6 +10,8 @@ from typing import Any
 
 _TARGET = "a pipeline, loader or dataset, or a function that returns one: train.py:NAME or package.module:NAME"
 _EPILOG = "Arguments after -- go to your script, as in: feedline check train.py:pipeline -- --data images/"
+_RUN = "run a PyTorch program with every DataLoader on feedline's workers, in the processes that it starts too"
+_RUN_USAGE = "feedline run [options] (train.py | -m module | torchrun) [arguments]"
 _PROFILE = "show where the time goes, and the throughput by worker count"
 _CHECK = "go over all the data and list every bad sample; exit with 1 if there is any"
 
@@ -18,6 +20,8 @@ _CANT_RUN, _INTERRUPTED = 2, 130
 
 def main(arguments: Sequence[str] | None = None) -> int:
     given = list(sys.argv[1:] if arguments is None else arguments)
+    if given[:1] == ["run"]:
+        return _run(given[1:])
     cut = given.index("--") if "--" in given else len(given)
     options = _parser().parse_args(given[:cut] or ["--help"])
     from feedline.cli import targets, terminal
@@ -35,8 +39,28 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return _INTERRUPTED if report.interrupted else int(not report.ok)
 
 
+def _run(arguments: list[str]) -> int:
+    from feedline.cli import run
+
+    parser = argparse.ArgumentParser(prog="feedline run", usage=_RUN_USAGE, description=f"{_RUN[0].upper()}{_RUN[1:]}.")
+    add = parser.add_argument
+    add("--max-errors", type=_count_from_0, default=0, metavar="N", help="how many failing samples a pass may skip")
+    add("--progress", action="store_true", help="show a bar for each pass")
+    add("--trace", metavar="FILE", help="write a timeline of each loader, for Perfetto")
+    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("program", nargs=argparse.REMAINDER, help="a script, a module or a command such as torchrun, and its arguments")
+    options = parser.parse_args(arguments)
+    program = options.program[1:] if options.program[:1] == ["--"] else options.program
+    if not program:
+        parser.error("say what to run, as in: feedline run train.py --epochs 3")
+    command = run.command_for(program, options.is_module)
+    if command is None:
+        parser.error(f"there is no file or command {program[0]!r}")
+    return run.run(command, options.max_errors, options.progress, options.trace)
+
+
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="feedline", description="Profile or check a data pipeline.", epilog=_EPILOG)
+    parser = argparse.ArgumentParser(prog="feedline", description="Run, profile or check data loading.", epilog=_EPILOG)
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, purpose: str) -> Callable[..., Any]:
@@ -48,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
         add("--timeout", type=_seconds, metavar="SECONDS", help="for one sample (default: the loader's, or 300)")
         return add
 
+    commands.add_parser("run", help=_RUN)
     add = command("profile", _PROFILE)
     add("--seconds", type=_seconds, default=4, help="for each worker count, after its first batch (default: 4)")
     add("--workers", type=_worker_counts, metavar="LIST", help="the counts to compare (default: 0,1,2,4,...,auto)")
@@ -71,6 +96,12 @@ def _seconds(text: str) -> float:
 def _count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"give a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _count_from_0(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"give a whole number, not {text!r}")
     return int(text)
 
 

@@ -5,15 +5,13 @@ from typing import Any
 
 from torch.utils import data
 
-import feedline.torch.loader  # noqa: F401  # its pickling rule lets workers do without torch
 from feedline.cli.rewriting import collated
 from feedline.pipeline.batching import Collation
-from feedline.pipeline.collate import collate
 from feedline.pipeline.description import Pipeline
 from feedline.pipeline.stacking import Allocate
 from feedline.sources.objects import source
-from feedline.torch import pipelines, plans
-from feedline.torch.collation import stack_as_torch
+from feedline.torch import pipelines
+from feedline.torch.collation import DefaultCollation
 
 _SHUFFLERS = data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler  # they may draw any index
 
@@ -23,8 +21,8 @@ def pipeline_of(loader: data.DataLoader[Any], iterated: Pipeline) -> Pipeline:
     dataset = loader.dataset
     if isinstance(dataset, pipelines.PipelineDataset):
         return pipelines.pipeline_of(loader, dataset)
-    pipeline, identity = _batches(loader, iterated), plans.identify(loader, 0, dataset, loader.worker_init_fn)
-    return pipelines.on_workers_with(identity, pipeline) if loader.num_workers else pipeline
+    pipeline = _batches(loader, iterated)
+    return pipelines.on_workers_of(loader, 0, dataset, pipeline) if loader.num_workers else pipeline
 
 
 def _batches(loader: data.DataLoader[Any], iterated: Pipeline) -> Pipeline:
@@ -51,6 +49,6 @@ def _collation(function: Any) -> Collation:
         """Refuses what torch's default does, such as None or a Pillow image."""
 
         def join(self, samples: Iterator[Any], capacity: int, allocate: Allocate) -> Any:
-            return collate(samples, capacity, None, allocate, stack_as_torch)
+            return DefaultCollation(in_worker=False)(list(samples), None)
 
     return AsTorch() if function is None else Collation(function)

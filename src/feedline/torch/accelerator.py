@@ -1,17 +1,15 @@
 """Accelerate's `prepare`, without losing feedline."""
 
-import weakref
 from collections.abc import Mapping
 from typing import Any
 
 from torch.utils import data
 
 from feedline.engine.loader import Loader
+from feedline.errors import private
 from feedline.lookahead import Prefetched, Received
 from feedline.torch.loader import DataLoader
 from feedline.torch.pipelines import PipelineDataset
-
-_earlier: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
 
 def prepare(accelerator: Any, *objects: Any, **options: Any) -> Any:
@@ -69,13 +67,8 @@ def _take_over(wrapper: Any, original: Any) -> None:
     elif isinstance(getattr(base.dataset, "dataset", None), PipelineDataset):
         raise ValueError("Accelerate can share a pipeline out only by dispatching: leave dispatch_batches unset")
     model = original if _is_bare_loader(original) else DataLoader(base.dataset, None)
-    wrapper.base_dataloader = _recast(type(model), model.__getstate__(), vars(base))
+    wrapper.base_dataloader = _recast(type(model), model.__getstate__(), vars(base) | {"_iterator": None})
     _Place(wrapper)
-    # An accelerator keeps every loader for ever, and Trainer prepares a new one for each evaluation.
-    for loader in list(_earlier):
-        if not loader.persistent_workers:
-            loader._drop_idle_workers()
-    _earlier.add(wrapper.base_dataloader)
 
 
 class _Place:
@@ -83,7 +76,8 @@ class _Place:
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
-        wrapper.base_dataloader._progress.synchronised.append(vars(wrapper).get("synchronized_generator"))
+        private(wrapper, "_update_state_dict", "accelerate")
+        wrapper.base_dataloader._runtime.progress.synchronised.append(vars(wrapper).get("synchronized_generator"))
         vars(wrapper).update(_update_state_dict=self._note, state_dict=self._save, load_state_dict=self._load)
 
     def _note(self) -> None:

@@ -1,25 +1,31 @@
 """What a DataLoader's `state_dict` saves, and whether it fits the loader that it is given to."""
 
-import copy
 import numbers
-import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from torch.utils import data
 
-from feedline.engine.checkpoint import check_format, damaged, saved_count
 from feedline.errors import CheckpointError
-from feedline.torch import moments, randomness
+from feedline.torch import moments
+from feedline.torch.dataset_state import GLOBAL_NAMES, State
 from feedline.torch.moments import Moment
 from feedline.torch.pipelines import PipelineDataset
+from feedline.torch.replay import Anchor, Record
 from feedline.torch.sampling import Tally
 
-FORMAT = 1
-
-_KIND = "feedline.torch.DataLoader"
 _LASTING = "dataset", "length", "generator"  # the rest of an outline may change between two passes
+
+
+@dataclass
+class InlineLog:
+    """Of a pass without workers, whose batches draw from the generators of the user's process."""
+
+    first: int | None = None  # a digest of a stream's first batch
+    starts: list[State] = field(default_factory=list)  # for a stream: at `iter()`, and at the first `next()`
+    read_ahead: dict[int, State] = field(default_factory=dict)  # before each of the latest batches
+    is_read_ahead: bool = False  # something takes batches before the training loop wants them
 
 
 @dataclass
@@ -31,8 +37,10 @@ class Course:
     opened: Moment  # before `iter()` did anything
     begun: Moment | None = None  # before the first key was drawn or, without keys, at the first `next()`
     number: int | None = None  # how many passes had begun before it
-    split: bool = False  # an iterable dataset's batches may depend on the number of workers
     tally: Tally = field(default_factory=Tally)
+    inline: InlineLog = field(default_factory=InlineLog)
+    is_of_format_1: bool = False  # a stream's pass that follows the rules in `format_1.py`
+    split: bool = False  # in such a pass, more than one worker may have given batches
 
 
 class Mark(NamedTuple):
@@ -41,6 +49,15 @@ class Mark(NamedTuple):
     course: Course | None = None
     position: int = 0
     pipeline: dict[str, Any] | None = None  # the state of the `fl.Loader` inside
+    skipped: int = 0  # samples, which count towards `max_errors`
+    own: bytes | None = None  # the dataset's own state, if it is read in the user's process
+    workers: Sequence[Record] | None = None
+    turn: int = 0  # the worker whose batch is next
+
+    def first_to_redo(self) -> int:
+        """The position of the earliest batch that a worker must make again to get here."""
+        records = self.workers or ()
+        return min([self.position, *(worker + len(records) * each.anchor.made for worker, each in enumerate(records))])
 
 
 BETWEEN = Mark()
@@ -90,77 +107,43 @@ class Checkpoint:
                     f"{found.get(name)!r}. Build the loader as it was{remedy}."
                 )
 
-    def for_another_rank(self, alike: Collection[str]) -> Self:
-        """Without the keys of the rank that saved it, and with only those generators that all ranks have alike."""
+    def for_another_rank(self, alike: Collection[str], seeds_from: str) -> Self:
+        """Without what is particular to the rank that saved it: its keys, its dataset's state, its own generators.
 
-        def shared(moment: Moment) -> Moment:
-            return moment._replace(generators={path: each for path, each in moment.generators.items() if path in alike})
+        `alike` are the paths of the generators that all ranks have alike, and `seeds_from` gives the workers' seeds.
+        """
 
-        if (course := self.mark.course) is not None:
-            tally, begun = Tally(course.tally.drawn, course.tally.ended), course.begun and shared(course.begun)
-            course = replace(course, opened=shared(course.opened), begun=begun, tally=tally)
-        return replace(self, now=shared(self.now), mark=self.mark._replace(course=course))
+        def shared(state: State) -> State:
+            return {path: each for path, each in state.items() if path in alike}
 
-    def to_json(self) -> dict[str, Any]:
-        course, position, pipeline = self.mark
-        times = [self.now, *filter(None, (course.opened, course.begun) if course else ())]
-        return {
-            "kind": _KIND,
-            "format": FORMAT,
-            "loader": dict(self.outline),
-            "rank": self.rank,
-            "passes": self.passes,
-            "position": position,
-            "pass": course and _course_to_json(course, position),
-            "pipeline": copy.deepcopy(pipeline),
-            "seed": self.seed and list(self.seed),
-            "epochs": [dict(moment.epochs) for moment in times],
-            "samplers": [copy.deepcopy(moment.samplers) for moment in times],
-            "origins": dict(self.origins),
-            # The states of one generator are much alike, so together they pack to little more than one.
-            "generators": {
-                path: randomness.pack([moment.generators.get(path) for moment in times]) for path in self.now.generators
-            },
-        }
+        def shared_moment(moment: Moment) -> Moment:
+            return moment._replace(generators=shared(moment.generators))
 
-    @classmethod
-    def from_json(cls, state: Mapping[str, Any]) -> Self:
-        check_format(state, _KIND, FORMAT)
-        try:
-            now, *earlier = _moments_from_json(state)
-            course = state["pass"] and _course_from_json(state["pass"], *earlier)
-            mark = Mark(course, saved_count(state["position"]), copy.deepcopy(state["pipeline"]))
-            rank, passes = saved_count(state["rank"]), saved_count(state["passes"])
-            seed = state["seed"] and Seed(*state["seed"])
-            return cls(dict(state["loader"]), rank, passes, seed, dict(state["origins"]), now, mark)
-        except (AttributeError, LookupError, TypeError, ValueError, zlib.error) as error:
-            raise damaged(error) from None
+        mark = self.mark._replace(own=None, workers=self._workers_for_another_rank(seeds_from in alike))
+        if (course := mark.course) is not None:
+            log = course.inline
+            mark = mark._replace(
+                course=replace(
+                    course,
+                    opened=shared_moment(course.opened),
+                    begun=course.begun and shared_moment(course.begun),
+                    tally=Tally(course.tally.drawn, course.tally.ended),
+                    inline=InlineLog(
+                        starts=[shared(state) for state in log.starts],
+                        read_ahead={number: shared(state) for number, state in log.read_ahead.items()},
+                    ),
+                )
+            )
+        return replace(self, now=shared_moment(self.now), mark=mark)
 
-
-def _course_to_json(course: Course, position: int) -> dict[str, Any]:
-    tally = course.tally
-    return {
-        "workers": course.workers,
-        "new_seed": course.new_seed,
-        "number": course.number,
-        "split": course.split,
-        "keys": [tally.drawn, tally.ended, tally.first, randomness.pack(tally.ahead_of(position))],
-    }
-
-
-def _course_from_json(saved: Mapping[str, Any], opened: Moment, begun: Moment | None = None) -> Course:
-    drawn, ended, first, ahead = saved["keys"]
-    tally = Tally(saved_count(drawn), ended, first, randomness.unpack(ahead))
-    return Course(
-        saved_count(saved["workers"]), saved["new_seed"], opened, begun, saved["number"], saved["split"], tally
-    )
-
-
-def _moments_from_json(state: Mapping[str, Any]) -> list[Moment]:
-    times = zip(state["epochs"], copy.deepcopy(state["samplers"]), strict=True)
-    found = [Moment({}, dict(epochs), dict(samplers)) for epochs, samplers in times]
-    for path, text in state["generators"].items():
-        for moment, generator in zip(found, randomness.unpack(text), strict=True):
-            if generator is not None:  # a sampler may make its generator when it is first read
-                moment.generators[path] = generator
-    return found
+    def _workers_for_another_rank(self, are_seeded_alike: bool) -> list[Record] | None:
+        """Those of another rank may have ended their streams elsewhere, so there only the number of batches holds."""
+        is_in_a_stream = self.outline["dataset"] == "iterable" and self.mark.course is not None
+        if not self.mark.workers or not are_seeded_alike or is_in_a_stream:
+            return None
+        records = []
+        for record in self.mark.workers:
+            state = {name: record.anchor.state[name] for name in GLOBAL_NAMES if name in record.anchor.state}
+            anchor = Anchor(record.anchor.made, state)
+            records.append(Record(record.made, state, state, anchor, anchor))
+        return records

@@ -1,63 +1,133 @@
-"""The worker's half of torch's default collation: feedline's own, with torch's rules for the leaves.
+"""torch's default collation, with quicker functions for the commonest leaves.
 
-It makes NumPy arrays, and `conversion.as_default_collate` finishes the batch in the user's process.
+torch's own code walks the samples, so whatever it accepts is accepted here and gets the same containers. Only the
+functions that join arrays, tensors and integers are replaced, and each hands back to torch's for anything unusual.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import abc
+import contextlib
+import dataclasses
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from feedline.errors import StructureError
-from feedline.pipeline.collate import collate
-from feedline.pipeline.stacking import Allocate, Mismatch, expect_alike, stack
-from feedline.tensors import is_tensor
+from feedline.pipeline.stacking import Allocate, Mismatch, expect_alike, stack_same_arrays
+from feedline.pipeline.structure import child, child_path, fields, rebuild
+from feedline.tensors import is_plain_tensor
+from feedline.torch import stock
 
-_NUMERIC = (np.ndarray, np.number, np.bool_, int, float)
+Collators = dict[Any, Any]
 
-
-class Column:
-    """One leaf of each sample, left for torch to join: strings, and rarities such as dtypes that differ."""
-
-    def __init__(self, values: Iterable[Any]) -> None:
-        self.values = list(values)
+_NUMPY_DTYPES = {torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code) for code in "?bBhiqefdFD"}
+_SHARED_DTYPES = frozenset(_NUMPY_DTYPES.values())
 
 
-def join(
-    function: Callable[[Any], Any] | None, samples: Iterator[Any], names: Sequence[Any], allocate: Allocate
-) -> Any:
-    """The batch of at most `len(names)` samples, by the user's function or, with None, by the default."""
-    if function is not None:
-        return function(list(samples))
-    if not names:
-        raise StructureError("a batch is empty: the batch sampler or __getitems__ gave no samples")
+class _Dataclass(abc.ABC):  # noqa: B024
+    """Matches the dataclasses that torch would refuse."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return dataclasses.is_dataclass(other) and not issubclass(other, Mapping | Sequence)
+
+
+class DefaultCollation:
+    """`in_worker` matters because torch's workers always give contiguous batches, and its main process may not."""
+
+    def __init__(self, in_worker: bool) -> None:
+        self.allocate: Allocate = np.empty  # where batches are to be made
+        self._in_worker = in_worker
+        self._quicker = {stock.collate_arrays: self._join_arrays, stock.collate_integers: self._join_integers}
+        if in_worker:
+            self._quicker |= dict.fromkeys((stock.collate_tensors, stack_privately), self._join_tensors)
+        self._theirs: Collators = {}
+        self._ours: Collators = {}
+
+    def __call__(self, samples: Any, names: Sequence[Any] | None) -> Any:
+        """`names` are the samples' keys, for an error. Without them it is a `Mismatch`, for the caller to word."""
+        if self._theirs != stock.collators:  # libraries add to it when they first need to
+            self._theirs = dict(stock.collators)
+            self._ours = {kind: self._quicker.get(join, join) for kind, join in self._theirs.items()}
+            self._ours[_Dataclass] = _join_dataclasses
+        try:
+            return stock.collate_by_map(samples, collate_fn_map=self._ours)
+        except RuntimeError as error:
+            if (mismatch := _first_mismatch(samples)) is None:
+                raise
+            if names is None:
+                raise mismatch from None
+            described = mismatch.describe(names if len(names) >= len(samples) else range(len(samples)))
+            raise StructureError(f"{error}: {described}") from None
+
+    def _join_arrays(self, arrays: Sequence[Any], *, collate_fn_map: Collators) -> Any:
+        first = arrays[0]
+        are_plain = operator.countOf(map(type, arrays), np.ndarray) == len(arrays)
+        keeps_its_layout = not (self._in_worker or first.flags.c_contiguous)
+        if are_plain and first.ndim and first.dtype in _SHARED_DTYPES and not keeps_its_layout and self._is_stock():
+            with contextlib.suppress(TypeError, ValueError):  # they differ, and torch knows what to do
+                if (batch := stack_same_arrays(first, arrays, self.allocate)) is not None:
+                    return torch.from_numpy(batch)
+        return stock.collate_arrays(arrays, collate_fn_map=collate_fn_map)
+
+    def _is_stock(self) -> bool:
+        """torch turns arrays into tensors, and joins them by whatever function the user has given for those."""
+        return self._theirs.get(torch.Tensor) in (stock.collate_tensors, stack_privately)
+
+    def _join_integers(self, numbers: Sequence[Any], *, collate_fn_map: Collators) -> Any:
+        if operator.countOf(map(type, numbers), int) == len(numbers):
+            with contextlib.suppress(OverflowError):
+                return torch.from_numpy(np.array(numbers, np.int64))
+        return stock.collate_integers(numbers, collate_fn_map=collate_fn_map)
+
+    def _join_tensors(self, tensors: Sequence[Any], *, collate_fn_map: Collators) -> Any:
+        first = tensors[0]
+        if not is_plain_tensor(first) or first.dtype not in _NUMPY_DTYPES:
+            return stack_privately(tensors, collate_fn_map=collate_fn_map)
+        batch = self.allocate((len(tensors), *first.shape), _NUMPY_DTYPES[first.dtype])
+        return _stack_into(torch.from_numpy(batch), tensors)
+
+
+def stack_privately(tensors: Sequence[Any], *, collate_fn_map: Collators | None = None) -> Any:
+    """As torch stacks in a worker, but not into /dev/shm, which is slow and may be small."""
+    first = tensors[0]
+    if not is_plain_tensor(first):
+        return stock.collate_tensors(tensors, collate_fn_map=collate_fn_map)
+    return _stack_into(first.new_empty((len(tensors), *first.shape)), tensors)
+
+
+def _stack_into(batch: torch.Tensor, tensors: Sequence[Any]) -> torch.Tensor:
     try:
-        return collate(samples, len(names), None, allocate, stack_as_torch)
+        return torch.stack(list(tensors), out=batch)
+    except (RuntimeError, TypeError):  # torch takes gradients and mixed dtypes without workers; the rest raise again
+        return torch.stack(list(tensors))
+
+
+def _join_dataclasses(samples: Sequence[Any], *, collate_fn_map: Collators) -> Any:
+    names = [field.name for field in dataclasses.fields(samples[0])]
+    columns = ([getattr(sample, name) for sample in samples] for name in names)
+    joined = [stock.collate_by_map(column, collate_fn_map=collate_fn_map) for column in columns]
+    return rebuild(samples[0], names, joined)
+
+
+def _first_mismatch(samples: Sequence[Any]) -> Mismatch | None:
+    """torch says that sizes differ, but neither of which sample nor where in it."""
+    try:
+        _expect_same_sizes(samples, "sample")
     except Mismatch as mismatch:
-        mismatch.remedy = "Make them alike, or join them with a collate_fn."
-        raise StructureError(mismatch.describe(names)) from None
+        return mismatch
+    except (LookupError, TypeError, AttributeError):  # they differ in some other way as well
+        pass
+    return None
 
 
-def stack_as_torch(column: Sequence[Any], path: str, pad: None, allocate: Allocate) -> Any:
-    first = column[0]
-    if isinstance(first, _NUMERIC):
-        dtype = np.asarray(first).dtype
-        if dtype.kind not in "biufc":
-            raise _refusal(f"an array of dtype {dtype}", path)
-        batch = stack(column, path, pad, allocate)
-        return batch if getattr(batch, "dtype", None) == dtype else Column(column)
-    if is_tensor(first):
-        return stack(column, path, pad, allocate)
-    if type(first) is list:  # torch makes a tensor of each position
-        expect_alike(column, path, lambda items: f"{len(items)} items" if isinstance(items, Sequence) else "no list")
-        return [stack_as_torch(values, f"{path}[{at}]", pad, allocate) for at, values in enumerate(zip(*column))]
-    if isinstance(first, Sequence):
-        return Column(column)
-    raise _refusal(f"a value of type {type(first).__qualname__}", path)
-
-
-def _refusal(found: str, path: str) -> TypeError:
-    return TypeError(
-        "the default collation takes tensors, arrays of numbers, numbers, strings and containers of them, but "
-        f"`{path}` is {found}. Convert it in the dataset, or give a collate_fn."
-    )
+def _expect_same_sizes(column: Sequence[Any], path: str) -> None:
+    first, remedy = column[0], "Make them alike, or join them with a collate_fn."
+    if hasattr(first, "shape"):
+        expect_alike(column, path, lambda value: f"shape {tuple(value.shape)}", remedy)
+    elif isinstance(first, list | tuple):
+        expect_alike(column, path, lambda value: f"{len(value)} items", remedy)
+    for name in fields(first) or ():
+        _expect_same_sizes([child(value, name) for value in column], child_path(path, first, name))

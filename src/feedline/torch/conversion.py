@@ -1,27 +1,11 @@
-"""The consumer's half of collation: arrays become tensors on the same memory."""
+"""A pipeline's arrays become tensors on the same memory."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
-from feedline.pipeline.structure import child, fields, map_leaves, rebuild
-from feedline.torch.collation import Column
-
-
-def as_default_collate(batch: Any, in_sequence: bool = False) -> Any:
-    """What `collation.join` made, in the types that torch's `default_collate` gives."""
-    if isinstance(batch, np.ndarray):
-        return torch.from_numpy(batch)
-    if type(batch) is Column:
-        return default_collate(tuple(batch.values) if in_sequence else batch.values)  # type: ignore[arg-type]
-    if type(batch) is list or (isinstance(batch, tuple) and not hasattr(batch, "_fields")):
-        return [as_default_collate(item, True) for item in batch]
-    if (names := fields(batch)) is None:
-        return batch
-    in_sequence = isinstance(batch, (tuple, list))
-    return rebuild(batch, names, [as_default_collate(child(batch, name), in_sequence) for name in names])
+from feedline.pipeline.structure import map_leaves
 
 
 def as_tensors(batch: Any) -> Any:

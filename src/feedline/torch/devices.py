@@ -50,9 +50,16 @@ def pin(batch: Any) -> Any:
 
 
 def pinner() -> Start:
-    # A new thread is on device 0, and pinning from there would open a context on it for every rank.
-    select = functools.partial(torch.accelerator.set_device_index, torch.accelerator.current_device_index())
-    thread = ThreadPoolExecutor(1, "feedline-pin", select)
+    if hasattr(torch, "accelerator"):
+        select, device = torch.accelerator.set_device_index, torch.accelerator.current_device_index()
+    else:  # before torch 2.6
+        select, device = torch.cuda.set_device, torch.cuda.current_device()
+
+    def set_up() -> None:
+        torch.set_num_threads(1)  # of this thread alone, whose copies would otherwise take every core
+        select(device)  # a new thread is on device 0, and would open a context there for every rank
+
+    thread = ThreadPoolExecutor(1, "feedline-pin", set_up)
     return lambda batch: thread.submit(pin, batch).result
 
 

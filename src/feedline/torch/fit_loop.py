@@ -12,11 +12,12 @@ from typing import Any
 
 from torch.utils import data
 
-from feedline.errors import CheckpointError
+from feedline.errors import CheckpointError, private
 from feedline.lookahead import Prefetched, is_stateful
 from feedline.torch.progress import Progress
 
 _MODULES = "lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"
+_PRIVATE_NAMES = "_loaded_from_state_dict", "_combined_loader", "_combined_loader_states_to_load", "_data_fetcher"
 
 
 def _bare(loader: Any) -> Any:
@@ -28,7 +29,10 @@ def training_on(loader: data.DataLoader[Any]) -> Any:
     if any(name in sys.modules for name in _MODULES):
         for frame, _ in traceback.walk_stack(sys._getframe()):
             loop: Any = frame.f_locals.get("self") if frame.f_globals.get("__name__") in _MODULES else None
-            if hasattr(loop, "_loaded_from_state_dict"):
+            if hasattr(loop, "epoch_loop"):
+                package = frame.f_globals["__name__"].partition(".")[0]
+                for name in _PRIVATE_NAMES:
+                    private(loop, name, package)
                 loaders = getattr(loop._combined_loader, "flattened", ())
                 return loop if any(_bare(each) is loader for each in loaders) else None
     return None
@@ -39,14 +43,14 @@ def holds_a_batch(loader: data.DataLoader[Any]) -> bool:
     return bool(getattr(getattr(training_on(loader), "_data_fetcher", None), "batches", ()))
 
 
-def load_forgotten_states(loader: data.DataLoader[Any]) -> None:
-    loop = training_on(loader)
+def load_forgotten_states(loader: data.DataLoader[Any], progress: Progress) -> None:
+    loop = training_on(loader) if progress.saves else None
     if loop is None or not loop._loaded_from_state_dict:
         return
     stateful = list(filter(is_stateful, loop._combined_loader.flattened))
     states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
     for each, state in zip(stateful, states if len(states) == len(stateful) else ()):
-        if isinstance(getattr(_bare(each), "_progress", None), Progress):
+        if isinstance(_bare(each), data.DataLoader) and hasattr(_bare(each), "_own_state"):
             try:
                 each.load_state_dict(state)
             except CheckpointError as error:

@@ -1,27 +1,24 @@
 """torch's `DataLoader`, run by feedline's engine."""
 
-import sys
-import traceback
-import warnings
+import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import torch
 from torch.utils import data
 
 from feedline.engine.stats import Stats
+from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.description import Pipeline
-from feedline.torch import fit_loop, stand_ins
-from feedline.torch.checkpoint import BETWEEN, Checkpoint, Mark
-from feedline.torch.passes import Batches
+from feedline.pipeline.failures import Failure
+from feedline.torch import fit_loop, state_format
+from feedline.torch.checkpoint import BETWEEN, Mark
+from feedline.torch.iterator import Batches
+from feedline.torch.options import Options, worker_count
 from feedline.torch.pipelines import PipelineDataset
-from feedline.torch.progress import Progress
-from feedline.torch.stations import Stations
-from feedline.transport.pickling import RULES
+from feedline.torch.runtime import Runtime
 
 _T_co = TypeVar("_T_co", covariant=True)
-
-RULES.append(stand_ins.reduce_base)
 
 
 class _Default(int):
@@ -30,19 +27,16 @@ class _Default(int):
 
 _ONE = _Default(1)
 
-_SWAPPERS = {
-    "prepare_data_loader": "Use feedline.torch.prepare(accelerator, ...) in place of accelerator.prepare(...).",
-    "skip_first_batches": "Pass what skip_first_batches returns to feedline.torch.prepare(accelerator, ...).",
-}
-
 
 class DataLoader(data.DataLoader[_T_co]):
     """Takes the arguments of `torch.utils.data.DataLoader`, and for the same seed gives the same batches.
 
     dataset: a map-style or iterable dataset, or a feedline pipeline, which is batched only if `batch_size` is given.
+    num_workers: also "auto", for one on each core that this process may use.
     timeout: the seconds that one call of your code may take; 0 stands for 300.
-    persistent_workers: says that the dataset doesn't change between passes. The processes persist either way.
-    multiprocessing_context: has no effect, as workers are always clean processes.
+    max_errors: how many failing samples a pass may skip.
+    progress: shows a bar for each pass.
+    trace: a file to write a timeline of the workers and the training loop to, for Perfetto.
     """
 
     def __init__(
@@ -52,7 +46,7 @@ class DataLoader(data.DataLoader[_T_co]):
         shuffle: bool | None = None,
         sampler: Iterable[Any] | None = None,
         batch_sampler: Iterable[list[Any]] | None = None,
-        num_workers: int = 0,
+        num_workers: int | Literal["auto"] = 0,
         collate_fn: Callable[[Any], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
@@ -65,6 +59,9 @@ class DataLoader(data.DataLoader[_T_co]):
         persistent_workers: bool = False,
         pin_memory_device: str = "",
         in_order: bool = True,
+        max_errors: int = 0,
+        progress: bool = False,
+        trace: str | os.PathLike[str] | None = None,
     ) -> None:
         if isinstance(dataset, Pipeline):
             if sampler is not None or batch_sampler is not None:
@@ -73,25 +70,39 @@ class DataLoader(data.DataLoader[_T_co]):
         if batch_size is _ONE:
             batch_size = None if isinstance(dataset, PipelineDataset) else 1
         super().__init__(
-            dataset, batch_size, shuffle, sampler, batch_sampler, num_workers, collate_fn, pin_memory, drop_last,
-            timeout, worker_init_fn, multiprocessing_context, generator, prefetch_factor=prefetch_factor,
-            persistent_workers=persistent_workers, pin_memory_device=pin_memory_device, in_order=in_order,
+            dataset, batch_size, shuffle, sampler, batch_sampler, worker_count(num_workers), collate_fn, pin_memory,
+            drop_last, timeout, worker_init_fn, multiprocessing_context, generator, prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers, pin_memory_device=pin_memory_device,
         )  # fmt: skip
-        # Past `__setattr__`, where Lightning records what to set on its copies of this loader.
-        vars(self).update(_stations=Stations(), _progress=Progress())
+        # Lightning rebuilds a loader from the attributes that are named as its arguments.
+        self.in_order = in_order  # which torch lacks before 2.6. Batches come in order either way.
+        self.max_errors, self.progress, self.trace = whole_number("max_errors", max_errors), progress, trace
 
-    _stations: Stations
-    _progress: Progress
+    _own_runtime: Runtime | None = None
     _state_source: Callable[[], Mark] | None = None  # set by what reads ahead: gives the user's `_own_state()`
+
+    @property
+    def _runtime(self) -> Runtime:
+        if self._own_runtime is None:  # past `__setattr__`, where Lightning records what to set on its copies
+            vars(self)["_own_runtime"] = Runtime(_options_of, saves=True)
+        assert self._own_runtime is not None
+        return self._own_runtime
 
     def __iter__(self) -> Batches:  # type: ignore[override]
         self._state_source = None
-        return Batches(self, self._stations, self._progress)
+        return super().__iter__()  # type: ignore[return-value]
+
+    def _get_iterator(self) -> Batches:  # type: ignore[override]
+        return Batches(self, self._runtime)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has workers of its own, and is at the start of a pass."""
-        own = {"_iterator": None, "_state_source": None, "_stations": Stations(), "_progress": Progress()}
-        return vars(self) | own
+        return vars(self) | {"_iterator": None, "_state_source": None, "_own_runtime": None}
+
+    @property
+    def errors(self) -> list[Failure]:
+        """The samples that the latest pass has skipped, each with `stage`, `sample`, `error` and `traceback`."""
+        return self._runtime.errors()
 
     def set_epoch(self, epoch: int) -> None:
         """Pass the epoch on to the pipeline, or to whichever of the dataset and the samplers take one."""
@@ -99,35 +110,32 @@ class DataLoader(data.DataLoader[_T_co]):
         for part in {id(part): part for part in parts if hasattr(part, "set_epoch")}.values():
             part.set_epoch(epoch)
         self._state_source = None
-        self._progress.stand_at(BETWEEN)
+        self._runtime.progress.stand_at(BETWEEN)
 
     def state_dict(self) -> dict[str, Any]:
-        """How far the consumer has got, and the generators that the order comes from, as plain JSON data."""
+        """How far the training loop has got, with the generators that the order and the draws come from."""
+        progress = self._runtime.progress
         if self._state_source is not None:
             mark = self._state_source()
         else:
-            mark = self._progress.earlier if fit_loop.holds_a_batch(self) else self._own_state()
-        return self._progress.save(self, mark).to_json()
+            mark = progress.earlier if fit_loop.holds_a_batch(self) else progress.reached()
+        return state_format.to_json(progress.save(self, mark, self._iterator))  # type: ignore[arg-type]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass the rest of the one that the state is of, and set the generators as they were."""
-        self._progress.load(self, Checkpoint.from_json(state))
-        self._state_source = None
+        self._runtime.progress.load(self, state_format.from_json(state))
+        self._state_source = self._iterator = None
 
     def _own_state(self) -> Mark:
-        return self._progress.reached()
-
-    def _drop_idle_workers(self) -> None:
-        self._progress.stand_at(self._own_state())  # or it would keep a pipeline's workers, to ask them later
-        self._stations.drop_idle()
+        return self._runtime.progress.reached_by_reading_ahead()
 
     def stats(self) -> Stats:
-        """Where the time of the latest pass's workers has gone, over all their passes. Print it for a table."""
-        return self._stations.stats()
+        """Where the time has gone, over all passes so far. Print it for a table."""
+        return self._runtime.stats()
 
     def close(self) -> None:
         """End the workers. Batches that you hold stay valid."""
-        self._stations.close()
+        self._runtime.close()
 
     def __enter__(self) -> Self:
         return self
@@ -135,16 +143,6 @@ class DataLoader(data.DataLoader[_T_co]):
     def __exit__(self, *details: object) -> None:
         self.close()
 
-    @property
-    def multiprocessing_context(self) -> Any:
-        """Accelerate reads this as it builds a stock loader to take this one's place, and gives no other sign."""
-        for frame, _ in traceback.walk_stack(sys._getframe()):
-            if frame.f_globals.get("__name__") == "accelerate.data_loader" and frame.f_code.co_name in _SWAPPERS:
-                remedy = _SWAPPERS[frame.f_code.co_name]
-                text = f"feedline: Accelerate is replacing this loader with torch's own. {remedy}"
-                warnings.warn(text, RuntimeWarning, stacklevel=2)
-        return super().multiprocessing_context
 
-    @multiprocessing_context.setter
-    def multiprocessing_context(self, context: Any) -> None:
-        vars(data.DataLoader)["multiprocessing_context"].fset(self, context)
+def _options_of(loader: DataLoader[Any]) -> Options:
+    return Options(loader.max_errors, loader.progress, loader.trace)

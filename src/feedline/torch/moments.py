@@ -9,7 +9,10 @@ from torch.utils import data
 
 from feedline.lookahead import is_stateful
 from feedline.torch import randomness, stock
-from feedline.transport.generator_kinds import global_generators, is_generator
+from feedline.torch.dataset_state import GLOBAL_NAMES, State
+from feedline.torch.pipelines import PipelineDataset
+from feedline.torch.survey import survey
+from feedline.transport.generator_kinds import global_generators
 
 _EPOCH_NAMES = "epoch", "_epoch"
 _PLAIN_PACKAGES = "builtins", "numpy", "torch"
@@ -44,15 +47,54 @@ def _is_users_code(sampler: Any) -> bool:
     return isinstance(sampler, Iterator) or type(sampler).__module__.partition(".")[0] not in _PLAIN_PACKAGES
 
 
-def generators_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
+def _is_own_generator(value: Any) -> bool:
+    return randomness.can_save(value) and not any(value is shared for shared in global_generators())
+
+
+class Generators(dict[str, Any]):
+    """By their paths."""
+
+    def states(self) -> State:
+        return {path: randomness.state_of(generator) for path, generator in self.items()}
+
+    def set_states(self, states: State) -> None:
+        """Those that it doesn't name stay as they are."""
+        for path in states.keys() & self.keys():
+            randomness.set_state(self[path], states[path])
+
+    @contextlib.contextmanager
+    def borrowed(self, states: State) -> Iterator[None]:
+        present = self.states()
+        self.set_states(states)
+        try:
+            yield
+        finally:
+            self.set_states({path: state for path, state in present.items() if path in states})
+
+
+def generators_of_batches(dataset: Any, collate_fn: Any) -> Generators:
+    """Those that making a batch in this process may draw from."""
+    own = survey(dataset=dataset, collate_fn=collate_fn).generators
+    return Generators(dict(zip(GLOBAL_NAMES, global_generators())) | own)
+
+
+def all_generators_of(loader: data.DataLoader[Any]) -> Generators:
+    """Those in this process that decide the loader's order, seeds or batches."""
+    found = generators_of(loader)
+    if not loader.num_workers and not isinstance(loader.dataset, PipelineDataset):
+        found |= generators_of_batches(loader.dataset, loader.collate_fn)
+    return found
+
+
+def generators_of(loader: data.DataLoader[Any]) -> Generators:
     """Those that the loader or its samplers may draw from."""
     python, numpy, torch = global_generators()
-    found: dict[str, Any] = {}
+    found = Generators()
     for path, part in {"loader": loader, **samplers_of(loader)}.items():
         if part is not loader and _is_users_code(part):
             found |= {"random": python, "numpy": numpy, "torch": torch}
         for name, value in _attributes(part).items():
-            if is_generator(value):
+            if _is_own_generator(value):
                 found[f"{path}.{name}"] = value
             elif name == "generator":
                 found["torch"] = torch
@@ -61,7 +103,7 @@ def generators_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
 
 def seeds_from(loader: data.DataLoader[Any]) -> str:
     """The path of the generator that gives the base seed."""
-    return "loader.generator" if is_generator(loader.generator) else "torch"
+    return "loader.generator" if _is_own_generator(loader.generator) else "torch"
 
 
 def _epoch_places(loader: data.DataLoader[Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
@@ -85,8 +127,13 @@ def place_of(loader: data.DataLoader[Any]) -> tuple[int, int]:
 
 
 def capture(loader: data.DataLoader[Any], with_samplers: bool = True) -> Moment:
-    generators = {path: randomness.state_of(generator) for path, generator in generators_of(loader).items()}
-    return Moment(generators, epochs_of(loader), _states_of_samplers(loader) if with_samplers else {})
+    samplers = _states_of_samplers(loader) if with_samplers else {}
+    return Moment(generators_of(loader).states(), epochs_of(loader), samplers)
+
+
+def present(loader: data.DataLoader[Any]) -> Moment:
+    """With the generators that a pass without workers draws from."""
+    return Moment(all_generators_of(loader).states(), epochs_of(loader), _states_of_samplers(loader))
 
 
 def _states_of_samplers(loader: data.DataLoader[Any]) -> dict[str, Any]:
@@ -106,6 +153,7 @@ def restore(loader: data.DataLoader[Any], moment: Moment) -> None:
             sampler.load_state_dict(copy.deepcopy(moment.samplers[path]))
     for path, attributes, name in _epoch_places(loader):
         attributes[name] = moment.epochs.get(path, attributes[name])
-    for path, generator in generators_of(loader).items():
-        if path in moment.generators:
-            randomness.set_state(generator, moment.generators[path])
+    generators = generators_of(loader)
+    if not moment.generators.keys() <= generators.keys():
+        generators = all_generators_of(loader)
+    generators.set_states(moment.generators)

@@ -1,143 +1,116 @@
-"""One pass over a DataLoader."""
+"""One pass over a dataset, with workers or without: draws the keys, takes the batches, and raises or skips errors."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, Self
+import time
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
-from torch.utils import data
-
+from feedline.engine.engine import Engine
 from feedline.engine.ledger import Receipt
-from feedline.errors import CheckpointError, UsageError
-from feedline.lookahead import Lookahead
-from feedline.pipeline.bookmarks import Bookmark
-from feedline.pipeline.seeds import derive
-from feedline.torch import devices, fit_loop, pipelines, plans
+from feedline.engine.skipping import judge
+from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.torch.checkpoint import BETWEEN, Mark
-from feedline.torch.conversion import as_tensors
-from feedline.torch.iterable import Distinct, Made
-from feedline.torch.pipelines import PipelineDataset
-from feedline.torch.progress import Opening, Progress
-from feedline.torch.stations import Station, Stations
-from feedline.torch.worker import unchanged
+from feedline.torch.fetching import END
+from feedline.torch.progress import Opening
 
-# Batches, and what gives the place after the latest of them. The loader keeps that, so it must not keep the pass alive.
-Source = tuple[Iterator[Any], Callable[[], Mark]]
+if TYPE_CHECKING:
+    from feedline.engine.progress import Bar
 
-_DEFAULT_TIMEOUT = 300
+_WHY_EVEN = "which would hang a distributed job"
 
 
-class Batches:
-    """Meets the sampler and the random generators when it is made, as torch's does, and the dataset at `next`."""
+class Place(Protocol):
+    position: int
 
-    def __init__(self, loader: data.DataLoader[Any], stations: Stations, progress: Progress) -> None:
-        self._loader, self._stations, self._progress = loader, stations, progress
-        self._source: Source | None = None
-        self.exhausted = self._held_back = False
-        self._open()
+    def fill_in(self, mark: Mark) -> Mark: ...
 
-    def _open(self) -> None:
-        loader, progress = self._loader, self._progress
-        fit_loop.load_forgotten_states(loader)
-        self._opening = progress.open(loader) if fit_loop.wants_batches(loader, progress) else None
-        self._loads = progress.loads
+    def before_latest(self, mark: Mark) -> Mark: ...
+
+
+class Maker(Protocol):
+    """A `Dealer` or an `Inline`."""
+
+    has_failed: bool  # an error has ended its pass
+
+    @property
+    def place(self) -> Place: ...
+
+    def next(self) -> Any: ...
+
+
+class Reached:
+    """Gives the place after the latest batch. The loader keeps it, so it doesn't keep the pass alive."""
+
+    def __init__(self, place: Place, start: Mark, receipt: Receipt) -> None:
+        self._place, self._start, self._receipt = place, start, receipt
+        self.before_error: Mark | None = None  # a batch that raised counts once a later one has come
+
+    def __call__(self) -> Mark:
+        if self._receipt.ended:
+            return BETWEEN
+        return self.before_error or self._place.fill_in(self._counting_skips())
+
+    def note_error(self) -> None:
+        self.before_error = self.before_error or self._place.before_latest(self._counting_skips())
+
+    def _counting_skips(self) -> Mark:
+        return self._start._replace(skipped=self._receipt.skipped)
+
+
+class Pass:
+    """`lag` is how many batches are taken from it before the user asks for them."""
+
+    def __init__(self, maker: Maker, opening: Opening, engine: Engine, max_errors: int, lag: int) -> None:
+        start = Mark(opening.course, skipped=opening.start.skipped)
+        self.errors: list[Failure] = []
+        self._maker, self._keys, self._ledger, self._lag = maker, opening.keys, engine.ledger, lag
+        self._receipt = Receipt(opening.start.position, start.skipped)
+        self.reached = Reached(maker.place, start, self._receipt)
+        self._max_errors, self._why_even = max_errors, _WHY_EVEN if opening.draws.world > 1 else ""
+        self._engine, self._is_over = engine, False
+        self._bar: Bar | None = None
+
+    def begin(self, number: int, length: int | None) -> None:
+        """At the user's first `next()`."""
+        self._bar = self._engine.count(self._receipt, number, length)
 
     def __iter__(self) -> Self:
         return self
 
-    def __len__(self) -> int:
-        return len(self._loader)
-
     def __next__(self) -> Any:
-        progress = self._progress
-        if self._source is None and not self.exhausted:
-            fit_loop.load_forgotten_states(self._loader)
-            if self._loads != progress.loads:
-                self._open()
-            self._source = self._opening and self._begin(self._opening)
-            self._held_back = fit_loop.training_on(self._loader) is not None
-        if self._source is None or self._opening is None:
-            raise StopIteration
-        if self._loads != progress.loads:
-            raise UsageError("a state was loaded during this pass: iterate over the loader anew")
-        if self._opening.keys is not None:
-            self._opening.keys.advance()
-        if self._held_back:
-            progress.earlier = progress.reached()
-        batches, progress.reached = self._source
+        maker, keys, receipt = self._maker, self._keys, self._receipt
+        self._ledger.count_up_to(time.monotonic())
+        while not self._is_over:
+            if self._bar is not None:
+                self._bar.show(receipt.position)
+            if keys is not None:
+                keys.reach(maker.place.position + 1 - self._lag)
+            batch = maker.next()
+            if batch is END:
+                self._end()
+                break
+            if type(batch) is Flawed:
+                batch = self._unwrap(batch)
+            receipt.position, self.reached.before_error = maker.place.position, None
+            if batch is not NOTHING:
+                return batch
+        raise StopIteration
+
+    def _end(self) -> None:
+        """Unless an error has ended the pass early, a state is now that of the next one."""
+        self._is_over, self._bar = True, None
+        if self._keys is not None:
+            self._keys.raise_error()
+        self._receipt.ended = not self._maker.has_failed
+
+    def _unwrap(self, flaw: Flawed) -> Any:
+        count, error = judge(flaw, self._max_errors, self._receipt.skipped, self._why_even)
+        if error is not None:
+            self.reached.note_error()
+        self.errors += flaw.failures[:count]
+        self._receipt.skipped += count
+        self._ledger.skipped += count
         try:
-            return next(batches)
-        except StopIteration:
-            self.exhausted, self._source, self._opening = True, None, None
-            raise
-
-    def _begin(self, opening: Opening) -> Source:
-        loader = self._loader
-        station = self._stations.take(self, loader.num_workers, loader.timeout or _DEFAULT_TIMEOUT)
-        number = self._progress.begin(loader, opening)
-        if isinstance(loader.dataset, PipelineDataset):
-            batches, reached = _read_pipeline(loader, loader.dataset, station, opening)
-        else:
-            batches, reached = self._read_dataset(station, opening, number)
-        if not opening.draws.pins:
-            return batches, reached
-        if not loader.num_workers:
-            return map(devices.pin, batches), reached
-        pinned = Lookahead(batches, devices.pinner(), 1, reached)
-        return pinned, pinned.received
-
-    def _read_dataset(self, station: Station, opening: Opening, number: int) -> Source:
-        loader, (draws, keys, course, start) = self._loader, opening
-        prepared = station.prepare(loader, draws)
-        # The rank, because a script often gives every process of its job the same seed.
-        key = derive(draws.base_seed, draws.rank, number - (draws.since or 0) + 1)
-        consumer = station.engine.begin(prepared, key, number, start=Bookmark(0 if keys is None else start.position))
-        results: Iterator[Any] = consumer
-        receipt = counted = consumer.receipt
-        if keys is None:
-            counted = Receipt(start.position)
-            results = Distinct(results, counted, _watch_split(opening, loader.num_workers))
-        else:
-            if loader.num_workers:
-                step: Any = prepared.plan.program.segments[0].step
-                results = self._stations.turns.watch(step, results, loader.in_order)
-            keys.attach(consumer.feed, prepared.host.nudge)
-        batches = map(plans.collation_of(loader)[1], results)
-        return batches, lambda: BETWEEN if receipt.ended else Mark(course, counted.position)
-
-
-def _watch_split(opening: Opening, workers: int) -> Callable[[Made], None]:
-    """An iterable dataset that is split among the workers can be resumed only on as many."""
-    course, (old, position, _) = opening.course, opening.start
-    course.split = old is not None and old.split
-    changed = position and max(1, course.workers) != max(1, workers)
-
-    def hear(made: Made) -> None:
-        course.split |= made.told
-        if course.split and changed:
-            raise CheckpointError(
-                f"the state is from the middle of an epoch with num_workers={course.workers}, and this iterable "
-                "dataset's order may depend on that number. Resume with the same, or from the end of an epoch."
-            )
-
-    return hear
-
-
-def _read_pipeline(
-    loader: data.DataLoader[Any], dataset: PipelineDataset, station: Station, opening: Opening
-) -> Source:
-    draws, _, course, start = opening
-    pipelines.warn_if_unsharded(dataset, draws.world)
-    if dataset.seed is None:
-        dataset.seed = pipelines.choose_seed(loader, dataset, draws)
-    pipeline = pipelines.pipeline_of(loader, dataset, draws.base_seed)
-    inner = station.loader_for(pipeline, dataset.seed, loader.persistent_workers)
-    if start.pipeline is not None:
-        inner.load_state_dict(start.pipeline)
-    epoch = dataset.epoch
-    inner.set_epoch(epoch)
-    dataset.epoch += 1
-
-    def reached() -> Mark:
-        state = inner.state_dict()
-        return Mark(course, state["position"], state) if state["epoch"] == epoch else BETWEEN
-
-    return map(as_tensors if pipelines.own_collate_fn(loader) is None else unchanged, inner), reached
+            if error is not None:
+                raise error
+        finally:
+            del error  # or it would hold itself, and the workers, through this frame
+        return flaw.value

@@ -3,7 +3,7 @@
 import itertools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -14,7 +14,8 @@ from feedline.errors import UsageError
 from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.compiler import Compiler, Node
 from feedline.pipeline.description import Pipeline
-from feedline.torch import plans, stock
+from feedline.torch import stock
+from feedline.torch.conversion import as_tensors
 from feedline.torch.worker import Identity
 
 _SAME_SEED = (
@@ -40,7 +41,7 @@ class PipelineDataset(data.IterableDataset[Any]):
     def __iter__(self) -> NoReturn:
         raise TypeError(
             "only feedline.torch.DataLoader can read a pipeline, and something has put another loader in its place. "
-            "With Accelerate, use feedline.torch.prepare(accelerator, loader)."
+            "Call feedline.torch.install() or, with Accelerate, use feedline.torch.prepare(accelerator, loader)."
         )
 
     def __len__(self) -> int:
@@ -48,6 +49,36 @@ class PipelineDataset(data.IterableDataset[Any]):
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = whole_number("the epoch", epoch)
+
+
+class PipelineLoader(Loader):
+    """The `fl.Loader` inside a DataLoader."""
+
+    def __init__(self, pipeline: Pipeline, **options: Any) -> None:
+        super().__init__(pipeline, **options)
+        self._engine.ledger.for_torch = True
+
+    def dismiss_workers(self, notice: float) -> None:
+        self._engine.dismiss_workers(notice)
+
+
+def begin(
+    loader: data.DataLoader[Any],
+    dataset: PipelineDataset,
+    draws: stock.Draws,
+    state: dict[str, Any] | None,
+    loader_for: Callable[[Pipeline, int, bool], PipelineLoader],
+) -> tuple[PipelineLoader, Iterator[Any]]:
+    """The inner loader, and the batches of the dataset's next epoch or of the rest of the one that `state` is of."""
+    warn_if_unsharded(dataset, draws.world)
+    if dataset.seed is None:
+        dataset.seed = choose_seed(loader, dataset, draws)
+    inner = loader_for(pipeline_of(loader, dataset, draws.base_seed), dataset.seed, loader.persistent_workers)
+    if state is not None:
+        inner.load_state_dict(state)
+    inner.set_epoch(dataset.epoch)
+    dataset.epoch += 1
+    return inner, map(as_tensors, inner) if own_collate_fn(loader) is None else iter(inner)
 
 
 def own_collate_fn(loader: data.DataLoader[Any]) -> Callable[[Any], Any] | None:
@@ -62,15 +93,18 @@ def pipeline_of(loader: data.DataLoader[Any], dataset: PipelineDataset, base_see
         pipeline = pipeline.batch(loader.batch_size, loader.drop_last, function)
     elif function is not None:
         pipeline = pipeline.map(function)
-    return on_workers_with(plans.identify(loader, base_seed, None, loader.worker_init_fn), pipeline)
+    return on_workers_of(loader, base_seed, None, pipeline)
 
 
-def on_workers_with(identity: Identity, pipeline: Pipeline) -> Pipeline:
+def on_workers_of(loader: data.DataLoader[Any], base_seed: int, dataset: Any, pipeline: Pipeline) -> Pipeline:
+    """The pipeline, with each worker set up as the loader's would be. `dataset` is for `get_worker_info()`."""
+    identity = Identity(dataset, loader.num_workers, base_seed, loader.worker_init_fn, stock.added_collators())
     return pipeline._then("DataLoader()", _set_up, identity, takes=1)
 
 
 def _set_up(compiler: Compiler, node: Node, identity: Identity) -> Node:
-    plans.set_up_by(compiler, identity)
+    if identity.workers:
+        compiler.program.setup = identity.assume
     return node
 
 

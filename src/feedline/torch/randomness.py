@@ -6,16 +6,40 @@ Saved states hold this form, so it must not follow the one that `workers.generat
 import base64
 import json
 import random
-import sys
 import zlib
 from typing import Any
 
 import numpy as np
+import torch
 
 from feedline.pipeline.seeds import derive
 
+_KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)
+
+
+def can_save(obj: object) -> bool:
+    return issubclass(type(obj), _KINDS) and not issubclass(type(obj), random.SystemRandom)
+
+
+def origin_of(generator: Any) -> Any:
+    """What tells how a generator was seeded."""
+    return generator.initial_seed() if isinstance(generator, torch.Generator) else state_of(generator)
+
+
+def same(one: Any, other: Any) -> bool:
+    """Whether two states are equal. It is asked after every batch, so it is quick for those of `state_of`."""
+    if type(one) is np.ndarray and type(other) is np.ndarray:
+        return one.tobytes() == other.tobytes()
+    if type(one) is dict and type(other) is dict:
+        return one.keys() == other.keys() and all(same(part, other[name]) for name, part in one.items())
+    if type(one) is type(other):
+        return bool(one == other)
+    return one is not None and other is not None and _text(one) == _text(other)  # one has been unpacked
+
 
 def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.BitGenerator):
+        return generator.state
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.Generator):
@@ -29,12 +53,14 @@ def set_state(generator: Any, state: Any) -> None:
     """Takes what `state_of` gave, also after it has been packed and unpacked."""
     if isinstance(generator, random.Random):
         generator.setstate((state[0], tuple(state[1]), state[2]))
+    elif isinstance(generator, np.random.BitGenerator):
+        generator.state = state
     elif isinstance(generator, np.random.Generator):
         generator.bit_generator.state = state
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:
-        generator.set_state(sys.modules["torch"].from_numpy(np.array(state, np.uint32).view(np.uint8)))
+        generator.set_state(torch.from_numpy(np.array(state, np.uint32).view(np.uint8)))
 
 
 def _text(value: Any) -> str:

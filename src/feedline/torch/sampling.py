@@ -8,12 +8,10 @@ from typing import Any
 
 from torch.utils import data
 
-from feedline.errors import UsageError
-from feedline.pipeline.flows import Feed
+from feedline.errors import CheckpointError, UsageError
 from feedline.pipeline.structure import own
 from feedline.torch import randomness
 
-_DEEP = 128  # batches to draw ahead where nobody can tell
 _READ_AHEAD = 32  # batches that a prefetcher may hold, whose keys a state still has
 
 # After their first key, these touch nothing outside themselves until they are exhausted.
@@ -57,60 +55,65 @@ class Keys:
     """`lead` is how many batches torch would have drawn beyond those that the consumer has asked for."""
 
     def __init__(self, sampler: Any, keys: Iterator[Any], lead: int, before_first: Callable[[], None]) -> None:
+        self.drawn: deque[Any] = deque()  # for whoever makes the batches to take
+        self.passed: dict[int, Any] = {}  # after a resume: those of earlier batches that are to be made again
+        self.tally = Tally(latest=deque(maxlen=lead + _READ_AHEAD))
         self._keys, self._lead, self._before_first = keys, lead, before_first
         self._settled = _is_settled(sampler)
         self._free = len(sampler) - 1 if lead and self._settled else 0  # this many may be drawn at any time
-        self._asked = 0
-        self._feed = Feed()
-        self._nudge: Callable[[], None] = lambda: None
-        self.tally = Tally(latest=deque(maxlen=lead + _READ_AHEAD))
+        self._has_ended = False
+        self._error: Exception | None = None
 
-    def draw_lead(self) -> None:
-        self._draw(self._asked + self._lead)
+    def reach(self, asked: int) -> None:
+        """The consumer has asked for this many batches."""
+        self._draw(asked + self._lead)
 
-    def draw_again(self, old: Tally, position: int) -> None:
-        """Draw as far as an earlier run had, and drop the keys of the batches that it had handed out."""
-        elements, tally = self._feed.elements, self.tally
-        while tally.drawn < position and not self._feed.ended:
-            self._draw(min(position, tally.drawn + _DEEP))
-            elements.clear()
+    def draw_ahead(self, wanted: int) -> None:
+        """Draw up to this many batches, as far as nobody can tell that it is early."""
+        self._draw(min(wanted, self._free))
+
+    def draw_again(self, old: Tally, position: int, first_to_redo: int) -> None:
+        """Draw as far as an earlier run had, and set aside the keys of the batches that it had handed out."""
+        tally = self.tally
+        while tally.drawn < position and not self._has_ended:
+            self._draw(tally.drawn + 1)
+            if self.drawn and tally.drawn > first_to_redo:
+                self.passed[tally.drawn - 1] = self.drawn[0]
+            self.drawn.clear()
+        if tally.drawn < position and self._error is None:
+            raise CheckpointError(
+                f"the state is from after batch {position}, but the sampler now ends after {tally.drawn}. Resume with "
+                "the sampler as it was, or from the end of an epoch."
+            )
         self._draw(old.drawn + old.ended)
-        self._asked = position
         if tally.drawn == old.drawn:  # the training's own draws lay between these, so they can't be drawn again
             for back, keys in enumerate(reversed(old.latest), 1):
-                elements[-back] = keys
+                self.drawn[-back] = keys
                 if back <= len(tally.latest):
                     tally.latest[-back] = keys
 
-    def attach(self, feed: Feed, nudge: Callable[[], None]) -> None:
-        """Hand what has been drawn to a pass. From now on the keys go straight there, and `nudge` tells it so."""
-        early, self._feed, self._nudge = self._feed, feed, nudge
-        feed.elements += early.elements
-        feed.error, feed.ended = early.error, early.ended
-        nudge()
-
-    def advance(self) -> None:
-        """The consumer asks for another batch."""
-        self._asked += 1
-        wanted = self._asked + self._lead
-        if self._free and self.tally.drawn < self._asked + max(self._lead, _DEEP // 2):
-            wanted = max(wanted, min(wanted + _DEEP, self._free))  # in groups, because waking the driver costs
-        if self.tally.drawn < wanted and not self._feed.ended:
-            self._draw(wanted)
-            self._nudge()
+    def raise_error(self) -> None:
+        """The sampler's, if it has raised one. That comes at its place, after the batches before it."""
+        error, self._error = self._error, None
+        try:
+            if error is not None:
+                raise error
+        finally:
+            del error  # or it would hold itself, and the workers, through this frame
 
     def _draw(self, wanted: int) -> None:
-        feed, tally = self._feed, self.tally
+        tally = self.tally
         try:
-            while tally.drawn < wanted and not feed.ended:
-                feed.elements.append(self._next())
+            while tally.drawn < wanted and not self._has_ended:
+                self.drawn.append(self._next())
                 tally.drawn += 1
         except StopIteration:
-            feed.ended = tally.ended = True
+            self._has_ended = tally.ended = True
         except Exception as error:
-            feed.error, feed.ended = error, True
+            self._error, self._has_ended = error, True
         except BaseException:  # an interrupted generator is dead, and must not look exhausted
-            feed.error, feed.ended = UsageError("Ctrl-C broke off the sampler. Iterate again for the next pass."), True
+            self._error = UsageError("Ctrl-C broke off the sampler. Iterate again for the next pass.")
+            self._has_ended = True
             raise
 
     def _next(self) -> Any:

@@ -1,13 +1,24 @@
-"""Everything that the user's process takes from the private parts of torch's DataLoader."""
+"""Everything that is taken from the private parts of torch's DataLoader."""
 
 import functools
-from collections.abc import Iterator
+import multiprocessing
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.utils import data
 from torch.utils.data import dataloader
-from torch.utils.data._utils import collate
+from torch.utils.data._utils import collate, worker
+
+from feedline.errors import private
+
+InitFunction = Callable[[int], None]
+
+collate_by_map = private(collate, "collate", "torch")
+collators: dict[Any, Any] = private(collate, "default_collate_fn_map", "torch")
+collate_tensors = private(collate, "collate_tensor_fn", "torch")
+collate_arrays = private(collate, "collate_numpy_array_fn", "torch")
+collate_integers = private(collate, "collate_int_fn", "torch")
 
 
 class Draws(dataloader._BaseDataLoaderIter):
@@ -15,53 +26,63 @@ class Draws(dataloader._BaseDataLoaderIter):
 
     def __init__(self, loader: data.DataLoader[Any]) -> None:
         super().__init__(loader)
-        self.base_seed, self.rank, self.world = int(self._base_seed), int(self._rank), int(self._world_size)
-        self.sampler: Any = self._index_sampler
-        self.pins = bool(self._pin_memory)
+        self.base_seed, self.rank, self.world = (
+            int(private(self, name, "torch")) for name in ("_base_seed", "_rank", "_world_size")
+        )
+        self.sampler: Any = private(self, "_index_sampler", "torch")
+        self.pins = bool(private(self, "_pin_memory", "torch"))
+        self.pipe_seed: int | None = private(self, "_shared_seed", "torch")  # of a DataPipe, for this pass
         self.since: int | None = None  # the number of the first pass that began with it
+        self.is_used = False
+
+    def __bool__(self) -> bool:
+        """Or Python would ask for the sampler's length, which it may not have."""
+        return True
 
     def open_sampler(self, loader: data.DataLoader[Any], has_workers: bool) -> Iterator[Any]:
         if has_workers:  # torch then opens it a second time, which a sampler that isn't lazy can tell
-            first_seed = self._shared_seed if self.since is None else None
             self._reset(loader)
-            if first_seed is not None:  # a DataPipe's, with which torch's workers have started by then
-                pipe: Any = loader.dataset
-                data.graph_settings.apply_random_seed(pipe, torch.Generator().manual_seed(first_seed))
-        keys: Iterator[Any] = self._sampler_iter
+            if self.is_used:  # new workers have started with the earlier seed by then
+                self.pipe_seed = self._shared_seed
+        self.is_used = True
+        keys: Iterator[Any] = private(self, "_sampler_iter", "torch")
         return keys
 
-    def dataset_and_init(self, loader: data.DataLoader[Any]) -> tuple[Any, Any]:
+    def dataset_and_init(self, loader: data.DataLoader[Any], has_workers: bool) -> tuple[Any, InitFunction | None]:
         """The loader's, but a DataPipe is unwrapped and told its shard."""
         if not isinstance(loader.dataset, (data.IterDataPipe, data.MapDataPipe)):
             return loader.dataset, loader.worker_init_fn
-        pipe = loader.dataset._datapipe
-        if not loader.num_workers:
+        pipe = private(loader.dataset, "_datapipe", "torch")
+        if not has_workers:
             data.graph_settings.apply_sharding(pipe, self.world, self.rank)
-        return pipe, functools.partial(
-            dataloader._sharding_worker_init_fn, loader.worker_init_fn, self.world, self.rank
-        )
+        shard = private(dataloader, "_sharding_worker_init_fn", "torch")
+        return pipe, functools.partial(shard, loader.worker_init_fn, self.world, self.rank)
 
 
-def kept_draws(loader: data.DataLoader[Any]) -> Draws | None:
-    return loader._iterator if isinstance(loader._iterator, Draws) else None
+def would_fork(loader: data.DataLoader[Any]) -> bool:
+    """Whether torch would start this loader's workers by a fork."""
+    method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
+    return bool((method or multiprocessing.get_all_start_methods()[0]) == "fork")
 
 
-def keep_draws(loader: data.DataLoader[Any], draws: Draws | None) -> None:
-    loader._iterator = draws  # where frameworks clear it, to have the next pass start afresh
+def set_worker_info(number: int, workers: int, seed: int, dataset: Any) -> None:
+    private(worker, "_worker_info", "torch")
+    worker._worker_info = worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)
 
 
 def rank_and_world() -> tuple[int, int]:
-    world, rank = dataloader._get_distributed_settings()  # type: ignore[no-untyped-call]
+    world, rank = private(dataloader, "_get_distributed_settings", "torch")()
     return rank, world
 
 
 def job_store() -> Any:
     """The keys and values that the processes of a torch.distributed job share, or None."""
-    in_a_job = torch.distributed.is_available() and torch.distributed.is_initialized()
-    return torch.distributed.distributed_c10d._get_default_store() if in_a_job else None
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return private(torch.distributed.distributed_c10d, "_get_default_store", "torch")()
+    return None
 
 
 def added_collators() -> dict[Any, Any]:
     """The user's own entries in `default_collate_fn_map`."""
-    entries = collate.default_collate_fn_map.items()
+    entries = collators.items()
     return {kind: function for kind, function in entries if getattr(function, "__module__", "") != collate.__name__}

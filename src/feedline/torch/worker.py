@@ -1,83 +1,245 @@
-"""Makes a worker process look like one of torch's: its seeds, `get_worker_info` and `worker_init_fn`."""
+"""What runs in a worker process: it looks like one of torch's, carries out orders, and notes what each batch changed.
 
-import functools
+As in torch, a worker is seeded once, and its generators and its copy of the dataset run on from batch to batch. So its
+orders must come in sequence, and a new worker must first catch up with the one that it replaces (`replay.py`).
+"""
+
+import logging
 import random
-from collections.abc import Callable
+import time
+from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
+from torch.utils import data
 
-from feedline.torch.stand_ins import with_torch
-from feedline.transport.generator_kinds import global_generators
+from feedline.pipeline.failures import NOTHING, Flawed, replica
+from feedline.pipeline.flows import Fed
+from feedline.pipeline.permutation import Positions
+from feedline.pipeline.run import MARK, ORIGIN, Item, Run
+from feedline.pipeline.stages import Stage
+from feedline.pipeline.steps import Fetched, Given
+from feedline.pipeline.structure import size_of
+from feedline.torch import stock
+from feedline.torch.collation import stack_privately
+from feedline.torch.dataset_state import HAS_WORKED, OWN, OWN_BEFORE, PASSES_SINCE, DatasetState
+from feedline.torch.digests import digest_of
+from feedline.torch.fetching import END, Marks, Reader, Recipe
+from feedline.torch.orders import CaughtUp, Delivery, Note, Order, Replay, Start
 from feedline.workers.crew import READERS
+
+logger = logging.getLogger("feedline")
+
+LONGEST_REPLAY = 10.0  # seconds of work that are done again rather than lose state that can't be saved
+
+_SAVING_SHARE, _SAVING_ADVANCE = 0.05, 0.01  # of a worker's time may go on saving states, and these seconds more
 
 
 @dataclass(eq=False)
 class Identity:
-    """What each worker of a pass is told. It travels with the dataset, so `dataset` is the very one that is read."""
+    """What each worker is told. It travels with the dataset, so `dataset` is the very one that is read."""
 
     dataset: Any
     workers: int
     base_seed: int
-    init: Callable[[int], None] | None
+    init: stock.InitFunction | None
     collators: dict[Any, Any]  # what the user has added to torch's `default_collate_fn_map`
-    in_order: bool
-    asked: bool = False  # the user's code has looked at the worker's number, or at how many there are
-    alone: bool = False  # no other worker reads the data
-    number: int = 0
-
-    def take_turn(self, position: int) -> None:
-        """Until it shows that it matters, any worker may make a batch, under the number that torch's would have."""
-        if self.in_order and self.workers and self.init is None:
-            self.number = position % self.workers
 
     def assume(self, slot: int) -> None:
-        self.alone = slot >= READERS  # a pipeline's stream is read once, and must not take only one worker's part
-        number = self.number = 0 if self.alone else slot % self.workers  # the commands may start more workers
-        with_torch("identity", self._publish)
+        """Set this process up as torch does its worker of this number."""
+        is_reader = slot >= READERS  # a pipeline's stream is read once, and must not take only one worker's part
+        number = 0 if is_reader else slot % max(1, self.workers)  # the commands may start more workers
+        torch.set_num_threads(1)
         self.seed(number)
-        if self.init is not None:
-            self.init(number)
+        if self.workers:
+            stock.set_worker_info(number, 1 if is_reader else self.workers, self.base_seed + number, self.dataset)
+            stock.collators.update({torch.Tensor: stack_privately, **self.collators})
+            if self.init is not None:
+                self.init(number)
 
     def seed(self, number: int) -> None:
-        """Give the global generators the state that they have in torch's worker of this number."""
         random.seed(self.base_seed + number)
+        torch.manual_seed(self.base_seed + number)
         high, low = divmod(self.base_seed, 1 << 32)
         np.random.seed(np.random.SeedSequence([number, low, high, 0]).generate_state(4))
-        if (generator := global_generators()[2]) is not None:
-            generator.manual_seed(self.base_seed + number)
-
-    def _publish(self, data: Any) -> None:
-        identity, state = self, data._utils.worker
-
-        class WorkerInfo(state.WorkerInfo):  # type: ignore[misc,name-defined]
-            def __getattribute__(self, name: str) -> Any:
-                if name == "seed":
-                    return identity.base_seed + identity.number
-                if name not in ("id", "num_workers"):
-                    return super().__getattribute__(name)
-                identity.asked = True
-                return identity.number if name == "id" else 1 if identity.alone else identity.workers
-
-        state._worker_info = WorkerInfo(id=0, num_workers=0, seed=0, dataset=self.dataset)
-        data._utils.collate.default_collate_fn_map.update({**_private_stacking(data), **self.collators})
 
 
-@functools.cache
-def _private_stacking(data: Any) -> dict[Any, Any]:
-    """Where it finds worker info, `default_collate` stacks into /dev/shm, which is slow and may be small."""
-    state, collate = data._utils.worker, data._utils.collate
+class Orders(Stage):
+    """The one step of a DataLoader's plan. Each of its positions is an `Order` from the user's process."""
 
-    def stack(*arguments: Any, **options: Any) -> Any:
-        info, state._worker_info = state._worker_info, None
-        try:
-            return collate.collate_tensor_fn(*arguments, **options)
-        finally:
-            state._worker_info = info
+    in_turn = True
 
-    return {collate.torch.Tensor: stack}
+    def __init__(self, recipe: Recipe, identity: Identity, persists: bool) -> None:
+        super().__init__(Given(Fed()), recipe.name, runs_user_code=True)
+        self.single = self.separable = False
+        self._recipe, self._identity, self._persists = recipe, identity, persists
+        self._worker: Worker | None = None
+
+    def set_up(self, slot: int) -> None:
+        self._identity.assume(slot)
+        self._worker = Worker(self._recipe, self._persists)
+
+    def worker_for(self, position: int, items: Sequence[Item]) -> int:
+        order: Order = items[0][1]
+        return order.worker
+
+    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+        order: Order = run.items[0][1]
+        stages = f"catching up with the worker before, in {self.name}", f"the start of {self.name}"
+        catching_up, opening = (run.marks(stage, [NOTHING]).start for stage in stages)
+        marks = [self._recipe.marks(request, run) for request in order.requests]
+
+        def deliver(order: Order) -> Delivery:
+            assert self._worker is not None
+            run.progress[MARK] = catching_up
+            caught_up = self._worker.catch_up(order, run.progress)
+            run.progress[MARK] = opening
+            return self._worker.deliver(order, marks, run, caught_up)
+
+        return Fetched(map(deliver, [order]), [[key for each in marks for key in each.keys]])
 
 
-def unchanged(batch: Any) -> Any:
-    return batch
+class Worker:
+    """With `persists`, the state after any batch may be the one that the next pass begins from, so none is left out."""
+
+    def __init__(self, recipe: Recipe, persists: bool) -> None:
+        self._recipe, self._persists = recipe, persists
+        self._reader = Reader(recipe, in_worker=True)
+        self._state = DatasetState(self._reader)
+        self._is_first = True  # the next batch is this pass's first here
+        self._has_worked = False
+        self._unsaved: str | None = None
+        self._working = self._saving = 0.0  # seconds
+
+    def deliver(self, order: Order, marks: Sequence[Marks], run: Run, caught_up: CaughtUp) -> Delivery:
+        began, batches, notes = time.perf_counter(), [], []
+        opened = None if order.start is None else self._start(order.start)
+        may_be_overwritten = len(marks) > 1 and not self._reader.makes_copies
+        for request, its_marks in zip(order.requests, marks):
+            was_open = self._reader.iterator is not None
+            batch = self._read(request, its_marks, run)
+            batches.append(replica(batch) if may_be_overwritten and batch is not END else batch)
+            notes.append(self._note(batch, was_open))
+            if batch is END:
+                break
+        failures = [failure for batch in batches if type(batch) is Flawed for failure in batch.failures]
+        size = size_of(batches[0]) if batches and not failures else 0
+        return Delivery(batches, failures, order.worker, opened, notes, caught_up, time.perf_counter() - began, size)
+
+    def _start(self, start: Start) -> Note:
+        if start.rewind is not None:
+            self._state.set_generators(start.rewind)
+        if start.pipe_seed is not None:
+            data.graph_settings.apply_random_seed(self._recipe.dataset, torch.Generator().manual_seed(start.pipe_seed))
+        self._reader.iterator, self._is_first = None, True
+        self._state.own.begin_anew()
+        note = Note(self._state.changes(), True, None if self._state.last_own else self._unsaved)
+        self._reader.open()
+        return note
+
+    def _read(self, request: Any, marks: Marks, run: Run) -> Any:
+        began = time.perf_counter()
+        batch = self._reader.read(request, marks, run)
+        self._working += time.perf_counter() - began
+        return batch
+
+    def _note(self, batch: Any, was_open: bool) -> Note:
+        """`was_open` says that a stream had not ended before this batch."""
+        state, is_first = self._state, self._is_first
+        digest = digest_of(batch) if self._recipe.is_stream and type(batch) is not Flawed else None
+        can_afford = self._saving < _SAVING_SHARE * self._working + _SAVING_ADVANCE
+        if not (self._persists or is_first or can_afford):
+            return Note(digest=digest)
+        began, own_before = time.perf_counter(), state.last_own
+        is_whole = self._look_at_attributes()
+        changes = state.changes()
+        self._saving += time.perf_counter() - began
+        has_own = state.last_own is not None
+        if self._recipe.is_stream:  # only its own state can tell where its iterator is
+            is_anchor = has_own and self._reader.iterator is not None
+            if has_own and was_open and self._persists:
+                changes[OWN_BEFORE] = own_before
+        else:
+            is_anchor = is_whole or has_own or self._working > LONGEST_REPLAY
+            if is_first and (state.has_generators or not is_whole):
+                changes[HAS_WORKED] = True
+        return Note(changes, is_anchor, None if has_own else self._unsaved, digest)
+
+    def _look_at_attributes(self) -> bool:
+        """Whether the generators are all that has changed. What a worker's first batch changes is taken for set-up."""
+        changed = self._unsaved or self._state.changed_attribute()
+        if self._has_worked:
+            self._unsaved = changed
+        if self._is_first:
+            self._state.look_again()
+        self._has_worked, self._is_first = True, False
+        return changed is None
+
+    def catch_up(self, order: Order, progress: MutableSequence[int]) -> CaughtUp:
+        """Try the order's replays in turn, until one gives the batch that it has to."""
+        run, caught_up = Run(_Ticking(progress)), True  # type: ignore[arg-type]
+        for replay in order.replays:
+            if caught_up is not True:
+                logger.warning("%s didn't seek to the same batch, so it is read from its start", self._recipe.name)
+            if (caught_up := self._replay(replay, order, run)) is True:  # type: ignore[assignment]
+                break
+        progress[ORIGIN] = 0
+        return caught_up
+
+    def _replay(self, replay: Replay, order: Order, run: Run) -> CaughtUp:
+        state, reader = replay.state, self._reader
+        requests = [request for each in (*replay.orders[:1], order) for request in each.requests[:1]]
+        if state.get(HAS_WORKED) and requests:  # or its set-up would come later, and undo the state
+            self._redo(Order(order.worker, requests[:1]), run)
+        reader.iterator, reader.may_be_spent = None, False
+        if replay.made:
+            self._seek(state.get(OWN))
+        elif state.get(OWN_BEFORE):
+            # A stream that is given a state goes on from it, so for a new pass it must first have ended the old one.
+            self._seek(state[OWN_BEFORE])
+            for number in range(state[PASSES_SINCE]):
+                self._redo(Order(order.worker, range(1), Start() if number else None), run)
+        elif state.get(OWN):
+            self._state.own.load(state[OWN])
+            reader.may_be_spent = True
+        self._state.set_generators(state)
+        last = END
+        for each in replay.orders:
+            last = self._redo(each, run)
+        self._state.forget_what_was_told()
+        if replay.digest is None:
+            return True
+        return END if last is END else digest_of(last) == replay.digest
+
+    def _seek(self, own: bytes | None) -> None:
+        self._state.own.load(own)
+        self._reader.open()
+        self._state.own.load_into(self._reader.iterator, own)
+
+    def _redo(self, order: Order, run: Run) -> Any:
+        """Carry out an order for its effects alone, and give its last batch."""
+        batch = END
+        if order.start is not None:
+            self._start(order.start)
+        for request in order.requests:
+            own_run = Run(run.progress)  # a long replay would otherwise keep the marks of all its samples
+            batch = self._read(request, self._recipe.marks(request, own_run), own_run)
+            if self._is_first or not self._unsaved:
+                self._look_at_attributes()
+        return batch
+
+
+class _Ticking:
+    """Stands for a task's progress during a replay. Each call moves it on, so that no stall is seen."""
+
+    def __init__(self, progress: MutableSequence[int]) -> None:
+        self._progress, self._words = progress, [0, 0]
+
+    def __getitem__(self, index: int) -> int:
+        return self._words[index]
+
+    def __setitem__(self, index: int, value: int) -> None:
+        self._words[index] = value
+        self._progress[ORIGIN] += 1

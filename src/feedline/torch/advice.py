@@ -1,0 +1,35 @@
+"""The engine's messages name the options of `fl.Loader`. A DataLoader's user is given the DataLoader's."""
+
+import re
+
+from feedline.errors import FeedlineError
+
+_REWORDINGS = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r" \(in a DataLoader, num_workers=0\)", ""),
+        (r"workers=fl\.Threads\(n\) or workers=0|workers=0 or (workers=)?fl\.Threads\(n\)", "workers=0"),
+        (r"(workers=)?fl\.Forked\(n\)", 'multiprocessing_context="fork"'),
+        (r"(?<![\w.])workers=", "num_workers="),
+        (r"fl\.Loader\((\.\.\., )?setup=\w*\)|\bsetup=\w*", "worker_init_fn"),
+        (r"\bprefetch_bytes\b", "prefetch_factor"),
+        (r"\bfrozen=True", "persistent_workers=True"),
+    ]
+]
+
+
+def reword(error: BaseException) -> None:
+    """Only feedline's own words change, and never the traceback or the message of the user's error."""
+    if isinstance(error, FeedlineError) and error.args and isinstance(error.args[0], str):
+        error.args = (_reworded(error.args[0]), *error.args[1:])
+    notes = getattr(error, "__notes__", [])
+    for number, note in enumerate(notes):
+        if isinstance(note, str) and note.startswith("feedline: ") and not note.startswith("feedline: raised in"):
+            notes[number] = _reworded(note)
+
+
+def _reworded(text: str) -> str:
+    lines = text.split("\n")
+    for pattern, replacement in _REWORDINGS:
+        lines = [line if line.startswith(" ") else pattern.sub(replacement, line) for line in lines]  # not a stack's
+    return "\n".join(lines)

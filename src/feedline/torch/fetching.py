@@ -1,0 +1,187 @@
+"""Makes a dataset's batches by the same calls, in the same order, as torch does."""
+
+import contextlib
+import enum
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.utils import data
+
+from feedline.errors import StructureError
+from feedline.pipeline.failures import NOTHING, Failure, Flawed
+from feedline.pipeline.run import MARK, Run
+from feedline.pipeline.structure import own
+from feedline.tensors import is_plain_tensor
+from feedline.torch import stock
+from feedline.torch.collation import DefaultCollation
+
+
+class Ended(enum.Enum):
+    END = enum.auto()
+
+
+END = Ended.END  # in the place of a batch: there are no more
+
+
+class Marks(NamedTuple):
+    """What a worker shows while it makes one batch, so that a crash or a stall can be traced to a call."""
+
+    each: range
+    together: int
+    collating: int
+    keys: Sequence[Any]
+
+
+@dataclass(eq=False)
+class Recipe:
+    """A loader's arguments, as they are when a pass opens."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    is_stream: bool
+    is_batched: bool
+    size: int  # of a stream's batches
+    drop_last: bool
+    skips: bool  # a sample that fails only shortens its batch
+
+    @classmethod
+    def of(cls, loader: data.DataLoader[Any], dataset: Any, skips: bool) -> "Recipe":
+        is_stream, is_batched = isinstance(dataset, data.IterableDataset), loader.batch_sampler is not None
+        size = getattr(loader.batch_sampler, "batch_size", 1) if is_stream else 1
+        return cls(dataset, loader.collate_fn, is_stream, is_batched, size, loader.drop_last, skips)
+
+    @property
+    def name(self) -> str:
+        return f"the dataset {type(self.dataset).__name__}"
+
+    def marks(self, request: Any, run: Run) -> Marks:
+        """A request is what the sampler gave or, for a stream, the batch's number in its worker."""
+        if self.is_stream:
+            keys = list(range(request * self.size, (request + 1) * self.size))
+        else:
+            keys = list(request) if self.is_batched else [request]
+        whole = [keys] if self.is_batched else keys
+        each = run.marks(self.name, keys)
+        return Marks(each, run.marks(self.name, whole).start, run.marks("collate_fn", whole).start, keys)
+
+
+class Reader:
+    """Reads one copy of a dataset."""
+
+    def __init__(self, recipe: Recipe, in_worker: bool) -> None:
+        self.recipe, self._in_worker = recipe, in_worker
+        self.iterator: Iterator[Any] | None = None  # of a stream, until it has ended
+        self.may_be_spent = False  # the stream was just given a state from the end of a pass
+        self._collation = DefaultCollation(in_worker)
+        self._collates_by_default = recipe.is_batched and recipe.collate_fn is data.default_collate
+        self._inner = recipe.dataset
+        while type(self._inner) is data.Subset:  # its `__getitems__` only passes the keys on
+            self._inner = self._inner.dataset
+        # In the user's process, `sys.exit` in a signal's handler must end the program.
+        self._failure = BaseException if in_worker else Exception
+
+    @property
+    def makes_copies(self) -> bool:
+        """Whether a batch shares nothing with the dataset, which a later call might change."""
+        return self._collates_by_default
+
+    def open(self) -> None:
+        if self.recipe.is_stream:
+            self.iterator = iter(self.recipe.dataset)
+
+    def read(self, request: Any, marks: Marks, run: Run) -> Any:
+        """A batch, a `Flawed` if something raised, or END."""
+        skipped: list[Failure] = []
+        try:
+            if self.recipe.is_stream:
+                batch = self._next_of_stream(marks, run)
+            elif self.recipe.is_batched:
+                batch = self._batch_of(request, marks, run, skipped)
+            else:
+                batch = self._one(request, marks, run)
+        except self._failure as error:
+            is_one_sample = not (self.recipe.is_stream or self.recipe.is_batched or run.progress[MARK] > marks.together)
+            return Flawed(NOTHING, [*skipped, run.failure(error, skippable=is_one_sample)])
+        return Flawed(batch, skipped) if skipped else batch
+
+    def _one(self, key: Any, marks: Marks, run: Run) -> Any:
+        run.progress[MARK] = marks.together
+        return self._collate(self.recipe.dataset[key], marks, run)
+
+    def _batch_of(self, request: Any, marks: Marks, run: Run, skipped: list[Failure]) -> Any:
+        dataset = self.recipe.dataset
+        run.progress[MARK] = marks.together
+        if self._is_rows_of_tensors(marks.keys):
+            with contextlib.suppress(IndexError):  # key by key, the error names its sample
+                return list(dataset[marks.keys])
+        if not getattr(self._inner, "__getitems__", None):
+            samples = self._each(dataset.__getitem__, marks, run, skipped)
+        elif not self.recipe.skips:
+            samples = dataset.__getitems__(request)
+        else:
+            samples = self._together_or_each(request, marks, run, skipped)
+        if skipped and not samples:
+            return NOTHING
+        return self._collate(samples, marks, run)
+
+    def _is_rows_of_tensors(self, keys: Sequence[Any]) -> bool:
+        """Then one indexing of each tensor makes the batch."""
+        if type(self._inner) is not data.TensorDataset or not self._collates_by_default or stock.added_collators():
+            return False
+        tensors = self._inner.tensors
+        return set(map(type, keys)) == {int} and all(is_plain_tensor(each) and each.is_contiguous() for each in tensors)
+
+    def _each(self, read: Callable[[Any], Any], marks: Marks, run: Run, skipped: list[Failure]) -> list[Any]:
+        samples, progress = [], run.progress
+        for key, mark in zip(marks.keys, marks.each):
+            progress[MARK] = mark
+            try:
+                samples.append(read(key))
+            except Exception as error:
+                if not self.recipe.skips:
+                    raise
+                skipped.append(run.failure(error))
+        return samples
+
+    def _together_or_each(self, request: Any, marks: Marks, run: Run, skipped: list[Failure]) -> Any:
+        """Only reading the samples singly can tell which to skip."""
+        read = self.recipe.dataset.__getitems__
+        try:
+            return read(request)
+        except Exception:
+            singles = self._each(lambda key: read([key]), marks, run, skipped)
+            if not skipped or not all(isinstance(each, list) for each in singles):
+                run.progress[MARK] = marks.together
+                raise
+        return list(itertools.chain.from_iterable(singles))
+
+    def _next_of_stream(self, marks: Marks, run: Run) -> Any:
+        samples, progress, iterator = [], run.progress, self.iterator
+        if iterator is None:
+            return END
+        try:
+            for mark in marks.each:
+                progress[MARK] = mark
+                samples.append(next(iterator))
+        except StopIteration:
+            self.iterator = None
+        was_spent, self.may_be_spent = self.may_be_spent and not samples, False
+        if was_spent:  # it has given the empty rest of the saved pass, and now begins the next
+            self.open()
+            return self._next_of_stream(marks, run)
+        if not samples or (self.recipe.drop_last and len(samples) < self.recipe.size):
+            return END
+        return self._collate(samples if self.recipe.is_batched else samples[0], marks, run)
+
+    def _collate(self, samples: Any, marks: Marks, run: Run) -> Any:
+        run.progress[MARK] = marks.collating
+        if self._collates_by_default:
+            if type(samples) is list and not samples:
+                raise StructureError("a batch is empty: the batch sampler or __getitems__ gave no samples")
+            self._collation.allocate = run.allocate
+            return self._collation(samples, marks.keys if len(samples) == len(marks.keys) else ())
+        batch = self.recipe.collate_fn(samples)
+        is_the_datasets_own = not self._in_worker and self.recipe.collate_fn is data.default_convert
+        return own(batch) if is_the_datasets_own else batch

@@ -1,0 +1,151 @@
+"""`num_workers=0`: batches are made on the user's thread, from the user's own objects and generators, as in torch."""
+
+import functools
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from feedline.engine.engine import Engine
+from feedline.errors import CheckpointError, UsageError
+from feedline.pipeline.failures import Flawed
+from feedline.pipeline.run import Run
+from feedline.torch.checkpoint import Mark
+from feedline.torch.dataset_state import OwnState
+from feedline.torch.digests import digest_of
+from feedline.torch.fetching import END, Reader, Recipe
+from feedline.torch.moments import Generators
+from feedline.torch.progress import Opening
+
+_READ_AHEAD = 32  # batches that a prefetcher may hold
+
+
+class Place:
+    """How far the user has got. It is kept for `state_dict`, so it doesn't keep the dataset's iterator alive."""
+
+    def __init__(self, own: OwnState, reader: Reader) -> None:
+        self.position = 0
+        self.last: bytes | None = None  # the dataset's own state, once the iterator has gone
+        self._own, self._reader, self._is_stream = own, weakref.ref(reader), reader.recipe.is_stream
+
+    def fill_in(self, mark: Mark) -> Mark:
+        reader = self._reader()
+        own = self.last if reader is None else self._own.save(reader.iterator)
+        return mark._replace(position=self.position, own=own)
+
+    def before_latest(self, mark: Mark) -> Mark:
+        mark = self.fill_in(mark)
+        is_past_it = self._is_stream and mark.own is not None
+        return mark if is_past_it else mark._replace(position=self.position - 1)
+
+
+class Inline:
+    """One pass. `generators` finds those that batches may draw from, if the loader can be asked for a state."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        recipe: Recipe,
+        own: OwnState,
+        opening: Opening,
+        generators: Callable[[], Generators] | None,
+    ) -> None:
+        self._recipe, self._own, self._keys, self._log = recipe, own, opening.keys, opening.course.inline
+        self._reader = Reader(recipe, in_worker=False)
+        self._timed = engine.direct_calls(recipe.name)
+        self._generators = generators and functools.cache(generators)
+        self._is_interrupted = self.has_failed = False
+        self.place = Place(own, self._reader)
+
+    def __del__(self) -> None:
+        if self._generators is not None:
+            self.place.last = self._own.save(self._reader.iterator)
+
+    def open(self, start: Mark) -> None:
+        """Go to the start, or to where a loaded state was saved."""
+        log, reader = self._log, self._reader
+        if start.course is not None:
+            saved = start.course.inline
+            log.first, log.starts, log.read_ahead = saved.first, saved.starts.copy(), saved.read_ahead.copy()
+        self.place.position = start.position
+        if start.position and start.own is not None:
+            self._own.load(start.own)
+            reader.open()
+            self._own.load_into(reader.iterator, start.own)
+            return
+        self._own.begin_anew()
+        reader.may_be_spent = start.own is not None
+        if not self._recipe.is_stream or self._generators is None:
+            reader.open()
+        elif log.starts:
+            self._read_again(self._generators(), start.position)
+        else:
+            log.starts.append(self._generators().states())
+            reader.open()
+
+    def _read_again(self, generators: Generators, position: int) -> None:
+        """A stream that can't seek, with the draws that it began with."""
+        with generators.borrowed(self._log.starts[0]):
+            self._reader.open()
+        first = self._log.first
+        with generators.borrowed(self._log.starts[-1]):
+            for number in range(position):
+                batch = self._read(number, Run())
+                if batch is END:
+                    raise CheckpointError(
+                        f"the state is from after batch {position}, but the dataset now ends after {number}. Resume "
+                        "with the data as it was, or from the end of an epoch."
+                    )
+                if not number:
+                    first = digest_of(batch)
+        if self._log.first not in (None, first):
+            warnings.warn(_ANOTHER_ORDER.format(self._recipe.name), RuntimeWarning, stacklevel=1)
+
+    def next(self) -> Any:
+        """The next batch, a `Flawed`, or END. Its keys must have been drawn."""
+        if self._keys is None:
+            batch = self._next_of_stream()
+        elif self._keys.drawn:
+            batch = self._make(self._keys.drawn[0])
+            del self._keys.drawn[0]  # only now, so that a batch that Ctrl-C broke off is made again
+        else:
+            return END
+        self.place.position += batch is not END
+        return batch
+
+    def _next_of_stream(self) -> Any:
+        if self._is_interrupted:  # its generator is dead, and must not look exhausted
+            self._is_interrupted, self.has_failed, self._reader.iterator = False, True, None
+            raise UsageError("Ctrl-C broke off this pass. Iterate again for the next one.")
+        is_first = not self.place.position and self._generators is not None
+        if is_first and self._generators is not None:
+            self._log.starts[1:] = [self._generators().states()]
+        self._is_interrupted = True
+        batch = self._make(self.place.position)
+        self._is_interrupted = False
+        if is_first:
+            self._log.first = None if type(batch) is Flawed else digest_of(batch)
+        return batch
+
+    def _make(self, request: Any) -> Any:
+        log, read = self._log, functools.partial(self._read, request)
+        if self._generators is None or not (log.is_read_ahead or log.read_ahead):
+            return self._timed(read)
+        # The training draws between this batch's making and its use, so a state needs the draws that it was made with.
+        generators, position = self._generators(), self.place.position
+        log.read_ahead.pop(position - _READ_AHEAD, None)
+        if position in log.read_ahead:
+            with generators.borrowed(log.read_ahead[position]):
+                return self._timed(read)
+        if log.is_read_ahead:
+            log.read_ahead[position] = generators.states()
+        return self._timed(read)
+
+    def _read(self, request: Any, run: Run) -> Any:
+        return self._reader.read(request, self._recipe.marks(request, run), run)
+
+
+_ANOTHER_ORDER = (
+    "feedline: {} gave other batches when it was read again, so this epoch may repeat or miss samples. Seed its "
+    "shuffling, or give it state_dict() and load_state_dict()."
+)

@@ -1,0 +1,21 @@
+"""The options that feedline adds to those of torch's DataLoader."""
+
+import os
+from typing import Any, NamedTuple
+
+from feedline.engine.machine import cpu_share
+
+
+class Options(NamedTuple):
+    max_errors: int = 0
+    progress: bool = False
+    trace: str | os.PathLike[str] | None = None
+
+
+def worker_count(num_workers: int | str) -> Any:
+    """For "auto", a worker for each of this process's cores. It stays fixed, since torch's draws depend on it."""
+    if not isinstance(num_workers, str):
+        return num_workers
+    if num_workers != "auto":
+        raise ValueError(f'num_workers must be a number or "auto", not {num_workers!r}')
+    return cpu_share()

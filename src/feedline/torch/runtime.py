@@ -1,0 +1,117 @@
+"""What feedline keeps for one DataLoader: its place, its engines, and what it has learnt of the dataset."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils import data
+
+from feedline.engine.engine import Engine, Workers
+from feedline.engine.stats import Stats
+from feedline.errors import UsageError
+from feedline.pipeline.description import Pipeline
+from feedline.pipeline.failures import Failure
+from feedline.torch import stock
+from feedline.torch.dealing import Pace
+from feedline.torch.options import Options
+from feedline.torch.pipelines import PipelineLoader
+from feedline.torch.progress import Progress
+from feedline.torch.repeats import Repeats
+from feedline.workers.starting import FreshWorkers
+
+DEFAULT_TIMEOUT = 300
+
+
+class _Settings(NamedTuple):
+    workers: int
+    forks: bool
+    timeout: float
+    options: Options
+
+
+class Station:
+    """Runs one pass at a time, and adds up their statistics."""
+
+    def __init__(self, settings: _Settings) -> None:
+        self.settings, self.workers = settings, settings.workers
+        self.user: Callable[[], object | None] = lambda: None
+        self._workers: Workers = FreshWorkers(self.workers, settings.forks, sees_gpus=True) if self.workers else 0
+        self._engine: Engine | None = None
+        self._loader: PipelineLoader | None = None
+
+    @property
+    def engine(self) -> Engine:
+        """For a dataset."""
+        if self._engine is None:
+            options = self.settings.options
+            self._engine = Engine(self._workers, self.settings.timeout, progress=options.progress)
+            self._engine.ledger.for_torch = True
+            if options.trace is not None:
+                self._engine.trace(options.trace)
+        return self._engine
+
+    def loader_for(self, pipeline: Pipeline, seed: int, frozen: bool) -> PipelineLoader:
+        if self._loader is None or self._loader.seed != seed:
+            options = self.settings.options._asdict() | {"timeout": self.settings.timeout, "frozen": frozen}
+            self._loader = PipelineLoader(pipeline, workers=self._workers, seed=seed, **options)
+        self._loader.pipeline = pipeline
+        return self._loader
+
+    def release(self, user: object) -> None:
+        if self.user() is user:
+            self.user = lambda: None
+
+    def stats(self) -> Stats:
+        return (self._loader or self.engine).stats()
+
+    def close(self) -> None:
+        for part in (self._engine, self._loader):
+            if part is not None:
+                part.close()
+
+
+class Runtime:
+    """`options` gives a loader's. Only one that `saves` can be asked for a state, so the others don't track it."""
+
+    def __init__(self, options: Callable[[Any], Options], saves: bool) -> None:
+        self.options = options
+        self.progress, self.pace, self.repeats = Progress(saves), Pace(), Repeats()
+        self.errors: Callable[[], list[Failure]] = list  # the samples that the latest pass has skipped
+        self._stations: list[Station] = []
+        self._is_closed = False
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the loader has workers of its own, and is at the start of a pass."""
+        return type(None), ()
+
+    def expect_open(self) -> None:
+        if self._is_closed:
+            raise UsageError("this loader is closed: make a new one")
+
+    def take_station(self, user: object, loader: data.DataLoader[Any], workers: int) -> Station:
+        """torch lets a script read several passes of a loader at once. Each then has workers of its own."""
+        settings = _Settings(workers, stock.would_fork(loader), loader.timeout or DEFAULT_TIMEOUT, self.options(loader))
+        with self._lock:
+            self.expect_open()
+            free = [station for station in self._stations if station.user() in (None, user)]
+            chosen = next((station for station in free if station.settings == settings), None) or Station(settings)
+            chosen.user = weakref.ref(user)
+            self._stations = [chosen, *(station for station in self._stations if station not in free)]
+            return chosen
+
+    def length_for_bar(self, loader: data.DataLoader[Any]) -> int | None:
+        try:
+            return len(loader) if self.options(loader).progress else None
+        except TypeError:
+            return None
+
+    def stats(self) -> Stats:
+        """Of the latest pass, and the earlier ones that had its settings."""
+        return self._stations[0].stats() if self._stations else Engine(0).stats()
+
+    def close(self) -> None:
+        self._is_closed = True
+        for station in list(self._stations):
+            station.close()
