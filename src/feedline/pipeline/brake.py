@@ -34,6 +34,7 @@ class Brake:
         """What `execute` gives, unless the task is declined."""
         if not task.round:
             return execute()
+        line: tuple[type, int]
         if isinstance(task, Read):
             line = Read, task.cursor
             if task.round <= self._declined.get(line, 0):

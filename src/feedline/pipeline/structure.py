@@ -185,7 +185,8 @@ def _size_of_object(value: Any, depth: int) -> int:
     if hasattr(type(value), "nbytes"):
         with contextlib.suppress(Exception):  # as a sparse tensor raises
             return int(value.nbytes)
-    if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+    pillow: Any = sys.modules.get("PIL.Image")
+    if hasattr(pillow, "Image") and isinstance(value, pillow.Image):
         return int(value.width * value.height * len(value.getbands()))
     if not depth or isinstance(value, (type, types.ModuleType, types.FunctionType)):
         return sys.getsizeof(value)
