@@ -214,7 +214,11 @@ class Engine:
     def _elements(self, plan: Plan, setup: Setup | None) -> Iterator[Any]:
         """For a cache: the same whatever the loader's seed, with each skipped sample left in its place."""
         prepared = self.prepare(plan, setup)
-        yield from self.begin(prepared, 0, 0, keeps_flaws=True, counted=False)
+        skipped = self.ledger.skipped
+        try:
+            yield from self.begin(prepared, 0, 0, keeps_flaws=True, counted=False)
+        finally:
+            self.ledger.skipped = skipped  # the pass over the cache counts them
 
     def end_passes(self) -> None:
         self._state.revoke_all(_SUPERSEDED)
