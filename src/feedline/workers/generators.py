@@ -94,13 +94,14 @@ def _is_legacy(generator: Any) -> bool:
 class Seeding:
     """How one task, or one stream, is seeded."""
 
-    __slots__ = ("is_stream", "key", "late", "looks", "names")
+    __slots__ = ("is_stream", "key", "late", "looks", "may_go_on", "names")
 
     def __init__(self, key: int, names: dict[Any, int], looks: dict[Unseeded, Any], is_stream: bool = False) -> None:
         self.key, self.is_stream = key, is_stream
+        self.may_go_on = is_stream  # after other tasks have run
         self.looks = looks  # at what can't be reseeded, from before the task
         self.names = names  # by the state that each set of twins began in
-        self.late: dict[LateGenerators, States | None] = {}  # those that it has reached, and what a stream put aside
+        self.late: dict[LateGenerators, States | None] = {}  # those that it has reached, and what it put aside
 
     def name_for(self, state: Any, name: int) -> int:
         """Twins that were made late take the name of the first that this task reaches, whichever was made first."""
@@ -132,10 +133,10 @@ class LateGenerators:
         if seeding is None or seeding is self._seeding:
             return
         last, self._seeding = self._seeding, seeding
-        if last is not None and last.is_stream:
+        if last is not None and last.may_go_on:
             last.late[self] = save(self.own.all)
         put_aside = seeding.late.setdefault(self, None)
-        if seeding.is_stream:
+        if put_aside or seeding.is_stream:
             restore(put_aside or self._as_made)
             return
         if self.own.unseeded and self.own.unseeded not in seeding.looks:
@@ -148,7 +149,10 @@ class _CurrentSeeding:
     """Lets this thread's `Seeding` be saved and restored along with the generators."""
 
     def get_state(self) -> Seeding | None:
-        return getattr(current, "task", None)
+        seeding: Seeding | None = getattr(current, "task", None)
+        if seeding is not None:
+            seeding.may_go_on = True
+        return seeding
 
     def set_state(self, seeding: Seeding | None) -> None:
         current.task = seeding
