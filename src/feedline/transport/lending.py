@@ -55,12 +55,13 @@ class Loan(NamedTuple):
         """In a worker: a copy of the `Descriptor` that was lent, for the caller to close."""
         from multiprocessing.reduction import recv_handle
 
-        self.call("prepare", os.getpid())
+        if sys.platform == "win32":
+            return int(self.call("duplicate_for", os.getpid()))
+        self.call("prepare")
         with self._connection() as connection:
             connection.send(None)
             descriptor: int = recv_handle(connection)
-        if sys.platform != "win32":
-            os.set_inheritable(descriptor, False)
+        os.set_inheritable(descriptor, False)
         return descriptor
 
     @contextlib.contextmanager
@@ -100,8 +101,21 @@ class Descriptor:
         weakref.finalize(lent, close, copy).atexit = False
         return lent
 
-    def prepare(self, borrower: "Borrower", process: int) -> None:
-        borrower.wanted = self._descriptor, process
+    def prepare(self, borrower: "Borrower") -> None:
+        borrower.wanted = self._descriptor
+
+    if sys.platform == "win32":
+
+        def duplicate_for(self, borrower: "Borrower", pid: int) -> int:
+            """Not by `send_handle`, whose copy may be neither read nor written."""
+            import _winapi
+            from multiprocessing import reduction
+
+            process = _winapi.OpenProcess(_winapi.PROCESS_DUP_HANDLE, False, pid)
+            try:
+                return reduction.duplicate(self._descriptor, process)
+            finally:
+                _winapi.CloseHandle(process)
 
 
 class Borrower:
@@ -109,7 +123,7 @@ class Borrower:
 
     def __init__(self, connection: "Connection") -> None:
         self._connection = connection
-        self.wanted = -1, 0  # the descriptor that it will ask for next, and its process
+        self.wanted = -1  # the descriptor that it will ask for next
         self.debts: set[Callable[[Borrower], None]] = set()  # called if it goes away
 
     def is_gone(self) -> bool:
@@ -129,7 +143,7 @@ class Borrower:
                 while True:
                     request = self._connection.recv()
                     if request is None:
-                        reduction.send_handle(self._connection, *self.wanted)
+                        reduction.send_handle(self._connection, self.wanted, 0)
                     else:
                         self._connection.send_bytes(self._answer(lent, *request))
             finally:
