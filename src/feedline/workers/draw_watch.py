@@ -4,6 +4,7 @@ A false alarm does no harm, as the cache then compares the elements that other s
 """
 
 import contextlib
+import ctypes
 import random
 import threading
 from collections.abc import Callable, Iterator
@@ -52,6 +53,17 @@ class _Entropy:
 
 
 _ENTROPY = _Entropy()
+_MT19937_BYTES = 625 * 4
+
+
+def _glance(generator: Any) -> Any:
+    """As `fingerprint`, but quick for the global generators, which are looked at twice for each sample."""
+    if type(generator) is random.Random:
+        return generator.getstate()
+    bits = getattr(generator, "_bit_generator", None)
+    if type(bits) is np.random.MT19937:  # its `state` copies the 624 words one by one
+        return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    return fingerprint(generator)
 
 
 class DrawWatch:
@@ -91,4 +103,4 @@ class DrawWatch:
         sequences = [getattr(generator, "seed_seq", None) for generator in generators]
         spawned = [getattr(sequence, "n_children_spawned", 0) for sequence in sequences]
         counts = TENSORFLOW.draws(), LateGenerators.uses, _ENTROPY.count
-        return [*map(fingerprint, generators), spawned, counts, OpenCV.is_loaded()]
+        return [*map(_glance, generators), spawned, counts, OpenCV.is_loaded()]

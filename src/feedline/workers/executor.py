@@ -4,11 +4,12 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Iterator, MutableSequence
+from collections.abc import Callable, Iterator, MutableSequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from feedline.errors import WorkerCrashError
+from feedline.pipeline.brake import Brake
 from feedline.pipeline.failures import own_element
 from feedline.pipeline.run import MARK
 from feedline.pipeline.seeds import derive
@@ -34,6 +35,12 @@ class _Cursor:
     opencv_seed: int | None = None  # OpenCV's state can't be saved, so each read draws the seed of the next
 
 
+def _save_draws(generators: Generators | None) -> Callable[[], None]:
+    """For a task that pauses: what puts its generators back when it goes on."""
+    states = [] if generators is None else generators.save()
+    return functools.partial(restore, states)
+
+
 def _mention_repeats(stream: Stream, generators: Generators) -> None:
     if stream.name not in _mentioned and (generator := generators.stream_has_drawn_from()) is not None:
         _mentioned.add(stream.name)
@@ -54,8 +61,12 @@ class Executor:
         self._cursors: dict[int, _Cursor] = {}
         self._drawing: _Cursor | None = None
         self._overlap: Overlap | None = None
+        self._brake = Brake(functools.partial(_save_draws, generators))
 
     def execute(self, task: Task, allocate: Allocate, progress: MutableSequence[int]) -> Any:
+        return self._brake.run(task, functools.partial(self._execute, task, allocate, progress))
+
+    def _execute(self, task: Task, allocate: Allocate, progress: MutableSequence[int]) -> Any:
         if self.program.watches_draws:
             return self._execute_watched(task, allocate, progress)
         if not isinstance(task, Compute):
@@ -78,6 +89,8 @@ class Executor:
                 TENSORFLOW.manual_seed(derive(task.key, task.start))
             stack.enter_context(watch.over_task())
             if isinstance(task, Compute):
+                if task.done:  # it goes on from a pause, and is not seeded again
+                    watch.begin()
                 return self._compute(task, allocate, progress, seed)
             return self._read(task, progress, watch)
 
@@ -94,7 +107,7 @@ class Executor:
             with self._overlapping().task(task.careful, progress) as begin_calls:
                 result = self.program.compute(task, progress, allocate, seed, begin_calls, self._keep)
         else:
-            result = self.program.compute(task, progress, allocate, seed, None, self._keep)
+            result = self.program.compute(task, progress, allocate, seed, None, self._keep, self._brake)
         if self.generators is not None:
             self.generators.after_task()
         return result
@@ -163,6 +176,7 @@ class Executor:
                 getattr(cursor.elements, "close", tuple)()
 
     def close(self) -> None:
+        self._brake.close()
         for number in list(self._cursors):
             self._close(number)
         if self._overlap is not None:
