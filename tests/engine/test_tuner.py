@@ -172,7 +172,8 @@ def test_growing_past_what_a_server_allows_fails_no_sample(tmp_path):
         raise ConnectionError
 
     connection = fl.per_worker(connect)
-    with fl.Loader(fl.source(range(600)).map(lambda x: time.sleep(0.01) or (len(connection) and x)).batch(2)) as loader:
+    pipeline = fl.source(range(600)).map(lambda x: time.sleep(0.01) or (len(connection) and x)).batch(2)
+    with fl.Loader(pipeline) as loader, pytest.warns(RuntimeWarning, match="ConnectionError.*run once more"):
         assert np.concatenate(list(loader)).tolist() == list(range(600))
     assert len(list(tmp_path.iterdir())) == 5
 

@@ -12,7 +12,7 @@ from feedline.engine.ledger import Effort
 from feedline.engine.lines import PassJob
 from feedline.engine.passes import Pass
 from feedline.pipeline.columns import has_failure
-from feedline.pipeline.failures import Flawed, place
+from feedline.pipeline.failures import NOTHING, Flawed, place
 from feedline.pipeline.tasks import Read
 from feedline.workers.crew import READERS, Answer, Crew
 
@@ -48,6 +48,7 @@ class Pool:
         self._memory: tuple[float, float | None] = machine.free_memory(), None
         self._memory_read = 0.0
         self._tolerated, self._doubts = machine.most_workers(), 0
+        self._told: set[tuple[str, type]] = set()  # the stages and errors whose second tries have been warned of
         host.ledger.tuned = True
         self._changed = 0.0  # by the wall clock, as tasks are timed
         self._apply(tuner.first_setting(tuner.Machine(self._own_cores(self._ticked), self._memory[0])))
@@ -88,13 +89,32 @@ class Pool:
         if not job.doubted_at:
             if failed:
                 job.doubted_at, job.pin = size, job.task.start % min(self._cores, self._setting.workers)
-                _tell_of_second_try(answer, size)
+                self._tell_of_second_try(answer, size)
             return failed
         if failed:
             self._doubts += 1
         else:
             self.back_off(job.doubted_at)
         return False
+
+    def _tell_of_second_try(self, answer: Answer, workers: int) -> None:
+        """Once for each kind of failure, as a server that is overrun fails many calls at a time."""
+        stage, sample, error = "a task", NOTHING, answer.error
+        if error is None:
+            failure = next(each for each in answer.result.elements if type(each) is Flawed).failures[0]
+            stage, sample, error = failure.stage, failure.sample, failure.error
+        if (stage, type(error)) in self._told:
+            return
+        self._told.add((stage, type(error)))
+        text = (
+            f'feedline: {place(stage, sample)} raised {error!r}, while workers="auto" had {workers} workers. In case '
+            "they were too many, its task is run once more, as are others that fail alike. With a fixed number, as in "
+            "workers=4, no failed call is run again."
+        )
+        try:
+            warnings.warn(text, RuntimeWarning, stacklevel=1)
+        except RuntimeWarning:  # a filter makes warnings errors, and this thread has nobody to raise one to
+            logger.warning("%s", text)
 
     def back_off(self, size: int | None = None) -> None:
         """Something went wrong in a pool of this size. If that is past the cores, it stays within half of it."""
@@ -158,18 +178,3 @@ class Pool:
 
     def leave(self) -> None:
         _demands.pop(self, None)
-
-
-def _tell_of_second_try(answer: Answer, workers: int) -> None:
-    what = f"a task raised {answer.error!r}"
-    if answer.error is None:
-        failure = next(each for each in answer.result.elements if type(each) is Flawed).failures[0]
-        what = f"{place(failure.stage, failure.sample)} raised {failure.error!r}"
-    text = (
-        f'feedline: {what}, while workers="auto" had {workers} workers. That task is run once more, in case they were '
-        "too many. With a fixed number, as in workers=4, no failed call is run again."
-    )
-    try:
-        warnings.warn(text, RuntimeWarning, stacklevel=1)
-    except RuntimeWarning:  # a filter makes warnings errors, and this thread has nobody to raise one to
-        logger.warning("%s", text)
