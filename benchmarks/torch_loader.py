@@ -120,7 +120,7 @@ if __name__ == "__main__":
 HELD = {
     "paths": (
         "1.28 million paths",
-        '[(f"/imagenet/train/n{i % 1000:08}/{i}.JPEG", i % 1000) for i in range(1_280_000)]',
+        '[(f"/data/train/n{i % 1000:08}/{i}.JPEG", i % 1000) for i in range(1_280_000)]',
     ),
     "dicts": (
         "118,000 COCO-like dicts",

@@ -89,6 +89,7 @@ class Consumer:
 
     def _unwrap(self, element: Flawed | End, ready: deque[Any]) -> Any:
         """Every call comes before the first change, so after Ctrl-C the element is still there to be taken."""
+        value: Any
         if isinstance(element, End):
             value, error, element.error = NOTHING, element.error, None
             self._exhausted, self.bar, self.receipt.ended = True, None, error is None

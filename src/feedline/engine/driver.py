@@ -188,7 +188,7 @@ class Driver(Host):
 
     def _retire_idle(self) -> None:
         """Only when no command is pending, as one may be about such a worker."""
-        if self._leaving and self._pool is not None:
+        if self._leaving and self._pool is not None and not any(each.has_paused_tasks for each in self._passes):
             for slot in self._leaving.difference(self._scheduler.busy):
                 self._leaving.remove(slot)
                 if slot in self._crew.workers:

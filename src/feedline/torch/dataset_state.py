@@ -43,7 +43,7 @@ class OwnState:
         """None if there is none to be had. torch never asks for it, so its failure must not stop a pass."""
         if not self.exists(iterator):
             return None
-        parts = self._dataset, None if iterator is self._dataset else iterator
+        parts: Any = self._dataset, None if iterator is self._dataset else iterator
         with contextlib.suppress(Exception):
             return pickle.dumps([part.state_dict() if is_stateful(part) else None for part in parts])
         return None

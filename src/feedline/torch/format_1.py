@@ -31,7 +31,7 @@ def workers_of(course: Course) -> int:
 
 def identity_for(identity: Identity, course: Course, draws: stock.Draws) -> Identity:
     number = course.number or 0
-    settings = vars(identity) | {"workers": identity.workers if course.workers else 0}
+    settings: dict[str, Any] = vars(identity) | {"workers": identity.workers if course.workers else 0}
     return _Identity(**settings, since=number if draws.since is None else draws.since, number=number)
 
 

@@ -70,7 +70,7 @@ def _parts(path: str, obj: Any) -> Iterator[tuple[str, Any]]:
             yield from ((f"{path}[{key!r}]", item) for key, item in itertools.islice(items, _MOST_ITEMS))
     else:
         yield from ((f"{path}.{name}", part) for name, part in attributes(obj).items())
-        yield from _of_class(kind)
+        yield from _of_class(kind)  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)
