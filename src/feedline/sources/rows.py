@@ -70,11 +70,8 @@ class FileTable(Table):
         return _batch(self.decode(rows), slice(None), allocate)
 
     def gather_many(self, rows: Positions, spans: Sequence[slice], allocate: Allocate) -> Sequence[Any] | None:
-        try:
-            decoded = self.decode(rows)
-            return [_batch(decoded, span, allocate) for span in spans]
-        except Exception:  # each batch is then gathered alone, and fails at its own place
-            return None
+        decoded = self.decode(rows)
+        return [_batch(decoded, span, allocate) for span in spans]
 
 
 def runs(values: NDArray[Any]) -> list[tuple[int, int, int]]:
