@@ -26,7 +26,7 @@ _aliases: dict[str, Key] = {}
 logger = logging.getLogger("feedline")
 
 
-def tables_for(plan: Plan, run: Run, setup: object = None) -> dict[Cache, Cached]:
+def tables_for(plan: Plan, run: Run, setup: object) -> dict[Cache, Cached]:
     tables = {}
     for cache, upstream in plan.caches:
         if cache not in tables:
