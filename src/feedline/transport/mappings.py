@@ -48,10 +48,15 @@ def reduce_array(array: NDArray[Any]) -> Reduced:
     mapping = mapping_of(array) if array.size and not array.dtype.hasobject else None
     if mapping is None:
         return NotImplemented
-    if not mapping.is_file:
-        lending.keep(getattr(_owner_of(array), "_wrapper", mapping))  # or multiprocessing may use the block again
+    _keep(array, mapping)
     layout = array.shape, array.dtype, mapping, array.ctypes.data - mapping.start, array.strides
     return _view_of, (type(array), array.flags.writeable, *layout)
+
+
+def _keep(obj: Any, mapping: Mapping) -> None:
+    """Or `multiprocessing` might give the block to another value while workers use it."""
+    if not mapping.is_file:
+        lending.keep(getattr(_owner_of(obj), "_wrapper", mapping))
 
 
 def _view_of(kind: Any, writeable: bool, shape: Any, dtype: Any, memory: Any, offset: int, strides: Any) -> Any:
@@ -70,8 +75,7 @@ def reduce_c_data(obj: Any) -> Reduced:
     mapping = mapping_of(obj)
     if mapping is None:
         return NotImplemented
-    if not mapping.is_file:
-        lending.keep(getattr(_owner_of(obj), "_wrapper", mapping))
+    _keep(obj, mapping)
     return _c_data, (type(obj), mapping, ctypes.addressof(obj) - mapping.start)
 
 
