@@ -273,8 +273,7 @@ def _reduce_c_type(kind: Any) -> Reduced:
 
 
 def _c_type(name: str, bases: tuple[Any, ...], members: dict[str, Any]) -> Any:
-    metaclass: Any = type(bases[0])
-    return metaclass(name, bases, members)
+    return types.new_class(name, bases, exec_body=lambda namespace: namespace.update(members))
 
 
 def _is_multiprocessing(kind: type) -> bool:
