@@ -37,6 +37,15 @@ def test_slices_of_joined_columns(kind, cuts, start, size):
         assert fingerprint(columns.collated(part, np.empty)) == fingerprint(batch)
 
 
+@pytest.mark.parametrize(
+    "wrap", [lambda sample: sample, lambda sample: (0, sample), lambda sample: {"x": sample, "n": 0}]
+)
+@pytest.mark.parametrize("kind", KINDS)
+def test_columns_that_are_copied_as_they_come(kind, wrap):
+    samples = [wrap(KINDS[kind](i)) for i in range(20)]
+    assert fingerprint(list(columns.copied_at_once(iter(samples)))) == fingerprint(samples)
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_woven_columns(kind):
     parts = [[KINDS[kind](i) for i in range(start, start + 6)] for start in (0, 6, 12)]

@@ -184,7 +184,7 @@ def test_pipelines_give_what_the_model_does(shape, workers, count):
         if is_mixed := rng.random() < 0.3:  # the model doesn't know the order, but it knows what arrives
             other, more, recipe[len(recipe) :] = generate(rng, shape, stored)
             pipeline, expected = fl.mix([pipeline, other], [1, 1], until="all").shuffle(3), sorted(expected + more)
-        size = rng.choice([None, 1, 5])
+        size = rng.choice([None, 1, 5, 32])
         if size:
             pipeline = pipeline.batch(size, collate=list)
         with fl.Loader(pipeline, workers=workers, seed=0, prefetch_bytes=rng.choice([None, 1])) as loader:

@@ -187,6 +187,8 @@ def test_what_all_samples_point_to_is_not_copied_for_a_map():
     video = np.zeros(10)
     clips = [types.SimpleNamespace(video=video, start=start) for start in range(40)]
     assert all(one_pass(fl.source(clips).map(lambda clip: clip.video is video), workers=0))
+    reader = clips[0]
+    assert all(one_pass(fl.source([(reader, i) for i in range(40)]).map(lambda pair: pair[0] is reader), workers=0))
 
 
 def test_no_copy_runs_a_destructor(tmp_path):

@@ -10,7 +10,6 @@ import numpy as np
 from feedline.errors import StructureError
 from feedline.pipeline.stacking import Allocate, Mismatch, Rows, Stack, expect_alike, stack, type_name
 from feedline.pipeline.structure import (
-    IMMUTABLE,
     FieldList,
     child,
     child_path,
@@ -21,14 +20,13 @@ from feedline.pipeline.structure import (
     sample_fields,
 )
 from feedline.pipeline.tables import is_table, rows_of
+from feedline.pipeline.taking_apart import take_apart
 
 ROOT = "sample"
 
 _TO_KEEP = "Make each list one array and use .batch(n, pad=0), or keep the lists with .batch(n, collate=list)."
 
 _FEW = 64  # for more samples, zip's iterator for each would set off the garbage collector
-_TINY = 2048  # bytes of an array that costs less to hold as bytes than as a copy
-_MISSING = object()
 
 
 def collate(samples: Iterator[Any], capacity: int, pad: Any, allocate: Allocate, stack: Stack = stack) -> Any:
@@ -45,69 +43,30 @@ def collate(samples: Iterator[Any], capacity: int, pad: Any, allocate: Allocate,
 def collate_at_once(samples: Iterator[Any], capacity: int, allocate: Allocate) -> Any:
     """The same for samples that the user's code may fill again: each is copied before the next is made."""
     first = next(samples)
-    samples = itertools.chain([first], samples)
     if has_large_leaves(first):
-        return collate(samples, capacity, None, allocate)
+        return collate(itertools.chain([first], samples), capacity, None, allocate)
     if type(first) is np.ndarray:
-        [batch] = _collate_fields((first,), zip(samples), [ROOT], allocate)
-        return batch
-    if type(first) is tuple or type(first) is dict:
-        paths = [child_path(ROOT, first, name) for name in fields(first) or ()]
-        return _collate_fields(first, samples, paths, allocate)
-    return collate(map(own, samples), capacity, None, allocate)
-
-
-def _collate_fields(first: Any, samples: Iterator[Any], paths: list[str], allocate: Allocate) -> Any:
-    """For tuples or dicts. This loop is most of the cost of a small sample, so it checks and copies in one go."""
-    kind, width = type(first), len(first)
-    names = list(fields(first) or ())
-    columns: list[list[Any]] = [[] for _ in names]
-    layouts = [_tiny_layout(first[name]) for name in names]
-    plan = [(name, *layout, column.append) for name, layout, column in zip(names, layouts, columns)]
-    ndarray, count, misfit = np.ndarray, 0, _MISSING
-    for sample in samples:
-        if type(sample) is not kind or len(sample) != width or (kind is dict and list(sample) != names):
-            misfit = sample
-            break
-        for name, dtype, shape, append in plan:
-            leaf = sample[name]
-            if dtype is None:
-                append(leaf if type(leaf) in IMMUTABLE else own(leaf))
-            elif type(leaf) is ndarray and (leaf.dtype is dtype or leaf.dtype == dtype) and leaf.shape == shape:
-                append(leaf.tobytes())
-            else:
-                misfit = sample
-        if misfit is not _MISSING:
-            break
-        count += 1
-
-    stacks: dict[int, Any] = {}
-    for number, (dtype, shape) in enumerate(layouts):
-        if dtype is not None:
-            stacks[number] = np.ndarray((count, *shape), dtype, b"".join(columns[number]))
-    if misfit is not _MISSING:  # the general route promotes it, or says how it differs
-        rows = zip(*(stacks.get(number, column) for number, column in enumerate(columns)))
-        earlier = [rebuild({} if kind is dict else (), names, row) for row in itertools.islice(rows, count)]
-        column = [*(earlier if names else [kind()] * count), own(misfit), *map(own, samples)]
-        if paths == [ROOT]:
-            return (_collate_column([sample for (sample,) in column], ROOT, None, allocate, stack),)
-        return _collate_column(column, ROOT, None, allocate, stack)
-    children = []
-    for number, path in enumerate(paths):
-        if number in stacks:
-            children.append(allocate(stacks[number].shape, stacks[number].dtype))
-            children[-1][...] = stacks[number]
-        else:
-            children.append(_collate_column(columns[number], path, None, allocate, stack))
+        columns, unlike = take_apart((first,), zip(samples))
+        column = columns[0] if columns else [sample for (sample,) in unlike]
+        return _collate_copied(column, ROOT, allocate)
+    if type(first) not in (tuple, dict) or not first:
+        return _collate_copied([own(first), *map(own, samples)], ROOT, allocate)
+    names = fields(first) or ()
+    columns, unlike = take_apart(first, samples)
+    if unlike:  # the general route promotes them, or says how they differ
+        return _collate_copied(unlike, ROOT, allocate)
+    children = [
+        _collate_copied(column, child_path(ROOT, first, name), allocate) for name, column in zip(names, columns)
+    ]
     return rebuild(first, names, children)
 
 
-def _tiny_layout(leaf: Any) -> tuple[Any, Any]:
-    """The dtype and shape of a tiny array of numbers, or None twice."""
-    is_tiny = type(leaf) is np.ndarray and leaf.ndim and 0 < leaf.nbytes <= _TINY
-    if is_tiny and leaf.dtype.kind in "biuf" and leaf.dtype.isnative:
-        return leaf.dtype, leaf.shape
-    return None, None
+def _collate_copied(column: Any, path: str, allocate: Allocate) -> Any:
+    if type(column) is list:
+        return _collate_column(column, path, None, allocate, stack)
+    batch = allocate(column.shape, column.dtype)
+    batch[...] = column
+    return batch
 
 
 def has_large_leaves(sample: Any) -> bool:

@@ -17,6 +17,7 @@ from feedline.pipeline.collate import collate
 from feedline.pipeline.failures import Flawed, own_element
 from feedline.pipeline.stacking import Allocate, Rows, stack_same_arrays
 from feedline.pipeline.structure import IMMUTABLE, size_of
+from feedline.pipeline.taking_apart import take_apart
 from feedline.tensors import is_plain_tensor
 
 _FEW = 4
@@ -108,6 +109,17 @@ def stacked(column: Any, allocate: Allocate = np.empty) -> Any:
     if all(map(is_plain_tensor, column)) and first.nbytes < Rows.LARGE and len(set(map(_layout, column))) == 1:
         return sys.modules["torch"].stack(column)
     return column
+
+
+def copied_at_once(elements: Iterator[Any]) -> Any:
+    """A column of copies, each made before the next element is."""
+    for first in elements:
+        if type(first) not in (tuple, dict) or not first:
+            return [own_element(first), *map(own_element, elements)]
+        keys = list(first) if type(first) is dict else None
+        fields, unlike = take_apart(first, elements)
+        return unlike or Zipped(fields, keys)
+    return []
 
 
 def _stack_arrays(column: list[NDArray[Any]], allocate: Allocate) -> Any:

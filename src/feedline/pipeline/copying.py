@@ -66,6 +66,13 @@ def own(value: Any) -> Any:
 
 def own_stored(sample: Any) -> Any:
     """The same for a sample that a list holds. What many samples point to, such as their video, is not copied."""
+    kind = type(sample)
+    if kind in IMMUTABLE:
+        return sample
+    if kind is dict:
+        return {key: _own_stored_part(item) for key, item in sample.items()}
+    if (kind is tuple or kind is list) and not IMMUTABLE.issuperset(map(type, sample)):
+        return kind(map(_own_stored_part, sample))
     attributes = getattr(sample, "__dict__", None)
     if not attributes or _is_constant(sample):
         return own(sample)
@@ -73,6 +80,17 @@ def own_stored(sample: Any) -> Any:
     if IMMUTABLE.issuperset(map(type, common)):
         return own(sample)
     return _Copier(common).copy(sample)
+
+
+def _own_stored_part(item: Any) -> Any:
+    kind = type(item)
+    if kind in IMMUTABLE:
+        return item
+    if kind is _ndarray or is_plain_tensor(item):
+        return own(item)
+    if kind not in (tuple, list, dict) and sys.getrefcount(item) > _MANY_HOLDERS:
+        return item
+    return own_stored(item)
 
 
 def _is_constant(value: Any) -> bool:

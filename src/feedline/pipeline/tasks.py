@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.errors import DataError, ShippingError
 from feedline.pipeline.batching import Batch
-from feedline.pipeline.columns import bytes_in, joined, owned, stacked
+from feedline.pipeline.columns import bytes_in, copied_at_once, joined, owned, stacked
 from feedline.pipeline.failures import NOTHING, Failure, own_element, place
 from feedline.pipeline.ranks import WHOLE, Deal
 from feedline.pipeline.run import MARK, ORIGIN, BeginCalls, Item, Run, Shunned
@@ -365,17 +365,22 @@ class _Making:
     def _make_aligned(self, part: _Part) -> None:
         is_merged = len(part.starts) > 1
         elements = self._run.pace(part.elements) if is_merged else part.elements
-        if self._keep is not None:
-            elements = map(self._keep, elements)
         weighs_each = is_merged and self._task.room > 0
         if weighs_each:
             made = []
-            for element in elements:
+            for element in elements if self._keep is None else map(self._keep, elements):
                 made.append(element)
                 self._add_size(size_of(element))
         else:
-            made = list(elements)
+            made = self._all_of(elements)
         self._add_column(made, list(part.samples)[: len(made)], is_weighed=weighs_each)
+
+    def _all_of(self, elements: Iterable[Any]) -> Any:
+        if self._keep is None:
+            return list(elements)
+        if self._segment.regrouped and self._segment.size >= _WORTH_STACKING:
+            return copied_at_once(iter(elements))
+        return list(map(self._keep, elements))
 
     def _make_unaligned(self, part: _Part) -> Iterator[Computed]:
         """Yields a result at each pause."""
@@ -392,13 +397,15 @@ class _Making:
         counted = 0  # tasks of this part that earlier results have ended
         left_before = self._left if len(part.starts) > 1 else self._left + 1
         size_before = self._size  # only a task that is long by itself pauses
+        if not weighs_each:
+            made = self._all_of(_noting(elements, origins, progress))
+            self._add_outputs(part, made, origins, range(left_before - self._left), is_weighed=False)
+            return
         for element in elements:
             if keep is not None:
                 element = keep(element)
             made.append(element)
             origins.append(progress[ORIGIN])
-            if not weighs_each:
-                continue
             self._add_size(size_of(element))
             if 0 < task.part <= self._size - size_before:
                 self._is_full, mark = True, progress[MARK]
@@ -408,7 +415,7 @@ class _Making:
                 del element
                 yield self._result(paused=True)
                 progress[MARK], progress[ORIGIN] = mark, origin
-        self._add_outputs(part, made, origins, range(counted, left_before - self._left), weighs_each)
+        self._add_outputs(part, made, origins, range(counted, left_before - self._left), is_weighed=True)
 
     def _add_outputs(self, part: _Part, made: list[Any], origins: list[int], tasks: range, is_weighed: bool) -> None:
         if len(part.starts) > 1:
@@ -452,3 +459,9 @@ class _Making:
             if turn >= 0:
                 yield parts[turn]
             turn += 1
+
+
+def _noting(elements: Iterable[Any], origins: list[int], progress: MutableSequence[int]) -> Iterator[Any]:
+    for element in elements:
+        origins.append(progress[ORIGIN])
+        yield element
