@@ -255,7 +255,7 @@ def _reduce_npz(archive: Any) -> Reduced:
     if archive.zip is None:
         return _closed_file, ()
     options = {name: getattr(archive, name) for name in ("allow_pickle", "pickle_kwargs", "max_header_size")}
-    return functools.partial(type(archive), own_fid=True, **options), (archive.zip.fp,)
+    return functools.partial(np.lib.npyio.NpzFile, own_fid=True, **options), (archive.zip.fp,)
 
 
 def _reduce_c_type(kind: Any) -> Reduced:
