@@ -44,7 +44,7 @@ def check(run_script, tmp_path):
 
 
 PROJECT = """
-import collections, dataclasses, enum, functools
+import collections, contextvars, dataclasses, enum, functools, threading
 class Scale:
     bias = 0
     def __init__(self, k=1): self.k = k
@@ -74,7 +74,7 @@ register, find = counted()
 first = second = make(1)
 transform, optional, STEPS, MODE, OPTIONS, REMOVED = Scale(), None, [], Mode.A, Options(), 1
 DEEP = {"a": [collections.deque([{"b": [[[[[[[Scale()]]]]]]]}])]}
-PAIR, KIND = (Scale(), 1), None
+PAIR, KIND, LOCAL, CONTEXT = (Scale(), 1), None, threading.local(), contextvars.ContextVar("size", default=1)
 def read(expression): return eval(expression)
 """
 CHANGES = {
@@ -95,6 +95,8 @@ CHANGES = {
     "project.DEEP['a'][0][0]['b'][0][0][0][0][0][0][0].k = n": "DEEP['a'][0][0]['b'][0][0][0][0][0][0][0].k",
     "project.PAIR[0].k = n": "PAIR[0].k",
     "project.KIND = [project.Scale, Mine][n - 2]": "KIND and KIND.__name__",
+    "project.LOCAL.size = project.Mode.A.size = n": "vars(LOCAL), getattr(Mode.A, 'size', 1)",
+    "project.CONTEXT.set(n)": "CONTEXT.get()",
     "vars(project).pop('REMOVED', None)": "'REMOVED' in globals()",
 }
 
@@ -135,15 +137,20 @@ def test_sentinels_and_aliases_keep_their_identity(check):
     """
     source = """
         import marks, user
-        agree(user.look, (marks.MISSING, marks.SKIP))
+        held = marks.MISSING, marks.SKIP
+        agree(lambda _: user.look(held))
         marks.TABLE["size"] = 2
-        agree(user.look, (marks.MISSING, marks.SKIP))
+        agree(lambda _: user.look(held))
+        del marks.TABLE["size"]
+        marks.SKIP.name = "changed"
+        agree(lambda _: user.look(held))
     """
     check(source, marks=marks, user=user)
 
 
 HANDLES = """
-import concurrent.futures, socket
+import concurrent.futures, ctypes, socket, sys
+NATIVE = ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None)
 POOL = concurrent.futures.ThreadPoolExecutor(1)
 COUNTER, LINK = (n for n in range(5)), None
 MIXED = {"size": 1, "pool": concurrent.futures.ThreadPoolExecutor(1)}
@@ -153,7 +160,7 @@ def lazy(_):
     if _lazy is None:
         _lazy = socket.socket()
     return _lazy.gettimeout()
-def pooled(x): return POOL.submit(abs, x).result(), MIXED["pool"].submit(abs, MIXED["size"]).result()
+def pooled(x): return POOL.submit(NATIVE.abs, x).result(), MIXED["pool"].submit(abs, MIXED["size"]).result()
 def linked(_): return "linked" if LINK else "alone"
 def count(_): return next(COUNTER)
 """

@@ -7,7 +7,7 @@ import re
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from feedline.transport import modules
 from feedline.transport.missing import obstacle_in
@@ -139,8 +139,7 @@ class _Deferred(logging.Handler):
         _, output, pickled = self._description
         handler: logging.Handler
         if output is None:
-            handler = self._load(pickled)
-            return handler
+            return cast(logging.Handler, self._load(pickled))
         if output.stream is not None:
             handler = logging.StreamHandler(getattr(sys, output.stream))
         else:  # only the user's process rotates the file, and this follows it
@@ -209,7 +208,7 @@ class Writer:
 
     def __init__(self, state: Logging, filters: list[Filter], load: Load) -> None:
         self._state, self._filters, self._load = state, filters, load
-        self._handlers = {
+        self._handlers: dict[int, logging.Handler] = {
             number: logging.NullHandler() if each is None else _Deferred(each, load)
             for number, each in state.handlers.items()
         }

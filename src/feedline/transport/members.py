@@ -1,12 +1,16 @@
 """One way to read and write the parts of a module, class, function, container or object."""
 
 import collections
+import contextvars
+import enum
+import threading
 import types
 from typing import Any, NamedTuple
 
 from feedline.transport import destructors
 from feedline.transport.functions import closure_of
 from feedline.transport.graph import attributes
+from feedline.transport.plain import is_plain
 
 MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 
@@ -41,6 +45,12 @@ def members(obj: Any) -> dict[Any, Any]:
         if type(found.get("__del__")) is destructors.Guard:
             found["__del__"] = found["__del__"].destructor
         return {name: value for name, value in found.items() if _is_state_of_class(name, value)}
+    if kind is contextvars.ContextVar:
+        return {"value": obj.get()} if obj in contextvars.copy_context() else {}
+    if kind is threading.local:  # settings travel. Where there is a connection, each thread is to make its own.
+        return dict(vars(obj)) if is_plain(vars(obj)) else {}
+    if issubclass(kind, enum.Enum):
+        return {name: value for name, value in vars(obj).items() if not name.endswith("_")}
     return attributes(obj)
 
 
@@ -81,8 +91,10 @@ def put(obj: Any, key: Any, value: Any) -> None:
         _cell(obj, key).cell_contents = value
     elif issubclass(kind, type):
         type.__setattr__(obj, key, value)
-    elif issubclass(kind, types.ModuleType):
+    elif issubclass(kind, (types.ModuleType, threading.local)):
         vars(obj)[key] = value
+    elif kind is contextvars.ContextVar:
+        obj.set(value)
     else:
         object.__setattr__(obj, key, value)
 
@@ -95,7 +107,9 @@ def remove(obj: Any, key: Any) -> None:
         del _cell(obj, key).cell_contents
     elif issubclass(kind, type):
         type.__delattr__(obj, key)
-    else:
+    elif kind is threading.local:
+        del vars(obj)[key]
+    elif kind is not contextvars.ContextVar:  # which can't be unset
         object.__delattr__(obj, key)
 
 

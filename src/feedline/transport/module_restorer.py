@@ -22,6 +22,7 @@ from feedline.transport.missing import Missing
 from feedline.transport.module_state import (
     Function,
     Holder,
+    Looks,
     Named,
     Node,
     Opaque,
@@ -42,7 +43,7 @@ _DIFFERS = object()  # what a trial run gives in place of a new value
 # By path, for the life of the worker. What an import made is kept when it is replaced: its `__del__` must not run,
 # and the program may go back to it.
 _imported: dict[str, Any] = {}
-_looks: dict[str, list[Any]] = {}  # of what can't be pickled, before the worker used it
+_looks: dict[str, Looks] = {}  # of what can't be pickled, before the worker used it
 _codes: dict[bytes, types.CodeType] = {}  # by their marshalled form, as comparing them takes long
 _last_descriptions: dict[str, bytes] = {}
 _known: set[str] = set()  # the modules that an earlier snapshot has restored
@@ -266,7 +267,7 @@ class Restorer:
         imported = _imported.get(path, old)
         if path not in _looks:
             _looks[path] = looks_of(imported)
-        if _looks[path] == node.looks:
+        if node.looks is not None and node.looks.matches(_looks[path]):
             return imported
         return Missing(path, node.reason)
 

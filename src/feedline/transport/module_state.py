@@ -5,9 +5,12 @@ what has changed: the worker compares each node with what it has (`module_restor
 """
 
 import argparse
+import contextvars
+import enum
 import io
 import marshal
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Container
@@ -82,11 +85,29 @@ class Pickled(NamedTuple):
     always_travels: bool
 
 
+class Looks(NamedTuple):
+    """What can be compared of an object that can't be pickled."""
+
+    kind: str
+    items: dict[Any, "Looks"]
+    attributes: dict[str, "Looks"]
+
+    def matches(self, other: "Looks") -> bool:
+        """An attribute that only one has doesn't count, as many are made on first use."""
+        if self.kind != other.kind or self.items.keys() != other.items.keys():
+            return False
+        pairs = [(looks, other.items[key]) for key, looks in self.items.items()]
+        pairs += (
+            (looks, other.attributes[name]) for name, looks in self.attributes.items() if name in other.attributes
+        )
+        return all(mine.matches(theirs) for mine, theirs in pairs)
+
+
 class Opaque(NamedTuple):
     """It can't be pickled, so only the worker's own will do, if that looks the same."""
 
     number: int
-    looks: list[Any] | None  # None if it is known not to be the same
+    looks: Looks | None  # None if it is known not to be the same
     reason: str
     is_lazy: bool
 
@@ -97,13 +118,17 @@ def kind_of(value: Any) -> str:
     return f"{type(value).__module__}.{type(value).__qualname__}"
 
 
-def looks_of(value: Any, depth: int = 3) -> list[Any]:
-    """Its type and its public settings. Private attributes hold caches and connections, which differ with use."""
-    looks: list[Any] = [kind_of(value)]
+def looks_of(value: Any, depth: int = 3) -> Looks:
+    """Private attributes are left out: they hold caches and connections, which differ with use."""
+    if type(value) in ATOMS:
+        return Looks(repr(value), {}, {})
+    looks = Looks(kind_of(value), {}, {})
     if depth and not issubclass(type(value), (types.ModuleType, *_CODE)):
         for (name, is_item), part in parts(value, _MOST_MEMBERS):
-            if type(name) in (str, int) and (is_item or not name.startswith("_")) and name not in ("pid", "fd"):
-                looks.append((name, repr(part) if type(part) in ATOMS else looks_of(part, depth - 1)))
+            if is_item and type(name) in (str, int):
+                looks.items[name] = looks_of(part, depth - 1)
+            elif not is_item and not str(name).startswith("_") and name not in ("pid", "fd"):
+                looks.attributes[name] = looks_of(part, depth - 1)
     return looks
 
 
@@ -137,6 +162,8 @@ class ValueShipper(Shipper):
         self._objects += 1
         if self._is_distant and (self._objects > _MOST_DISTANT_OBJECTS or self._bytes > _MOST_DISTANT_BYTES):
             raise _Refused("it is large, and the pipeline's code doesn't import its module by name")
+        if issubclass(type(obj), getattr(sys.modules.get("ctypes"), "CDLL", ())):
+            raise TypeError("it is a library that this process has loaded")  # and its pickle would hold an address
         is_described = id(obj) in self._described and obj is not self._root
         if is_described or type(obj) is types.CodeType or (has_random_state(obj) and not is_jax_key(obj)):
             self.outside.append(obj)
@@ -191,7 +218,9 @@ class Describer:
         """A module is distant if nothing in the pipeline's code leads to it."""
         self._module, self._is_distant = name, is_distant
         nodes = {}
-        for key, value in members.members(self._own[name]).items():
+        found = members.members(self._own[name])
+        # Sentinels first, since a value that was defined before one may have come to hold it.
+        for key, value in sorted(found.items(), key=lambda item: self._cargo.sentinels.name_of(item[1]) is None):
             if type(value) in ATOMS:
                 nodes[key] = value
             else:
@@ -218,6 +247,9 @@ class Describer:
             return Function(self._enter(value), home.__name__, _code_of(value), self._members(value, spot))
         if issubclass(kind, type) and self._is_imported_class(value, spot):
             reason = "importing the module doesn't make this class"
+            return Holder(self._enter(value), kind_of(value), self._members(value, spot), reason)
+        if kind in (contextvars.ContextVar, threading.local) or _is_enum_member_at_home(value, spot):
+            reason = "importing the module doesn't make this object"  # whose pickle would lack what it holds
             return Holder(self._enter(value), kind_of(value), self._members(value, spot), reason)
         return self._data(value, spot)
 
@@ -315,6 +347,10 @@ class Describer:
         # Workers can share one copy of a large array, where each import makes its own.
         always_travels = shipper.holds_shared or has_generator or (bool(arrays) and is_plain(value))
         return Pickled(number, kind_of(value), data, arrays, references, shipper.homes, always_travels)
+
+
+def _is_enum_member_at_home(value: Any, spot: _Spot) -> bool:
+    return issubclass(type(value), enum.Enum) and spot.path == f"{kind_of(value)}.{value.name}"
 
 
 def _name_in_sys(value: Any) -> str:

@@ -92,7 +92,7 @@ def _is_patch(value: Any, users: set[str]) -> bool:
         if value.__globals__.get("__name__") in users:
             return True
         wrapped = getattr(value, "__wrapped__", None)
-        return type(wrapped) is kind and wrapped.__globals__.get("__name__") in users
+        return type(wrapped) is types.FunctionType and wrapped.__globals__.get("__name__") in users
     if kind in (staticmethod, classmethod, types.MethodType):
         return _is_patch(value.__func__, users)
     if kind is property:

@@ -159,7 +159,8 @@ def _class_at(address: int) -> type:
     for cls in classes:
         if id(cls) == address:
             return cls
-        classes += (sub for sub in type.__subclasses__(cls) if sub.__base__ is cls)
+        subclasses: list[type] = type.__subclasses__(cls)
+        classes += (sub for sub in subclasses if sub.__base__ is cls)
     raise LookupError("its class no longer exists in this process")
 
 

@@ -23,6 +23,8 @@ class Sentinels:
 
     def name_of(self, obj: Any) -> Name | None:
         kind = type(obj)
+        if kind in ATOMS or kind is types.FunctionType:
+            return None
         if kind is object:
             return self._bare_objects().get(id(obj))
         is_class = issubclass(kind, type)
@@ -31,7 +33,7 @@ class Sentinels:
             return None
         if is_class:  # one that a function made, or that has another name, would else travel by value
             is_sentinel = home in self._own and modules.look_up(home, obj.__qualname__) is not obj
-        elif issubclass(kind, (enum.Enum, dict, list, set, tuple, types.FunctionType)):
+        elif issubclass(kind, (enum.Enum, dict, list, set, tuple)):
             is_sentinel = False
         elif home in self._own:
             is_sentinel = all(type(value) in ATOMS for value in attributes(obj).values())

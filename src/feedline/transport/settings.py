@@ -144,7 +144,7 @@ def _read_ranks(distributed: Any) -> tuple[int, int] | None:
 def _write_ranks(distributed: Any, ranks: tuple[int, int] | None) -> None:
     """A group without a backend knows its rank and size, and raises if it is asked to communicate."""
     if ranks is not None:
-        distributed.group.WORLD = distributed.ProcessGroup(distributed.HashStore(), *ranks)
+        distributed.group.WORLD = distributed.ProcessGroup(*ranks)
     elif distributed.is_available():
         distributed.group.WORLD = None
 
