@@ -177,7 +177,7 @@ def test_what_cannot_travel_stays_as_imported_or_raises_on_use(check):
         assert error_of(handles.count).startswith("ShippingError: `handles.COUNTER` was set or changed")
         assert through(handles.linked, setup=lambda: setattr(handles, "LINK", socket.socket())) == ["linked"]
     """
-    check(source, "from feedline import Loader", handles=HANDLES)
+    check(source, handles=HANDLES)
 
 
 def test_what_imports_register_is_there_once(check):
