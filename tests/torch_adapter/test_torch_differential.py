@@ -272,6 +272,20 @@ def test_quick_batches_share_messages_and_persistent_workers_are_rewound(stream)
     assert run(DataLoader) == run(data.DataLoader)
 
 
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+@pytest.mark.parametrize("form", ["bare", "dict", "odd one", "refilled"])
+def test_large_samples(form, convert):
+    class Large(ts.Indexed):
+        refilled = np.zeros(10_000)
+
+        def __getitem__(self, index):
+            self.refilled[:] = index
+            leaf = convert(np.full((2, 10_000), index, np.float32 if (form, index) == ("odd one", 3) else float).T)
+            return {"bare": leaf, "dict": {"a": leaf, "b": index}, "odd one": [leaf]}.get(form, convert(self.refilled))
+
+    assert_same(Large(7), lambda: {"batch_size": 3, "num_workers": 2})
+
+
 def test_the_signature_is_that_of_torch():
     def outline(kind):
         return [(each.name, each.kind, each.default) for each in inspect.signature(kind.__init__).parameters.values()]

@@ -8,7 +8,7 @@ import abc
 import contextlib
 import dataclasses
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,10 @@ from feedline.pipeline.stacking import Allocate, Mismatch, expect_alike, stack_s
 from feedline.pipeline.structure import child, child_path, fields, rebuild
 from feedline.tensors import is_plain_tensor
 from feedline.torch import stock
+from feedline.torch.early_copies import NUMPY_DTYPES, SHARED_DTYPES, EarlyCopies
 
 Collators = dict[Any, Any]
 
-_NUMPY_DTYPES = {torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code) for code in "?bBhiqefdFD"}
-_SHARED_DTYPES = frozenset(_NUMPY_DTYPES.values())
 
 
 class _Dataclass(abc.ABC):  # noqa: B024
@@ -45,6 +44,16 @@ class DefaultCollation:
             self._quicker |= dict.fromkeys((stock.collate_tensors, stack_privately), self._join_tensors)
         self._theirs: Collators = {}
         self._ours: Collators = {}
+        self._early: EarlyCopies | None = None
+        self._may_be_large = in_worker
+
+    def collector(self, capacity: int) -> tuple[list[Any], Callable[[Any], None]]:
+        """A list for the samples of the next batch, and the function that adds one to it."""
+        if self._may_be_large and self._is_stock():
+            self._early = EarlyCopies(capacity, self.allocate)
+            return self._early.samples, self._early.add
+        samples: list[Any] = []
+        return samples, samples.append
 
     def __call__(self, samples: Any, names: Sequence[Any] | None) -> Any:
         """`names` are the samples' keys, for an error. Without them it is a `Mismatch`, for the caller to word."""
@@ -61,20 +70,26 @@ class DefaultCollation:
                 raise mismatch from None
             described = mismatch.describe(names if len(names) >= len(samples) else range(len(samples)))
             raise StructureError(f"{error}: {described}") from None
+        finally:
+            if self._early is not None:
+                self._may_be_large, self._early = bool(self._early.columns), None
 
     def _join_arrays(self, arrays: Sequence[Any], *, collate_fn_map: Collators) -> Any:
+        if self._early is not None and (joined := self._early.joined(arrays)) is not None:
+            return joined
         first = arrays[0]
         are_plain = operator.countOf(map(type, arrays), np.ndarray) == len(arrays)
         keeps_its_layout = not (self._in_worker or first.flags.c_contiguous)
-        if are_plain and first.ndim and first.dtype in _SHARED_DTYPES and not keeps_its_layout and self._is_stock():
+        if are_plain and first.ndim and first.dtype in SHARED_DTYPES and not keeps_its_layout and self._is_stock():
             with contextlib.suppress(TypeError, ValueError):  # they differ, and torch knows what to do
                 if (batch := stack_same_arrays(first, arrays, self.allocate)) is not None:
                     return torch.from_numpy(batch)
         return stock.collate_arrays(arrays, collate_fn_map=collate_fn_map)
 
     def _is_stock(self) -> bool:
-        """torch turns arrays into tensors, and joins them by whatever function the user has given for those."""
-        return self._theirs.get(torch.Tensor) in (stock.collate_tensors, stack_privately)
+        """Whether the user has left alone how arrays are joined, and tensors, which torch turns them into."""
+        for_arrays, for_tensors = stock.collators.get(np.ndarray), stock.collators.get(torch.Tensor)
+        return for_arrays is stock.collate_arrays and for_tensors in (stock.collate_tensors, stack_privately)
 
     def _join_integers(self, numbers: Sequence[Any], *, collate_fn_map: Collators) -> Any:
         if operator.countOf(map(type, numbers), int) == len(numbers):
@@ -83,10 +98,12 @@ class DefaultCollation:
         return stock.collate_integers(numbers, collate_fn_map=collate_fn_map)
 
     def _join_tensors(self, tensors: Sequence[Any], *, collate_fn_map: Collators) -> Any:
+        if self._early is not None and (joined := self._early.joined(tensors)) is not None:
+            return joined
         first = tensors[0]
-        if not is_plain_tensor(first) or first.dtype not in _NUMPY_DTYPES:
+        if not is_plain_tensor(first) or first.dtype not in NUMPY_DTYPES:
             return stack_privately(tensors, collate_fn_map=collate_fn_map)
-        batch = self.allocate((len(tensors), *first.shape), _NUMPY_DTYPES[first.dtype])
+        batch = self.allocate((len(tensors), *first.shape), NUMPY_DTYPES[first.dtype])
         return _stack_into(torch.from_numpy(batch), tensors)
 
 

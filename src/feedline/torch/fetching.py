@@ -17,6 +17,8 @@ from feedline.tensors import is_plain_tensor
 from feedline.torch import stock
 from feedline.torch.collation import DefaultCollation
 
+Add = Callable[[Any], None]
+
 
 class Ended(enum.Enum):
     END = enum.auto()
@@ -117,7 +119,8 @@ class Reader:
             with contextlib.suppress(IndexError):  # key by key, the error names its sample
                 return list(dataset[marks.keys])
         if not getattr(self._inner, "__getitems__", None):
-            samples = self._each(dataset.__getitem__, marks, run, skipped)
+            samples, add = self._collector(marks, run)
+            self._each(dataset.__getitem__, add, marks, run, skipped)
         elif not self.recipe.skips:
             samples = dataset.__getitems__(request)
         else:
@@ -133,17 +136,23 @@ class Reader:
         tensors = self._inner.tensors
         return set(map(type, keys)) == {int} and all(is_plain_tensor(each) and each.is_contiguous() for each in tensors)
 
-    def _each(self, read: Callable[[Any], Any], marks: Marks, run: Run, skipped: list[Failure]) -> list[Any]:
-        samples, progress = [], run.progress
+    def _collector(self, marks: Marks, run: Run) -> tuple[list[Any], Add]:
+        if self._collates_by_default:
+            self._collation.allocate = run.allocate
+            return self._collation.collector(len(marks.keys))
+        samples: list[Any] = []
+        return samples, samples.append
+
+    def _each(self, read: Callable[[Any], Any], add: Add, marks: Marks, run: Run, skipped: list[Failure]) -> None:
+        progress = run.progress
         for key, mark in zip(marks.keys, marks.each):
             progress[MARK] = mark
             try:
-                samples.append(read(key))
+                add(read(key))
             except Exception as error:
                 if not self.recipe.skips:
                     raise
                 skipped.append(run.failure(error))
-        return samples
 
     def _together_or_each(self, request: Any, marks: Marks, run: Run, skipped: list[Failure]) -> Any:
         """Only reading the samples singly can tell which to skip."""
@@ -151,20 +160,22 @@ class Reader:
         try:
             return read(request)
         except Exception:
-            singles = self._each(lambda key: read([key]), marks, run, skipped)
+            singles: list[Any] = []
+            self._each(lambda key: read([key]), singles.append, marks, run, skipped)
             if not skipped or not all(isinstance(each, list) for each in singles):
                 run.progress[MARK] = marks.together
                 raise
         return list(itertools.chain.from_iterable(singles))
 
     def _next_of_stream(self, marks: Marks, run: Run) -> Any:
-        samples, progress, iterator = [], run.progress, self.iterator
+        progress, iterator = run.progress, self.iterator
         if iterator is None:
             return END
+        samples, add = self._collector(marks, run)
         try:
             for mark in marks.each:
                 progress[MARK] = mark
-                samples.append(next(iterator))
+                add(next(iterator))
         except StopIteration:
             self.iterator = None
         was_spent, self.may_be_spent = self.may_be_spent and not samples, False
