@@ -1,4 +1,6 @@
 import gc
+import os
+import re
 import signal
 import sys
 
@@ -14,12 +16,35 @@ from support import PATIENCE, Script, assert_gone, descendants, shared_memory, w
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "clean_only: `either_start` runs it with clean workers alone")
+
+
+@pytest.fixture(params=["clean", "forked"])
+def either_start(request, monkeypatch):
+    """Runs a test again with `fl.Forked(n)` for each `workers=n`, also in its scripts, unless it is `clean_only`."""
+    if request.param == "forked":
+        if request.node.get_closest_marker("clean_only") or not hasattr(os, "fork"):
+            pytest.skip("it is about clean workers")
+        construct = fl.Loader.__init__
+
+        def construct_forked(loader, pipeline, *, workers=2, **options):
+            construct(
+                loader, pipeline, workers=fl.Forked(workers) if type(workers) is int and workers else workers, **options
+            )
+
+        monkeypatch.setattr(fl.Loader, "__init__", construct_forked)
+    return request.param
+
+
 @pytest.fixture
-def start_script(tmp_path):
+def start_script(tmp_path, request):
     """Starts source code as a `Script` in `tmp_path`. What still runs at the end of the test is killed."""
     scripts = []
 
     def start_script(source, *arguments, **options):
+        if "either_start" in request.fixturenames and request.getfixturevalue("either_start") == "forked":
+            source = re.sub(r"\bworkers=([1-9]\d*)", r"workers=fl.Forked(\1)", source)
         scripts.append(Script(tmp_path, source, *arguments, **options))
         return scripts[-1]
 

@@ -13,7 +13,7 @@ from support import WINDOWS, assert_gone, error_text, fingerprint, needs_fork, o
 import feedline as fl
 
 pytestmark = [
-    pytest.mark.usefixtures("warm_start", "nothing_left"),
+    pytest.mark.usefixtures("warm_start", "nothing_left", "either_start"),
     pytest.mark.filterwarnings("ignore:feedline:RuntimeWarning"),
 ]
 
@@ -52,6 +52,7 @@ def test_a_killed_worker_is_replaced_with_a_warning_and_the_bytes_are_the_same(s
     assert fingerprint(batches) == fingerprint(one_pass(pipeline, workers=0, seed=0))
 
 
+@pytest.mark.clean_only
 def test_a_worker_killed_while_it_unpickles_the_dataset_is_replaced(tmp_path):
     kill_once = killer(tmp_path / "killed")
 
@@ -166,6 +167,7 @@ def test_a_sample_that_always_gets_its_worker_killed_is_named():
         one_pass(pipeline, workers=1)
 
 
+@pytest.mark.clean_only
 def test_a_dataset_that_kills_every_worker_at_start_up_is_an_error():
     class Dataset(list):
         def __reduce__(self):

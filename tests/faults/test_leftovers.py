@@ -18,7 +18,7 @@ from support import assert_gone, descendants, needs_fork, needs_signals, wait_un
 
 import feedline as fl
 
-pytestmark = pytest.mark.usefixtures("nothing_left")
+pytestmark = pytest.mark.usefixtures("nothing_left", "either_start")
 
 BUSY = """
 import ctypes, os, signal, subprocess, sys, threading, time
@@ -149,6 +149,7 @@ def test_nothing_is_left_when_the_parent_is_killed(start_script):
     assert not any(map(os.path.exists, named))
 
 
+@pytest.mark.clean_only
 def test_nothing_is_left_when_the_parent_is_killed_during_start_up(start_script, tmp_path):
     packages = tmp_path / "site-packages"
     packages.mkdir()
@@ -215,7 +216,7 @@ def test_after_ctrl_c_the_pass_goes_on_with_no_batch_lost(run_script):
 
 @needs_signals
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGUSR1"])
-def test_the_loader_still_serves_a_script_that_handles_a_signal_to_the_whole_job(start_script, name):
+def test_the_loader_still_serves_a_script_that_handles_a_signal_to_the_whole_job(start_script, name, either_start):
     script = start_script(f"""
         import os, signal, feedline as fl
         signals = []
@@ -233,9 +234,11 @@ def test_the_loader_still_serves_a_script_that_handles_a_signal_to_the_whole_job
         process.send_signal(getattr(signal, name))
     script.tell()
     script.finish()
-    assert (script.stdout, script.stderr) == ("ready\n1 True 1\n", "")
+    workers = 2 if either_start == "forked" else 1  # each pass has forks of its own
+    assert (script.stdout, script.stderr) == (f"ready\n1 True {workers}\n", "")
 
 
+@pytest.mark.clean_only
 def test_a_worker_frees_the_large_dataset_of_the_pass_before():
     class Records:
         def __init__(self):
@@ -253,6 +256,7 @@ def test_a_worker_frees_the_large_dataset_of_the_pass_before():
 
 
 @needs_signals
+@pytest.mark.clean_only
 def test_a_new_interpreter_survives_the_scripts_signals_while_it_starts(run_script, tmp_path):
     (site := tmp_path / "site").mkdir()
     (site / "sitecustomize.py").write_text(

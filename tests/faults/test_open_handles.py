@@ -15,7 +15,7 @@ from support import error_text, fingerprint, one_pass
 
 import feedline as fl
 
-pytestmark = pytest.mark.usefixtures("warm_start", "nothing_left")
+pytestmark = pytest.mark.usefixtures("warm_start", "nothing_left", "either_start")
 
 COUNT = 200
 RECORDS = [b"%07d\n" % index for index in range(COUNT)]
@@ -114,6 +114,7 @@ def test_a_memmap_whose_file_was_replaced_gives_what_the_user_sees(tmp_path):
     assert one_pass(fl.source(range(2)).map(lambda x: mapped[x]), workers=1) == [0, 0]
 
 
+@pytest.mark.clean_only
 def test_locks_are_fresh_in_each_worker_even_if_held_here():
     locks = [threading.Lock(), threading.RLock(), threading.Condition(), threading.Semaphore(2)]
 
@@ -154,6 +155,7 @@ def test_bfloat16_arrays_go_out_and_come_back():
 
 
 @pytest.mark.parametrize("kind", ["generator", "file for writing"])
+@pytest.mark.clean_only
 def test_what_cannot_travel_is_named_by_its_path_with_the_remedy(kind, tmp_path):
     class Dataset:
         def __len__(self):
@@ -172,12 +174,14 @@ def test_what_cannot_travel_is_named_by_its_path_with_the_remedy(kind, tmp_path)
         assert list(loader) == [0, 1]
 
 
+@pytest.mark.clean_only
 def test_a_captured_variable_that_cannot_travel_is_named():
     clients = {"s3": [(x for x in ())]}
     with pytest.raises(fl.ShippingError, match=r"clients\['s3'\]\[0\]"):
         one_pass(fl.source([1]).map(lambda x: clients and x), workers=1)
 
 
+@pytest.mark.clean_only
 def test_what_a_worker_cannot_rebuild_is_an_error_with_the_reason():
     class Model:
         def __reduce__(self):

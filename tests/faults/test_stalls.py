@@ -16,7 +16,7 @@ from support import assert_gone, error_text, needs_signals, one_pass, wait_until
 import feedline as fl
 
 pytestmark = [
-    pytest.mark.usefixtures("warm_start", "nothing_left"),
+    pytest.mark.usefixtures("warm_start", "nothing_left", "either_start"),
     pytest.mark.filterwarnings("ignore:feedline:RuntimeWarning"),
 ]
 

@@ -11,7 +11,7 @@ from support import error_text, one_pass
 
 import feedline as fl
 
-pytestmark = pytest.mark.usefixtures("warm_start", "nothing_left")
+pytestmark = pytest.mark.usefixtures("warm_start", "nothing_left", "either_start")
 
 EVERY_KIND = pytest.mark.parametrize("workers", [0, fl.Threads(2), 2], ids=["inline", "threads", "processes"])
 

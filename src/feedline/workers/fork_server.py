@@ -21,7 +21,7 @@ from typing import NoReturn
 from feedline.errors import private
 from feedline.pipeline.failures import replica
 from feedline.pipeline.tasks import Program
-from feedline.transport import pickling
+from feedline.transport import pickling, synchronization
 from feedline.transport.link import Link
 from feedline.workers import supervisor
 from feedline.workers.descriptors import Inherited
@@ -31,6 +31,7 @@ from feedline.workers.serve import serve
 from feedline.workers.snapshots import Snapshots
 
 PICKLED, FAILED = "pickled", "failed"  # the tags of the last message from a `Role.PICKLER`
+_QUEUE_SECONDS = 0.2  # for it to pass on what clean workers have put on queues
 
 
 class Role(enum.Enum):
@@ -93,6 +94,7 @@ class _ForkServer(supervisor.Supervisor):
         with contextlib.suppress(EOFError):
             link.flush()
             link.channel.receive()  # until the pass ends, as it may be serving the objects that workers share
+        synchronization.wait_for_queues(_QUEUE_SECONDS)
 
 
 def _as_child_of_multiprocessing(process: multiprocessing.process.BaseProcess, work: Callable[[], None]) -> None:

@@ -31,7 +31,6 @@ from feedline.workers.fork_server import Role
 from feedline.workers.generators import Generators
 from feedline.workers.processes import ProcessCrew
 from feedline.workers.snapshots import Part, Shipped
-from feedline.workers.starting import FreshWorkers
 
 _PICKLING_SECONDS = 60.0
 _REFUSAL = re.compile(r"\bforked\b|\bfork[- ](safe|based)|after (a )?fork|fork\(\)|CUDA error: initialization", re.I)
@@ -95,11 +94,13 @@ def _reap(pid: int) -> None:
 
 
 class ForkedCrew(ProcessCrew):
+    """`turn_clean` is told when clean workers take over, and gives the snapshot as they are to get it."""
+
     serves_one_snapshot = True
 
-    def __init__(self, origin: FreshWorkers) -> None:
-        super().__init__(origin.count, clean=False)
-        self._origin = origin
+    def __init__(self, size: int, turn_clean: Callable[[Shipped], Shipped]) -> None:
+        super().__init__(size, clean=False)
+        self._turn_clean = turn_clean
         self._moment: _Moment | None = None
         self._clean: Shipped | None = None  # once clean workers have taken over
         self._pickler: posix.Child | None = None
@@ -141,7 +142,7 @@ class ForkedCrew(ProcessCrew):
         assert self._moment is not None
         self._pickler = self._moment.launch(Role.PICKLER)
         shipped = dataclasses.replace(_receive_snapshot(self._pickler), program=self._moment.program)
-        self._clean = self._origin.turn_clean(shipped)
+        self._clean = self._turn_clean(shipped)
         self.use_template()
 
     def close(self, for_good: bool) -> None:
@@ -149,6 +150,9 @@ class ForkedCrew(ProcessCrew):
             super().close(for_good)
         finally:
             if self._pickler is not None:
+                with contextlib.suppress(OSError):
+                    self._pickler.channel.shutdown(socket.SHUT_RDWR)
+                self._pickler.poll(0.25)
                 self._pickler.close()
             if self._moment is not None:
                 self._moment.stop(wait=for_good)

@@ -44,7 +44,7 @@ class FreshWorkers:
         if self._forks:
             from feedline.workers.forked import ForkedCrew  # which Windows can't import
 
-            return ForkedCrew(self)
+            return ForkedCrew(self.count, self.turn_clean)
         if self._template is None or not self._template.alive:
             template = launcher()
             template.acquire()  # so that it keeps its imports from pass to pass
