@@ -1,11 +1,12 @@
 """Keras pickles a layer as a saved model, which names the user's classes and functions. These travel beside it."""
 
 import sys
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from feedline.transport import modules
-from feedline.transport.graph import parts
+from feedline.transport.graph import attributes, parts
 
 _SAVEABLE = "keras.src.saving.keras_saveable"
 
@@ -27,7 +28,10 @@ def _custom_objects(saveable: Any) -> Iterator[Any]:
     """The user's classes and functions in a layer, in its layers, and in their initializers and the like."""
     pending, seen = [saveable], {id(saveable)}
     for obj in pending:
-        is_named = callable(obj) and hasattr(obj, "__qualname__")
+        if issubclass(type(obj), types.ModuleType):
+            continue
+        # `hasattr` would run a `__getattr__`. A wrapper of a function has that one's name among its attributes.
+        is_named = issubclass(type(obj), (type, types.FunctionType)) or "__qualname__" in attributes(obj)
         code = obj if is_named else type(obj)
         home = str(getattr(code, "__module__", ""))
         is_users = modules.is_users_module(home)
