@@ -141,10 +141,7 @@ class Pool:
         if self._seconds >= _SHORTEST and (answered or idle):
             measured = self._measured(made=taken + sum(len(each.ready) for each in passes))
             _demands[self] = measured.busy * measured.computing, now
-            setting = tuner.tune(self._setting, measured, self._machine(now))
-            if setting.workers < self._setting.workers and any(each.has_paused_tasks for each in passes):
-                setting = replace(setting, workers=self._setting.workers)  # or such a task would have to begin anew
-            self._apply(setting)
+            self._apply(tuner.tune(self._setting, measured, self._machine(now)))
             self._begin_stretch()
 
     def _measured(self, made: int) -> tuner.Measured:
