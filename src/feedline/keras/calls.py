@@ -107,7 +107,7 @@ class Call:
         with self.reader.lock:
             plan = self.reader.plan()
             self._begin_pass(spread(plan, count) if plan.seekable else None)
-            found = []
+            found: list[Any] = []
             while len(found) < count and (batch := self._next()) is not NOTHING:
                 found.append(batch)
         if not found:
