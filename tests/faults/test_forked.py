@@ -57,6 +57,21 @@ def test_each_pass_sees_what_no_pickle_could_carry_as_it_was_at_its_start(tmp_pa
         assert list(loader) == [2] * 40
 
 
+def test_kept_batches_stay_intact_while_later_passes_use_their_workers_buffers(nothing_left):
+    def make(index):
+        return np.full(50_000, index + 100 * epoch)
+
+    kept = []
+    with fl.Loader(fl.source(range(12)).map(make).batch(2), workers=TWO) as loader:
+        for epoch in range(4):
+            for step, batch in enumerate(loader):
+                assert batch[:, -1].tolist() == [100 * epoch + 2 * step, 100 * epoch + 2 * step + 1]
+                if step % 3 == 2:
+                    kept.append((batch, batch.copy()))
+    assert all(np.array_equal(*pair) for pair in kept)
+    kept.clear()
+
+
 def test_a_local_class_comes_back_as_itself_and_unchanged():
     @dataclasses.dataclass(slots=True)
     class Sample:

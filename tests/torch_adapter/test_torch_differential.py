@@ -286,6 +286,21 @@ def test_large_samples(form, convert):
     assert_same(Large(7), lambda: {"batch_size": 3, "num_workers": 2})
 
 
+def test_workers_see_the_dataset_as_it_was_before_the_sampler_gave_a_key():
+    def run(kind):
+        rows = list(range(6))
+
+        class Rotating(Lazy):
+            def __iter__(self):
+                rows.append(rows.pop(0))
+                yield from range(self.length)
+
+        loader = kind(rows, 3, sampler=Rotating(6), num_workers=2)
+        return ts.plain([list(loader), list(loader)])
+
+    assert run(DataLoader) == run(data.DataLoader)
+
+
 def test_the_signature_is_that_of_torch():
     def outline(kind):
         return [(each.name, each.kind, each.default) for each in inspect.signature(kind.__init__).parameters.values()]

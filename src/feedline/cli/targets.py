@@ -163,6 +163,10 @@ def _iterated(dataset: Any) -> Pipeline:
 
 def _of_loader(loader: Loader, gives_batches: bool = False) -> Target:
     engine = loader._engine
-    options: dict[str, Any] = {"max_errors": loader._max_errors, "frozen": loader._frozen, "prefetch_bytes": engine._budget}
+    options: dict[str, Any] = {
+        "max_errors": loader._max_errors,
+        "frozen": loader._frozen,
+        "prefetch_bytes": engine._budget,
+    }
     options["setup"] = loader._setup
     return Target(loader.pipeline, engine._workers, loader.seed, engine._timeout, options, gives_batches)

@@ -14,8 +14,9 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from feedline.engine.consumer import Consumer
 from feedline.engine.engine import Engine
 from feedline.errors import CheckpointError, UsageError, WorkerCrashError
 from feedline.pipeline.compiler import Compiler
@@ -96,59 +97,62 @@ class Place:
         return mark._replace(position=self.position - 1, workers=records, turn=worker)
 
 
-@dataclass
-class Crew:
-    """The workers that a dealer is to start."""
+class Beginning(NamedTuple):
+    """Where the workers are when a pass opens."""
 
-    identity: Identity
     place: Place
     keys_since: Sequence[list[Any] | None]  # for each worker, of its batches since its anchor; None for a stream
     unwanted: int  # batches to drop first
     repeats: Repeats
-    persists: bool = False
 
 
 class Dealer:
-    """Takes the dataset when it is made, and ends the workers when it is dropped."""
+    """Takes the dataset when it is made, and ends the workers when it is dropped. `open` begins each pass."""
 
-    def __init__(self, engine: Engine, recipe: Recipe, crew: Crew, start: Start, pace: Pace) -> None:
-        self.place = crew.place
-        self._engine, self._recipe, self._crew, self._pace = engine, recipe, crew, pace
+    place: Place
+    _repeats: Repeats
+    _deliveries: Consumer  # one pass of the engine, for as long as the workers live
+
+    def __init__(self, engine: Engine, recipe: Recipe, identity: Identity, persists: bool, pace: Pace) -> None:
+        self.has_failed = False
+        self._engine, self._recipe, self._persists, self._pace = engine, recipe, persists, pace
         self._keys: Keys | None = None
         self._queues: list[_Queue] = []
         self._inbox: deque[Delivery] = deque()
-        self._depth = self._dealt = self._unanswered = 0
+        self._depth = self._dealt = self._unanswered = self._unwanted = 0
         self._can_rewind = True
         self._overshot: set[int] = set()  # workers that have made more batches than torch's would have
-        self._resumed = {worker for worker, record in enumerate(crew.place.records) if record.made}
+        self._resumed: set[int] = set()  # workers that have yet to show that they are where a state says
         self._is_broken = False  # an error has ended the workers, or Ctrl-C has come in the middle of a change here
-        self.has_failed = False
-        step, compiler = Orders(recipe, crew.identity, crew.persists), Compiler()
+        step, compiler = Orders(recipe, identity, persists), Compiler()
         compiler.root("dataset", recipe.dataset)
         compiler.root("collate_fn", recipe.collate_fn)
-        compiler.root("worker_init_fn", crew.identity.init)
+        compiler.root("worker_init_fn", identity.init)
         plan = compiler.finish(step)
         plan.program.setup, plan.program.reseeds = step.set_up, False
-        plan.program.history = History(crew.place.records, start, crew.keys_since)
         self._dismiss = weakref.finalize(self, engine.dismiss_workers, NOTICE)
-        self._deliveries = engine.begin(engine.prepare(plan), 0, 0, counted=False)
+        self._prepared = engine.prepare(plan)
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._queues)
 
     @property
     def can_go_on(self) -> bool:
         """Whether these workers can make another pass."""
-        return self._crew.persists and self._is_sound
+        return self._persists and self.is_open and self._is_sound
 
     @property
     def _is_sound(self) -> bool:
         return self._dismiss.alive and not self._is_broken and not self._deliveries.is_revoked
 
-    def open_next(self, keys: Keys | None, start: Start, depth: int, rested: Sequence[Record]) -> None:
-        """Begin a later pass of persistent workers, which are where `rest` has said."""
-        self.place = Place(0, rested, 0)
-        self.open(keys, start, depth)
-
-    def open(self, keys: Keys | None, start: Start, depth: int) -> None:
-        """`depth` is the loader's `prefetch_factor`."""
+    def open(self, beginning: Beginning, keys: Keys | None, start: Start, depth: int) -> None:
+        """A later pass must begin where `rest` has said. `depth` is the loader's `prefetch_factor`."""
+        self.place, keys_since, self._unwanted, self._repeats = beginning
+        if not self.is_open:
+            self._resumed = {worker for worker, record in enumerate(self.place.records) if record.made}
+            self._prepared.plan.program.history = History(self.place.records, start, keys_since)
+            self._deliveries = self._engine.begin(self._prepared, 0, 0, counted=False)
         self._keys, self._depth, self._dealt = keys, depth, self.place.position
         self._queues = [_Queue(ordered=record.made, has_ended=record.has_ended) for record in self.place.records]
         self._pace.pause()
@@ -164,11 +168,11 @@ class Dealer:
 
     def next(self) -> Any:
         """The next batch, a `Flawed`, or END. The keys that torch would have drawn by now must have been drawn."""
-        while self._crew.unwanted:
+        while self._unwanted:
             if self._take() is END:
-                self._crew.unwanted = 0
+                self._unwanted = 0
                 raise self._ends_too_soon()
-            self._crew.unwanted -= 1
+            self._unwanted -= 1
         return self._take()
 
     def _take(self) -> Any:
@@ -189,7 +193,7 @@ class Dealer:
             while not queue.arrived:
                 self._receive()
             batch, note = queue.arrived[0]
-            if not place.records[worker].made and self._crew.repeats.is_unwanted(worker, note, self._recipe):
+            if not place.records[worker].made and self._repeats.is_unwanted(worker, note, self._recipe):
                 batch = END
             self._is_broken = True
             del queue.arrived[0]
@@ -266,7 +270,7 @@ class Dealer:
         if not queue.has_ended:
             queue.arrived += zip(delivery.value, delivery.notes)
             queue.has_ended = bool(delivery.value) and delivery.value[-1] is END
-        if self._crew.persists and self._can_rewind:  # only generators can be put back
+        if self._persists and self._can_rewind:  # only generators can be put back
             self._can_rewind = not any(note.unsaved or (note.changes or {}).get(OWN) for note in delivery.notes)
         self._pace.update(delivery, len(records), self._engine.ledger.waited)
 

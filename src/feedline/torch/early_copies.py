@@ -1,7 +1,7 @@
 """Copies a sample's large arrays into its batch as soon as the sample is made.
 
 They are still in the CPU's cache then, and their memory serves the next sample, which makes large batches several times
-as quick. The sample keeps a view of its row, so torch's collation works on it as ever, and `joined` saves that the copy.
+as quick. The sample keeps a view of its row, so torch's collation works on it as ever; `joined` spares that its copy.
 """
 
 import operator

@@ -1,5 +1,6 @@
 """What `iter(loader)` gives. As in torch, a loader with persistent workers has one, which each `iter()` resets."""
 
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
@@ -8,8 +9,8 @@ from torch.utils import data
 
 from feedline.errors import UsageError
 from feedline.lookahead import Lookahead
-from feedline.torch import advice, devices, fit_loop, pipelines, resuming, stock
-from feedline.torch.checkpoint import BETWEEN, Mark
+from feedline.torch import advice, devices, fit_loop, format_1, pipelines, resuming, stock
+from feedline.torch.checkpoint import BETWEEN, Course, Mark
 from feedline.torch.dealing import NOTICE, Dealer
 from feedline.torch.fetching import Recipe
 from feedline.torch.inline import Inline
@@ -19,6 +20,7 @@ from feedline.torch.pipelines import PipelineDataset
 from feedline.torch.progress import Opening
 from feedline.torch.replay import Record
 from feedline.torch.runtime import Runtime, Station
+from feedline.torch.worker import Identity
 
 
 class _Source(NamedTuple):
@@ -75,50 +77,61 @@ class Batches:
         self._loads = progress.loads
         if not fit_loop.wants_batches(loader, progress):
             return
-        self._finish_left_pass(loader)
+        take = functools.partial(self._take_dataset, loader)
+        if (left := progress.reopen_left_pass(loader, take)) is not None:
+            # The saved run's persistent workers were some batches ahead when its pass was broken off. So must these be.
+            self._start(loader, left, None)
+            self._pinned = None
+            progress.rest_at(left.draws, self.workers_at_rest())
         rested = None if progress.just_loaded else self.workers_at_rest()
-        opening = self._opening = progress.open(loader, self.draws)
+        opening = self._opening = progress.open(loader, self.draws, take)
         self.draws, self._pinned = opening.draws, None
         if not isinstance(loader.dataset, PipelineDataset):
-            maker = self._make_ready(loader, opening, rested)
+            maker = self._start(loader, opening, rested)
             assert self._station is not None
-            lag = int(opening.draws.pins and not isinstance(maker, Inline))
+            lag = int(opening.draws.pins and self._dealer is not None)
             self._pass = Pass(maker, opening, self._station.engine, self._runtime.options(loader).max_errors, lag)
-
-    def _finish_left_pass(self, loader: data.DataLoader[Any]) -> None:
-        """The saved run's persistent workers were some batches ahead when its pass was broken off. So must these be."""
-        if (left := self._progress.reopen_left_pass(loader)) is not None:
-            self._make_ready(loader, left, None)
-            self._pinned = None
-            self._progress.rest_at(left.draws, self.workers_at_rest())
 
     def workers_at_rest(self) -> list[Record] | None:
         """Persistent workers, as they will be when the next pass opens."""
-        if self._dealer is None or not self._persists:
+        if self._dealer is None or not (self._dealer.is_open and self._persists):
             return None
         return self._dealer.rest(self._pinned() if self._pinned else BETWEEN)
 
-    def _make_ready(self, loader: data.DataLoader[Any], opening: Opening, rested: list[Record] | None) -> Maker:
-        runtime, start = self._runtime, Start(opening.draws.pipe_seed)
-        depth = loader.prefetch_factor or 2
-        workers = resuming.workers_for(loader, opening.start)
-        if rested is not None and self._dealer is not None and self._dealer.can_go_on:
-            self._dealer.open_next(opening.keys, start, depth, rested)
-            return self._dealer
+    def _take_dataset(self, loader: data.DataLoader[Any], draws: stock.Draws, course: Course, start: Mark) -> None:
+        """Give the dataset, as it is now, to new workers, unless persistent ones have it."""
+        has_workers = self._dealer is not None and self._dealer.can_go_on and not self._progress.just_loaded
+        if has_workers or isinstance(loader.dataset, PipelineDataset):
+            return
         self._shutdown_workers()
-        station = self._station = runtime.take_station(self, loader, workers)
-        dataset, init = opening.draws.dataset_and_init(loader, workers > 0)
-        recipe = Recipe.of(loader, dataset, skips=runtime.options(loader).max_errors > 0)
-        if not workers:
-            generators = self._progress.generators_of_batches(loader)
-            inline = Inline(station.engine, recipe, self._progress.own_state(loader), opening, generators)
-            inline.open(opening.start)
-            return inline
-        crew = resuming.crew_for(opening, recipe, init, workers, rested, runtime.repeats)
-        crew.persists = self._persists and workers == loader.num_workers and not opening.course.is_of_format_1
-        self._dealer = Dealer(station.engine, recipe, crew, start, runtime.pace)
-        self._dealer.open(opening.keys, start, depth)
-        return self._dealer
+        workers = resuming.workers_for(loader, start)
+        station = self._station = self._runtime.take_station(self, loader, workers)
+        if workers:
+            dataset, init = draws.dataset_and_init(loader, has_workers=True)
+            identity = Identity(dataset, workers, draws.base_seed, init, stock.added_collators())
+            if course.is_of_format_1:
+                identity = format_1.identity_for(identity, course, draws)
+            persists = self._persists and workers == loader.num_workers and not course.is_of_format_1
+            self._dealer = Dealer(station.engine, self._recipe(loader, dataset), identity, persists, self._runtime.pace)
+
+    def _recipe(self, loader: data.DataLoader[Any], dataset: Any) -> Recipe:
+        return Recipe.of(loader, dataset, skips=self._runtime.options(loader).max_errors > 0)
+
+    def _start(self, loader: data.DataLoader[Any], opening: Opening, rested: list[Record] | None) -> Maker:
+        """`rested` is where the last pass has left persistent workers."""
+        progress, station = self._progress, self._station
+        assert station is not None
+        if self._dealer is not None:
+            start, depth = Start(opening.draws.pipe_seed), loader.prefetch_factor or 2
+            beginning = resuming.beginning_of(opening, station.workers, rested, self._runtime.repeats)
+            self._dealer.open(beginning, opening.keys, start, depth)
+            return self._dealer
+        recipe = self._recipe(loader, opening.draws.dataset_and_init(loader, has_workers=False)[0])
+        inline = Inline(
+            station.engine, recipe, progress.own_state(loader), opening, progress.generators_of_batches(loader)
+        )
+        inline.open(opening.start)
+        return inline
 
     def __next__(self) -> Any:
         try:

@@ -34,6 +34,10 @@ class Opening(NamedTuple):
     start: Mark  # its course, if any, is the one that was loaded
 
 
+# Called at the moment at which torch starts its workers: the seed is drawn, and the sampler has given no key yet.
+TakeDataset = Callable[[stock.Draws, Course, Mark], None]
+
+
 class Persistent(Protocol):
     """The iterator of persistent workers."""
 
@@ -139,14 +143,14 @@ class Progress:
             if loader.persistent_workers and len(saved.mark.workers or ()) == loader.num_workers:
                 self._left = saved
 
-    def reopen_left_pass(self, loader: data.DataLoader[Any]) -> Opening | None:
+    def reopen_left_pass(self, loader: data.DataLoader[Any], take: TakeDataset) -> Opening | None:
         """The pass that was left, if persistent workers had been given more of it. Call `rest_at` afterwards."""
         saved, self._left = self._left, None
         if saved is None:
             return None
         present = moments.capture(loader)
         try:
-            return self._reopen(loader, saved)
+            return self._reopen(loader, saved, take)
         finally:
             moments.restore(loader, present)
 
@@ -157,29 +161,29 @@ class Progress:
     def loaded_position(self) -> int:
         return 0 if self._unfinished is None else self._unfinished.mark.position
 
-    def open(self, loader: data.DataLoader[Any], draws: stock.Draws | None) -> Opening:
+    def open(self, loader: data.DataLoader[Any], draws: stock.Draws | None, take: TakeDataset) -> Opening:
         """`draws` are those of persistent workers that have made a pass."""
         if self.saves:
             self._note_origins(loader)
         if self._unfinished is not None:
-            opening = self._reopen(loader, self._unfinished)
+            opening = self._reopen(loader, self._unfinished, take)
         elif self.just_loaded:
-            opening = self._open(loader, self._between, self._draws if loader.persistent_workers else None)
+            opening = self._open(loader, self._between, self._draws if loader.persistent_workers else None, take)
             self._draws = opening.draws if loader.persistent_workers else None
         else:
-            opening = self._open(loader, BETWEEN, draws if loader.persistent_workers else None)
+            opening = self._open(loader, BETWEEN, draws if loader.persistent_workers else None, take)
         if opening.keys is not None:
             opening.keys.reach(opening.start.position)
         self._course = opening.course
         self.stand_at(opening.start._replace(course=opening.course))
         return opening
 
-    def _reopen(self, loader: data.DataLoader[Any], saved: Checkpoint) -> Opening:
+    def _reopen(self, loader: data.DataLoader[Any], saved: Checkpoint, take: TakeDataset) -> Opening:
         course, present = saved.mark.course, moments.capture(loader, with_samplers=False).generators
         assert course is not None
         try:
             moments.restore(loader, course.opened)
-            opening = self._open(loader, saved.mark, None if course.new_seed else self._draws)
+            opening = self._open(loader, saved.mark, None if course.new_seed else self._draws, take)
             if course.begun is not None:
                 moments.restore(loader, course.begun)
             if opening.keys is not None:
@@ -191,7 +195,7 @@ class Progress:
             warnings.warn(_ANOTHER_ORDER, RuntimeWarning, stacklevel=1)
         return opening
 
-    def _open(self, loader: data.DataLoader[Any], start: Mark, draws: stock.Draws | None) -> Opening:
+    def _open(self, loader: data.DataLoader[Any], start: Mark, draws: stock.Draws | None, take: TakeDataset) -> Opening:
         """As torch opens a pass; or as it did the one that `start` is in."""
         old = start.course
         workers = old.workers if old is not None and start.position else loader.num_workers
@@ -202,6 +206,7 @@ class Progress:
         draws = draws or stock.Draws(loader)
         if old is not None and self._draws is not None:
             draws.since = self._draws.since
+        take(draws, course, start)
         order = draws.open_sampler(loader, has_workers=workers > 0)
         if isinstance(loader.dataset, data.IterableDataset):
             return Opening(draws, None, course, start)

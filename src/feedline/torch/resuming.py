@@ -2,20 +2,19 @@
 
 import logging
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from torch.utils import data
 
-from feedline.torch import format_1, stock
+from feedline.torch import format_1
 from feedline.torch.checkpoint import Mark
 from feedline.torch.dataset_state import OWN
-from feedline.torch.dealing import Crew, Place
-from feedline.torch.fetching import Recipe
+from feedline.torch.dealing import Beginning, Place
 from feedline.torch.pipelines import PipelineDataset
 from feedline.torch.progress import Opening
 from feedline.torch.repeats import Repeats
 from feedline.torch.replay import LOST, Record
-from feedline.torch.worker import Identity
 
 logger = logging.getLogger("feedline")
 
@@ -33,34 +32,26 @@ def workers_for(loader: data.DataLoader[Any], start: Mark) -> int:
     return course.workers
 
 
-def crew_for(
-    opening: Opening,
-    recipe: Recipe,
-    init: stock.InitFunction | None,
-    workers: int,
-    rested: list[Record] | None,
-    repeats: Repeats,
-) -> Crew:
-    """`rested` are the records of persistent workers that are being replaced."""
+def beginning_of(opening: Opening, workers: int, rested: list[Record] | None, repeats: Repeats) -> Beginning:
+    """`rested` is where the last pass has left persistent workers."""
     start, position = opening.start, opening.start.position
-    identity = Identity(recipe.dataset, workers, opening.draws.base_seed, init, stock.added_collators())
-    records = _records_that_fit(rested or start.workers, workers)
-    if records is not None or position:
+    records = rested if rested and len(rested) == workers else _records_that_fit(start.workers, workers)
+    if opening.course.is_of_format_1:
+        repeats = format_1.Distinct()
+    elif records is not None or position:
         repeats = Repeats(warns=False)  # a resumed worker tells of all its generators, also those that it never draws
     if records is not None:
         place, unwanted = Place(position, records, start.turn), 0
-    elif recipe.is_stream:  # only the number of batches is known, so they are read again and dropped
+    elif opening.keys is None:  # only the number of a stream's batches is known, so they are read again and dropped
         place, unwanted = Place(0, [Record.at(0, {})] * workers, 0), position
     else:
         fresh = [Record.at(len(range(worker, position, workers)), {}) for worker in range(workers)]
         place, unwanted = Place(position, fresh, position % workers), 0
-    if opening.course.is_of_format_1:
-        identity, repeats = format_1.identity_for(identity, opening.course, opening.draws), format_1.Distinct()
     keys_since = [_keys_since_anchor(opening, worker, record, workers) for worker, record in enumerate(place.records)]
-    return Crew(identity, place, keys_since, unwanted, repeats)
+    return Beginning(place, keys_since, unwanted, repeats)
 
 
-def _records_that_fit(records: Any, workers: int) -> list[Record] | None:
+def _records_that_fit(records: Sequence[Record] | None, workers: int) -> list[Record] | None:
     if not records:
         return None
     if len(records) != workers:

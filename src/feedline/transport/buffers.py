@@ -7,7 +7,7 @@ import math
 import os
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,9 @@ class _Loans:
         self._open[id(loan)] = loan
         return root
 
+    def buffers(self) -> set[Any]:
+        return {loan.buffer for loan in self._open.values()}
+
     def ended(self) -> Iterator[tuple[Any, bool]]:
         """Each buffer that has come back, and whether a forked child of this process may still be reading it."""
         while self._ended:
@@ -115,6 +118,12 @@ class Outgoing:
             self._announce(number, segment)
         return number, self._views[number]
 
+    def adopt(self, views: Sequence[memoryview]) -> None:
+        """Begin with buffers that the reader has mapped already, and has given to `Incoming.adopt`."""
+        for self._made, view in enumerate(views, 1):
+            self._views[self._made] = view
+            self._idle[len(view)].append(self._made)
+
     def give_back(self, number: int) -> None:
         """A negative number means that the reader wants the buffer dropped."""
         if number < 0:
@@ -134,6 +143,18 @@ class Incoming:
 
     def add(self, number: int, view: memoryview) -> None:
         self._views[number] = view
+
+    def adopt(self, views: Sequence[memoryview]) -> None:
+        for number, view in enumerate(views, 1):
+            self._views[number] = view
+            self._idle.add(number)
+            self._idle_by_size[len(view)] += 1
+
+    def surrender(self) -> list[memoryview]:
+        """Once their writer has ended: the buffers that nothing here refers to, for another writer to adopt."""
+        self.returns()
+        lent, views, self._views = self._loans.buffers(), self._views, {}
+        return [view for number, view in views.items() if number not in lent]
 
     def borrow(self, number: int) -> NDArray[np.uint8]:
         view = self._views[number]

@@ -69,7 +69,7 @@ class Link:
 
     def __init__(self, connection: socket.socket) -> None:
         self.channel = Channel(connection)
-        self._outgoing, self._incoming = Outgoing(self._announce), Incoming()
+        self.outgoing, self.incoming = Outgoing(self._announce), Incoming()
         self._prepared: dict[int, int] = {}  # buffers handed out by `allocate`, by their address
         self._blocking = connection.getblocking()
         self._last_pickled = 0
@@ -79,7 +79,7 @@ class Link:
         size = math.prod(shape) * dtype.itemsize
         if size < SMALL or dtype.hasobject:
             return np.empty(shape, dtype)
-        number, view = self._outgoing.take(size)
+        number, view = self.outgoing.take(size)
         self._prepared[address_of(view)] = number
         return np.ndarray(shape, dtype, view)
 
@@ -103,12 +103,12 @@ class Link:
             place = bytes(pickled) if small else self._locate([np.frombuffer(pickled, np.uint8)])[0]
             contents = marshal.dumps((place, self._locate(arrays)))
             if len(contents) > _MOST_INLINE:
-                number, view = self._outgoing.take(len(contents))
+                number, view = self.outgoing.take(len(contents))
                 view[: len(contents)] = contents
                 contents = number, len(contents)
         while self._prepared:
-            self._outgoing.give_back(self._prepared.popitem()[1])
-        self.channel.put(marshal.dumps((tag, contents, self._incoming.returns())))
+            self.outgoing.give_back(self._prepared.popitem()[1])
+        self.channel.put(marshal.dumps((tag, contents, self.incoming.returns())))
 
     def flush(self) -> None:
         self.channel.flush()
@@ -126,7 +126,7 @@ class Link:
         loose = [index for index, location in enumerate(locations) if location is None]
         for group in [loose] if len(loose) > _MOST_LOOSE else [[index] for index in loose]:
             sizes = [round_up(arrays[index].nbytes) for index in group]
-            number, view = self._outgoing.take(sum(sizes))
+            number, view = self.outgoing.take(sum(sizes))
             offset = 0
             for index, size in zip(group, sizes):
                 array = arrays[index]
@@ -147,22 +147,22 @@ class Link:
         for payload, handle in self.channel.frames():
             tag, contents, returns = marshal.loads(payload)
             for number in returns:
-                self._outgoing.give_back(number)
+                self.outgoing.give_back(number)
             if tag is not None:
                 yield Message(tag, None if contents is None else self._parcel(contents), handle)
                 continue
             assert handle is not None
             try:
-                self._incoming.add(contents[0], attach(handle, contents[1]))
+                self.incoming.add(contents[0], attach(handle, contents[1]))
             finally:
                 release(handle)
 
     def _parcel(self, contents: Any) -> Parcel:
         if type(contents) is tuple:
-            contents = self._incoming.borrow(contents[0])[: contents[1]]
+            contents = self.incoming.borrow(contents[0])[: contents[1]]
         pickled, locations = marshal.loads(contents)
         if type(pickled) is tuple:
-            pickled = self._incoming.borrow(pickled[0])[: pickled[2]]
+            pickled = self.incoming.borrow(pickled[0])[: pickled[2]]
         borrowed: dict[int, NDArray[np.uint8]] = {}
         arrays = []
         for location in locations:
@@ -171,7 +171,7 @@ class Link:
                 continue
             number, offset, size = location
             if number not in borrowed:
-                borrowed[number] = self._incoming.borrow(number)
+                borrowed[number] = self.incoming.borrow(number)
             array = borrowed[number][offset : offset + size]
-            arrays.append(private_copy(array.data) if self._incoming.crowded else array)
+            arrays.append(private_copy(array.data) if self.incoming.crowded else array)
         return Parcel(pickled, arrays)

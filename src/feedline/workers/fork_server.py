@@ -15,18 +15,16 @@ import signal
 import socket
 import sys
 import traceback
-from collections.abc import Callable
-from typing import NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, NoReturn
 
 from feedline.errors import private
-from feedline.pipeline.failures import replica
 from feedline.pipeline.tasks import Program
 from feedline.transport import pickling, synchronization
 from feedline.transport.link import Link
 from feedline.workers import supervisor
 from feedline.workers.descriptors import Inherited
 from feedline.workers.executor import Executor
-from feedline.workers.generators import Generators
 from feedline.workers.serve import serve
 from feedline.workers.snapshots import Snapshots
 
@@ -42,15 +40,26 @@ class Role(enum.Enum):
     PICKLER = enum.auto()  # makes the snapshot for clean workers, if the forked ones turn out not to work
 
 
-def main(
-    control: socket.socket, lifeline: int, program: Program, generators: Generators | None, inherited: Inherited
-) -> NoReturn:
+class Request(NamedTuple):
+    role: Role
+    buffers_of: int | None = None  # the slot whose spare buffers it takes over
+
+
+class Inheritance(NamedTuple):
+    """What the user's process has made ready for its forks."""
+
+    executor: Executor
+    descriptors: Inherited
+    buffers: Mapping[int, Sequence[memoryview]]  # by slot: shared ones that the last pass's worker filled
+
+
+def main(inheritance: Inheritance, control: socket.socket, lifeline: int) -> NoReturn:
     """Called in the new fork, with the script's signals blocked. It never returns into the script."""
     try:
         # The collector would run the `__del__` of the script's garbage, and copy every page that it looks at.
         gc.freeze()
         os.setpgid(0, 0)
-        _ForkServer(control, lifeline, Executor(program, generators, replica), inherited).run()
+        _ForkServer(control, lifeline, inheritance).run()
     except BaseException:
         traceback.print_exc()
     finally:
@@ -58,27 +67,29 @@ def main(
 
 
 class _ForkServer(supervisor.Supervisor):
-    def __init__(self, control: socket.socket, lifeline: int, executor: Executor, inherited: Inherited) -> None:
+    def __init__(self, control: socket.socket, lifeline: int, inheritance: Inheritance) -> None:
         super().__init__(control, lifeline)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
-        self._executor, self._inherited = executor, inherited
+        self._executor, self._inherited, self._buffers = inheritance
 
-    def start(self, request: Role, channel: int, log: int, report: socket.socket) -> int:
+    def start(self, request: Request, channel: int, log: int, report: socket.socket) -> int:
         process = multiprocessing.get_context("fork").Process(daemon=False)  # made here, so that each has its number
         return self.fork(channel, log, report, functools.partial(self._live, request, process))
 
-    def _live(self, role: Role, process: multiprocessing.process.BaseProcess, channel: socket.socket) -> None:
+    def _live(self, request: Request, process: multiprocessing.process.BaseProcess, channel: socket.socket) -> None:
         self._inherited.make_positions_private()
-        if role is not Role.SOLE_WORKER:
+        if request.role is not Role.SOLE_WORKER:
             self._inherited.cut_connections()
         if (torch := sys.modules.get("torch")) is not None:
             torch.set_num_threads(1)  # the threads of its OpenMP pool didn't survive the fork
-        work = self._pickle if role is Role.PICKLER else self._serve
-        _as_child_of_multiprocessing(process, functools.partial(work, channel))
+        if request.role is Role.PICKLER:
+            _as_child_of_multiprocessing(process, lambda: self._pickle(channel))
+        else:
+            _as_child_of_multiprocessing(process, lambda: self._serve(channel, request.buffers_of))
 
-    def _serve(self, channel: socket.socket) -> None:
+    def _serve(self, channel: socket.socket, buffers_of: int | None) -> None:
         pickling.RULES.append(_reduce_inherited_class)
-        serve(channel, None, self._executor)
+        serve(channel, None, self._executor, () if buffers_of is None else self._buffers[buffers_of])
 
     def _pickle(self, channel: socket.socket) -> None:
         link, snapshots = Link(channel), Snapshots()

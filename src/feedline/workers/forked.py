@@ -8,6 +8,7 @@ snapshot, and goes on with clean workers, for good.
 
 import contextlib
 import dataclasses
+import functools
 import os
 import re
 import signal
@@ -19,6 +20,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from feedline.errors import ShippingError, WorkerCrashError
+from feedline.pipeline.failures import replica
 from feedline.pipeline.tasks import Program, Task
 from feedline.transport import pickling
 from feedline.transport.channel import keep_from_forks
@@ -27,10 +29,13 @@ from feedline.transport.memory import Handle, Segment, release
 from feedline.transport.shipping import survey
 from feedline.workers import descriptors, fork_server, posix, supervisor
 from feedline.workers.crew import READERS, Snapshot
-from feedline.workers.fork_server import Role
+from feedline.workers.executor import Executor
+from feedline.workers.fork_server import Inheritance, Request, Role
 from feedline.workers.generators import Generators
-from feedline.workers.processes import ProcessCrew
+from feedline.workers.processes import ProcessCrew, ProcessWorker
 from feedline.workers.snapshots import Part, Shipped
+
+Buffers = dict[int, list[memoryview]]  # by slot
 
 _PICKLING_SECONDS = 60.0
 _REFUSAL = re.compile(r"\bforked\b|\bfork[- ](safe|based)|after (a )?fork|fork\(\)|CUDA error: initialization", re.I)
@@ -40,7 +45,7 @@ _CONNECTION_ERROR = re.compile(r"Connection|BrokenPipe|Operational|Interface|OSE
 class _Moment(Snapshot):
     """A snapshot that is a process."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, buffers: Buffers) -> None:
         super().__init__(program)
         self.classes = pickling.known_tokens()
         self.inherited = descriptors.take_stock()
@@ -49,7 +54,8 @@ class _Moment(Snapshot):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
         self._pid: int | None = None
-        self._fork(lambda control, lifeline: fork_server.main(control, lifeline, program, generators, self.inherited))
+        inheritance = Inheritance(Executor(program, generators, replica), self.inherited, buffers)
+        self._fork(functools.partial(fork_server.main, inheritance))
 
     def _fork(self, server: Callable[[socket.socket, int], NoReturn]) -> None:
         # Until the server has handlers of its own, a signal would run the script's, and raise into a copy of it.
@@ -63,13 +69,13 @@ class _Moment(Snapshot):
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    def launch(self, role: Role) -> posix.Child:
+    def launch(self, request: Request) -> posix.Child:
         if self._pid is None or posix.has_hung_up(self._control):
             raise WorkerCrashError(
                 "the process that held this pass's copy of your objects was killed, so no worker can be replaced. "
                 "If memory ran out, use fewer workers. To go on, load this loader's state into a new one."
             )
-        return posix.request_child(self._control, role, self.stop)
+        return posix.request_child(self._control, request, self.stop)
 
     def stop(self, wait: bool = True) -> None:
         pid, self._pid = self._pid, None
@@ -94,13 +100,19 @@ def _reap(pid: int) -> None:
 
 
 class ForkedCrew(ProcessCrew):
-    """`turn_clean` is told when clean workers take over, and gives the snapshot as they are to get it."""
+    """One pass's forked workers.
+
+    turn_clean: is told when clean workers take over, and gives the snapshot as they are to get it.
+    spares: where each crew of a loader leaves its shared buffers for the next, by process id. A fork has them mapped
+        already, and fresh pages would cost a large batch more than making it does.
+    """
 
     serves_one_snapshot = True
 
-    def __init__(self, size: int, turn_clean: Callable[[Shipped], Shipped]) -> None:
+    def __init__(self, size: int, turn_clean: Callable[[Shipped], Shipped], spares: dict[int, Buffers]) -> None:
         super().__init__(size, clean=False)
-        self._turn_clean = turn_clean
+        self._turn_clean, self._spares = turn_clean, spares
+        self._spare: Buffers = {}  # not yet taken over by a worker
         self._moment: _Moment | None = None
         self._clean: Shipped | None = None  # once clean workers have taken over
         self._pickler: posix.Child | None = None
@@ -111,7 +123,8 @@ class ForkedCrew(ProcessCrew):
         return self._clean is None
 
     def snapshot(self, program: Program, settle: Callable[[], None]) -> Snapshot:
-        self._moment = _Moment(program)
+        self._spare = self._spares.pop(os.getpid(), {})  # those of a process that this one is a fork of are its own
+        self._moment = _Moment(program, self._spare)
         return self._moment
 
     def launch(self, slot: int, snapshot: Snapshot) -> posix.Child:
@@ -121,7 +134,15 @@ class ForkedCrew(ProcessCrew):
         self._launches += 1
         # A replacement could read the reply to what the dead worker had asked.
         is_sole = self.size == self._launches == 1 and slot < READERS
-        return snapshot.launch(Role.SOLE_WORKER if is_sole else Role.WORKER)
+        return snapshot.launch(
+            Request(Role.SOLE_WORKER if is_sole else Role.WORKER, slot if slot in self._spare else None)
+        )
+
+    def start(self, slot: int, snapshot: Snapshot) -> ProcessWorker:
+        worker = super().start(slot, snapshot)
+        spare = self._spare.pop(slot, ())
+        worker.link.incoming.adopt(spare if self.is_forked else ())
+        return worker
 
     def send(self, slot: int, task: Task, snapshot: Snapshot) -> None:
         super().send(slot, task, self._clean or snapshot)
@@ -140,10 +161,14 @@ class ForkedCrew(ProcessCrew):
 
     def start_clean(self) -> None:
         assert self._moment is not None
-        self._pickler = self._moment.launch(Role.PICKLER)
+        self._pickler = self._moment.launch(Request(Role.PICKLER))
         shipped = dataclasses.replace(_receive_snapshot(self._pickler), program=self._moment.program)
         self._clean = self._turn_clean(shipped)
         self.use_template()
+
+    def has_left(self, worker: ProcessWorker) -> None:
+        if self.is_forked:
+            self._spares.setdefault(os.getpid(), {})[worker.slot] = worker.link.incoming.surrender()
 
     def close(self, for_good: bool) -> None:
         try:
@@ -157,6 +182,9 @@ class ForkedCrew(ProcessCrew):
             if self._moment is not None:
                 self._moment.stop(wait=for_good)
             self._moment = self._clean = self._pickler = None
+            self._spare = {}
+            if for_good:
+                self._spares.clear()
 
     def abort(self) -> None:
         super().abort()

@@ -22,8 +22,6 @@ from feedline.workers.random_state import OpenCV, Seeder, States, fingerprint, r
 from feedline.workers.tensorflow_draws import DIVERSIONS, TensorFlowDraws, divert
 from feedline.workers.unseeded import Unseeded
 
-__all__ = ["Generators", "LateGenerators", "States", "current", "restore"]
-
 Named = list[tuple[int, Any]]  # each with the number that `derive` makes of its name
 
 _MOST_BARE = 256  # bit generators and seed sequences; beyond these they are data, such as a seed for each sample

@@ -35,7 +35,7 @@ class ProcessCrew(Crew):
     def __init__(self, size: int, clean: bool = True) -> None:
         super().__init__(size)
         self._snapshots = Snapshots()
-        self._retired: dict[_ProcessWorker, float] = {}  # and by when each must have left
+        self._retired: dict[ProcessWorker, float] = {}  # and by when each must have left
         self._launcher: Launcher | None = None
         self._watch = deadlocks.Watch()
         if clean:
@@ -53,8 +53,8 @@ class ProcessCrew(Crew):
         assert self._launcher is not None and isinstance(snapshot, Shipped)
         return self._launcher.launch(snapshot.environment, snapshot.imports)
 
-    def start(self, slot: int, snapshot: Snapshot) -> Worker:
-        return _ProcessWorker(self.conversation_type(slot), self.launch(slot, snapshot), self.selector)
+    def start(self, slot: int, snapshot: Snapshot) -> "ProcessWorker":
+        return ProcessWorker(self.conversation_type(slot), self.launch(slot, snapshot), self.selector)
 
     def deadlocked(self, progress: Mapping[int, Progress]) -> list[int]:
         """If all wait for a lock that a dead worker may have held, that is released."""
@@ -69,8 +69,8 @@ class ProcessCrew(Crew):
             deadlocks.release_orphaned_locks()
         return [slot for slot, waits in stuck.items() if waits.are_private and self.is_forked]
 
-    def processes(self) -> list["_ProcessWorker"]:
-        return [worker for worker in list(self.workers.values()) if isinstance(worker, _ProcessWorker)]
+    def processes(self) -> list["ProcessWorker"]:
+        return [worker for worker in list(self.workers.values()) if isinstance(worker, ProcessWorker)]
 
     def flush(self) -> None:
         for worker in self.processes():
@@ -79,7 +79,7 @@ class ProcessCrew(Crew):
     def retire(self, slot: int) -> None:
         """It leaves as at `close`, so that its exit handlers run."""
         worker = self.workers.pop(slot)
-        assert isinstance(worker, _ProcessWorker)
+        assert isinstance(worker, ProcessWorker)
         self._retired[worker] = time.monotonic() + _NOTICE
         worker.ask_to_leave()
         self.selector.unregister(worker.child.channel)  # it is shut, and so for ever ready
@@ -103,7 +103,7 @@ class ProcessCrew(Crew):
 
     def kill(self, slot: int, stalled: bool = False) -> None:
         worker = self.workers[slot]
-        if isinstance(worker, _ProcessWorker) and worker.progress().mark:
+        if isinstance(worker, ProcessWorker) and worker.progress().mark:
             deadlocks.note_killed_worker()
         super().kill(slot, stalled)
 
@@ -117,6 +117,9 @@ class ProcessCrew(Crew):
                 for worker in workers:
                     if worker.child.pid is not None and not worker.child.poll(max(0, deadline - time.monotonic())):
                         worker.child.kill()
+            for worker in self.processes():
+                if worker.child.poll():
+                    self.has_left(worker)
             self._clear_away_retired(math.inf)
             super().close(for_good)
         finally:
@@ -124,20 +127,23 @@ class ProcessCrew(Crew):
             if self._launcher is not None:
                 self._launcher.release(for_good)
 
+    def has_left(self, worker: "ProcessWorker") -> None:
+        """At `close`: this one has certainly ended."""
+
     def abort(self) -> None:
         for worker in self.processes():
             with contextlib.suppress(OSError, ValueError):
                 worker.child.kill()
 
 
-class _ProcessWorker(Worker):
+class ProcessWorker(Worker):
     def __init__(self, conversation: Conversation, child: Child, selector: selectors.BaseSelector) -> None:
         self.slot, self.conversation, self.child, self._selector = conversation.slot, conversation, child, selector
         child.channel.setblocking(False)
-        self._link = Link(child.channel)
+        self.link = Link(child.channel)
         page = Segment(board.SIZE)
         self._board = board.Board(page.view)
-        self._link.share((serve.BOARD, page.size, self.slot), page)
+        self.link.share((serve.BOARD, page.size, self.slot), page)
         self._snapshot: Shipped | None = None
         self._pid: int | None = None  # asking the child is for the driving thread alone
         self._interest = selectors.EVENT_READ
@@ -159,14 +165,14 @@ class _ProcessWorker(Worker):
         if isinstance(snapshot, Shipped) and snapshot is not self._snapshot:  # a fork has its snapshot already
             self._snapshot = snapshot
             with contextlib.suppress(EOFError):  # its death is the next thing to be heard
-                self._link.send((serve.ENTER,), snapshot.environment)
+                self.link.send((serve.ENTER,), snapshot.environment)
             for part in snapshot.parts:
-                self._link.share(part.tag, part.segment)
+                self.link.share(part.tag, part.segment)
         with contextlib.suppress(EOFError):
-            self.conversation.send(self._link, task, snapshot)
+            self.conversation.send(self.link, task, snapshot)
 
     def flush(self) -> None:
-        channel = self._link.channel
+        channel = self.link.channel
         if channel.backed_up:
             with contextlib.suppress(EOFError):
                 channel.flush()
@@ -179,10 +185,10 @@ class _ProcessWorker(Worker):
         """Add its answers to `events`, and say whether it is still alive."""
         ended = watched and self.child.poll()
         try:
-            while self._link.channel.receive():
+            while self.link.channel.receive():
                 self._pid = self._pid or self.child.pid
-                events += map(self.conversation.answer, self._link.messages())
-                if not (ended or self._link.channel.may_have_more):
+                events += map(self.conversation.answer, self.link.messages())
+                if not (ended or self.link.channel.may_have_more):
                     break
         except EOFError:
             return False
@@ -219,5 +225,5 @@ class _ProcessWorker(Worker):
         for watched in (self.child.channel, *self.child.watched):
             with contextlib.suppress(KeyError):  # it had retired
                 self._selector.unregister(watched)
-        self._link.channel.close()
+        self.link.channel.close()
         self.child.close()

@@ -10,7 +10,7 @@ import socket
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from feedline import linux
 from feedline.errors import ShippingError
@@ -37,11 +37,16 @@ RESULT, ERROR, SKIPPED = range(3)  # from it
 _MANY_OBJECTS = 200_000
 
 
-def serve(connection: socket.socket, environment: Environment | None, inherited: Executor | None = None) -> None:
+def serve(
+    connection: socket.socket,
+    environment: Environment | None,
+    inherited: Executor | None = None,
+    buffers: Sequence[memoryview] = (),
+) -> None:
     """Answer tasks until the other end closes.
 
     `environment` is the one that this process is in. A fork of the user's process is sent no snapshot: it has
-    `inherited` its program.
+    `inherited` its program, and may have `buffers` of an earlier pass's worker to write its results into.
     """
     atexit._clear()  # those of the template are not this process's to run
     linux.keep_freed_memory()
@@ -50,6 +55,7 @@ def serve(connection: socket.socket, environment: Environment | None, inherited:
     if inherited is None:
         EXPLAINERS.append(missing.explain)
     server = _Server(link := Link(connection), environment, inherited)
+    link.outgoing.adopt(buffers)
     try:
         server.run()
     except EOFError:

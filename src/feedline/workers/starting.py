@@ -38,13 +38,14 @@ class FreshWorkers:
 
     def __init__(self, count: int, forks: bool, sees_gpus: bool = False) -> None:
         self.count, self._forks, self._sees_gpus = count, forks, sees_gpus
+        self._spare_buffers: dict[int, dict[int, list[memoryview]]] = {}
         self._template: weakref.finalize[..., FreshWorkers] | None = None
 
     def crew(self) -> Crew:
         if self._forks:
             from feedline.workers.forked import ForkedCrew  # which Windows can't import
 
-            return ForkedCrew(self.count, self.turn_clean)
+            return ForkedCrew(self.count, self.turn_clean, self._spare_buffers)
         if self._template is None or not self._template.alive:
             template = launcher()
             template.acquire()  # so that it keeps its imports from pass to pass
@@ -61,6 +62,7 @@ class FreshWorkers:
         return dataclasses.replace(shipped, environment=shipped.environment._replace(variables=variables))
 
     def close(self) -> None:
+        self._spare_buffers.clear()
         if self._template is not None and self._template.detach():
             launcher().release(True)
 
