@@ -1,20 +1,34 @@
-"""One real cluster of two nodes on loopback serves all these. The last tests take it apart."""
+"""One real cluster of two nodes on loopback serves all these. The last tests take it apart.
 
+It is a strict one: it uses TLS and fixed ports, and its far node has only the packages that the manual asks for.
+"""
+
+import contextlib
 import ctypes
 import dataclasses
 import faulthandler
+import importlib.metadata
+import importlib.util
+import json
+import multiprocessing
 import os
+import shutil
 import socket
+import ssl
+import subprocess
+import sys
 import time
+import venv
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
+from packaging.requirements import Requirement
 from support import assert_gone, descendants, error_text, fingerprint, needs_fork, one_pass, wait_until
 
 import feedline as fl
-from feedline.ray import Workers, pool, wire
+from feedline.ray import Workers, crew
 from feedline.ray.local import LocalNode
 
 pytestmark = [needs_fork, pytest.mark.filterwarnings("ignore:feedline:RuntimeWarning")]
@@ -33,6 +47,7 @@ def nodes_of(loader):
 class Cluster:
     near: LocalNode
     far: LocalNode
+    ports: range
     anchor: fl.Loader  # while it is open, each test's loader finds the seats and the actors ready
 
     def wait_for_both_nodes(self):
@@ -43,20 +58,91 @@ class Cluster:
         return wait_until(lambda: {pid for name, pid, _ in self.anchor if name == node}, "its actor").pop()
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    before = set(descendants())
-    near = LocalNode(num_cpus=1, env_vars={"TEST_NODE": "near"})
-    far = LocalNode(near, num_cpus=1, env_vars={"TEST_NODE": "far"}, resources={"spare": 1})
+def tls_variables(folder):
+    """Ray's settings for TLS, with a new self-signed certificate."""
+    if not shutil.which("openssl"):
+        pytest.skip("making a certificate takes the openssl command")
+    key, certificate = str(folder / "key.pem"), str(folder / "certificate.pem")
+    command = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=test -days 1"
+    names = "subjectAltName=IP:127.0.0.1,DNS:localhost"
+    subprocess.run([*command.split(), "-addext", names, "-keyout", key, "-out", certificate], check=True)
+    files = {"RAY_TLS_SERVER_KEY": key, "RAY_TLS_SERVER_CERT": certificate, "RAY_TLS_CA_CERT": certificate}
+    return {"RAY_USE_TLS": "1", **files}
+
+
+def free_ports(count):
+    """Below those that the system hands out by itself, so that they stay free."""
+    for first in range(20_000 + os.getpid() % 50 * count, 32_000, count):
+        try:
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            continue
+        return range(first, first + count)
+    raise AssertionError("no range of ports is free")
+
+
+def port_options(ports):
+    services = "node_manager object_manager runtime_env_agent metrics_agent metrics_export dashboard_agent_listen"
+    options = {f"{service}_port": port for service, port in zip(services.split(), ports)}
+    return {**options, "min_worker_port": ports[len(options)], "max_worker_port": ports[-1]}
+
+
+def link_packages(folder, *names):
+    """Fills a folder with links to these installed packages, and to those that they require."""
+    folder.mkdir(exist_ok=True)
+    names = list(names)
+    for name in names:
+        distribution = importlib.metadata.distribution(name)
+        for top in {file.parts[0] for file in distribution.files} - {"..", "__pycache__"}:
+            if not (folder / top).exists():
+                (folder / top).symlink_to(distribution.locate_file(top))
+        for requirement in map(Requirement, distribution.requires or ()):
+            if requirement.name not in names and (not requirement.marker or requirement.marker.evaluate({"extra": ""})):
+                names.append(requirement.name)
+    return str(folder)
+
+
+def bare_node(head, folder, env_vars, **options):
+    """A node whose Python has only Ray and NumPy. Just the process that launches it can import feedline."""
+    venv.create(folder / "venv", symlinks=True)
+    python = folder / "venv" / "bin" / "python"
+    packages = link_packages(next(folder.glob("venv/lib/*/site-packages")), "ray", "numpy")
+    (launcher := folder / "launcher").mkdir()
+    for name in ("feedline", "cloudpickle", "xxhash"):
+        (launcher / name).symlink_to(Path(importlib.util.find_spec(name).origin).parent)
+    standard_library = [entry for entry in sys.path if entry.startswith(sys.base_prefix) and "-packages" not in entry]
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "executable", str(python))
+        patch.setattr(sys, "path", [*standard_library, packages, str(launcher)])
+        return LocalNode(head, env_vars={**env_vars, "PYTHONPATH": ""}, **options)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    before, folder, ports = set(descendants()), tmp_path_factory.mktemp("cluster"), free_ports(61)
+    with contextlib.ExitStack() as stack:
+        near = LocalNode(
+            variables=tls_variables(folder),
+            num_cpus=1,
+            env_vars={"TEST_NODE": "near"},
+            gcs_server_port=ports[0],
+            **port_options(ports[1:31]),
+        )
+        stack.callback(near.close)
+        variables = {"TEST_NODE": "far", "AWS_ROLE_ARN": "the node's"}
+        far = bare_node(near, folder, variables, num_cpus=1, resources={"spare": 1}, **port_options(ports[31:]))
+        stack.callback(far.close)
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
         for name, value in {**near.variables, "RAY_ADDRESS": far.address}.items():
             patch.setenv(name, value)
-        with fl.Loader(fl.source(range(8)).map(whereabouts), workers=Workers(2)) as anchor:
-            (cluster := Cluster(near, far, anchor)).wait_for_both_nodes()
-            family = set(descendants()) - before
-            yield cluster
-    far.close()
-    near.close()
+        # Workers import this file, so the job brings what that imports, in the way of `ray job submit`.
+        ours = link_packages(folder / "site-packages", "pytest", "psutil")
+        patch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", json.dumps({"runtime_env": {"env_vars": {"PYTHONPATH": ours}}}))
+        anchor = stack.enter_context(fl.Loader(fl.source(range(8)).map(whereabouts), workers=Workers(2)))
+        (cluster := Cluster(near, far, ports, anchor)).wait_for_both_nodes()
+        family = set(descendants()) - before
+        yield cluster
     assert_gone(family | set(descendants()) - before)
 
 
@@ -102,12 +188,12 @@ def test_batches_are_aligned_writable_and_the_users_to_keep(cluster):
     assert [int(row.sum()) for images, _ in batches for row in images] == [30_000 * x for x in range(1, 65)]
 
 
-def test_each_pass_sees_what_the_script_has_changed(cluster, monkeypatch):
+def test_each_pass_sees_what_the_script_has_changed(cluster):
     class Data:
         table, offset = np.zeros((5, 1 << 18)), 0  # a row is as large as a piece that is sent again
 
         def read(self, row):
-            return self.table[row].sum() + self.offset, os.environ.get("TEST_FLAVOUR")
+            return self.table[row].sum() + self.offset
 
     data = Data()
     with fl.Loader(fl.source([*range(5)] * 4).map(data.read), workers=Workers(2)) as loader:
@@ -115,9 +201,7 @@ def test_each_pass_sees_what_the_script_has_changed(cluster, monkeypatch):
             lambda: None,
             lambda: data.table.__setitem__((3, -1), 7),
             lambda: setattr(data, "offset", 100),
-            lambda: monkeypatch.setenv("TEST_FLAVOUR", "sour"),
             lambda: setattr(data, "table", np.ones((5, 1 << 19))),
-            lambda: monkeypatch.delenv("TEST_FLAVOUR"),
         ]:
             change()
             assert list(loader) == [data.read(row) for row in range(5)] * 4
@@ -170,8 +254,8 @@ def test_tasks_behind_a_slow_one_go_to_another_worker_and_run_once(cluster, tmp_
 
 
 def test_more_workers_than_cpus_use_the_cpus_that_there_are_and_leave_on_close(cluster):
-    places = one_pass(fl.source(range(200)).map(whereabouts), workers=Workers(50))
-    processes = {pid for _, _, pid in places}
+    places = one_pass(fl.source(range(200)).map(lambda _: os.getpid()), workers=Workers(50))
+    processes = set(places)
     assert len(processes) <= 2
     wait_until(lambda: not any(map(psutil.pid_exists, processes)), "the workers to end", 20)
 
@@ -189,20 +273,64 @@ def test_a_stream_may_tidy_up_when_its_loader_closes(cluster, tmp_path):
     wait_until((tmp_path / "closed").exists, "its `finally`", 20)
 
 
-def test_nothing_listens_beyond_loopback_and_a_relay_wants_its_secret(cluster):
-    listeners = {
-        (process.pid, *connection.laddr)
-        for process in descendants()
-        for connection in (process.net_connections() if process.is_running() else ())
-        if connection.status == psutil.CONN_LISTEN
+def on_each_node(function):
+    """What a function returns on each of the two nodes."""
+    pipeline = fl.source(range(8)).map(lambda _: (os.environ["TEST_NODE"], function()))
+    with fl.Loader(pipeline, workers=Workers(2)) as loader:
+        return wait_until(lambda: len(found := dict(list(loader))) == 2 and found, "workers on both nodes")
+
+
+def test_only_the_ports_that_ray_was_given_are_open(cluster):
+    listeners = set()
+    for process in [psutil.Process(), *descendants()]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            listeners |= {each.laddr for each in process.net_connections() if each.status == psutil.CONN_LISTEN}
+    assert {host.removeprefix("::ffff:") for host, _ in listeners} == {"127.0.0.1"}
+    assert {port for _, port in listeners} - set(cluster.ports) == set()
+
+
+def test_the_cluster_really_speaks_tls(cluster):
+    context = ssl.create_default_context(cafile=os.environ["RAY_TLS_CA_CERT"])
+    context.load_cert_chain(os.environ["RAY_TLS_SERVER_CERT"], os.environ["RAY_TLS_SERVER_KEY"])
+    context.set_alpn_protocols(["h2"])
+    [listener] = [each for each in psutil.Process(cluster.actor("far")).net_connections() if not each.raddr]
+    with context.wrap_socket(socket.socket(), server_hostname="127.0.0.1") as connection:
+        connection.settimeout(30)
+        connection.connect(("127.0.0.1", listener.laddr.port))
+        assert connection.version().startswith("TLS")
+
+
+def test_a_node_needs_only_ray_and_numpy_and_its_own_xxhash_comes_first(cluster):
+    def origins():
+        specs = map(importlib.util.find_spec, ("feedline", "cloudpickle", "xxhash", "tqdm"))
+        return [spec and ("sent" if "py_modules_files" in spec.origin else "installed") for spec in specs]
+
+    assert on_each_node(origins) == {
+        "far": ["sent", "sent", "sent", None],
+        "near": ["sent", "sent", "installed", "installed"],
     }
-    assert {host for _, host, _ in listeners} <= {"127.0.0.1", "::ffff:127.0.0.1"}
-    door = next(iter(pool.Pool.shared(pool.find_cluster(None), {"CPU": 1.0}).news.seats))
-    with pytest.raises(ConnectionError, match="secret"):
-        wire.dial(door._replace(secret=b"another job's"))
-    with socket.create_connection(door[:2], 30) as stranger, stranger.makefile("rb") as replies:
-        stranger.sendall(bytes(64))
-        assert len(replies.read()) == 64  # its half of the handshake, and then it hangs up
+
+
+def test_a_node_keeps_its_variables_and_gets_none_of_the_trainers(cluster, monkeypatch):
+    monkeypatch.setenv("AWS_ROLE_ARN", "the trainer's")
+    monkeypatch.setenv("TEST_SECRET", "the trainer's")
+    found = on_each_node(lambda: dict(os.environ))
+    assert found["far"]["AWS_ROLE_ARN"] == "the node's"
+    assert "the trainer's" not in [*found["far"].values(), *found["near"].values()]
+
+
+@pytest.mark.parametrize("kind", ["Value", "Queue", "Lock", "Event", "Array"])
+def test_a_multiprocessing_object_is_refused_by_name(cluster, kind):
+    arguments = {"Value": ["i"], "Array": ["i", 3]}.get(kind, [])
+    counter = getattr(multiprocessing, kind)(*arguments)
+    with pytest.raises(fl.ShippingError, match=r"(?s)counter.*shared between the processes of this machine"):
+        one_pass(fl.source(range(4)).map(lambda x: counter and x), workers=Workers(1))
+
+
+def test_a_snapshot_and_batches_that_take_many_calls_arrive_whole(cluster):
+    table = np.arange(6 << 20).reshape(3, -1)  # 48 MB
+    rows = one_pass(fl.source([2, 0, 1]).map(lambda row: table[row] + 1), workers=Workers(2))
+    assert np.array_equal(rows, table[[2, 0, 1]] + 1)
 
 
 def test_a_script_joins_with_its_own_ray_and_its_code_travels(cluster, tmp_path, start_script):
@@ -212,17 +340,19 @@ def test_a_script_joins_with_its_own_ray_and_its_code_travels(cluster, tmp_path,
         (tmp_path / "code" / name).write_text(source)
     script = start_script("""
         import os, shutil, sys, ray, feedline as fl
+        del os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"]  # so that the far node has nothing but Ray and NumPy
+        os.environ["TEST_SECRET"] = "set before Ray starts"
         ray.init(os.environ.pop("RAY_ADDRESS"), runtime_env={"env_vars": {"TEST_JOB": "mine"}})
         sys.path.append(os.path.abspath("code"))
         import config
 
         def work(x):
             if not config.SCALE > 1:
-                return os.environ["TEST_NODE"], os.environ["TEST_JOB"], fl.__file__, os.getpid()
+                return *map(os.environ.get, ["TEST_NODE", "TEST_JOB", "TEST_MORE", "TEST_SECRET"]), fl.__file__, os.getpid()
             from shapes.late import area
             return area(x) * config.SCALE
 
-        workers = fl.ray.Workers(1, cpus=0, resources={"spare": 1})
+        workers = fl.ray.Workers(1, cpus=0, resources={"spare": 1}, runtime_env={"env_vars": {"TEST_MORE": "too"}})
         numbers = [1, 2]
         loader = fl.Loader(fl.source(numbers).map(work), workers=workers)
         print("first:", *list(loader)[0])
@@ -236,8 +366,8 @@ def test_a_script_joins_with_its_own_ray_and_its_code_travels(cluster, tmp_path,
             print("third:", "return 6 // x" in error.__notes__[0])
         input()
     """)
-    node, job, package, pid = script.wait_for("first:").split()
-    assert (node, job) == ("far", "mine")
+    *variables, package, pid = script.wait_for("first:").split()
+    assert variables == ["far", "mine", "too", "None"]
     assert Path(package) != Path(fl.__file__)
     assert (script.wait_for("second:"), script.wait_for("third:")) == ("[60, 30]", "True")
     worker = psutil.Process(int(pid))
@@ -290,7 +420,7 @@ def test_a_stream_whose_actor_is_killed_is_an_error_and_is_not_read_again(cluste
 
 def test_a_node_that_falls_silent_is_given_up(cluster, tmp_path, monkeypatch):
     actor = psutil.Process(cluster.actor("far"))
-    monkeypatch.setattr(wire, "SILENCE", 3)
+    monkeypatch.setattr(crew, "SILENCE_SECONDS", 3)
     try:
         check_replay(tmp_path / "reached", actor.suspend)
     finally:
@@ -303,6 +433,20 @@ def test_a_killed_actor_is_replayed_and_replaced(cluster, tmp_path):
     check_replay(tmp_path / "reached", actor.kill)
     assert_gone(family)
     assert cluster.actor("far") != actor.pid
+
+
+def test_a_killed_broker_is_an_error_and_the_next_pass_starts_another(cluster):
+    others = set(descendants())
+    workers = Workers(1, cpus=0, resources={"spare": 1})
+    with fl.Loader(fl.source(range(10)).repeat().map(abs), workers=workers) as loader:
+        batches = iter(loader)
+        next(batches)
+        [broker] = set(psutil.Process().children()) - others
+        broker.kill()
+        with pytest.raises(fl.FeedlineError, match="the connection to the cluster was lost"):
+            for _ in batches:
+                pass
+        assert next(iter(loader)) == 0
 
 
 def test_a_killed_node_is_replayed_on_the_other(cluster, tmp_path):

@@ -20,7 +20,7 @@ def test_a_local_cluster_stays_on_loopback_and_goes_with_a_killed_script(start_s
         print("loaded:", list(loader), "ray" in sys.modules)
         input()
         """,
-        env={"RAY_ADDRESS": ""},
+        env={"RAY_ADDRESS": "", "RAY_USE_TLS": "1"},
     )
     assert script.wait_for("loaded:") == "[-1, -2, -3] False"
     words, hosts = [], set()
@@ -47,17 +47,13 @@ def test_a_local_cluster_stays_on_loopback_and_goes_with_a_killed_script(start_s
         ({"resources": {"disk": -1}}, "disk must be a positive"),
         ({"resources": ["disk"]}, "must be a mapping"),
         ({"address": 6379}, "must be a string"),
+        ({"runtime_env": ["pip"]}, "runtime_env must be a mapping"),
+        ({"runtime_env": {"env_vars": {"NAME": object()}}}, "runtime_env must be a mapping of plain data"),
     ],
 )
 def test_bad_options_are_refused(options, text):
     with pytest.raises((TypeError, ValueError), match=text):
         Workers(**{"count": 1, **options})
-
-
-def test_a_cluster_with_tls_is_not_reached_without_it(monkeypatch):
-    monkeypatch.setenv("RAY_USE_TLS", "1")
-    with pytest.raises(fl.FeedlineError, match="RAY_USE_TLS"):
-        one_pass(fl.source([1]).map(abs), workers=Workers(1))
 
 
 def test_a_malformed_address_is_an_error():

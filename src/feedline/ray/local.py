@@ -29,28 +29,28 @@ _SYSTEM = {
     "process_group_cleanup_enabled": False,  # which leaves the whole node in one process group
     "worker_niceness": 0,
 }
-_LEAST_STORE = 80 << 20  # feedline itself puts nothing there
 _LONGEST_FOLDER = 60  # the path of a socket has room for about 100 bytes
 
 
 class LocalNode:
     """The head of a new cluster, or with `head` one more node of that. It ends with `close` or with this process.
 
-    `variables` are what a process needs in its environment to join. `options` go to Ray's `RayParams`.
+    `variables` are what a process needs in its environment to join: the head's, with any that are given to it, such
+    as those for TLS. `options` go to Ray's `RayParams`.
     """
 
-    def __init__(self, head: "LocalNode | None" = None, **options: Any) -> None:
-        secret = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-        self.variables: dict[str, str] = head.variables if head else {**QUIET, **secret}
+    def __init__(self, head: "LocalNode | None" = None, variables: Mapping[str, str] = {}, **options: Any) -> None:
+        security = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_USE_TLS": "0"}
+        self.variables: dict[str, str] = head.variables if head else {**QUIET, **security, **variables}
         self._address = ""
         if head is not None:
             options["gcs_address"] = head.address
         environment = Environment.current()
         search_path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
-        variables = {name: value for name, value in environment.variables.items() if not name.startswith("RAY_")}
+        inherited = {name: value for name, value in environment.variables.items() if not name.startswith("RAY_")}
         self._keeper = subprocess.Popen(
             environment.command(__name__, "keep", options),
-            env={**variables, **self.variables, "PYTHONPATH": os.pathsep.join(search_path)},
+            env={**inherited, **self.variables, "PYTHONPATH": os.pathsep.join(search_path)},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,
@@ -124,7 +124,6 @@ def _start(folder: str, options: Mapping[str, Any]) -> Any:
         "temp_dir": folder,
         "raylet_socket_name": os.path.join(folder, "raylet"),
         "plasma_store_socket_name": os.path.join(folder, "store"),
-        "object_store_memory": _LEAST_STORE,
         "dashboard_agent_listen_port": 0,
         "no_monitor": True,
         "num_gpus": 0,

@@ -1,165 +1,249 @@
-"""The actor on each node. It runs ordinary worker processes for each loader that calls, and passes their messages on.
+"""In the broker, carries one loader's orders to its sessions on the nodes, and their reports back.
 
-It never unpickles a task or a result, and none of the user's code runs in it, so it can always report on a worker.
+The relay's thread reads the loader's socket, and only queues what it finds. Each session has two threads that call
+Ray, one for orders and one for reports. Each makes one call at a time, which keeps the messages in order, and a call
+takes all that has gathered since the last, which spreads its cost. Ray puts large arrays in its object store. The
+relay copies them from there into shared memory, so a batch is writable, and keeping it takes no room from the store.
 """
 
-import secrets
+import contextlib
+import itertools
+import queue
+import select
 import socket
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from feedline.errors import require
-from feedline.ray import surroundings, wire
-from feedline.ray.wire import Door, Piece, Wire
-from feedline.transport.link import Link, Message
-from feedline.transport.memory import Segment
-from feedline.workers.conversation import Conversation
-from feedline.workers.crew import Answer, Death, Progress
-from feedline.workers.environment import Environment
-from feedline.workers.processes import ProcessCrew
-from feedline.workers.snapshots import Part
+import numpy as np
+from numpy.typing import NDArray
 
-_LOOK, _PULSE = 0.04, 1.0  # seconds between looks at the workers' progress, and between signs of life
-_TO_A_WORKER = (wire.TASK, wire.RECALL, wire.STACK, wire.KILL)
+from feedline.errors import FeedlineError
+from feedline.ray.reservations import Node, Reservations
+from feedline.ray.session import PartTag, forward
+from feedline.transport.link import Link, Message, Parcel
+from feedline.transport.memory import attach, release
+from feedline.transport.shelf import PIECE
+
+_POLL_SECONDS = 0.1  # between looks at the reservations
+_RETRY_SECONDS = 1.0  # before a node whose session was lost gets another
+_CALL_BYTES = 16 << 20  # after which a call takes no more orders, so that a large snapshot never fills the object store
+
+_session_numbers = itertools.count(1)
+
+
+class _Snapshot(NamedTuple):
+    """The loader's snapshot, mapped from its shared memory."""
+
+    header: tuple[Any, ...]  # the order that begins its upload
+    parts: dict[PartTag, NDArray[np.uint8]]
+    stamps: dict[PartTag, NDArray[np.int64]]  # for each piece, a number that changes with its bytes; 0 if it has none
+
+    def upload(self, previous: "_Snapshot | None") -> Iterator[Message]:
+        """The orders that turn a node's copy of `previous` into a copy of this one."""
+        yield Message((*self.header, list(self.parts)), None, None)
+        for tag, data in self.parts.items():
+            had = previous.stamps.get(tag, 0) if previous else 0
+            for index in np.flatnonzero(self.stamps[tag] != had).tolist():
+                offset = index * PIECE
+                yield Message(("piece", tag, offset), Parcel(b"", [data[offset : offset + PIECE]]), None)
+        yield Message(("snapshot complete",), None, None)
 
 
 class Relay:
-    def open(self) -> Door:
-        host = require("ray", "ray").util.get_node_ip_address()  # in an actor, that which its node was started with
-        self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        self._secret = secrets.token_bytes(32)
-        return Door(host, self._listener.getsockname()[1], self._secret)
+    """Opens a session on each node where the loader has room, and tells the loader which are open and which lost."""
 
-    def serve(self) -> None:
-        while True:
-            connection, _ = self._listener.accept()
-            threading.Thread(target=self._attend, args=(connection,), daemon=True).start()
-
-    def _attend(self, connection: socket.socket) -> None:
-        try:
-            wire.admit(connection, self._secret)
-        except OSError:
-            return
-        _Session(connection).run()
-
-
-@dataclass
-class _Mirror:
-    """This node's copy of a snapshot, which all its workers map."""
-
-    environment: Environment
-    imports: list[str]
-    parts: list[Part]
-
-
-class _Unopened(Conversation):
-    """Its tasks are messages, and so are the results of its answers."""
-
-    def send(self, link: Any, task: Any, snapshot: Any) -> None:
-        assert isinstance(link, Link)
-        tag, pieces = task
-        self.unanswered.append(tag)
-        link.forward(tag, pieces[0] if pieces else None, pieces[1:])
-
-    def answer(self, message: Message) -> Answer:
-        self.unanswered.popleft()
-        self.answered += 1
-        return Answer(self.slot, message)
-
-
-class _Session(ProcessCrew):
-    """One loader's workers on this node. Each has a number, so that nothing it says is taken for its successor's."""
-
-    conversation_type = _Unopened
-
-    def __init__(self, connection: socket.socket) -> None:
-        super().__init__(0)
-        self._wire = Wire(lambda: connection, self.wake)
-        self._mirror: Any = None
-        self._segments: dict[Any, Segment] = {}
-        self._numbers: dict[int, int] = {}
-        self._reported: dict[int, Progress] = {}
-        self._looked = self._pulsed = 0.0
-        self._orders: dict[int, Callable[..., None]] = {
-            wire.SNAPSHOT: self._begin_snapshot,
-            wire.WRITE: self._write,
-            wire.WRITTEN: lambda _: self._wire.put((wire.WRITTEN, None)),
-            wire.START: self._start,
-            wire.TASK: self._task,
-            wire.RECALL: self._recall,
-            wire.STACK: self._stack,
-            wire.KILL: lambda _, slot, stalled: self.kill(slot, stalled),
-        }
+    def __init__(self, connection: socket.socket, reservations: Reservations) -> None:
+        connection.setblocking(True)
+        self.reservations = reservations
+        self.silence = 0.0  # the seconds that a call to a session may take
+        self._link = Link(connection)
+        self._lock = threading.RLock()  # for the link and all that follows
+        self._count = 0
+        self._sessions: dict[int, _RemoteSession] = {}
+        self._lost_at: dict[Node, float] = {}  # of the nodes whose last session was lost
+        self._last_loss = ""
+        self._announced: object = None
+        self._snapshot: _Snapshot | None = None
+        self._parts: dict[PartTag, NDArray[np.uint8]] = {}  # of the snapshot that is about to come
 
     def run(self) -> None:
+        """Until the loader closes its end. Ours closes once the workers have ended, which the loader waits for."""
+        channel = self._link.channel
+        readable = select.poll()
+        readable.register(channel.socket, select.POLLIN)
         try:
-            while self._wire.ended is None:
-                self._turn()
-        except Exception as error:
-            self._wire.put((wire.FAILURE, None, repr(error)))
-            self._wire.flush()
+            while True:
+                if readable.poll(1000 * _POLL_SECONDS):
+                    channel.receive()
+                with self._lock:
+                    for message in self._link.messages():
+                        self._take(message)
+                    self.review()
+        except EOFError:
+            pass
         finally:
-            self.close(True)
-            self._wire.finish()
+            self.reservations.release(self)
+            with self._lock:
+                self._count = 0
+                sessions, self._sessions = list(self._sessions.values()), {}
+            for session in sessions:
+                session.close()
+            for session in sessions:
+                session.wait_until_closed()
+            with self._lock:
+                channel.close()
 
-    def _turn(self) -> None:
-        while self._wire.inbox:
-            (kind, *details), pieces = self._wire.inbox.popleft()
-            if kind not in _TO_A_WORKER or details[0] in self.workers:  # or the news of its death is on the way
-                self._orders[kind](pieces, *details)
-        self.flush()
-        self._report()
-        self._wire.flush()
-        busy = any(worker.conversation.unanswered for worker in self.processes())
-        for event in self.hear(self.select(_LOOK if busy else _PULSE)):
-            self._pass_on(event)
+    def _take(self, message: Message) -> None:
+        match message.tag:
+            case "hello", count, silence:
+                self._count, self.silence = count, silence
+                self.reservations.want(self, count)
+            case "part", tag:
+                assert message.handle is not None
+                self._parts[tag] = np.frombuffer(attach(message.handle, tag[1]), np.uint8)
+                release(message.handle)
+            case "snapshot", *_:
+                assert message.parcel is not None
+                self._snapshot = _Snapshot(message.tag, self._parts, message.parcel.open())
+                self._parts = {}
+            case "order", number, tag if number in self._sessions:  # or the report of its loss is on its way
+                self._sessions[number].order(Message(tag, message.parcel, None), self._snapshot)
 
-    def _pass_on(self, event: Any) -> None:
-        number = self._numbers[event.slot]
-        self._reported.pop(event.slot, None)
-        if isinstance(event, Death):
-            return self._wire.put((wire.DEATH, number, tuple(event.progress), *event[2:]))
-        tag, parcel, _ = event.result
-        return self._wire.put((wire.ANSWER, number, tag), [parcel.pickled, *parcel.arrays] if parcel else ())
+    def review(self) -> None:
+        """Open the sessions that are missing, and tell the loader of any change."""
+        with self._lock:
+            everyones = self.reservations.nodes
+            ours = everyones[: self._count]
+            has_own_room = any(node and node not in self._lost_at for node in ours)
+            wanted = ours if has_own_room or not self._count else everyones  # it borrows a larger loader's
+            for node in set(filter(None, wanted)) - {session.node for session in self._sessions.values()}:
+                if node not in self._lost_at or time.monotonic() > self._lost_at[node] + _RETRY_SECONDS:
+                    session = _RemoteSession(self, node)
+                    self._sessions[session.number] = session
 
-    def _report(self) -> None:
-        now = time.monotonic()
-        if now < self._looked + _LOOK / 2:
-            return
-        self._looked = now
-        for slot, worker in self.workers.items():
-            if (progress := worker.progress()) != self._reported.get(slot):
-                self._reported[slot] = progress
-                self._wire.put((wire.PULSE, self._numbers[slot], tuple(progress)))
-        if now >= self._pulsed + _PULSE:
-            self._pulsed = now
-            self._wire.put((wire.PULSE, None))
+            numbers = {session.node: session.number for session in self._sessions.values() if session.is_open}
+            hosts = {number: node.host for node, number in numbers.items()}
+            places = [node and numbers.get(node) for node in ours]
+            obstacle = self._last_loss if self._lost_at and any(everyones) else self.reservations.obstacle
+            news = ("sessions", hosts, places, obstacle)
+            if news != self._announced:
+                self._announced = news
+                self._send(news)
 
-    def _begin_snapshot(self, _: object, environment: Any, imports: list[str], tags: list[Any]) -> None:
-        self._segments = {tag: self._segments.get(tag) or Segment(tag[1]) for tag in tags}
-        parts = [Part(tag, segment) for tag, segment in self._segments.items()]
-        imports = [surroundings.__name__, *imports]  # every worker needs it, so the template imports it once
-        self._mirror = _Mirror(surroundings.on_this_node(Environment(*environment)), imports, parts)
+    def opened(self, session: "_RemoteSession") -> None:
+        with self._lock:
+            self._lost_at.pop(session.node, None)
+            self.review()
 
-    def _write(self, pieces: list[Piece], tag: Any, offset: int) -> None:
-        self._segments[tag].view[offset : offset + len(pieces[0])] = pieces[0].data
+    def lose(self, session: "_RemoteSession", why: str) -> None:
+        with self._lock:
+            if self._sessions.pop(session.number, None):
+                self._lost_at[session.node] = time.monotonic()
+                self._last_loss = f"the actor on the node at {session.node.host} failed: {why}"
+                self._send(("lost", session.number, why))
+                self.review()
 
-    def _start(self, _: object, slot: int, number: int) -> None:
-        self._numbers[slot], self.workers[slot] = number, self.start(slot, self._mirror)
-        self._reported.pop(slot, None)
+    def report(self, session: "_RemoteSession", reports: list[Message]) -> None:
+        with self._lock:
+            for report in reports:
+                if session.number in self._sessions:
+                    self._send(("report", session.number, report.tag), report.parcel)
 
-    def _task(self, pieces: list[Piece], slot: int, tag: Any) -> None:
-        message: Any = tag, pieces
-        self.send(slot, message, self._mirror)
+    def _send(self, tag: object, parcel: Parcel | None = None) -> None:
+        with contextlib.suppress(EOFError):  # `run` finds out too
+            forward(self._link, tag, parcel)
+            self._link.flush()
 
-    def _recall(self, _: object, slot: int, serial: int) -> None:
-        worker: Any = self.workers[slot]
-        index = serial - worker.conversation.answered
-        if index >= 0 and worker.recall(index):
-            self._wire.put((wire.RECALL, self._numbers[slot], serial))
 
-    def _stack(self, _: object, slot: int) -> None:
-        self._wire.put((wire.STACK, self._numbers[slot], self.workers[slot].stack()))
+class _RemoteSession:
+    """The broker's end of a `Session`."""
+
+    def __init__(self, relay: Relay, node: Node) -> None:
+        self.node, self.number, self.is_open = node, next(_session_numbers), False
+        self._relay = relay
+        self._actor: Any = None
+        self._orders: queue.SimpleQueue[Message | None] = queue.SimpleQueue()  # None ends them
+        self._uploaded: _Snapshot | None = None
+        self._is_closing = False
+        self._sender = self._start_thread(self._send_orders)
+
+    def order(self, order: Message, snapshot: _Snapshot | None) -> None:
+        """Queue an order, behind the snapshot if it needs that and the node lacks it."""
+        if order.tag[0] in ("start", "task") and snapshot is not self._uploaded:
+            assert snapshot is not None
+            for step in snapshot.upload(self._uploaded):
+                self._orders.put(step)
+            self._uploaded = snapshot
+        self._orders.put(order)
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._orders.put(None)
+
+    def wait_until_closed(self) -> None:
+        if self.is_open:  # or it has no workers, and its actor may be far from starting
+            self._sender.join()
+
+    def _start_thread(self, work: Callable[[], None]) -> threading.Thread:
+        thread = threading.Thread(target=self._until_failure, args=(work,), daemon=True)
+        thread.start()
+        return thread
+
+    def _until_failure(self, work: Callable[[], None]) -> None:
+        from ray.exceptions import ActorDiedError, ActorUnschedulableError, GetTimeoutError, RuntimeEnvSetupError
+
+        try:
+            work()
+        except Exception as error:
+            why = str(error) or repr(error)
+            if isinstance(error, GetTimeoutError):
+                why = f"it was silent for {self._relay.silence:g} s"
+            is_dead = isinstance(error, ActorDiedError | ActorUnschedulableError | RuntimeEnvSetupError)
+            if not self._is_closing:
+                self._relay.reservations.suspect(self.node, self._actor if is_dead else None)
+            self._relay.lose(self, why)
+            self.close()
+
+    def _send_orders(self) -> None:
+        import ray
+
+        self._actor = self._relay.reservations.actor_on(self.node)
+        ray.get(self._actor.open.remote(self.number))  # with no timeout, as a runtime_env may take minutes to install
+        try:
+            self.is_open = True
+            self._relay.opened(self)
+            self._start_thread(self._receive_reports)
+            while orders := self._next_orders():
+                ray.get(self._actor.order.remote(self.number, orders), timeout=self._relay.silence)
+                del orders  # they hold buffers, which the loader wants back
+        except Exception:
+            self._actor.close.remote(self.number)  # in case it is only slow
+            raise
+        ray.get(self._actor.close.remote(self.number), timeout=self._relay.silence)
+
+    def _next_orders(self) -> list[Message]:
+        """Waits for one, and takes those behind it too. Gives none once the session is closing."""
+        orders: list[Message] = []
+        size = 0
+        while not orders or (size < _CALL_BYTES and not self._orders.empty()):
+            order = self._orders.get()
+            if order is None or self._is_closing:
+                return []
+            orders.append(order)
+            size += order.parcel.size if order.parcel else 0
+        return orders
+
+    def _receive_reports(self) -> None:
+        import ray
+
+        call = self._actor.reports.remote(self.number)
+        while not self._is_closing:
+            reports = ray.get(call, timeout=self._relay.silence)
+            call = self._actor.reports.remote(self.number)  # the node works on it while these are copied
+            for report in reports:
+                if report.tag[0] == "failure":
+                    raise FeedlineError(f"its session failed with {report.tag[1]}")
+            self._relay.report(self, reports)
+            del reports  # which lets go of their room in the object store

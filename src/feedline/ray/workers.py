@@ -1,16 +1,18 @@
-"""What the user asks for."""
+"""`Workers`: the options of a loader whose workers run on a Ray cluster."""
 
 import importlib.util
+import json
 import numbers
 import os
 import sys
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
 
 from feedline.errors import UsageError, require
 from feedline.pipeline.arguments import whole_number
+from feedline.ray.client import find_cluster
 from feedline.ray.crew import RayCrew
-from feedline.ray.pool import Pool, find_cluster
 from feedline.workers.crew import Crew
 
 
@@ -20,6 +22,8 @@ class Workers:
 
     address: as for `ray.init`. By default the cluster that this program has joined, then RAY_ADDRESS, then a local one.
     cpus, resources: what each worker reserves. With resources, cpus may be 0.
+    runtime_env: as for `ray.init`, and added to that of the job that this program has joined. Workers have their node's
+        environment variables and not this program's, so `{"env_vars": {...}}` is how to pass some.
     wait: the seconds for which a pass waits while the cluster has room for no worker at all.
     """
 
@@ -28,6 +32,7 @@ class Workers:
     address: str | None = None
     cpus: float = 1
     resources: Mapping[str, float] = field(default_factory=dict)
+    runtime_env: Mapping[str, Any] = field(default_factory=dict, repr=False)  # it may hold secrets
     wait: float = 60
 
     def __post_init__(self) -> None:
@@ -36,11 +41,21 @@ class Workers:
             raise TypeError(f'address must be a string such as "auto" or "10.0.0.1:6379", not {self.address!r}')
         if not isinstance(self.resources, Mapping):
             raise TypeError(f'resources must be a mapping such as {{"loader": 1}}, not {self.resources!r}')
+        self._check_runtime_env()
         for name, value in [("wait", self.wait), *self._reservation().items()]:
             if not (isinstance(value, numbers.Real) and float(value) > 0):
                 raise ValueError(f"{name.replace('CPU', 'cpus')} must be a positive number, not {value!r}")
         if importlib.util.find_spec("ray") is None:  # only the broker imports it
             require("ray", "ray")
+
+    def _check_runtime_env(self) -> None:
+        remedy = 'runtime_env must be a mapping of plain data, such as {"env_vars": {"NAME": "value"}}'
+        if not isinstance(self.runtime_env, Mapping):
+            raise TypeError(f"{remedy}, not a {type(self.runtime_env).__name__}")
+        try:
+            json.dumps(dict(self.runtime_env), default=os.fspath)
+        except TypeError as error:
+            raise TypeError(f"{remedy}: {error}") from None
 
     def _reservation(self) -> dict[str, float]:
         return {**self.resources} if self.resources and self.cpus == 0 else {"CPU": self.cpus, **self.resources}
@@ -48,10 +63,5 @@ class Workers:
     def crew(self) -> Crew:
         if sys.platform == "win32":
             raise UsageError("Ray workers need Linux or macOS. On Windows, use workers=n.")
-        if os.environ.get("RAY_USE_TLS", "").lower() in ("1", "true"):
-            raise UsageError(
-                "this Ray cluster encrypts its traffic (RAY_USE_TLS), and feedline's own connections to its nodes "
-                "would not. Use workers=n."
-            )
         bundle = {name: float(amount) for name, amount in self._reservation().items()}
-        return RayCrew(self.count, Pool.shared(find_cluster(self.address), bundle), self.wait)
+        return RayCrew(self.count, find_cluster(self.address, self.runtime_env, bundle), self.wait)

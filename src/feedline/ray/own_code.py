@@ -1,10 +1,13 @@
-"""What a worker on another machine lacks: the user's own modules, and the user's environment."""
+"""The source of the user's own modules, for workers on machines that don't have the files.
+
+It travels with each snapshot, and not in Ray's runtime_env, which is fixed when the job starts and would put the
+modules under other paths.
+"""
 
 import importlib.abc
 import linecache
 import os
 import pkgutil
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -13,24 +16,6 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from feedline.transport import modules, origins
-from feedline.workers.environment import Environment
-
-# These describe a machine or its installation, so a node keeps its own.
-_OF_THE_MACHINE = re.compile(
-    r"PATH|HOME|USER|LOGNAME|SHELL|HOSTNAME|TMPDIR|TEMP|TMP|(OLD)?PWD|PYTHON(PATH|HOME)|VIRTUAL_ENV"
-    r"|(LD|DYLD|RAY|CONDA|XDG|SSH|KUBERNETES)_.*"
-)
-
-
-def for_the_cluster(user: Environment) -> Environment:
-    variables = {name: value for name, value in user.variables.items() if not _OF_THE_MACHINE.fullmatch(name)}
-    return user._replace(variables=variables)
-
-
-def on_this_node(user: Environment) -> Environment:
-    node = Environment.current()
-    path = list(dict.fromkeys([*node.path, *user.path]))
-    return user._replace(variables={**node.variables, **user.variables}, path=path)
 
 
 class _Source(NamedTuple):

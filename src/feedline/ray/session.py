@@ -1,0 +1,178 @@
+"""One loader's workers on one node. A thread carries out the loader's orders, and reports what the workers do.
+
+The loader's scheduler makes every decision. Tasks and results pass through here still pickled.
+"""
+
+import queue
+import threading
+import time
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from feedline.pipeline.tasks import Program
+from feedline.ray import own_code
+from feedline.transport.link import Link, Message, Parcel
+from feedline.transport.memory import Segment
+from feedline.workers.conversation import Conversation
+from feedline.workers.crew import Answer, Death, Progress
+from feedline.workers.environment import Environment
+from feedline.workers.processes import ProcessCrew
+from feedline.workers.snapshots import Part, Shipped
+
+_PROGRESS_SECONDS = 0.04  # between looks at busy workers' progress
+_HEARTBEAT_SECONDS = 1.0  # after which `reports` returns even with nothing to report
+
+PartTag = tuple[int, int, int]
+
+
+class _Forwarding(Conversation):
+    """Passes a task to a worker, and its result back, without unpickling either."""
+
+    def send(self, link: Any, task: Any, snapshot: Shipped) -> None:
+        self.unanswered.append(task.tag)
+        forward(link, task.tag, task.parcel)
+
+    def answer(self, message: Message) -> Answer:
+        self.unanswered.popleft()
+        self.answered += 1
+        return Answer(self.slot, message)
+
+
+class _ForwardingCrew(ProcessCrew):
+    conversation_type = _Forwarding
+
+
+def forward(link: Link, tag: object, parcel: Parcel | None) -> None:
+    """Queue a message whose value, if it has one, came from elsewhere and is still pickled."""
+    if parcel is None:
+        link.forward(tag, None, ())
+    else:
+        link.forward(tag, parcel.pickled, parcel.arrays)
+
+
+class Session:
+    """The actor's threads call the three public methods. All else is for the session's own thread."""
+
+    def __init__(self) -> None:
+        self._crew = _ForwardingCrew(0)
+        self._orders: deque[Message] = deque()
+        self._reports: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._is_closing = False
+        self._snapshot: Any = None  # this node's copy, which all the workers map
+        self._segments: dict[PartTag, Segment] = {}
+        self._pieces_written = 0
+        self._numbers: dict[int, int] = {}  # of the worker in each slot
+        self._reported: dict[int, Progress] = {}  # by slot
+        self._looked_at = 0.0
+        self._thread = threading.Thread(target=self._run, name="feedline-session", daemon=True)
+        self._thread.start()
+
+    def order(self, orders: list[Message]) -> None:
+        self._orders.extend(orders)
+        self._crew.wake()
+
+    def reports(self) -> list[Message]:
+        """All that there are, as soon as there is one. An empty list shows that the node is still alive."""
+        try:
+            reports = [self._reports.get(timeout=_HEARTBEAT_SECONDS)]
+        except queue.Empty:
+            return []
+        while not self._reports.empty():
+            reports.append(self._reports.get())
+        return reports
+
+    def close(self) -> None:
+        """Returns when the workers have ended, having had a moment to close their files."""
+        self._is_closing = True
+        self._crew.wake()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self._is_closing:
+                self._turn()
+        except Exception as error:
+            self._report("failure", repr(error))
+        finally:
+            self._crew.close(for_good=True)
+            self._report("closed")  # so that the last call of `reports` doesn't wait
+
+    def _turn(self) -> None:
+        while self._orders:
+            self._obey(self._orders.popleft())
+        self._crew.flush()
+        self._report_progress()
+        is_busy = any(worker.conversation.unanswered for worker in self._crew.processes())
+        ready = self._crew.select(_PROGRESS_SECONDS if is_busy else _HEARTBEAT_SECONDS)
+        for event in self._crew.hear(ready):
+            number = self._numbers[event.slot]
+            self._reported.pop(event.slot, None)
+            if isinstance(event, Death):
+                self._report("death", number, tuple(event.progress), *event[2:])
+            else:
+                self._report("answer", number, event.result.tag, parcel=event.result.parcel)
+
+    def _obey(self, order: Message) -> None:
+        crew = self._crew
+        match order.tag:
+            case "snapshot", folder, path, argv, imports, tags:
+                self._begin_snapshot(folder, path, argv, imports, tags)
+            case "piece", tag, offset:
+                assert order.parcel is not None
+                self._write_piece(tag, offset, order.parcel)
+            case ["snapshot complete"]:
+                self._reported.clear()  # the loader has taken "uploading" for their progress
+            case "start", slot, number:
+                crew.workers[slot] = crew.start(slot, self._snapshot)
+                self._numbers[slot] = number
+                self._reported.pop(slot, None)
+            case _, slot, *_ if slot not in crew.workers:
+                pass  # the report of its death is on its way
+            case "task", slot, tag:
+                task: Any = Message(tag, order.parcel, None)
+                crew.send(slot, task, self._snapshot)
+            case "recall", slot, serial:
+                self._recall(slot, serial)
+            case "stack", slot:
+                self._report("stack", self._numbers[slot], crew.workers[slot].stack())
+            case "kill", slot, stalled:
+                crew.kill(slot, stalled)
+
+    def _begin_snapshot(
+        self, folder: str, path: list[str], argv: list[str], imports: list[str], tags: list[PartTag]
+    ) -> None:
+        """A part that the last snapshot had too is kept: only its changed pieces will come."""
+        self._segments = {tag: self._segments.get(tag) or Segment(tag[1]) for tag in tags}
+        parts = [Part(tag, segment) for tag, segment in self._segments.items()]
+        node = Environment.current()
+        environment = Environment(node.variables, folder, list(dict.fromkeys([*node.path, *path])), argv)
+        self._snapshot = Shipped(Program(), {}, environment, [own_code.__name__, *imports], parts)
+        self._report("uploading", self._pieces_written)
+
+    def _write_piece(self, tag: PartTag, offset: int, parcel: Parcel) -> None:
+        [piece] = parcel.arrays
+        np.frombuffer(self._segments[tag].view, np.uint8, len(piece), offset)[:] = piece
+        self._pieces_written += 1
+        self._report("uploading", self._pieces_written)
+
+    def _recall(self, slot: int, serial: int) -> None:
+        """`serial` counts all the tasks that the worker was ever sent, since answers may be on their way."""
+        worker: Any = self._crew.workers[slot]
+        index = serial - worker.conversation.answered
+        if index >= 0 and worker.recall(index):
+            self._report("recalled", self._numbers[slot], serial)
+
+    def _report_progress(self) -> None:
+        if time.monotonic() < self._looked_at + _PROGRESS_SECONDS / 2:
+            return
+        self._looked_at = time.monotonic()
+        for slot, worker in self._crew.workers.items():
+            progress = worker.progress()
+            if progress != self._reported.get(slot):
+                self._reported[slot] = progress
+                self._report("progress", self._numbers[slot], tuple(progress))
+
+    def _report(self, *tag: object, parcel: Parcel | None = None) -> None:
+        self._reports.put(Message(tag, parcel, None))
