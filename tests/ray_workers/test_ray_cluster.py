@@ -348,7 +348,8 @@ def test_a_script_joins_with_its_own_ray_and_its_code_travels(cluster, tmp_path,
 
         def work(x):
             if not config.SCALE > 1:
-                return *map(os.environ.get, ["TEST_NODE", "TEST_JOB", "TEST_MORE", "TEST_SECRET"]), fl.__file__, os.getpid()
+                variables = map(os.environ.get, ["TEST_NODE", "TEST_JOB", "TEST_MORE", "TEST_SECRET"])
+                return *variables, fl.__file__, os.getpid()
             from shapes.late import area
             return area(x) * config.SCALE
 

@@ -22,6 +22,10 @@ from feedline.transport.memory import anonymous_file
 from feedline.workers.environment import Environment
 
 _EXIT_SECONDS = 0.35  # that the last loader waits for the broker to be gone
+_DRIVER_SETTINGS = {
+    "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1",  # the broker's runtime_env includes a submitted job's
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",  # or Ray prints the failure of each last call to a session that has ended
+}
 
 
 class Cluster(NamedTuple):
@@ -63,7 +67,7 @@ class _Broker:
             standard_input.seek(0)
             self.process = subprocess.Popen(
                 environment.command(broker.__name__, "main", far.fileno()),
-                env={**environment.variables, **QUIET, "RAY_OVERRIDE_JOB_RUNTIME_ENV": "1"},
+                env={**environment.variables, **QUIET, **_DRIVER_SETTINGS},
                 stdin=standard_input,
                 pass_fds=[far.fileno()],
                 start_new_session=True,  # out of reach of the terminal's signals
