@@ -114,7 +114,7 @@ if __name__ == "__main__":
             if step == 150:
                 memory.append(megabytes() - before)
         time.sleep(0.2)
-    print(json.dumps({{"seconds": statistics.median(seconds), "memory": max(memory), "growth": memory[-1] - memory[1]}}))
+    print(json.dumps(dict(seconds=statistics.median(seconds), memory=max(memory), growth=memory[-1] - memory[1])))
 """
 
 HELD = {
@@ -154,7 +154,7 @@ def probes(held: str, context: str = "fork") -> list[Probe]:
     return [
         Probe(
             f"start-{name}",
-            f"First batch of an epoch: {title}",
+            f"First batch: {title}",
             partial(beside_torch, "seconds", *case),
             "x torch",
             1.5,

@@ -232,6 +232,31 @@ def test_the_objects_of_multiprocessing_are_shared():
     assert (count.value, sorted(queue.get(timeout=10) for _ in range(200))) == (200, list(range(200)))
 
 
+def test_a_default_timeout_for_sockets_changes_nothing():
+    ours, theirs = multiprocessing.Pipe()
+    socket.setdefaulttimeout(0.05)
+    try:
+        with ours, theirs, fl.Loader(fl.source(range(8)).map(abs), workers=TWO, prefetch_bytes=1) as loader:
+            assert [time.sleep(0.2 * (index == 1)) or index for index in loader] == list(range(8))
+            assert os.get_blocking(ours.fileno())
+    finally:
+        socket.setdefaulttimeout(None)
+
+
+def test_a_program_that_sets_the_terminal_is_not_stopped(run_script):
+    script = run_script("""
+        import os, pty, subprocess
+        import feedline as fl
+
+        pid, terminal = pty.fork()
+        if not pid:
+            quiet = fl.source([0]).map(lambda _: subprocess.call(["stty", "-echo"]))
+            os._exit(sum(fl.Loader(quiet, workers=fl.Forked(1), timeout=10)))
+        print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+    """)
+    assert script.stdout == "0\n"
+
+
 def test_a_killed_fork_server_is_an_error_and_the_next_pass_works():
     def read(index):
         if index == 3 and is_armed:

@@ -171,7 +171,7 @@ def test_a_datapipe_is_shuffled_and_sharded(workers):
 @pytest.mark.parametrize("workers", [0, 2])
 def test_tensor_datasets_and_their_splits(workers):
     whole = data.TensorDataset(torch.arange(60.0).reshape(3, 20).T, torch.arange(20), torch.ones(20, 2).bfloat16())
-    for dataset in (whole, data.random_split(whole, [15, 5])[0], whole + whole):
+    for dataset in (whole, data.random_split(whole, [15, 5])[0], whole + whole, data.Subset(whole, torch.arange(14))):
         assert_same(dataset, lambda: {"batch_size": 4, "shuffle": True, "num_workers": workers})
 
 
@@ -299,6 +299,26 @@ def test_workers_see_the_dataset_as_it_was_before_the_sampler_gave_a_key():
         return ts.plain([list(loader), list(loader)])
 
     assert run(DataLoader) == run(data.DataLoader)
+
+
+@pytest.mark.parametrize("indices", [torch.arange(6), np.arange(6, dtype=np.uint8), [5, -1, 0, 3]], ids=str)
+def test_a_subset_of_tensors_with_any_kind_of_indices(indices):
+    whole = data.TensorDataset(torch.arange(216).reshape(6, 6, 6))
+    assert_same(data.Subset(whole, indices), lambda: {"batch_size": 2})
+
+
+def test_a_batch_sampler_may_give_slices_or_iterators():
+    class Sliced(ts.Indexed):
+        def __getitems__(self, keys):
+            return list(range(9)[keys] if isinstance(keys, slice) else keys)
+
+    assert_same(Sliced(9), lambda: {"batch_sampler": [slice(0, 4), slice(4, 9)], "num_workers": 1})
+    assert [batch.tolist() for batch in DataLoader(Sliced(9), batch_sampler=[iter([1, 2])])] == [[1, 2]]
+
+
+def test_without_workers_a_batch_can_be_resized():
+    for part in next(iter(DataLoader([(np.zeros(2), np.zeros(9000), 1)] * 2, 2))):
+        assert part.resize_(40_000).numel() == 40_000
 
 
 def test_the_signature_is_that_of_torch():

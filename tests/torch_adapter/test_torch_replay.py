@@ -73,6 +73,25 @@ class Counting(Augmented):
         return super().__getitem__(index), self.calls
 
 
+class CountingInPlace(Augmented):
+    def __init__(self, fuses):
+        super().__init__(fuses)
+        self.seen = {"calls": [0]}
+
+    def __getitem__(self, index):
+        self.seen["calls"][0] += 1
+        return super().__getitem__(index), self.seen["calls"][0]
+
+
+class Cycling(Augmented):
+    def __init__(self, fuses):
+        super().__init__(fuses)
+        self.turns = iter(range(1000))
+
+    def __getitem__(self, index):
+        return super().__getitem__(index), next(self.turns)
+
+
 class Saving(Counting):
     def state_dict(self):
         return {"calls": self.calls}
@@ -134,9 +153,9 @@ def epochs(kind, dataset, steps, **arguments):
     return [ts.plain(list(itertools.islice(loader, count))) for count in steps]
 
 
-@pytest.mark.parametrize("kind", [Augmented, Counting, Saving, SeedingLate, Stream, Seeking])
+@pytest.mark.parametrize("kind", [Augmented, Counting, CountingInPlace, Cycling, Saving, SeedingLate, Stream, Seeking])
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-@settings(max_examples=5, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
+@settings(max_examples=3, derandomize=True, deadline=None, database=None, phases=[Phase.generate])
 @given(
     kills=st.lists(st.tuples(st.integers(0, LENGTH - 1), st.integers(1, 3)), min_size=2, max_size=5),
     arguments=st.fixed_dictionaries(

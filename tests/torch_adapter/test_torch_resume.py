@@ -274,11 +274,13 @@ def test_a_stream_with_a_state_of_its_own_seeks(workers, tmp_path):
 
 
 @pytest.mark.parametrize("arguments", [{}, PERSISTENT], ids=["no workers", "persistent"])
-def test_a_hugging_face_stream_has_whole_epochs_after_a_resume(arguments):
+@pytest.mark.parametrize("shuffles", [False, True])
+def test_a_hugging_face_stream_has_whole_epochs_after_a_resume(arguments, shuffles):
     datasets = pytest.importorskip("datasets")
 
     def made():
         rows = datasets.Dataset.from_dict({"n": range(16)}).to_iterable_dataset(num_shards=4)
+        rows = rows.shuffle(seed=0, buffer_size=3) if shuffles else rows
         return DataLoader(rows, 2, collate_fn=lambda rows: [row["n"] for row in rows], **arguments)
 
     epoch, loader = list(made()), made()
@@ -286,6 +288,17 @@ def test_a_hugging_face_stream_has_whole_epochs_after_a_resume(arguments):
         resumed = made()
         resumed.load_state_dict(state)
         assert [list(resumed), list(resumed)] == [left, epoch]
+
+
+@pytest.mark.parametrize("arguments", [{}, PERSISTENT], ids=["no workers", "persistent"])
+def test_a_stage_of_webdataset_that_counts_the_epochs(arguments):
+    webdataset = pytest.importorskip("webdataset")
+
+    def made():
+        stages = lambda: iter(range(LENGTH)), webdataset.split_by_worker, webdataset.detshuffle(5, 5, seed=1)
+        return DataLoader(webdataset.DataPipeline(*stages), 3, **arguments)
+
+    assert_resumes(made, made, every=3)
 
 
 def test_what_a_state_cannot_hold_is_named():

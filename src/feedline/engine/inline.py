@@ -14,7 +14,6 @@ from feedline.engine.scheduler import Job
 from feedline.errors import UsageError
 from feedline.pipeline.run import MARK, ORIGIN, Run
 from feedline.pipeline.tasks import Compute, Program, Read, Task
-from feedline.transport.buffers import LocalBuffers
 from feedline.transport.shipping import survey
 from feedline.workers import board
 from feedline.workers.crew import Answer, Snapshot
@@ -113,13 +112,13 @@ class DirectCalls:
 
     def __init__(self, name: str, ledger: Ledger) -> None:
         self._name, self._ledger = name, ledger
-        self._meter, self._progress, self._allocate = Meter(), [0, 0], LocalBuffers().allocate
+        self._meter, self._progress = Meter(), [0, 0]
         self._task = Compute(0, 0, 0, 1)
 
     def __call__(self, work: Callable[[Run], T]) -> T:
         began = time.monotonic()
         result: T
-        result, usage = self._meter.measure(self._task, self._progress, lambda marks: work(Run(marks, self._allocate)))
+        result, usage = self._meter.measure(self._task, self._progress, lambda marks: work(Run(marks)))
         self._ledger.add(self._name, self._task, -1, usage)
         self._ledger.waited_since(began)
         return result

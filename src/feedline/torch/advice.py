@@ -13,6 +13,7 @@ _REWORDINGS = [
         (r"(?<![\w.])workers=", "num_workers="),
         (r"fl\.Loader\((\.\.\., )?setup=\w*\)|\bsetup=\w*", "worker_init_fn"),
         (r"\bprefetch_bytes\b", "prefetch_factor"),
+        (r"\b(in|of|rebuild) the pipeline\b", r"\1 the dataset"),
         (r"\bfrozen=True", "persistent_workers=True"),
     ]
 ]

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from feedline.errors import StructureError
 from feedline.pipeline.stacking import Allocate, Mismatch, expect_alike, stack_same_arrays
@@ -23,6 +24,7 @@ from feedline.torch.early_copies import NUMPY_DTYPES, SHARED_DTYPES, EarlyCopies
 
 Collators = dict[Any, Any]
 
+_SMALL = 4096  # bytes of a sample's array, up to which two copies in bulk cost less than a tensor for each
 
 
 class _Dataclass(abc.ABC):  # noqa: B024
@@ -79,12 +81,16 @@ class DefaultCollation:
             return joined
         first = arrays[0]
         are_plain = operator.countOf(map(type, arrays), np.ndarray) == len(arrays)
-        keeps_its_layout = not (self._in_worker or first.flags.c_contiguous)
-        if are_plain and first.ndim and first.dtype in SHARED_DTYPES and not keeps_its_layout and self._is_stock():
+        is_quicker = self._in_worker or (first.flags.c_contiguous and first.nbytes <= _SMALL)
+        if are_plain and first.ndim and first.dtype in SHARED_DTYPES and is_quicker and self._is_stock():
             with contextlib.suppress(TypeError, ValueError):  # they differ, and torch knows what to do
                 if (batch := stack_same_arrays(first, arrays, self.allocate)) is not None:
-                    return torch.from_numpy(batch)
+                    return self._as_tensor(batch)
         return stock.collate_arrays(arrays, collate_fn_map=collate_fn_map)
+
+    def _as_tensor(self, batch: NDArray[Any]) -> torch.Tensor:
+        """Without workers, torch's batches have memory of their own, which `resize_` needs."""
+        return torch.from_numpy(batch) if self._in_worker else torch.from_numpy(batch).clone()
 
     def _is_stock(self) -> bool:
         """Whether the user has left alone how arrays are joined, and tensors, which torch turns them into."""
@@ -94,7 +100,7 @@ class DefaultCollation:
     def _join_integers(self, numbers: Sequence[Any], *, collate_fn_map: Collators) -> Any:
         if operator.countOf(map(type, numbers), int) == len(numbers):
             with contextlib.suppress(OverflowError):
-                return torch.from_numpy(np.array(numbers, np.int64))
+                return self._as_tensor(np.array(numbers, np.int64))
         return stock.collate_integers(numbers, collate_fn_map=collate_fn_map)
 
     def _join_tensors(self, tensors: Sequence[Any], *, collate_fn_map: Collators) -> Any:

@@ -5,8 +5,15 @@ states leave out what is still as it was set up, which a worker with the same se
 """
 
 import contextlib
+import functools
+import io
+import itertools
 import pickle
+from collections import deque
+from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from feedline.errors import private
 from feedline.lookahead import is_stateful
@@ -25,8 +32,10 @@ HAS_WORKED = "has worked"  # the dataset may have set itself up while it made it
 NOT_GENERATORS = frozenset({OWN, OWN_BEFORE, PASSES_SINCE, HAS_WORKED})
 GLOBAL_NAMES = ("random", "numpy", "torch")
 
-_SIZED = (list, dict, set)
-_MOST_WATCHED = 64  # objects
+Outliner = Callable[[Any], dict[str, Any]]
+
+_KEEP_ONLY_THEIR_PLACE = ("torch.", "datasets.")  # in a pass, for their own snapshots
+_MOST_WATCHED, _MOST_ITEMS = 64, 32  # objects, and the items of a container in one
 
 
 class OwnState:
@@ -36,12 +45,15 @@ class OwnState:
         self._dataset = dataset
         self._sticky: list[tuple[Any, Any]] = []
 
-    def exists(self, iterator: Any) -> bool:
-        return is_stateful(self._dataset) or is_stateful(iterator)
+    @functools.cached_property
+    def _loses_samples(self) -> bool:
+        """The state of a shuffled Hugging Face stream lacks what is in its buffer, so that is read again instead."""
+        stages = survey(dataset=self._dataset).others.values()
+        return any(type(stage).__name__ == "BufferShuffledExamplesIterable" for stage in stages)
 
     def save(self, iterator: Any) -> bytes | None:
         """None if there is none to be had. torch never asks for it, so its failure must not stop a pass."""
-        if not self.exists(iterator):
+        if not (is_stateful(self._dataset) or is_stateful(iterator)) or self._loses_samples:
             return None
         parts: Any = self._dataset, None if iterator is self._dataset else iterator
         with contextlib.suppress(Exception):
@@ -85,13 +97,17 @@ class DatasetState:
     def look_again(self) -> None:
         """After a first batch, in which a dataset may have made generators and opened files."""
         found = survey(dataset=self._reader.recipe.dataset, collate_fn=self._reader.recipe.collate_fn)
-        self._generators = dict(zip(GLOBAL_NAMES, global_generators())) | found.generators
+        self._generators = dict(zip(GLOBAL_NAMES, global_generators())) | found.generators | found.epochs
         self.has_generators = bool(found.generators)
-        # What torch's own DataPipes count is for their own snapshots.
-        holders = [
-            (path, each) for path, each in found.holders.items() if not type(each).__module__.startswith("torch.")
+        # A library's transforms note what they last did, which means nothing. In a stream its counters may.
+        outlined: dict[str, tuple[Any, Outliner]] = {path: (each, _outline) for path, each in found.holders.items()}
+        if self._reader.recipe.is_stream:
+            outlined |= {path: (each, _counters) for path, each in found.others.items()}
+        self._watched = [
+            (path, holder, outline, outline(holder))
+            for path, (holder, outline) in itertools.islice(outlined.items(), _MOST_WATCHED)
+            if not type(holder).__module__.startswith(_KEEP_ONLY_THEIR_PLACE)
         ]
-        self._watched = [(path, holder, _outline(holder)) for path, holder in holders[:_MOST_WATCHED]]
 
     def _generator_states(self) -> State:
         return {path: randomness.state_of(generator) for path, generator in self._generators.items()}
@@ -110,11 +126,10 @@ class DatasetState:
 
     def changed_attribute(self) -> str | None:
         """One that is not as `look_again` found it. Such state is in no saved one, and only a replay brings it back."""
-        for path, holder, before in self._watched:
-            now = _outline(holder)
-            if len(now) != len(before) or not all(map(_is_unchanged, now, before)):
-                changed = (entry[0] for entry in now if not any(_is_unchanged(entry, old) for old in before))
-                return f"{path}.{next(changed, '__dict__')}"
+        for path, holder, outline, before in self._watched:
+            now = outline(holder)
+            if now != before:
+                return f"{path}.{next(name for name in {**now, **before} if now.get(name) != before.get(name))}"
         return None
 
     def set_generators(self, state: State) -> None:
@@ -128,13 +143,41 @@ class DatasetState:
         self._last, self.last_own = {}, self.own.save(self._reader.iterator)
 
 
-def _outline(holder: Any) -> list[tuple[str, Any, int]]:
+def _outline(holder: Any) -> dict[str, Any]:
+    """Plain data that differs if an attribute was replaced or, where that is quick to see, changed in place."""
+    return {name: _glance(value, 2) for name, value in attributes(holder).items() if name not in randomness.EPOCH_NAMES}
+
+
+def _counters(holder: Any) -> dict[str, Any]:
     found = attributes(holder).items()
-    return [(name, value, len(value) if type(value) in _SIZED else 0) for name, value in found]
+    return {name: value for name, value in found if type(value) is int and name not in randomness.EPOCH_NAMES}
 
 
-def _is_unchanged(now: tuple[str, Any, int], before: tuple[str, Any, int]) -> bool:
-    return now[1] is before[1] and now[::2] == before[::2]
+def _glance(value: Any, depth: int) -> Any:
+    kind = type(value)
+    if kind in (int, str, bool, type(None)):
+        return value
+    if kind is float:
+        return value.hex()
+    if issubclass(kind, dict | list | set | deque):
+        items = value.values() if issubclass(kind, dict) else value
+        is_small = depth and len(value) <= _MOST_ITEMS
+        return [_glance(item, depth - 1) for item in items] if is_small else len(value)
+    if kind is np.ndarray and value.size <= _MOST_ITEMS:
+        return value.tobytes()
+    if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
+        return object()  # an iterator doesn't show its place, and so is taken to have moved
+    return _Same(value)
+
+
+class _Same:
+    """Equal to another only if both hold the very same object. Holding it keeps its address from being used again."""
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other._value is self._value
 
 
 def generators_are_same(one: State, other: State) -> bool:

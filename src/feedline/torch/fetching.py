@@ -1,12 +1,12 @@
 """Makes a dataset's batches by the same calls, in the same order, as torch does."""
 
-import contextlib
 import enum
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils import data
 
 from feedline.errors import StructureError
@@ -62,8 +62,10 @@ class Recipe:
         """A request is what the sampler gave or, for a stream, the batch's number in its worker."""
         if self.is_stream:
             keys = list(range(request * self.size, (request + 1) * self.size))
+        elif self.is_batched and isinstance(request, Iterable):
+            keys = list(request)
         else:
-            keys = list(request) if self.is_batched else [request]
+            keys = [request]
         whole = [keys] if self.is_batched else keys
         each = run.marks(self.name, keys)
         return Marks(each, run.marks(self.name, whole).start, run.marks("collate_fn", whole).start, keys)
@@ -115,9 +117,10 @@ class Reader:
     def _batch_of(self, request: Any, marks: Marks, run: Run, skipped: list[Failure]) -> Any:
         dataset = self.recipe.dataset
         run.progress[MARK] = marks.together
-        if self._is_rows_of_tensors(marks.keys):
-            with contextlib.suppress(IndexError):  # key by key, the error names its sample
-                return list(dataset[marks.keys])
+        if (rows := self._rows_of_tensors(marks.keys)) is not None:
+            return rows
+        if isinstance(request, Iterator):  # which the marks have used up
+            request = marks.keys
         if not getattr(self._inner, "__getitems__", None):
             samples, add = self._collector(marks, run)
             self._each(dataset.__getitem__, add, marks, run, skipped)
@@ -129,12 +132,22 @@ class Reader:
             return NOTHING
         return self._collate(samples, marks, run)
 
-    def _is_rows_of_tensors(self, keys: Sequence[Any]) -> bool:
-        """Then one indexing of each tensor makes the batch."""
+    def _rows_of_tensors(self, keys: Sequence[Any]) -> list[torch.Tensor] | None:
+        """The batch of a `TensorDataset`, by one indexing of each tensor. None if it must be read key by key."""
         if type(self._inner) is not data.TensorDataset or not self._collates_by_default or stock.added_collators():
-            return False
-        tensors = self._inner.tensors
-        return set(map(type, keys)) == {int} and all(is_plain_tensor(each) and each.is_contiguous() for each in tensors)
+            return None
+        tensors, dataset = self._inner.tensors, self.recipe.dataset
+        if not all(is_plain_tensor(tensor) and tensor.is_contiguous() for tensor in tensors):
+            return None
+        try:
+            while dataset is not self._inner:
+                keys, dataset = [dataset.indices[key] for key in keys], dataset.dataset
+            if set(map(type, keys)) != {int}:  # other keys may be masks, or add a dimension
+                return None
+            rows = torch.tensor(keys)
+            return [tensor[rows] for tensor in tensors]
+        except (LookupError, TypeError, RuntimeError):  # key by key, the error names its sample
+            return None
 
     def _collector(self, marks: Marks, run: Run) -> tuple[list[Any], Add]:
         if self._collates_by_default:

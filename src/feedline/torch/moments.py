@@ -14,7 +14,6 @@ from feedline.torch.pipelines import PipelineDataset
 from feedline.torch.survey import survey
 from feedline.transport.generator_kinds import global_generators
 
-_EPOCH_NAMES = "epoch", "_epoch"
 _PLAIN_PACKAGES = "builtins", "numpy", "torch"
 
 
@@ -74,8 +73,9 @@ class Generators(dict[str, Any]):
 
 def generators_of_batches(dataset: Any, collate_fn: Any) -> Generators:
     """Those that making a batch in this process may draw from."""
-    own = survey(dataset=dataset, collate_fn=collate_fn).generators
-    return Generators(dict(zip(GLOBAL_NAMES, global_generators())) | own)
+    found = survey(dataset=dataset, collate_fn=collate_fn)
+    inner_epochs = {path: each for path, each in found.epochs.items() if path.rpartition(".")[0] != "dataset"}
+    return Generators(dict(zip(GLOBAL_NAMES, global_generators())) | found.generators | inner_epochs)
 
 
 def all_generators_of(loader: data.DataLoader[Any]) -> Generators:
@@ -106,15 +106,16 @@ def seeds_from(loader: data.DataLoader[Any]) -> str:
     return "loader.generator" if _is_own_generator(loader.generator) else "torch"
 
 
-def _epoch_places(loader: data.DataLoader[Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
-    for path, part in {"dataset": loader.dataset, **samplers_of(loader)}.items():
-        for name in _EPOCH_NAMES:
-            if type(_attributes(part).get(name)) is int:
-                yield f"{path}.{name}", vars(part), name
+def _epoch_counters(loader: data.DataLoader[Any]) -> Generators:
+    """Those that the script sets: of the dataset itself and of the samplers."""
+    parts = {"dataset": loader.dataset, **samplers_of(loader)}.items()
+    return Generators(
+        {f"{path}.{name}": each for path, part in parts for name, each in randomness.epoch_counters(part)}
+    )
 
 
 def epochs_of(loader: data.DataLoader[Any]) -> dict[str, int]:
-    return {path: attributes[name] for path, attributes, name in _epoch_places(loader)}
+    return _epoch_counters(loader).states()
 
 
 def place_of(loader: data.DataLoader[Any]) -> tuple[int, int]:
@@ -151,8 +152,7 @@ def restore(loader: data.DataLoader[Any], moment: Moment) -> None:
     for path, sampler in samplers_of(loader).items():
         if path in moment.samplers and is_stateful(sampler):
             sampler.load_state_dict(copy.deepcopy(moment.samplers[path]))
-    for path, attributes, name in _epoch_places(loader):
-        attributes[name] = moment.epochs.get(path, attributes[name])
+    _epoch_counters(loader).set_states(moment.epochs)
     generators = generators_of(loader)
     if not moment.generators.keys() <= generators.keys():
         generators = all_generators_of(loader)

@@ -4,10 +4,12 @@ Saved states hold this form, so it must not follow the one that `workers.generat
 """
 
 import base64
+import contextlib
 import json
 import random
 import zlib
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +17,22 @@ import torch
 from feedline.pipeline.seeds import derive
 
 _KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)
+
+
+EPOCH_NAMES = ("epoch", "_epoch")
+
+
+class EpochCounter(NamedTuple):
+    """An attribute that a shuffle is seeded with, as in webdataset's `detshuffle`. It is saved as a generator is."""
+
+    attributes: dict[str, Any]
+    name: str
+
+
+def epoch_counters(obj: object) -> Iterator[tuple[str, EpochCounter]]:
+    with contextlib.suppress(AttributeError):
+        attributes = object.__getattribute__(obj, "__dict__")
+        yield from ((name, EpochCounter(attributes, name)) for name in EPOCH_NAMES if type(attributes.get(name)) is int)
 
 
 def can_save(obj: object) -> bool:
@@ -38,6 +56,8 @@ def same(one: Any, other: Any) -> bool:
 
 
 def state_of(generator: Any) -> Any:
+    if type(generator) is EpochCounter:
+        return generator.attributes.get(generator.name)
     if isinstance(generator, np.random.BitGenerator):
         return generator.state
     if isinstance(generator, random.Random):
@@ -53,6 +73,8 @@ def set_state(generator: Any, state: Any) -> None:
     """Takes what `state_of` gave, also after it has been packed and unpacked."""
     if isinstance(generator, random.Random):
         generator.setstate((state[0], tuple(state[1]), state[2]))
+    elif type(generator) is EpochCounter:
+        generator.attributes[generator.name] = state
     elif isinstance(generator, np.random.BitGenerator):
         generator.state = state
     elif isinstance(generator, np.random.Generator):

@@ -39,9 +39,8 @@ def _same_batch(note: Note, others: list[Note], recipe: Recipe) -> str | None:
 
 def _same_draws(note: Note, others: list[Note]) -> str | None:
     for path, state in (note.changes or {}).items():
-        if path not in NOT_GENERATORS and any(
-            randomness.same(state, (other.changes or {}).get(path)) for other in others
-        ):
+        is_generator = path not in NOT_GENERATORS and type(state) is not int
+        if is_generator and any(randomness.same(state, (other.changes or {}).get(path)) for other in others):
             return (
                 f"the workers draw the same random numbers from `{_GLOBALS.get(path, path)}`. As in torch, each has a "
                 "copy of it in the same state. For fresh draws in every worker and epoch, use "

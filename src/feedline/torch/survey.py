@@ -32,10 +32,12 @@ class Survey(NamedTuple):
 
     generators: dict[str, Any]
     holders: dict[str, Any]  # datasets, and objects of the user's own classes
+    others: dict[str, Any]  # the objects of libraries
+    epochs: dict[str, randomness.EpochCounter]
 
 
 def survey(**roots: Any) -> Survey:
-    found, queue = Survey({}, {}), deque(roots.items())
+    found, queue = Survey({}, {}, {}, {}), deque(roots.items())
     seen = {id(shared) for shared in global_generators()}
     while queue and len(seen) < _MOST_OBJECTS:
         path, obj = queue.popleft()
@@ -48,6 +50,10 @@ def survey(**roots: Any) -> Survey:
         kind = type(obj)
         if issubclass(kind, data.Dataset) or _is_users(kind):
             found.holders[path] = obj
+        elif kind.__module__ != "builtins" and not issubclass(kind, type):
+            found.others[path] = obj
+        if path in found.holders or path in found.others:
+            found.epochs.update({f"{path}.{name}": each for name, each in randomness.epoch_counters(obj)})
         queue += (part for part in _parts(path, obj) if not issubclass(type(part[1]), _DEAD_ENDS))
     return found
 

@@ -58,7 +58,7 @@ def main(inheritance: Inheritance, control: socket.socket, lifeline: int) -> NoR
     try:
         # The collector would run the `__del__` of the script's garbage, and copy every page that it looks at.
         gc.freeze()
-        os.setpgid(0, 0)
+        os.setsid()  # out of reach of the terminal's signals, also of those that stop a job in the background
         _ForkServer(control, lifeline, inheritance).run()
     except BaseException:
         traceback.print_exc()

@@ -58,7 +58,9 @@ def run_worker(channel: int, log: int, parent: int, work: Callable[[socket.socke
             faulthandler.enable(log)
             faulthandler.register(STACK_SIGNAL, log)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, LEFT_TO_THE_USER)
-            work(socket.socket(fileno=channel))
+            connection = socket.socket(fileno=channel)
+            connection.settimeout(None)  # a fork has the script's `setdefaulttimeout`
+            work(connection)
         code = 0
     except BaseException:
         traceback.print_exc()
