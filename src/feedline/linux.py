@@ -20,6 +20,7 @@ _CGROUPS, _MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _MARGIN = 2 << 30
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MADV_POPULATE_READ = 22
 _FUTEX_CALLS = {"x86_64": "202", "aarch64": "98", "riscv64": "98", "ppc64le": "221", "s390x": "238"}
 _FUTEX_WAITS, _FUTEX_COMMAND, _FUTEX_PRIVATE = (0, 9), 0x7F, 0x80
 
@@ -120,6 +121,12 @@ def keep_freed_memory() -> None:
     if AVAILABLE and (mallopt := getattr(libc(), "mallopt", None)):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def populate(address: int, size: int) -> None:
+    """Map the pages of shared memory in one call, and not by a fault for each. Kernels before 5.14 ignore this."""
+    if AVAILABLE:
+        libc().madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _MADV_POPULATE_READ)
 
 
 def is_unwritten(address: int, size: int) -> bool:

@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.transport.memory import Segment, aligned_bytes
+from feedline import linux
+from feedline.transport.memory import Segment, address_of, aligned_bytes
 
 SMALL = 16 * 1024  # below this an array is copied, so that keeping labels never pins the images beside them
 
 _MOST_LENT = 4096  # past this many, arrays are copied out: each buffer is a mapping, and kernels limit those
+_WORTH_POPULATING = 256 * 1024  # bytes
 _IDLE_BYTES, _IDLE_LEAST, _IDLE_MOST = 256 << 20, 8, 2048  # spare buffers worth keeping, for each size
 
 _forks = 0
@@ -105,6 +107,7 @@ class Outgoing:
         self._announce = announce
         self._views: dict[int, memoryview] = {}
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
+        self._mapped: dict[int, int] = {}  # how many bytes of each have pages here
         self._made = 0
 
     def take(self, size: int) -> tuple[int, memoryview]:
@@ -116,6 +119,9 @@ class Outgoing:
             segment = Segment(capacity)
             self._views[number] = segment.view
             self._announce(number, segment)
+        if size > self._mapped.get(number, _WORTH_POPULATING):
+            self._mapped[number] = size
+            linux.populate(address_of(self._views[number]), size)
         return number, self._views[number]
 
     def adopt(self, views: Sequence[memoryview]) -> None:
@@ -128,6 +134,7 @@ class Outgoing:
         """A negative number means that the reader wants the buffer dropped."""
         if number < 0:
             del self._views[-number]
+            self._mapped.pop(-number, None)
         else:
             self._idle[len(self._views[number])].append(number)
 
