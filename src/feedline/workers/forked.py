@@ -73,7 +73,7 @@ class _Moment(Snapshot):
         if self._pid is None or posix.has_hung_up(self._control):
             raise WorkerCrashError(
                 "the process that held this pass's copy of your objects was killed, so no worker can be replaced. "
-                "If memory ran out, use fewer workers. To go on, load this loader's state into a new one."
+                "If memory ran out, use fewer workers. The next pass starts with a new copy."
             )
         return posix.request_child(self._control, request, self.stop)
 
