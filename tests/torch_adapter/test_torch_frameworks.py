@@ -209,16 +209,16 @@ TWO_RANKS = """
 
     def accelerate_resumes(dataset):
         def made():
-            torch.manual_seed(0)
+            torch.manual_seed(0), np.random.seed(0)
             return prepare(accelerator, DataLoader(dataset, 1, shuffle=True))
 
-        loader, resumed = made(), made()
+        loader = made()
         steps = [(batch[1].item(), loader.state_dict()) for _ in range(3) for batch in loader]
+        resumed = made()
         resumed.load_state_dict(accelerate.utils.broadcast_object_list([steps[5][1]])[0])
         return [value for value, _ in steps[6:]], [batch[1].item() for _ in range(2) for batch in resumed]
 
     torch.manual_seed(0)
-    np.random.seed(0)
     accelerator = accelerate.Accelerator(cpu=True)
     seen = {"accelerate": accelerated(Noisy()), "dispatched": accelerated(fl.source(Noisy()))}
     with warnings.catch_warnings(record=True) as told:
@@ -246,4 +246,5 @@ def test_two_ranks_share_the_data_or_are_told_and_resume(start_script):
     assert sorted(first[:4] + second[:4]) == sorted(first[4:] + second[4:]) == list(range(8))
     assert first[:4] != first[4:]
     assert (told, one["pipeline"][1], other["pipeline"][1]) == (False, True, True)
-    assert all(each == runs[0] for runs in one["resumed"] + other["resumed"] for each in runs)
+    for runs in one["resumed"] + other["resumed"]:
+        assert runs == runs[:1] * len(runs)
