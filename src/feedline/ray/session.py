@@ -65,7 +65,7 @@ class Session:
         self._pieces_written = 0
         self._numbers: dict[int, int] = {}  # of the worker in each slot
         self._reported: dict[int, Progress] = {}  # by slot
-        self._looked_at = 0.0
+        self._heard_at: dict[int, float] = {}  # when each slot's last answer or progress was reported
         self._thread = threading.Thread(target=self._run, name="feedline-session", daemon=True)
         self._thread.start()
 
@@ -109,6 +109,7 @@ class Session:
         for event in self._crew.hear(ready):
             number = self._numbers[event.slot]
             self._reported.pop(event.slot, None)
+            self._heard_at[event.slot] = time.monotonic()
             if isinstance(event, Death):
                 self._report("death", number, tuple(event.progress), *event[2:])
             else:
@@ -165,13 +166,14 @@ class Session:
             self._report("recalled", self._numbers[slot], serial)
 
     def _report_progress(self) -> None:
-        if time.monotonic() < self._looked_at + _PROGRESS_SECONDS / 2:
-            return
-        self._looked_at = time.monotonic()
+        """A report may cost a call, so there is none for a worker that has just been heard from."""
+        now = time.monotonic()
         for slot, worker in self._crew.workers.items():
+            if now < self._heard_at.get(slot, 0) + _PROGRESS_SECONDS:
+                continue
             progress = worker.progress()
             if progress != self._reported.get(slot):
-                self._reported[slot] = progress
+                self._reported[slot], self._heard_at[slot] = progress, now
                 self._report("progress", self._numbers[slot], tuple(progress))
 
     def _report(self, *tag: object, parcel: Parcel | None = None) -> None:
