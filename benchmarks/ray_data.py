@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from benchmarks.harness import CORES, Contender, Probe, Setting, Target, Workload, grid
 from benchmarks.support.datasets import Scaled
 
@@ -81,13 +83,19 @@ WORKLOADS = [
         "3x224x224 floats, one multiply, batch 64",
         partial(samples, 512, LARGE),
         contenders(64, [{**BEST, "blocks": 8}], [{**BEST, "prefetch": 2}]),
-        [Target(1, over=MAP)],
+        [Target(2, over=MAP)],
     ),
 ]
 
 
+def consumer_seconds() -> float:
+    """The CPU time so far of this process and of its broker, through which every result passes."""
+    brokers = [child for child in psutil.Process().children() if "ray.broker" in " ".join(child.cmdline())]
+    return time.process_time() + sum(sum(broker.cpu_times()[:2]) for broker in brokers)
+
+
 def consumer_milliseconds(shape: tuple[int, ...], batch_size: int, tasks: int) -> float:
-    """The CPU time of the consumer's process for each task. They sleep for 10 ms, so that none are merged."""
+    """The CPU time of the consumer and its broker for each task. They sleep for 10 ms, so that none are merged."""
     import feedline as fl
 
     join_cluster()
@@ -95,12 +103,22 @@ def consumer_milliseconds(shape: tuple[int, ...], batch_size: int, tasks: int) -
     pipeline = fl.source(range(tasks)).map(lambda _: time.sleep(0.01) or batch)
     with fl.Loader(pipeline, workers=fl.ray.Workers(16, cpus=0.25)) as loader:
         for _ in range(2):  # the first starts the workers and touches the buffers
-            began = time.process_time()
+            began = consumer_seconds()
             count = sum(1 for _ in loader)
-        return 1000 * (time.process_time() - began) / count
+        return 1000 * (consumer_seconds() - began) / count
 
 
 PROBES = [
-    Probe("task", "Consumer's CPU for a task of 32 kB", partial(consumer_milliseconds, SMALL, 256, 1500), "ms"),
-    Probe("bytes", "Consumer's CPU for a task of 9.6 MB", partial(consumer_milliseconds, LARGE, 16, 150), "ms"),
+    Probe(
+        "task",
+        "Consumer's and broker's CPU for a task of 32 kB",
+        partial(consumer_milliseconds, SMALL, 256, 1500),
+        "ms",
+    ),
+    Probe(
+        "bytes",
+        "Consumer's and broker's CPU for a task of 9.6 MB",
+        partial(consumer_milliseconds, LARGE, 16, 150),
+        "ms",
+    ),
 ]

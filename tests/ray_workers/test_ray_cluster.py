@@ -421,7 +421,7 @@ def test_a_stream_whose_actor_is_killed_is_an_error_and_is_not_read_again(cluste
 
 def test_a_node_that_falls_silent_is_given_up(cluster, tmp_path, monkeypatch):
     actor = psutil.Process(cluster.actor("far"))
-    monkeypatch.setattr(crew, "SILENCE_SECONDS", 3)
+    monkeypatch.setattr(crew, "SILENCE_SECONDS", 2.5)
     try:
         check_replay(tmp_path / "reached", actor.suspend)
     finally:
@@ -436,31 +436,23 @@ def test_a_killed_actor_is_replayed_and_replaced(cluster, tmp_path):
     assert cluster.actor("far") != actor.pid
 
 
-def test_a_killed_broker_is_an_error_and_the_next_pass_starts_another(cluster):
-    others = set(descendants())
-    workers = Workers(1, cpus=0, resources={"spare": 1})
-    with fl.Loader(fl.source(range(10)).repeat().map(abs), workers=workers) as loader:
-        batches = iter(loader)
-        next(batches)
-        [broker] = set(psutil.Process().children()) - others
-        broker.kill()
-        with pytest.raises(fl.FeedlineError, match="the connection to the cluster was lost"):
-            for _ in batches:
-                pass
-        assert next(iter(loader)) == 0
-
-
 def test_a_killed_node_is_replayed_on_the_other(cluster, tmp_path):
     cluster.wait_for_both_nodes()
     check_replay(tmp_path / "reached", cluster.far.close)
     assert nodes_of(cluster.anchor) == {"near"}
 
 
-def test_a_cluster_that_goes_away_is_an_error(cluster):
-    with fl.Loader(fl.source(range(10)).repeat().map(abs), workers=Workers(1, wait=2)) as loader:
-        batches = iter(loader)
-        next(batches)
-        cluster.near.close()
-        with pytest.raises(fl.FeedlineError, match=r"the Ray cluster at 127\.0\.0\.1"):
-            for _ in batches:
-                pass
+def test_a_broker_or_a_cluster_that_goes_away_is_an_error(cluster):
+    with fl.Loader(fl.source(range(10)).repeat().map(abs), workers=Workers(1)) as loader:
+        next(batches := iter(loader))
+        [broker] = [child for child in psutil.Process().children() if "ray.broker" in " ".join(child.cmdline())]
+        broker.kill()
+        with pytest.raises(fl.FeedlineError, match="the connection to the cluster was lost"):
+            list(batches)
+        assert next(iter(loader)) == 0  # the next pass starts another
+
+        with fl.Loader(fl.source(range(10)).repeat().map(abs), workers=Workers(1, wait=1)) as impatient:
+            next(batches := iter(impatient))
+            cluster.near.close()
+            with pytest.raises(fl.FeedlineError, match=r"the Ray cluster at 127\.0\.0\.1"):
+                list(batches)

@@ -21,14 +21,13 @@ from numpy.typing import NDArray
 
 from feedline.errors import FeedlineError
 from feedline.ray.reservations import Node, Reservations
-from feedline.ray.session import PartTag, forward
+from feedline.ray.session import PartTag, forward, gather
 from feedline.transport.link import Link, Message, Parcel
 from feedline.transport.memory import attach, release
 from feedline.transport.shelf import PIECE
 
 _POLL_SECONDS = 0.1  # between looks at the reservations
 _RETRY_SECONDS = 1.0  # before a node whose session was lost gets another
-_CALL_BYTES = 16 << 20  # after which a call takes no more orders, so that a large snapshot never fills the object store
 
 _session_numbers = itertools.count(1)
 
@@ -164,7 +163,7 @@ class _RemoteSession:
         self.node, self.number, self.is_open = node, next(_session_numbers), False
         self._relay = relay
         self._actor: Any = None
-        self._orders: queue.SimpleQueue[Message | None] = queue.SimpleQueue()  # None ends them
+        self._orders: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._uploaded: _Snapshot | None = None
         self._is_closing = False
         self._sender = self._start_thread(self._send_orders)
@@ -180,7 +179,7 @@ class _RemoteSession:
 
     def close(self) -> None:
         self._is_closing = True
-        self._orders.put(None)
+        self._orders.put(Message(("wake up",), None, None))  # only the sending thread sees it
 
     def wait_until_closed(self) -> None:
         if self.is_open:  # or it has no workers, and its actor may be far from starting
@@ -215,25 +214,13 @@ class _RemoteSession:
             self.is_open = True
             self._relay.opened(self)
             self._start_thread(self._receive_reports)
-            while orders := self._next_orders():
+            while (orders := gather(self._orders)) and not self._is_closing:
                 ray.get(self._actor.order.remote(self.number, orders), timeout=self._relay.silence)
                 del orders  # they hold buffers, which the loader wants back
         except Exception:
             self._actor.close.remote(self.number)  # in case it is only slow
             raise
         ray.get(self._actor.close.remote(self.number), timeout=self._relay.silence)
-
-    def _next_orders(self) -> list[Message]:
-        """Waits for one, and takes those behind it too. Gives none once the session is closing."""
-        orders: list[Message] = []
-        size = 0
-        while not orders or (size < _CALL_BYTES and not self._orders.empty()):
-            order = self._orders.get()
-            if order is None or self._is_closing:
-                return []
-            orders.append(order)
-            size += order.parcel.size if order.parcel else 0
-        return orders
 
     def _receive_reports(self) -> None:
         import ray

@@ -12,6 +12,9 @@ from feedline.ray import actor
 
 _POLL_SECONDS = 0.1  # between looks at groups that aren't placed yet
 _ACTOR_THREADS = 64  # a loader keeps up to two busy
+# Up to this size, reports come in the reply to a call. Ray's own limit is 100 kB, but for a megabyte the object store
+# still costs more than it saves.
+_ACTOR_VARIABLES = {"RAY_max_direct_call_object_size": str(2 << 20)}
 
 
 class Node(NamedTuple):
@@ -75,6 +78,7 @@ class Reservations:
                     num_cpus=0,
                     max_concurrency=_ACTOR_THREADS,
                     scheduling_strategy=ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node.id, False),
+                    runtime_env={"env_vars": _ACTOR_VARIABLES},
                     enable_task_events=False,  # or Ray would keep a record of every call
                 )(actor.Actor)
                 self._actors[node] = actor_class.remote(self._sends_packages)

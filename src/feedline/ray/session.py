@@ -3,6 +3,7 @@
 The loader's scheduler makes every decision. Tasks and results pass through here still pickled.
 """
 
+import contextlib
 import queue
 import threading
 import time
@@ -23,6 +24,7 @@ from feedline.workers.snapshots import Part, Shipped
 
 _PROGRESS_SECONDS = 0.04  # between looks at busy workers' progress
 _HEARTBEAT_SECONDS = 1.0  # after which `reports` returns even with nothing to report
+_CALL_BYTES = 16 << 20  # after which a call takes no more messages, so that it never fills the object store
 
 PartTag = tuple[int, int, int]
 
@@ -52,6 +54,19 @@ def forward(link: Link, tag: object, parcel: Parcel | None) -> None:
         link.forward(tag, parcel.pickled, parcel.arrays)
 
 
+def gather(messages: queue.SimpleQueue[Message], timeout: float | None = None) -> list[Message]:
+    """The messages for one call to Ray: it waits for the first, and takes those behind it too."""
+    gathered: list[Message] = []
+    size = 0
+    with contextlib.suppress(queue.Empty):
+        while size < _CALL_BYTES:
+            message = messages.get(block=not gathered, timeout=timeout)
+            gathered.append(message)
+            if message.parcel is not None:
+                size += message.parcel.size
+    return gathered
+
+
 class Session:
     """The actor's threads call the three public methods. All else is for the session's own thread."""
 
@@ -74,14 +89,8 @@ class Session:
         self._crew.wake()
 
     def reports(self) -> list[Message]:
-        """All that there are, as soon as there is one. An empty list shows that the node is still alive."""
-        try:
-            reports = [self._reports.get(timeout=_HEARTBEAT_SECONDS)]
-        except queue.Empty:
-            return []
-        while not self._reports.empty():
-            reports.append(self._reports.get())
-        return reports
+        """Returns as soon as there is one. An empty list shows that the node is still alive."""
+        return gather(self._reports, _HEARTBEAT_SECONDS)
 
     def close(self) -> None:
         """Returns when the workers have ended, having had a moment to close their files."""
