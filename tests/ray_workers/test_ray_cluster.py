@@ -388,22 +388,25 @@ def test_a_request_that_no_node_can_meet_is_an_error(cluster):
         wait_until(lambda: "no node has {'CPU': 1.0, 'unicorn': 1.0} free" in message(), "Ray to have started")
 
 
-def check_replay(marker, victim):
-    """Calls `victim` while a worker on the far node is in mid-task, and checks the whole pass."""
+def check_replay(marker, victim, warning="was lost"):
+    """Calls `victim` while a worker on the far node is in mid-task, and checks the whole pass.
+
+    That worker makes `marker`, a link whose target is its process id.
+    """
 
     def augment(sample):
-        if sample >= 40 and os.environ.get("TEST_NODE") == "far" and not marker.exists():
-            marker.touch()
+        if sample >= 40 and os.environ.get("TEST_NODE") == "far" and not marker.is_symlink():
+            marker.symlink_to(f"/{os.getpid()}")
             time.sleep(1000)
         if sample == 300 and "TEST_NODE" in os.environ:
-            wait_until(marker.exists, "the far node to get there")
+            wait_until(marker.is_symlink, "the far node to get there")
         return sample + np.random.rand(5000)
 
     pipeline = fl.source(range(400)).map(augment).batch(4)
-    with fl.Loader(pipeline, workers=Workers(2), seed=0) as loader, pytest.warns(RuntimeWarning, match="was lost"):
+    with fl.Loader(pipeline, workers=Workers(2), seed=0) as loader, pytest.warns(RuntimeWarning, match=warning):
         batches = iter(loader)
         first = next(batches)
-        wait_until(marker.exists, "a worker on the far node to be in mid-task")
+        wait_until(marker.is_symlink, "a worker on the far node to be in mid-task")
         victim()
         assert fingerprint([first, *batches]) == fingerprint(one_pass(pipeline, workers=0, seed=0))
 
@@ -417,6 +420,12 @@ def test_a_stream_whose_actor_is_killed_is_an_error_and_is_not_read_again(cluste
 
     with pytest.raises(fl.WorkerCrashError, match="can't be replayed"):
         one_pass(fl.stream(messages), workers=Workers(1))
+
+
+def test_a_killed_worker_is_replayed(cluster, tmp_path):
+    cluster.wait_for_both_nodes()
+    marker = tmp_path / "reached"
+    check_replay(marker, lambda: os.kill(int(marker.readlink().name), 9), "SIGKILL")
 
 
 def test_a_node_that_falls_silent_is_given_up(cluster, tmp_path, monkeypatch):

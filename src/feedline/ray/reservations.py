@@ -8,6 +8,7 @@ import threading
 import time
 from typing import Any, NamedTuple, NoReturn
 
+from feedline.errors import require
 from feedline.ray import actor
 
 _POLL_SECONDS = 0.1  # between looks at groups that aren't placed yet
@@ -42,8 +43,7 @@ class Reservations:
         self._wanted.pop(loader, None)
 
     def maintain(self) -> NoReturn:
-        import ray
-
+        ray = require("ray", "ray")
         groups: list[Any] = []
         while True:
             wanted = max(self._wanted.copy().values(), default=0)
@@ -57,8 +57,7 @@ class Reservations:
             time.sleep(_POLL_SECONDS)
 
     def _node_of(self, group: Any) -> Node | None:
-        import ray
-
+        ray = require("ray", "ray")
         if group not in self._placed:
             table = ray.util.placement_group_table(group)
             if table["state"] == "CREATED":
@@ -69,8 +68,7 @@ class Reservations:
 
     def actor_on(self, node: Node) -> Any:
         """A handle to the node's actor, which is started if there is none."""
-        import ray
-
+        ray = require("ray", "ray")
         with self._actors_lock:
             if node not in self._actors:
                 ray.cloudpickle.register_pickle_by_value(actor)
