@@ -2,6 +2,7 @@
 
 import random
 import sys
+import types
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,10 @@ _LARGEST_KEY_ARRAY = 4096  # items; a larger array of unsigned integers is data
 _BARE = (np.random.BitGenerator, np.random.SeedSequence)
 _KINDS = (*_BARE, random.Random, np.random.Generator, np.random.RandomState)
 _OTHER_KINDS = ("Generator", "PRNGKeyArray", "ArrayImpl")  # torch's and JAX's
+_USUAL_IN_A_CLASS = frozenset(
+    {str, int, bool, tuple, dict, type(None), property, staticmethod, classmethod, types.FunctionType}
+    | {types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType}
+)
 
 
 class ClassAttribute(NamedTuple):
@@ -57,8 +62,10 @@ def random_state_of(obj: Any) -> list[Any]:
     if not issubclass(type(obj), type):
         return [obj] if has_random_state(obj) else []
     found = []
-    for owner in obj.__mro__:
-        found += [ClassAttribute(owner, name) for name, value in list(vars(owner).items()) if is_generator(value)]
+    for owner in obj.__mro__[:-1]:  # the last is `object`
+        for name, value in list(vars(owner).items()):
+            if type(value) not in _USUAL_IN_A_CLASS and is_generator(value):
+                found.append(ClassAttribute(owner, name))
     return found
 
 

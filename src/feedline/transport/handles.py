@@ -44,6 +44,10 @@ def reduce_handle(obj: Any) -> Reduced:
     return NotImplemented if reducer is None else reducer(obj)
 
 
+def has_reducer(kind: type) -> bool:
+    return _reducer_of(kind) is not None
+
+
 def _reducer_of(kind: type) -> Reducer | None:
     """Every object of a snapshot comes by here, so each class is looked into only once."""
     try:

@@ -3,6 +3,7 @@
 import collections
 import contextvars
 import enum
+import operator
 import threading
 import types
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from feedline.transport.plain import is_plain
 MAPPINGS = (dict, collections.OrderedDict, collections.defaultdict)
 
 _FUNCTION_SLOTS = ("__defaults__", "__kwdefaults__", "__module__", "__name__", "__qualname__")
+_slots_of = operator.attrgetter(*_FUNCTION_SLOTS)
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 _LAYOUT = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
@@ -29,11 +31,7 @@ def members(obj: Any) -> dict[Any, Any]:
     """By key. What Python itself keeps in a module or class is left out."""
     kind = type(obj)
     if kind is types.FunctionType:
-        found: dict[Any, Any] = {name: getattr(obj, name) for name in _FUNCTION_SLOTS}
-        found.update(vars(obj))
-        if obj.__closure__:
-            found.update((Variable(name), value) for name, value in closure_of(obj).items())
-        return found
+        return _members_of_function(obj)
     if kind in MAPPINGS:
         return dict(obj)
     if kind is list:
@@ -54,8 +52,26 @@ def members(obj: Any) -> dict[Any, Any]:
     return attributes(obj)
 
 
+def _slots_as_made(function: types.FunctionType) -> tuple[Any, ...]:
+    """What `_FUNCTION_SLOTS` hold in a function that has just been made from its code."""
+    code = function.__code__
+    return None, None, function.__globals__.get("__name__"), code.co_name, code.co_qualname
+
+
+def _members_of_function(function: types.FunctionType) -> dict[Any, Any]:
+    """Without the slots that follow from its code, so that most functions have no members."""
+    found: dict[Any, Any] = {}
+    slots, as_made = _slots_of(function), _slots_as_made(function)
+    if slots != as_made:
+        found = {name: value for name, value, usual in zip(_FUNCTION_SLOTS, slots, as_made) if value != usual}
+    found.update(function.__dict__)
+    if function.__closure__:
+        found.update((Variable(name), value) for name, value in closure_of(function).items())
+    return found
+
+
 def _is_special(name: object) -> bool:
-    return type(name) is not str or (name.startswith("__") and name.endswith("__"))
+    return type(name) is not str or name[:2] == "__" == name[-2:]
 
 
 def _is_state_of_module(module: types.ModuleType, name: str, value: Any) -> bool:
@@ -105,6 +121,8 @@ def remove(obj: Any, key: Any) -> None:
         del obj[key]
     elif type(key) is Variable:
         del _cell(obj, key).cell_contents
+    elif kind is types.FunctionType and key in _FUNCTION_SLOTS:
+        setattr(obj, key, _slots_as_made(obj)[_FUNCTION_SLOTS.index(key)])
     elif issubclass(kind, type):
         type.__delattr__(obj, key)
     elif kind is threading.local:

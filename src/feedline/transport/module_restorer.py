@@ -150,6 +150,8 @@ class Restorer:
 
     def _fill(self, holder: Any, nodes: dict[Any, Node], path: str) -> None:
         current = members.members(holder)
+        if not nodes and not current:  # as with most functions
+            return
         for key, node in nodes.items():
             old = current.get(key, _ABSENT)
             if type(node) in ATOMS and _is_same_atom(node, old):
@@ -241,9 +243,10 @@ class Restorer:
 
     def _function(self, node: Function, old: Any, path: str) -> Any:
         code = _codes.get(node.code) or marshal.loads(node.code)
-        home = modules.module_of(old) if type(old) is types.FunctionType else None
+        namespace = getattr(sys.modules.get(node.home), "__dict__", None)
         function = old
-        if home is None or home.__name__ != node.home or old.__code__ != code:
+        is_at_home = type(old) is types.FunctionType and old.__globals__ is namespace
+        if not is_at_home or (old.__code__ is not code and old.__code__ != code):
             if self._is_trial:
                 return _DIFFERS
             self._need(node.home)

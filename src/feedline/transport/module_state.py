@@ -210,13 +210,15 @@ class Describer:
     ) -> None:
         """`number_of(generator, name, is_distant)` enters a generator among those that tasks reseed."""
         self._cargo, self._own, self._number_of = cargo, own, number_of
-        self._described: dict[int, Same] = {}
+        self._described: dict[int, tuple[str, int]] = {}  # by id, the fields of a `Same`
         self._alive: list[Any] = []  # so that no id is used twice
         self._module, self._is_distant = "", False
+        self._namespace: dict[str, Any] = {}
 
     def describe(self, name: str, is_distant: bool) -> dict[str, Node]:
         """A module is distant if nothing in the pipeline's code leads to it."""
         self._module, self._is_distant = name, is_distant
+        self._namespace = modules.namespace_of(self._own[name])
         nodes = {}
         found = members.members(self._own[name])
         # Sentinels first, since a value that was defined before one may have come to hold it.
@@ -238,13 +240,15 @@ class Describer:
         if kind in ATOMS:
             return value
         if (same := self._described.get(id(value))) is not None:
-            return same
+            return Same(*same)
+        if kind is types.FunctionType and self._stands_where_defined(value, spot):
+            return self._function(value, self._module, spot)
         if (named := self._named(value, spot)) is not None:
             return named
         if kind in (staticmethod, classmethod, property) or (kind is tuple and len(value) <= _LONGEST_TUPLE):
             return Wrapper(kind, [self._node(part, spot) for part in members.parts_of_wrapper(value)])
         if kind is types.FunctionType and (home := modules.module_of(value)) and home.__name__ in self._own:
-            return Function(self._enter(value), home.__name__, _code_of(value), self._members(value, spot))
+            return self._function(value, home.__name__, spot)
         if issubclass(kind, type) and self._is_imported_class(value, spot):
             reason = "importing the module doesn't make this class"
             return Holder(self._enter(value), kind_of(value), self._members(value, spot), reason)
@@ -253,9 +257,17 @@ class Describer:
             return Holder(self._enter(value), kind_of(value), self._members(value, spot), reason)
         return self._data(value, spot)
 
+    def _stands_where_defined(self, function: types.FunctionType, spot: _Spot) -> bool:
+        """As most do, which spares them the search for another name."""
+        is_here = function.__globals__ is self._namespace and function.__module__ == self._module
+        return is_here and spot.path == f"{self._module}.{function.__qualname__}"
+
+    def _function(self, function: types.FunctionType, home: str, spot: _Spot) -> Function:
+        return Function(self._enter(function), home, _code_of(function), self._members(function, spot))
+
     def _enter(self, value: Any) -> int:
         self._alive.append(value)
-        self._described[id(value)] = Same(self._module, len(self._alive))
+        self._described[id(value)] = self._module, len(self._alive)
         return len(self._alive)
 
     def _named(self, value: Any, spot: _Spot) -> Named | None:
@@ -285,6 +297,8 @@ class Describer:
 
     def _members(self, holder: Any, spot: _Spot) -> dict[Any, Node]:
         nodes = members.members(holder)
+        if not nodes:
+            return nodes
         home = (holder if issubclass(type(holder), type) else type(holder)).__module__
         for key, value in nodes.items():
             if type(value) not in ATOMS:
@@ -327,7 +341,7 @@ class Describer:
             references: list[Same | bytes | int] = []
             for index, obj in enumerate(shipper.outside):
                 if id(obj) in described:
-                    references.append(self._described[id(obj)])
+                    references.append(Same(*self._described[id(obj)]))
                 elif type(obj) is types.CodeType:
                     references.append(marshal.dumps(obj))
                 else:

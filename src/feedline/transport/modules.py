@@ -14,6 +14,7 @@ _NOT_OWN = tuple(
     for folder in (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)))
 )
 MAIN = ("__main__", "__mp_main__")
+_CODE = (types.FunctionType, type, types.BuiltinFunctionType)
 _verdicts: dict[str, tuple[int, bool]] = {}
 _last_look: list[Any] = [[], {}]  # all modules, and the user's own by name
 _versions: dict[str, tuple[Any, int]] = {}
@@ -41,7 +42,12 @@ def is_own_path(path: str) -> bool:
 
 
 def is_own_file(file: object) -> bool:
-    return isinstance(file, str) and file.endswith(".py") and os.path.isabs(file) and is_own_path(file)
+    return isinstance(file, str) and _is_own_source(file)
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def _is_own_source(file: str) -> bool:
+    return file.endswith(".py") and os.path.isabs(file) and is_own_path(file)
 
 
 def _is_own(name: str, module: Any) -> bool:
@@ -62,8 +68,9 @@ def module_of(function: types.FunctionType) -> types.ModuleType | None:
 def look_up(module_name: str, qualified_name: str) -> Any:
     """What stands under this name in a loaded module, or None."""
     found = sys.modules.get(module_name)
-    for part in filter(None, qualified_name.split(".")):
-        found = getattr(found, part, None)
+    for part in qualified_name.split("."):
+        if part:
+            found = getattr(found, part, None)
     return found
 
 
@@ -114,14 +121,12 @@ def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
 def home_of(obj: Any) -> str | None:
     """The name of the module that must be imported for this object to exist."""
     kind = type(obj)
-    if issubclass(kind, types.ModuleType):
+    if issubclass(kind, _CODE):
+        name = obj.__module__
+    elif issubclass(kind, types.ModuleType):
         name = namespace_of(obj).get("__name__")
     else:
-        name = (
-            obj.__module__
-            if issubclass(kind, (type, types.FunctionType, types.BuiltinFunctionType))
-            else kind.__module__
-        )
+        name = kind.__module__
     return name if isinstance(name, str) else None
 
 
@@ -129,13 +134,15 @@ def reached(names: Iterable[str], own: dict[str, types.ModuleType]) -> set[str]:
     """These modules, and those that the user's modules among them refer to, however deeply."""
     pending, seen = [(name, True) for name in names], set[tuple[str, bool]]()
     for name, used in pending:  # a package that is only on the way to a module doesn't bring its other modules
+        if (name, used) in seen:
+            continue
+        seen.add((name, used))
         namespace = namespace_of(sys.modules.get(name))
         is_bare_folder = "__path__" in namespace and not namespace.get("__file__")
-        if (name, used) not in seen and (name in own or is_bare_folder):
-            homes = filter(None, map(home_of, list(namespace.values())))
+        if name in own or is_bare_folder:
+            homes = filter(None, set(map(home_of, list(namespace.values()))))
             pending += ((home, True) for home in homes if used or not home.startswith(f"{name}."))
             pending.append((name.rpartition(".")[0], False))
-        seen.add((name, used))
     return {name for name, _ in seen}
 
 

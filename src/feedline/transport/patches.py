@@ -3,11 +3,12 @@
 import atexit
 import contextlib
 import functools
-import itertools
+import gc
 import sys
 import types
-from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from feedline.transport import modules
 
@@ -32,8 +33,8 @@ class Place(NamedTuple):
 class _Search(NamedTuple):
     """What a module held when it was last searched. A framework has 300,000 attributes, and few ever change."""
 
-    values: list[Iterable[Any]]  # live views
-    stamp: int
+    namespaces: list[dict[str, Any]]  # its own and those of its classes, live
+    stamp: bytes
     found: list[Place]
 
 
@@ -46,10 +47,12 @@ def find() -> dict[Place, Any]:
     users = {*modules.own_modules(), *modules.MAIN}
     found = {}
     for name, module in sys.modules.copy().items():
-        if name in users or name.partition(".")[0] in _NOT_SEARCHED:
+        if name in users:
             continue
         _, search = _searches.get(id(module), (None, None))
-        if search is None or search.stamp != _stamp(search.values):
+        if search is None or search.stamp != _stamp(search.namespaces):
+            if name.partition(".")[0] in _NOT_SEARCHED:
+                continue
             search = _search(name, module, users)
             _searches[id(module)] = module, search
         for place in search.found:
@@ -58,32 +61,31 @@ def find() -> dict[Place, Any]:
     return found
 
 
-def _stamp(values: list[Iterable[Any]]) -> int | None:
-    try:
-        return sum(map(id, itertools.chain.from_iterable(values)))
-    except RuntimeError:  # another thread is adding one
-        return None
+def _stamp(namespaces: list[dict[str, Any]]) -> bytes:
+    """The address of every value, which an array of objects has as its bytes. `id` on each takes twice as long."""
+    values = gc.get_referents(*namespaces)
+    return np.fromiter(values, object, len(values)).tobytes()
 
 
 def _search(name: str, module: Any, users: set[str]) -> _Search:
     namespace = modules.namespace_of(module)
     if isinstance(file := namespace.get("__file__"), str) and modules.is_own_path(file):
-        return _Search([], 0, [])  # an extension that was built beside the user's code, and imports from it
+        return _Search([], b"", [])  # an extension that was built beside the user's code, and imports from it
     holders: dict[str | None, Any] = {None: namespace}
     for key, value in namespace.copy().items():
         if issubclass(type(value), type) and type.__getattribute__(value, "__flags__") & _HEAP_TYPE:
             attributes = type.__getattribute__(value, "__dict__")
             if attributes.get("__module__") == name:
-                holders[key] = attributes
-    values = [attributes.values() for attributes in holders.values()]
-    stamp = _stamp(values) or 0
+                [holders[key]] = gc.get_referents(attributes)  # the dict behind the read-only view
+    namespaces = list(holders.values())
+    stamp = _stamp(namespaces)
     found = [
         Place(name, cls, key)
         for cls, attributes in holders.items()
         for key, value in attributes.copy().items()
         if _is_patch(value, users) and key != "_"  # that is a prompt's last result
     ]
-    return _Search(values, stamp, found)
+    return _Search(namespaces, stamp, found)
 
 
 def _is_patch(value: Any, users: set[str]) -> bool:

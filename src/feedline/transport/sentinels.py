@@ -29,10 +29,12 @@ class Sentinels:
             return self._bare_objects().get(id(obj))
         is_class = issubclass(kind, type)
         home = (obj if is_class else kind).__module__
-        if type(home) is not str or (name := self._names_in(home).get(id(obj))) is None:
+        if type(home) is not str or (is_class and home not in self._own):
+            return None
+        if (name := self._names_in(home).get(id(obj))) is None:
             return None
         if is_class:  # one that a function made, or that has another name, would else travel by value
-            is_sentinel = home in self._own and modules.look_up(home, obj.__qualname__) is not obj
+            is_sentinel = modules.look_up(home, obj.__qualname__) is not obj
         elif issubclass(kind, (enum.Enum, dict, list, set, tuple)):
             is_sentinel = False
         elif home in self._own:
@@ -41,10 +43,14 @@ class Sentinels:
             is_sentinel = not modules.is_users_module(home) and _holds_nothing(obj)
         return (home, name) if is_sentinel else None
 
+    def may_be_one(self, instance: Any) -> bool:
+        """A quick first test, for an instance of a class of the user's."""
+        return id(instance) in self._names_in(type(instance).__module__)
+
     def _names_in(self, module: str) -> dict[int, str]:
         if module not in self._globals:
             namespace = modules.namespace_of(sys.modules.get(module)).copy()
-            self._globals[module] = {id(value): name for name, value in reversed(namespace.items())}
+            self._globals[module] = dict(zip(map(id, reversed(namespace.values())), reversed(namespace)))
         return self._globals[module]
 
     def _bare_objects(self) -> dict[int, Name]:

@@ -45,10 +45,13 @@ class Shipper(Pickler):
         self.trail: deque[Any] = deque(maxlen=200)  # the latest objects, one of which is to blame for an error
         self._quickened = 0
         self._views = Views()
+        self._records: set[type] = set()  # the user's classes for whose instances no rule has been found
 
     def reducer_override(self, obj: Any) -> Reduced:
         kind = type(obj)
         self.trail.append(obj)
+        if kind in self._records and not self.cargo.sentinels.may_be_one(obj):
+            return NotImplemented
         if kind is np.ndarray or kind is np.memmap:
             return self.reduce_array(obj)
         if (named := self.reduce_to_name(obj)) is not NotImplemented:
@@ -70,6 +73,8 @@ class Shipper(Pickler):
             if reduced is NotImplemented:
                 reduced = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
             return destructors.without_destructor(reduced)
+        if reduced is NotImplemented and self._quickened == _MOST_QUICKENED and _is_record(obj):
+            self._records.add(kind)
         return reduced
 
     def reduce_to_name(self, obj: Any) -> Reduced:
@@ -114,6 +119,13 @@ def has_borrowed_name(function: Any) -> bool:
     if written_in in modules.MAIN:
         return True
     return modules.is_users_module(written_in) and not modules.is_users_module(function.__module__)
+
+
+def _is_record(obj: Any) -> bool:
+    """Whether it is an instance of a class of the user's that stands on no library's, so that no rule can apply."""
+    homes = (base.__module__ for base in type(obj).__mro__[:-1])
+    is_users = type(obj) is not object and all(map(modules.is_users_module, homes))
+    return is_users and not callable(obj) and not handles.has_reducer(type(obj))
 
 
 def _pickles_by_default(kind: Any) -> bool:
