@@ -1,7 +1,9 @@
 """Values come out as they went in: through batch and unbatch, out of tables, and apart from the dataset."""
 
+import functools
 import threading
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -199,3 +201,52 @@ def test_no_copy_runs_a_destructor(tmp_path):
     owners = [Owner(), Owner()]
     assert one_pass(fl.source(owners).map(lambda owner: 1).batch(2), workers=0)[0].tolist() == [1, 1]
     assert not (tmp_path / "released").exists()
+
+
+def test_a_sentinel_keeps_its_identity():
+    class Missing:
+        pass
+
+    missing = Missing()
+    pairs = fl.source([(1, missing), (2, None)])
+    assert one_pass(pairs.map(lambda pair: pair[1] is missing), workers=0) == [True, False]
+    assert one_pass(pairs, workers=0)[0][1] is missing
+
+
+def test_a_huge_read_only_array_is_not_copied_with_each_sample():
+    video = np.zeros(16 << 20, np.uint8)
+    video.flags.writeable = False
+    clips = fl.source(range(4)).map(lambda start: types.SimpleNamespace(video=video, start=start))
+    [batch] = one_pass(clips.batch(4, collate=list), workers=0)
+    assert [(clip.start, clip.video is video) for clip in batch] == [(start, True) for start in range(4)]
+
+
+@pytest.mark.parametrize("route", ["sample", "array", "base", "export", "weak reference", "none"])
+def test_a_large_array_is_copied_only_if_something_can_still_reach_it(route):
+    ways_back, addresses = [], []
+
+    def make(number):
+        for way_back in ways_back:
+            if (earlier := way_back()) is not None:
+                earlier[...] = -1
+        base = np.full(10_000, number)
+        sample = {"pair": (base.reshape(100, 100), number)}
+        addresses.append(base.ctypes.data)
+        array = sample["pair"][0]
+        routes = {
+            "sample": lambda sample=sample: sample["pair"][0],
+            "array": lambda array=array: array,
+            "base": lambda base=base: base,
+            "export": functools.partial(np.asarray, array.data),
+            "weak reference": weakref.ref(array),
+            "none": lambda: None,
+        }
+        ways_back.append(routes[route])
+        return sample
+
+    def look(samples):
+        arrays = [sample["pair"][0] for sample in samples]
+        return [np.unique(array).tolist() for array in arrays], [array.ctypes.data for array in arrays] == addresses
+
+    found = one_pass(fl.source(range(3)).map(make).batch(3, collate=look), workers=0)
+    assert found == [([[0], [1], [2]], route == "none")]

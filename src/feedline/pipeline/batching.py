@@ -13,12 +13,12 @@ from feedline.errors import StructureError
 from feedline.pipeline.collate import collate, collate_at_once, with_field_lists
 from feedline.pipeline.columns import collated, is_stacked
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
+from feedline.pipeline.fresh import own_each
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.run import MARK, Abandoned, Run, Watcher
 from feedline.pipeline.stacking import Allocate, Mismatch
 from feedline.pipeline.stages import Function, Stage
 from feedline.pipeline.steps import ENDLESS, Fetched, Length, Source, Step, Table
-from feedline.pipeline.structure import own
 
 logger = logging.getLogger("feedline")
 
@@ -66,6 +66,8 @@ class Batcher(Stage):
         failures: list[Failure] = []
         lost: set[int] = set()
         elements, outer = group.elements, run.abandoning
+        if self._copies_samples and len(group.samples) > 1 and not self.collation.is_default:
+            elements = own_each(elements)
         if self.given is not None or not run.stop_at_failure:  # otherwise a failure comes as `Abandoned`
             elements = _sound(elements, failures, lost, run)
         if run.watcher is not None:
@@ -92,11 +94,8 @@ class Batcher(Stage):
             join: Function = self.collation.join
             if self.is_unbatched and self.collation.function is None:
                 samples = with_field_lists(samples)
-            if self._copies_samples and capacity > 1:
-                if self.collation.is_default:
-                    join = collate_at_once
-                else:
-                    samples = map(own, samples)
+            if self._copies_samples and capacity > 1 and self.collation.is_default:
+                join = collate_at_once
             return run.guarded(join)(samples, capacity, self.allocator(run))
         return NOTHING
 

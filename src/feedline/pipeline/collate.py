@@ -20,7 +20,7 @@ from feedline.pipeline.structure import (
     sample_fields,
 )
 from feedline.pipeline.tables import is_table, rows_of
-from feedline.pipeline.taking_apart import take_apart
+from feedline.pipeline.taking_apart import Room, take_apart
 
 ROOT = "sample"
 
@@ -46,13 +46,13 @@ def collate_at_once(samples: Iterator[Any], capacity: int, allocate: Allocate) -
     if has_large_leaves(first):
         return collate(itertools.chain([first], samples), capacity, None, allocate)
     if type(first) is np.ndarray:
-        columns, unlike = take_apart((first,), zip(samples))
+        columns, unlike = take_apart((first,), zip(samples), Room(capacity, allocate))
         column = columns[0] if columns else [sample for (sample,) in unlike]
         return _collate_copied(column, ROOT, allocate)
     if type(first) not in (tuple, dict) or not first:
         return _collate_copied([own(first), *map(own, samples)], ROOT, allocate)
     names = fields(first) or ()
-    columns, unlike = take_apart(first, samples)
+    columns, unlike = take_apart(first, samples, Room(capacity, allocate))
     if unlike:  # the general route promotes them, or says how they differ
         return _collate_copied(unlike, ROOT, allocate)
     children = [
@@ -64,9 +64,7 @@ def collate_at_once(samples: Iterator[Any], capacity: int, allocate: Allocate) -
 def _collate_copied(column: Any, path: str, allocate: Allocate) -> Any:
     if type(column) is list:
         return _collate_column(column, path, None, allocate, stack)
-    batch = allocate(column.shape, column.dtype)
-    batch[...] = column
-    return batch
+    return column
 
 
 def has_large_leaves(sample: Any) -> bool:

@@ -1,10 +1,12 @@
 """Copies of samples. The user's code may change an object after handing it over, so whatever keeps one copies it."""
 
 import copy
+import copyreg
 import datetime
 import decimal
 import enum
 import io
+import mmap
 import pickle
 import sys
 import types
@@ -25,6 +27,7 @@ _NEVER_COPIED = (
 )  # fmt: skip
 _LIBRARIES_OF_CONSTANTS = ("pyarrow", "tokenizers")  # their objects are dear to copy, and are not filled again
 _MANY_HOLDERS = 16  # references to one object, from which on it is no part of any one sample
+_HUGE = 16 << 20  # bytes
 
 _ndarray = np.ndarray
 
@@ -121,6 +124,23 @@ def _direct_copy(value: Any) -> Any:
     return NotImplemented
 
 
+def _is_huge_and_frozen(value: Any) -> bool:
+    """An array that nobody can write to, such as a mapped file, and that is too large to be one sample's."""
+    if not isinstance(value, np.ndarray) or value.nbytes < _HUGE or value.dtype.hasobject:
+        return False
+    while isinstance(value, np.ndarray):
+        if value.flags.writeable:
+            return False
+        value = value.base
+    return value is None or type(value) is bytes or (type(value) is mmap.mmap and memoryview(value).readonly)
+
+
+def _holds_nothing(reduced: tuple[Any, ...]) -> bool:
+    """Whether this is the pickle of a sentinel: an instance that has nothing but its identity."""
+    is_bare = reduced[0] is copyreg.__newobj__ and len(reduced[1]) == 1  # type: ignore[attr-defined]
+    return is_bare and all(part is None for part in reduced[2:])
+
+
 class _Copier(pickle.Pickler):
     """Copies an object of any class by pickling it. Unlike `copy.deepcopy`, it gets past a lock or an open file."""
 
@@ -147,13 +167,13 @@ class _Copier(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if value is _ready_made:
             return NotImplemented
-        twin = _direct_copy(value)
+        twin = value if _is_huge_and_frozen(value) else _direct_copy(value)
         if twin is NotImplemented:
             try:
                 reduced = value.__reduce_ex__(4)
             except Exception:
                 reduced = "a handle"
-            if not isinstance(reduced, str):  # which names a singleton
+            if not isinstance(reduced, str) and not _holds_nothing(reduced):  # a string names a singleton
                 return reduced
             twin = value
         self._ready.append(twin)

@@ -22,6 +22,7 @@ from feedline.tensors import is_tensor
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _SUBSCRIPTED = (tuple, dict, list, Mapping)
 _OBJECT_BYTES = 32  # of a number, or a string without its text
+_ndarray = np.ndarray
 _ATOMS = IMMUTABLE | {np.ndarray}
 
 
@@ -153,27 +154,31 @@ def _children(value: Any) -> Collection[Any] | None:
 def size_of(value: Any, depth: int = 3) -> int:
     """About how many bytes it holds. It looks into objects of other classes to this `depth`."""
     kind = type(value)
-    if kind is np.ndarray and not value.dtype.hasobject:
-        return int(value.nbytes)
-    if kind is str or kind is bytes:
-        return _OBJECT_BYTES + len(value)
-    if kind in IMMUTABLE:
-        return _OBJECT_BYTES
-    if kind is dict:
+    if kind is tuple:
+        pass
+    elif kind is dict:
         value = value.values()
+    elif kind is _ndarray and not value.dtype.hasobject:
+        return int(value.nbytes)
+    elif kind is str or kind is bytes:
+        return _OBJECT_BYTES + len(value)
+    elif kind in IMMUTABLE:
+        return _OBJECT_BYTES
     elif kind is list:
         kinds = set(map(type, value))
         if kinds <= {str, bytes}:
             return _OBJECT_BYTES * len(value) + sum(map(len, value))
         if kinds <= {int, float, bool}:
             return _OBJECT_BYTES * len(value)
-    elif kind is not tuple:
+    else:
         return _size_of_object(value, depth)
     size = 0
     for item in value:
         kind = type(item)
         if kind is int or kind is float:
             size += _OBJECT_BYTES
+        elif kind is _ndarray and not item.dtype.hasobject:
+            size += item.nbytes
         else:
             size += size_of(item, depth)
     return size

@@ -5,18 +5,31 @@ This loop is most of the cost of such a sample, so it checks, copies and transpo
 
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from feedline.pipeline.copying import IMMUTABLE, own
 from feedline.pipeline.failures import own_element
+from feedline.pipeline.stacking import Allocate
 
-_TINY = 2048  # bytes of an array that costs less to hold as bytes than as a copy
+_TINY = 1024  # bytes of an array that costs less to hold as bytes than to write into a row of the batch
+_TINY_WITHOUT_BATCH = 4096  # or than to hold as a copy
+
+Layout = tuple[Any, Any]  # a dtype and a shape, or None twice
 
 
-def take_apart(first: tuple[Any, ...] | dict[Any, Any], others: Iterator[Any]) -> tuple[list[Any], list[Any]]:
-    """A column for each field, which is an array for tiny arrays and otherwise a list, and an empty list.
+class Room(NamedTuple):
+    """For samples that are to be one batch."""
+
+    capacity: int
+    allocate: Allocate
+
+
+def take_apart(
+    first: tuple[Any, ...] | dict[Any, Any], others: Iterator[Any], room: Room | None = None
+) -> tuple[list[Any], list[Any]]:
+    """A column for each field, which is an array for small arrays and otherwise a list, and an empty list.
 
     If the samples turn out not to be alike, there are no columns, and the second list has a copy of each sample.
     `first` has at least one field.
@@ -24,12 +37,18 @@ def take_apart(first: tuple[Any, ...] | dict[Any, Any], others: Iterator[Any]) -
     kind, width = type(first), len(first)
     keys = list(first) if kind is dict else None
     names = keys or range(width)
-    layouts = [_tiny_layout(first[name]) for name in names]
-    columns: list[Any] = [[] for _ in names]
+    layouts = [_layout(first[name], room) for name in names]
+    columns = [_empty_column(first[name], layout, room) for name, layout in zip(names, layouts)]
+    samples: Iterator[Any] = itertools.chain([first], others)
+    count = 0
+    if kind is tuple and width == 2 and layouts[0][0] is not None and type(first[1]) in IMMUTABLE:
+        samples = _take_pairs(samples, layouts[0], columns[0], columns[1])
+        count = len(columns[1])
+
     plan = [(name, *layout, column) for name, layout, column in zip(names, layouts, columns)]
     ndarray, immutable = np.ndarray, IMMUTABLE
     misfits = []
-    for sample in itertools.chain([first], others):
+    for sample in samples:
         if type(sample) is not kind or len(sample) != width or (keys and list(sample) != keys):
             misfits.append(own_element(sample))
             break
@@ -37,28 +56,68 @@ def take_apart(first: tuple[Any, ...] | dict[Any, Any], others: Iterator[Any]) -
             leaf = sample[name]
             if dtype is None:
                 column.append(leaf if type(leaf) in immutable else own(leaf))
-            elif type(leaf) is ndarray and (leaf.dtype is dtype or leaf.dtype == dtype) and leaf.shape == shape:
+            elif type(leaf) is not ndarray or (leaf.dtype is not dtype and leaf.dtype != dtype) or leaf.shape != shape:
+                break
+            elif type(column) is list:
                 column.append(leaf.tobytes())
             else:
-                break
+                column[count] = leaf
         else:
+            count += 1
             continue
         misfits.append(own(sample))
         break
 
-    count = min(map(len, columns))
-    for number, (dtype, shape) in enumerate(layouts):
-        if dtype is not None:
-            columns[number] = np.ndarray((count, *shape), dtype, bytearray().join(columns[number]))
+    columns = [_finished(column, layout, count, room) for column, layout in zip(columns, layouts)]
     if not misfits:
         return columns, []
     earlier = [row if keys is None else dict(zip(keys, row)) for row in zip(*columns)]
     return [], [*earlier, *misfits, *map(own_element, others)]
 
 
-def _tiny_layout(leaf: Any) -> tuple[Any, Any]:
-    """The dtype and shape of a tiny array of numbers, or None twice."""
-    is_tiny = type(leaf) is np.ndarray and leaf.ndim and 0 < leaf.nbytes <= _TINY
-    if is_tiny and leaf.dtype.kind in "biuf" and leaf.dtype.isnative:
+def _take_pairs(samples: Iterator[Any], layout: Layout, arrays: Any, labels: list[Any]) -> Iterator[Any]:
+    """The same loop, unrolled for the commonest sample: an array and its label. Gives the samples that it leaves."""
+    dtype, shape = layout
+    ndarray, immutable, is_tiny = np.ndarray, IMMUTABLE, type(arrays) is list
+    for sample in samples:
+        if type(sample) is tuple and len(sample) == 2:
+            array, label = sample
+            if type(array) is ndarray and array.dtype is dtype and array.shape == shape and type(label) in immutable:
+                if is_tiny:
+                    arrays.append(array.tobytes())
+                else:
+                    arrays[len(labels)] = array
+                labels.append(label)
+                continue
+        return itertools.chain([sample], samples)
+    return samples
+
+
+def _layout(leaf: Any, room: Room | None) -> Layout:
+    """That of an array of numbers which is to be stacked at once."""
+    if type(leaf) is not np.ndarray or not leaf.ndim or not leaf.size:
+        return None, None
+    if leaf.dtype.kind in "biuf" and leaf.dtype.isnative and (room is not None or leaf.nbytes <= _TINY_WITHOUT_BATCH):
         return leaf.dtype, leaf.shape
     return None, None
+
+
+def _empty_column(leaf: Any, layout: Layout, room: Room | None) -> Any:
+    dtype, shape = layout
+    if dtype is None or room is None or leaf.nbytes <= _TINY:
+        return []
+    return room.allocate((room.capacity, *shape), dtype)
+
+
+def _finished(column: Any, layout: Layout, count: int, room: Room | None) -> Any:
+    dtype, shape = layout
+    if dtype is None:
+        return column
+    if type(column) is not list:
+        return column[:count]
+    rows = np.ndarray((count, *shape), dtype, bytearray().join(column))
+    if room is None:
+        return rows
+    batch = room.allocate(rows.shape, dtype)
+    batch[...] = rows
+    return batch

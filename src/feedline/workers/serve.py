@@ -195,10 +195,11 @@ class _Server:
         self._executor = Executor(program, generators, replica)
 
     def _set_up(self) -> None:
+        if self._executor.program.setup is None:
+            return
         variables = dict(os.environ)
         try:
-            if self._executor.program.setup is not None:
-                self._executor.program.setup(self._slot)
+            self._executor.program.setup(self._slot)
         except BaseException as error:
             self._load_error = Failure.of(error, "the set-up of a worker", NOTHING).surrender()
         self._before_setup = {name: variables.get(name) for name, _ in os.environ.items() ^ variables.items()}
