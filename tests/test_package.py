@@ -11,6 +11,8 @@ SOURCE = ROOT / "src"
 LAYERS = [
     {"errors", "tensors", "linux"},
     {"pipeline", "transport"},
+    {"ops"},
+    {"plan"},
     {"sources", "caching", "workers"},
     {"engine"},
     {"lookahead", "image", "ray"},

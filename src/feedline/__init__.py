@@ -22,8 +22,8 @@ _HOMES = {
     "Threads": "workers.threads",
     "per_worker": "workers.per_worker",
     "load": "caching.load",
-    "Pipeline": "pipeline.description",
-    **dict.fromkeys(("concat", "mix"), "pipeline.combining"),
+    "Pipeline": "plan.pipeline",
+    **dict.fromkeys(("concat", "mix"), "plan.combining"),
     **dict.fromkeys(("source", "stream"), "sources.objects"),
     **{
         name: f"sources.{name}"
@@ -36,8 +36,8 @@ if TYPE_CHECKING:
     from feedline.caching.load import load
     from feedline.engine.loader import Loader
     from feedline.engine.stats import Stats
-    from feedline.pipeline.combining import concat, mix
-    from feedline.pipeline.description import Pipeline
+    from feedline.plan.combining import concat, mix
+    from feedline.plan.pipeline import Pipeline
     from feedline.sources.arrays import arrays
     from feedline.sources.csv import csv
     from feedline.sources.image_folder import image_folder

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import error_text, fingerprint, one_pass
 
 import feedline as fl
-from feedline.pipeline.combining import mix
+from feedline.plan.combining import mix
 
 
 def named(name, count, streamed=False):

@@ -15,6 +15,17 @@ from feedline.transport.graph import attributes
 _SINGLE_DISPATCH = functools.singledispatch(print).__code__  # type: ignore[attr-defined]
 _CODE_ATTRIBUTES = (types.FunctionType, staticmethod, classmethod, property)
 
+# Keys hold some of feedline's own code by name. What has moved since keeps the name that stored caches were keyed by.
+_STORED_NAMES = {
+    ("feedline.ops.bucket", "_label"): ("feedline.pipeline.buckets", "_label"),
+    ("feedline.ops.filter", "FilterStep"): ("feedline.pipeline.stages", "Filter"),
+    ("feedline.ops.flat_map", "FlatMapStep"): ("feedline.pipeline.stages", "FlatMap"),
+    ("feedline.ops.map", "MapStep"): ("feedline.pipeline.stages", "Map"),
+    ("feedline.ops.split", "KeyRange"): ("feedline.pipeline.splitting", "KeyRange"),
+    ("feedline.ops.stream", "_open_stream"): ("feedline.pipeline.compiler", "_open_stream"),
+    ("feedline.ops.unbatch", "UnbatchStep"): ("feedline.pipeline.stages", "Unbatch"),
+}
+
 
 def code_parts(value: Any) -> Sequence[Any] | None:
     """What stands for the value, or None if it is not code."""
@@ -57,7 +68,7 @@ def _function_parts(function: Any) -> Sequence[Any]:
     if is_own_code(function.__code__):
         return ["function", *_signature(function), reached_by(function), vars(function)]
     home = function.__globals__.get("__name__", "")
-    parts = ["installed", home, function.__code__.co_qualname, _version(home)]
+    parts = _installed(home, function.__code__.co_qualname)
     if home == "gin.config":  # its wrappers take their arguments from a table of gin's
         parts.append(sys.modules[home].config_str())
     named: Any = sys.modules.get(function.__module__)
@@ -65,6 +76,11 @@ def _function_parts(function: Any) -> Sequence[Any]:
         # The library made it for this program, perhaps as a decorator around a function of the user's.
         parts += closure_of(function), function.__defaults__, function.__kwdefaults__
     return parts
+
+
+def _installed(module_name: str, qualified_name: str) -> list[Any]:
+    name = module_name, qualified_name
+    return ["installed", *_STORED_NAMES.get(name, name), _version(module_name)]
 
 
 def _by_name(holder: Any, qualified_name: str) -> Any:
@@ -79,7 +95,7 @@ def _class_parts(kind: type) -> Sequence[Any]:
     has_own_code = any(type(each) is types.FunctionType and is_own_code(each.__code__) for each in members.values())
     is_installed = home is not None and not is_own_module(home)
     if is_installed and not (has_own_code and _by_name(home, kind.__qualname__) is not kind):
-        return ["installed", kind.__module__, kind.__qualname__, _version(kind.__module__)]
+        return _installed(kind.__module__, kind.__qualname__)
     # Python and libraries keep notes of their own under names with underscores, and add to them as the program runs.
     kept = {
         name: member

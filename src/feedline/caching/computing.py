@@ -11,11 +11,11 @@ from feedline.caching.records import checksum
 from feedline.caching.table import Hole
 from feedline.errors import FeedlineError
 from feedline.pipeline.bookmarks import Bookmark, Trail
-from feedline.pipeline.compiler import Plan
 from feedline.pipeline.failures import Flawed
 from feedline.pipeline.flows import Chunks, Flow, Runner
-from feedline.pipeline.lanes import Lane
+from feedline.pipeline.parallel_map import ParallelMap
 from feedline.pipeline.seeds import Drew
+from feedline.plan.compiler import Plan
 
 Run = Callable[[Plan], Iterable[Any]]  # makes a pass on the loader's workers, with each skipped sample in its place
 Choice = Callable[[Flow, Runner], Chunks]  # some of a flow's items
@@ -162,7 +162,7 @@ def _noting_failures(start: int, bookmarks: dict[int, Bookmark], flow: Flow, run
 
 
 def _at_rows(rows: Sequence[int], seed: int, flow: Flow, runner: Runner) -> Chunks:
-    assert isinstance(flow, Lane)
+    assert isinstance(flow, ParallelMap)
     return flow.visit(runner, seed, rows)
 
 

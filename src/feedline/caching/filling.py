@@ -11,8 +11,9 @@ from feedline.caching.key import Key, Parts, differences, key_of
 from feedline.caching.memory import MemoryCache
 from feedline.caching.named_files import Inputs, Versions
 from feedline.caching.table import Cached, Hole, WithFailures
-from feedline.pipeline.compiler import Cache, Plan
+from feedline.ops.cache import Cache
 from feedline.pipeline.failures import Flawed
+from feedline.plan.compiler import Plan
 
 _MOST_ALIASES = 64
 
@@ -40,8 +41,8 @@ def _table_for(cache: Cache, upstream: Upstream, setup: object) -> Cached:
     if key.opaque and cache.folder is not None and cache.version is None:
         kind = key.opaque[0]
         raise ValueError(
-            f"the code before {cache.name} uses a {kind.__module__}.{kind.__qualname__}, whose state can't be seen, so "
-            "a change in it would go unnoticed. Give a version, as in .cache(path, version='1'), and change that "
+            f"the code before {cache.label} uses a {kind.__module__}.{kind.__qualname__}, whose state can't be seen, "
+            "so a change in it would go unnoticed. Give a version, as in .cache(path, version='1'), and change that "
             "whenever this object or its data changes."
         )
     table = _Filler(cache, key, upstream).table()
@@ -85,14 +86,14 @@ class _Filler:
 
     def _fill(self, reason: str | None) -> Cached:
         if reason is None:
-            logger.info("filling %s", self._cache.name)
+            logger.info("filling %s", self._cache.label)
         else:
-            logger.warning("filling %s anew: %s", self._cache.name, reason)
+            logger.warning("filling %s anew: %s", self._cache.label, reason)
         holes: dict[int, Hole] = {}
         table = self._store(self._upstream.elements(holes), holes)
         self._flaws = {row: hole.flaw for row, hole in holes.items() if hole.flaw is not None}
         for path in table.inputs.outputs[:3]:
-            logger.warning("%s changed while %s was filled, so it is taken for a log", path, self._cache.name)
+            logger.warning("%s changed while %s was filled, so it is taken for a log", path, self._cache.label)
         return table
 
     def _mend(self, table: Cached) -> Cached:

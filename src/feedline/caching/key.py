@@ -8,8 +8,9 @@ import xxhash
 from feedline.caching.fingerprint import Fingerprinter
 from feedline.caching.named_files import NamedFiles
 from feedline.caching.reach import is_own_code, reached_by
-from feedline.pipeline.compiler import Cache, Plan
-from feedline.pipeline.provenance import Operator
+from feedline.ops.cache import Cache
+from feedline.pipeline.provenance import OperatorRecord
+from feedline.plan.compiler import Plan
 
 Parts = dict[str, str]  # a digest for each thing that went into a key, by words for it
 
@@ -48,7 +49,7 @@ def key_of(cache: Cache, upstream: Plan, setup: object) -> Key:
     return Key(digest, {**details, **parts}, files, plain.opaque + of_streams.opaque)
 
 
-def _variables(operator: Operator) -> dict[str, Any]:
+def _variables(operator: OperatorRecord) -> dict[str, Any]:
     variables: dict[str, Any] = {}
     for value in operator.values:
         if type(value) is types.FunctionType and is_own_code(value.__code__):

@@ -1,14 +1,15 @@
 """A cache's file as a source, with no need for the pipeline that filled it."""
 
+import functools
 import os
 from pathlib import Path
 
 from feedline.caching.disk import DiskCache
 from feedline.caching.table import Cached, WithFailures
 from feedline.errors import DataError
-from feedline.pipeline.compiler import Compiler, Node
-from feedline.pipeline.description import Pipeline
+from feedline.ops.source import IndexedSource
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
+from feedline.plan.pipeline import Pipeline
 
 
 def load(path: str | os.PathLike[str]) -> Pipeline:
@@ -19,7 +20,7 @@ def load(path: str | os.PathLike[str]) -> Pipeline:
     file = _only_file(Path(path).expanduser().absolute())
     name = f"load({file.name!r})"
     # The file's id is all that a saved state needs in order to tell it from others, wherever it lies.
-    return Pipeline(name, _compile, (name, file), _identity=f"load({DiskCache(file).id})")
+    return Pipeline(IndexedSource(name, file, functools.partial(_table, name), identity=f"load({DiskCache(file).id})"))
 
 
 def _only_file(path: Path) -> Path:
@@ -33,7 +34,7 @@ def _only_file(path: Path) -> Path:
     return files[0]
 
 
-def _compile(compiler: Compiler, name: str, file: Path) -> Node:
+def _table(name: str, file: Path) -> Cached:
     table: Cached = DiskCache(file)
     if table.holes:
         flaws = {}
@@ -41,4 +42,4 @@ def _compile(compiler: Compiler, name: str, file: Path) -> Node:
             error = DataError(f"{file} lacks element {row}, which failed. Run the pipeline that filled it to mend it.")
             flaws[row] = Flawed(NOTHING, [Failure.of(error, name, row)] * hole.failure_count)
         table = WithFailures(table, flaws)
-    return compiler.source(name, table)
+    return table

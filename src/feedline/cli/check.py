@@ -19,9 +19,9 @@ from feedline.cli.watchdog import watching
 from feedline.engine.engine import Engine, Workers
 from feedline.engine.incidents import Loss
 from feedline.errors import ShippingError
-from feedline.pipeline.description import compile_plan
 from feedline.pipeline.failures import Failure, brief
 from feedline.pipeline.seeds import derive
+from feedline.plan.compiler import compile_plan
 
 _ENDLESS_LIMIT = 1000
 
@@ -100,8 +100,8 @@ class _Check:
     def _prepare(self, workers: Workers) -> None:
         timeout, budget = self._options.timeout or self._target.timeout, self._target.options.get("prefetch_bytes")
         self._engine = self._resources.enter_context(contextlib.closing(Engine(workers, timeout, budget)))
-        plan = compile_plan(self._coverage.pipeline, stop_at_failure=False)
-        plan.program.shuns, self._overlaps = True, plan.program.starts_calls_ahead
+        plan = compile_plan(self._coverage.pipeline, stop_at_failure=False).with_program(shuns=True)
+        self._overlaps = plan.program.starts_calls_ahead
         self._prepared = self._engine.prepare(plan, self._setup)
         self._watching = functools.partial(watching, self._engine, workers, timeout)
 

@@ -5,26 +5,33 @@ A `Sighting` travels in the list of an element's failures, which every operator 
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from feedline.cli.looks import FREE, ROWS, UNKNOWN, Look, look_at
-from feedline.cli.rewriting import Coverage, coverage_of, followed_by
-from feedline.pipeline.batching import Batch, Batcher, Lookup
+from feedline.cli.rewriting import Coverage, coverage_of
+from feedline.ops.base import Context, Node, Opened, Operator, SourceOperator, UserObject, as_step
+from feedline.ops.batch import Batch
+from feedline.ops.bucket import Bucket, BucketStep
+from feedline.ops.map import MapStep
+from feedline.ops.ordered_source import OrderedSource
+from feedline.ops.source import IndexedSource
+from feedline.ops.stream import Interleave
+from feedline.pipeline import batching
+from feedline.pipeline.batching import Batcher, Lookup
 from feedline.pipeline.bookmarks import Bookmark
-from feedline.pipeline.buckets import Groups
-from feedline.pipeline.compiler import Compiler, Node
-from feedline.pipeline.description import Pipeline
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
-from feedline.pipeline.flows import Chunks, Filtered, Runner
+from feedline.pipeline.flows import Chunks, Runner, UnaryFlow
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.run import MARK, ORIGIN, Run
-from feedline.pipeline.stages import Function, Map
-from feedline.pipeline.steps import Fetched
+from feedline.pipeline.stages import Function
+from feedline.pipeline.steps import Fetched, Step
 from feedline.pipeline.structure import leaves, steady
 from feedline.pipeline.tasks import Stream
+from feedline.plan.pipeline import Pipeline
+from feedline.plan.tree import followed_by
 
 OUTPUT = 0  # the number of the last tap
 
@@ -43,16 +50,33 @@ class BrokenShard(Failure):
 
 def tapped(pipeline: Pipeline, gives_batches: bool) -> Coverage:
     """All the data once, in a pipeline whose elements are lists of failures and sightings."""
-    coverage = coverage_of(pipeline, _tap_batches)
-    output = functools.partial(_Output.over, joins=coverage.joins, sizes=ROWS if gives_batches else UNKNOWN)
-    return coverage._replace(pipeline=followed_by(coverage.pipeline, "the output", output))
+    coverage = coverage_of(pipeline, _tap)
+    output = _Output("the output", coverage.joins, sizes=ROWS if gives_batches else UNKNOWN)
+    return coverage._replace(pipeline=followed_by(coverage.pipeline, output))
+
+
+def _tap(operator: Operator, is_first: bool) -> Operator:
+    """What takes an operator's place. `is_first` says that nothing before it has joined its samples."""
+    if isinstance(operator, OrderedSource):
+        return _TappedOrder(**vars(operator))
+    if isinstance(operator, SourceOperator) and not isinstance(operator, IndexedSource):
+        return _UntilBroken(operator.label, operator)
+    if isinstance(operator, Batch) and is_first:
+        return _TappedBatch(**vars(operator))
+    if isinstance(operator, Bucket) and is_first:
+        return _TappedBucket(**vars(operator))
+    return operator
 
 
 class _Tap(Batcher):
     """Looks at all the samples of a batch before any is joined."""
 
-    number: int
-    whole: Sequence[int] = ()  # with drop_last, the sizes of the batches that the later stages expect
+    def set_up(self, context: Context, whole: Sequence[int] = ()) -> Self:
+        """With drop_last, `whole` has the sizes of the batches that the later stages expect."""
+        self.number, self.whole, self.is_unbatched = context.number, whole, context.demand.unbatches > 0
+        self.may_gather = False  # which would make a batch without its samples
+        self.runs_user_code |= self.given is not None  # or it would all be done in this process
+        return self
 
     def _batch(self, group: Fetched, mark: int, run: Run) -> Any:
         looks: list[Look] = []
@@ -73,11 +97,11 @@ class _Tap(Batcher):
         return element
 
 
-class _Batch(_Tap, Batch):
+class _Batch(_Tap, batching.Batch):
     pass
 
 
-class _Groups(_Tap, Groups):
+class _Groups(_Tap, BucketStep):
     pass
 
 
@@ -85,36 +109,73 @@ class _Lookup(_Tap, Lookup):
     pass
 
 
-def _tap_batches(compiler: Compiler, node: Batch | Groups | Lookup) -> Node:
-    tap: _Tap
-    if isinstance(node, Batch):
-        tap = _Batch(node.child, node.name, node.collation, node.size, False)
-        tap.whole, tap.may_gather = [node.size] if node.drop_last else (), False
-    elif isinstance(node, Groups):
-        tap, buckets = _Groups(node.child, node.name, node.collation), node.given.flow  # type: ignore[union-attr]
-        tap.whole, buckets.drop_last = buckets.sizes if buckets.drop_last else (), False
-    else:
-        tap = _Lookup(node.child, node.source, node.collation)
-    tap.number = compiler.number("tap")
-    tap.runs_user_code |= tap.given is not None  # or it would all be done in this process
-    return tap
+class _Numbered:
+    """For operators that make a `_Tap`, which is known by its number."""
+
+    def series(self, inputs: Sequence[Node]) -> str:
+        return "tap"
 
 
-class _Output(Map):
-    """Looks at what the consumer would get."""
+class _TappedBatch(_Numbered, Batch):
+    """It makes a short last batch even with drop_last, so that those samples are seen too."""
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        step = _Batch(context.aligned(inputs[0]), self.label, self.collation, self.size, drop_last=False)
+        return step.set_up(context, [self.size] if self.drop_last else ())
+
+
+class _TappedBucket(_Numbered, Bucket):
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        step = _Groups(self.groups(inputs[0], context, drop_last=False), self.label, self.collation)
+        return step.set_up(context, self.sizes if self.drop_last else ())
+
+
+class _TappedOrder(_Numbered, OrderedSource):
+    def open(self, context: Context) -> Opened:
+        opened = super().open(context)
+        assert isinstance(opened.node, Lookup)
+        return opened._replace(node=_Lookup(opened.node.child, opened.node.source, self.collation).set_up(context))
+
+
+@dataclass(frozen=True, eq=False)
+class _UntilBroken(SourceOperator):
+    """A stream in which an exception ends only its own shard."""
+
+    source: SourceOperator
+
+    def series(self, inputs: Sequence[Node]) -> str | None:
+        return self.source.series(inputs)
+
+    def user_objects(self, name: str) -> Sequence[UserObject]:
+        return self.source.user_objects(name)
+
+    def may_be_endless(self) -> bool:
+        return self.source.may_be_endless()
+
+    def open(self, context: Context) -> Opened:
+        opened = self.source.open(context)
+        flow = opened.node
+        assert isinstance(flow, Interleave)
+        stream = replace(flow.stream, open=functools.partial(_read_until_broken, flow.stream))
+        return opened._replace(node=Interleave(flow.number, stream, flow.size, flow.length))
+
+
+@dataclass(frozen=True, eq=False)
+class _Output(Operator):
+    """Looks at what the consumer would get, and gives it the notes in its place."""
 
     joins: bool  # a tap below has seen the samples of whatever is known by a list of them
     sizes: str  # of any other element
 
-    @classmethod
-    def over(cls, compiler: Compiler, node: Node, joins: bool, sizes: str) -> Node:
-        tap = cls(compiler.step(node), "the output", tuple, runs_user_code=False)
-        tap.joins, tap.sizes = joins, sizes
-        for stream in compiler.program.streams:
-            if not stream.gives_keys:
-                stream.open = functools.partial(_read_until_broken, replace(stream))
-        flow = compiler.flow(tap)
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        flow = context.flow(_OutputStep(as_step(inputs[0]), self))
         return _Notes(flow, flow.length)
+
+
+class _OutputStep(MapStep):
+    def __init__(self, child: Step, output: _Output) -> None:
+        super().__init__(child, output.label, tuple, runs_user_code=False)
+        self.joins, self.sizes = output.joins, output.sizes
 
     def bind(self, positions: Positions, key: int, marks: range, run: Run) -> Function:
         def look(value: Any) -> Flawed:
@@ -139,7 +200,7 @@ def _read_until_broken(stream: Stream, shard: int, epoch: int, key: int) -> Iter
         yield Flawed(NOTHING, [BrokenShard.of(error, stream.name, stream.sample(shard, position))])
 
 
-class _Notes(Filtered):
+class _Notes(UnaryFlow):
     """Puts each element's failures in its place, so that the consumer raises none of them."""
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:

@@ -15,7 +15,7 @@ from feedline.engine.engine import Workers
 from feedline.engine.loader import Loader
 from feedline.errors import UsageError
 from feedline.pipeline import ranks
-from feedline.pipeline.description import Pipeline
+from feedline.plan.pipeline import Pipeline
 from feedline.sources.objects import source, stream
 from feedline.workers.threads import Threads
 

@@ -7,8 +7,8 @@ from torch.utils import data
 
 from feedline.cli.rewriting import collated
 from feedline.pipeline.batching import Collation
-from feedline.pipeline.description import Pipeline
 from feedline.pipeline.stacking import Allocate
+from feedline.plan.pipeline import Pipeline
 from feedline.sources.objects import source
 from feedline.torch import pipelines
 from feedline.torch.collation import DefaultCollation

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from feedline.engine.ledger import Receipt
 from feedline.errors import CheckpointError
+from feedline.ops.remainder import Remainder
 from feedline.pipeline.bookmarks import Bookmark, Trail
-from feedline.pipeline.compiler import Plan
-from feedline.pipeline.description import Pipeline
 from feedline.pipeline.flows import Flow
-from feedline.pipeline.sharding import Rest
+from feedline.plan.compiler import Plan
+from feedline.plan.pipeline import Pipeline
+from feedline.plan.resharding import step_size
 
 if TYPE_CHECKING:
     from feedline.sources.digests import Digest, FileSet
@@ -101,7 +102,7 @@ class Checkpoint:
     position: int = 0  # in this rank's pass
     skipped: int = 0  # samples, which count towards `max_errors`
     bookmark: Bookmark | None = None  # only a quick way to the position
-    rest: Rest | None = None  # if another number of ranks began the epoch
+    rest: Remainder | None = None  # if another number of ranks began the epoch
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -128,7 +129,7 @@ class Checkpoint:
             ranks = state["rank"], state["world"]
             identity = Identity(str(state["pipeline"]), str(state["lengths"]), *ranks, files, state["format"])
             numbers = [state[name] for name in ("seed", "epoch", "position", "skipped")]
-            bookmark, rest = state["bookmark"], state["rest"] and Rest(*state["rest"])
+            bookmark, rest = state["bookmark"], state["rest"] and Remainder(*state["rest"])
             for number in itertools.chain(ranks, numbers, rest or ()):
                 saved_count(number)
             seed, epoch, position, skipped = numbers
@@ -151,9 +152,11 @@ class Checkpoint:
                 "Only a pipeline that can seek (no stream, filter, window, bucket or pack) can deal the rest anew: "
                 f"resume with {saved.world} ranks, or from the end of an epoch."
             )
-        done = self.position * pipeline._step_size()
+        done = self.position * step_size(pipeline)
         rest = (
-            self.rest._replace(offset=self.rest.offset + done * saved.world) if self.rest else Rest(saved.world, done)
+            self.rest._replace(offset=self.rest.offset + done * saved.world)
+            if self.rest
+            else Remainder(saved.world, done)
         )
         return replace(self, identity=identity, position=0, bookmark=None, rest=rest)
 

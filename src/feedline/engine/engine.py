@@ -23,12 +23,13 @@ from feedline.engine.passes import Pass
 from feedline.engine.stats import Stats, summarise
 from feedline.engine.trace import Trace
 from feedline.errors import UsageError
+from feedline.ops.cache import Cache
 from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.bookmarks import BEGINNING, Bookmark
-from feedline.pipeline.compiler import Cache, Plan
 from feedline.pipeline.shortages import explain
 from feedline.pipeline.steps import Length
 from feedline.pipeline.tasks import Program, Task, call_setup
+from feedline.plan.compiler import Plan
 from feedline.transport.interrupts import uninterrupted
 from feedline.workers.crew import Crew, Snapshot
 from feedline.workers.processes import ProcessCrew
@@ -175,8 +176,8 @@ class Engine:
             plan, began = plan.with_tables(tables), time.monotonic()
         host = self._free_host(plan)
         if setup is not None:
-            plan.program.roots.append(("setup", setup))
-            plan.program.setup = functools.partial(call_setup, setup)
+            roots = [*plan.program.roots, ("setup", setup)]
+            plan = plan.with_program(roots=roots, setup=functools.partial(call_setup, setup))
         prepared = Prepared(plan, host.snapshot(plan.program), host)
         self.ledger.prepared_since(began)
         return prepared

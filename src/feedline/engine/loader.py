@@ -11,10 +11,11 @@ from feedline.engine.engine import Engine, Prepared, Workers
 from feedline.engine.stats import Stats
 from feedline.pipeline.arguments import whole_number
 from feedline.pipeline.bookmarks import BEGINNING
-from feedline.pipeline.compiler import Plan
-from feedline.pipeline.description import Pipeline, compile_plan
 from feedline.pipeline.failures import Failure
 from feedline.pipeline.seeds import derive
+from feedline.plan.compiler import Plan, compile_plan
+from feedline.plan.pipeline import Pipeline
+from feedline.plan.resharding import remainder_of
 
 
 class Loader:
@@ -103,7 +104,7 @@ class Loader:
         """Make the next pass the rest of the one that the state is of, and take its seed. A pass under way ends."""
         loaded, plan = Checkpoint.from_json(state), self._plan()
         if (rest := loaded.fitted_to(self.pipeline, plan).rest) is not None:
-            compile_plan(self.pipeline._rest(rest, plan.deal))  # which raises if it can't be done
+            compile_plan(remainder_of(self.pipeline, rest, plan.deal))  # which raises if it can't be done
         self._engine.end_passes()
         self.seed, self._epoch = loaded.seed, loaded.epoch
         self._resume = loaded if loaded.position or loaded.rest else None
@@ -144,7 +145,7 @@ class Loader:
         if begun.rest is None:
             return self._prepare(), begun
         self._prepared = None
-        rest = self.pipeline._rest(begun.rest, plan.deal)
+        rest = remainder_of(self.pipeline, begun.rest, plan.deal)
         return self._engine.prepare(compile_plan(rest, not self._max_errors), self._setup), begun
 
     def _begin(self) -> Iterator[Any]:

@@ -13,11 +13,11 @@ from feedline.engine.cursors import Cursors
 from feedline.engine.lines import Limits, Line, PassJob
 from feedline.errors import StallError
 from feedline.pipeline.bookmarks import BEGINNING, Bookmark, Trail
-from feedline.pipeline.compiler import Plan
 from feedline.pipeline.flows import Chunks, Feed
-from feedline.pipeline.lanes import Lane
+from feedline.pipeline.parallel_map import ParallelMap
 from feedline.pipeline.shortages import explain
 from feedline.pipeline.tasks import Compute, Program, Read, Task, weigh
+from feedline.plan.compiler import Plan
 from feedline.workers.crew import Answer, Snapshot
 from feedline.workers.usage import Usage
 
@@ -67,7 +67,7 @@ class Pass:
         if visit is None:
             self._chunks: Chunks = plan.flow.resume(self, key, start)
         else:
-            assert isinstance(plan.flow, Lane)
+            assert isinstance(plan.flow, ParallelMap)
             self._chunks = plan.flow.visit(self, key, visit)
 
     def pump(self) -> None:

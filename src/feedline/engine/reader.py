@@ -13,11 +13,11 @@ from feedline.engine.engine import Prepared
 from feedline.engine.loader import Loader
 from feedline.errors import CheckpointError
 from feedline.pipeline.bookmarks import BEGINNING, Trail
-from feedline.pipeline.compiler import Plan
-from feedline.pipeline.description import Pipeline
 from feedline.pipeline.failures import NOTHING, Flawed
 from feedline.pipeline.seeds import derive
 from feedline.pipeline.steps import ENDLESS
+from feedline.plan.compiler import Plan
+from feedline.plan.pipeline import Pipeline
 
 EVERY = range(1 << 62)
 

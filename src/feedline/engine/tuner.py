@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from feedline.pipeline.compiler import OPEN_SHARDS
+from feedline.ops.stream import OPEN_SHARDS
 
 PREFETCH = 256 << 20  # bytes, to begin with
 

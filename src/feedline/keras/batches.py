@@ -7,9 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from feedline.engine.reader import EVERY, Reader, Reading
-from feedline.pipeline.description import Pipeline
 from feedline.pipeline.failures import NOTHING, Failure
 from feedline.pipeline.structure import is_list_of, map_leaves
+from feedline.plan.pipeline import Pipeline
 
 
 class Batches:

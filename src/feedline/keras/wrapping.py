@@ -11,10 +11,11 @@ from feedline.errors import require
 from feedline.keras import stand_in
 from feedline.keras.batches import Batches
 from feedline.keras.image_iterators import Placed
+from feedline.ops.base import Context, Opened
+from feedline.ops.source import IndexedSource
 from feedline.pipeline.arguments import whole_number
-from feedline.pipeline.compiler import Compiler, Node
-from feedline.pipeline.description import Pipeline, Traits
-from feedline.pipeline.steps import ENDLESS
+from feedline.pipeline.steps import ENDLESS, Source
+from feedline.plan.pipeline import Pipeline, Traits
 
 _ADAPTERS = {"keras": "feedline.keras.keras3", "tf_keras": "feedline.keras.legacy"}
 
@@ -31,7 +32,7 @@ def dataset(x: Any, **loader_options: Any) -> Any:
     else:
         _check_indexable(x)
         name = f"source({type(x).__name__})"
-        pipeline = Pipeline(name, _batches_of, (name, x), _traits=Traits(endless=_count(x) is None))
+        pipeline = Pipeline(_KerasDataset(name, x), _traits=Traits(endless=_count(x) is None))
         reader = Reader(pipeline, **{"workers": _own_workers(x), **loader_options})
     return _class_for(_loaded_packages())(x, reader, loader_options.get("seed") is not None)
 
@@ -55,11 +56,13 @@ def _count(x: Any) -> int | None:
     return None if count is None else whole_number("the number of batches", count)
 
 
-def _batches_of(compiler: Compiler, name: str, x: Any) -> Node:
-    source = compiler.add_source(name, x, _count(x))
-    if source.length is None:
-        source.length = ENDLESS
-    return Placed(source)
+class _KerasDataset(IndexedSource):
+    """The batches of a `PyDataset` or a `Sequence`."""
+
+    def open(self, context: Context) -> Opened:
+        count = _count(self.data)
+        source = Source(context.name, self.data, ENDLESS if count is None else count)
+        return Opened(Placed(source), source)
 
 
 def _own_workers(x: Any) -> Any:

@@ -1,6 +1,11 @@
-"""The ordered part of a plan, which runs beside the consumer and holds none of the user's code.
+"""Flows: the ordered part of a plan, which runs beside the consumer and holds none of the user's code.
 
-A flow yields chunks of items and never blocks: an empty chunk means that nothing is ready yet.
+A flow is a generator of chunks of items, where an item is a sample's name and its value. It never blocks: an empty
+chunk means that nothing is ready yet. The flows at the leaves (`ParallelMap`, and a stream's `Interleave`) get their
+items from tasks, through the pass's `Runner`. The others only pick and regroup items. This file has their bases, and
+each operator's own flow is in `ops/`.
+
+A flow can begin in the middle of a pass: `bookmarks.py` says how.
 """
 
 import abc
@@ -12,8 +17,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from feedline.errors import CheckpointError
-from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.errors import CheckpointError, DataError
+from feedline.pipeline.bookmarks import BEGINNING, Bookmark, Trail
 from feedline.pipeline.failures import own_element
 from feedline.pipeline.run import Item
 from feedline.pipeline.stacking import Rows
@@ -62,6 +67,9 @@ class Runner(Protocol):
 
 
 class Flow(abc.ABC):
+    """Elements in order. It holds no position: each pass, and each lap, calls `chunks` with its own key."""
+
+    inputs: Sequence["Flow"] = ()  # the flows that it reads
     length: Length = None
     finite = False  # known to end
 
@@ -74,6 +82,7 @@ class Flow(abc.ABC):
         return trail.find(self, key, count)
 
     def resume(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        """The items from the very one that the bookmark is of."""
         return without_first(self.chunks(runner, key, at), at.skip, runner.exact)
 
 
@@ -107,11 +116,12 @@ class Fed(Flow):
             raise feed.error
 
 
-class Filtered(Flow):
-    """A flow over one other."""
+class UnaryFlow(Flow):
+    """A flow over one other. A subclass writes `transform`, and `bookmark` if it leaves no landmarks."""
 
     def __init__(self, child: Flow, length: Length) -> None:
         self.child, self.length, self.finite = child, length, child.finite
+        self.inputs = [child]
 
     def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
         """Its landmarks begin with the position in the child."""
@@ -128,7 +138,44 @@ class Filtered(Flow):
             yield from self.transform(chunks, runner, key, at)
 
     @abc.abstractmethod
-    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks: ...
+    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        """Its items from `at.start` on, given the child's from where the bookmark says.
+
+        It yields at least once for each chunk that it takes, if only an empty one, or it would keep the pass waiting.
+        """
+
+
+class SequentialFlow(Flow):
+    """Parts one after another. A landmark is the number of the part that begins there."""
+
+    count: int | None  # of parts
+    empty_part_error: str | None = None  # what to raise if a part gives nothing
+
+    @abc.abstractmethod
+    def part(self, number: int, key: int) -> tuple[Flow, int]:
+        """A part's flow, and the key to read it with."""
+
+    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+        at = trail.find(self, key, count)
+        if not at.mark:
+            return at
+        flow, part_key = self.part(at.mark[0], key)
+        inner = flow.bookmark(trail, part_key, at.skip)
+        return Bookmark(at.start + inner.start, inner.skip, at.mark, [inner._replace(skip=0)])
+
+    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        inner, made = at.child(), at.start
+        for number in itertools.islice(itertools.count(), at.mark[0] if at.mark else 0, self.count):
+            flow, part_key = self.part(number, key)
+            before = made - inner.start
+            runner.trail.leave(self, key, before, number)
+            with contextlib.closing(flow.chunks(runner, part_key, inner)) as chunks:
+                for chunk in chunks:
+                    made += len(chunk)
+                    yield chunk
+            if made == before and self.empty_part_error is not None:
+                raise DataError(self.empty_part_error)
+            inner = BEGINNING
 
 
 def loosened(items: Sequence[Item]) -> list[Item]:

@@ -1,4 +1,7 @@
-"""`map` with `concurrency`: calls are started ahead, and their results taken in order."""
+"""The step of `map` with `concurrency`: calls are started ahead, and their results taken in order.
+
+The step only says which calls to begin. The worker runs them, on threads or an event loop (`workers/overlap.py`).
+"""
 
 from collections import deque
 from collections.abc import Iterator
@@ -7,17 +10,18 @@ from typing import Any
 from feedline.pipeline.failures import NOTHING, Flawed, own_element
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.run import MARK, ORIGIN, Call, Run
-from feedline.pipeline.stages import Function, Map
+from feedline.pipeline.stages import Function, Stage
 from feedline.pipeline.steps import Fetched, Step
 
 MOST_CALLS = 4096  # that may overlap in one worker
 
 
-class OverlappedMap(Map):
+class OverlappedMap(Stage):
     """`lead` is how many tasks it takes to have `concurrency` calls."""
 
     def __init__(self, child: Step, name: str, function: Function, concurrency: int, lead: int) -> None:
-        super().__init__(child, name, function)
+        super().__init__(child, name, runs_user_code=True)
+        self.function, self.blocks = function, child.blocks
         self.concurrency, self.leads = concurrency, (*child.leads, lead)
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 
-class Operator(NamedTuple):
-    """One operator of a pipeline, or one source."""
+class OperatorRecord(NamedTuple):
+    """What a cache's key takes from one operator or source."""
 
     name: str
     input_count: int

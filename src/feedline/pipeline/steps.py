@@ -1,10 +1,14 @@
-"""The steps that run inside a task. These read, or only move positions; `stages` has those that call a function.
+"""Steps: the part of a plan that runs inside a worker's task, and computes elements from their positions.
 
-`fetch` lays out the work at once, by arithmetic alone, and returns an iterator that does it one sample at a time.
+A step asks its child for the positions that it needs, down to a source. `fetch` does all that arithmetic at once, and
+returns an iterator that then does the work, one sample at a time. So a task can be laid out without being run, which is
+how a crash is traced to its sample.
+
+This file has the steps that read (`Source`, `Given`) and the bases of those that only move positions (`Moved`,
+`Joined`). `stages.py` has the base of those that call a function, and each operator's own step is in `ops/`.
 """
 
 import abc
-import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,13 +18,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import DataError
-from feedline.pipeline.blocks import Blocks, Part, find
+from feedline.pipeline.blocks import Blocks
 from feedline.pipeline.columns import unpaired
 from feedline.pipeline.copying import own, own_stored
 from feedline.pipeline.failures import Flawed
-from feedline.pipeline.permutation import Positions, Tables, permute
+from feedline.pipeline.permutation import Positions
 from feedline.pipeline.run import MARK, Run
-from feedline.pipeline.seeds import derive
 from feedline.pipeline.stacking import Allocate
 
 ENDLESS = math.inf
@@ -53,6 +56,8 @@ class Table(abc.ABC):
 
 
 class Step(abc.ABC):
+    """Elements by position. Its attributes are facts that let the steps above it, and the engine, take short cuts."""
+
     length: Length = None
     aligned = True  # one element for each position
     single = True  # its elements are single samples, so that many make a task
@@ -84,16 +89,19 @@ class Step(abc.ABC):
         return position
 
     def lend(self) -> None:  # noqa: B027
-        """Its elements will only be read, so they need not be copies."""
+        """Does nothing: a source is told when it is made whether its elements will only be read."""
 
 
 class Source(Step):
-    def __init__(self, name: str, data: Any, length: int | None) -> None:
+    """Reads the user's data. With `lent`, its elements will only be read, so they need not be copies."""
+
+    def __init__(self, name: str, data: Any, length: Length, lent: bool = False) -> None:
         self.name, self.length = name, length
-        self._lent = False
+        self._lent = lent
         self.hold(data)
 
     def hold(self, data: Any) -> None:
+        """Read this from now on. A snapshot calls it to put a shared form of the same data in its place."""
         self.data, self.tabular = data, isinstance(data, Table)
         self.runs_user_code, self.blocks = (data.runs_user_code, data.blocks) if self.tabular else (True, None)
         self.row_bytes = data.row_bytes if self.tabular else None
@@ -107,9 +115,6 @@ class Source(Step):
 
     def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
         return (self.data, positions) if self.tabular else None
-
-    def lend(self) -> None:
-        self._lent = True
 
     def read(self, keys: list[Any], run: Run) -> Fetched:
         marks = run.marks(self.name, keys)
@@ -194,11 +199,9 @@ class Moved(Step):
         self.separable, self.tabular, self.leads = child.separable, child.tabular, child.leads
         self.row_bytes, self.steady = child.row_bytes, child.steady
 
-    def lend(self) -> None:
-        self.child.lend()
-
     @abc.abstractmethod
-    def move(self, positions: Positions, key: int) -> Positions: ...
+    def move(self, positions: Positions, key: int) -> Positions:
+        """The child's position for each of these."""
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
         return self.child.fetch(self.move(positions, key), key, run)
@@ -208,6 +211,8 @@ class Moved(Step):
 
 
 class Slice(Moved):
+    """`length` elements of the child, from `start` on."""
+
     def __init__(self, child: Step, start: int, length: Length) -> None:
         super().__init__(child, length)
         self.start = start
@@ -216,38 +221,6 @@ class Slice(Moved):
 
     def move(self, positions: Positions, key: int) -> Positions:
         return positions + self.start
-
-
-@functools.lru_cache(maxsize=64)
-def _shuffle_key(key: int, number: int) -> int:
-    return derive(key, "shuffle", number)
-
-
-class Shuffle(Moved):
-    """A new permutation for each epoch and lap, or with `fixed`, the one that it names."""
-
-    def __init__(self, child: Step, number: int, fixed: int | None = None) -> None:
-        super().__init__(child, child.length)
-        self.number, self.fixed = number, fixed
-        self._tables = Tables()
-
-    def move(self, positions: Positions, key: int) -> Positions:
-        assert isinstance(self.length, int)
-        key = _shuffle_key(key, self.number) if self.fixed is None else self.fixed
-        if self.child.blocks:
-            return self.child.blocks.shuffled(positions, key)
-        return permute(positions, self.length, key, self._tables)
-
-
-class Share(Moved):
-    """A part of a split, of data that is stored in blocks."""
-
-    def __init__(self, child: Step, part: Part) -> None:
-        super().__init__(child, int(part.blocks.edges[-1]))
-        self.part, self.blocks = part, part.blocks
-
-    def move(self, positions: Positions, key: int) -> Positions:
-        return self.part.rows(positions)
 
 
 class Joined(Step):
@@ -261,10 +234,6 @@ class Joined(Step):
         self.tabular = all(child.tabular for child in children)
         self.leads = tuple(map(max, itertools.zip_longest(*(child.leads for child in children), fillvalue=0)))
         self.runs_user_code = any(child.runs_user_code for child in children)
-
-    def lend(self) -> None:
-        for child in self.children:
-            child.lend()
 
     @abc.abstractmethod
     def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
@@ -296,34 +265,3 @@ class Joined(Step):
         _, routes = self._routes(positions, key)
         step, inner, part_key = next(iter(routes.values()))
         return step.rows(inner, part_key) if len(routes) == 1 else None
-
-
-def lap_key(key: int, repeat: int, lap: int) -> int:
-    """The first lap of a repeat is the pipeline itself; later ones shuffle and draw afresh."""
-    return derive(key, "lap", repeat, lap) if lap else key
-
-
-class Repeat(Joined):
-    def __init__(self, child: Step, number: int, length: Length) -> None:
-        super().__init__([child], length)
-        self.number = number
-
-    def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
-        assert isinstance(self.children[0].length, int)
-        return np.divmod(positions, self.children[0].length)
-
-    def part(self, number: int, key: int) -> tuple[Step, int]:
-        return self.children[0], lap_key(key, self.number, number)
-
-
-class Concat(Joined):
-    def __init__(self, children: Sequence[Step], length: Length) -> None:
-        super().__init__(children, length)
-        self.starts = np.array([0, *itertools.accumulate(child.length for child in children[:-1])], np.int64)
-        if length != ENDLESS and (windows := [child.blocks.window for child in children if child.blocks]):
-            sizes: list[Any] = [np.diff(child.blocks.edges) if child.blocks else [child.length] for child in children]
-            self.blocks = Blocks.of_sizes(np.concatenate(sizes), min(windows))
-
-    def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
-        parts = find(self.starts, positions)
-        return parts, positions - self.starts[parts]

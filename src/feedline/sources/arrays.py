@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import StructureError
+from feedline.ops.source import IndexedSource
 from feedline.pipeline.collate import collate
-from feedline.pipeline.compiler import Compiler, Node
-from feedline.pipeline.description import Pipeline
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.stacking import Allocate, exact_array
 from feedline.pipeline.steps import Table
 from feedline.pipeline.structure import NUMBERS, child, fields, is_list_of, leaves, own, rebuild
 from feedline.pipeline.tables import is_sparse, is_table
+from feedline.plan.pipeline import Pipeline
 from feedline.sources.frames import ArrowColumn, columns_of
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor, is_tensor
 
@@ -28,11 +28,7 @@ def arrays(*columns: Any) -> Pipeline:
     """The rows of equally long arrays: `arrays(x, y)` gives tuples, `arrays({"x": x})` dicts, `arrays(x)` rows."""
     structure = columns[0] if len(columns) == 1 else columns
     Arrays(structure)  # refuses what is wrong now, not at the first batch
-    return Pipeline(_NAME, _compile, (structure,))
-
-
-def _compile(compiler: Compiler, structure: Any) -> Node:
-    return compiler.source(_NAME, Arrays(structure))  # anew for each pass, as lists and tables are made into arrays
+    return Pipeline(IndexedSource(_NAME, structure, convert=Arrays))
 
 
 def _map_columns(function: Callable[[Any], Any], structure: Any) -> Any:

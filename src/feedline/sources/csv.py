@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from feedline.pipeline.arguments import whole_number
-from feedline.pipeline.description import Pipeline
+from feedline.plan.pipeline import Pipeline
 from feedline.sources import column_types, layouts
 from feedline.sources.cells import Converter
 from feedline.sources.dialects import ROW_END, Dialect

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.pipeline.compiler import Compiler
-from feedline.pipeline.description import Pipeline
+from feedline.ops.source import IndexedSource
+from feedline.pipeline.provenance import DataFiles
+from feedline.plan.pipeline import Pipeline
 from feedline.sources.files import Location, Options, file_system, is_url
 from feedline.sources.folders import is_folder, walk, walk_remote
 
@@ -41,14 +42,13 @@ def image_folder(
         raise DataError(f"{root} has images in the folders {unnamed}, which are not among classes={names}")
     if len(set(names)) < len(names):
         raise ValueError(f"classes must be distinct, not {names}")
-    label = f"image_folder({root!r})"
-    return ImageFolder(
-        label,
-        Compiler.listing,
-        (label, _Listing([found.get(name, []) for name in names])),
-        classes=names,
-        _portable="image_folder",
-    )
+    listing = _Listing([found.get(name, []) for name in names])
+    return ImageFolder(_ListedImages(f"image_folder({root!r})", listing, portable="image_folder"), classes=names)
+
+
+class _ListedImages(IndexedSource):
+    def files_of(self, data: "_Listing") -> DataFiles:
+        return DataFiles(listings=[data])
 
 
 class _Listing:

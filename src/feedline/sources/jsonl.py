@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from feedline.errors import require
-from feedline.pipeline.description import Pipeline
+from feedline.plan.pipeline import Pipeline
 from feedline.sources.files import File, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES
 from feedline.sources.records import records

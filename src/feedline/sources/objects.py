@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from feedline.ops.ordered_source import OrderedSource
+from feedline.ops.source import IndexedSource
+from feedline.ops.stream import StreamSource
 from feedline.pipeline.arguments import function_name, whole_number
-from feedline.pipeline.compiler import Compiler, Node
-from feedline.pipeline.description import Pipeline, Traits
 from feedline.pipeline.tables import is_table
+from feedline.plan.pipeline import Pipeline, Traits
 from feedline.sources.arrays import Arrays
 
 
@@ -25,21 +27,13 @@ def source(obj: Any, order: Callable[..., Iterable[Any]] | None = None) -> Pipel
             f"source takes an object with len() and [], which a {type(obj).__name__} lacks. "
             "Make a list of it, or read it with fl.stream(function_that_returns_an_iterator)."
         )
+    convert = Arrays if is_table(obj) else None
     if order is None:
-        return Pipeline(name, _compile_table if is_table(obj) else Compiler.source, (name, obj))
+        return Pipeline(IndexedSource(name, obj, convert))
     if not callable(order):
         raise TypeError("order must be a function of (epoch, rng), as in order=lambda epoch, rng: keys")
     traits, identity = Traits(indexed=False, random=True), f"{name[:-1]}, order={function_name(order)})"
-    build = _compile_ordered_table if is_table(obj) else Compiler.ordered_source
-    return Pipeline(name, build, (name, obj, order), _traits=traits, _identity=identity)
-
-
-def _compile_table(compiler: Compiler, name: str, table: Any) -> Node:
-    return compiler.source(name, Arrays(table))
-
-
-def _compile_ordered_table(compiler: Compiler, name: str, table: Any, order: Callable[..., Iterable[Any]]) -> Node:
-    return compiler.ordered_source(name, Arrays(table), order)
+    return Pipeline(OrderedSource(name, obj, convert, order=order, identity=identity), _traits=traits)
 
 
 def stream(
@@ -57,4 +51,4 @@ def stream(
         shards = list(shards)
     name = f"stream({function_name(fn)})"
     count = None if length is None else whole_number("length", length)
-    return Pipeline(name, Compiler.stream, (name, fn, shards, count), _traits=Traits(indexed=False))
+    return Pipeline(StreamSource(name, fn, shards, count), _traits=Traits(indexed=False))

@@ -7,7 +7,7 @@ from typing import Any
 
 from feedline.errors import DataError, require
 from feedline.pipeline.arguments import whole_number
-from feedline.pipeline.description import Pipeline
+from feedline.plan.pipeline import Pipeline
 from feedline.sources.files import File, Locations, Options, any_remote, as_of_now, each, nothing_in
 from feedline.sources.partitions import TableFile, find_table_files, typed_partitions
 from feedline.sources.records import indexed

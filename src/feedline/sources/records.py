@@ -2,17 +2,21 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.pipeline.compiler import Compiler, Node
-from feedline.pipeline.description import Pipeline, Traits
+from feedline.ops.base import Context, Node, Opened, SourceOperator
+from feedline.ops.source import IndexedSource
+from feedline.ops.stream import Interleave
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.pipeline.permutation import permute
+from feedline.pipeline.provenance import DataFiles
 from feedline.pipeline.seeds import derive
 from feedline.pipeline.tasks import Stream
+from feedline.plan.pipeline import Pipeline, Traits
 from feedline.sources.files import File, any_remote, as_of_now, each
 from feedline.sources.framing import Format
 from feedline.sources.index import Index
@@ -27,21 +31,26 @@ def _label(source: str, files: list[File]) -> str:
 
 def indexed(source: str, files: list[File], current: Callable[[], FileTable]) -> Pipeline:
     """`current()` gives the table of the files as they are when a pass begins."""
-    name = _label(source, files)
-    return Pipeline(name, _compile_indexed, (name, current), _portable=source)
+    return Pipeline(_IndexedFiles(_label(source, files), current, portable=source))
 
 
-def _compile_indexed(compiler: Compiler, name: str, current: Callable[[], FileTable]) -> Node:
-    table = current()
-    compiler.files.indexed += table.files
-    return compiler.source(name, table)
+@dataclass(frozen=True, eq=False)
+class _IndexedFiles(IndexedSource):
+    """Its `data` is a function that gives the table."""
+
+    def current(self) -> FileTable:
+        table: FileTable = self.data()
+        return table
+
+    def files_of(self, data: FileTable) -> DataFiles:
+        return DataFiles(indexed=list(data.files))
 
 
 def records(source: str, kind: Format, files: list[File], stream: bool, shuffle_files: bool) -> Pipeline:
     stream = stream or shuffle_files or kind.recode_from is not None or any(file.size is None for file in files)
     if stream or any(each(kind.compression, files, any_remote(files))):
         name, traits = _label(source, files), Traits(indexed=False, shuffled=shuffle_files, random=shuffle_files)
-        return Pipeline(name, _compile_streamed, (name, kind, files, shuffle_files), _traits=traits, _portable=source)
+        return Pipeline(_StreamedFiles(name, kind, files, shuffle_files, portable=source), _traits=traits)
     return indexed(source, files, _Indexer(kind, files).current)
 
 
@@ -59,12 +68,21 @@ class _Indexer:
         return index
 
 
-def _compile_streamed(compiler: Compiler, name: str, kind: Format, files: list[File], shuffle: bool) -> Node:
-    files = as_of_now(files)
-    compiler.files.streamed += files
-    number = compiler.number("shuffle_files") if shuffle else None
-    opener = functools.partial(_open_shard, name, kind, files, number)
-    return compiler.add_stream(Stream(name, opener, len(files), repeatable=True, fresh=True), compiler.group, None)
+@dataclass(frozen=True, eq=False)
+class _StreamedFiles(SourceOperator):
+    kind: Format
+    files: list[File]
+    shuffle: bool  # the files come in a new order in each epoch
+
+    def series(self, inputs: Sequence[Node]) -> str | None:
+        return "shuffle_files" if self.shuffle else None
+
+    def open(self, context: Context) -> Opened:
+        files = as_of_now(self.files)
+        opener = functools.partial(_open_shard, self.label, self.kind, files, context.number if self.shuffle else None)
+        stream = Stream(self.label, opener, len(files), repeatable=True, fresh=True, regrouped=context.group > 1)
+        flow = Interleave(context.first_stream, stream, context.group, None)
+        return Opened(flow, lengths=[len(files), None], files=DataFiles(streamed=files))
 
 
 def _open_shard(

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import require
-from feedline.pipeline.description import Pipeline
+from feedline.plan.pipeline import Pipeline
 from feedline.sources.examples import Features
 from feedline.sources.files import File, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES, Format

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from feedline.pipeline.description import Pipeline
+from feedline.plan.pipeline import Pipeline
 from feedline.sources import tar
 from feedline.sources.files import File, LocalFile, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES, Format

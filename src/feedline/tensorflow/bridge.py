@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from feedline.engine.reader import Reader
 from feedline.errors import StructureError
-from feedline.pipeline.description import Pipeline
+from feedline.plan.pipeline import Pipeline
 from feedline.tensorflow import leaves
 
 _as_written = tf.autograph.experimental.do_not_convert

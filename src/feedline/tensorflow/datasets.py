@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from feedline.engine.reader import Reader, Reading, spread
 from feedline.errors import DataError
-from feedline.pipeline.description import Pipeline
+from feedline.plan.pipeline import Pipeline
 from feedline.tensorflow import specs
 from feedline.tensorflow.bridge import Readers, as_dataset
 

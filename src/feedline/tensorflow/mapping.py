@@ -2,18 +2,23 @@
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import tensorflow as tf
 
 from feedline.engine.reader import Counter, Reader
-from feedline.pipeline import flows, stages
+from feedline.ops.base import Context, Opened, SourceOperator, UserObject
+from feedline.ops.map import MapStep
+from feedline.pipeline import flows
 from feedline.pipeline.arguments import function_name
-from feedline.pipeline.compiler import Compiler, Node
-from feedline.pipeline.description import Pipeline, Traits
 from feedline.pipeline.failures import NOTHING
+from feedline.pipeline.parallel_map import ParallelMap
+from feedline.pipeline.steps import Given
 from feedline.pipeline.structure import map_leaves
+from feedline.pipeline.tasks import Segment
+from feedline.plan.pipeline import Pipeline, Traits
 from feedline.tensorflow import inputs, leaves, specs
 from feedline.tensorflow.bridge import Readers, as_dataset
 
@@ -36,7 +41,7 @@ def map(tf_dataset: Any, fn: Callable[..., Any], *, spec: Any = None, **loader_o
     flat, name = inputs.flattened(tf_dataset), f"map({function_name(fn)})"
     dtypes = [leaf.dtype.as_datatype_enum for leaf in flat.element_spec]
     call = functools.partial(_call, fn, inputs.element_spec(tf_dataset), dtypes)
-    readers = Readers(Pipeline(name, _mapped, (name, fn, call), _traits=Traits(indexed=False)), loader_options)
+    readers = Readers(Pipeline(_MappedFeed(name, fn, call), _traits=Traits(indexed=False)), loader_options)
     if spec is None:
         spec = specs.ranks_only(specs.infer(_Results(flat, readers.first, 0, _PROBED)))
     cardinality = tf.data.UNKNOWN_CARDINALITY if readers.first.may_skip else tf_dataset.cardinality()
@@ -44,11 +49,20 @@ def map(tf_dataset: Any, fn: Callable[..., Any], *, spec: Any = None, **loader_o
     return as_dataset(readers, begin, specs.given(spec), int(cardinality), in_chunks=True)
 
 
-def _mapped(compiler: Compiler, name: str, fn: Callable[..., Any], call: Callable[..., Any]) -> Node:
-    compiler.root(name, fn)
-    results = compiler.flow(compiler.stage(flows.Fed(), stages.Map, name, call), last=True)
-    compiler.program.segments[-1].regrouped = True  # `chunks` stacks them anyway
-    return results
+@dataclass(frozen=True, eq=False)
+class _MappedFeed(SourceOperator):
+    """The result of `call`, which wraps the user's `function`, for each element that the pass is fed."""
+
+    function: Callable[..., Any]
+    call: Callable[..., Any]
+
+    def user_objects(self, name: str) -> Sequence[UserObject]:
+        return [(name, self.function), (name, self.call)]
+
+    def open(self, context: Context) -> Opened:
+        step = MapStep(Given(flows.Fed()), context.name, self.call)
+        segment = Segment(step, size=1, named=False, regrouped=True)  # `chunks` stacks the results anyway
+        return Opened(ParallelMap(context.first_segment, segment))
 
 
 def _call(fn: Callable[..., Any], spec: Any, dtypes: list[int], arrays: inputs.Arrays) -> Any:

@@ -11,10 +11,12 @@ import numpy as np
 import tensorflow as tf
 
 from feedline.errors import DataError, StructureError, private
-from feedline.pipeline.batching import Collation
-from feedline.pipeline.compiler import Compiler
-from feedline.pipeline.description import Pipeline
+from feedline.ops.batch import Batch
+from feedline.ops.bucket import Bucket
+from feedline.ops.unbatch import Unbatch
 from feedline.pipeline.structure import child, child_path, fields, rebuild
+from feedline.plan.pipeline import Pipeline
+from feedline.plan.tree import inputs_of, operator_of
 from feedline.tensorflow.leaves import ROOT, is_composite, to_array
 
 Shape = list[int | None]
@@ -121,20 +123,22 @@ def _with_any_padding(shape: Shape) -> Shape:
     return [shape[0], *(None for _ in shape[1:])] if len(shape) < 3 else [shape[0], *[None] * len(shape[2:]), shape[-1]]
 
 
-def batchers(pipeline: Pipeline) -> list[tuple[Pipeline, Collation]]:
+def batchers(pipeline: Pipeline) -> list[Batch | Bucket]:
     """The operators that made the batches which come out of a pipeline."""
-    if pipeline._label == "unbatch()":
+    operator = operator_of(pipeline)
+    if isinstance(operator, Unbatch):
         return []
-    own = [(pipeline, argument) for argument in pipeline._arguments if isinstance(argument, Collation)]
-    return own or [batcher for upstream in pipeline._inputs for batcher in batchers(upstream)]
+    if isinstance(operator, Batch | Bucket):
+        return [operator]
+    return [batcher for upstream in inputs_of(pipeline) for batcher in batchers(upstream)]
 
 
 def widen(spec: Any, pipeline: Pipeline) -> Any:
     """Leave open the axes that the pipeline may vary, even if they were alike in the elements seen."""
-    for operator, collation in batchers(pipeline):
-        if collation.pad is not None:
+    for operator in batchers(pipeline):
+        if operator.collation.pad is not None:
             spec = _reshaped(spec, _with_any_padding)
-        if not (operator._build is Compiler.batch and "drop_last=True" in operator._label):
+        if not (isinstance(operator, Batch) and operator.drop_last):
             spec = with_any_batch_size(spec)
     return spec
 

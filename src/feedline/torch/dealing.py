@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from feedline.engine.consumer import Consumer
 from feedline.engine.engine import Engine
 from feedline.errors import CheckpointError, UsageError, WorkerCrashError
-from feedline.pipeline.compiler import Compiler
+from feedline.plan.compiler import plan_of_step
 from feedline.torch.checkpoint import Mark
 from feedline.torch.dataset_state import OWN
 from feedline.torch.fetching import END, Recipe
@@ -124,12 +124,9 @@ class Dealer:
         self._overshot: set[int] = set()  # workers that have made more batches than torch's would have
         self._resumed: set[int] = set()  # workers that have yet to show that they are where a state says
         self._is_broken = False  # an error has ended the workers, or Ctrl-C has come in the middle of a change here
-        step, compiler = Orders(recipe, identity, persists), Compiler()
-        compiler.root("dataset", recipe.dataset)
-        compiler.root("collate_fn", recipe.collate_fn)
-        compiler.root("worker_init_fn", identity.init)
-        plan = compiler.finish(step)
-        plan.program.setup, plan.program.reseeds = step.set_up, False
+        step = Orders(recipe, identity, persists)
+        roots = [("dataset", recipe.dataset), ("collate_fn", recipe.collate_fn), ("worker_init_fn", identity.init)]
+        plan = plan_of_step(step).with_program(roots=roots, setup=step.set_up, reseeds=False)
         self._dismiss = weakref.finalize(self, engine.dismiss_workers, NOTICE)
         self._prepared = engine.prepare(plan)
 

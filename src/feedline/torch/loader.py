@@ -9,8 +9,8 @@ from torch.utils import data
 
 from feedline.engine.stats import Stats
 from feedline.pipeline.arguments import whole_number
-from feedline.pipeline.description import Pipeline
 from feedline.pipeline.failures import Failure
+from feedline.plan.pipeline import Pipeline
 from feedline.torch import fit_loop, state_format
 from feedline.torch.checkpoint import BETWEEN, Mark
 from feedline.torch.iterator import Batches

@@ -3,7 +3,8 @@
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -11,9 +12,10 @@ from torch.utils import data
 
 from feedline.engine.loader import Loader
 from feedline.errors import UsageError
+from feedline.ops.base import Context, Node, Operator
 from feedline.pipeline.arguments import whole_number
-from feedline.pipeline.compiler import Compiler, Node
-from feedline.pipeline.description import Pipeline
+from feedline.plan.pipeline import Pipeline
+from feedline.plan.tree import followed_by
 from feedline.torch import stock
 from feedline.torch.conversion import as_tensors
 from feedline.torch.worker import Identity
@@ -99,13 +101,23 @@ def pipeline_of(loader: data.DataLoader[Any], dataset: PipelineDataset, base_see
 def on_workers_of(loader: data.DataLoader[Any], base_seed: int, dataset: Any, pipeline: Pipeline) -> Pipeline:
     """The pipeline, with each worker set up as the loader's would be. `dataset` is for `get_worker_info()`."""
     identity = Identity(dataset, loader.num_workers, base_seed, loader.worker_init_fn, stock.added_collators())
-    return pipeline._then("DataLoader()", _set_up, identity, takes=1)
+    return followed_by(pipeline, _OnTorchWorkers("DataLoader()", identity))
 
 
-def _set_up(compiler: Compiler, node: Node, identity: Identity) -> Node:
-    if identity.workers:
-        compiler.program.setup = identity.assume
-    return node
+@dataclass(frozen=True, eq=False)
+class _OnTorchWorkers(Operator):
+    """Leaves the elements as they are, and has each worker take on the identity of one of torch's."""
+
+    worker: Identity
+
+    def takes(self) -> int:
+        return 1
+
+    def worker_setup(self) -> Callable[[int], None] | None:
+        return self.worker.assume if self.worker.workers else None
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        return inputs[0]
 
 
 def choose_seed(loader: data.DataLoader[Any], dataset: PipelineDataset, draws: stock.Draws) -> int:

@@ -10,8 +10,8 @@ from torch.utils import data
 from feedline.engine.engine import Engine, Workers
 from feedline.engine.stats import Stats
 from feedline.errors import UsageError
-from feedline.pipeline.description import Pipeline
 from feedline.pipeline.failures import Failure
+from feedline.plan.pipeline import Pipeline
 from feedline.torch import stock
 from feedline.torch.dealing import Pace
 from feedline.torch.options import Options

@@ -1,4 +1,8 @@
-"""The flow that turns a segment into tasks, and their results into items."""
+"""The flow that has the workers compute a segment: it turns positions into tasks, and their results into items.
+
+The bounds of a task follow from its position alone, since the task is seeded by them. If the segment reads a flow, each
+task also carries its share of that flow's items.
+"""
 
 import contextlib
 import itertools
@@ -9,19 +13,28 @@ from feedline.pipeline.bookmarks import Bookmark, Trail
 from feedline.pipeline.columns import joined, paired
 from feedline.pipeline.flows import Chunks, Flow, Runner
 from feedline.pipeline.run import Item
-from feedline.pipeline.steps import ENDLESS, Length, Step
-from feedline.pipeline.tasks import Compute
+from feedline.pipeline.stages import Stage
+from feedline.pipeline.steps import ENDLESS
+from feedline.pipeline.tasks import Compute, Segment
 
 _SPACING = 32  # at most one landmark is left for this many items, or those of a long prefetch would not all be kept
 
 
-class Lane(Flow):
-    """The results of a segment, `size` positions to a task."""
+class ParallelMap(Flow):
+    """The results of a segment, in order. Its tasks name the segment by `number`, its place in the program."""
 
-    def __init__(self, segment: int, step: Step, size: int, positions: Length) -> None:
-        self.segment, self.step, self.size, self.positions = segment, step, size, positions
-        self.length = step.length
-        self.finite = step.given.flow.finite if step.given else positions != ENDLESS
+    def __init__(self, number: int, segment: Segment) -> None:
+        self.number, self.segment, self.step, self.size = number, segment, segment.step, segment.size
+        self.length = self.step.length
+        counted = self.step
+        while not counted.aligned:  # behind a filter, tasks cover the positions of its input
+            assert isinstance(counted, Stage)
+            counted = counted.child
+        self.positions = counted.length
+        if self.step.given is None:
+            self.finite = self.positions != ENDLESS
+        else:
+            self.inputs, self.finite = [self.step.given.flow], self.step.given.flow.finite
 
     def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
         if self.step.aligned:
@@ -61,7 +74,7 @@ class Lane(Flow):
 
     def visit(self, runner: Runner, key: int, positions: Iterable[int]) -> Chunks:
         """These positions of an indexed segment, in place of all of them in order."""
-        tasks = (Compute(self.segment, key, at, at + 1) for at in positions)
+        tasks = (Compute(self.number, key, at, at + 1) for at in positions)
         return self._items(runner, tasks, operator.length_hint(positions))
 
     @staticmethod
@@ -75,7 +88,7 @@ class Lane(Flow):
         for start in itertools.count(first, self.size):
             if start >= self.positions:
                 return
-            yield Compute(self.segment, key, start, int(min(start + self.size, self.positions)))
+            yield Compute(self.number, key, start, int(min(start + self.size, self.positions)))
 
     def _fed_tasks(self, runner: Runner, key: int, first: int, at: Bookmark) -> Generator[Compute | None, None, None]:
         assert self.step.given is not None
@@ -88,7 +101,7 @@ class Lane(Flow):
                     start = next(starts)
                     if len(items) < self.size * grain:
                         runner.trail.leave(self.step.given, key, 0, start * grain + len(items))
-                    yield Compute(self.segment, key, start, start + -(-len(items) // grain), items)
+                    yield Compute(self.number, key, start, start + -(-len(items) // grain), items)
                 else:
                     yield None
 

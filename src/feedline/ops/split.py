@@ -1,20 +1,67 @@
-"""What keeps the parts of a split apart when the data changes."""
+"""`.split(fractions)`: disjoint parts, each of which is a pipeline of its own.
+
+A split by position cuts one fixed permutation into stretches. It raises if the data's length changes, since the parts
+would then have other members. A split by key is a filter on a hash of the key, so there the data may change.
+"""
 
 import hashlib
 import numbers
 import pathlib
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from feedline.errors import DataError
+from feedline.ops.base import Context, Node, Operator, indexed_steps
+from feedline.ops.shuffle import IndexedShuffle
+from feedline.pipeline.blocks import Part
+from feedline.pipeline.permutation import Positions
+from feedline.pipeline.seeds import derive
 from feedline.pipeline.stages import Function
-from feedline.pipeline.steps import Step
+from feedline.pipeline.steps import Moved, Slice, Step
 
 _REMEDY = (
     "so its parts would have other members, and a sample that was trained on could be used for validation. For data "
     "that changes, split by a key that each sample keeps, as in .split([0.9, 0.1], key=lambda row: row['id'])."
 )
+
+
+@dataclass(frozen=True, eq=False)
+class Split(Operator):
+    """One part of a split by position: from the fraction `begin` of the input up to `end`."""
+
+    begin: float
+    end: float
+    seed: int
+    whole: "SplitInput"
+
+    only_moves = True
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        [step] = indexed_steps(inputs)
+        assert isinstance(step.length, int)
+        if not context.guessed:
+            self.whole.expect_unchanged(step)
+        key = derive(self.seed, "split")
+        if step.blocks:
+            return BlockSplit(step, Part(step.blocks, self.begin, self.end, key))
+        start, stop = round(self.begin * step.length), round(self.end * step.length)
+        return Slice(IndexedShuffle(step, 0, fixed=key), start, stop - start)
+
+    def key_values(self) -> list[object]:
+        return [self.begin, self.end, self.seed]
+
+
+class BlockSplit(Moved):
+    """A part of a split, of data that is stored in blocks."""
+
+    def __init__(self, child: Step, part: Part) -> None:
+        super().__init__(child, int(part.blocks.edges[-1]))
+        self.part, self.blocks = part, part.blocks
+
+    def move(self, positions: Positions, key: int) -> Positions:
+        return self.part.rows(positions)
 
 
 class SplitInput:

@@ -1,22 +1,45 @@
-"""Token sequences packed into rows of one length."""
+"""`.pack(length)`: token sequences packed into rows of one length.
+
+A map in the workers checks each sequence and makes arrays of it. A flow then fills the rows, in order.
+"""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import StructureError
+from feedline.ops.base import Context, Demand, Node, Operator, as_step
+from feedline.ops.map import MapStep
 from feedline.pipeline.bookmarks import Bookmark
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
-from feedline.pipeline.flows import Chunks, Filtered, Flow, Runner
+from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow
 from feedline.pipeline.run import Item
 from feedline.pipeline.stacking import Mismatch, common_dtype, exact_array, exact_pad
 
 Sequences = dict[str, NDArray[Any]]
-
 _ADDED = ("segment_ids", "positions")
+_PACKED_TOGETHER = 64  # sequences in one task
+
+
+@dataclass(frozen=True, eq=False)
+class Pack(Operator):
+    length: int
+    pad: object  # one value, or one for each name
+    split_all: bool  # a sequence is split wherever a row ends
+
+    def demand(self, downstream: Demand) -> Demand:
+        return Demand(_PACKED_TOGETHER, unbatches=downstream.unbatches)
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        checked = MapStep(as_step(inputs[0]), context.name, as_sequences, runs_user_code=False)
+        return StreamPack(context.flow(checked), self.length, self.pad, self.split_all)
+
+    def key_values(self) -> list[object]:
+        return [self.label, self.length, self.pad, self.split_all]
 
 
 def as_sequences(element: Any) -> Sequences:
@@ -34,51 +57,7 @@ def as_sequences(element: Any) -> Sequences:
     return sequences
 
 
-class _Row:
-    def __init__(self, length: int) -> None:
-        self.room = length
-        self.samples: list[Any] = []
-        self.pieces: list[Sequences] = []
-        self.sizes: list[int] = []
-
-    def add(self, sample: Any, piece: Sequences, size: int) -> None:
-        self.samples.append(sample)
-        self.pieces.append(piece)
-        self.sizes.append(size)
-        self.room -= size
-
-    def finish(self, padding: "_Padding") -> Item:
-        row = {name: padding.join([piece[name] for piece in self.pieces], self.room, name) for name in self.pieces[0]}
-        row["segment_ids"] = np.array([*range(1, len(self.sizes) + 1), 0], np.int32).repeat([*self.sizes, self.room])
-        row["positions"] = np.concatenate([*map(padding.steps, self.sizes), np.zeros(self.room, np.int32)])
-        return self.samples, row
-
-
-class _Padding:
-    """What every row takes slices of."""
-
-    def __init__(self, length: int, pad: Any) -> None:
-        steps = np.arange(length, dtype=np.int32)
-        self.steps = functools.lru_cache(4096)(lambda size: steps[:size])
-        self._length, self._pad = length, pad
-        self._fills: dict[tuple[str, Any], NDArray[Any]] = {}
-
-    def join(self, pieces: list[NDArray[Any]], room: int, name: str) -> NDArray[Any]:
-        try:
-            dtype = common_dtype(pieces, name)
-        except Mismatch as mismatch:
-            raise StructureError(
-                f"a packed row has {mismatch.found} at {name!r}, beside {mismatch.expected}. Give them one dtype."
-            ) from None
-        if room:
-            if (name, dtype) not in self._fills:
-                pad = self._pad.get(name, 0) if isinstance(self._pad, Mapping) else self._pad
-                self._fills[name, dtype] = np.full(self._length, exact_pad(pad, dtype, name))
-            pieces.append(self._fills[name, dtype][:room])
-        return np.concatenate(pieces, dtype=dtype, casting="unsafe")
-
-
-class Pack(Filtered):
+class StreamPack(UnaryFlow):
     """Keeps the order. With `split_all` every row but the last is full; otherwise only overlong sequences are split.
 
     A landmark is the sequence, and the token in it, with which a row begins.
@@ -133,3 +112,49 @@ class Pack(Filtered):
                 runner.note_output(f"pack({self.row_length})", bool(rows) or room != row.room)
             yield rows
         yield list(close_row())
+
+
+class _Row:
+    """A row that is being filled."""
+
+    def __init__(self, length: int) -> None:
+        self.room = length
+        self.samples: list[Any] = []
+        self.pieces: list[Sequences] = []
+        self.sizes: list[int] = []
+
+    def add(self, sample: Any, piece: Sequences, size: int) -> None:
+        self.samples.append(sample)
+        self.pieces.append(piece)
+        self.sizes.append(size)
+        self.room -= size
+
+    def finish(self, padding: "_Padding") -> Item:
+        row = {name: padding.join([piece[name] for piece in self.pieces], self.room, name) for name in self.pieces[0]}
+        row["segment_ids"] = np.array([*range(1, len(self.sizes) + 1), 0], np.int32).repeat([*self.sizes, self.room])
+        row["positions"] = np.concatenate([*map(padding.steps, self.sizes), np.zeros(self.room, np.int32)])
+        return self.samples, row
+
+
+class _Padding:
+    """What every row takes slices of."""
+
+    def __init__(self, length: int, pad: Any) -> None:
+        steps = np.arange(length, dtype=np.int32)
+        self.steps = functools.lru_cache(4096)(lambda size: steps[:size])
+        self._length, self._pad = length, pad
+        self._fills: dict[tuple[str, Any], NDArray[Any]] = {}
+
+    def join(self, pieces: list[NDArray[Any]], room: int, name: str) -> NDArray[Any]:
+        try:
+            dtype = common_dtype(pieces, name)
+        except Mismatch as mismatch:
+            raise StructureError(
+                f"a packed row has {mismatch.found} at {name!r}, beside {mismatch.expected}. Give them one dtype."
+            ) from None
+        if room:
+            if (name, dtype) not in self._fills:
+                pad = self._pad.get(name, 0) if isinstance(self._pad, Mapping) else self._pad
+                self._fills[name, dtype] = np.full(self._length, exact_pad(pad, dtype, name))
+            pieces.append(self._fills[name, dtype][:room])
+        return np.concatenate(pieces, dtype=dtype, casting="unsafe")

@@ -1,21 +1,57 @@
-"""Batches of samples of like length."""
+"""`.bucket(length_fn, ...)`: batches of samples of like length.
+
+It lowers to three nodes. A map in the workers labels each element with its bucket. A flow sorts the elements into the
+buckets, in order, and gives each that fills. A step in the workers collates those.
+"""
 
 import bisect
 import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from feedline.pipeline.batching import Batcher
+from feedline.ops.base import Context, Demand, FunctionOperator, Node, UserObject, as_step
+from feedline.ops.map import MapStep
+from feedline.pipeline.batching import Batcher, Collation
 from feedline.pipeline.bookmarks import Bookmark, Trail
 from feedline.pipeline.failures import NOTHING, Flawed
-from feedline.pipeline.flows import Chunks, Filtered, Flow, Runner, loosened
+from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow, loosened
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.run import Item, Run
 from feedline.pipeline.stages import Function
-from feedline.pipeline.steps import Fetched
+from feedline.pipeline.steps import Fetched, Given, Step
+
+
+@dataclass(frozen=True, eq=False)
+class Bucket(FunctionOperator):
+    """Its function is a `labeller`."""
+
+    collation: Collation
+    sizes: list[int]  # of each bucket's batches
+    drop_last: bool
+
+    def demand(self, downstream: Demand) -> Demand:
+        return Demand(max(self.sizes), unbatches=max(0, downstream.unbatches - 1))
+
+    def user_objects(self, name: str) -> Sequence[UserObject]:
+        return [("collate", self.collation.function), (name, self.function)]
+
+    def groups(self, node: Node, context: Context, drop_last: bool) -> Step:
+        """The step whose elements are each the members of one batch."""
+        labelled = context.flow(MapStep(as_step(node), context.name, self.function))
+        return Given(StreamBucket(labelled, self.sizes, drop_last))
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        step = BucketStep(self.groups(inputs[0], context, self.drop_last), self.label, self.collation)
+        step.is_unbatched = context.demand.unbatches > 0
+        return step
+
+    def key_values(self) -> list[object]:
+        return [self.label, self.function, self.collation, self.sizes, self.drop_last]
 
 
 def labeller(length_fn: Function, boundaries: Sequence[int]) -> Function:
+    """The function that pairs an element with the number of its bucket."""
     return functools.partial(_label, length_fn, boundaries)
 
 
@@ -23,7 +59,7 @@ def _label(length_fn: Function, boundaries: Sequence[int], element: Any) -> tupl
     return bisect.bisect_right(boundaries, length_fn(element)), element
 
 
-class Buckets(Filtered):
+class StreamBucket(UnaryFlow):
     """Takes labelled elements, and gives the members of each batch as one item.
 
     A landmark is where the oldest element that still waits came in, how many batches had been made by then, and how
@@ -73,7 +109,7 @@ def _grouped(members: list[Item]) -> Item:
     return [sample for sample, _ in members], [element for _, element in members]
 
 
-class Groups(Batcher):
+class BucketStep(Batcher):
     """Collates items that are each the members of one batch."""
 
     def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:

@@ -4,31 +4,41 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from feedline.pipeline import mixing
-from feedline.pipeline.compiler import Compiler
-from feedline.pipeline.description import Pipeline, Traits
+from feedline.ops.concat import Concat
+from feedline.ops.mix import Mix, normalised
+from feedline.plan.pipeline import Pipeline, Traits
 
 
 def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
-    """The elements of each pipeline, one pipeline after another."""
+    """The elements of each pipeline, one pipeline after another.
+
+    Args:
+        pipelines: One or more. Only the last may be endless.
+    """
     parts = _pipeline_list("concat", pipelines)
     traits = [part._traits for part in parts]
     if any(trait.endless for trait in traits[:-1]):
         raise ValueError("only the last pipeline of a concat may be endless. Use .take(n), or .repeat() after concat.")
-    return Pipeline("concat", Compiler.concat, (), parts, _joint_traits(parts, endless=traits[-1].endless))
+    return Pipeline(Concat("concat"), parts, _joint_traits(parts, endless=traits[-1].endless))
 
 
 def mix(pipelines: Iterable[Pipeline], weights: Iterable[float], until: Literal["first", "all"] = "first") -> Pipeline:
-    """A seeded blend in these proportions, until the `"first"` pipeline runs out, or `"all"` have. Nothing repeats."""
+    """A seeded blend of the elements of several pipelines. Nothing repeats.
+
+    Args:
+        pipelines: One or more. Each keeps its own order.
+        weights: Each pipeline's share of the blend. They need not add up to 1.
+        until: It ends when the "first" pipeline runs out, or when "all" have.
+    """
     if until not in ("first", "all"):
         raise ValueError(f'until must be "first" or "all", not {until!r}')
     given = _pipeline_list("mix", pipelines)
-    parts, shares = zip(*(pair for pair in zip(given, mixing.normalised(list(weights), len(given))) if pair[1]))
+    parts, shares = zip(*(pair for pair in zip(given, normalised(list(weights), len(given))) if pair[1]))
     endless = (all if until == "first" else any)(part._traits.endless for part in parts)
     # Shuffled, for the sake of skip and split: what comes first differs from epoch to epoch.
     traits = replace(_joint_traits(parts, endless), random=True, shuffled=True)
     identity = f"mix({[round(share, 9) for share in shares]}, until={until!r})"
-    return Pipeline("mix", Compiler.mix, (shares, until == "first"), parts, traits, _identity=identity)
+    return Pipeline(Mix("mix", shares, until_first=until == "first", identity=identity), parts, traits)
 
 
 def _pipeline_list(name: str, pipelines: Iterable[Pipeline]) -> tuple[Pipeline, ...]:

@@ -1,4 +1,4 @@
-"""A seeded blend of several pipelines, by index arithmetic where their lengths are known.
+"""`mix([a, b], weights)`: a seeded blend of several inputs, by arithmetic on positions if every input is indexed.
 
 Element `k` of a part with weight `w` falls due at a random time between `k / w` and `(k + 1) / w`, and the blend is
 in order of those times. So it keeps to the weights over any stretch, and its length doesn't depend on the seed.
@@ -10,9 +10,11 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Generator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from feedline.ops.base import Context, Node, Operator, indexed_steps
 from feedline.pipeline.bookmarks import Bookmark, Trail
 from feedline.pipeline.flows import Chunks, Flow, Runner
 from feedline.pipeline.permutation import Positions
@@ -24,7 +26,30 @@ _BLOCK = 1024  # of time, in which the weights, adding up to 1, make as many ele
 _MOST_BLOCKS = 1024  # that are laid out together for a shuffle, which would otherwise lay out one for each element
 
 
+@dataclass(frozen=True, eq=False)
+class Mix(Operator):
+    weights: tuple[float, ...]  # above 0, and adding up to 1
+    until_first: bool  # it ends when one input does, and not when all have
+
+    only_moves = True
+
+    def series(self, inputs: Sequence[Node]) -> str:
+        return "mix"
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        lengths = [node.length for node in inputs if node.length is not None]
+        if len(lengths) < len(inputs):  # then only reading the inputs shows where the mix ends
+            schedule = Schedule(self.weights, [ENDLESS] * len(inputs), self.until_first, context.number)
+            return StreamMix(context.flows(inputs), schedule, self.until_first, None)
+        schedule = Schedule(self.weights, lengths, self.until_first, context.number)
+        if steps := indexed_steps(inputs):
+            return IndexedMix(steps, schedule)
+        return StreamMix(context.flows(inputs), schedule, self.until_first, schedule.length)
+
+
 class Schedule:
+    """Which part each element of the mix comes from. It is laid out a block of time at a time, each seeded alone."""
+
     def __init__(self, weights: Sequence[float], lengths: Sequence[float], until_first: bool, number: int) -> None:
         self.weights, self.lengths, self.number = weights, list(lengths), number
         self.end = (min if until_first else max)(length / weight for length, weight in zip(lengths, weights))
@@ -54,7 +79,9 @@ class Schedule:
         return bisect.bisect_right(range(latest), position, key=lambda block: sum(self.counts(block * _BLOCK))) - 1
 
 
-class Mix(Joined):
+class IndexedMix(Joined):
+    """Looks positions up in the schedule. It keeps the last block that it laid out, as neighbours come next."""
+
     def __init__(self, children: Sequence[Step], schedule: Schedule) -> None:
         super().__init__(children, schedule.length)
         self.schedule = schedule
@@ -92,25 +119,26 @@ class Mix(Joined):
         return last[1:]
 
 
-class Blend(Flow):
-    """The same for parts that can only be read in order. A landmark is a block, and each part's items before it."""
+class StreamMix(Flow):
+    """Follows the schedule over parts that are read in order.
+
+    A landmark is a block, and each part's items before it.
+    """
 
     def __init__(self, children: Sequence[Flow], schedule: Schedule, until_first: bool, length: Length) -> None:
-        self.children, self.schedule, self.until_first, self.length = children, schedule, until_first, length
+        self.inputs, self.schedule, self.until_first, self.length = children, schedule, until_first, length
         self.finite = (any if until_first else all)(child.finite for child in children)
 
     def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
         at = trail.find(self, key, count)
-        return at._replace(
-            inner=[child.bookmark(trail, key, taken) for child, taken in zip(self.children, at.mark[1:])]
-        )
+        return at._replace(inner=[child.bookmark(trail, key, taken) for child, taken in zip(self.inputs, at.mark[1:])])
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        first, *taken = at.mark or (0, *(0 for _ in self.children))
+        first, *taken = at.mark or (0, *(0 for _ in self.inputs))
         with contextlib.ExitStack() as stack:
             sources = [
                 stack.enter_context(contextlib.closing(child.resume(runner, key, at.child(number))))
-                for number, child in enumerate(self.children)
+                for number, child in enumerate(self.inputs)
             ]
             held = [deque[Item]() for _ in sources]
             ended: set[int] = set()
@@ -144,6 +172,7 @@ def _next_items(chunks: Chunks) -> Generator[Sequence[Item], None, Sequence[Item
 
 
 def normalised(weights: Sequence[float], count: int) -> list[float]:
+    """The user's weights for `count` pipelines, checked and scaled to add up to 1."""
     if len(weights) != count or not all(0 <= weight < math.inf for weight in weights) or not sum(weights):
         raise ValueError(f"mix needs a weight of 0 or more for each of its {count} pipelines, not {weights}")
     return [float(weight / sum(weights)) for weight in weights]

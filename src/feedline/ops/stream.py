@@ -1,22 +1,58 @@
-"""The flow that reads a stream."""
+"""`stream(fn)`: data that can only be read in order, from one iterator or from one for each shard.
+
+Each open shard has its iterator in one worker, and `Read` tasks ask it for the next elements. The flow takes one
+element of each open shard in turn, so the order doesn't depend on which worker is faster.
+"""
 
 import contextlib
+import functools
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from feedline.errors import DataError
+from feedline.ops.base import Context, Opened, SourceOperator, UserObject
 from feedline.pipeline.bookmarks import Bookmark
 from feedline.pipeline.columns import paired, woven
 from feedline.pipeline.flows import Chunks, Flow, Runner, without_first
 from feedline.pipeline.run import Item
+from feedline.pipeline.stages import Function
 from feedline.pipeline.steps import Length
 from feedline.pipeline.tasks import Portion, Read, Stream
+
+OPEN_SHARDS = 8  # fixed, because the order of a stream may not depend on the machine
+
+
+@dataclass(frozen=True, eq=False)
+class StreamSource(SourceOperator):
+    function: Function
+    shards: Sequence[object] | None  # the function's argument for each shard; None calls it once, with none
+    length: int | None  # as the user has promised
+
+    def user_objects(self, name: str) -> Sequence[UserObject]:
+        return [(name, self.function), ("shards", self.shards)]
+
+    def may_be_endless(self) -> bool:
+        return self.length is None
+
+    def open(self, context: Context) -> Opened:
+        count = 1 if self.shards is None else len(self.shards)
+        opener = functools.partial(_open_stream, self.function, self.shards)
+        stream = Stream(self.label, opener, count, regrouped=context.group > 1)
+        flow = Interleave(context.first_stream, stream, context.group, self.length)
+        return Opened(flow, lengths=[count, self.length])
+
+
+def _open_stream(function: Function, shards: Sequence[Any] | None, shard: int, epoch: int, key: int) -> Iterator[Any]:
+    yield from function() if shards is None else function(shards[shard])
 
 
 @dataclass(slots=True)
 class _Open:
+    """A shard that is being read."""
+
     shard: int
     cursor: int
     chunks: Chunks
@@ -34,10 +70,11 @@ class Interleave(Flow):
     A landmark is how many shards have been opened, then each open one and how much of it has been given.
     """
 
-    def __init__(self, number: int, stream: Stream, size: int, width: int, length: Length) -> None:
+    def __init__(self, number: int, stream: Stream, size: int, length: Length, shards: range | None = None) -> None:
+        """A task reads `size` elements. `shards` are those to read, if not all."""
         self.number, self.stream, self.size, self.length = number, stream, size, length
-        self.shards = range(stream.shard_count)
-        self.width = min(width, stream.shard_count)
+        self.shards = range(stream.shard_count) if shards is None else shards
+        self.width = min(OPEN_SHARDS, len(self.shards))
         self.finite = length is not None
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:

@@ -1,41 +1,67 @@
-"""One rank's part of the elements, and what is left of an epoch that another number of ranks began."""
+"""`.shard()`: one rank's part of the elements, which is every `world`th.
+
+A rank avoids making the others' elements where it can: by arithmetic on positions, by dealing out the keys of a custom
+order, or by reading only some of a stream's shards. Otherwise it reads everything and keeps its own.
+"""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
-import numpy as np
-
+from feedline.ops.base import Context, Node, Operator, indexed_steps
+from feedline.ops.ordered_source import looked_up
+from feedline.ops.stream import Interleave
+from feedline.pipeline.batching import Lookup
 from feedline.pipeline.blocks import Blocks
 from feedline.pipeline.bookmarks import Bookmark, Trail
 from feedline.pipeline.failures import Flawed
-from feedline.pipeline.flows import Chunks, Filtered, Flow, Runner
+from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow
 from feedline.pipeline.permutation import Positions
-from feedline.pipeline.ranks import Deal
+from feedline.pipeline.ranks import WHOLE, Deal, find_deal
 from feedline.pipeline.run import Item
-from feedline.pipeline.steps import ENDLESS, Joined, Length, Moved, Step
+from feedline.pipeline.steps import Length, Moved, Step
 
 _UNSKIPPABLE = (
     "a failure before .shard() can't be skipped if the number of elements depends on the data, as the ranks might "
-    "then disagree. Shard first, or catch the error in your function."
+    "then disagree. IndexedShard first, or catch the error in your function."
 )
 
 
-class Rest(NamedTuple):
-    """`world` ranks began the epoch and took `done` elements each. Later jobs took `offset` more between them."""
+@dataclass(frozen=True, eq=False)
+class Shard(Operator):
+    given: Deal | None  # without one, each pass asks the job
+    even: bool  # the last elements are dropped, so that all ranks get equally many
+    fragile: bool  # the number of elements in its input depends on the data
 
-    world: int
-    done: int
-    offset: int = 0
+    commutes = True
+    only_moves = True
+
+    def deal(self, of_inputs: Deal) -> Deal:
+        return self.given or find_deal()
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        [node], deal = inputs, context.deal
+        if steps := indexed_steps(inputs):
+            return IndexedShard(steps[0], deal, self.even)
+        if isinstance(node, Lookup) and node.given is not None:
+            keys = StreamShard(node.given.flow, deal, self.even, fragile=False)
+            return looked_up(keys, node.source, node.collation, context)
+        if isinstance(node, Interleave) and not self.even and node.length is None and len(node.shards) >= deal.world:
+            return Interleave(node.number, node.stream, node.size, None, node.shards[deal.rank :: deal.world])
+        whole = context._replace(deal=WHOLE).flow(node)  # every rank must draw alike in what they all make
+        return StreamShard(whole, deal, self.even, self.fragile)
 
 
 def share_of(length: Length, deal: Deal, even: bool) -> Length:
+    """How many of `length` elements a rank gets."""
     if not isinstance(length, int):
         return length
     left = max(0, length - deal.offset)
     return left // deal.world if even else len(range(deal.rank, left, deal.world))
 
 
-class Shard(Moved):
+class IndexedShard(Moved):
+    """Maps a rank's own positions to every `world`th position of its child."""
+
     def __init__(self, child: Step, deal: Deal, even: bool) -> None:
         super().__init__(child, share_of(child.length, deal, even))
         self.deal = deal
@@ -47,8 +73,8 @@ class Shard(Moved):
         return positions * self.deal.world + self.deal.position(0)
 
 
-class Dealt(Filtered):
-    """The same for elements that can only be read in order: each rank reads them all.
+class StreamShard(UnaryFlow):
+    """Reads all the items of its child, and keeps this rank's.
 
     It is `fragile` behind a filter or the like, where a failure on one rank would shift what that rank takes.
     """
@@ -75,22 +101,3 @@ class Dealt(Filtered):
                 raise chunk[sound][1].failures[0].surrender(_UNSKIPPABLE)
         if not self.even:
             yield held[rank:][:1]
-
-
-class Gathered(Joined):
-    """What each rank had yet to take, one element of each in turn."""
-
-    def __init__(self, ranks: Sequence[Step], done: int) -> None:
-        left = np.maximum(np.array([rank.length for rank in ranks]) - done, 0)
-        endless = ranks[0].length == ENDLESS
-        super().__init__(ranks, ENDLESS if endless else int(left.sum()))
-        self.done, self.whole_rounds = done, 1 << 62 if endless else int(left.min())
-        later = np.arange(self.whole_rounds, self.whole_rounds if endless else left.max())
-        self.late_rounds, self.late_ranks = np.nonzero(later[:, None] < left)  # some ranks have run out by then
-
-    def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
-        rounds, ranks = np.divmod(positions, len(self.children))
-        if (late := rounds >= self.whole_rounds).any():
-            places = positions[late] - self.whole_rounds * len(self.children)
-            rounds[late], ranks[late] = self.whole_rounds + self.late_rounds[places], self.late_ranks[places]
-        return ranks, rounds + self.done

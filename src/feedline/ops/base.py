@@ -1,0 +1,214 @@
+"""What an operator is, and what it is told when it is lowered.
+
+An operator is data: a frozen dataclass that holds the arguments of one call such as `.take(10)`. It doesn't know its
+inputs; a `Pipeline` joins operators into a tree. At the start of every pass the compiler *lowers* that tree, inputs
+first, into *nodes*, which are of two kinds:
+
+- A `Step` computes elements from their positions, inside a worker's task. A step over a step fuses with it.
+- A `Flow` handles elements in order, beside the consumer. It never runs the user's code.
+
+`as_step` turns a flow into a step, and `Context.flow` a step into a flow. The latter ends a *segment*: a tree of fused
+steps that the workers run as tasks.
+
+Lowering is a pure function of the operator, its lowered inputs and a `Context`. It builds new nodes, and changes none.
+"""
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import ClassVar, NamedTuple
+
+from feedline.pipeline.flows import Flow
+from feedline.pipeline.parallel_map import ParallelMap
+from feedline.pipeline.provenance import DataFiles
+from feedline.pipeline.ranks import WHOLE, Deal
+from feedline.pipeline.stages import Function
+from feedline.pipeline.steps import Given, Source, Step
+from feedline.pipeline.tasks import Segment
+
+Node = Step | Flow
+UserObject = tuple[str, object]  # with the name that an error gives it, if it can't be sent to a worker
+
+
+class Demand(NamedTuple):
+    """What the operators further on will do with some elements. It travels from the consumer towards the sources."""
+
+    group: int = 1  # how many they want together, as for a batch. This sets the size of tasks.
+    read_only: bool = False  # they are only read, so a source may hand out what it holds and not a copy
+    unbatches: int = 0  # how many levels of batching are undone again
+
+
+class Context(NamedTuple):
+    """All that an operator may know of the pipeline around it."""
+
+    name: str  # its label in errors and statistics, with a number if an earlier operator has the same
+    number: int = 0  # its place in its `series`, from 1
+    group: int = 1  # how many elements of its input are wanted together
+    demand: Demand = Demand()  # on its own elements
+    deal: Deal = WHOLE  # this rank's share of the elements
+    guessed: bool = False  # the length of an input is made up, because a cache in it has yet to be filled
+    first_segment: int = 0  # the number of the first segment in its inputs
+    first_stream: int = 0  # and of the first stream
+
+    def flow(self, node: Node) -> Flow:
+        """The operator's one input, or a step that it has built on that, as a flow."""
+        return self.flows([node])[0]
+
+    def flows(self, nodes: Sequence[Node]) -> list[Flow]:
+        """All of the operator's inputs as flows. They come in one call, so that each new segment has its own number."""
+        number = self.first_segment
+        for node in nodes:
+            for flow in flows_in(node):
+                number += isinstance(flow, ParallelMap)
+        flows: list[Flow] = []
+        for node in nodes:
+            if isinstance(node, Step):
+                node = ParallelMap(number, self.segment(node))
+                number += 1
+            flows.append(node)
+        return flows
+
+    def segment(self, step: Step, named: bool = True) -> Segment:
+        """The tasks that compute a step's elements. With `named`, results say which samples they are."""
+        size = self.group if step.single else step.per_task
+        return Segment(step, size, named=named, regrouped=self.group > 1, deal=self.deal)
+
+    def aligned(self, node: Node) -> Step:
+        """The input as a step with one element for each position. After a filter, that takes a flow to count them."""
+        step = as_step(node)
+        return step if step.aligned else Given(self.flow(step))
+
+
+@dataclass(frozen=True, eq=False)
+class Operator:
+    """A subclass adds its arguments as fields, and writes `lower`. The other members have defaults that suit most.
+
+    Args:
+        label: How the operator is printed, as in `take(10)`.
+        identity: What a saved state knows it by, if not by its label. It names all that decides the order.
+        portable: The identity without the names of files, which may move.
+    """
+
+    label: str
+    _: KW_ONLY
+    identity: str | None = None
+    portable: str | None = None
+
+    commutes: ClassVar[bool] = False  # a shuffle or a split may as well come before it
+    only_moves: ClassVar[bool] = False  # it picks or reorders elements, and never looks at one
+
+    @abc.abstractmethod
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        """The step or flow that gives this operator's elements."""
+
+    def state_name(self, portable: bool = True) -> str:
+        """Saved states and cache keys hold this, so it must stay the same from release to release."""
+        if portable and self.portable is not None:
+            return self.portable
+        return self.identity or self.label
+
+    def key_values(self) -> list[object]:
+        """What a later cache's key takes from the operator: by default, its own fields.
+
+        Stored caches were keyed by this list, so it must stay the same from release to release.
+        """
+        return [value for field, value in vars(self).items() if field not in ("label", "identity", "portable")]
+
+    def demand(self, downstream: Demand) -> Demand:
+        """What it asks of its inputs, given what is asked of it."""
+        if downstream.read_only and not self.only_moves:
+            return Demand(downstream.group, False, downstream.unbatches)
+        return downstream
+
+    def series(self, inputs: Sequence[Node]) -> str | None:
+        """For a random operator, the name of its kind. It then gets a `Context.number` to seed itself with.
+
+        Each kind is counted apart, so that adding an operator of one kind leaves the draws of the others alone.
+        """
+        return None
+
+    def deal(self, of_inputs: Deal) -> Deal:
+        """This rank's share of the operator's elements."""
+        return of_inputs
+
+    def takes(self) -> int | None:
+        """How many consecutive elements of its input make each of its own, if no other position matters.
+
+        When the number of ranks changes in the middle of an epoch, the rest is dealt out before such operators.
+        """
+        return None
+
+    def owner(self) -> object:
+        """The object that tells it from another operator with the same label, or None if the label is enough."""
+        return None
+
+    def user_objects(self, name: str) -> Sequence[UserObject]:
+        """The user's functions that its steps hold. `name` is its `Context.name`."""
+        return ()
+
+    def overlaps_calls(self) -> bool:
+        """Whether several calls of its function run at a time in one worker."""
+        return False
+
+    def worker_setup(self) -> Callable[[int], None] | None:
+        """What each worker must run, with its number, before its first task."""
+        return None
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionOperator(Operator):
+    """An operator that calls one function of the user's on each element."""
+
+    function: Function
+
+    def owner(self) -> object:
+        return self.function if "<lambda>" in self.label else None
+
+    def user_objects(self, name: str) -> Sequence[UserObject]:
+        return [(name, self.function)]
+
+
+class Opened(NamedTuple):
+    """A source's node, with what was found out about its data."""
+
+    node: Node
+    source: Source | None = None  # the step in it that holds indexed data
+    lengths: Sequence[int | None] = ()  # a saved state is refused if these have changed
+    files: DataFiles | None = None  # or if these have
+
+
+@dataclass(frozen=True, eq=False)
+class SourceOperator(Operator):
+    """An operator without inputs. It looks at its data anew for each pass, so it writes `open` and not `lower`."""
+
+    @abc.abstractmethod
+    def open(self, context: Context) -> Opened:
+        """The data as it is now."""
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        return self.open(context).node
+
+    def may_be_endless(self) -> bool:
+        """Whether the user's code decides where it ends, so that it may have no end."""
+        return False
+
+
+def as_step(node: Node) -> Step:
+    """The node as a step. The elements of a flow are sent along with each task."""
+    return node if isinstance(node, Step) else Given(node)
+
+
+def indexed_steps(nodes: Sequence[Node]) -> list[Step]:
+    """The nodes, if every element of each can be computed from its position alone. Otherwise the list is empty."""
+    steps = [node for node in nodes if isinstance(node, Step) and node.aligned and node.given is None]
+    return steps if len(steps) == len(nodes) else []
+
+
+def flows_in(node: Node) -> Iterator[Flow]:
+    """Every flow that the node reads, at any depth, and the node itself if it is one."""
+    if isinstance(node, Flow):
+        for flow in node.inputs:
+            yield from flows_in(flow)
+        yield node
+    elif node.given is not None:
+        yield from flows_in(node.given.flow)

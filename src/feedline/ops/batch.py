@@ -1,0 +1,37 @@
+"""`.batch(n)`: consecutive elements, joined in the worker that makes them.
+
+Batch `i` is the positions from `i * n` on, so a task makes whole batches. After a filter a flow first counts the
+elements off, and sends each batch's members with a task. The steps are in `pipeline/batching.py`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from feedline.ops.base import Context, Demand, Node, Operator, UserObject
+from feedline.pipeline import batching
+from feedline.pipeline.batching import Collation
+
+
+@dataclass(frozen=True, eq=False)
+class Batch(Operator):
+    collation: Collation
+    size: int
+    drop_last: bool
+
+    def takes(self) -> int:
+        return self.size
+
+    def demand(self, downstream: Demand) -> Demand:
+        stacks = self.collation.function is None  # which copies, whereas the user's function may edit its samples
+        return Demand(self.size, read_only=stacks, unbatches=max(0, downstream.unbatches - 1))
+
+    def user_objects(self, name: str) -> Sequence[UserObject]:
+        return [("collate", self.collation.function)]
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        step = batching.Batch(context.aligned(inputs[0]), self.label, self.collation, self.size, self.drop_last)
+        step.is_unbatched = context.demand.unbatches > 0
+        return step
+
+    def key_values(self) -> list[object]:
+        return [self.label, self.collation, self.size, self.drop_last]

@@ -1,0 +1,39 @@
+"""`.cache()`: the elements of its input, computed once and from then on read as a source.
+
+The input is compiled into a plan of its own, which `caching/` runs to fill a table. Until then a plan can only tell its
+length. `Plan.with_tables` gives the one that runs.
+"""
+
+from collections.abc import Sequence, Sized
+from dataclasses import dataclass
+from pathlib import Path
+
+from feedline.ops.base import Context, Node, Operator
+from feedline.pipeline.steps import Length, Source
+
+_STAND_IN_LENGTH = 1 << 30
+
+
+@dataclass(frozen=True, eq=False)
+class Cache(Operator):
+    """Pipelines that are built on one `.cache()` hold the same object, and so share its table."""
+
+    folder: Path | None  # None keeps the table in memory
+    version: str | None
+    sharded: bool  # it holds one rank's part
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        """Its input is not the pipeline before it but a `reader`."""
+        return inputs[0]
+
+    def reader(self, name: str, table: Sized | None, expected: Length) -> Source:
+        """The step that reads the table, or that stands in for one of the `expected` length while there is none."""
+        if table is not None:
+            return Source(name, table, len(table))
+        return Source(name, (), _STAND_IN_LENGTH if expected is None else int(expected))
+
+    def owner(self) -> object:
+        return self
+
+    def key_values(self) -> list[object]:
+        return [self.version]

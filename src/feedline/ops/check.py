@@ -1,0 +1,18 @@
+"""`.check(spec)`: a map that returns each element as it is, or fails it. `pipeline/spec.py` does the comparing."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from feedline.ops.base import Context, Node, as_step
+from feedline.ops.map import Map, MapStep
+
+
+@dataclass(frozen=True, eq=False)
+class Check(Map):
+    """Its function is feedline's own, so it gives no reason to start worker processes."""
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        return MapStep(as_step(inputs[0]), context.name, self.function, runs_user_code=False)
+
+    def key_values(self) -> list[object]:
+        return [*super().key_values(), False]

@@ -1,0 +1,52 @@
+"""`concat([a, b])`: one input after another. It is arithmetic on positions if every input is indexed."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from feedline.ops.base import Context, Node, Operator, indexed_steps
+from feedline.pipeline.blocks import Blocks, find
+from feedline.pipeline.flows import Flow, SequentialFlow
+from feedline.pipeline.permutation import Positions
+from feedline.pipeline.steps import ENDLESS, Joined, Length, Step
+
+
+@dataclass(frozen=True, eq=False)
+class Concat(Operator):
+    only_moves = True
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        known = [node.length for node in inputs if node.length is not None]
+        length = sum(known) if len(known) == len(inputs) else None
+        if steps := indexed_steps(inputs):
+            return IndexedConcat(steps, length)
+        return StreamConcat(context.flows(inputs), length)
+
+
+class IndexedConcat(Joined):
+    """Finds the part of a position by where each part starts."""
+
+    def __init__(self, children: Sequence[Step], length: Length) -> None:
+        super().__init__(children, length)
+        self.starts = np.array([0, *itertools.accumulate(child.length for child in children[:-1])], np.int64)
+        if length != ENDLESS and (windows := [child.blocks.window for child in children if child.blocks]):
+            sizes: list[Any] = [np.diff(child.blocks.edges) if child.blocks else [child.length] for child in children]
+            self.blocks = Blocks.of_sizes(np.concatenate(sizes), min(windows))
+
+    def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
+        parts = find(self.starts, positions)
+        return parts, positions - self.starts[parts]
+
+
+class StreamConcat(SequentialFlow):
+    """Begins a part only when the one before it has ended."""
+
+    def __init__(self, children: Sequence[Flow], length: Length) -> None:
+        self.inputs, self.count, self.length = children, len(children), length
+        self.finite = all(child.finite for child in children)
+
+    def part(self, number: int, key: int) -> tuple[Flow, int]:
+        return self.inputs[number], key

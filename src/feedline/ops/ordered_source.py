@@ -1,0 +1,55 @@
+"""`source(obj, order=fn)`: data that is read at the keys which the user's function gives.
+
+The function runs in one worker, as a stream of keys. Those are then sent out with the tasks that read them.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence, Sized
+from dataclasses import dataclass, field
+from typing import Any
+
+from feedline.ops.base import Context, Opened, UserObject
+from feedline.ops.source import IndexedSource
+from feedline.ops.stream import Interleave
+from feedline.pipeline.batching import Collation, Lookup
+from feedline.pipeline.flows import Flow
+from feedline.pipeline.seeds import generator
+from feedline.pipeline.stages import Function
+from feedline.pipeline.steps import Given, Source
+from feedline.pipeline.tasks import Stream
+
+_KEYS_PER_READ = 64
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class OrderedSource(IndexedSource):
+    order: Function
+    collation: Collation = field(default_factory=Collation)  # for an order that gives lists of keys
+
+    def user_objects(self, name: str) -> Sequence[UserObject]:
+        return [("order", self.order), ("collate_fn", self.collation.function)]
+
+    def may_be_endless(self) -> bool:
+        return True
+
+    def open(self, context: Context) -> Opened:
+        data = self.current()
+        opener = functools.partial(_open_order, self.order)
+        stream = Stream(
+            f"the order of {self.label}", opener, repeatable=True, gives_keys=True, regrouped=context.group > 1
+        )
+        keys = Interleave(context.first_stream, stream, max(context.group, _KEYS_PER_READ), None)
+        source = Source(context.name, data, None)
+        lengths = [len(data) if isinstance(data, Sized) else None, stream.shard_count, None]
+        return Opened(looked_up(keys, source, self.collation, context), source, lengths)
+
+
+def looked_up(keys: Flow, source: Source, collation: Collation, context: Context) -> Lookup:
+    """The step that reads the source at these keys."""
+    step = Lookup(Given(keys), source, collation)
+    step.is_unbatched = context.demand.unbatches > 0
+    return step
+
+
+def _open_order(order: Function, shard: int, epoch: int, key: int) -> Iterator[Any]:
+    yield from order(epoch, generator(key, "order"))

@@ -1,0 +1,74 @@
+"""`.repeat(n)`: the input again and again. Each lap has a key of its own, so it shuffles and draws afresh."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.errors import DataError
+from feedline.ops.base import Context, Node, Operator, indexed_steps
+from feedline.ops.take import Take
+from feedline.pipeline.flows import Flow, SequentialFlow
+from feedline.pipeline.permutation import Positions
+from feedline.pipeline.seeds import derive
+from feedline.pipeline.steps import ENDLESS, Joined, Length, Step
+
+EMPTY_LAP = "a lap of .repeat() is empty. If it repeats a stream, its function must make a new iterator on each call."
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat(Operator):
+    count: int | None  # None is without end
+
+    only_moves = True
+
+    def series(self, inputs: Sequence[Node]) -> str | None:
+        has_laps = self.count != 0 and inputs[0].length != ENDLESS
+        return "repeat" if has_laps else None
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        [node] = inputs
+        if self.count == 0:
+            return Take(self.label, 0).lower(inputs, context)
+        if node.length == ENDLESS:
+            return node
+        if node.length == 0:
+            raise DataError(EMPTY_LAP)
+        length = None if node.length is None else node.length * (self.count or ENDLESS)
+        if steps := indexed_steps(inputs):
+            return IndexedRepeat(steps[0], context.number, length)
+        return StreamRepeat(context.flow(node), self.count, context.number, length)
+
+
+def lap_key(key: int, repeat: int, lap: int) -> int:
+    """The first lap of a repeat is the pipeline itself; later ones shuffle and draw afresh."""
+    return derive(key, "lap", repeat, lap) if lap else key
+
+
+class IndexedRepeat(Joined):
+    """A position divided by the child's length is the lap, and the remainder is the position in that lap."""
+
+    def __init__(self, child: Step, number: int, length: Length) -> None:
+        super().__init__([child], length)
+        self.number = number
+
+    def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
+        assert isinstance(self.children[0].length, int)
+        return np.divmod(positions, self.children[0].length)
+
+    def part(self, number: int, key: int) -> tuple[Step, int]:
+        return self.children[0], lap_key(key, self.number, number)
+
+
+class StreamRepeat(SequentialFlow):
+    """Reads its child from the start for each lap."""
+
+    empty_part_error = EMPTY_LAP
+
+    def __init__(self, child: Flow, count: int | None, number: int, length: Length) -> None:
+        self.child, self.count, self.number, self.length = child, count, number, length
+        self.inputs = [child]
+        self.finite = child.finite and count is not None
+
+    def part(self, number: int, key: int) -> tuple[Flow, int]:
+        return self.child, lap_key(key, self.number, number)

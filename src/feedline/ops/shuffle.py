@@ -1,0 +1,112 @@
+"""`.shuffle()`: a permutation of the positions, or where elements have none, a window that they pass through.
+
+The permutation is computed for any position on its own (`pipeline/permutation.py`), so it takes no memory and a pass
+can begin anywhere. Both forms are seeded from the epoch, the lap and the operator's number.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from feedline.ops.base import Context, Node, Operator, as_step
+from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow, loosened
+from feedline.pipeline.permutation import Positions, Tables, permute
+from feedline.pipeline.run import Item
+from feedline.pipeline.seeds import derive, generator
+from feedline.pipeline.steps import Moved, Step
+
+
+@dataclass(frozen=True, eq=False)
+class Shuffle(Operator):
+    """Of a finite, indexed input."""
+
+    commutes = True
+    only_moves = True
+
+    def series(self, inputs: Sequence[Node]) -> str:
+        return "shuffle"
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        return IndexedShuffle(as_step(inputs[0]), context.number)
+
+
+@dataclass(frozen=True, eq=False)
+class WindowShuffle(Operator):
+    """Of any other input, through a buffer of `size` elements."""
+
+    size: int
+
+    def series(self, inputs: Sequence[Node]) -> str:
+        return "window"
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        return StreamShuffle(context.flow(inputs[0]), self.size, context.number)
+
+
+@functools.lru_cache(maxsize=64)
+def _shuffle_key(key: int, number: int) -> int:
+    return derive(key, "shuffle", number)
+
+
+class IndexedShuffle(Moved):
+    """A new permutation for each epoch and lap, or with `fixed`, the one that it names."""
+
+    def __init__(self, child: Step, number: int, fixed: int | None = None) -> None:
+        super().__init__(child, child.length)
+        self.number, self.fixed = number, fixed
+        self._tables = Tables()
+
+    def move(self, positions: Positions, key: int) -> Positions:
+        assert isinstance(self.length, int)
+        key = _shuffle_key(key, self.number) if self.fixed is None else self.fixed
+        if self.child.blocks:
+            return self.child.blocks.shuffled(positions, key)
+        return permute(positions, self.length, key, self._tables)
+
+
+class StreamShuffle(UnaryFlow):
+    """Shuffles through a buffer: each new item takes the place of a random one, which goes out."""
+
+    _DRAWS = 1024
+
+    def __init__(self, child: Flow, size: int, number: int) -> None:
+        super().__init__(child, child.length)
+        self.size, self.number = size, number
+
+    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+        """Its landmarks give the oldest item held. It begins by taking that in, with stand-ins for all before."""
+        at = trail.find(self, key, count)
+        if not at.mark or (start := at.mark[0] - self.size) <= 0:
+            return Bookmark(0, count)
+        return self.over_child(trail, key, Bookmark(start, count - start), at.mark[0])
+
+    def _slots(self, rng: np.random.Generator, trail: Trail, key: int, start: int) -> Iterator[list[int]]:
+        """Drawn in fixed blocks, so that how the items were chunked can't matter."""
+        stride = max(16, min(self._DRAWS, 1 << self.size.bit_length() >> 2))
+        came_at = np.zeros(self.size, np.int64)
+        for block in itertools.count(0, self._DRAWS):
+            slots = rng.integers(self.size, size=self._DRAWS)
+            for made in range(block, block + self._DRAWS, stride) if block + self._DRAWS > start else ():
+                trail.leave(self, key, made, int(came_at.min()))
+                first = max(made, start)
+                some = slots[first - block : made + stride - block]
+                came_at[some] = np.arange(len(some)) + first + self.size
+                yield some.tolist()
+
+    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        rng = generator(key, "window", self.number)
+        slots = itertools.chain.from_iterable(self._slots(rng, runner.trail, key, at.start))
+        held: list[Item] = [(None, None)] * self.size if at.start else []
+        for chunk in map(loosened, chunks):
+            room = self.size - len(held)
+            held += chunk[:room]
+            out = []
+            for item, slot in zip(chunk[room:], slots):
+                out.append(held[slot])
+                held[slot] = item
+            yield out
+        yield [held[index] for index in rng.permutation(len(held)).tolist()]

@@ -1,0 +1,32 @@
+"""`source(obj)`: data that is read by position. Arrays, folders of images and indexed files are built on this."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from feedline.ops.base import Context, Opened, SourceOperator
+from feedline.pipeline.provenance import DataFiles
+from feedline.pipeline.steps import Source
+
+
+@dataclass(frozen=True, eq=False)
+class IndexedSource(SourceOperator):
+    data: Any  # the user's own object
+    convert: Callable[[Any], Any] | None = None  # makes something with `len()` and `[]` of it, anew for each pass
+
+    def current(self) -> Any:
+        """What this pass reads."""
+        return self.data if self.convert is None else self.convert(self.data)
+
+    def files_of(self, data: Any) -> DataFiles | None:
+        """The files behind what `current` gave."""
+        return None
+
+    def owner(self) -> object:
+        return self.data
+
+    def open(self, context: Context) -> Opened:
+        data = self.current()
+        length = len(data)
+        step = Source(context.name, data, length, lent=context.demand.read_only)
+        return Opened(step, step, [length], self.files_of(data))

@@ -1,0 +1,40 @@
+"""`.take(n)`: a slice of the positions, or a flow that stops after `n` elements."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from feedline.ops.base import Context, Node, Operator, indexed_steps
+from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow
+from feedline.pipeline.steps import Length, Slice
+
+
+@dataclass(frozen=True, eq=False)
+class Take(Operator):
+    count: int
+
+    only_moves = True
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        [node] = inputs
+        length = None if node.length is None else min(node.length, self.count)
+        if steps := indexed_steps(inputs):
+            return Slice(steps[0], 0, length)
+        return StreamTake(context.flow(node), self.count, length)
+
+
+class StreamTake(UnaryFlow):
+    """Stops reading its child after `count` items. Its position is the child's, so it leaves no landmarks."""
+
+    def __init__(self, child: Flow, count: int, length: Length) -> None:
+        super().__init__(child, length)
+        self.count, self.finite = count, True
+
+    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+        return self.over_child(trail, key, Bookmark(count), min(count, self.count))
+
+    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        wanted = self.count - at.start
+        while wanted > 0 and (chunk := next(chunks, None)) is not None:
+            yield chunk[:wanted]
+            wanted -= len(chunk)

@@ -1,0 +1,287 @@
+"""Makes the `Plan` for one pass over a pipeline: the program that workers run, and the flow that gives the results.
+
+`_lower` walks the tree of operators. A `Demand` goes down towards the sources, and nodes come back up. Operators are
+met inputs first and from left to right, and whatever has a number gets it in that order: random operators, segments
+and streams. Draws and saved states depend on those numbers, so the order of the walk may never change.
+
+What one part needs to know of the parts before it is passed along in `_Numbers`, which are never changed in place.
+A plan is compiled for every pass, since the data's length may have changed, and is not edited afterwards.
+"""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
+from typing import Any
+
+from feedline.ops.base import Context, Demand, Node, Opened, Operator, SourceOperator, flows_in, indexed_steps
+from feedline.ops.cache import Cache
+from feedline.ops.remainder import Remaining
+from feedline.ops.stream import Interleave
+from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.flows import Chunks, Flow, Runner
+from feedline.pipeline.parallel_map import ParallelMap
+from feedline.pipeline.provenance import DataFiles, OperatorRecord
+from feedline.pipeline.ranks import WHOLE, Deal
+from feedline.pipeline.steps import Step
+from feedline.pipeline.tasks import Program
+from feedline.plan.pipeline import Pipeline
+
+Tables = Mapping[Cache, Sized]
+
+_NUMBER = attrgetter("number")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A pipeline, lowered for the data as it is now."""
+
+    program: Program  # goes to the workers
+    flow: Flow  # stays with the consumer: it asks for tasks, and orders their results
+    caches: Sequence[tuple[Cache, "Plan"]] = ()  # with what fills each. Such a plan runs only through `with_tables`.
+    with_tables: Callable[[Tables], "Plan"] | None = None
+    lengths: Sequence[int | None] = ()  # of its sources, and for a stream the number of shards too
+    deal: Deal = WHOLE
+    files: DataFiles = field(default_factory=DataFiles)
+    entries: Sequence["_Entry"] = ()
+
+    @property
+    def operators(self) -> list[OperatorRecord]:
+        """For the key of a cache: each operator after its inputs, with those before an earlier cache too."""
+        records = []
+        for entry in self.entries:
+            if entry.upstream is not None:
+                records += entry.upstream.operators
+            records.append(_record(entry))
+        return records
+
+    @property
+    def seekable(self) -> bool:
+        """Whether any batch can be computed from its position alone."""
+        flow = self.flow
+        return isinstance(flow, ParallelMap) and flow.length is not None and bool(indexed_steps([flow.step]))
+
+    def with_program(self, **settings: Any) -> "Plan":
+        """A copy whose program has these fields changed, also once its caches are filled."""
+        changed, with_tables = replace(self, program=replace(self.program, **settings)), self.with_tables
+        if with_tables is None:
+            return changed
+        return replace(changed, with_tables=lambda tables: with_tables(tables).with_program(**settings))
+
+
+def compile_plan(pipeline: Pipeline, stop_at_failure: bool = True, tables: Tables | None = None) -> Plan:
+    """The plan for the data as it is now: sources are asked for their lengths.
+
+    Args:
+        pipeline: What to compute.
+        stop_at_failure: No sample may be skipped, so a batch is given up at its first failure.
+        tables: What the pipeline's caches hold.
+    """
+    walk = _Walk(stop_at_failure, tables or {}, [], {})
+    lowered = _lower(pipeline, _ONE_AT_A_TIME, _NONE_TAKEN, walk)
+    return _assemble(lowered, walk, functools.partial(compile_plan, pipeline, stop_at_failure))
+
+
+def plan_of_step(step: Step) -> Plan:
+    """The plan that runs one step, for an adapter that has no pipeline."""
+    return _assemble(_Lowered(step, WHOLE, False, {}), _Walk(True, {}, [], {}), None)
+
+
+@dataclass(slots=True)
+class _Numbers:
+    """The numbers that the operators before some point of the walk have taken."""
+
+    series: Mapping[str, int]  # how many random operators there are of each kind
+    segments: int
+    streams: int
+
+
+_NONE_TAKEN = _Numbers({}, 0, 0)
+_ONE_AT_A_TIME = Demand()  # what the consumer asks
+
+
+@dataclass(slots=True)
+class _Lowered:
+    """A pipeline that was lowered."""
+
+    node: Node
+    deal: Deal
+    guessed: bool  # as in `Context`
+    series: Mapping[str, int]  # as in `_Numbers`, after it. Its segments and streams can be counted in its node.
+
+
+@dataclass(slots=True)
+class _Entry:
+    """One operator that was lowered."""
+
+    pipeline: Pipeline  # that ends in it
+    name: str
+    opened: Opened | None = None  # for a source or a cache
+    data: object = None  # what its source step held when it was made; a snapshot may give the step a shared form
+    upstream: Plan | None = None  # for a cache
+
+
+@dataclass(slots=True)
+class _Walk:
+    """The settings of one walk, and its notes, which are only added to. No operator sees it."""
+
+    stop_at_failure: bool
+    tables: Tables
+    entries: list[_Entry]  # each after its inputs
+    namesakes: dict[str, dict[int, int]]  # for each label, the number of each owner, by its id
+    shared: dict[object, _Lowered] | None = None  # see `_lower_ranks`
+
+    def name_for(self, operator: Operator) -> str:
+        """Its label, numbered from the second on, so that errors and statistics tell two lambdas apart."""
+        owner = operator.owner()
+        if owner is None:
+            return operator.label
+        owners = self.namesakes.setdefault(operator.label, {})
+        number = owners.setdefault(id(owner), len(owners) + 1)
+        return f"{operator.label} #{number}" if number > 1 else operator.label
+
+
+def _lower(pipeline: Pipeline, demand: Demand, before: _Numbers, walk: _Walk) -> _Lowered:
+    """Lowers the inputs and then the operator. `demand` is on the pipeline's own elements."""
+    operator = pipeline._operator
+    if isinstance(operator, Cache):
+        return _lower_cache(pipeline, operator, before, walk)
+    if demand.read_only and not pipeline._traits.indexed:  # its elements may wait in a flow, so they must be copies
+        demand = Demand(demand.group, False, demand.unbatches)
+    own_demand = operator.demand(demand)
+
+    nodes: list[Node] = []
+    series, deal, guessed = before.series, WHOLE, False
+    if pipeline._inputs:
+        lower_inputs = _lower_ranks if isinstance(operator, Remaining) else _lower_in_turn
+        for each in lower_inputs(pipeline._inputs, own_demand, before, walk):
+            nodes.append(each.node)
+            series, deal, guessed = each.series, each.deal, guessed or each.guessed
+
+    number = 0
+    if (kind := operator.series(nodes)) is not None:
+        number = series.get(kind, 0) + 1
+        series = {**series, kind: number}
+    name, deal = walk.name_for(operator), operator.deal(deal)
+    context = Context(name, number, own_demand.group, demand, deal, guessed, before.segments, before.streams)
+
+    if isinstance(operator, SourceOperator):
+        opened = operator.open(context)
+        node = opened.node
+        walk.entries.append(_Entry(pipeline, name, opened, opened.source and opened.source.data))
+    else:
+        node = operator.lower(nodes, context)
+        walk.entries.append(_Entry(pipeline, name))
+    return _Lowered(node, deal, guessed, series)
+
+
+def _lower_in_turn(inputs: Sequence[Pipeline], demand: Demand, before: _Numbers, walk: _Walk) -> list[_Lowered]:
+    """Each input goes on counting where the one before it stopped."""
+    lowered: list[_Lowered] = []
+    for pipeline in inputs:
+        if lowered:
+            segments, streams = _segments_and_streams(lowered[-1].node)
+            before = _Numbers(lowered[-1].series, before.segments + len(segments), before.streams + len(streams))
+        if walk.shared is None:
+            lowered.append(_lower(pipeline, demand, before, walk))
+            continue
+        place = id(pipeline), demand, *before.series.items()
+        if place not in walk.shared:
+            walk.shared[place] = _lower(pipeline, demand, before, walk)
+        lowered.append(walk.shared[place])
+    return lowered
+
+
+def _lower_ranks(ranks: Sequence[Pipeline], demand: Demand, before: _Numbers, walk: _Walk) -> list[_Lowered]:
+    """Each rank of an earlier job had compiled its pipeline alone, so each counts from the same numbers.
+
+    What they have in common is lowered once, or a plan would hold its data once for each of them.
+    """
+    walk = replace(walk, shared={})
+    return [_lower(pipeline, demand, before, walk) for pipeline in ranks]
+
+
+def _lower_cache(pipeline: Pipeline, cache: Cache, before: _Numbers, walk: _Walk) -> _Lowered:
+    """The input gets a plan of its own, so that what fills a cache doesn't depend on what reads it."""
+    upstream = compile_plan(pipeline._inputs[0], walk.stop_at_failure)
+    name, table = walk.name_for(cache), walk.tables.get(cache)
+    reader = cache.reader(name, table, upstream.flow.length)
+    opened = Opened(reader, reader, upstream.lengths, upstream.files)
+    walk.entries.append(_Entry(pipeline, name, opened, upstream=upstream))
+    guessed = table is None and upstream.flow.length is None
+    return _Lowered(cache.lower([reader], Context(name)), upstream.deal, guessed, before.series)
+
+
+def _segments_and_streams(node: Node) -> tuple[list[ParallelMap], list[Interleave]]:
+    """The flows in a node that ask for tasks."""
+    segments, streams = [], []
+    for flow in flows_in(node):
+        if isinstance(flow, ParallelMap):
+            segments.append(flow)
+        elif isinstance(flow, Interleave):
+            streams.append(flow)
+    return segments, streams
+
+
+def _assemble(lowered: _Lowered, walk: _Walk, with_tables: Callable[[Tables], Plan] | None) -> Plan:
+    """Ends the last segment, and collects what the engine needs to know of the nodes and the operators."""
+    flow = lowered.node
+    segments, streams = _segments_and_streams(flow)
+    if isinstance(flow, Step):
+        flow = ParallelMap(len(segments), Context("", deal=lowered.deal).segment(flow, named=False))
+        segments.append(flow)
+    if lowered.guessed:
+        flow = _OfUnknownLength(flow)
+
+    program = Program(stop_at_failure=walk.stop_at_failure)
+    for segment in sorted(segments, key=_NUMBER):  # a task names its segment by its place in this list
+        assert segment.number == len(program.segments), "an operator must give all its inputs to one `Context.flows`"
+        program.segments.append(segment.segment)
+    for stream in streams:
+        assert stream.number == len(program.streams), "a stream's number must be `Context.first_stream`"
+        program.streams.append(stream.stream)
+    caches: list[tuple[Cache, Plan]] = []
+    lengths: list[int | None] = []
+    files = DataFiles()
+    for entry in walk.entries:
+        operator, opened = entry.pipeline._operator, entry.opened
+        program.roots += operator.user_objects(entry.name)
+        program.setup = operator.worker_setup() or program.setup
+        if operator.overlaps_calls():
+            program.overlapped.add(entry.name)
+        if opened is not None:
+            lengths += opened.lengths
+            if opened.files:
+                files.add(opened.files)
+            if opened.source is not None:
+                program.sources.append(opened.source)
+                program.roots.append(("dataset", opened.source.data))
+        if isinstance(operator, Cache) and entry.upstream is not None:
+            caches.append((operator, entry.upstream))
+    return Plan(program, flow, caches, with_tables, lengths, lowered.deal, files, walk.entries)
+
+
+def _record(entry: _Entry) -> OperatorRecord:
+    """What the key of a later cache takes from an operator. A source counts by its data."""
+    operator = entry.pipeline._operator
+    if entry.opened is None:
+        return OperatorRecord(operator.state_name(), len(entry.pipeline._inputs), operator.key_values(), False)
+    if entry.upstream is not None:
+        return OperatorRecord(entry.pipeline._outline(portable=True), 0, operator.key_values(), False)
+    _, streams = _segments_and_streams(entry.opened.node)
+    values = [] if entry.opened.source is None else [entry.data]
+    values += [flow.stream.open for flow in streams]
+    return OperatorRecord(operator.state_name(), 0, values, bool(streams))
+
+
+class _OfUnknownLength(Flow):
+    """A flow whose length comes from the stand-in for a cache, and so may not be told."""
+
+    def __init__(self, flow: Flow) -> None:
+        self.inputs, self.finite = [flow], flow.finite
+
+    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+        return self.inputs[0].bookmark(trail, key, count)
+
+    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        return self.inputs[0].chunks(runner, key, at)

@@ -1,0 +1,388 @@
+"""`Pipeline`: what to compute. It holds no position and does no work; each method returns a new one.
+
+A pipeline is its last operator, the pipelines which that reads, and its `Traits`. A method here checks the user's
+arguments, makes the operator from `ops/`, and says how it changes the traits. `compiler.py` lowers the tree, and
+`tree.py` lets the rest of the package walk it.
+"""
+
+import functools
+import itertools
+import math
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from feedline.ops.base import Operator
+from feedline.ops.batch import Batch
+from feedline.ops.bucket import Bucket, labeller
+from feedline.ops.cache import Cache
+from feedline.ops.check import Check
+from feedline.ops.concurrent_map import ConcurrentMap
+from feedline.ops.enumerate import Enumerate
+from feedline.ops.filter import Filter
+from feedline.ops.flat_map import FlatMap
+from feedline.ops.map import Map
+from feedline.ops.pack import Pack
+from feedline.ops.random_map import RandomMap
+from feedline.ops.repeat import Repeat
+from feedline.ops.shard import Shard
+from feedline.ops.shuffle import Shuffle, WindowShuffle
+from feedline.ops.skip import Skip
+from feedline.ops.split import KeyRange, Split, SplitInput
+from feedline.ops.take import Take
+from feedline.ops.unbatch import Unbatch
+from feedline.pipeline import spec as specs
+from feedline.pipeline.arguments import function_name, whole_number
+from feedline.pipeline.batching import Collation
+from feedline.pipeline.overlapping import MOST_CALLS
+from feedline.pipeline.ranks import Deal
+from feedline.pipeline.stages import Function, is_async
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What is known before any data is touched, which is enough to refuse an order of operators at once."""
+
+    indexed: bool = True  # any element can be computed from its position
+    endless: bool = False
+    shuffled: bool = False  # which elements come first differs from epoch to epoch
+    repeated: bool = False
+    random: bool = False
+    recounted: bool = False  # the number of its elements depends on the data
+    sharded: bool = False
+    alike: bool = False  # every rank is at the same place in the data after the same number of steps
+    even: bool = False  # every rank is to take the same number of steps
+    uneven: str = ""  # what keeps them from it
+
+    @property
+    def needs_one_seed(self) -> bool:
+        """All ranks must see the same elements, and code that makes them in order may draw."""
+        return self.sharded and (self.random or not self.indexed)
+
+    def changed(self, **traits: bool | str) -> "Traits":
+        return Traits(**{**vars(self), **traits})
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pipeline:
+    """A description of data and of the work on it. Begin with a source such as `feedline.source`, and add operators.
+
+    Nothing is read until a `feedline.Loader` iterates over it. A pipeline never changes, so several may build on one.
+    """
+
+    _operator: Operator
+    _inputs: tuple["Pipeline", ...] = ()
+    _traits: Traits = Traits()
+
+    def __repr__(self) -> str:
+        label = self._operator.label
+        if len(self._inputs) == 1:
+            return f"{self._inputs[0]!r}.{label}"
+        return f"{label}({list(self._inputs)})" if self._inputs else label
+
+    def __iter__(self) -> Any:
+        raise TypeError("a Pipeline only describes the work: iterate over feedline.Loader(pipeline)")
+
+    def map(self, fn: Function, concurrency: int = 1) -> "Pipeline":
+        """Replace each element with `fn(element)`. After `.batch`, the elements are batches.
+
+        Args:
+            fn: A function of one element. It may be `async def`.
+            concurrency: How many calls may overlap in each worker: on threads, or on an event loop if `fn` is async.
+        """
+        label, calls = _labelled("map", fn, may_be_async=True), whole_number("concurrency", concurrency, least=1)
+        if calls > MOST_CALLS:
+            raise ValueError(f"concurrency is at most {MOST_CALLS} in each worker, not {calls}: add workers for more")
+        if calls > 1 or is_async(fn):
+            return self._then(ConcurrentMap(label, fn, calls))
+        return self._then(Map(label, fn))
+
+    def random_map(self, fn: Function) -> "Pipeline":
+        """Replace each element with `fn(element, rng)`.
+
+        Args:
+            fn: A function of an element and a NumPy generator, which is that element's own and new in each epoch.
+        """
+        return self._then(RandomMap(_labelled("random_map", fn), fn), random=True)
+
+    def filter(self, fn: Function) -> "Pipeline":
+        """Keep some of the elements.
+
+        Args:
+            fn: A function of one element, which is true for those to keep.
+        """
+        return self._recounted(Filter(_labelled("filter", fn), fn))
+
+    def flat_map(self, fn: Function) -> "Pipeline":
+        """Replace each element with any number of elements.
+
+        Args:
+            fn: A function of one element, which returns its replacements in a list, or yields them.
+        """
+        return self._recounted(FlatMap(_labelled("flat_map", fn), fn))
+
+    def check(self, spec: Any) -> "Pipeline":
+        """Fail each element whose structure, shapes or dtypes are not those of `spec`.
+
+        Args:
+            spec: The structure of an element, with a `(shape, dtype)`, a dtype, a type or None for each leaf.
+        """
+        return self._then(Check("check(spec)", functools.partial(specs.check, spec)))
+
+    def batch(self, n: int, drop_last: bool = False, collate: Function | None = None, pad: Any = None) -> "Pipeline":
+        """Stack each `n` elements, leaf by leaf.
+
+        Args:
+            n: The number of elements in a batch.
+            drop_last: Leave out a last batch that has fewer.
+            collate: A function that joins a list of elements, in place of stacking.
+            pad: The value with which arrays of unequal shapes are filled up.
+        """
+        size = whole_number("the batch size", n, least=1)
+        label = f"batch({size}{', drop_last=True' if drop_last else ''})"
+        collation = _collation(collate, pad)
+        identity = label if collate is None else f"{label[:-1]}, collate={function_name(collate)})"
+        return self._then(Batch(label, collation, size, drop_last, identity=identity))
+
+    def bucket(
+        self,
+        length_fn: Function,
+        boundaries: Sequence[int],
+        batch_size: int | Sequence[int],
+        drop_last: bool = False,
+        collate: Function | None = None,
+        pad: Any = None,
+    ) -> "Pipeline":
+        """Batch elements of like length, so that little padding is needed.
+
+        Args:
+            length_fn: A function that gives an element's length.
+            boundaries: The least length of each bucket after the first, rising.
+            batch_size: One for all buckets, or one for each.
+            drop_last: Leave out the buckets that are not full at the end.
+            collate: As for `batch`.
+            pad: As for `batch`.
+        """
+        label, edges = _labelled("bucket", length_fn), list(boundaries)
+        if any(low >= high for low, high in itertools.pairwise(edges)):
+            raise ValueError(f"the boundaries must rise, as in [32, 64, 128], not {edges}")
+        given = batch_size if isinstance(batch_size, Iterable) else [batch_size] * (len(edges) + 1)
+        sizes = [whole_number("the batch size", size, least=1) for size in given]
+        if len(sizes) != len(edges) + 1:
+            raise ValueError(f"{len(edges)} boundaries make {len(edges) + 1} buckets: give a batch size for each")
+        identity = f"{label[:-1]}, {np.asarray(edges).tolist()}, {sizes}, drop_last={bool(drop_last)})"
+        return self._recounted(
+            Bucket(label, labeller(length_fn, edges), _collation(collate, pad), sizes, drop_last, identity=identity)
+        )
+
+    def pack(self, length: int, pad: Any = 0, split: Literal["long", "any"] = "long") -> "Pipeline":
+        """Pack token sequences, in order, into dicts of "tokens", "segment_ids" and "positions".
+
+        Args:
+            length: The number of tokens in a row.
+            pad: What fills the end of a row. For elements that are dicts of sequences, it may be a dict too.
+            split: With "long", a sequence is split only if it is longer than a row; with "any", wherever a row ends.
+        """
+        size = whole_number("pack's length", length, least=1)
+        if split not in ("long", "any"):
+            raise ValueError(f'split must be "long" or "any", not {split!r}')
+        identity = f"pack({size}, split={split!r})"
+        return self._recounted(Pack(f"pack({size})", size, pad, split_all=split == "any", identity=identity))
+
+    def cache(self, path: str | os.PathLike[str] | None = None, version: str | int | None = None) -> "Pipeline":
+        """Compute the elements once, at the start of the first pass, and keep them.
+
+        It is filled anew when anything before it changes: the operators, the functions and the values that they use,
+        or the files.
+
+        Args:
+            path: A folder to keep them in. Without one, they are kept in shared memory.
+            version: For what can't be seen from here, such as a database: change it when that changes.
+        """
+        if self._traits.random or self._traits.endless:
+            raise ValueError(
+                f"{self!r} is random or endless, so a cache of it would repeat one epoch for ever, or never be full. "
+                "Put .cache() first, as in source.map(decode).cache().shuffle().random_map(augment).repeat()."
+            )
+        if path is None and version is not None:
+            raise ValueError("only a cache on disk has a version: give a path too, as in .cache('cache', version='1')")
+        given, folder, identity = [], None, "cache()"
+        if path is not None:
+            given.append(repr(os.fspath(path)))
+            folder = Path(path).expanduser().absolute()
+        if version is not None:
+            given.append(f"version={version!r}")
+            version = str(version)
+            identity = f"cache({version!r})"
+        cache = Cache(f"cache({', '.join(given)})", folder, version, self._traits.sharded, identity=identity)
+        return self._then(cache, indexed=True)
+
+    def unbatch(self) -> "Pipeline":
+        """Replace each batch with its rows."""
+        return self._recounted(Unbatch("unbatch()"))
+
+    def enumerate(self) -> "Pipeline":
+        """Replace each element with `(position, element)`."""
+        return self._then(Enumerate("enumerate()"))
+
+    def take(self, n: int) -> "Pipeline":
+        """The first elements.
+
+        Args:
+            n: How many, at most.
+        """
+        count = whole_number("take's count", n)
+        even = self._traits.even or (self._traits.sharded and self._traits.endless)
+        return self._then(Take(f"take({count})", count), endless=False, even=even)
+
+    def skip(self, n: int) -> "Pipeline":
+        """All but the first elements.
+
+        Args:
+            n: How many to leave out.
+        """
+        count = whole_number("skip's count", n)
+        if self._traits.shuffled:
+            raise ValueError(
+                ".skip() after .shuffle() would skip other samples in each epoch, and so leak validation data into "
+                "training. Use `train, validation = pipeline.split([0.9, 0.1])`, or skip before you shuffle."
+            )
+        return self._then(Skip(f"skip({count})", count))
+
+    def repeat(self, n: int | None = None) -> "Pipeline":
+        """Go over the elements several times. Each lap shuffles and draws afresh.
+
+        Args:
+            n: The number of laps. Without it, they never end.
+        """
+        count = None if n is None else whole_number("repeat's count", n)
+        endless = count is None or (self._traits.endless and count > 0)
+        label = f"repeat({'' if n is None else count})"
+        uneven = "" if endless else self._traits.uneven
+        return self._then(Repeat(label, count), endless=endless, repeated=True, uneven=uneven)
+
+    def shuffle(self, buffer: int | None = None) -> "Pipeline":
+        """A new order in each epoch and lap: a full permutation, wherever there can be one.
+
+        Args:
+            buffer: For a stream, or other elements that have no index: the size of a window to shuffle them through.
+        """
+        size = None if buffer is None else whole_number("the shuffle buffer", buffer, least=1)
+        if self._traits.indexed and not self._traits.endless:
+            return self._then(Shuffle("shuffle()"), shuffled=True, random=True)
+        if size is not None:
+            return self._then(WindowShuffle(f"shuffle({size})", size), indexed=False, shuffled=True, random=True)
+        if self._operator.commutes:
+            return self._over(self._inputs[0].shuffle())
+        raise ValueError(
+            f"{self!r} can't be shuffled in full, as it is endless or its elements have no index. Put .shuffle() "
+            "before any .repeat(), .flat_map() or .unbatch(), or shuffle through a window: .shuffle(buffer=10_000)."
+        )
+
+    def split(
+        self, fractions: Sequence[float], seed: int = 0, *, key: Function | None = None
+    ) -> tuple["Pipeline", ...]:
+        """Disjoint random parts, the same in every epoch and with every loader.
+
+        Args:
+            fractions: The relative size of each part. They add up to 1.
+            seed: Decides which elements go into which part.
+            key: A function of one element. With it, an element's part follows from its key alone, so the data may grow
+                or be a stream, and equal keys stay together. Without it, the split is by position, and raises if the
+                data's length changes.
+        """
+        seed = whole_number("split's seed", seed)
+        if not fractions or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
+            raise ValueError(f"the fractions must be positive and add up to 1, as in [0.9, 0.1], not {fractions}")
+        traits, parts = self._traits, []
+        ranges = list(itertools.pairwise([0.0, *itertools.accumulate(fractions[:-1]), 1.0]))
+        if key is not None:
+            _labelled("split's key", key)
+            for part, (begin, end) in enumerate(ranges):
+                label = f"split({list(fractions)}, seed={seed}, key={function_name(key)})[{part}]"
+                parts.append(self._recounted(Filter(label, KeyRange(key, seed, begin, end))))
+            return tuple(parts)
+        if traits.indexed and not (traits.shuffled or traits.repeated or traits.sharded):
+            whole = SplitInput()
+            for part, (begin, end) in enumerate(ranges):
+                label = f"split({list(fractions)}, seed={seed})[{part}]"
+                parts.append(self._then(Split(label, begin, min(end, 1), seed, whole)))
+            return tuple(parts)
+        if self._operator.commutes:
+            return tuple(self._over(part) for part in self._inputs[0].split(fractions, seed))
+        raise ValueError(
+            f"{self!r} can't be split into parts that stay disjoint. Split the source first, then add the other "
+            "operators to each part. Or, as for a stream, split by a key: .split(fractions, key=lambda row: row['id'])."
+        )
+
+    def shard(self, rank: int | None = None, world: int | None = None, *, tail: Literal["drop", "keep"]) -> "Pipeline":
+        """This process's part of a distributed job.
+
+        Args:
+            rank: This process's number, from 0. Without `rank` and `world`, each pass asks torch.distributed, JAX, or
+                the launcher's variables.
+            world: The number of processes.
+            tail: With "drop" all ranks take equal steps, as training needs; "keep" loses no sample.
+        """
+        if tail not in ("drop", "keep"):
+            raise ValueError(f'tail must be "drop" (for training) or "keep" (for evaluation), not {tail!r}')
+        if self._traits.sharded:
+            raise ValueError(f"{self!r} is sharded already. Shard once, with the rank and size of the whole job.")
+        if (rank is None) != (world is None):
+            raise ValueError("give shard both rank and world, or neither")
+        deal = None if rank is None else Deal(whole_number("rank", rank), whole_number("world", world, least=1))
+        if deal is not None and deal.rank >= deal.world:
+            raise ValueError(f"rank must be from 0 to {deal.world - 1} in a world of {deal.world}, not {rank}")
+        if not self._traits.indexed and self._operator.commutes and self._operator.takes() == 1:
+            return self._over(self._inputs[0].shard(rank, world, tail=tail))  # or each rank would map every element
+        identity, even = f"shard(tail={tail!r})", tail == "drop"
+        label = identity if deal is None else f"shard({deal.rank}, {deal.world}, tail={tail!r})"
+        shard = Shard(label, deal, even, fragile=self._traits.recounted, identity=identity)
+        return self._then(shard, sharded=True, even=even, alike=even)
+
+    def _then(self, operator: Operator, **traits: bool | str) -> "Pipeline":
+        """With one more operator, which changes these traits."""
+        return Pipeline(operator, (self,), self._traits.changed(**traits))
+
+    def _recounted(self, operator: Operator) -> "Pipeline":
+        """With one more operator, whose number of elements depends on the data."""
+        uneven = self._traits.uneven
+        if not uneven and self._traits.even and not self._traits.endless:
+            uneven = f".{operator.label}"
+        return self._then(operator, indexed=False, recounted=True, alike=False, uneven=uneven)
+
+    def _over(self, other: "Pipeline") -> "Pipeline":
+        """The last operator, applied to another input."""
+        names = "shuffled", "random", "sharded", "even"
+        traits = {name: getattr(self._traits, name) or getattr(other._traits, name) for name in names}
+        alike = (self if self._traits.sharded else other)._traits.alike
+        return Pipeline(self._operator, (other,), self._traits.changed(alike=alike, **traits))
+
+    def _outline(self, portable: bool) -> str:
+        """Saved states hold this, so it must stay the same from release to release. In format 1 it isn't portable."""
+        own, inputs = self._operator.state_name(portable), [pipeline._outline(portable) for pipeline in self._inputs]
+        if len(inputs) == 1:
+            return f"{inputs[0]}.{own}"
+        return f"{own}[{', '.join(inputs)}]" if inputs else own
+
+
+def _labelled(operator_name: str, fn: Any, may_be_async: bool = False) -> str:
+    if not callable(fn):
+        raise TypeError(f"{operator_name} takes a function, not {fn!r}")
+    if is_async(fn) and not may_be_async:
+        raise TypeError(
+            f"{operator_name} takes a plain function, not an `async def`: do the waiting in a .map() before it"
+        )
+    return f"{operator_name}({function_name(fn)})"
+
+
+def _collation(collate: Function | None, pad: Any) -> Collation:
+    if collate is not None:
+        _labelled("collate", collate)
+        if pad is not None:
+            raise ValueError("give either pad or collate: a collate function does its own padding")
+    return Collation(collate, pad)
