@@ -10,7 +10,7 @@ from typing import Any
 from feedline.caching.records import checksum
 from feedline.caching.table import Hole
 from feedline.errors import FeedlineError
-from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.bookmarks import Bookmark, ResumeLog
 from feedline.pipeline.failures import Flawed
 from feedline.pipeline.flows import Chunks, Flow, Runner
 from feedline.pipeline.parallel_map import ParallelMap
@@ -139,7 +139,7 @@ class _Chosen(Flow):
 
 
 def _stretch(start: int, count: int | None, seed: int, flow: Flow, runner: Runner) -> Chunks:
-    chunks = flow.resume(runner, seed, flow.bookmark(Trail(), seed, start))
+    chunks = flow.resume(runner, seed, flow.bookmark(ResumeLog(), seed, start))
     return chunks if count is None else _first(count, chunks)
 
 
@@ -157,7 +157,7 @@ def _noting_failures(start: int, bookmarks: dict[int, Bookmark], flow: Flow, run
         for chunk in chunks:
             for (_, element), row in zip(chunk, rows):
                 if type(element) is Flawed:
-                    bookmarks[row] = flow.bookmark(runner.trail, _SEED, row)
+                    bookmarks[row] = flow.bookmark(runner.resume_log, _SEED, row)
             yield chunk
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from feedline.engine.ledger import Receipt
 from feedline.errors import CheckpointError
 from feedline.ops.remainder import Remainder
-from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.bookmarks import Bookmark, ResumeLog
 from feedline.pipeline.flows import Flow
 from feedline.plan.compiler import Plan
 from feedline.plan.pipeline import Pipeline
@@ -163,14 +163,14 @@ class Checkpoint:
     def start_in(self, plan: Plan, key: int) -> Bookmark:
         if self.bookmark is not None and self.bookmark.start + self.bookmark.skip == self.position:
             return self.bookmark
-        return plan.flow.bookmark(Trail(), key, self.position)
+        return plan.flow.bookmark(ResumeLog(), key, self.position)
 
 
 class Underway:
     """A pass that has begun. It holds no batch, and doesn't keep the pass alive."""
 
-    def __init__(self, begun: Checkpoint, flow: Flow, key: int, trail: Trail, receipt: Receipt) -> None:
-        self._begun, self._flow, self._key, self._trail, self._receipt = begun, flow, key, trail, receipt
+    def __init__(self, begun: Checkpoint, flow: Flow, key: int, resume_log: ResumeLog, receipt: Receipt) -> None:
+        self._begun, self._flow, self._key, self._resume_log, self._receipt = begun, flow, key, resume_log, receipt
         self._set_aside_at: int | None = None
 
     def set_aside(self) -> None:
@@ -183,5 +183,5 @@ class Underway:
             return None
         if position == self._begun.position:
             return self._begun
-        bookmark = self._flow.bookmark(self._trail, self._key, position)
+        bookmark = self._flow.bookmark(self._resume_log, self._key, position)
         return replace(self._begun, position=position, skipped=self._receipt.skipped, bookmark=bookmark)

@@ -28,7 +28,7 @@ class Consumer:
         self.bar: Bar | None = None
         self.position = current.first  # the positions passed, those of failed and skipped elements included
         self.receipt = Receipt(current.first, skipped)
-        self.trail = current.trail
+        self.resume_log = current.resume_log
         self.feed = current.feed  # outside elements, such as a sampler's keys, for a plan that begins with `Fed`
         self._skipped, self._even, self._keeps_flaws = skipped, even, keeps_flaws
         self._host, self._pass, self._max_errors = host, current, max_errors

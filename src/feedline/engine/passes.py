@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from feedline.engine.cursors import Cursors
 from feedline.engine.lines import Limits, Line, PassJob
 from feedline.errors import StallError
-from feedline.pipeline.bookmarks import BEGINNING, Bookmark, Trail
+from feedline.pipeline.bookmarks import BEGINNING, Bookmark, ResumeLog
 from feedline.pipeline.flows import Chunks, Feed
 from feedline.pipeline.parallel_map import ParallelMap
 from feedline.pipeline.shortages import explain
@@ -24,7 +24,7 @@ from feedline.workers.usage import Usage
 if TYPE_CHECKING:
     from feedline.engine.hosts import Host
 
-_MOST_AHEAD = 256  # tasks in one lane, unless the workers are many or the tasks tiny
+_MOST_AHEAD = 256  # tasks of one segment, unless the workers are many or the tasks tiny
 _MOST_PULLS = 256  # in one go
 _LEAST_PART = 32 << 20  # bytes, unless a budget is given: a paused task keeps its worker idle
 
@@ -46,7 +46,7 @@ class Pass:
         visit: Iterable[int] | None = None, start: Bookmark = BEGINNING,
     ) -> None:  # fmt: skip
         self.snapshot, self.epoch = snapshot, epoch
-        self.trail, self.first = Trail(), start.start + start.skip
+        self.resume_log, self.first = ResumeLog(), start.start + start.skip
         self.feed = Feed()  # after adding to it, nudge the host
         self.ready: deque[Any] = deque()
         self.bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -137,7 +137,7 @@ class Pass:
         return any(line.paused() for line in self._lines)
 
     def _window(self, size: float, least: int, enough: int = 0) -> int:
-        """How many things of this size fit into one share of the budget. `ready` and each lane have a share."""
+        """How many things of this size fit into one share of the budget. `ready` and each segment have a share."""
         most = max(_MOST_AHEAD, 4 * self._host.workers, enough)
         return max(1 if self._budget else least, min(most, int(self._share() / max(size, 1))))
 

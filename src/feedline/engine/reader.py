@@ -12,7 +12,7 @@ from feedline.engine.consumer import Consumer
 from feedline.engine.engine import Prepared
 from feedline.engine.loader import Loader
 from feedline.errors import CheckpointError
-from feedline.pipeline.bookmarks import BEGINNING, Trail
+from feedline.pipeline.bookmarks import BEGINNING, ResumeLog
 from feedline.pipeline.failures import NOTHING, Flawed
 from feedline.pipeline.seeds import derive
 from feedline.pipeline.steps import ENDLESS
@@ -124,7 +124,7 @@ class Reader(Loader):
             key,
             epoch,
             visit=visit if prepared.plan.seekable else None,
-            start=prepared.plan.flow.bookmark(Trail(), key, first) if first else BEGINNING,
+            start=prepared.plan.flow.bookmark(ResumeLog(), key, first) if first else BEGINNING,
             even=self.pipeline._traits.even,
             keeps_flaws=True,
         )

@@ -13,7 +13,7 @@ from typing import Any
 from feedline.ops.base import Context, Demand, FunctionOperator, Node, UserObject, as_step
 from feedline.ops.map import MapStep
 from feedline.pipeline.batching import Batcher, Collation
-from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.bookmarks import Bookmark, ResumeLog
 from feedline.pipeline.failures import NOTHING, Flawed
 from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow, loosened
 from feedline.pipeline.permutation import Positions
@@ -62,7 +62,7 @@ def _label(length_fn: Function, boundaries: Sequence[int], element: Any) -> tupl
 class StreamBucket(UnaryFlow):
     """Takes labelled elements, and gives the members of each batch as one item.
 
-    A landmark is where the oldest element that still waits came in, how many batches had been made by then, and how
+    A resume point is where the oldest element that still waits came in, how many batches had been made by then, and how
     full each bucket was. It begins again from there, with stand-ins for the elements before.
     """
 
@@ -70,10 +70,10 @@ class StreamBucket(UnaryFlow):
         super().__init__(child, None)
         self.sizes, self.drop_last = sizes, drop_last
 
-    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
-        if not (mark := trail.find(self, key, count).mark):
+    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+        if not (mark := log.find(self, key, count).mark):
             return Bookmark(0, count)
-        return self.over_child(trail, key, Bookmark(mark[1], count - mark[1], mark), mark[0])
+        return self.over_child(log, key, Bookmark(mark[1], count - mark[1], mark), mark[0])
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
         position, made, *fills = at.mark or (0, 0, *(0 for _ in self.sizes))
@@ -93,7 +93,7 @@ class StreamBucket(UnaryFlow):
                     begun[number] = position - 1, before, *map(len, buckets)
                 buckets[number].append((sample, element))
                 if len(buckets[number]) == self.sizes[number]:
-                    runner.trail.leave(self, key, made + len(full), *next(iter(begun.values())))
+                    runner.resume_log.record(self, key, made + len(full), *next(iter(begun.values())))
                     full.append(buckets[number])
                     buckets[number], earlier[number] = [], 0
                     del begun[number]

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.ops.base import Context, Node, Operator, indexed_steps
-from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.bookmarks import Bookmark, ResumeLog
 from feedline.pipeline.flows import Chunks, Flow, Runner
 from feedline.pipeline.permutation import Positions
 from feedline.pipeline.run import Item
@@ -122,16 +122,16 @@ class IndexedMix(Joined):
 class StreamMix(Flow):
     """Follows the schedule over parts that are read in order.
 
-    A landmark is a block, and each part's items before it.
+    A resume point is a block, and each part's items before it.
     """
 
     def __init__(self, children: Sequence[Flow], schedule: Schedule, until_first: bool, length: Length) -> None:
         self.inputs, self.schedule, self.until_first, self.length = children, schedule, until_first, length
         self.finite = (any if until_first else all)(child.finite for child in children)
 
-    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
-        at = trail.find(self, key, count)
-        return at._replace(inner=[child.bookmark(trail, key, taken) for child, taken in zip(self.inputs, at.mark[1:])])
+    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+        at = log.find(self, key, count)
+        return at._replace(inner=[child.bookmark(log, key, taken) for child, taken in zip(self.inputs, at.mark[1:])])
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         first, *taken = at.mark or (0, *(0 for _ in self.inputs))
@@ -143,7 +143,7 @@ class StreamMix(Flow):
             held = [deque[Item]() for _ in sources]
             ended: set[int] = set()
             for block in itertools.takewhile(lambda block: block * _BLOCK < self.schedule.end, itertools.count(first)):
-                runner.trail.leave(self, key, sum(taken), block, *taken)
+                runner.resume_log.record(self, key, sum(taken), block, *taken)
                 ready: list[Item] = []
                 for part in self.schedule.block(block, key)[0].tolist():
                     while not held[part] and part not in ended:

@@ -60,7 +60,7 @@ def as_sequences(element: Any) -> Sequences:
 class StreamPack(UnaryFlow):
     """Keeps the order. With `split_all` every row but the last is full; otherwise only overlong sequences are split.
 
-    A landmark is the sequence, and the token in it, with which a row begins.
+    A resume point is the sequence, and the token in it, with which a row begins.
     """
 
     def __init__(self, child: Flow, length: int, pad: Any, split_all: bool) -> None:
@@ -101,7 +101,7 @@ class StreamPack(UnaryFlow):
                     rows += close_row()
                 while start < stop:
                     if not (row.sizes or failures or flawed):
-                        runner.trail.leave(self, key, made, position - 1, start)
+                        runner.resume_log.record(self, key, made, position - 1, start)
                     size = min(row.room, stop - start)
                     piece = sequences if size == stop else {n: a[start : start + size] for n, a in sequences.items()}
                     row.add(sample, piece, size)

@@ -12,7 +12,7 @@ from feedline.ops.ordered_source import looked_up
 from feedline.ops.stream import Interleave
 from feedline.pipeline.batching import Lookup
 from feedline.pipeline.blocks import Blocks
-from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.bookmarks import Bookmark, ResumeLog
 from feedline.pipeline.failures import Flawed
 from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow
 from feedline.pipeline.permutation import Positions
@@ -83,9 +83,9 @@ class StreamShard(UnaryFlow):
         super().__init__(child, share_of(child.length, deal, even))
         self.deal, self.even, self.fragile = deal, even, fragile and deal.world > 1
 
-    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
         start = max(0, count - 1)  # the round after it may not exist
-        return self.over_child(trail, key, Bookmark(start, count - start), start * self.deal.world)
+        return self.over_child(log, key, Bookmark(start, count - start), start * self.deal.world)
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
         rank, world, _ = self.deal

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.ops.base import Context, Node, Operator, as_step
-from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.bookmarks import Bookmark, ResumeLog
 from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow, loosened
 from feedline.pipeline.permutation import Positions, Tables, permute
 from feedline.pipeline.run import Item
@@ -77,21 +77,21 @@ class StreamShuffle(UnaryFlow):
         super().__init__(child, child.length)
         self.size, self.number = size, number
 
-    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
-        """Its landmarks give the oldest item held. It begins by taking that in, with stand-ins for all before."""
-        at = trail.find(self, key, count)
+    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+        """Its resume points give the oldest item held. It begins by taking that in, with stand-ins for all before."""
+        at = log.find(self, key, count)
         if not at.mark or (start := at.mark[0] - self.size) <= 0:
             return Bookmark(0, count)
-        return self.over_child(trail, key, Bookmark(start, count - start), at.mark[0])
+        return self.over_child(log, key, Bookmark(start, count - start), at.mark[0])
 
-    def _slots(self, rng: np.random.Generator, trail: Trail, key: int, start: int) -> Iterator[list[int]]:
+    def _slots(self, rng: np.random.Generator, log: ResumeLog, key: int, start: int) -> Iterator[list[int]]:
         """Drawn in fixed blocks, so that how the items were chunked can't matter."""
         stride = max(16, min(self._DRAWS, 1 << self.size.bit_length() >> 2))
         came_at = np.zeros(self.size, np.int64)
         for block in itertools.count(0, self._DRAWS):
             slots = rng.integers(self.size, size=self._DRAWS)
             for made in range(block, block + self._DRAWS, stride) if block + self._DRAWS > start else ():
-                trail.leave(self, key, made, int(came_at.min()))
+                log.record(self, key, made, int(came_at.min()))
                 first = max(made, start)
                 some = slots[first - block : made + stride - block]
                 came_at[some] = np.arange(len(some)) + first + self.size
@@ -99,7 +99,7 @@ class StreamShuffle(UnaryFlow):
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
         rng = generator(key, "window", self.number)
-        slots = itertools.chain.from_iterable(self._slots(rng, runner.trail, key, at.start))
+        slots = itertools.chain.from_iterable(self._slots(rng, runner.resume_log, key, at.start))
         held: list[Item] = [(None, None)] * self.size if at.start else []
         for chunk in map(loosened, chunks):
             room = self.size - len(held)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from feedline.ops.base import Context, Node, Operator, indexed_steps
-from feedline.pipeline.bookmarks import BEGINNING, Bookmark, Trail
+from feedline.pipeline.bookmarks import BEGINNING, Bookmark, ResumeLog
 from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow
 from feedline.pipeline.steps import Length, Slice
@@ -31,8 +31,8 @@ class StreamSkip(UnaryFlow):
         super().__init__(child, length)
         self.count = count
 
-    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
-        return self.over_child(trail, key, Bookmark(count), count + self.count) if count else BEGINNING
+    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+        return self.over_child(log, key, Bookmark(count), count + self.count) if count else BEGINNING
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
         unwanted = 0 if at.start else self.count

@@ -67,7 +67,7 @@ class _Open:
 class Interleave(Flow):
     """A stream's shards, `width` of them open at a time, giving one element each in turn.
 
-    A landmark is how many shards have been opened, then each open one and how much of it has been given.
+    A resume point is how many shards have been opened, then each open one and how much of it has been given.
     """
 
     def __init__(self, number: int, stream: Stream, size: int, length: Length, shards: range | None = None) -> None:
@@ -95,9 +95,9 @@ class Interleave(Flow):
                 shard, cursor, without_first(self._shard(runner, key, shard, cursor), given, runner.exact), given
             )
 
-        def leave_landmark() -> None:
+        def record_resume_point() -> None:
             places = (number for turn in turns for number in (turn.shard, turn.given))
-            runner.trail.leave(self, key, made, opened, *places)
+            runner.resume_log.record(self, key, made, opened, *places)
 
         if len(self.shards) == 1:
             yield from self._shard(runner, key, self.shards[0], cursors[0])
@@ -107,7 +107,7 @@ class Interleave(Flow):
         else:
             opened, turns = len(cursors), deque(map(open_shard, cursors, self.shards))
         made = at.start
-        leave_landmark()
+        record_resume_point()
         try:
             for turn in turns:
                 turn.held = next(turn.chunks)  # sets every reader going before the first is waited for
@@ -128,7 +128,7 @@ class Interleave(Flow):
                     turns[0], opened = open_shard(turn.cursor, self.shards[opened]), opened + 1
                 else:
                     turns.popleft()
-                leave_landmark()
+                record_resume_point()
         finally:
             for turn in turns:
                 turn.chunks.close()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from feedline.ops.base import Context, Node, Operator, indexed_steps
-from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.bookmarks import Bookmark, ResumeLog
 from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow
 from feedline.pipeline.steps import Length, Slice
 
@@ -24,14 +24,14 @@ class Take(Operator):
 
 
 class StreamTake(UnaryFlow):
-    """Stops reading its child after `count` items. Its position is the child's, so it leaves no landmarks."""
+    """Stops reading its child after `count` items. Its position is the child's, so it records no resume points."""
 
     def __init__(self, child: Flow, count: int, length: Length) -> None:
         super().__init__(child, length)
         self.count, self.finite = count, True
 
-    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
-        return self.over_child(trail, key, Bookmark(count), min(count, self.count))
+    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+        return self.over_child(log, key, Bookmark(count), min(count, self.count))
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
         wanted = self.count - at.start

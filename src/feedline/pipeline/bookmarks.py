@@ -1,9 +1,17 @@
-"""How a flow goes on from the middle of a pass without making all that came before."""
+"""How a flow goes on from the middle of a pass without making all that came before.
+
+As a flow runs, it records *resume points* in the pass's `ResumeLog`: "after this many items, I could begin again from
+these few numbers". Flows run ahead of the consumer, so a saved state can't simply take the latest. It starts from the
+consumer's position, picks the flow's last resume point before that, and asks the flows below for the position which
+that point names. The resulting tree is a `Bookmark`. So a state doesn't depend on how far ahead the workers were.
+
+Bookmarks are in saved states and caches, so what the numbers of each flow mean may never change.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-_KEPT = 1 << 14  # landmarks of one flow; it runs ahead of the consumer by far fewer, unless behind a huge window
+_KEPT = 1 << 14  # points of one flow; it runs ahead of the consumer by far fewer, unless behind a huge window
 
 
 class Bookmark(NamedTuple):
@@ -31,22 +39,22 @@ class Bookmark(NamedTuple):
 BEGINNING = Bookmark()
 
 
-class Trail:
-    """The landmarks that the flows of a pass have lately gone by. One thread writes it, and any may read."""
+class ResumeLog:
+    """The resume points that the flows of a pass have lately gone by. One thread writes it, and any may read."""
 
     def __init__(self) -> None:
-        self._landmarks: dict[object, list[tuple[int, int, Sequence[int]]]] = {}
+        self._points: dict[object, list[tuple[int, int, Sequence[int]]]] = {}
 
-    def leave(self, flow: object, key: int, made: int, *mark: int) -> None:
+    def record(self, flow: object, key: int, made: int, *mark: int) -> None:
         """Having made this many items, the flow could begin again from `mark`."""
-        landmarks = self._landmarks.setdefault(flow, [])
-        landmarks.append((key, made, mark))
-        if len(landmarks) >= 2 * _KEPT:
-            self._landmarks[flow] = landmarks[_KEPT:]
+        points = self._points.setdefault(flow, [])
+        points.append((key, made, mark))
+        if len(points) >= 2 * _KEPT:
+            self._points[flow] = points[_KEPT:]
 
     def find(self, flow: object, key: int, count: int) -> Bookmark:
-        """From the last landmark before item `count`. Whether one just at it has been left yet depends on timing."""
-        for its_key, made, mark in reversed(self._landmarks.get(flow, ())):
+        """From the last point before item `count`. Whether one just at it has been recorded yet depends on timing."""
+        for its_key, made, mark in reversed(self._points.get(flow, ())):
             if its_key == key and made < count:
                 return Bookmark(made, count - made, mark)
         return Bookmark(0, count)

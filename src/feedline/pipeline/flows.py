@@ -18,7 +18,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from feedline.errors import CheckpointError, DataError
-from feedline.pipeline.bookmarks import BEGINNING, Bookmark, Trail
+from feedline.pipeline.bookmarks import BEGINNING, Bookmark, ResumeLog
 from feedline.pipeline.failures import own_element
 from feedline.pipeline.run import Item
 from feedline.pipeline.stacking import Rows
@@ -44,7 +44,7 @@ class Runner(Protocol):
 
     epoch: int
     feed: Feed
-    trail: Trail
+    resume_log: ResumeLog
     exact: bool  # the pass goes on from a place that this rank has been at, so the data must reach that far
     waiting: bool  # set by a flow that has nothing to give until something comes from outside
 
@@ -77,9 +77,9 @@ class Flow(abc.ABC):
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         """The items from `at.start` on."""
 
-    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
         """The way to its item `count`, in a pass that has got that far."""
-        return trail.find(self, key, count)
+        return log.find(self, key, count)
 
     def resume(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         """The items from the very one that the bookmark is of."""
@@ -117,23 +117,23 @@ class Fed(Flow):
 
 
 class UnaryFlow(Flow):
-    """A flow over one other. A subclass writes `transform`, and `bookmark` if it leaves no landmarks."""
+    """A flow over one other. A subclass writes `transform`, and `bookmark` if it records no resume points."""
 
     def __init__(self, child: Flow, length: Length) -> None:
         self.child, self.length, self.finite = child, length, child.finite
         self.inputs = [child]
 
-    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
-        """Its landmarks begin with the position in the child."""
-        at = trail.find(self, key, count)
-        return self.over_child(trail, key, at, at.mark[0]) if at.mark else at
+    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+        """Its resume points begin with the position in the child."""
+        at = log.find(self, key, count)
+        return self.over_child(log, key, at, at.mark[0]) if at.mark else at
 
-    def over_child(self, trail: Trail, key: int, at: Bookmark, position: int) -> Bookmark:
-        return at._replace(inner=[self.child.bookmark(trail, key, position)])
+    def over_child(self, log: ResumeLog, key: int, at: Bookmark, position: int) -> Bookmark:
+        return at._replace(inner=[self.child.bookmark(log, key, position)])
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         if at.mark:
-            runner.trail.leave(self, key, at.start, *at.mark)
+            runner.resume_log.record(self, key, at.start, *at.mark)
         with contextlib.closing(self.child.resume(runner, key, at.child())) as chunks:
             yield from self.transform(chunks, runner, key, at)
 
@@ -146,7 +146,7 @@ class UnaryFlow(Flow):
 
 
 class SequentialFlow(Flow):
-    """Parts one after another. A landmark is the number of the part that begins there."""
+    """Parts one after another. A resume point is the number of the part that begins there."""
 
     count: int | None  # of parts
     empty_part_error: str | None = None  # what to raise if a part gives nothing
@@ -155,12 +155,12 @@ class SequentialFlow(Flow):
     def part(self, number: int, key: int) -> tuple[Flow, int]:
         """A part's flow, and the key to read it with."""
 
-    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
-        at = trail.find(self, key, count)
+    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+        at = log.find(self, key, count)
         if not at.mark:
             return at
         flow, part_key = self.part(at.mark[0], key)
-        inner = flow.bookmark(trail, part_key, at.skip)
+        inner = flow.bookmark(log, part_key, at.skip)
         return Bookmark(at.start + inner.start, inner.skip, at.mark, [inner._replace(skip=0)])
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
@@ -168,7 +168,7 @@ class SequentialFlow(Flow):
         for number in itertools.islice(itertools.count(), at.mark[0] if at.mark else 0, self.count):
             flow, part_key = self.part(number, key)
             before = made - inner.start
-            runner.trail.leave(self, key, before, number)
+            runner.resume_log.record(self, key, before, number)
             with contextlib.closing(flow.chunks(runner, part_key, inner)) as chunks:
                 for chunk in chunks:
                     made += len(chunk)

@@ -9,7 +9,7 @@ import itertools
 import operator
 from collections.abc import Generator, Iterable, Sequence
 
-from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.bookmarks import Bookmark, ResumeLog
 from feedline.pipeline.columns import joined, paired
 from feedline.pipeline.flows import Chunks, Flow, Runner
 from feedline.pipeline.run import Item
@@ -17,7 +17,7 @@ from feedline.pipeline.stages import Stage
 from feedline.pipeline.steps import ENDLESS
 from feedline.pipeline.tasks import Compute, Segment
 
-_SPACING = 32  # at most one landmark is left for this many items, or those of a long prefetch would not all be kept
+_SPACING = 32  # items for each resume point, at least; or those of a long prefetch would not all be kept
 
 
 class ParallelMap(Flow):
@@ -36,17 +36,17 @@ class ParallelMap(Flow):
         else:
             self.inputs, self.finite = [self.step.given.flow], self.step.given.flow.finite
 
-    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
+    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
         if self.step.aligned:
             first = count - count % self.size  # tasks keep their bounds, by which they are seeded
             at = Bookmark(first, count - first)
         else:
-            at = trail.find(self, key, count)
+            at = log.find(self, key, count)
             first = at.mark[0] if at.mark else 0
         if (given := self.step.given) is None:
             return at
-        taken, end = first * self.step.grain, trail.find(given, key, 1).mark  # its last task may have been short
-        return at._replace(inner=[given.flow.bookmark(trail, key, min([taken, *end]))])
+        taken, end = first * self.step.grain, log.find(given, key, 1).mark  # its last task may have been short
+        return at._replace(inner=[given.flow.bookmark(log, key, min([taken, *end]))])
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         first, made = at.mark[0] if at.mark else at.start, at.start
@@ -55,7 +55,7 @@ class ParallelMap(Flow):
         if self.step.aligned:
             yield from self._items(runner, tasks, count)
             return
-        runner.trail.leave(self, key, made, first)
+        runner.resume_log.record(self, key, made, first)
         earlier = 0  # outputs of a task that comes in parts
         with contextlib.closing(tasks), contextlib.closing(runner.results(tasks, count=count)) as results:
             for result in results:
@@ -67,7 +67,7 @@ class ParallelMap(Flow):
                 for outputs in counts:
                     first, made = first + self.size, made + outputs
                     if made % _SPACING < outputs:
-                        runner.trail.leave(self, key, made, first)
+                        runner.resume_log.record(self, key, made, first)
                 if not self.finite:
                     runner.note_output(getattr(self.step, "name", "the pipeline"), bool(result.names))
                 yield paired(result.names, result.elements)
@@ -100,7 +100,7 @@ class ParallelMap(Flow):
                 if items:
                     start = next(starts)
                     if len(items) < self.size * grain:
-                        runner.trail.leave(self.step.given, key, 0, start * grain + len(items))
+                        runner.resume_log.record(self.step.given, key, 0, start * grain + len(items))
                     yield Compute(self.number, key, start, start + -(-len(items) // grain), items)
                 else:
                     yield None

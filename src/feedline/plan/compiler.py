@@ -18,7 +18,7 @@ from feedline.ops.base import Context, Demand, Node, Opened, Operator, SourceOpe
 from feedline.ops.cache import Cache
 from feedline.ops.remainder import Remaining
 from feedline.ops.stream import Interleave
-from feedline.pipeline.bookmarks import Bookmark, Trail
+from feedline.pipeline.bookmarks import Bookmark, ResumeLog
 from feedline.pipeline.flows import Chunks, Flow, Runner
 from feedline.pipeline.parallel_map import ParallelMap
 from feedline.pipeline.provenance import DataFiles, OperatorRecord
@@ -280,8 +280,8 @@ class _OfUnknownLength(Flow):
     def __init__(self, flow: Flow) -> None:
         self.inputs, self.finite = [flow], flow.finite
 
-    def bookmark(self, trail: Trail, key: int, count: int) -> Bookmark:
-        return self.inputs[0].bookmark(trail, key, count)
+    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+        return self.inputs[0].bookmark(log, key, count)
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         return self.inputs[0].chunks(runner, key, at)

@@ -124,9 +124,9 @@ class Dealer:
         self._overshot: set[int] = set()  # workers that have made more batches than torch's would have
         self._resumed: set[int] = set()  # workers that have yet to show that they are where a state says
         self._is_broken = False  # an error has ended the workers, or Ctrl-C has come in the middle of a change here
-        step = Orders(recipe, identity, persists)
+        step, self._history = Orders(recipe, identity, persists), History()
         roots = [("dataset", recipe.dataset), ("collate_fn", recipe.collate_fn), ("worker_init_fn", identity.init)]
-        plan = plan_of_step(step).with_program(roots=roots, setup=step.set_up, reseeds=False)
+        plan = plan_of_step(step).with_program(roots=roots, setup=step.set_up, reseeds=False, history=self._history)
         self._dismiss = weakref.finalize(self, engine.dismiss_workers, NOTICE)
         self._prepared = engine.prepare(plan)
 
@@ -148,7 +148,7 @@ class Dealer:
         self.place, keys_since, self._unwanted, self._repeats = beginning
         if not self.is_open:
             self._resumed = {worker for worker, record in enumerate(self.place.records) if record.made}
-            self._prepared.plan.program.history = History(self.place.records, start, keys_since)
+            self._history.begin(self.place.records, start, keys_since)
             self._deliveries = self._engine.begin(self._prepared, 0, 0, counted=False)
         self._keys, self._depth, self._dealt = keys, depth, self.place.position
         self._queues = [_Queue(ordered=record.made, has_ended=record.has_ended) for record in self.place.records]

@@ -146,7 +146,11 @@ class _Life:
 class History:
     """The engine's `History` of a DataLoader's workers. Only the thread that drives them uses it."""
 
-    def __init__(self, records: Sequence[Record], start: Start, keys: Sequence[list[Any] | None]) -> None:
+    def __init__(self) -> None:
+        self._lives: list[_Life] = []
+
+    def begin(self, records: Sequence[Record], start: Start, keys: Sequence[list[Any] | None]) -> None:
+        """Say where each worker starts, before its first task."""
         self._lives = [_Life(worker, record, start, keys[worker]) for worker, record in enumerate(records)]
 
     def record(self, task: Compute, result: Computed) -> None:
