@@ -3,6 +3,7 @@
 This loop is most of the cost of such a sample, so it checks, copies and transposes in one go.
 """
 
+import io
 import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -58,10 +59,10 @@ def take_apart(
                 column.append(leaf if type(leaf) in immutable else own(leaf))
             elif type(leaf) is not ndarray or (leaf.dtype is not dtype and leaf.dtype != dtype) or leaf.shape != shape:
                 break
-            elif type(column) is list:
-                column.append(leaf.tobytes())
-            else:
+            elif type(column) is ndarray:
                 column[count] = leaf
+            else:
+                column.write(leaf.tobytes())
         else:
             count += 1
             continue
@@ -78,15 +79,18 @@ def take_apart(
 def _take_pairs(samples: Iterator[Any], layout: Layout, arrays: Any, labels: list[Any]) -> Iterator[Any]:
     """The same loop, unrolled for the commonest sample: an array and its label. Gives the samples that it leaves."""
     dtype, shape = layout
-    ndarray, immutable, is_tiny = np.ndarray, IMMUTABLE, type(arrays) is list
+    ndarray, immutable, is_tiny = np.ndarray, IMMUTABLE, type(arrays) is io.BytesIO
     for sample in samples:
         if type(sample) is tuple and len(sample) == 2:
             array, label = sample
             if type(array) is ndarray and array.dtype is dtype and array.shape == shape and type(label) in immutable:
-                if is_tiny:
-                    arrays.append(array.tobytes())
-                else:
-                    arrays[len(labels)] = array
+                try:
+                    if is_tiny:
+                        arrays.write(array)
+                    else:
+                        arrays[len(labels)] = array
+                except ValueError:  # it isn't contiguous
+                    return itertools.chain([sample], samples)
                 labels.append(label)
                 continue
         return itertools.chain([sample], samples)
@@ -104,8 +108,10 @@ def _layout(leaf: Any, room: Room | None) -> Layout:
 
 def _empty_column(leaf: Any, layout: Layout, room: Room | None) -> Any:
     dtype, shape = layout
-    if dtype is None or room is None or leaf.nbytes <= _TINY:
+    if dtype is None:
         return []
+    if room is None or leaf.nbytes <= _TINY:
+        return io.BytesIO()
     return room.allocate((room.capacity, *shape), dtype)
 
 
@@ -113,11 +119,11 @@ def _finished(column: Any, layout: Layout, count: int, room: Room | None) -> Any
     dtype, shape = layout
     if dtype is None:
         return column
-    if type(column) is not list:
+    if type(column) is np.ndarray:
         return column[:count]
-    rows = np.ndarray((count, *shape), dtype, bytearray().join(column))
+    rows = np.ndarray((count, *shape), dtype, column.getbuffer())
     if room is None:
-        return rows
+        return rows.copy()
     batch = room.allocate(rows.shape, dtype)
     batch[...] = rows
     return batch
