@@ -51,7 +51,10 @@ def own(value: Any) -> Any:
     if kind is dict:
         twin = value.copy()
         for key, item in value.items():
-            if type(item) not in IMMUTABLE:
+            kind = type(item)
+            if kind is _ndarray and not item.dtype.hasobject:
+                twin[key] = item.copy()
+            elif kind not in IMMUTABLE:
                 twin[key] = own(item)
         return twin
     if kind is _ndarray and not value.dtype.hasobject:

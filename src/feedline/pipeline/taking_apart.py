@@ -42,8 +42,11 @@ def take_apart(
     columns = [_empty_column(first[name], layout, room) for name, layout in zip(names, layouts)]
     samples: Iterator[Any] = itertools.chain([first], others)
     count = 0
-    if kind is tuple and width == 2 and layouts[0][0] is not None and type(first[1]) in IMMUTABLE:
-        samples = _take_pairs(samples, layouts[0], columns[0], columns[1])
+    if kind is tuple and width == 2 and type(first[1]) in IMMUTABLE:
+        if layouts[0][0] is not None:
+            samples = _take_pairs(samples, layouts[0], columns[0], columns[1])
+        else:
+            samples = _take_constant_pairs(samples, columns[0], columns[1])
         count = len(columns[1])
 
     plan = [(name, *layout, column) for name, layout, column in zip(names, layouts, columns)]
@@ -91,6 +94,20 @@ def _take_pairs(samples: Iterator[Any], layout: Layout, arrays: Any, labels: lis
                         arrays[len(labels)] = array
                 except ValueError:  # it isn't contiguous
                     return itertools.chain([sample], samples)
+                labels.append(label)
+                continue
+        return itertools.chain([sample], samples)
+    return samples
+
+
+def _take_constant_pairs(samples: Iterator[Any], values: list[Any], labels: list[Any]) -> Iterator[Any]:
+    """The same for a number or a text and its label."""
+    immutable = IMMUTABLE
+    for sample in samples:
+        if type(sample) is tuple and len(sample) == 2:
+            value, label = sample
+            if type(value) in immutable and type(label) in immutable:
+                values.append(value)
                 labels.append(label)
                 continue
         return itertools.chain([sample], samples)

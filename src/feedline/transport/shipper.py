@@ -1,12 +1,13 @@
 """The pickler of snapshots, which knows what must not simply be copied on the way to a worker."""
 
+import abc
 import os
 import pickle
 import types
 from collections import deque
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,7 @@ from feedline.transport.sealed import Sealed
 from feedline.transport.views import Views
 
 _MOST_QUICKENED = 1000  # objects; beyond these they are the data, not what does the work
+_BLANK_BASES = (object, tuple, abc.ABC, Generic)
 
 
 @dataclass
@@ -30,6 +32,7 @@ class Cargo:
     sealed: list[Sealed] = field(default_factory=list)
     classes: dict[int, type] = field(default_factory=dict)  # sent by value
     homes: set[str] = field(default_factory=set)  # the modules that the values of globals need
+    records: dict[type, bool] = field(default_factory=dict)  # classes that need no rule, and whether to quicken them
 
 
 class Shipper(Pickler):
@@ -45,15 +48,18 @@ class Shipper(Pickler):
         self.trail: deque[Any] = deque(maxlen=200)  # the latest objects, one of which is to blame for an error
         self._quickened = 0
         self._views = Views()
-        self._records: set[type] = set()  # the user's classes for whose instances no rule has been found
 
     def reducer_override(self, obj: Any) -> Reduced:
         kind = type(obj)
         self.trail.append(obj)
-        if kind in self._records and not self.cargo.sentinels.may_be_one(obj):
-            return NotImplemented
+        # Most objects take one of these three ways, past rules that can't apply to them.
+        if kind in self.cargo.records and not self.cargo.sentinels.may_be_one(obj):
+            return self._quicken(obj) if self.cargo.records[kind] else NotImplemented
         if kind is np.ndarray or kind is np.memmap:
             return self.reduce_array(obj)
+        if kind is types.FunctionType and not self.cargo.patches:
+            return self._reduce_code(obj)
+
         if (named := self.reduce_to_name(obj)) is not NotImplemented:
             return named
         self.generators += random_state_of(obj)
@@ -63,19 +69,31 @@ class Shipper(Pickler):
             self.cargo.sealed.append(obj)
         reduced = handles.reduce_handle(obj)
         if reduced is NotImplemented:
-            reduced = super().reducer_override(obj)
-        if reduced is NotImplemented and issubclass(kind, (type, types.FunctionType, types.ModuleType)):
-            self.homes.add(modules.home_of(obj) or "")
-        elif reduced is NotImplemented and self._quickened < _MOST_QUICKENED and _pickles_by_default(kind):
-            self._quickened += 1
-            reduced = _with_quick_attributes(obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
+            if issubclass(kind, (type, types.FunctionType, types.ModuleType)):
+                reduced = self._reduce_code(obj)
+            elif (reduced := super().reducer_override(obj)) is NotImplemented:
+                if _is_record(obj):
+                    self.cargo.records[kind] = _pickles_by_default(kind)
+                if self._quickened < _MOST_QUICKENED and _pickles_by_default(kind):
+                    reduced = self._quicken(obj)
         if destructors.has_destructor(kind) and kind not in self.dispatch_table:
             if reduced is NotImplemented:
                 reduced = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
             return destructors.without_destructor(reduced)
-        if reduced is NotImplemented and self._quickened == _MOST_QUICKENED and _is_record(obj):
-            self._records.add(kind)
         return reduced
+
+    def _reduce_code(self, obj: Any) -> Reduced:
+        """For a function, a class or a module."""
+        reduced = super().reducer_override(obj)
+        if reduced is NotImplemented:
+            self.homes.add(modules.home_of(obj) or "")
+        return reduced
+
+    def _quicken(self, obj: Any) -> Reduced:
+        if self._quickened == _MOST_QUICKENED:
+            return NotImplemented
+        self._quickened += 1
+        return _with_quick_attributes(obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
 
     def reduce_to_name(self, obj: Any) -> Reduced:
         """For an object that the worker has too, and whose copy would not do."""
@@ -123,9 +141,12 @@ def has_borrowed_name(function: Any) -> bool:
 
 def _is_record(obj: Any) -> bool:
     """Whether it is an instance of a class of the user's that stands on no library's, so that no rule can apply."""
-    homes = (base.__module__ for base in type(obj).__mro__[:-1])
-    is_users = type(obj) is not object and all(map(modules.is_users_module, homes))
-    return is_users and not callable(obj) and not handles.has_reducer(type(obj))
+    kind = type(obj)
+    if not modules.is_users_module(kind.__module__) or callable(obj):
+        return False
+    if not all(base in _BLANK_BASES or modules.is_users_module(base.__module__) for base in kind.__mro__):
+        return False
+    return not handles.has_reducer(kind) and not destructors.has_destructor(kind)
 
 
 def _pickles_by_default(kind: Any) -> bool:
