@@ -250,3 +250,31 @@ def test_a_large_array_is_copied_only_if_something_can_still_reach_it(route):
 
     found = one_pass(fl.source(range(3)).map(make).batch(3, collate=look), workers=0)
     assert found == [([[0], [1], [2]], route == "none")]
+
+
+@pytest.mark.parametrize("width", [4, 600], ids=["tiny", "small"])
+@pytest.mark.parametrize("oddity", ["none", "strided", "wider dtype", "other order"])
+@pytest.mark.parametrize("is_filtered", [False, True])
+def test_refilled_nested_samples_batch_whichever_differs(width, oddity, is_filtered):
+    buffer = np.zeros(2 * width, np.float32)
+
+    def pair(number):
+        buffer[:] = number
+        if number == 20 and oddity == "strided":
+            return buffer[::2], number
+        if number == 20 and oddity == "wider dtype":
+            return buffer[:width].astype(np.float64), number
+        return buffer[:width], number
+
+    def nested(number):
+        if number == 20 and oddity == "other order":
+            return {"id": number, "inner": {"n": number, "pair": pair(number)}}
+        return {"id": number, "inner": {"pair": pair(number), "n": number}}
+
+    ids = np.arange(50)
+    rows = np.repeat(ids, width).reshape(50, width).astype(np.float64 if oddity == "wider dtype" else np.float32)
+    for make, expected in (pair, (rows, ids)), (nested, {"id": ids, "inner": {"pair": (rows, ids), "n": ids}}):
+        samples = fl.source(range(50)).map(make)
+        if is_filtered:
+            samples = samples.filter(lambda sample: True)
+        assert fingerprint(one_pass(samples.batch(50), workers=0)) == fingerprint([expected])

@@ -5,8 +5,6 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from feedline.errors import StructureError
 from feedline.pipeline.stacking import Allocate, Mismatch, Rows, Stack, expect_alike, stack, type_name
 from feedline.pipeline.structure import (
@@ -20,7 +18,7 @@ from feedline.pipeline.structure import (
     sample_fields,
 )
 from feedline.pipeline.tables import is_table, rows_of
-from feedline.pipeline.taking_apart import Room, take_apart
+from feedline.pipeline.taking_apart import Room, Zipped, take_apart
 
 ROOT = "sample"
 
@@ -45,26 +43,16 @@ def collate_at_once(samples: Iterator[Any], capacity: int, allocate: Allocate) -
     first = next(samples)
     if has_large_leaves(first):
         return collate(itertools.chain([first], samples), capacity, None, allocate)
-    if type(first) is np.ndarray:
-        columns, unlike = take_apart((first,), zip(samples), Room(capacity, allocate))
-        column = columns[0] if columns else [sample for (sample,) in unlike]
-        return _collate_copied(column, ROOT, allocate)
-    if type(first) not in (tuple, dict) or not first:
-        return _collate_copied([own(first), *map(own, samples)], ROOT, allocate)
-    names = fields(first) or ()
-    columns, unlike = take_apart(first, samples, Room(capacity, allocate))
-    if unlike:  # the general route promotes them, or says how they differ
-        return _collate_copied(unlike, ROOT, allocate)
-    children = [
-        _collate_copied(column, child_path(ROOT, first, name), allocate) for name, column in zip(names, columns)
-    ]
-    return rebuild(first, names, children)
+    return _collate_copied(take_apart(first, samples, Room(capacity, allocate)), ROOT, allocate)
 
 
 def _collate_copied(column: Any, path: str, allocate: Allocate) -> Any:
-    if type(column) is list:
+    if type(column) is list:  # the general route promotes unlike samples, or says how they differ
         return _collate_column(column, path, None, allocate, stack)
-    return column
+    if type(column) is not Zipped:
+        return column
+    named = zip(column.keys or itertools.count(), column.fields)
+    return column.element(_collate_copied(field, f"{path}[{name!r}]", allocate) for name, field in named)
 
 
 def has_large_leaves(sample: Any) -> bool:

@@ -17,32 +17,12 @@ from feedline.pipeline.collate import collate
 from feedline.pipeline.failures import Flawed, own_element
 from feedline.pipeline.stacking import Allocate, Rows, stack_same_arrays
 from feedline.pipeline.structure import IMMUTABLE, size_of
+from feedline.pipeline.taking_apart import Zipped as Zipped
 from feedline.pipeline.taking_apart import take_apart
 from feedline.tensors import is_plain_tensor
 
 _FEW = 4
 _layout = operator.attrgetter("shape", "dtype")
-
-
-class Zipped(Sequence[Any]):
-    """Tuples, or dicts with these `keys`, as a column for each field."""
-
-    def __init__(self, fields: Iterable[Any], keys: list[Any] | None = None) -> None:
-        self.fields, self.keys = list(fields), keys
-
-    def element(self, values: Iterable[Any]) -> Any:
-        return tuple(values) if self.keys is None else dict(zip(self.keys, values))
-
-    def __len__(self) -> int:
-        return len(self.fields[0])
-
-    def __iter__(self) -> Iterator[Any]:
-        rows = zip(*self.fields)
-        return rows if self.keys is None else map(dict, map(zip, itertools.repeat(self.keys), rows))
-
-    def __getitem__(self, index: Any) -> Any:
-        parts = [field[index] for field in self.fields]
-        return Zipped(parts, self.keys) if type(index) is slice else self.element(parts)
 
 
 class Chained(Sequence[Any]):
@@ -114,11 +94,7 @@ def stacked(column: Any, allocate: Allocate = np.empty) -> Any:
 def copied_at_once(elements: Iterator[Any]) -> Any:
     """A column of copies, each made before the next element is."""
     for first in elements:
-        if type(first) not in (tuple, dict) or not first:
-            return [own_element(first), *map(own_element, elements)]
-        keys = list(first) if type(first) is dict else None
-        fields, unlike = take_apart(first, elements)
-        return unlike or Zipped(fields, keys)
+        return take_apart(first, elements)
     return []
 
 

@@ -5,7 +5,7 @@ This loop is most of the cost of such a sample, so it checks, copies and transpo
 
 import io
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,8 +16,30 @@ from feedline.pipeline.stacking import Allocate
 
 _TINY = 1024  # bytes of an array that costs less to hold as bytes than to write into a row of the batch
 _TINY_WITHOUT_BATCH = 4096  # or than to hold as a copy
+_ndarray = np.ndarray
 
 Layout = tuple[Any, Any]  # a dtype and a shape, or None twice
+
+
+class Zipped(Sequence[Any]):
+    """Tuples, or dicts with these `keys`, as a column for each field."""
+
+    def __init__(self, fields: Iterable[Any], keys: list[Any] | None = None) -> None:
+        self.fields, self.keys = list(fields), keys
+
+    def element(self, values: Iterable[Any]) -> Any:
+        return tuple(values) if self.keys is None else dict(zip(self.keys, values))
+
+    def __len__(self) -> int:
+        return len(self.fields[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        rows = zip(*self.fields)
+        return rows if self.keys is None else map(dict, map(zip, itertools.repeat(self.keys), rows))
+
+    def __getitem__(self, index: Any) -> Any:
+        parts = [field[index] for field in self.fields]
+        return Zipped(parts, self.keys) if type(index) is slice else self.element(parts)
 
 
 class Room(NamedTuple):
@@ -27,60 +49,73 @@ class Room(NamedTuple):
     allocate: Allocate
 
 
-def take_apart(
-    first: tuple[Any, ...] | dict[Any, Any], others: Iterator[Any], room: Room | None = None
-) -> tuple[list[Any], list[Any]]:
-    """A column for each field, which is an array for small arrays and otherwise a list, and an empty list.
+def take_apart(first: Any, others: Iterator[Any], room: Room | None = None) -> Any:
+    """A column of copies: a `Zipped` for like tuples or dicts, an array for like small arrays, and otherwise a list."""
+    if _has_fields(first):
+        return _Fields(first, room).column_of(itertools.chain([first], others))
+    if room is None or _layout(first, room)[0] is None:
+        return [own_element(first), *map(own_element, others)]
+    wrapped = take_apart((first,), zip(others), room)
+    return wrapped.fields[0] if type(wrapped) is Zipped else [sample for (sample,) in wrapped]
 
-    If the samples turn out not to be alike, there are no columns, and the second list has a copy of each sample.
-    `first` has at least one field.
-    """
-    kind, width = type(first), len(first)
-    keys = list(first) if kind is dict else None
-    names = keys or range(width)
-    layouts = [_layout(first[name], room) for name in names]
-    columns = [_empty_column(first[name], layout, room) for name, layout in zip(names, layouts)]
-    samples: Iterator[Any] = itertools.chain([first], others)
-    count = 0
-    if kind is tuple and width == 2 and type(first[1]) in IMMUTABLE:
-        if layouts[0][0] is not None:
-            samples = _take_pairs(samples, layouts[0], columns[0], columns[1])
-        else:
-            samples = _take_constant_pairs(samples, columns[0], columns[1])
-        count = len(columns[1])
 
-    plan = [(name, *layout, column) for name, layout, column in zip(names, layouts, columns)]
-    ndarray, immutable = np.ndarray, IMMUTABLE
-    misfits = []
-    for sample in samples:
-        if type(sample) is not kind or len(sample) != width or (keys and list(sample) != keys):
-            misfits.append(own_element(sample))
-            break
-        for name, dtype, shape, column in plan:
+def _has_fields(value: Any) -> bool:
+    return type(value) in (tuple, dict) and len(value) > 0
+
+
+class _Fields:
+    """The columns for tuples or dicts like the first. A field that is one too has `_Fields` of its own."""
+
+    def __init__(self, first: Any, room: Room | None) -> None:
+        self._kind, self._width, self._room = type(first), len(first), room
+        self._keys = list(first) if self._kind is dict else None
+        self._plan: list[tuple[Any, Any, Any, Any]] = []  # each field's name, dtype, shape and column
+        for name in self._keys or range(self._width):
+            layout = _layout(first[name], room)
+            self._plan.append((name, *layout, _empty_column(first[name], layout, room)))
+
+    def column_of(self, samples: Iterator[Any]) -> Any:
+        count = 0
+        if self._kind is tuple and self._width == 2:
+            (_, dtype, shape, values), (_, _, _, labels) = self._plan
+            if type(labels) is list and type(values) is not _Fields:
+                if dtype is None:
+                    samples = _take_constant_pairs(samples, values, labels)
+                else:
+                    samples = _take_pairs(samples, (dtype, shape), values, labels)
+                count = len(labels)
+        for sample in samples:
+            if not self.take(sample, count):
+                return [*self.finish(count), own_element(sample), *map(own_element, samples)]
+            count += 1
+        return self.finish(count)
+
+    def take(self, sample: Any, row: int) -> bool:
+        """False if it is unlike the first, which may leave some columns a row longer."""
+        if type(sample) is not self._kind or len(sample) != self._width or (self._keys and list(sample) != self._keys):
+            return False
+        for name, dtype, shape, column in self._plan:
             leaf = sample[name]
             if dtype is None:
-                column.append(leaf if type(leaf) in immutable else own(leaf))
-            elif type(leaf) is not ndarray or (leaf.dtype is not dtype and leaf.dtype != dtype) or leaf.shape != shape:
-                break
-            elif type(column) is ndarray:
-                column[count] = leaf
+                if type(column) is list:
+                    column.append(leaf if type(leaf) in IMMUTABLE else own(leaf))
+                elif not column.take(leaf, row):
+                    return False
+            elif type(leaf) is not _ndarray or (leaf.dtype is not dtype and leaf.dtype != dtype) or leaf.shape != shape:
+                return False
+            elif type(column) is _ndarray:
+                column[row] = leaf
             else:
                 column.write(leaf.tobytes())
-        else:
-            count += 1
-            continue
-        misfits.append(own(sample))
-        break
+        return True
 
-    columns = [_finished(column, layout, count, room) for column, layout in zip(columns, layouts)]
-    if not misfits:
-        return columns, []
-    earlier = [row if keys is None else dict(zip(keys, row)) for row in zip(*columns)]
-    return [], [*earlier, *misfits, *map(own_element, others)]
+    def finish(self, count: int) -> Zipped:
+        columns = [_finished(column, (dtype, shape), count, self._room) for _, dtype, shape, column in self._plan]
+        return Zipped(columns, self._keys)
 
 
 def _take_pairs(samples: Iterator[Any], layout: Layout, arrays: Any, labels: list[Any]) -> Iterator[Any]:
-    """The same loop, unrolled for the commonest sample: an array and its label. Gives the samples that it leaves."""
+    """`_Fields.take`, unrolled for the commonest sample: an array and its label. Gives the samples that it leaves."""
     dtype, shape = layout
     ndarray, immutable, is_tiny = np.ndarray, IMMUTABLE, type(arrays) is io.BytesIO
     for sample in samples:
@@ -126,7 +161,7 @@ def _layout(leaf: Any, room: Room | None) -> Layout:
 def _empty_column(leaf: Any, layout: Layout, room: Room | None) -> Any:
     dtype, shape = layout
     if dtype is None:
-        return []
+        return _Fields(leaf, room) if _has_fields(leaf) else []
     if room is None or leaf.nbytes <= _TINY:
         return io.BytesIO()
     return room.allocate((room.capacity, *shape), dtype)
@@ -134,9 +169,9 @@ def _empty_column(leaf: Any, layout: Layout, room: Room | None) -> Any:
 
 def _finished(column: Any, layout: Layout, count: int, room: Room | None) -> Any:
     dtype, shape = layout
-    if dtype is None:
-        return column
-    if type(column) is np.ndarray:
+    if type(column) is _Fields:
+        return column.finish(count)
+    if type(column) is not io.BytesIO:
         return column[:count]
     rows = np.ndarray((count, *shape), dtype, column.getbuffer())
     if room is None:
