@@ -20,12 +20,16 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "clean_only: `either_start` runs it with clean workers alone")
 
 
-@pytest.fixture(params=["clean", "forked"])
+def pytest_generate_tests(metafunc):
+    if "either_start" in metafunc.fixturenames:
+        can_fork = hasattr(os, "fork") and not metafunc.definition.get_closest_marker("clean_only")
+        metafunc.parametrize("either_start", ["clean", "forked"] if can_fork else ["clean"], indirect=True)
+
+
+@pytest.fixture
 def either_start(request, monkeypatch):
     """Runs a test again with `fl.Forked(n)` for each `workers=n`, also in its scripts, unless it is `clean_only`."""
     if request.param == "forked":
-        if request.node.get_closest_marker("clean_only") or not hasattr(os, "fork"):
-            pytest.skip("it is about clean workers")
         construct = fl.Loader.__init__
 
         def construct_forked(loader, pipeline, *, workers=2, **options):
