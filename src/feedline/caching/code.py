@@ -10,7 +10,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from feedline.caching.reach import closure_of, is_own_code, is_own_module, reached_by
+from feedline.errors import private
 from feedline.transport.graph import attributes
+from feedline.transport.patches import Place
 
 _SINGLE_DISPATCH = functools.singledispatch(print).__code__  # type: ignore[attr-defined]
 _CODE_ATTRIBUTES = (types.FunctionType, staticmethod, classmethod, property)
@@ -37,6 +39,9 @@ def code_parts(value: Any) -> Sequence[Any] | None:
         if type(function) is types.FunctionType and is_own_code(function.__code__):
             return ["method", *_signature(function), reached_by(function, value.__self__)]
         return ["method", function, value.__self__]
+    if kind is functools.partial and type(value.func) is types.FunctionType and is_own_code(value.func.__code__):
+        reached = reached_by(value.func, *value.args, keywords=value.keywords)
+        return ["partial", *_signature(value.func), len(value.args), sorted(value.keywords), reached]
     if kind is types.BuiltinFunctionType:
         return ["builtin", value.__qualname__, value.__self__]
     if kind is types.CodeType:
@@ -69,8 +74,6 @@ def _function_parts(function: Any) -> Sequence[Any]:
         return ["function", *_signature(function), reached_by(function), vars(function)]
     home = function.__globals__.get("__name__", "")
     parts = _installed(home, function.__code__.co_qualname)
-    if home == "gin.config":  # its wrappers take their arguments from a table of gin's
-        parts.append(sys.modules[home].config_str())
     named: Any = sys.modules.get(function.__module__)
     if is_own_module(named) or _by_name(named, function.__qualname__) is not function:
         # The library made it for this program, perhaps as a decorator around a function of the user's.
@@ -111,6 +114,19 @@ def _module_parts(module: types.ModuleType) -> Sequence[Any]:
     if not is_own_module(module):
         return ["installed", name, _version(name)]
     return ["module", {name: value for name, value in namespace.items() if not name.startswith("__")}]
+
+
+def library_settings(module_name: str, patched: dict[Place, Any]) -> list[Any]:
+    """What the program has done to the library that a module is in."""
+    library = module_name.partition(".")[0]
+    if library == "builtins":  # every value names it, and many a job replaces `print` on all ranks but one
+        return []
+    own = {str(place): patch for place, patch in patched.items() if place.module.partition(".")[0] == library}
+    settings: list[Any] = sorted(own.items())
+    if library == "gin":  # its functions take their arguments from tables of gin's
+        gin = sys.modules["gin.config"]
+        settings += gin.config_str(), dict(private(gin, "_CONSTANTS", "gin").items())
+    return settings
 
 
 def _version(module_name: str) -> str | None:

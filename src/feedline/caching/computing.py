@@ -4,9 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
+from feedline.caching.reads import Collector, Reads, recording
 from feedline.caching.records import checksum
 from feedline.caching.table import Hole
 from feedline.errors import FeedlineError
@@ -19,6 +21,8 @@ from feedline.plan.compiler import Plan
 
 Run = Callable[[Plan], Iterable[Any]]  # makes a pass on the loader's workers, with each skipped sample in its place
 Choice = Callable[[Flow, Runner], Chunks]  # some of a flow's items
+
+MOST_SPOTS = 8  # elements that are computed again as a check
 
 _SEED = 0  # of the elements that are stored, whatever the loader's seed is
 _OTHER_SEED = 1
@@ -40,6 +44,7 @@ class Upstream:
     def __init__(self, plan: Plan, run: Run) -> None:
         self.plan, self._run = plan, run
         self.has_run = False
+        self.reads = Reads()
 
     def elements(self, holes: dict[int, Hole]) -> Iterator[Any]:
         """All of them, to be stored. One that failed is None, and is noted in `holes`. Raises if they are random.
@@ -89,6 +94,13 @@ class Upstream:
                 raise RandomCacheError(_RANDOM)
         return found
 
+    def spots(self, length: int, count: int) -> list[int]:
+        """Rows for `some`: if it can, from all over, at uneven steps, which no period in the data can match."""
+        if not self.plan.seekable:
+            return list(range(count))
+        edges = [length * part // max(1, count) for part in range(count + 1)]
+        return [start + zlib.crc32(b"%d" % start) % (stop - start) for start, stop in itertools.pairwise(edges)]
+
     def some(self, rows: Sequence[int]) -> list[Any]:
         """The elements in these rows, which must be the first ones unless the plan can seek. Failures aren't raised."""
         if self.plan.seekable:
@@ -104,7 +116,7 @@ class Upstream:
 
     def _pass(self, choice: Choice, watches_draws: bool = False) -> Iterable[Any]:
         self.has_run = True
-        return self._run(_narrowed(self.plan, choice, watches_draws))
+        return self._run(_narrowed(self.plan, functools.partial(_collecting, self.reads, choice), watches_draws))
 
 
 def _checksum(element: Any) -> int | None:
@@ -124,7 +136,7 @@ def _narrowed(plan: Plan, choice: Choice, watches_draws: bool) -> Plan:
     assert with_tables is not None
     return dataclasses.replace(
         plan,
-        program=dataclasses.replace(plan.program, watches_draws=watches_draws),
+        program=recording(dataclasses.replace(plan.program, watches_draws=watches_draws)),
         flow=_Chosen(plan.flow, choice),
         with_tables=lambda tables: _narrowed(with_tables(tables), choice, watches_draws),
     )
@@ -136,6 +148,10 @@ class _Chosen(Flow):
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         return self._choice(self._flow, runner)
+
+
+def _collecting(reads: Reads, choice: Choice, flow: Flow, runner: Runner) -> Chunks:
+    return choice(flow, cast(Runner, Collector(runner, reads)))
 
 
 def _stretch(start: int, count: int | None, seed: int, flow: Flow, runner: Runner) -> Chunks:

@@ -3,8 +3,9 @@
 It has the records; an index of (start, stop, CRC-32) as little-endian int64 for each; a JSON footer; and a trailer of
 the footer's length, the CRC-32 of index and footer, the format version and a magic word.
 
-The footer has "length", "classes" and a random "id". Format 2 adds what the file was made from ("parts", "inputs") and
-the rows that hold null because a sample failed ("missing"). Format 1 stored such failures as records.
+The footer has "length", "classes" and a random "id". Format 2 adds what the file was made from ("parts", "inputs"), a
+digest of its records ("contents"), and the rows that hold null because a sample failed ("missing"). Format 1 stored
+such failures as records. A file with "same_as" has no records, and names the file that has them.
 """
 
 import array
@@ -18,10 +19,11 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from feedline import linux
-from feedline.caching.named_files import Inputs
+from feedline.caching.inputs import Inputs
 from feedline.caching.records import Writer, field_names
 from feedline.caching.table import Cached, Hole
 from feedline.errors import DataError
@@ -45,19 +47,25 @@ class Draft:
         self._folder, self._file, self._finish = folder, file, finish
         self._writer, self._index = Writer(may_pickle=False), array.array("q")
 
-    def write(self, elements: Iterable[Any]) -> None:
-        end = 0
+    def write(self, elements: Iterable[Any]) -> str:
+        """Gives a digest of the contents."""
+        end, hasher = 0, xxhash.xxh3_128()
         for element in elements:
             start, checksum = end, 0
             for piece in self._writer.pieces(element):
                 end += self._file.write(piece)
                 checksum = zlib.crc32(piece, checksum)
+                hasher.update(piece)
             self._index.extend((start, end, checksum))
+        hasher.update(json.dumps(self._classes()).encode())
+        return hasher.hexdigest()
+
+    def _classes(self) -> list[Any]:
+        return [[kind.__module__, kind.__qualname__, field_names(kind)] for kind in self._writer.classes]
 
     def publish(self, name: str, about: dict[str, Any]) -> Path:
         """Of two jobs that publish under one name, the first wins, and both go on to read its file."""
-        classes = [[kind.__module__, kind.__qualname__, field_names(kind)] for kind in self._writer.classes]
-        about = {**about, "length": len(self._index) // 3, "classes": classes, "id": os.urandom(16).hex()}
+        about = {**about, "length": len(self._index) // 3, "classes": self._classes(), "id": os.urandom(16).hex()}
         text = json.dumps(about).encode()
         tail = np.asarray(self._index, "<i8").tobytes() + text
         self._file.write(tail + _TRAILER.pack(len(text), zlib.crc32(tail), FORMAT, _MAGIC))
@@ -130,6 +138,7 @@ class DiskCache(Cached):
         self.path = path
         self._data, self._index, about = _opened(path)
         self.id: str = about["id"]
+        self.contents = about.get("contents")
         self._edition = f"{self.id} {path.stat().st_mtime_ns}"
         self.classes = [self._loaded_class(*described) for described in about["classes"]]
         self.holes = {row: Hole(count, Bookmark.from_json(at)) for row, count, at in about.get("missing", ())}

@@ -3,23 +3,38 @@
 import logging
 import weakref
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from feedline.caching.computing import Run, Upstream
 from feedline.caching.folder import Folder
+from feedline.caching.inputs import Inputs, Watch
 from feedline.caching.key import Key, Parts, differences, key_of
 from feedline.caching.memory import MemoryCache
-from feedline.caching.named_files import Inputs, Versions
 from feedline.caching.table import Cached, Hole, WithFailures
 from feedline.ops.cache import Cache
 from feedline.pipeline.failures import Flawed
 from feedline.plan.compiler import Plan
 
 _MOST_ALIASES = 64
+_IN_VAIN = (
+    "%s was computed again and came out the same (%s). That takes as long whenever this changes. Give the code before "
+    ".cache() only the values that it needs, as in functools.partial(resize, size=config.size), or use "
+    "fl.Loader(..., frozen=True), which looks for changes only once."
+)
+
+
+class _Latest(NamedTuple):
+    """What is remembered of a cache's last table."""
+
+    parts: Parts
+    inputs: Inputs
+    contents: str | None
+
 
 # Live loaders share a table, so the parts of a split need one between them. It goes with the last.
 _tables: weakref.WeakValueDictionary[tuple[Cache, str], Cached] = weakref.WeakValueDictionary()
-_latest_parts: weakref.WeakKeyDictionary[Cache, Parts] = weakref.WeakKeyDictionary()
+_latest: weakref.WeakKeyDictionary[Cache, _Latest] = weakref.WeakKeyDictionary()
+_filled_in_vain: weakref.WeakSet[Cache] = weakref.WeakSet()  # the user has been told of these
 # Code that runs in this process may change its own objects, as when it counts its calls or opens a file on first use.
 # That is no reason to fill again, so the key after such a run stands for the key before it.
 _aliases: dict[str, Key] = {}
@@ -58,7 +73,7 @@ class _Filler:
 
     def __init__(self, cache: Cache, key: Key, upstream: Upstream) -> None:
         self._cache, self._key, self._upstream = cache, key, upstream
-        self._versions: Versions = key.files.versions()
+        self._watch, self._latest = Watch(key.files), _latest.get(cache)
         self._flaws: dict[int, Flawed] = {}  # what this pass has in the place of the table's holes
 
     def table(self) -> Cached:
@@ -69,28 +84,33 @@ class _Filler:
             table = self._mend(found)
         else:
             table = found
-        _tables[self._cache, self._key.digest], _latest_parts[self._cache] = table, self._key.parts
+        _tables[self._cache, self._key.digest] = table
+        _latest[self._cache] = _Latest(self._key.parts, table.inputs, table.contents)
         return WithFailures(table, self._flaws) if table.holes else table
 
     def _find(self) -> Cached | str | None:
         """A table that is up to date; or else why there is none, if there has been one."""
         cache, key, change = self._cache, self._key, None
         table = _tables.get((cache, key.digest))
-        if table is not None and (change := table.inputs.change(self._versions)) is None:
+        if table is not None and (change := table.inputs.change(self._watch.named)) is None:
             return table
+        if self._latest is not None and (names := differences(self._latest.parts, key.parts)):
+            change = f"it differs from the last pass's in {', '.join(names[:3])}"
         if cache.folder is not None:
-            return Folder(cache.folder, key).find(self._versions, self._upstream)
-        if names := differences(_latest_parts.get(cache, key.parts), key.parts):
-            return f"it differs from the last pass's in {', '.join(names[:3])}"
+            found = Folder(cache.folder, key).find(self._watch.named, self._upstream)
+            return found if isinstance(found, Cached) else change or found
         return change
 
     def _fill(self, reason: str | None) -> Cached:
-        if reason is None:
+        if reason is None or self._cache in _filled_in_vain:
             logger.info("filling %s", self._cache.label)
         else:
             logger.warning("filling %s anew: %s", self._cache.label, reason)
         holes: dict[int, Hole] = {}
-        table = self._store(self._upstream.elements(holes), holes)
+        table, is_same = self._store(self._upstream.elements(holes), holes)
+        if is_same and reason is not None and self._cache not in _filled_in_vain:
+            _filled_in_vain.add(self._cache)
+            logger.warning(_IN_VAIN, self._cache.label, reason)
         self._flaws = {row: hole.flaw for row, hole in holes.items() if hole.flaw is not None}
         for path in table.inputs.outputs[:3]:
             logger.warning("%s changed while %s was filled, so it is taken for a log", path, self._cache.label)
@@ -107,15 +127,20 @@ class _Filler:
             return self._fill("a sample that had failed no longer does")
         holes = {row: table.holes[row]._replace(failure_count=count) for row, count in counts.items()}
         mended = {row: element for row, element in found.items() if row not in holes}
-        return self._store((mended[row] if row in mended else table[row] for row in range(len(table))), holes, table)
+        elements = (mended[row] if row in mended else table[row] for row in range(len(table)))
+        return self._store(elements, holes, table.inputs)[0]
 
-    def _store(self, elements: Iterable[Any], holes: dict[int, Hole], earlier: Cached | None = None) -> Cached:
-        before = self._versions
-        if earlier is not None:  # its logs are still logs, even if nothing is written to them this time
-            before = {**before, **{path: [] for path in earlier.inputs.outputs}}
+    def _store(self, elements: Iterable[Any], holes: dict[int, Hole], *earlier: Inputs) -> tuple[Cached, bool]:
+        """The table, and whether it holds the very same as one before it."""
+
+        def inputs() -> Inputs:
+            before = [_latest[cache].inputs for cache, _ in self._upstream.plan.caches if cache in _latest]
+            return self._watch.inputs(self._upstream.reads, [*earlier, *before])
+
         if self._cache.folder is not None:
-            return Folder(self._cache.folder, self._key).write(elements, holes, before)
+            # The next run begins as this one did, so what changes between passes needs no link.
+            return Folder(self._cache.folder, self._key).write(elements, holes, inputs, may_link=self._latest is None)
         table = MemoryCache(elements)
-        table.inputs = Inputs.between(before, self._key.files.versions())
+        table.inputs = inputs()
         table.holes = {row: hole._replace(flaw=None) for row, hole in holes.items()}
-        return table
+        return table, self._latest is not None and self._latest.contents == table.contents

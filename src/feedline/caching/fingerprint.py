@@ -13,6 +13,7 @@ import io
 import os
 import pathlib
 import pickle
+import threading
 import types
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -22,9 +23,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from feedline.caching.code import code_parts
+from feedline.caching.code import code_parts, library_settings
 from feedline.caching.named_files import NamedFiles, looks_like_file
 from feedline.tensors import as_array, dtype_name, is_tensor
+from feedline.transport import patches
 from feedline.transport.generator_kinds import global_generators, has_random_state, is_jax_key
 from feedline.transport.graph import attributes
 from feedline.transport.handles import is_shared, reduce_handle, reduce_memmap
@@ -111,11 +113,17 @@ class Fingerprinter:
         if kind in (bytearray, memoryview, pickle.PickleBuffer):
             return ["buffer", np.asarray(memoryview(value))]
         if (parts := code_parts(value)) is not None:
+            if parts[0] == "installed":
+                return [*parts, *library_settings(parts[1], self._patches)]
             return parts
         try:
             return self._object_parts(value)
         except Exception:  # it doesn't pickle
             return self._unpicklable_parts(value)
+
+    @functools.cached_property
+    def _patches(self) -> dict[patches.Place, Any]:
+        return patches.find()
 
     def _sequence_parts(self, name: str, items: Sequence[Any]) -> Iterator[Any]:
         """A dataset may have millions of rows, so their containers are opened together, a level at a time."""
@@ -171,6 +179,12 @@ class Fingerprinter:
     def _object_parts(self, value: Any) -> Sequence[Any]:
         kind = type(value)
         library = kind.__module__.partition(".")[0]
+        if issubclass(kind, threading.local):
+            return [kind, vars(value)]
+        if kind.__module__.startswith("absl.flags") and hasattr(kind, "value"):  # a flag, or its holder
+            return [kind, value.name, value.value]
+        if kind.__module__.startswith("absl.flags") and hasattr(kind, "flag_values_dict"):
+            return [kind, sorted(value.flag_values_dict().items())]
         if kind.__module__ in _HOLD_NO_DATA or value is os.environ or any(value is rng for rng in global_generators()):
             return [kind]
         if has_random_state(value) and not is_jax_key(value) and not self._keeps_random_state:

@@ -2,29 +2,29 @@
 
 A file is named KEY-GENERATION-TAG.feedline, or .incomplete if it lacks samples that failed. It is never replaced,
 since another job may be reading it: a file that has been found wrong is outranked by one of the next generation.
+Where the folder has the very same elements already, a small KEY-GENERATION-TAG.link names that file instead.
 """
 
 import contextlib
 import logging
 import os
 import re
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from feedline.caching import disk
-from feedline.caching.computing import Upstream
+from feedline.caching.computing import MOST_SPOTS, Upstream
 from feedline.caching.disk import DiskCache
 from feedline.caching.key import Key, differences
-from feedline.caching.named_files import Inputs, Versions
+from feedline.caching.inputs import Inputs
+from feedline.caching.named_files import Versions
 from feedline.caching.records import checksum
 from feedline.caching.table import Hole
 from feedline.errors import DataError
 from feedline.pipeline.failures import Flawed
 
-_NAME = re.compile(r"(?P<key>[0-9a-f]{24})-(?P<generation>\d+)-[0-9a-f]{12}\.(?P<kind>feedline|incomplete)")
-_MOST_SPOTS = 8
+_NAME = re.compile(r"(?P<key>[0-9a-f]{24})-(?P<generation>\d+)-[0-9a-f]{12}\.(?P<kind>feedline|incomplete|link)")
 _MOST_COMPARED = 50  # files, to find the one that is most like a new key
 
 logger = logging.getLogger("feedline")
@@ -38,7 +38,7 @@ class Folder:
         self._generation = 1  # of the next file
         self._own: list[Path] = []  # the latest first
         names = [_NAME.fullmatch(file.name) for file in path.glob(f"{key.digest}-*")]
-        for name in sorted(filter(None, names), key=lambda name: (int(name["generation"]), name["kind"] == "feedline")):
+        for name in sorted(filter(None, names), key=lambda name: (int(name["generation"]), name["kind"] != "incomplete")):
             self._own.insert(0, path / name.string)
             self._generation = int(name["generation"]) + 1
 
@@ -46,20 +46,33 @@ class Folder:
         """The file to use; or else words for why the folder's files don't serve; or None if it has none."""
         changes = []
         for path in self._own:
-            if (change := Inputs(*disk.footer(path)["inputs"]).change(versions)) is None:
-                table = DiskCache(path)
+            about = disk.footer(path)
+            inputs, file = Inputs(*about["inputs"]), path.with_name(about.get("same_as", path.name))
+            if not file.exists():
+                continue
+            if (change := inputs.change(versions)) is None:
+                table = DiskCache(file)
+                table.inputs = inputs
                 return _veto(table, upstream) or table
             changes.append(change)
         if changes:
             return changes[0]
         return self._why_no_other()
 
-    def _why_no_other(self) -> str | None:
+    def _footers(self) -> Iterator[tuple[Path, dict[str, Any]]]:
+        """Of the latest files that hold elements."""
         others = sorted([*self._path.glob("*.feedline"), *self._path.glob("*.incomplete")], key=_age)
-        comparisons = []
         for path in others[:_MOST_COMPARED]:
-            with contextlib.suppress(DataError, OSError, KeyError):  # it is damaged, gone, or of format 1
-                comparisons.append((differences(disk.footer(path)["parts"], self._key.parts), path))
+            with contextlib.suppress(DataError, OSError):  # it is damaged or gone
+                yield path, disk.footer(path)
+
+    def _why_no_other(self) -> str | None:
+        comparisons, others = [], []
+        for path, about in self._footers():
+            if "parts" in about:
+                comparisons.append((differences(about["parts"], self._key.parts), path))
+            else:
+                others.append(path)
         if comparisons:
             names, path = min(comparisons, key=lambda comparison: len(comparison[0]))
             return f"the file most like it, {path.name}, differs in {', '.join(names[:3])}"
@@ -70,17 +83,27 @@ class Folder:
             )
         return None
 
-    def write(self, elements: Iterable[Any], holes: dict[int, Hole], before: Versions) -> DiskCache:
-        """`holes` may be filled in as the elements are made."""
+    def write(
+        self, elements: Iterable[Any], holes: dict[int, Hole], finish: Callable[[], Inputs], may_link: bool
+    ) -> tuple[DiskCache, bool]:
+        """The table, and whether the folder had it already. `holes` may be filled in as the elements are made."""
         with disk.draft_in(self._path) as draft:
-            draft.write(elements)
-            inputs = Inputs.between(before, self._key.files.versions())
-            name = f"{self._key.digest}-{self._generation}-{inputs.digest[:12]}.feedline"
+            contents, inputs = draft.write(elements), finish()
+            about: dict[str, Any] = {"parts": self._key.parts, "inputs": inputs}
+            stem = f"{self._key.digest}-{self._generation}-{inputs.digest[:12]}"
             if holes:  # another job's file of this generation may lack other samples
+                about["missing"] = [[row, hole.failure_count, hole.bookmark.to_json()] for row, hole in holes.items()]
                 name = f"{self._key.digest}-{self._generation}-{os.urandom(6).hex()}.incomplete"
-            missing = [[row, hole.failure_count, hole.bookmark.to_json()] for row, hole in holes.items()]
-            path = draft.publish(name, {"parts": self._key.parts, "inputs": inputs, "missing": missing})
-        return DiskCache(path)
+                return DiskCache(draft.publish(name, about)), False
+            twin = next((path for path, other in self._footers() if other.get("contents") == contents), None)
+            if twin is None or twin.stem == stem:  # the latter is from a job that filled it at the same time
+                return DiskCache(draft.publish(f"{stem}.feedline", {**about, "contents": contents})), False
+        if may_link:
+            with disk.draft_in(self._path) as link:
+                link.publish(f"{stem}.link", {**about, "same_as": twin.name})
+        table = DiskCache(twin)
+        table.inputs = inputs
+        return table, True
 
 
 def _age(path: Path) -> float:
@@ -94,8 +117,7 @@ def _veto(table: DiskCache, upstream: Upstream) -> str | None:
     """Computes a few elements again, in case they depend on something that the key can't see."""
     if upstream.plan.caches:  # an earlier cache would have to be filled first
         return None
-    count = min(_MOST_SPOTS, -(-len(table) // 16))
-    rows = list(_spread(len(table), count) if upstream.plan.seekable else range(count))
+    rows = upstream.spots(len(table), min(MOST_SPOTS, -(-len(table) // 16)))
     found = _recomputed(table, rows, upstream)
     unlike = [row for row in found if found[row] != table.checksums[row]]
     if not unlike:
@@ -116,10 +138,3 @@ def _recomputed(table: DiskCache, rows: list[int], upstream: Upstream) -> dict[i
             elif not upstream.plan.seekable:  # the rest may have shifted
                 break
     return found
-
-
-def _spread(length: int, count: int) -> Iterator[int]:
-    """Rows from all over, at uneven steps, which no period in the data can match."""
-    for part in range(count):
-        start, stop = length * part // count, length * (part + 1) // count
-        yield start + zlib.crc32(b"%d" % start) % (stop - start)

@@ -7,7 +7,7 @@ import xxhash
 
 from feedline.caching.fingerprint import Fingerprinter
 from feedline.caching.named_files import NamedFiles
-from feedline.caching.reach import is_own_code, reached_by
+from feedline.caching.reach import as_called, is_own_code, reached_by
 from feedline.ops.cache import Cache
 from feedline.pipeline.provenance import OperatorRecord
 from feedline.plan.compiler import Plan
@@ -40,7 +40,9 @@ def key_of(cache: Cache, upstream: Plan, setup: object) -> Key:
     for number, operator in enumerate(upstream.operators, 1):
         fingerprinter = of_streams if operator.is_stream else plain
         name = f"{operator.name[:200]} (step {number})"
-        parts[name] = fingerprinter.digest([operator.input_count, operator.values])
+        methods = ["__call__"] if operator.input_count else ["__len__", "__getitem__", "__getitems__"]
+        values = [as_called(value, methods) for value in operator.values]
+        parts[name] = fingerprinter.digest([operator.input_count, values])
         for variable, value in _variables(operator).items():
             details[f"`{variable}` in {name}"] = fingerprinter.digest(value)
     for file in [*upstream.files.indexed, *upstream.files.streamed][:_MOST_PARTS]:

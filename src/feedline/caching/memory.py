@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from feedline.caching.records import Writer
 from feedline.caching.table import Cached
@@ -20,6 +21,7 @@ class MemoryCache(Cached):
         writer = Writer(may_pickle=True)
         self._parts: list[Sealed] = []  # shared memory can't grow on every system, so it comes in growing parts
         places, end = array.array("q"), 0
+        hasher = xxhash.xxh3_128()
         for element in elements:
             pieces = list(writer.pieces(element))
             size = sum(map(len, pieces))
@@ -30,8 +32,9 @@ class MemoryCache(Cached):
             for piece in pieces:
                 self._parts[-1].view[end : end + len(piece)] = piece
                 end += len(piece)
+                hasher.update(piece)
         self._places = np.array(places, np.int64).reshape(-1, 3)
-        self.classes = writer.classes
+        self.classes, self.contents = writer.classes, hasher.hexdigest()
 
     def __len__(self) -> int:
         return len(self._places)

@@ -1,7 +1,7 @@
 """Finds the values outside a function that its code uses, by reading its bytecode.
 
-`args.size` reaches only that attribute, and `helpers.resize` only that function, so that another learning rate in
-`args` leaves a cache alone. A value that is used in any other way is reached whole.
+`args.size` reaches only that attribute, `config["size"]` only that item, and `helpers.resize` only that function, so
+that another learning rate beside them leaves a cache alone. A value that is used in any other way is reached whole.
 """
 
 import contextlib
@@ -10,10 +10,11 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import itertools
 import os
 import sys
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from feedline.transport.graph import attributes
@@ -23,15 +24,22 @@ _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _CLOSURE_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _SETTINGS = (("sys", "argv"), ("absl.flags", "FLAGS"))  # in installed modules, and yet the program's own
+_CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+_ABSL_FLAGS = "absl.flags._flagvalues"
 _ABSENT = object()
 
 
+class _Item(NamedTuple):
+    key: Any
+
+
 class _Use(NamedTuple):
-    """A variable, and the attributes that are taken of it one after another."""
+    """A variable, and the attributes and items that are taken of it one after another."""
 
     is_global: bool
     name: str
-    attributes: tuple[str, ...]
+    steps: tuple[str | _Item, ...]
 
 
 class _Import(NamedTuple):
@@ -66,20 +74,22 @@ def _lies_in_own_folder(file: str | None, folders: Iterable[str] | None) -> bool
     return bool(places) and all(os.path.isabs(place) and is_own_path(place) for place in places)
 
 
-def reached_by(function: types.FunctionType, instance: Any = _ABSENT) -> dict[str, Any]:
-    """The values by the names that the code gives them. `instance` is what a method is bound to."""
+def reached_by(function: types.FunctionType, *bound: Any, keywords: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The values by the names that the code gives them. A method or a partial has some arguments already."""
     code, survey = function.__code__, _survey(function.__code__)
     variables = closure_of(function)
     found: dict[str, Any] = {}
-    if instance is not _ABSENT:
-        if code.co_argcount and not survey.names & {"super", "locals", "vars", "eval"}:
-            variables[code.co_varnames[0]] = instance
-        else:
-            found["self"] = instance
+    keywords = keywords or {}
+    parameters = code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
+    has_names = len(bound) <= code.co_argcount and all(name in parameters for name in keywords)
+    if has_names and not survey.names & {"super", "locals", "vars", "eval"}:
+        variables.update(zip(code.co_varnames, bound), **keywords)
+    elif bound or keywords:
+        found["its arguments"] = bound, keywords
     for use in survey.uses:
         scope = function.__globals__ if use.is_global else variables
         if use.name in scope:
-            name, value = _followed(use.name, scope[use.name], use.attributes)
+            name, value = _followed(use.name, scope[use.name], use.steps)
             found[name] = value
     for statement in survey.imports:
         found.update(_imported(statement, function.__globals__.get("__package__")))
@@ -127,19 +137,61 @@ def _uses_at(instructions: Sequence[dis.Instruction], place: int) -> Iterator[_U
     *others, name = argument if isinstance(argument, tuple) else [argument]  # from Python 3.13, one may load two
     for other in others:
         yield _Use(False, other, ())
-    taken: list[str] = []
-    while (following := instructions[place + 1 + len(taken)]).opname in _ATTRIBUTE_LOADS:
-        taken.append(following.argval)
-    yield _Use(is_global, name, tuple(taken))
+    yield _Use(is_global, name, tuple(_steps(instructions, place + 1)))
 
 
-def _followed(name: str, value: Any, taken: Sequence[str]) -> tuple[str, Any]:
-    """As far along the attributes as can be told without running the user's code."""
-    for attribute in taken:
-        if (part := _attribute(value, attribute)) is _ABSENT:
+def _steps(instructions: Sequence[dis.Instruction], place: int) -> Iterator[str | _Item]:
+    while True:
+        first, *rest = instructions[place : place + 5]
+        constants = list(itertools.takewhile(lambda each: each.opname in _CONSTANT_LOADS, rest))
+        if first.opname in _ATTRIBUTE_LOADS:
+            if first.argval == "get" and 0 < len(constants) < len(rest):
+                call = rest[len(constants)]
+                if call.opname in ("PRECALL", "CALL") and call.arg == len(constants):
+                    yield _Item(constants[0].argval)
+                    return
+            yield first.argval
+            place += 1
+        elif first.opname in _CONSTANT_LOADS and (rest[0].opname == "BINARY_SUBSCR" or rest[0].argrepr == "[]"):
+            yield _Item(first.argval)
+            place += 2
+        else:
+            return
+
+
+def _followed(name: str, value: Any, steps: Sequence[str | _Item]) -> tuple[str, Any]:
+    """As far along the steps as can be told without running the user's code."""
+    for step in steps:
+        if isinstance(step, _Item):
+            words, part = f"[{step.key!r}]", _item(value, step.key)
+        else:
+            words, part = f".{step}", _attribute(value, step)
+        if part is _ABSENT:
             break
-        name, value = f"{name}.{attribute}", part
+        name, value = name + words, part
     return name, value
+
+
+def _item(holder: Any, key: Any) -> Any:
+    kind = type(holder)
+    if type(key) not in (str, int):
+        return _ABSENT
+    if issubclass(kind, dict) and kind.__getitem__ is dict.__getitem__ and kind.get is dict.get:
+        return holder.get(key, _ABSENT)
+    if kind.__module__ == _ABSL_FLAGS and kind.__name__ == "FlagValues" and key in holder:
+        return holder[key]
+    return _ABSENT
+
+
+def as_called(value: Any, methods: Sequence[str]) -> Any:
+    """What stands for an object of which only these methods are called, so that its other attributes don't count."""
+    kind = type(value)
+    if any(getattr(kind, name, None) is not getattr(object, name, None) for name in _PICKLING):
+        return value  # a worker's copy may be made from any of its attributes
+    found = {name: _attribute(value, name) for name in methods if hasattr(kind, name)}
+    if found and all(type(method) is types.MethodType for method in found.values()):
+        return found
+    return value
 
 
 def _attribute(holder: Any, name: str) -> Any:
@@ -149,7 +201,7 @@ def _attribute(holder: Any, name: str) -> Any:
         if is_own_module(holder) or (namespace.get("__name__"), name) in _SETTINGS:
             return namespace.get(name, _ABSENT)
         return _ABSENT
-    if kind.__module__ == "absl.flags._flagvalues" and name in holder:
+    if kind.__module__ == _ABSL_FLAGS and kind.__name__ == "FlagValues" and name in holder:
         return holder[name].value
     if type(kind.__getattribute__) is not types.WrapperDescriptorType or kind is types.MethodType:
         return _ABSENT

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.caching.named_files import Inputs
+from feedline.caching.inputs import Inputs
 from feedline.caching.records import Reading, opened, padded
 from feedline.errors import DataError
 from feedline.pipeline.bookmarks import Bookmark
@@ -33,7 +33,12 @@ class Cached(Table):
     classes: list[Any]
     holes: dict[int, Hole]
     inputs: Inputs
+    contents: str | None = None  # a digest of the records
     may_unpickle = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Workers have no use for the inputs, which may list a million files."""
+        return {name: value for name, value in vars(self).items() if name != "inputs"}
 
     @abc.abstractmethod
     def __len__(self) -> int: ...

@@ -1,0 +1,203 @@
+"""Records what the code before a cache really reads while it fills: files, environment variables and modules.
+
+Each task's record comes back with its result, so this works on every kind of worker.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import importlib.util
+import os
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from feedline.errors import private
+from feedline.pipeline.tasks import Computed, Portion, Program, Stream
+from feedline.transport.modules import is_own_path, own_modules
+
+_WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+_SYSTEM = ("/proc/", "/sys/", "/dev/")
+_SCRATCH = ("TMPDIR", "TEMP", "TMP")  # a cluster gives each job its own
+
+
+@dataclasses.dataclass
+class Reads:
+    files: dict[str, list[int] | None] = dataclasses.field(default_factory=dict)  # size and time, when first opened
+    written: set[str] = dataclasses.field(default_factory=set)
+    variables: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    modules: set[str] = dataclasses.field(default_factory=set)  # the user's own, that were imported by name
+
+    def add(self, later: "Reads") -> None:
+        for path, version in later.files.items():
+            self.files.setdefault(path, version)
+        self.written |= later.written
+        self.variables.update(+later.variables)
+        self.modules |= later.modules
+
+
+def _note_file(reads: Reads, name: Any, flags: int = os.O_RDONLY) -> None:
+    if not isinstance(name, (str, bytes, os.PathLike)):
+        return
+    with contextlib.suppress(OSError, ValueError):  # the call itself will say what is wrong
+        path = os.path.join(os.getcwd(), os.fsdecode(name))
+        if flags & _WRITING:
+            reads.written.add(path)
+        elif path not in reads.files and not path.endswith(".py") and is_own_path(path):
+            if not path.startswith(_SYSTEM) or path.startswith("/dev/shm/"):
+                reads.files[path] = None
+                status = os.stat(path)
+                reads.files[path] = [status.st_size, status.st_mtime_ns]
+
+
+def _note_image(reads: Reads, filename: Any = None, *others: Any, **options: Any) -> None:
+    _note_file(reads, filename)
+
+
+def _note_variable(reads: Reads, environment: object, key: Any) -> None:
+    if environment is os.environ and isinstance(key, str) and key not in _SCRATCH:
+        reads.variables[key] += 1
+
+
+def _note_copy(reads: Reads, environment: object) -> None:
+    """A copy of the whole environment, as for a subprocess, doesn't count as reading each variable."""
+    if environment is os.environ:
+        reads.variables.subtract(map(os.fsdecode, list(private(os.environ, "_data", "os"))))
+
+
+def _note_module(reads: Reads, name: str, package: str | None = None, level: int = 0) -> None:
+    with contextlib.suppress(ImportError):
+        reads.modules.add(importlib.util.resolve_name("." * level + name, package))
+
+
+class _Recorder:
+    """Hears the whole process while any task is recorded, since a task may hand its calls to other threads."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._active: dict[int, Reads] = {}
+        self._undo = contextlib.ExitStack()
+        sys.addaudithook(self._audit)
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[Reads]:
+        reads = Reads()
+        try:
+            with self._lock:
+                self._active[id(reads)] = reads
+                if len(self._active) == 1:
+                    self._wrap(type(os.environ), "__getitem__", _note_variable)
+                    self._wrap(type(os.environ), "__iter__", _note_copy)
+                    self._wrap(private(importlib, "_bootstrap", "importlib"), "_gcd_import", _note_module)
+                    if hasattr(sys.modules.get("cv2"), "imread"):  # it opens files without Python's help
+                        self._wrap(sys.modules["cv2"], "imread", _note_image)
+            yield reads
+        finally:
+            with self._lock:
+                self._active.pop(id(reads), None)
+                if not self._active:
+                    self._undo.close()
+        if reads.modules:
+            reads.modules &= own_modules().keys()
+
+    def _wrap(self, owner: Any, name: str, note: Callable[..., None]) -> None:
+        original = private(owner, name, "Python")
+
+        @functools.wraps(original)
+        def noted(*arguments: Any, **keywords: Any) -> Any:
+            self._note(note, *arguments, **keywords)
+            return original(*arguments, **keywords)
+
+        self._undo.callback(setattr, owner, name, original)
+        setattr(owner, name, noted)
+
+    def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and self._active:
+            self._note(_note_file, arguments[0], arguments[2])
+
+    def _note(self, note: Callable[..., None], /, *arguments: Any, **keywords: Any) -> None:
+        if not _is_importing():
+            for reads in list(self._active.values()):
+                note(reads, *arguments, **keywords)
+
+
+def _is_importing() -> bool:
+    """What a library reads as it is imported is its own affair, and differs from one machine to the next."""
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not _recorded.__code__:
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+_recorder = functools.cache(_Recorder)  # an audit hook can't be removed, so only a process that fills gets one
+
+
+class _WithReads:
+    reads: Reads
+
+    def _replace(self, **changes: Any) -> Any:
+        changed = super()._replace(**changes)  # type: ignore[misc]
+        changed.reads = self.reads
+        return changed
+
+
+class _Computed(_WithReads, Computed):  # type: ignore[misc]
+    pass
+
+
+class _Portion(_WithReads, Portion):  # type: ignore[misc]
+    pass
+
+
+def _recorded(kind: type[_Computed | _Portion], run: Callable[..., Any], *arguments: Any) -> Any:
+    with _recorder().recording() as reads:
+        result = kind(*run(*arguments))
+    result.reads = reads
+    return result
+
+
+class _Program(Program):
+    def compute(self, *arguments: Any) -> Any:  # type: ignore[override]
+        return _recorded(_Computed, super().compute, *arguments)
+
+
+class _Stream(Stream):
+    def read(self, *arguments: Any) -> Any:  # type: ignore[override]
+        return _recorded(_Portion, super().read, *arguments)
+
+
+def recording(program: Program) -> Program:
+    """The same program, whose results have an attribute `reads`."""
+    streams = [_Stream(**_fields(stream)) for stream in program.streams]
+    return _Program(**{**_fields(program), "streams": streams})
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+class Collector:
+    """Stands for a pass's runner, and adds up the `reads` of the results that go through it."""
+
+    def __init__(self, runner: Any, total: Reads) -> None:
+        vars(self).update(_runner=runner, _total=total)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._runner, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._runner, name, value)
+
+    def results(self, *arguments: Any, **keywords: Any) -> Iterator[Any]:
+        with contextlib.closing(self._runner.results(*arguments, **keywords)) as results:
+            yield from map(self._collect, results)
+
+    def _collect(self, result: Any) -> Any:
+        if isinstance(result, _WithReads):
+            self._total.add(result.reads)
+        return result
