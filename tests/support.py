@@ -109,7 +109,10 @@ class Script:
         self.folder, self.family = folder, set()
         self._temporary = folder / "temporary"
         self._temporary.mkdir(parents=True, exist_ok=True)
-        (folder / "script.py").write_text(textwrap.dedent(source), encoding="utf-8")
+        script, source = folder / "script.py", textwrap.dedent(source)
+        # Writing empties the file for a moment, in which a rival that is still starting would run nothing.
+        if not script.exists() or script.read_text(encoding="utf-8") != source:
+            script.write_text(source, encoding="utf-8")
         temporary = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self._temporary))
         self.process = psutil.Popen(
             [sys.executable, "-u", *(how or ["script.py"]), *map(str, arguments)],

@@ -204,3 +204,47 @@ def test_a_state_of_format_1_resumes_on_files_and_is_saved_again_in_format_2(tmp
         later = loader.state_dict()
     assert later["format"] == 2
     assert [first, *rest_of(loader.pipeline, later)] == REST_1
+
+
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_split_refuses_a_file_that_was_reordered_but_not_one_that_was_touched(cached, tmp_path):
+    write(tmp_path / "a.jsonl", range(20))
+    rows = jsonl(tmp_path / "a.jsonl")
+    train, validation = (rows.cache() if cached else rows).split([0.5, 0.5])
+    trained = one_pass(train, workers=0)
+    os.utime(tmp_path / "a.jsonl", (1, 1))
+    assert sorted(trained + one_pass(validation, workers=0)) == list(range(20))
+    write(tmp_path / "a.jsonl", reversed(range(20)))
+    with pytest.raises(fl.DataError, match=r"rewritten.*key="):
+        one_pass(validation, workers=0)
+
+
+@pytest.mark.parametrize("build", [fl.arrays, fl.source])
+@pytest.mark.parametrize("count", [20, 3_000_000], ids=["read whole", "sampled"])
+def test_a_mapped_file_may_be_copied_but_not_edited_in_place(build, count, tmp_path):
+    def rows(name):
+        return build(np.load(tmp_path / name, mmap_mode="r")).take(3)
+
+    np.save(tmp_path / "a.npy", np.arange(count))
+    os.utime(tmp_path / "a.npy", (1, 1))
+    _, state = state_after(rows("a.npy"), 1)
+    shutil.copy(tmp_path / "a.npy", tmp_path / "copy.npy")
+    (tmp_path / "a.npy").rename(tmp_path / "moved.npy")
+    assert rest_of(rows("copy.npy"), state) == rest_of(rows("moved.npy"), state) == [1, 2]
+    with open(tmp_path / "moved.npy", "r+b") as file:
+        file.seek(min(count * 8, 20_000))  # between the first two pieces
+        file.write(b"x")
+    with pytest.raises(fl.CheckpointError, match="other data"):
+        rest_of(rows("moved.npy"), state)
+
+
+def test_a_partition_may_move_but_not_be_renamed(tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    (tmp_path / "run=1/y=2").mkdir(parents=True)
+    parquet.write_table(arrow.table({"n": range(2)}), tmp_path / "run=1/y=2/a.parquet")
+    _, state = state_after(fl.parquet(tmp_path / "run=1"), 1)
+    moved = (tmp_path / "run=1").rename(tmp_path / "run=2")
+    assert rest_of(fl.parquet(moved), state) == [{"n": 1, "y": 2}]
+    (moved / "y=2").rename(moved / "y=3")
+    with pytest.raises(fl.CheckpointError, match="other data"):
+        rest_of(fl.parquet(moved), state)

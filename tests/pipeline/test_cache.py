@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import gc
 import itertools
+import os
 import random
 import shutil
 import time
@@ -55,7 +56,7 @@ def test_each_element_is_made_once_and_cannot_be_spoiled(where, workers, tmp_pat
         orders = [batch[:, 0].tolist() for _ in range(3) for batch in loader]
     assert [sorted(order) for order in orders] == [list(range(101, 140, 2))] * 3
     assert orders[0] != orders[1]
-    assert len((tmp_path / "log").read_text()) == 40
+    assert len((tmp_path / "log").read_text()) < 3 * 40  # a few again, as a check
 
 
 def test_elements_come_back_as_they_were(where):
@@ -85,7 +86,7 @@ def test_memory_holds_any_object_and_is_shared_by_the_parts_of_a_split(run_scrip
         assert all(type(thing) is Thing for thing in things)
         assert sorted(thing.index for thing in things) == sorted([*range(50)] * 2)
     """)
-    assert script.stdout.count("made") == 50
+    assert script.stdout.count("made") == 50 + 8  # a few again, as a check
 
 
 def test_load_opens_format_1_and_a_pipeline_fills_it_anew_once(tmp_path, caplog):
@@ -162,7 +163,7 @@ def test_a_sample_that_always_fails_costs_only_itself(tmp_path):
         assert loader.stats().skipped == 1
         return len((tmp_path / "log").read_text())
 
-    assert job() == 400
+    assert job() == 400 + 8
     assert job() < 10
     with pytest.raises(fl.DataError, match="lacks element 99"):
         one_pass(fl.load(tmp_path / "cache"), workers=0)
@@ -190,6 +191,22 @@ def test_draws_are_not_frozen(how, workers, on_disk, tmp_path):
     with pytest.raises(ValueError, match=r"draws random numbers.*\.cache\(\)\.map\(augment\)"):
         one_pass(drawing(how).cache(tmp_path / "cache" if on_disk else None), workers=workers)
     assert list(tmp_path.glob("cache/*")) == []
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("draw", [random.SystemRandom().random, time.perf_counter_ns, lambda: os.urandom(4)])
+def test_draws_that_cannot_be_watched_are_refused_with_a_way_on(draw, on_disk, tmp_path, caplog):
+    rows = fl.source(range(20)).map(lambda index: {"index": index, "odd": draw()})
+    with pytest.raises(ValueError, match=r"element\['odd'\].*a process id, a time.*version='1'"):
+        one_pass(rows.cache(tmp_path if on_disk else None), workers=0)
+    assert list(tmp_path.iterdir()) == []
+    assert len(one_pass(rows.cache(tmp_path, "1"), workers=0)) == 20
+    assert "comes out otherwise each time" in caplog.text
+
+
+def test_rounding_is_not_taken_for_a_draw():
+    rows = fl.source(range(20)).map(lambda index: np.array([0, 1 + index]) + os.urandom(1)[0] * 1e-9)
+    assert len(one_pass(rows.cache(), workers=0)) == 20
 
 
 def seeds_the_global(index):

@@ -3,9 +3,11 @@
 import argparse
 import functools
 import glob
-import json
+import importlib
 import multiprocessing
 import os
+import sys
+import threading
 
 import numpy as np
 import pytest
@@ -69,6 +71,16 @@ def from_shared(shared, index):
     return only_rare(shared.value, index)
 
 
+def from_config(config, index):
+    return only_rare(config["a"].get("b", 0), index)
+
+
+def local(value):
+    holder = threading.local()
+    holder.value = value
+    return holder
+
+
 def one_cell(value):
     array = np.zeros((COUNT, 700))
     array[RARE, 123] = value
@@ -95,6 +107,9 @@ VARIANTS = {
     "decorated": mapped(decorated),
     "per_worker": mapped(lambda value: fl.per_worker(lambda: Scaler(value))),
     "shared value": mapped(lambda value: functools.partial(from_shared, multiprocessing.Value("i", value))),
+    "item": mapped(lambda value: functools.partial(from_config, {"a": {"b": value}})),
+    "thread's own": mapped(lambda value: functools.partial(from_shared, local(value))),
+    "long list": lambda value: fl.source([(0, "a")] * 5000 + [(value, "a")]).batch(5001),
     "nested rows": lambda value: fl.source([{"a": [(np.int8(only_rare(value, index)),)]} for index in range(COUNT)]),
     "type of a value": mapped(lambda value: functools.partial(only_rare, [1, 1.0][value - 1])),
     "class attribute": class_attribute,
@@ -220,23 +235,23 @@ def test_a_cache_in_memory_follows_the_objects_but_not_what_its_own_code_does_to
     with fl.Loader(
         fl.source(data).map(lambda x: calls.append(x) or x * scale["by"]).cache(), workers=workers
     ) as loader:
-        assert (list(loader), list(loader), len(calls)) == ([1, 2], [1, 2], 0 if workers else 2)
+        assert (list(loader), list(loader), len(calls)) == ([1, 2], [1, 2], 0 if workers else 4)
         data[0] = 5
         assert list(loader) == [5, 2]
         scale["by"] = 2
         assert list(loader) == [10, 4]
-    assert "`scale` in map(<lambda>)" in caplog.text
+    assert "`scale['by']` in map(<lambda>)" in caplog.text
 
 
 def test_elements_that_come_out_otherwise_veto_a_file_for_good(tmp_path, caplog):
-    stem = str(tmp_path / "offset")
-
     def total(offset, rare=0):
-        (tmp_path / "offset.1").write_text(json.dumps([offset, rare]))
+        for name in tmp_path.glob("offset *"):
+            name.unlink()
+        (tmp_path / f"offset {offset} {rare}").touch()
 
         def load(index):
-            with open(f"{stem}.{1}") as file:  # a name that is put together here can't be seen
-                offset, rare = json.load(file)
+            [name] = tmp_path.glob("offset *")  # what a folder lists can't be seen
+            offset, rare = map(int, name.name.split()[1:])
             return offset + only_rare(rare, index)
 
         return sum(one_pass(fl.source(range(COUNT)).map(load).cache(tmp_path / "cache"), workers=0))
@@ -301,8 +316,128 @@ def test_the_key_is_the_same_in_each_run_and_follows_the_helpers(run_script, tmp
     assert run(4, 0, extra=5)[:2] == (6, 3)
 
 
-def test_setup_is_part_of_the_key(tmp_path):
+def test_setup_is_part_of_the_key(tmp_path, caplog):
     pipeline = fl.source(range(3)).cache(tmp_path)
     for setup in (None, dict, None):
         assert one_pass(pipeline, workers=0, setup=setup) == [0, 1, 2]
-    assert len(list(tmp_path.iterdir())) == 2
+    assert caplog.text.count("anew: it differs from the last pass's in setup") == 1
+
+
+class Epochs:
+    def __init__(self):
+        self.epoch, self.rows = 0, [0, 2, 4]
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
+def resized(index, options):
+    return index * options.size
+
+
+def test_what_training_changes_beside_the_values_in_use_fills_nothing(tmp_path, caplog):
+    log, data = tmp_path / "train.log", Epochs()
+    config, options = {"size": 1, "rate": 1}, argparse.Namespace(size=1, epoch=0, log=str(log))
+    rows = fl.source(data).map(lambda x: x * config["size"] * config.get("size", 1))
+    with fl.Loader(rows.map(functools.partial(resized, options=options)).cache(tmp_path / "c"), workers=0) as loader:
+        for epoch in range(3):
+            config["rate"] = options.epoch = data.epoch = epoch
+            log.write_text("." * epoch)
+            assert list(loader) == [0, 2, 4]
+        assert caplog.text == ""
+        data.rows[0] = 1
+        assert list(loader) == [1, 2, 4]
+
+
+@pytest.mark.parametrize("folder", [None, "cache"])
+def test_a_refill_that_changes_nothing_keeps_one_file_and_is_explained_once(folder, tmp_path, caplog):
+    options = argparse.Namespace(size=2, epoch=0)
+    rows = fl.source(range(3)).map(lambda x: vars(options)["size"] * x)
+    with fl.Loader(rows.cache(folder and tmp_path), workers=0) as loader:
+        for options.epoch in range(4):
+            assert list(loader) == [0, 2, 4]
+    assert (len(caplog.records), len(os.listdir(tmp_path))) == (2, 1 if folder else 0)
+    assert all(words in caplog.records[1].getMessage() for words in ("`options`", "came out the same", "frozen=True"))
+    if folder:  # a job that begins with the new value fills once, and the next not at all
+        caplog.clear()
+        assert [one_pass(rows.cache(tmp_path), workers=0) for _ in range(2)] == [[0, 2, 4]] * 2
+        assert (caplog.text.count("anew"), len(list(tmp_path.glob("*.feedline")))) == (1, 1)
+
+
+def test_a_refill_with_the_same_failures_keeps_one_file_too(tmp_path):
+    options = argparse.Namespace(size=2, epoch=0)
+    rows = fl.source(range(3)).map(lambda x: vars(options)["size"] // x)
+    with fl.Loader(rows.cache(tmp_path), workers=0, max_errors=1) as loader:
+        for options.epoch in range(3):
+            assert list(loader) == [2, 1]
+    assert len(os.listdir(tmp_path)) == 1
+
+
+def from_computed_name(index):
+    with open("".join(reversed("slebal"))) as file:
+        return only_rare(int(file.read()), index)
+
+
+UNNAMED = {
+    "file": lambda: fl.source(range(COUNT)).map(from_computed_name),
+    "file of a stream": lambda: fl.stream(lambda: map(from_computed_name, range(COUNT))),
+    "file of an earlier cache": lambda: fl.source(range(COUNT)).map(from_computed_name).cache().map(int),
+    "variable": lambda: fl.source(range(COUNT)).map(lambda index: only_rare(int(os.path.expandvars("$RARE")), index)),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1, fl.Threads(2)], ids=str)
+@pytest.mark.parametrize("build", UNNAMED.values(), ids=UNNAMED)
+def test_what_the_code_really_read_is_watched(build, workers, tmp_path, monkeypatch, caplog):
+    monkeypatch.chdir(tmp_path)
+    for value in (1, 22):
+        monkeypatch.setenv("RARE", str(value))
+        (tmp_path / "labels").write_text(str(value))
+        assert [sum(one_pass(build().cache("cache"), workers=count)) for count in (workers, 0)] == [value] * 2
+    assert caplog.text.count("anew") == 1
+
+
+def test_a_copy_of_the_environment_and_a_temporary_file_are_not_inputs(tmp_path, monkeypatch, caplog):
+    def load(index):
+        scratch = tmp_path / str(index)
+        scratch.write_text(str(len(dict(os.environ)) and index))
+        return scratch.read_text()
+
+    for job in ("1", "2"):
+        monkeypatch.setenv("JOB_NUMBER", job)
+        assert one_pass(fl.source(range(2)).map(load).cache(tmp_path / "cache"), workers=0) == ["0", "1"]
+    assert caplog.text == ""
+
+
+def test_a_patch_and_a_module_that_is_imported_by_name_count(tmp_path, monkeypatch):
+    (tmp_path / "by_name.py").write_text("VALUE = 0")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "by_name", importlib.import_module("by_name"))
+    rows = fl.source(range(COUNT)).map(lambda i: glob.mine(i) + only_rare(importlib.import_module("by_name").VALUE, i))
+    for patched, imported in [(1, 10), (2, 10), (2, 20)]:
+        monkeypatch.setattr(glob, "mine", with_default(patched), raising=False)
+        sys.modules["by_name"].VALUE = imported
+        assert sum(one_pass(rows.cache(tmp_path / "cache"), workers=0)) == patched + imported
+
+
+def test_a_flag_counts_by_its_value(tmp_path):
+    flags = pytest.importorskip("absl.flags")
+
+    def total(value):
+        values = flags.FlagValues()
+        holder = flags.DEFINE_integer("size", 0, "", flag_values=values)
+        values(["program", f"--size={value}"])
+        rows = fl.source(range(COUNT)).map(lambda index: only_rare(holder.value + values["size"].value, index))
+        return sum(one_pass(rows.cache(tmp_path), workers=0))
+
+    assert ([total(1), total(2), total(1)], len(os.listdir(tmp_path))) == ([2, 4, 2], 2)
+
+
+def test_an_edit_in_a_long_list_is_seen_between_passes():
+    rows = [{"label": 0} for _ in range(5000)]
+    with fl.Loader(fl.source(rows).map(lambda row: row["label"]).cache().batch(5000), workers=0) as loader:
+        for rows[4321]["label"] in (0, 0, 7):
+            assert next(iter(loader)).sum() == rows[4321]["label"]

@@ -4,10 +4,15 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import logging
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, cast
 
+import numpy as np
+
+from feedline.caching.fingerprint import Fingerprinter
+from feedline.caching.named_files import NamedFiles
 from feedline.caching.reads import Collector, Reads, recording
 from feedline.caching.records import checksum
 from feedline.caching.table import Hole
@@ -17,7 +22,9 @@ from feedline.pipeline.failures import Flawed
 from feedline.pipeline.flows import Chunks, Flow, Runner
 from feedline.pipeline.parallel_map import ParallelMap
 from feedline.pipeline.seeds import Drew
+from feedline.pipeline.structure import child, fields, own
 from feedline.plan.compiler import Plan
+from feedline.tensors import is_tensor
 
 Run = Callable[[Plan], Iterable[Any]]  # makes a pass on the loader's workers, with each skipped sample in its place
 Choice = Callable[[Flow, Runner], Chunks]  # some of a flow's items
@@ -32,6 +39,15 @@ _RANDOM = (
     "random part after it, as in source.map(decode).cache().map(augment). If the draws are meant to stay fixed, make a "
     "generator from the sample, as in rng = numpy.random.default_rng(index)."
 )
+_UNREPEATABLE = (
+    "the code before .cache() gave another {} when it was run again, so it probably draws random numbers, which the "
+    "cache would repeat in every epoch. Move the random part after it, as in source.map(decode).cache().map(augment). "
+    "Add a process id, a time or a count after it too. To keep the first results on purpose, cache on disk with a "
+    "version: .cache(folder, version='1')."
+)
+_ROUNDING = 1e-3  # of an array's largest number
+
+logger = logging.getLogger("feedline")
 
 
 class RandomCacheError(FeedlineError, ValueError):
@@ -46,18 +62,38 @@ class Upstream:
         self.has_run = False
         self.reads = Reads()
 
-    def elements(self, holes: dict[int, Hole]) -> Iterator[Any]:
+    def elements(self, holes: dict[int, Hole], has_version: bool) -> Iterator[Any]:
         """All of them, to be stored. One that failed is None, and is noted in `holes`. Raises if they are random.
 
         That a generator moved proves nothing, since a function may seed it from the sample, or draw only the delay of
         a retry. So from the first draw on, the elements are computed under two seeds, and must come out the same.
+        Some draws can't be watched at all, so a few elements are computed again at the end.
         """
         bookmarks: dict[int, Bookmark] = {}
+        length = int(self.plan.flow.length or 0) if self.plan.seekable else MOST_SPOTS
+        spots, kept = set(self.spots(length, min(length, MOST_SPOTS))), {}
         for row, element in enumerate(self._steady_elements(bookmarks)):
             if type(element) is Flawed:
                 holes[row] = Hole(len(element.failures), bookmarks[row], element)
                 element = None
+            elif row in spots and (self.plan.seekable or not holes):
+                kept[row] = own(element)
             yield element
+        if (place := self._first_unlike(kept)) is not None:
+            if not has_version:
+                raise RandomCacheError(_UNREPEATABLE.format(place))
+            logger.warning("%s comes out otherwise each time, and .cache() keeps the first for every epoch", place)
+
+    def _first_unlike(self, kept: dict[int, Any]) -> str | None:
+        """Words for a part of these elements that is different when it is computed again."""
+        with contextlib.suppress(Exception):  # a failure now says nothing against them
+            for row, element in zip(kept, self.some(list(kept)) if kept else ()):
+                if type(element) is Flawed:
+                    if not self.plan.seekable:  # the rest may have shifted
+                        break
+                elif (path := _difference(kept[row], element)) is not None:
+                    return f"`element{path}` at position {row}"
+        return None
 
     def _steady_elements(self, bookmarks: dict[int, Bookmark]) -> Iterator[Any]:
         done = 0
@@ -117,6 +153,32 @@ class Upstream:
     def _pass(self, choice: Choice, watches_draws: bool = False) -> Iterable[Any]:
         self.has_run = True
         return self._run(_narrowed(self.plan, functools.partial(_collecting, self.reads, choice), watches_draws))
+
+
+def _difference(first: Any, second: Any) -> str | None:
+    """The way to a part that differs. Rounding doesn't count, as a GPU's sums seldom come out the same twice."""
+    names = fields(first)
+    if names is not None and names == fields(second):
+        for name in names:
+            if (path := _difference(child(first, name), child(second, name))) is not None:
+                return f"[{name!r}]{path}"
+        return None
+    digest = Fingerprinter(NamedFiles(), keeps_random_state=False).digest
+    if digest(first) == digest(second):
+        return None
+    with contextlib.suppress(TypeError, ValueError):  # they are no arrays of one shape
+        one, other = (
+            np.asarray(each.detach().cpu().double() if _is_float_tensor(each) else each) for each in (first, second)
+        )
+        if one.dtype.kind in "fc" and one.shape == other.shape:
+            largest = np.abs(one[np.isfinite(one)]).max(initial=0)
+            if np.allclose(one, other, rtol=0, atol=_ROUNDING * largest, equal_nan=True):
+                return None
+    return ""
+
+
+def _is_float_tensor(value: Any) -> bool:
+    return is_tensor(value) and bool(value.is_floating_point())
 
 
 def _checksum(element: Any) -> int | None:

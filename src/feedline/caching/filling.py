@@ -107,7 +107,7 @@ class _Filler:
         else:
             logger.warning("filling %s anew: %s", self._cache.label, reason)
         holes: dict[int, Hole] = {}
-        table, is_same = self._store(self._upstream.elements(holes), holes)
+        table, is_same = self._store(self._upstream.elements(holes, self._cache.version is not None), holes)
         if is_same and reason is not None and self._cache not in _filled_in_vain:
             _filled_in_vain.add(self._cache)
             logger.warning(_IN_VAIN, self._cache.label, reason)

@@ -16,8 +16,8 @@ from typing import Any
 from feedline.caching import disk
 from feedline.caching.computing import MOST_SPOTS, Upstream
 from feedline.caching.disk import DiskCache
-from feedline.caching.key import Key, differences
 from feedline.caching.inputs import Inputs
+from feedline.caching.key import Key, differences
 from feedline.caching.named_files import Versions
 from feedline.caching.records import checksum
 from feedline.caching.table import Hole
@@ -38,7 +38,9 @@ class Folder:
         self._generation = 1  # of the next file
         self._own: list[Path] = []  # the latest first
         names = [_NAME.fullmatch(file.name) for file in path.glob(f"{key.digest}-*")]
-        for name in sorted(filter(None, names), key=lambda name: (int(name["generation"]), name["kind"] != "incomplete")):
+        for name in sorted(
+            filter(None, names), key=lambda name: (int(name["generation"]), name["kind"] != "incomplete")
+        ):
             self._own.insert(0, path / name.string)
             self._generation = int(name["generation"]) + 1
 
@@ -90,14 +92,15 @@ class Folder:
         with disk.draft_in(self._path) as draft:
             contents, inputs = draft.write(elements), finish()
             about: dict[str, Any] = {"parts": self._key.parts, "inputs": inputs}
+            missing = [[row, hole.failure_count, hole.bookmark.to_json()] for row, hole in holes.items()]
+            held = {"contents": contents, "missing": missing}
             stem = f"{self._key.digest}-{self._generation}-{inputs.digest[:12]}"
-            if holes:  # another job's file of this generation may lack other samples
-                about["missing"] = [[row, hole.failure_count, hole.bookmark.to_json()] for row, hole in holes.items()]
-                name = f"{self._key.digest}-{self._generation}-{os.urandom(6).hex()}.incomplete"
-                return DiskCache(draft.publish(name, about)), False
-            twin = next((path for path, other in self._footers() if other.get("contents") == contents), None)
+            twin = next((path for path, other in self._footers() if held.items() <= other.items()), None)
             if twin is None or twin.stem == stem:  # the latter is from a job that filled it at the same time
-                return DiskCache(draft.publish(f"{stem}.feedline", {**about, "contents": contents})), False
+                name = f"{stem}.feedline"
+                if holes:  # another job's file of this generation may lack other samples
+                    name = f"{self._key.digest}-{self._generation}-{os.urandom(6).hex()}.incomplete"
+                return DiskCache(draft.publish(name, {**about, **held})), False
         if may_link:
             with disk.draft_in(self._path) as link:
                 link.publish(f"{stem}.link", {**about, "same_as": twin.name})

@@ -1,11 +1,13 @@
 """The key of a cache: a digest of all that comes before it."""
 
+import functools
 import types
+import weakref
 from typing import Any, NamedTuple
 
 import xxhash
 
-from feedline.caching.fingerprint import Fingerprinter
+from feedline.caching.fingerprint import Chunks, Fingerprinter
 from feedline.caching.named_files import NamedFiles
 from feedline.caching.reach import as_called, is_own_code, reached_by
 from feedline.ops.cache import Cache
@@ -15,6 +17,8 @@ from feedline.plan.compiler import Plan
 Parts = dict[str, str]  # a digest for each thing that went into a key, by words for it
 
 _MOST_PARTS = 500
+
+_chunks: weakref.WeakKeyDictionary[Cache, Chunks] = weakref.WeakKeyDictionary()
 
 
 class Key(NamedTuple):
@@ -28,7 +32,7 @@ def key_of(cache: Cache, upstream: Plan, setup: object) -> Key:
     files = NamedFiles()
     for listing in upstream.files.listings:
         files.note([listing[row][0] for row in range(len(listing))], are_few=False)
-    plain = Fingerprinter(files, keeps_random_state=False)
+    plain = Fingerprinter(files, keeps_random_state=False, earlier=_chunks.get(cache))
     of_streams = Fingerprinter(files, keeps_random_state=True)
     parts = {
         "the version": plain.digest(cache.version),
@@ -47,6 +51,7 @@ def key_of(cache: Cache, upstream: Plan, setup: object) -> Key:
             details[f"`{variable}` in {name}"] = fingerprinter.digest(value)
     for file in [*upstream.files.indexed, *upstream.files.streamed][:_MOST_PARTS]:
         details[file.name] = plain.digest([file.size, file.version])
+    _chunks[cache] = plain.chunks
     digest = xxhash.xxh3_128_hexdigest(ascii(parts).encode())[:24]
     return Key(digest, {**details, **parts}, files, plain.opaque + of_streams.opaque)
 
@@ -54,8 +59,11 @@ def key_of(cache: Cache, upstream: Plan, setup: object) -> Key:
 def _variables(operator: OperatorRecord) -> dict[str, Any]:
     variables: dict[str, Any] = {}
     for value in operator.values:
-        if type(value) is types.FunctionType and is_own_code(value.__code__):
-            variables.update(reached_by(value))
+        function, bound, keywords = value, (), None
+        if type(value) is functools.partial:
+            function, bound, keywords = value.func, value.args, value.keywords
+        if type(function) is types.FunctionType and is_own_code(function.__code__):
+            variables.update(reached_by(function, *bound, keywords=keywords))
     return variables
 
 

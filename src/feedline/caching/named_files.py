@@ -25,23 +25,23 @@ def looks_like_file(text: str) -> bool:
 
 class NamedFiles:
     def __init__(self) -> None:
-        self._names: set[str] = set()
+        self.names: set[str] = set()
         self._settings: set[str] = set()  # strings that are too few to be samples, and may be folders or patterns
 
     def note(self, strings: Sequence[str], are_few: bool) -> None:
-        self._names.update(filter(looks_like_file, strings))
+        self.names.update(filter(looks_like_file, strings))
         if are_few:
             self._settings.update(text for text in strings if len(text) <= _LONGEST_NAME and "\n" not in text)
 
     def note_path(self, path: str) -> None:
-        self._names.add(path)
+        self.names.add(path)
 
     def versions(self) -> Versions:
         """Of the names that are files now, or patterns of files: alone, or joined to a folder that is named too."""
         folders = sorted(name for name in self._settings if name.strip("./\\") and os.path.isdir(name))
-        patterns = [name for name in self._names & self._settings if "*" in os.path.basename(name)]
-        relative = [name for name in self._names if not os.path.isabs(name)]
-        paths = set(self._names)
+        patterns = [name for name in self.names & self._settings if "*" in os.path.basename(name)]
+        relative = [name for name in self.names if not os.path.isabs(name)]
+        paths = set(self.names)
         for folder in ["", *folders[:_MOST_FOLDERS]]:
             paths.update(os.path.join(folder, name) for name in relative)
             for pattern in patterns:

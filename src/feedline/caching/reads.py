@@ -46,11 +46,15 @@ def _note_file(reads: Reads, name: Any, flags: int = os.O_RDONLY) -> None:
         path = os.path.join(os.getcwd(), os.fsdecode(name))
         if flags & _WRITING:
             reads.written.add(path)
-        elif path not in reads.files and not path.endswith(".py") and is_own_path(path):
-            if not path.startswith(_SYSTEM) or path.startswith("/dev/shm/"):
-                reads.files[path] = None
-                status = os.stat(path)
-                reads.files[path] = [status.st_size, status.st_mtime_ns]
+        elif path not in reads.files and _may_be_data(path):
+            reads.files[path] = None
+            status = os.stat(path)
+            reads.files[path] = [status.st_size, status.st_mtime_ns]
+
+
+def _may_be_data(path: str) -> bool:
+    is_system = path.startswith(_SYSTEM) and not path.startswith("/dev/shm/")
+    return not (is_system or path.endswith(".py")) and is_own_path(path)
 
 
 def _note_image(reads: Reads, filename: Any = None, *others: Any, **options: Any) -> None:

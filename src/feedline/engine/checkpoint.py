@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from feedline.engine.data_files import expect_splits_unchanged, files_of
 from feedline.engine.ledger import Receipt
 from feedline.errors import CheckpointError
 from feedline.ops.remainder import Remainder
@@ -62,11 +63,8 @@ class Identity(NamedTuple):
     @classmethod
     def of(cls, pipeline: Pipeline, plan: Plan, state_format: int = FORMAT) -> Self:
         lengths = ", ".join("unknown" if length is None else str(length) for length in plan.lengths)
-        outline, files = pipeline._outline(portable=state_format > 1), None
-        if plan.files:
-            from feedline.sources.digests import FileSet  # few need it, and importing feedline must be quick
-
-            files = FileSet(plan.files)
+        outline, files = pipeline._outline(portable=state_format > 1), files_of(plan)
+        expect_splits_unchanged(plan)
         return cls(_short(outline), _short(lengths), plan.deal.rank, plan.deal.world, files, state_format)
 
     def expect(self, found: "Identity") -> None:

@@ -7,13 +7,18 @@ import functools
 import itertools
 import logging
 import os
+import platform
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import xxhash
 
 from feedline.pipeline.provenance import DataFiles
+from feedline.pipeline.structure import leaves
+from feedline.sources.arrays import Arrays
 from feedline.sources.files import File, LocalFile, any_remote, each, is_url
+from feedline.sources.rows import FileTable
 
 _GROUPS = 16  # of files, each with a digest of its own, so that a small state can still say which files differ
 _LISTED = 1024  # files that stand for a whole listing
@@ -35,9 +40,11 @@ class Digest(NamedTuple):
     contents: list[str] | None  # for each group of files; None if they could no longer be read
     places: str  # of their paths
     versions: str  # of their sizes, and their times of modification or ETags
+    in_place: Sequence[str] = ()  # of the local files that are read only in part: of their inodes, and of their times
 
     def to_json(self) -> dict[str, Any]:
-        return {**self._asdict(), "sampling": list(self.sampling), "contents": self.contents and list(self.contents)}
+        lists = {name: list(value) for name, value in self._asdict().items() if isinstance(value, (list, tuple))}
+        return {**self._asdict(), **lists}
 
     @classmethod
     def from_json(cls, value: Mapping[str, Any]) -> Self:
@@ -46,14 +53,19 @@ class Digest(NamedTuple):
             raise ValueError(sampling)
         if contents is not None:
             contents = list(map(str, contents))
-        return cls(sampling, contents, str(value["places"]), str(value["versions"]))
+        return cls(sampling, contents, str(value["places"]), str(value["versions"]), list(value.get("in_place", ())))
 
 
 class FileSet:
     """The files of one plan. Nothing is read until a state is saved or loaded, and then only once."""
 
-    def __init__(self, found: DataFiles) -> None:
-        self._found = found
+    def __init__(self, found: DataFiles, sources: Sequence[Any]) -> None:
+        """`sources` are the data of the plan's indexed sources."""
+        self._found, self._mapped = found, _mapped_files(sources)
+        self._labels = [label for data in sources if isinstance(data, FileTable) for label in data.labels()]
+
+    def __bool__(self) -> bool:
+        return bool(self._found or self._mapped)
 
     def to_json(self) -> dict[str, Any]:
         return self.digest.to_json()
@@ -68,12 +80,28 @@ class FileSet:
         contents = self._contents(saved.sampling)
         if len(contents) != len(saved.contents):
             return "it is of another number of files"
-        for group, before, now in zip(self._groups(), saved.contents, contents):
-            if before != now:
+        for group, old, new in zip(self._groups(), saved.contents, contents):
+            if old != new:
                 return f"{_name(files[group.start : group.stop])} is not as it was when the state was saved"
         if self._is_thin(saved.sampling) and self._places() == saved.places and self._versions() != saved.versions:
             return f"{_name(files)} has been written to since the state was saved"
+        before, now = saved.in_place, self._in_place(saved.sampling)
+        if before and now and now[0] == before[0] and now[1] != before[1]:
+            return f"{_name(files)} has been written to in place (if it was only touched, use a copy of it)"
         return None
+
+    def is_untouched_since(self, saved: Digest) -> bool:
+        return self._places() == saved.places and self._versions() == saved.versions
+
+    def _in_place(self, sampling: Sampling) -> list[str]:
+        """A file that was moved keeps its time, and a copy has another inode. One that was edited does neither."""
+        whole = sampling.pieces * sampling.piece_bytes
+        large = [file for file in self._files if isinstance(file, LocalFile) and (file.size or 0) > whole]
+        try:
+            inodes = [(status.st_dev, status.st_ino) for status in (os.stat(file.path) for file in large)]
+        except OSError:
+            return []
+        return [_hash([platform.node(), *inodes]), _hash(file.version for file in large)] if large else []
 
     @functools.cached_property
     def _listed(self) -> list[tuple[str, int]]:
@@ -83,7 +111,7 @@ class FileSet:
     @functools.cached_property
     def _files(self) -> list[File]:
         local = [path for path, _ in self._listed if not is_url(path) and os.path.isfile(path)]
-        return [*self._found.indexed, *self._found.streamed, *map(LocalFile.at, local)]
+        return [*self._found.indexed, *self._found.streamed, *self._mapped, *map(LocalFile.at, local)]
 
     @functools.cached_property
     def digest(self) -> Digest:
@@ -92,7 +120,7 @@ class FileSet:
             contents = _remembered.get(self._memo_key(sampling)) or self._contents(sampling)
         except Exception as error:  # the state is still worth having, as the files may only have been moved
             logger.warning("this state knows its files only by size and time, as they can't be read: %r", error)
-        return Digest(sampling, contents, self._places(), self._versions())
+        return Digest(sampling, contents, self._places(), self._versions(), self._in_place(sampling))
 
     def _places(self) -> str:
         return _hash(file.path for file in self._files)
@@ -125,14 +153,14 @@ class FileSet:
         return list(itertools.starmap(range, itertools.pairwise(edges)))
 
     def _memo_key(self, sampling: Sampling) -> str:
-        return _hash([sampling, self._places(), self._versions(), *self._listed])
+        return _hash([sampling, self._places(), self._versions(), *self._listed, *self._labels])
 
     def _contents(self, sampling: Sampling) -> list[str]:
         files = self._files
         chosen = _evenly(len(files), sampling.files)
         digests = each(lambda number: _sample(files[number], sampling), chosen, any_remote(files))
         samples = dict(zip(chosen, digests))
-        names = _hash((os.path.basename(path), label) for path, label in self._listed)
+        names = _hash([*((os.path.basename(path), label) for path, label in self._listed), *self._labels])
         contents = [
             _hash([names, *((files[number].size, samples.get(number)) for number in group)]) for group in self._groups()
         ]
@@ -144,6 +172,18 @@ class FileSet:
 
 
 _remembered: dict[str, list[str]] = {}  # so that each epoch doesn't read the same bytes again
+
+
+def _mapped_files(sources: Sequence[Any]) -> list[File]:
+    """Behind the arrays that are mapped read-only. One that can be written to may change as the program means it to."""
+    paths = []
+    for data in sources:
+        for array in leaves(data.columns) if isinstance(data, Arrays) else [data]:
+            while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
+                array = array.base
+            if isinstance(array, np.memmap) and array.mode == "r" and array.filename:
+                paths.append(os.fspath(array.filename))
+    return [LocalFile.at(path) for path in dict.fromkeys(paths) if os.path.isfile(path)]
 
 
 def _sample(file: File, sampling: Sampling) -> int:

@@ -100,6 +100,9 @@ class RowGroups(FileTable):
     def __len__(self) -> int:
         return self._firsts[-1]
 
+    def labels(self) -> list[Any]:
+        return [group.partitions for group in self.groups if group.partitions]
+
     def decode(self, rows: Positions) -> Decoded:
         number = bisect.bisect_right(self._firsts, int(rows[0])) - 1
         if len(rows) > 1 and rows[-1] < self._firsts[number + 1] and are_consecutive(rows):

@@ -55,6 +55,10 @@ def recycle_freed_pages() -> None:
 class FileTable(Table):
     files: list[File]
 
+    def labels(self) -> list[Any]:
+        """Values that rows get from the paths of their files."""
+        return []
+
     @abc.abstractmethod
     def __len__(self) -> int: ...
 
