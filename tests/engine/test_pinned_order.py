@@ -22,7 +22,11 @@ from generated import build
 import feedline as fl
 
 FILE = Path(__file__).with_name("pinned.json")
-PINNED = json.loads(FILE.read_text())
+
+
+def pins():
+    """Not a global, which every pass of every later test would look through."""
+    return json.loads(FILE.read_text())
 
 
 def drawn(pipeline):
@@ -128,8 +132,8 @@ def expect(pipeline, pinned):
 
 
 def test_generated_pipelines_give_and_resume_as_they_did():
-    assert len(PINNED["generated"]) >= 100
-    for recipe, pinned in PINNED["generated"].items():
+    assert len(pins()["generated"]) >= 100
+    for recipe, pinned in pins()["generated"].items():
         print(recipe)
         expect(generated(recipe), pinned)
 
@@ -137,7 +141,7 @@ def test_generated_pipelines_give_and_resume_as_they_did():
 @pytest.mark.parametrize("tail", ["drop", "keep"])
 @pytest.mark.parametrize("name", SHARDED)
 def test_sharded_pipelines_give_and_resume_as_they_did(name, tail):
-    pinned = PINNED["sharded"][f"{name}, {tail}"]
+    pinned = pins()["sharded"][f"{name}, {tail}"]
     expect(sharded(name, tail), pinned)
     if name in SEEKABLE:
         assert resumed(sharded(name, tail, 0, 2), pinned["state"]) == pinned["rest of two ranks"]
@@ -145,22 +149,23 @@ def test_sharded_pipelines_give_and_resume_as_they_did(name, tail):
 
 @pytest.mark.parametrize("name", CACHED)
 def test_caches_keep_their_keys(name, tmp_path):
-    assert cache_file(name, tmp_path) == PINNED["caches"][name]
+    assert cache_file(name, tmp_path) == pins()["caches"][name]
 
 
 def pin_what_is_missing():
-    for recipe, pinned in PINNED["generated"].items():
-        PINNED["generated"][recipe] = pinned or observed(generated(recipe))
+    everything = pins()
+    for recipe, pinned in everything["generated"].items():
+        everything["generated"][recipe] = pinned or observed(generated(recipe))
     for name, tail in itertools.product(SHARDED, ["drop", "keep"]):
         found = observed(sharded(name, tail))
         if name in SEEKABLE:
             found["rest of two ranks"] = resumed(sharded(name, tail, 0, 2), found["state"])
-        PINNED["sharded"].setdefault(f"{name}, {tail}", found)
+        everything["sharded"].setdefault(f"{name}, {tail}", found)
     for name in CACHED:
         with tempfile.TemporaryDirectory() as folder:
-            PINNED["caches"].setdefault(name, cache_file(name, folder))
+            everything["caches"].setdefault(name, cache_file(name, folder))
     sections = []
-    for section, entries in PINNED.items():
+    for section, entries in everything.items():
         lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(value)}" for name, value in entries.items())
         sections.append(f'"{section}": {{\n{lines}\n}}')
     FILE.write_text("{" + ",\n".join(sections) + "}\n")

@@ -50,15 +50,15 @@ class StreamStride(UnaryFlow):
 
 
 INPUTS = {
-    "indexed": fl.source(range(50)),
-    "filtered": fl.source(range(99)).filter(lambda x: x < 50),
-    "stream": fl.stream(lambda: range(50)),
+    "indexed": lambda: fl.source(range(50)),
+    "filtered": lambda: fl.source(range(99)).filter(lambda x: x < 50),
+    "stream": lambda: fl.stream(lambda: range(50)),
 }
 
 
 @pytest.mark.parametrize("name", INPUTS)
 def test_it_batches_and_resumes(name):
-    pipeline = followed_by(INPUTS[name], Stride("stride(3)", 3)).batch(2, collate=list)
+    pipeline = followed_by(INPUTS[name](), Stride("stride(3)", 3)).batch(2, collate=list)
     with fl.Loader(pipeline, workers=0) as first, fl.Loader(pipeline, workers=0) as second:
         batches = list(itertools.islice(first, 4))
         second.load_state_dict(first.state_dict())
@@ -68,5 +68,5 @@ def test_it_batches_and_resumes(name):
 
 def test_its_fields_are_in_the_key_of_a_later_cache(tmp_path):
     for n in (3, 4):
-        pipeline = followed_by(INPUTS["stream"], Stride("stride", n)).cache(tmp_path)
+        pipeline = followed_by(INPUTS["stream"](), Stride("stride", n)).cache(tmp_path)
         assert one_pass(pipeline, workers=0) == list(range(0, 50, n))
