@@ -15,6 +15,7 @@ from benchmarks.harness import CORES, Contender, Probe, Setting, Target, Workloa
 from benchmarks.support.datasets import Scaled
 
 SMALL, LARGE = (32,), (3, 224, 224)
+NEAR = "feedline on one node"  # as in Ray Data's best setting. By default, Ray spreads its workers.
 MAP, MAP_BATCHES = "Ray Data map", "Ray Data map_batches"
 
 
@@ -24,8 +25,8 @@ def join_cluster() -> None:
 
     note = Path(tempfile.gettempdir(), f"feedline-benchmark-{os.getppid()}.json")
     if not note.exists():
-        # Room for Ray Data's tasks beside the seats that feedline holds between its turns.
-        size = {"num_cpus": 2 * CORES, "object_store_memory": 2 << 30}
+        # Room for Ray Data's tasks beside the CPUs that feedline holds between its turns.
+        size = {"num_cpus": 3 * CORES, "object_store_memory": 2 << 30}
         keep_idle_workers = {"kill_idle_workers_interval_ms": 0}  # or each of Ray Data's turns pays for starting them
         near = LocalNode(resources={"near": 1}, _system_config=keep_idle_workers, **size)
         far = LocalNode(near, **size)
@@ -41,10 +42,10 @@ def samples(length: int, shape: tuple[int, ...]) -> Scaled:
     return Scaled(length, shape)
 
 
-def with_feedline(batch_size: int, data: Any) -> Any:
+def with_feedline(batch_size: int, data: Any, **options: Any) -> Any:
     import feedline as fl
 
-    return fl.Loader(fl.source(data).batch(batch_size), workers=fl.ray.Workers(CORES), seed=0)
+    return fl.Loader(fl.source(data).batch(batch_size), workers=fl.ray.Workers(CORES, **options), seed=0)
 
 
 def with_ray_data(batch_size: int, per: str, data: Any, **setting: Any) -> Any:
@@ -54,8 +55,10 @@ def with_ray_data(batch_size: int, per: str, data: Any, **setting: Any) -> Any:
 
 
 def contenders(batch_size: int, best_map: list[Setting], best_batches: list[Setting]) -> list[Contender]:
+    near = partial(with_feedline, batch_size, resources={"near": 0.01})
     return [
         Contender("feedline", partial(with_feedline, batch_size), role="feedline", imports=["feedline"]),
+        Contender(NEAR, near, role="feedline", imports=["feedline"]),
         Contender(MAP, partial(with_ray_data, batch_size, "sample"), best=best_map, search=SEARCH),
         Contender(MAP_BATCHES, partial(with_ray_data, batch_size, "batch"), best=best_batches, search=SEARCH),
     ]
@@ -70,20 +73,22 @@ def around(middle: Setting, **others: list[Any]) -> list[Setting]:
 BEST = {"tasks": CORES, "blocks": 4, "prefetch": 0, "nodes": "near"}
 SEARCH = around(BEST, tasks=[2 * CORES], blocks=[2, 8], prefetch=[2], nodes=["both"])
 
+TARGETS = [Target(2, over=MAP), Target(2, over=MAP, contender=NEAR)]
+
 WORKLOADS = [
     Workload(
         "small",
         "32 floats and a label, batch 256",
         partial(samples, 102_400, SMALL),
         contenders(256, [BEST], [BEST]),
-        [Target(2, over=MAP)],
+        TARGETS,
     ),
     Workload(
         "large",
         "3x224x224 floats, one multiply, batch 64",
         partial(samples, 512, LARGE),
         contenders(64, [{**BEST, "blocks": 8}], [{**BEST, "prefetch": 2}]),
-        [Target(2, over=MAP)],
+        TARGETS,
     ),
 ]
 
