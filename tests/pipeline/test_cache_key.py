@@ -400,6 +400,18 @@ def test_what_the_code_really_read_is_watched(build, workers, tmp_path, monkeypa
     assert caplog.text.count("anew") == 1
 
 
+def test_a_file_that_the_code_remembers_stays_watched_after_a_refill(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "labels").write_text("1")
+    read, config = functools.cache(from_computed_name), {"by": 1}
+    rows = fl.source(range(COUNT)).map(lambda index: read(index) * config["by"]).cache("cache")
+    with fl.Loader(rows, workers=0) as loader:
+        assert [sum(loader) for config["by"] in (1, 2)] == [1, 2]
+    (tmp_path / "labels").write_text("22")
+    read.cache_clear()
+    assert sum(one_pass(rows, workers=0)) == 44
+
+
 def test_a_copy_of_the_environment_and_a_temporary_file_are_not_inputs(tmp_path, monkeypatch, caplog):
     def load(index):
         scratch = tmp_path / str(index)

@@ -135,6 +135,8 @@ class _Filler:
 
         def inputs() -> Inputs:
             before = [_latest[cache].inputs for cache, _ in self._upstream.plan.caches if cache in _latest]
+            if self._latest is not None:  # the code may remember what it read for the last table
+                before.append(self._latest.inputs._replace(outputs=[]))
             return self._watch.inputs(self._upstream.reads, [*earlier, *before])
 
         if self._cache.folder is not None:

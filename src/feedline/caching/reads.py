@@ -150,11 +150,11 @@ class _WithReads:
         return changed
 
 
-class _Computed(_WithReads, Computed):  # type: ignore[misc]
+class _Computed(_WithReads, Computed):
     pass
 
 
-class _Portion(_WithReads, Portion):  # type: ignore[misc]
+class _Portion(_WithReads, Portion):
     pass
 
 
@@ -166,12 +166,12 @@ def _recorded(kind: type[_Computed | _Portion], run: Callable[..., Any], *argume
 
 
 class _Program(Program):
-    def compute(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def compute(self, *arguments: Any) -> Any:
         return _recorded(_Computed, super().compute, *arguments)
 
 
 class _Stream(Stream):
-    def read(self, *arguments: Any) -> Any:  # type: ignore[override]
+    def read(self, *arguments: Any) -> Any:
         return _recorded(_Portion, super().read, *arguments)
 
 
