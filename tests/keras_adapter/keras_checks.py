@@ -400,7 +400,9 @@ class Pipelines(unittest.TestCase):
         ):
             whole = fit(feedline.keras.dataset(part.batch(2), workers=0), shuffle=False)
             endless = fit(feedline.keras.dataset(part.repeat().batch(2), workers=0), steps_per_epoch=2, epochs=2)
+            tf_data = fit(importlib.import_module("feedline.tensorflow").dataset(part.batch(2), workers=0), epochs=2)
         self.assertEqual(column(whole.train, "number"), [[0, 2, 4, 6, 8, 10]])
+        self.assertEqual(column(tf_data.train, "number"), [[0, 2, 4, 6, 8, 10]] * 2)
         self.assertEqual(column(endless.train, "number"), [[0, 2], [4, 6]])
 
     def test_large_batches_are_not_recycled_under_the_backend(self):
@@ -501,6 +503,26 @@ class Resumed(unittest.TestCase):
         resumed = fit(make(), validation_data=make(), initial_epoch=1, epochs=3).validation
         self.assertEqual(column(whole, "mark"), marks_of(randomised(fl.source(range(3))), 3))
         self.assertEqual(column(resumed, "mark"), column(whole[1:], "mark"))
+
+    def test_validation_that_skips_epochs_follows(self):
+        make = self.maker(fl.source(range(3)))
+        for frequency in (2, [1, 2, 4]):
+            options = {"epochs": 4, "validation_freq": frequency}
+            whole = fit(make(), validation_data=make(), **options).validation
+            resumed = fit(make(), validation_data=make(), initial_epoch=2, **options).validation
+            self.assertEqual(column(resumed, "mark")[-1], column(whole, "mark")[-1])
+
+    def test_a_tf_data_dataset_follows(self):
+        from feedline.tensorflow import dataset
+
+        pipeline = randomised(fl.source(range(3)))
+        expected = marks_of(pipeline, 3)
+        for derived in (lambda data: data, lambda data: data.prefetch(1)):
+            for first in (0, 2):
+                train, validation = (derived(dataset(pipeline, seed=0, workers=0)) for _ in range(2))
+                seen = fit(train, validation_data=validation, initial_epoch=first, epochs=3)
+                self.assertEqual(column(seen.train, "mark"), expected[first:])
+                self.assertEqual(column(seen.validation, "mark"), expected[first:])
 
     def test_a_state_gives_the_seed_and_fit_the_place(self):
         pipeline, states = randomised(fl.source(range(5)).repeat()), []

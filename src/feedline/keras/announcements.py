@@ -8,17 +8,22 @@ import functools
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.errors import private
 from feedline.keras.calls import Call
+from feedline.keras.tf_inputs import TfDataCall
 
-CallRef = weakref.ref[Call] | None  # weak, since a list of callbacks may outlive the dataset; None for other input
+AnyCall = Call | TfDataCall
+CallRef = weakref.ref[AnyCall] | None  # weak, since a list of callbacks may outlive the dataset; None for other input
 
 
 class _Waiting(threading.local):
     def __init__(self) -> None:
         self.calls: deque[CallRef] = deque(maxlen=8)  # a call that fails early never leaves
+        self.is_validated: Callable[[int], bool] = lambda epoch: True  # by the `validation_freq` of the latest `fit`
 
 
 @dataclass
@@ -33,12 +38,12 @@ _waiting = _Waiting()
 _fits: weakref.WeakKeyDictionary[Any, _Fit] = weakref.WeakKeyDictionary()  # by their lists of callbacks
 
 
-def expect_beginning(call: Call | None) -> None:
+def expect_beginning(call: AnyCall | None) -> None:
     """Keras has made an iterator, over one of our datasets or over other input."""
     _waiting.calls.append(None if call is None else weakref.ref(call))
 
 
-def _alive(reference: CallRef) -> Call | None:
+def _alive(reference: CallRef) -> AnyCall | None:
     return None if reference is None else reference()
 
 
@@ -73,11 +78,25 @@ def _test_begins(callbacks: Any) -> None:
     fit.has_validated = True
     training = _alive(fit.training)
     if validation and fit.first_epoch and not (training and training.reader is validation.reader):
-        validation.resume_validation(fit.epoch)
+        validation.resume_validation(sum(map(_waiting.is_validated, range(fit.epoch))))
 
 
-def listen_to(callback_list: Any) -> None:
-    """Wrap the methods of a Keras's `CallbackList` class."""
+def _listen_to_validation_freq(model_class: Any, package: str) -> None:
+    should_eval = private(model_class, "_should_eval", package)
+
+    @functools.wraps(should_eval)
+    def noting(model: Any, epoch: int, validation_freq: Any) -> Any:
+        weak_model = weakref.proxy(model)
+        _waiting.is_validated = lambda earlier: bool(should_eval(weak_model, earlier, validation_freq))
+        return should_eval(model, epoch, validation_freq)
+
+    model_class._should_eval = noting
+
+
+def listen_to(keras: Any) -> None:
+    """Wrap the methods of the `CallbackList` class of `keras` or `tf_keras`."""
+    callback_list = keras.callbacks.CallbackList
+    _listen_to_validation_freq(keras.Model, keras.__name__)
 
     def run_before(name: str, listener: Any) -> None:
         method = getattr(callback_list, name)

@@ -86,9 +86,10 @@ class Call:
         """The run is resumed in the middle of the coming epoch."""
         self._steps_done = count // self._steps_per_batch
 
-    def resume_validation(self, epoch: int) -> None:
+    def resume_validation(self, passes: int) -> None:
+        """The unbroken run would have validated this many times by now."""
         if self._chosen_before is None and not self.reader.has_choice:
-            self.reader.set_epoch(epoch)
+            self.reader.set_epoch(passes)
 
     def end_epoch(self) -> None:
         """Hooks may change a wrapped dataset now, which makes whatever was computed ahead of them stale."""

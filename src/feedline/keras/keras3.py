@@ -14,7 +14,7 @@ from typing import Any
 import keras
 
 from feedline.errors import private
-from feedline.keras import announcements
+from feedline.keras import announcements, tf_inputs
 from feedline.keras.batches import Batches
 from feedline.keras.calls import Call, shuffle_by_epoch
 
@@ -28,6 +28,26 @@ def _internal(module: str, name: str) -> Any:
 
 PyDatasetAdapter = _internal("trainers.data_adapters.py_dataset_adapter", "PyDatasetAdapter")
 EpochIterator = _internal("trainers.epoch_iterator", "EpochIterator")
+TFDatasetAdapter = _internal("trainers.data_adapters.tf_dataset_adapter", "TFDatasetAdapter")
+
+
+class _TfDataAdapter(TFDatasetAdapter):  # type: ignore[misc, valid-type]
+    """Keras takes a dataset's cardinality for its steps, but under a strategy a sharded batch lasts several."""
+
+    def __init__(self, epochs: Any, call: tf_inputs.TfDataCall) -> None:
+        vars(self).update(vars(epochs.data_adapter))
+        self.call, self._steps_per_batch = call, 1
+        self._epochs: Any = weakref.proxy(epochs)
+
+    @property
+    def num_batches(self) -> int | None:
+        count: int | None = super().num_batches
+        return count and count * self._steps_per_batch
+
+    def get_tf_dataset(self) -> Any:
+        self._steps_per_batch = self.call.steps_per_batch(private(self._epochs, "_distribute_strategy", "keras"))
+        self._epochs._num_batches = self.num_batches
+        return super().get_tf_dataset()
 
 
 class _Adapter(PyDatasetAdapter):  # type: ignore[misc, valid-type]
@@ -115,16 +135,18 @@ def install() -> None:
     for name in ("_get_iterator", "_standardize_batch", "get_tf_dataset", "on_epoch_begin", "on_epoch_end"):
         private(PyDatasetAdapter, name, "keras")
     _let_adapt_read_streams()
-    announcements.listen_to(keras.callbacks.CallbackList)
+    announcements.listen_to(keras)
     initialise = EpochIterator.__init__
 
     @functools.wraps(initialise)
     def with_our_adapter(epochs: Any, *args: Any, **kwargs: Any) -> None:
         initialise(epochs, *args, **kwargs)
-        adapter, call = private(epochs, "data_adapter", "keras"), None
+        adapter = private(epochs, "data_adapter", "keras")
         if isinstance(adapter, PyDatasetAdapter) and isinstance(private(adapter, "py_dataset", "keras"), Batches):
             epochs.data_adapter = _Adapter(epochs)
-            call = epochs.data_adapter.call
-        announcements.expect_beginning(call)
+        elif call := tf_inputs.call_over(args[0] if args else kwargs.get("x"), epochs.steps_per_epoch):
+            epochs.data_adapter = _TfDataAdapter(epochs, call)
+        is_ours = epochs.data_adapter is not adapter
+        announcements.expect_beginning(epochs.data_adapter.call if is_ours else None)
 
     EpochIterator.__init__ = with_our_adapter

@@ -15,7 +15,7 @@ import tensorflow as tf
 import tf_keras
 
 from feedline.errors import private
-from feedline.keras import announcements
+from feedline.keras import announcements, tf_inputs
 from feedline.keras.batches import Batches
 from feedline.keras.calls import Call
 from feedline.tensorflow import bridge
@@ -78,7 +78,7 @@ def install() -> None:
     select = private(_data_adapter, "select_data_adapter", "tf_keras")
     enumerate_epochs = private(DataHandler, "enumerate_epochs", "tf_keras")
     initialise = DataHandler.__init__
-    announcements.listen_to(tf_keras.callbacks.CallbackList)
+    announcements.listen_to(tf_keras)
 
     @functools.wraps(select)
     def select_ours(x: Any, y: Any) -> Any:
@@ -87,7 +87,12 @@ def install() -> None:
     @functools.wraps(initialise)
     def expecting_a_beginning(handler: Any, *args: Any, **kwargs: Any) -> None:
         initialise(handler, *args, **kwargs)
-        announcements.expect_beginning(call := _call_of(handler))
+        x = args[0] if args else kwargs.get("x")
+        handler._feedline_call = tf_inputs.call_over(x, kwargs.get("steps_per_epoch"))
+        if handler._feedline_call and not kwargs.get("steps_per_epoch") and handler.inferred_steps:
+            handler._inferred_steps *= handler._feedline_call.steps_per_batch(tf.distribute.get_strategy())
+        call = _call_of(handler)
+        announcements.expect_beginning(call or handler._feedline_call)
         if call is not None:  # TensorFlow 2.17 never lets go of the adapter, which would keep the workers
             weakref.finalize(handler, vars(handler._adapter).clear).atexit = False
 

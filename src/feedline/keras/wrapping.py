@@ -79,10 +79,15 @@ def _loaded_packages() -> tuple[str, ...]:
     return tuple(package for package in stand_in.BASES if stand_in.loaded_base(package))
 
 
+def follow_fit() -> None:
+    """Have each Keras that is loaded tell our datasets which epoch it is in."""
+    for package in filter(stand_in.loaded_base, stand_in.BASES):
+        importlib.import_module(_ADAPTERS[package]).install()
+
+
 @functools.cache
 def _class_for(packages: tuple[str, ...]) -> type[Batches]:
     """Each Keras takes only subclasses of its own base, and a program may have loaded both."""
-    for package in packages:
-        importlib.import_module(_ADAPTERS[package]).install()
+    follow_fit()
     bases = filter(None, map(stand_in.loaded_base, packages))
     return type("Dataset", (Batches, *bases), {"__module__": "feedline.keras", "__doc__": Batches.__doc__})

@@ -1,6 +1,7 @@
 """Passes over a pipeline as a `tf.data.Dataset`."""
 
 import contextlib
+import importlib
 import itertools
 import threading
 import time
@@ -165,4 +166,6 @@ def as_dataset(readers: Readers, begin: Begin, spec: Any, cardinality: int, in_c
     dataset = sharded_once(elements, readers.first.pipeline)
     for name in ("set_epoch", "state_dict", "load_state_dict"):
         setattr(dataset, name, getattr(readers.first, name))
+    dataset._feedline_reader = readers.first
+    importlib.import_module("feedline.keras.wrapping").follow_fit()  # only now, as that package builds on this one
     return dataset
