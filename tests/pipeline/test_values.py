@@ -131,10 +131,18 @@ def test_tables_are_read_by_row_with_their_own_dtypes(library, source, workers):
 @pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
 def test_a_table_in_a_custom_order_or_as_a_batch(library):
     _, table, ids = tables(library)
-    assert one_pass(fl.source(ids, order=lambda *_: [2, 0]), workers=0) == [5, 2**60 + 1]
+    expected = [2**60 + 1, 3] if library == "pandas" else [5, 2**60 + 1]  # the keys into a Series are labels
+    assert one_pass(fl.source(ids, order=lambda *_: [2, 0]), workers=0) == expected
+    assert [row["id"] for row in one_pass(fl.source(table, order=lambda *_: [2, 0]), workers=0)] == [5, 2**60 + 1]
     with pytest.raises(IndexError, match="by position"):
-        one_pass(fl.source(ids, order=lambda *_: [3]), workers=0)
+        one_pass(fl.source(table, order=lambda *_: [3]), workers=0)
     assert [row["id"] for row in one_pass(fl.stream(lambda: [table]).unbatch(), workers=0)] == [2**60 + 1, 3, 5]
+
+
+def test_a_missing_time_is_nat():
+    pd = pytest.importorskip("pandas")
+    times = pd.Series(pd.to_datetime(["2020-01-01", None]).tz_localize("UTC"))
+    assert one_pass(fl.source(times), workers=0)[1] is pd.NaT
 
 
 def test_the_special_columns_of_pandas():

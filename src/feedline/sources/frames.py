@@ -81,7 +81,8 @@ def _pandas_column(series: Any) -> Any:
         if plain.kind == "f":
             return series.to_numpy(plain, na_value=np.nan)
     values: NDArray[Any] = series.astype(object).to_numpy(copy=True)
-    if missing.any() and not any(isinstance(value, float) for value in values[~missing]):
+    is_time = dtype.kind in "mM" or hasattr(dtype, "freq")  # whose missing values stay NaT
+    if missing.any() and not is_time and not any(isinstance(value, float) for value in values[~missing]):
         values[missing] = None  # pandas writes NaN also for a missing string, which is no number
     return values
 

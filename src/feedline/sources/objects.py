@@ -7,7 +7,7 @@ from feedline.ops.ordered_source import OrderedSource
 from feedline.ops.source import IndexedSource
 from feedline.ops.stream import StreamSource
 from feedline.pipeline.arguments import function_name, whole_number
-from feedline.pipeline.tables import is_table
+from feedline.pipeline.tables import is_table, library_of
 from feedline.plan.pipeline import Pipeline, Traits
 from feedline.sources.arrays import Arrays
 
@@ -16,7 +16,7 @@ def source(obj: Any, order: Callable[..., Iterable[Any]] | None = None) -> Pipel
     """The elements `obj[0]` to `obj[len(obj) - 1]`, or those at the keys that `order(epoch, rng)` gives.
 
     If `order` gives lists of keys, each list is a batch. A table of pandas, polars or Arrow, or a sparse matrix, is
-    read by row and by position.
+    read by row and by position. Only the keys into a pandas Series are its labels, as in `series[key]`.
     """
     name = f"source({type(obj).__name__})"
     if isinstance(obj, (str, bytes)):
@@ -33,6 +33,8 @@ def source(obj: Any, order: Callable[..., Iterable[Any]] | None = None) -> Pipel
     if not callable(order):
         raise TypeError("order must be a function of (epoch, rng), as in order=lambda epoch, rng: keys")
     traits, identity = Traits(indexed=False, random=True), f"{name[:-1]}, order={function_name(order)})"
+    if library_of(obj) == "pandas" and obj.ndim == 1:
+        convert = None
     return Pipeline(OrderedSource(name, obj, convert, order=order, identity=identity), _traits=traits)
 
 
