@@ -395,3 +395,45 @@ def test_a_cached_function_follows_the_state_that_it_reads(check):
                 assert list(loader) == [sizes.SIZE]
     """
     check(source, sizes=sizes)
+
+
+def test_settings_behind_a_cache_or_left_out_of_a_pickle(check):
+    config = """
+        import functools, os, sqlite3, types
+        @functools.lru_cache
+        def settings(split="train"): return types.SimpleNamespace(size=32)
+        @functools.cache
+        def connection(): return {"pid": os.getpid(), "db": sqlite3.connect(":memory:")}
+        class Reader:
+            def __init__(self): self.size, self.pid, self.is_open = 1, None, False
+            def open(self): self.is_open = True
+            def __getstate__(self): return {"pid": None}
+            def __setstate__(self, state): self.__init__()
+        reader = Reader()
+    """
+    source = """
+        import functools, os, config
+        from config import settings
+        local = functools.cache(lambda: {"size": 1})
+        config.connection(), config.reader.open()
+        def read(_): return settings().size, settings(split="test").size, local()["size"], config.reader.size
+        with fl.Loader(fl.source([0]).map(read), workers=1) as loader:
+            for size, config.OTHER in [(224, 0), (224, 1), (64, 1)]:
+                settings().size = local()["size"] = config.reader.size = size
+                settings(split="test").size = -size
+                assert list(loader) == [(size, -size, size, size)]
+        assert through(lambda _: (config.connection()["pid"] == os.getpid(), config.reader.is_open)) == [(True, False)]
+    """
+    check(source, config=config)
+
+
+def test_a_patch_whose_value_is_library_code(check):
+    source = """
+        import math, string, textwrap
+        original = string.capwords
+        string.capwords = textwrap.dedent
+        math.floor = math.ceil
+        textwrap.TextWrapper.fill = textwrap.TextWrapper.wrap
+        agree(lambda text: (string.capwords(text), original(text), math.floor(0.5), textwrap.fill(text)), " a b")
+    """
+    check(source)

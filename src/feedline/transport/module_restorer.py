@@ -4,7 +4,6 @@ What equals its description stays as it was imported, and so keeps its identity.
 place, since others refer to them. Any other value is replaced, or, if it couldn't travel, gives way to a `Missing`.
 """
 
-import functools
 import importlib
 import io
 import marshal
@@ -17,6 +16,7 @@ from typing import Any
 import xxhash
 
 from feedline.transport import members, module_state, modules, sentinels
+from feedline.transport.cached_functions import CACHED_FUNCTION, settings_in
 from feedline.transport.functions import make_function
 from feedline.transport.missing import Missing
 from feedline.transport.module_state import (
@@ -37,7 +37,6 @@ from feedline.transport.plain import ATOMS, is_plain
 from feedline.transport.shipper import Cargo
 
 _ABSENT = object()  # as a value: there is no such member
-_CACHED_FUNCTION = type(functools.cache(int))
 _DIFFERS = object()  # what a trial run gives in place of a new value
 
 # By path, for the life of the worker. What an import made is kept when it is replaced: its `__del__` must not run,
@@ -202,7 +201,11 @@ class Restorer:
             return self._holder(node, old, path)
         if kind is Opaque:
             return self._enter(node.number, self._opaque(node, old, path))
-        return self._enter(node.number, self._pickled(node, old, path))
+        value = self._pickled(node, old, path)
+        if node.left_out and not self._is_trial and kind_of(value) == node.kind:
+            for name, setting in node.left_out.items():
+                members.put(value, name, setting)
+        return self._enter(node.number, value)
 
     def _enter(self, number: int, value: Any) -> Any:
         if not self._is_trial:
@@ -278,9 +281,12 @@ class Restorer:
         if self._is_trial:
             return old if self._is_equal(node, old) else _DIFFERS
         if not node.always_travels and path not in _on_shelf and self._is_equal(node, old):
-            if self._program_has_changed and type(old) is _CACHED_FUNCTION:
-                old.cache_clear()  # what it remembers may follow from the state of an earlier pass
-            return old
+            if not (self._program_has_changed and type(old) is CACHED_FUNCTION):
+                return old
+            # What it remembers may follow from the state of an earlier pass. A copy has only the user's settings.
+            if not settings_in(old):
+                old.cache_clear()
+                return old
         try:
             value = self.load(node)
         except NotYet:

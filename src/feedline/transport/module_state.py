@@ -20,6 +20,7 @@ from feedline.transport import handles, members, modules, origins, sentinels
 from feedline.transport.first_use import is_filled_on_first_use
 from feedline.transport.generator_kinds import has_random_state, is_jax_key
 from feedline.transport.graph import parts
+from feedline.transport.left_out import settings_left_out
 from feedline.transport.pickling import Reduced
 from feedline.transport.plain import ATOMS, is_plain
 from feedline.transport.shipper import Cargo, Shipper, has_borrowed_name
@@ -83,6 +84,7 @@ class Pickled(NamedTuple):
     outside: list["Same | bytes | int"]  # other nodes, marshalled code, and the numbers of random generators
     homes: set[str]  # the modules that unpickling imports
     always_travels: bool
+    left_out: dict[str, Any] | None = None  # attributes that are set after unpickling
 
 
 class Looks(NamedTuple):
@@ -316,7 +318,8 @@ class Describer:
         except Exception as error:
             reason = f"it is a {type(value).__qualname__} ({error})"
         else:
-            return node._replace(number=self._enter(value))
+            left_out = settings_left_out(value) if type(value).__module__ in self._own else None
+            return node._replace(number=self._enter(value), left_out=left_out)
         is_lazy = any(self._is_lazy(*variable) for variable in spot.variables)
         if spot.depth < _DEEPEST and self._can_take_apart(value):
             return Holder(self._enter(value), kind_of(value), self._members(value, spot), reason, is_lazy)

@@ -1,4 +1,4 @@
-"""The user's patches: attributes of installed modules and of their classes whose code is the user's."""
+"""The user's patches: attributes of installed modules and of their classes whose code the user has replaced."""
 
 import atexit
 import contextlib
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.transport import modules
+from feedline.transport import assignments, modules
 
 _HEAP_TYPE = 1 << 9  # the flag of a class whose attributes can be set
 _NOT_SEARCHED = ("sys", "feedline", "IPython", "ipykernel")  # they hold the user's functions for other reasons
@@ -58,7 +58,20 @@ def find() -> dict[Place, Any]:
         for place in search.found:
             with contextlib.suppress(KeyError, AttributeError):
                 found[place] = vars(place.holder())[place.attribute]
+    for holder, attribute in assignments.to_libraries(users):
+        assigned = _place_of(holder, attribute)
+        if assigned is not None and assigned.module not in users:
+            found[assigned] = vars(holder)[attribute]
     return found
+
+
+def _place_of(holder: Any, attribute: str) -> Place | None:
+    if issubclass(type(holder), type):
+        place = Place(holder.__module__, holder.__name__, attribute)
+    else:
+        place = Place(holder.__name__, None, attribute)
+    is_found = modules.look_up(place.module, place.cls or "") is holder
+    return place if is_found and place.module.partition(".")[0] not in _NOT_SEARCHED else None
 
 
 def _stamp(namespaces: list[dict[str, Any]]) -> bytes:

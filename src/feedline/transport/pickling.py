@@ -16,7 +16,7 @@ import cloudpickle
 import numpy as np
 
 from feedline.tensors import is_plain_tensor, reduce_tensor
-from feedline.transport import destructors, keras_layers, modules
+from feedline.transport import cached_functions, destructors, keras_layers, modules
 from feedline.transport.functions import FunctionReducer
 
 Reduced = Any  # what `__reduce__` returns, or NotImplemented
@@ -29,7 +29,6 @@ _by_token: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary(
 _received: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 _DISPATCHER = functools.singledispatch(print).__code__  # type: ignore[attr-defined]
-_CACHED_FUNCTION = type(functools.cache(int))
 _TF_FUNCTIONS = "tensorflow.python.eager.polymorphic_function.polymorphic_function"
 _TF_FIELDS = "tensorflow.python.framework.extension_type_field"
 # Sentinels are compared by identity, so a copy of one would pass for a field's real default.
@@ -57,8 +56,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self.apply_rules(obj) or self.reduce_function(obj)
         if is_plain_tensor(obj):  # torch would pickle the whole storage behind a view, and slowly
             return reduce_tensor(obj)
-        if kind is _CACHED_FUNCTION and not self.goes_by_name(obj):
-            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if kind is cached_functions.CACHED_FUNCTION and not self.goes_by_name(obj):
+            return cached_functions.reduce(obj)
         if id(obj) in _SENTINELS:
             return getattr, (dataclasses, _SENTINELS[id(obj)])
         if kind.__module__ == _TF_FIELDS and obj is sys.modules[_TF_FIELDS].ExtensionTypeField.NO_DEFAULT:
@@ -195,7 +194,3 @@ def _reduce_module(module: types.ModuleType) -> Reduced:
 def _register_all(dispatcher: Any, registry: dict[type, Any]) -> None:
     for kind, function in registry.items():
         dispatcher.register(kind, function)
-
-
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
