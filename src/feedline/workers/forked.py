@@ -32,6 +32,7 @@ from feedline.workers.crew import READERS, Snapshot
 from feedline.workers.executor import Executor
 from feedline.workers.fork_server import Inheritance, Request, Role
 from feedline.workers.generators import Generators
+from feedline.workers.kept_generators import KeptGenerators
 from feedline.workers.processes import ProcessCrew, ProcessWorker
 from feedline.workers.snapshots import Part, Shipped
 
@@ -49,7 +50,9 @@ class _Moment(Snapshot):
         super().__init__(program)
         self.classes = pickling.known_tokens()
         self.inherited = descriptors.take_stock()
-        generators = Generators(survey(program)) if program.reseeds and program.runs_user_code else None
+        generators = None
+        if program.reseeds and program.runs_user_code:
+            generators = Generators(survey(program), kept=KeptGenerators(program))
         for stream in (sys.stdout, sys.stderr):  # or each worker would write what they hold once more
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()

@@ -18,7 +18,8 @@ from feedline.pipeline.seeds import derive
 from feedline.transport.generator_kinds import ClassAttribute, global_generators, is_generator, is_jax_key
 from feedline.transport.module_generators import generators_in
 from feedline.transport.modules import ImportWatcher
-from feedline.workers.random_state import OpenCV, Seeder, States, fingerprint, restore, save, seeder
+from feedline.workers.kept_generators import KeptGenerators
+from feedline.workers.random_state import OpenCV, Seeder, States, fingerprint, holder_of_state, restore, save, seeder
 from feedline.workers.tensorflow_draws import DIVERSIONS, TensorFlowDraws, divert
 from feedline.workers.unseeded import Unseeded
 
@@ -49,14 +50,14 @@ class OwnGenerators:
         self.unseeded = Unseeded([obj for _, obj in found if is_jax_key(obj)], crowd)
 
     def _add(self, name: int, generator: Any) -> None:
-        generator = _holder_of_state(generator)
+        generator = holder_of_state(generator)
         self._names[id(generator)], self._generators[id(generator)] = name, generator
 
     def _add_class_attribute(self, place: ClassAttribute) -> None:
         generator = getattr(place.owner, place.name, None)
-        if is_generator(generator) and id(_holder_of_state(generator)) not in self._generators:
+        if is_generator(generator) and id(holder_of_state(generator)) not in self._generators:
             self._add(derive(place.owner.__module__, place.owner.__qualname__, place.name), generator)
-            self._never_twins.add(id(_holder_of_state(generator)))  # its state here is not that in the user's process
+            self._never_twins.add(id(holder_of_state(generator)))  # its state here is not that in the user's process
 
     def _add_bare(self, found: Named) -> list[Any]:
         """Add the bit generators and seed sequences that no generator covers. Gives those that are too many."""
@@ -79,10 +80,6 @@ class OwnGenerators:
                 yield name, name, seeder(generator)
             else:
                 yield name, fingerprint(generator), seeder(generator)
-
-
-def _holder_of_state(generator: Any) -> Any:
-    return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
 
 
 def _is_legacy(generator: Any) -> bool:
@@ -163,9 +160,11 @@ class Generators:
     """The global generators, and those that were found in the user's objects.
 
     OpenCV's can't be put back, so whoever must leave a running task's draws alone passes `opencv=False`.
+    `kept` is for a worker process, which forgets after each pass the generators that its tasks have made.
     """
 
-    def __init__(self, found: list[tuple[str, Any]], opencv: bool = True) -> None:
+    def __init__(self, found: list[tuple[str, Any]], opencv: bool = True, kept: KeptGenerators | None = None) -> None:
+        self._kept, self._is_computing = kept, False
         self.own, self._opencv = OwnGenerators([(derive(name), obj) for name, obj in found]), opencv
         self._looks: dict[Unseeded, Any] = {}
         self._key = 0
@@ -191,11 +190,17 @@ class Generators:
 
     def before_task(self) -> None:
         self._looks.clear()
+        self._is_computing = True
+        if self._kept is not None:
+            self._kept.abandon_task()  # one that has raised or paused
         if self.own.unseeded:
             self._looks[self.own.unseeded] = self.own.unseeded.before_task()
 
     def after_task(self) -> None:
         """Raise if the task has drawn from something that can't be reseeded."""
+        self._is_computing = False
+        if self._kept is not None:
+            self._kept.finish()
         for unseeded, before in self._looks.items():
             unseeded.after_task(before)
 
@@ -204,6 +209,8 @@ class Generators:
         key = self._seed_globals(Seeding(derive(*parts), names, self._looks))
         for name, seed in seeders:
             seed(key ^ name)
+        if self._kept is not None and self._is_computing:
+            self._kept.begin_task(key)
 
     def begin_stream(self, *parts: int | str) -> None:
         states, names, _ = self._at_first
@@ -238,7 +245,8 @@ class Generators:
 
     def save(self) -> States:
         self._refresh()
-        return save([*self._globals, *self.own.all, _CURRENT])
+        kept = [] if self._kept is None else self._kept.all
+        return save([*self._globals, *self.own.all, *kept, _CURRENT])
 
     def hook_for(self, name: str) -> Callable[[], None] | None:
         """For an `ImportWatcher`: a function that imports a framework itself must find it seeded too."""

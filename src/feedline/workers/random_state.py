@@ -13,7 +13,12 @@ from feedline.pipeline.seeds import HashedSeed
 Seeder = Callable[[int], Any]
 States = list[tuple[Any, Any]]  # generators, each with its state
 
+_MOST_REFILLS = 16  # of a Mersenne Twister's 624 words, over which `follows` looks
 _NUMPY_1 = np.__version__.startswith("1.")
+
+
+def holder_of_state(generator: Any) -> Any:
+    return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
 
 
 def seeder(generator: Any) -> Seeder:
@@ -104,6 +109,35 @@ def fingerprint(generator: Any) -> Any:
     if isinstance(generator, np.random.BitGenerator):
         return _frozen(generator.state)
     return _frozen(state_of(generator))
+
+
+def follows(generator: Any, start: Any) -> bool:
+    """Whether draws alone are known to lead from `start` to the generator's state. It may draw from `start`."""
+    if hasattr(generator, "initial_seed"):
+        return bool(generator.initial_seed() == start.initial_seed())
+    words = _constant_part(generator)
+    if words is None:
+        return False
+    for _ in range(_MOST_REFILLS):
+        if _constant_part(start) == words:
+            return True
+        if isinstance(start, random.Random):
+            start.getrandbits(624 * 32)
+        elif isinstance(start, np.random.RandomState):
+            start.bytes(624 * 4)
+        elif isinstance(start, np.random.MT19937):
+            start.random_raw(624)
+        else:
+            break
+    return False
+
+
+def _constant_part(generator: Any) -> Any:
+    """What draws leave as it is: PCG's increment, Philox's key, or a Mersenne Twister's words until it refills them."""
+    if isinstance(generator, random.Random):
+        return generator.getstate()[1][:-1]
+    state = generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else generator.state
+    return _frozen(state["state"].get("inc", state["state"].get("key")))
 
 
 def _frozen(state: Any) -> Any:
