@@ -35,7 +35,7 @@ class _TfDataAdapter(TFDatasetAdapter):  # type: ignore[misc, valid-type]
     """Keras takes a dataset's cardinality for its steps, but under a strategy a sharded batch lasts several."""
 
     def __init__(self, epochs: Any, call: tf_inputs.TfDataCall) -> None:
-        vars(self).update(vars(epochs.data_adapter))
+        self.__dict__.update(vars(epochs.data_adapter))
         self.call, self._steps_per_batch = call, 1
         self._epochs: Any = weakref.proxy(epochs)
 

@@ -17,7 +17,7 @@ def reordered(column: Sequence[Any]) -> tuple[int, list[Any], list[Any]] | None:
 
 
 def _names(value: Any) -> list[Any]:
-    labels = getattr(value, "columns" if getattr(value, "ndim", 0) == 2 else "index", None)
+    labels: Any = getattr(value, "columns" if getattr(value, "ndim", 0) == 2 else "index", None)
     return labels.tolist() if hasattr(labels, "dtype") and labels.dtype.kind == "O" else []
 
 
