@@ -134,8 +134,6 @@ class Batch(Batcher):
         self.length = batch_count(child.length, size, drop_last)
         self.grain = child.grain * size
         self.separable = True
-        if collation.function is None:
-            child.lend()
         self.may_gather = child.tabular and collation.is_default
         if self.may_gather and child.row_bytes:  # a small batch costs less to gather than to schedule
             self.per_task = max(1, min(256, (1 << 20) // (size * child.row_bytes)))

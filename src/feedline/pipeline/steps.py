@@ -88,9 +88,6 @@ class Step(abc.ABC):
         """With `in_turn`: which worker must run the task at this position, modulo their number."""
         return position
 
-    def lend(self) -> None:  # noqa: B027
-        """Does nothing: a source is told when it is made whether its elements will only be read."""
-
 
 class Source(Step):
     """Reads the user's data. With `lent`, its elements will only be read, so they need not be copies."""
