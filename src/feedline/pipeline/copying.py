@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from feedline.pipeline.uncopied import uncopied
 from feedline.tensors import is_plain_tensor
 
 IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
@@ -121,9 +122,9 @@ def _direct_copy(value: Any) -> Any:
         try:
             return copy.deepcopy(value)
         except Exception:  # whether it can travel is for the pickler to say
-            return value
+            return uncopied(value)
     if hasattr(kind, "__del__"):  # a copy would close or delete what the other still uses
-        return value
+        return uncopied(value)
     return NotImplemented
 
 
@@ -159,7 +160,7 @@ class _Copier(pickle.Pickler):
             self._file.seek(0)
             return _Builder(self._file, self._ready).load()
         except Exception:  # it is a handle of some kind
-            return value
+            return uncopied(value)
 
     def persistent_id(self, value: Any) -> int | None:
         if id(value) not in self._shared or type(value) in IMMUTABLE:
@@ -176,6 +177,7 @@ class _Copier(pickle.Pickler):
                 reduced = value.__reduce_ex__(4)
             except Exception:
                 reduced = "a handle"
+                uncopied(value)
             if not isinstance(reduced, str) and not _holds_nothing(reduced):  # a string names a singleton
                 return reduced
             twin = value

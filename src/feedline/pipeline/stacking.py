@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.pipeline import pandas_samples
 from feedline.pipeline.structure import NUMBERS, own
+from feedline.pipeline.tables import library_of
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor, is_tensor
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
@@ -69,7 +71,13 @@ def stack(column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> Any
         return list(map(own, column))
     if "other" in kinds:
         remedy = "Give them one type in a .map(), which may fill in missing values, or use .batch(n, collate=list)."
+        if any(value is None for value in column):
+            remedy += ' For the gaps in a table, use its fillna(-1), or astype("float64") to get NaN.'
         expect_alike(column, path, lambda value: type_name(value) if _kind(value) == "other" else "numbers", remedy)
+    if hasattr(first, "iloc") and (found := pandas_samples.reordered(column)) is not None:
+        row, labels, usual = found
+        remedy = "Give them one order, as with .reindex(...), or call .to_numpy() to stack them by position."
+        raise Mismatch(row, path, f"the labels {labels}", f"{usual}", remedy)
     if "tensor" in kinds:
         return _stack_tensors(column, path, pad, allocate)
     if any(isinstance(value, np.ndarray) and hasattr(value, "mask") for value in column):
@@ -159,6 +167,13 @@ def _may_be_rounded(array: NDArray[Any]) -> bool:
 def exact_array(values: Any) -> NDArray[Any]:
     """`numpy.asarray`, but with an OverflowError where that would change an integer."""
     array = np.asarray(values)
+    if hasattr(values, "iloc") and library_of(values) == "pandas" and _may_be_rounded(array):
+        rounded = pandas_samples.rounded_integer(values, array)
+        if rounded is not None:
+            raise OverflowError(
+                f"{array.dtype} would change the integer {rounded}. Fill any gaps, and make a DataFrame a dict of its "
+                "columns, with dict(table.items()), so that each keeps its dtype."
+            )
     if not isinstance(values, (list, tuple)) or not _may_be_rounded(array):
         return array
     numbers = np.array(values, object).ravel().tolist()

@@ -28,6 +28,7 @@ from feedline.workers import board
 from feedline.workers.environment import Environment
 from feedline.workers.executor import Executor
 from feedline.workers.generators import Generators
+from feedline.workers.kept_generators import KeptGenerators
 from feedline.workers.per_worker import built_here
 from feedline.workers.usage import Meter
 
@@ -189,7 +190,7 @@ class _Server:
         unpacker = self._unpacker = Unpacker(shipment, arrays)
         self._hooks = [unpacker.hook_for]
         program, found = unpacker.unpack()
-        generators = Generators(found) if program.reseeds else None
+        generators = Generators(found, kept=KeptGenerators(program)) if program.reseeds else None
         if generators is not None:
             self._hooks.append(generators.hook_for)
         self._executor = Executor(program, generators, replica)
