@@ -83,7 +83,7 @@ def _parts(obj: Any) -> Sequence[Any]:
     if issubclass(kind, types.ModuleType) or kind.__name__ == "PerWorker":  # which seeds its own
         return ()
     for container in (dict, list, tuple, set, frozenset):
-        if issubclass(kind, container) and container.__len__(obj) > _MOST_PARTS:  # type: ignore[arg-type]
+        if issubclass(kind, container) and container.__len__(obj) > _MOST_PARTS:
             return ()
     return gc.get_referents(obj)  # which sees into caches and thread-local objects too
 
