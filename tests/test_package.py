@@ -9,8 +9,9 @@ ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src"
 # Each part may import only those in earlier layers.
 LAYERS = [
-    {"errors", "tensors", "linux"},
-    {"pipeline", "transport"},
+    {"errors", "tensors", "linux", "arguments", "shortages"},
+    {"data", "order", "transport"},
+    {"tasks"},
     {"ops"},
     {"plan"},
     {"sources", "caching", "workers"},

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.data.structure import child, child_path, fields, map_leaves
 from feedline.errors import DataError, StructureError, require
 from feedline.lookahead import Prefetched, prefetched
-from feedline.pipeline.structure import child, child_path, fields, map_leaves
 
 jax = require("jax", "jax")
 

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
-from feedline.pipeline.arguments import whole_number
+from feedline.arguments import whole_number
 
 Start = Callable[[Any], Callable[[], Any]]  # starts work on a batch, and gives the function that collects the result
 

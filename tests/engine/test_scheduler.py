@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from feedline.engine import scheduler as s
-from feedline.workers.crew import Answer, Death, Progress
+from feedline.workers.pool import Answer, Death, Progress
 from feedline.workers.usage import Usage
 
 TIMEOUT = 100

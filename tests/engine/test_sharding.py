@@ -8,8 +8,8 @@ import pytest
 from support import error_text, one_pass
 
 import feedline as fl
-from feedline.pipeline.blocks import Blocks
-from feedline.pipeline.steps import Table
+from feedline.order.blocks import Blocks
+from feedline.tasks.indexed import Table
 
 N = 53
 

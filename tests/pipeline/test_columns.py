@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import fingerprint
 
-from feedline.pipeline import columns
-from feedline.pipeline.collate import collate
+from feedline.data import columns
+from feedline.data.collate import collate
 
 KINDS = {
     "rows": lambda i: np.full((2, 3), i, np.int16),

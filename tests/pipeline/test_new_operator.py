@@ -7,11 +7,11 @@ import pytest
 from support import one_pass
 
 import feedline as fl
-from feedline.ops.base import Operator, indexed_steps
-from feedline.pipeline.batching import batch_count
-from feedline.pipeline.flows import UnaryFlow
-from feedline.pipeline.steps import Moved
+from feedline.ops.base import Operator, seekable_nodes
 from feedline.plan.tree import followed_by
+from feedline.tasks.batching import batch_count
+from feedline.tasks.indexed import Moved
+from feedline.tasks.streams import UnaryStream
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,9 +23,9 @@ class Stride(Operator):
     def lower(self, inputs, context):
         [node] = inputs
         length = batch_count(node.length, self.n, drop_last=False)
-        if steps := indexed_steps(inputs):
+        if steps := seekable_nodes(inputs):
             return IndexedStride(steps[0], self.n, length)
-        return StreamStride(context.flow(node), self.n, length)
+        return StreamStride(context.stream(node), self.n, length)
 
 
 class IndexedStride(Moved):
@@ -37,7 +37,7 @@ class IndexedStride(Moved):
         return positions * self.n
 
 
-class StreamStride(UnaryFlow):
+class StreamStride(UnaryStream):
     def __init__(self, child, n, length):
         super().__init__(child, length)
         self.n = n

@@ -17,17 +17,6 @@ from feedline.transport.patches import Place
 _SINGLE_DISPATCH = functools.singledispatch(print).__code__  # type: ignore[attr-defined]
 _CODE_ATTRIBUTES = (types.FunctionType, staticmethod, classmethod, property)
 
-# Keys hold some of feedline's own code by name. What has moved since keeps the name that stored caches were keyed by.
-_STORED_NAMES = {
-    ("feedline.ops.bucket", "_label"): ("feedline.pipeline.buckets", "_label"),
-    ("feedline.ops.filter", "FilterStep"): ("feedline.pipeline.stages", "Filter"),
-    ("feedline.ops.flat_map", "FlatMapStep"): ("feedline.pipeline.stages", "FlatMap"),
-    ("feedline.ops.map", "MapStep"): ("feedline.pipeline.stages", "Map"),
-    ("feedline.ops.split", "KeyRange"): ("feedline.pipeline.splitting", "KeyRange"),
-    ("feedline.ops.stream", "_open_stream"): ("feedline.pipeline.compiler", "_open_stream"),
-    ("feedline.ops.unbatch", "UnbatchStep"): ("feedline.pipeline.stages", "Unbatch"),
-}
-
 
 def code_parts(value: Any) -> Sequence[Any] | None:
     """What stands for the value, or None if it is not code."""
@@ -83,7 +72,7 @@ def _function_parts(function: Any) -> Sequence[Any]:
 
 def _installed(module_name: str, qualified_name: str) -> list[Any]:
     name = module_name, qualified_name
-    return ["installed", *_STORED_NAMES.get(name, name), _version(module_name)]
+    return ["installed", *name, _version(module_name)]
 
 
 def _by_name(holder: Any, qualified_name: str) -> Any:

@@ -16,18 +16,18 @@ from feedline.caching.named_files import NamedFiles
 from feedline.caching.reads import Collector, Reads, recording
 from feedline.caching.records import checksum
 from feedline.caching.table import Hole
+from feedline.data.failures import Failed
+from feedline.data.structure import child, copy_value, fields
 from feedline.errors import FeedlineError
-from feedline.pipeline.bookmarks import Bookmark, ResumeLog
-from feedline.pipeline.failures import Flawed
-from feedline.pipeline.flows import Chunks, Flow, Runner
-from feedline.pipeline.parallel_map import ParallelMap
-from feedline.pipeline.seeds import Drew
-from feedline.pipeline.structure import child, fields, own
+from feedline.order.seeds import Drew
 from feedline.plan.compiler import Plan
+from feedline.tasks.bookmarks import Bookmark, ResumeLog
+from feedline.tasks.parallel_map import ParallelMap
+from feedline.tasks.streams import Chunks, Runner, StreamNode
 from feedline.tensors import is_tensor
 
 Run = Callable[[Plan], Iterable[Any]]  # makes a pass on the loader's workers, with each skipped sample in its place
-Choice = Callable[[Flow, Runner], Chunks]  # some of a flow's items
+Choice = Callable[[StreamNode, Runner], Chunks]  # some of a stream node's items
 
 MOST_SPOTS = 8  # elements that are computed again as a check
 
@@ -70,14 +70,14 @@ class Upstream:
         Some draws can't be watched at all, so a few elements are computed again at the end.
         """
         bookmarks: dict[int, Bookmark] = {}
-        length = int(self.plan.flow.length or 0) if self.plan.seekable else MOST_SPOTS
+        length = int(self.plan.stream.length or 0) if self.plan.seekable else MOST_SPOTS
         spots, kept = set(self.spots(length, min(length, MOST_SPOTS))), {}
-        for row, element in enumerate(self._steady_elements(bookmarks)):
-            if type(element) is Flawed:
+        for row, element in enumerate(self._stable_elements(bookmarks)):
+            if type(element) is Failed:
                 holes[row] = Hole(len(element.failures), bookmarks[row], element)
                 element = None
             elif row in spots and (self.plan.seekable or not holes):
-                kept[row] = own(element)
+                kept[row] = copy_value(element)
             yield element
         if (place := self._first_unlike(kept)) is not None:
             if not has_version:
@@ -88,14 +88,14 @@ class Upstream:
         """Words for a part of these elements that is different when it is computed again."""
         with contextlib.suppress(Exception):  # a failure now says nothing against them
             for row, element in zip(kept, self.some(list(kept)) if kept else ()):
-                if type(element) is Flawed:
+                if type(element) is Failed:
                     if not self.plan.seekable:  # the rest may have shifted
                         break
                 elif (path := _difference(kept[row], element)) is not None:
                     return f"`element{path}` at position {row}"
         return None
 
-    def _steady_elements(self, bookmarks: dict[int, Bookmark]) -> Iterator[Any]:
+    def _stable_elements(self, bookmarks: dict[int, Bookmark]) -> Iterator[Any]:
         done = 0
         try:
             for element in self._pass(functools.partial(_noting_failures, 0, bookmarks), watches_draws=True):
@@ -123,7 +123,7 @@ class Upstream:
         if not self.plan.seekable:
             return dict(zip(holes, self._pass(functools.partial(_at_bookmarks, list(holes.values())))))
         found = dict(zip(holes, self._pass(functools.partial(_at_rows, list(holes), _SEED))))
-        mended = [row for row, element in found.items() if type(element) is not Flawed]
+        mended = [row for row, element in found.items() if type(element) is not Failed]
         if mended:
             expected = self._checksums(functools.partial(_at_rows, mended, _OTHER_SEED))
             if not _agree(expected, [_checksum(found[row]) for row in mended]):
@@ -131,7 +131,7 @@ class Upstream:
         return found
 
     def spots(self, length: int, count: int) -> list[int]:
-        """Rows for `some`: if it can, from all over, at uneven steps, which no period in the data can match."""
+        """Rows for `some`: if it can, from all over, at uneven nodes, which no period in the data can match."""
         if not self.plan.seekable:
             return list(range(count))
         edges = [length * part // max(1, count) for part in range(count + 1)]
@@ -182,7 +182,7 @@ def _is_float_tensor(value: Any) -> bool:
 
 
 def _checksum(element: Any) -> int | None:
-    return None if type(element) is Flawed else checksum(element, [], may_pickle=True)
+    return None if type(element) is Failed else checksum(element, [], may_pickle=True)
 
 
 def _agree(first: Sequence[int | None], second: Sequence[int | None]) -> bool:
@@ -199,25 +199,25 @@ def _narrowed(plan: Plan, choice: Choice, watches_draws: bool) -> Plan:
     return dataclasses.replace(
         plan,
         program=recording(dataclasses.replace(plan.program, watches_draws=watches_draws)),
-        flow=_Chosen(plan.flow, choice),
+        stream=_Chosen(plan.stream, choice),
         with_tables=lambda tables: _narrowed(with_tables(tables), choice, watches_draws),
     )
 
 
-class _Chosen(Flow):
-    def __init__(self, flow: Flow, choice: Choice) -> None:
-        self._flow, self._choice = flow, choice
+class _Chosen(StreamNode):
+    def __init__(self, stream: StreamNode, choice: Choice) -> None:
+        self._stream, self._choice = stream, choice
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        return self._choice(self._flow, runner)
+        return self._choice(self._stream, runner)
 
 
-def _collecting(reads: Reads, choice: Choice, flow: Flow, runner: Runner) -> Chunks:
-    return choice(flow, cast(Runner, Collector(runner, reads)))
+def _collecting(reads: Reads, choice: Choice, stream: StreamNode, runner: Runner) -> Chunks:
+    return choice(stream, cast(Runner, Collector(runner, reads)))
 
 
-def _stretch(start: int, count: int | None, seed: int, flow: Flow, runner: Runner) -> Chunks:
-    chunks = flow.resume(runner, seed, flow.bookmark(ResumeLog(), seed, start))
+def _stretch(start: int, count: int | None, seed: int, stream: StreamNode, runner: Runner) -> Chunks:
+    chunks = stream.resume(runner, seed, stream.bookmark(ResumeLog(), seed, start))
     return chunks if count is None else _first(count, chunks)
 
 
@@ -228,29 +228,29 @@ def _first(count: int, chunks: Chunks) -> Chunks:
             count -= len(chunk)
 
 
-def _noting_failures(start: int, bookmarks: dict[int, Bookmark], flow: Flow, runner: Runner) -> Chunks:
+def _noting_failures(start: int, bookmarks: dict[int, Bookmark], stream: StreamNode, runner: Runner) -> Chunks:
     """All from `start` on, with a bookmark for each failure, by which it can be tried again alone."""
     rows = itertools.count(start)
-    with contextlib.closing(_stretch(start, None, _SEED, flow, runner)) as chunks:
+    with contextlib.closing(_stretch(start, None, _SEED, stream, runner)) as chunks:
         for chunk in chunks:
             for (_, element), row in zip(chunk, rows):
-                if type(element) is Flawed:
-                    bookmarks[row] = flow.bookmark(runner.resume_log, _SEED, row)
+                if type(element) is Failed:
+                    bookmarks[row] = stream.bookmark(runner.resume_log, _SEED, row)
             yield chunk
 
 
-def _at_rows(rows: Sequence[int], seed: int, flow: Flow, runner: Runner) -> Chunks:
-    assert isinstance(flow, ParallelMap)
-    return flow.visit(runner, seed, rows)
+def _at_rows(rows: Sequence[int], seed: int, stream: StreamNode, runner: Runner) -> Chunks:
+    assert isinstance(stream, ParallelMap)
+    return stream.visit(runner, seed, rows)
 
 
-def _at_bookmarks(holes: Sequence[Hole], flow: Flow, runner: Runner) -> Chunks:
+def _at_bookmarks(holes: Sequence[Hole], stream: StreamNode, runner: Runner) -> Chunks:
     for hole in holes:
-        yield from _first(1, flow.resume(runner, _SEED, hole.bookmark))
+        yield from _first(1, stream.resume(runner, _SEED, hole.bookmark))
 
 
-def _boxed(choice: Choice, flow: Flow, runner: Runner) -> Chunks:
+def _boxed(choice: Choice, stream: StreamNode, runner: Runner) -> Chunks:
     """Inside a list, a failure is neither raised nor counted."""
-    with contextlib.closing(choice(flow, runner)) as chunks:
+    with contextlib.closing(choice(stream, runner)) as chunks:
         for chunk in chunks:
             yield [(sample, [element]) for sample, element in chunk]

@@ -27,8 +27,8 @@ from feedline.caching.inputs import Inputs
 from feedline.caching.records import Writer, field_names
 from feedline.caching.table import Cached, Hole
 from feedline.errors import DataError
-from feedline.pipeline.bookmarks import Bookmark
-from feedline.pipeline.shortages import explain
+from feedline.shortages import explain
+from feedline.tasks.bookmarks import Bookmark
 from feedline.transport.interrupts import uninterrupted
 
 FORMAT = 2

@@ -11,8 +11,8 @@ from feedline.caching.inputs import Inputs, Watch
 from feedline.caching.key import Key, Parts, differences, key_of
 from feedline.caching.memory import MemoryCache
 from feedline.caching.table import Cached, Hole, WithFailures
+from feedline.data.failures import Failed
 from feedline.ops.cache import Cache
-from feedline.pipeline.failures import Flawed
 from feedline.plan.compiler import Plan
 
 _MOST_ALIASES = 64
@@ -74,7 +74,7 @@ class _Filler:
     def __init__(self, cache: Cache, key: Key, upstream: Upstream) -> None:
         self._cache, self._key, self._upstream = cache, key, upstream
         self._watch, self._latest = Watch(key.files), _latest.get(cache)
-        self._flaws: dict[int, Flawed] = {}  # what this pass has in the place of the table's holes
+        self._failed_elements: dict[int, Failed] = {}  # what this pass has in the place of the table's holes
 
     def table(self) -> Cached:
         found = self._find()
@@ -86,7 +86,7 @@ class _Filler:
             table = found
         _tables[self._cache, self._key.digest] = table
         _latest[self._cache] = _Latest(self._key.parts, table.inputs, table.contents)
-        return WithFailures(table, self._flaws) if table.holes else table
+        return WithFailures(table, self._failed_elements) if table.holes else table
 
     def _find(self) -> Cached | str | None:
         """A table that is up to date; or else why there is none, if there has been one."""
@@ -111,7 +111,7 @@ class _Filler:
         if is_same and reason is not None and self._cache not in _filled_in_vain:
             _filled_in_vain.add(self._cache)
             logger.warning(_IN_VAIN, self._cache.label, reason)
-        self._flaws = {row: hole.flaw for row, hole in holes.items() if hole.flaw is not None}
+        self._failed_elements = {row: hole.failed for row, hole in holes.items() if hole.failed is not None}
         for path in table.inputs.outputs[:3]:
             logger.warning("%s changed while %s was filled, so it is taken for a log", path, self._cache.label)
         return table
@@ -119,8 +119,8 @@ class _Filler:
     def _mend(self, table: Cached) -> Cached:
         """Tries again the samples that failed, since a failure is never stored."""
         found = self._upstream.retry(table.holes)
-        self._flaws = {row: element for row, element in found.items() if type(element) is Flawed}
-        counts = {row: len(flaw.failures) for row, flaw in self._flaws.items()}
+        self._failed_elements = {row: element for row, element in found.items() if type(element) is Failed}
+        counts = {row: len(failed.failures) for row, failed in self._failed_elements.items()}
         if counts == {row: hole.failure_count for row, hole in table.holes.items()}:
             return table
         if not self._upstream.plan.seekable:  # the elements after that sample may have moved
@@ -144,5 +144,5 @@ class _Filler:
             return Folder(self._cache.folder, self._key).write(elements, holes, inputs, may_link=self._latest is None)
         table = MemoryCache(elements)
         table.inputs = inputs()
-        table.holes = {row: hole._replace(flaw=None) for row, hole in holes.items()}
+        table.holes = {row: hole._replace(failed=None) for row, hole in holes.items()}
         return table, self._latest is not None and self._latest.contents == table.contents

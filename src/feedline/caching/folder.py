@@ -21,8 +21,8 @@ from feedline.caching.key import Key, differences
 from feedline.caching.named_files import Versions
 from feedline.caching.records import checksum
 from feedline.caching.table import Hole
+from feedline.data.failures import Failed
 from feedline.errors import DataError
-from feedline.pipeline.failures import Flawed
 
 _NAME = re.compile(r"(?P<key>[0-9a-f]{24})-(?P<generation>\d+)-[0-9a-f]{12}\.(?P<kind>feedline|incomplete|link)")
 _MOST_COMPARED = 50  # files, to find the one that is most like a new key
@@ -126,8 +126,8 @@ def _veto(table: DiskCache, upstream: Upstream) -> str | None:
     if not unlike:
         return None
     again = _recomputed(table, rows, upstream)
-    if steady := [row for row in unlike if again.get(row) == found[row]]:
-        return f"element {steady[0]} comes out otherwise than it is in {table.path.name}, though its key is the same"
+    if stable := [row for row in unlike if again.get(row) == found[row]]:
+        return f"element {stable[0]} comes out otherwise than it is in {table.path.name}, though its key is the same"
     logger.warning("%s can't be checked, as the code before .cache() gives other results each time", table.path)
     return None
 
@@ -136,7 +136,7 @@ def _recomputed(table: DiskCache, rows: list[int], upstream: Upstream) -> dict[i
     found = {}
     with contextlib.suppress(Exception):  # a failure now says nothing against what was stored
         for row, element in zip(rows, upstream.some(rows)):
-            if type(element) is not Flawed and row not in table.holes:
+            if type(element) is not Failed and row not in table.holes:
                 found[row] = checksum(element, table.classes, may_pickle=False)
             elif not upstream.plan.seekable:  # the rest may have shifted
                 break

@@ -11,8 +11,8 @@ from feedline.caching.fingerprint import Chunks, Fingerprinter
 from feedline.caching.named_files import NamedFiles
 from feedline.caching.reach import as_called, is_own_code, reached_by
 from feedline.ops.cache import Cache
-from feedline.pipeline.provenance import OperatorRecord
 from feedline.plan.compiler import Plan
+from feedline.tasks.provenance import OperatorRecord
 
 Parts = dict[str, str]  # a digest for each thing that went into a key, by words for it
 
@@ -36,7 +36,7 @@ def key_of(cache: Cache, upstream: Plan, setup: object) -> Key:
     of_streams = Fingerprinter(files, keeps_random_state=True)
     parts = {
         "the version": plain.digest(cache.version),
-        "the rank": plain.digest([upstream.deal.rank, upstream.deal.world]),
+        "the rank": plain.digest([upstream.shard_spec.rank, upstream.shard_spec.world]),
         "the length of a source": plain.digest(list(upstream.lengths)),
         "setup": plain.digest(setup),
     }

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from feedline.caching.disk import DiskCache
 from feedline.caching.table import Cached, WithFailures
+from feedline.data.failures import NOTHING, Failed, Failure
 from feedline.errors import DataError
 from feedline.ops.source import IndexedSource
-from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.plan.pipeline import Pipeline
 
 
@@ -37,9 +37,9 @@ def _only_file(path: Path) -> Path:
 def _table(name: str, file: Path) -> Cached:
     table: Cached = DiskCache(file)
     if table.holes:
-        flaws = {}
+        failed_elements = {}
         for row, hole in table.holes.items():
             error = DataError(f"{file} lacks element {row}, which failed. Run the pipeline that filled it to mend it.")
-            flaws[row] = Flawed(NOTHING, [Failure.of(error, name, row)] * hole.failure_count)
-        table = WithFailures(table, flaws)
+            failed_elements[row] = Failed(NOTHING, [Failure.of(error, name, row)] * hole.failure_count)
+        table = WithFailures(table, failed_elements)
     return table

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
+from feedline.data.failures import NOTHING, Incomplete
 from feedline.errors import DataError
-from feedline.pipeline.failures import NOTHING, Incomplete
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
 
 _ALIGNMENT = 64  # part of the format

@@ -10,13 +10,13 @@ import numpy as np
 
 from feedline.caching.inputs import Inputs
 from feedline.caching.records import Reading, opened, padded
+from feedline.data.collate import collate
+from feedline.data.failures import Failed, replica
+from feedline.data.stacking import Allocate
 from feedline.errors import DataError
-from feedline.pipeline.bookmarks import Bookmark
-from feedline.pipeline.collate import collate
-from feedline.pipeline.failures import Flawed, replica
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.stacking import Allocate
-from feedline.pipeline.steps import Table
+from feedline.order.permutation import Positions
+from feedline.tasks.bookmarks import Bookmark
+from feedline.tasks.indexed import Table
 
 _NUMBERS = [np.dtype(code).str for code in "?bBhHiIqQefdFD"]
 
@@ -26,7 +26,7 @@ class Hole(NamedTuple):
 
     failure_count: int
     bookmark: Bookmark  # from which the plan makes that row
-    flaw: Flawed | None = None  # while the cache is being filled
+    failed: Failed | None = None  # while the cache is being filled
 
 
 class Cached(Table):
@@ -59,32 +59,32 @@ class Cached(Table):
 class WithFailures(Cached):
     """A table with holes, as one pass sees it: each has what came of trying its samples again."""
 
-    def __init__(self, table: Cached, flaws: dict[int, Flawed]) -> None:
-        self._table, self._flaws = table, {row: _copied(flaw) for row, flaw in flaws.items()}
+    def __init__(self, table: Cached, failed_elements: dict[int, Failed]) -> None:
+        self._table, self._failed_elements = table, {row: _copied(failed) for row, failed in failed_elements.items()}
         self.classes, self.may_unpickle = table.classes, table.may_unpickle
 
     def __len__(self) -> int:
         return len(self._table)
 
     def records(self, rows: list[int]) -> list[memoryview]:
-        if not self._flaws.keys().isdisjoint(rows):
+        if not self._failed_elements.keys().isdisjoint(rows):
             raise DataError("some of these rows have failed")  # so the batch is made a sample at a time
         return self._table.records(rows)
 
     def __getitem__(self, row: int) -> Any:
-        return _copied(self._flaws[row]) if row in self._flaws else self._table[row]
+        return _copied(self._failed_elements[row]) if row in self._failed_elements else self._table[row]
 
 
-def _copied(flaw: Flawed) -> Flawed:
+def _copied(failed: Failed) -> Failed:
     """Raising a failure changes it, and its error holds the frames that it came through."""
     failures = []
-    for failure in flaw.failures:
+    for failure in failed.failures:
         try:
             error = copy.deepcopy(failure.error)
         except Exception:
             error = DataError(repr(failure.error))
         failures.append(dataclasses.replace(failure, error=error))
-    return Flawed(replica(flaw.value), failures)
+    return Failed(replica(failed.value), failures)
 
 
 class _Gathering:

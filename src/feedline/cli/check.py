@@ -16,11 +16,11 @@ from feedline.cli.journal import Entry, Journal
 from feedline.cli.taps import BrokenShard, tapped
 from feedline.cli.targets import Target, is_in_process
 from feedline.cli.watchdog import watching
+from feedline.data.failures import Failure, brief
 from feedline.engine.engine import Engine, Workers
 from feedline.engine.incidents import Loss
 from feedline.errors import ShippingError
-from feedline.pipeline.failures import Failure, brief
-from feedline.pipeline.seeds import derive
+from feedline.order.seeds import derive
 from feedline.plan.compiler import compile_plan
 
 _ENDLESS_LIMIT = 1000
@@ -100,7 +100,7 @@ class _Check:
     def _prepare(self, workers: Workers) -> None:
         timeout, budget = self._options.timeout or self._target.timeout, self._target.options.get("prefetch_bytes")
         self._engine = self._resources.enter_context(contextlib.closing(Engine(workers, timeout, budget)))
-        plan = compile_plan(self._coverage.pipeline, stop_at_failure=False).with_program(shuns=True)
+        plan = compile_plan(self._coverage.pipeline, stop_at_failure=False).with_program(skips_calls=True)
         self._overlaps = plan.program.starts_calls_ahead
         self._prepared = self._engine.prepare(plan, self._setup)
         self._watching = functools.partial(watching, self._engine, workers, timeout)
@@ -114,7 +114,7 @@ class _Check:
                 self.report.mismatches = comparison.compare(program, self._setup, timeout)
 
     def _read(self, title: str) -> Generator[tuple[Entry, list[Any]], None, None]:
-        prepared, length, samples = self._prepared, self._prepared.plan.flow.length, 0
+        prepared, length, samples = self._prepared, self._prepared.plan.stream.length, 0
         total = length if isinstance(length, int) and self._limit == sys.maxsize else None
         look = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}" if total else "{desc}: {elapsed}{postfix}"
         with terminal.bar(title, total=total, bar_format=look) as bar:

@@ -13,8 +13,8 @@ from typing import Any
 
 from feedline.cli.findings import Mismatch
 from feedline.engine.loader import Loader
-from feedline.pipeline.tasks import Program
 from feedline.sources.objects import source
+from feedline.tasks.program import Program
 from feedline.transport import modules, origins
 from feedline.transport.plain import ATOMS
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.cli.terminal import counted, plain, without_our_frames
+from feedline.data.failures import NOTHING, Failure
 from feedline.errors import StallError, WorkerCrashError
-from feedline.pipeline.failures import NOTHING, Failure
 from feedline.transport.modules import is_own_file
 
 _CAUSES, _DETAILS, _NAMES, _WIDTH = 20, 3, 30, 200  # how many of each the text shows

@@ -12,7 +12,7 @@ from feedline.cli.findings import Difference, Finding, finding_of
 from feedline.cli.looks import Layout, Look
 from feedline.cli.norms import Norms
 from feedline.cli.taps import Sighting
-from feedline.pipeline.failures import Failure
+from feedline.data.failures import Failure
 
 _CHUNK = 4096  # samples and elements that are written together
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.pipeline.batching import Collation
-from feedline.pipeline.collate import ROOT, pads_of
-from feedline.pipeline.structure import NUMBERS, child, child_path, fields, is_list_of
+from feedline.data.collate import ROOT, pads_of
+from feedline.data.structure import NUMBERS, child, child_path, fields, is_list_of
+from feedline.tasks.batching import Collation
 from feedline.tensors import as_array, dtype_name, is_plain_tensor, is_tensor
 from feedline.transport.pickling import Pickler
 

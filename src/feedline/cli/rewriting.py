@@ -18,9 +18,9 @@ from feedline.ops.shard import Shard
 from feedline.ops.shuffle import Shuffle
 from feedline.ops.split import Split
 from feedline.ops.take import Take
-from feedline.pipeline.batching import Collation
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.tree import inputs_of, operator_of, operators_in, rebuilt, traits_of
+from feedline.tasks.batching import Collation
 
 # Gives what takes the place of an operator. It is also told whether that is the first to join its samples.
 Tap = Callable[[Operator, bool], Operator]

@@ -1,4 +1,4 @@
-"""Steps that make a pipeline say what it sees on the way.
+"""Indexed nodes that make a pipeline say what it sees on the way.
 
 A `Sighting` travels in the list of an element's failures, which every operator hands on to the consumer.
 """
@@ -12,26 +12,26 @@ import numpy as np
 
 from feedline.cli.looks import FREE, ROWS, UNKNOWN, Look, look_at
 from feedline.cli.rewriting import Coverage, coverage_of
-from feedline.ops.base import Context, Node, Opened, Operator, SourceOperator, UserObject, as_step
+from feedline.data.failures import NOTHING, Failed, Failure
+from feedline.data.structure import leaves, stable
+from feedline.ops.base import Context, Node, Opened, Operator, SourceOperator, UserObject, as_indexed
 from feedline.ops.batch import Batch
-from feedline.ops.bucket import Bucket, BucketStep
-from feedline.ops.map import MapStep
+from feedline.ops.bucket import Bucket, BucketNode
+from feedline.ops.map import MapNode
 from feedline.ops.ordered_source import OrderedSource
 from feedline.ops.source import IndexedSource
 from feedline.ops.stream import Interleave
-from feedline.pipeline import batching
-from feedline.pipeline.batching import Batcher, Lookup
-from feedline.pipeline.bookmarks import Bookmark
-from feedline.pipeline.failures import NOTHING, Failure, Flawed
-from feedline.pipeline.flows import Chunks, Runner, UnaryFlow
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.run import MARK, ORIGIN, Run
-from feedline.pipeline.stages import Function
-from feedline.pipeline.steps import Fetched, Step
-from feedline.pipeline.structure import leaves, steady
-from feedline.pipeline.tasks import Stream
+from feedline.order.permutation import Positions
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.tree import followed_by
+from feedline.tasks import batching
+from feedline.tasks.batching import Batcher, Lookup
+from feedline.tasks.bookmarks import Bookmark
+from feedline.tasks.context import MARK, ORIGIN, TaskContext
+from feedline.tasks.indexed import Fetched, IndexedNode
+from feedline.tasks.program import Stream
+from feedline.tasks.stages import Function
+from feedline.tasks.streams import Chunks, Runner, UnaryStream
 
 OUTPUT = 0  # the number of the last tap
 
@@ -78,22 +78,22 @@ class _Tap(Batcher):
         self.runs_user_code |= self.given is not None  # or it would all be done in this process
         return self
 
-    def _batch(self, group: Fetched, mark: int, run: Run) -> Any:
+    def _batch(self, group: Fetched, mark: int, context: TaskContext) -> Any:
         looks: list[Look] = []
-        elements = [self._look(*pair, looks) for pair in zip(group.samples, steady(group.elements))]
+        elements = [self._look(*pair, looks) for pair in zip(group.samples, stable(group.elements))]
         if self.whole and len(looks) not in self.whole:
-            elements = [Flawed(NOTHING, element.failures if type(element) is Flawed else []) for element in elements]
+            elements = [Failed(NOTHING, element.failures if type(element) is Failed else []) for element in elements]
         nan = any(isinstance(pad, (float, np.floating)) and not np.isfinite(pad) for pad in leaves(self.collation.pad))
         notes: list[Any] = [Sighting(self.number, self.name, looks, pads_with_nan=nan)]
-        return Flawed(NOTHING, notes).holding(super()._batch(Fetched(iter(elements), group.samples), mark, run))
+        return Failed(NOTHING, notes).holding(super()._batch(Fetched(iter(elements), group.samples), mark, context))
 
     def _look(self, sample: Any, element: Any, looks: list[Look]) -> Any:
-        flaw = element if type(element) is Flawed else Flawed(element, [])
+        failed = element if type(element) is Failed else Failed(element, [])
         try:
-            if flaw.value is not NOTHING:
-                looks.append(look_at(sample, flaw.value, self.collation))
+            if failed.value is not NOTHING:
+                looks.append(look_at(sample, failed.value, self.collation))
         except Exception as error:
-            return Flawed(NOTHING, [*flaw.failures, Failure.of(error, self.name, sample)])
+            return Failed(NOTHING, [*failed.failures, Failure.of(error, self.name, sample)])
         return element
 
 
@@ -101,7 +101,7 @@ class _Batch(_Tap, batching.Batch):
     pass
 
 
-class _Groups(_Tap, BucketStep):
+class _Groups(_Tap, BucketNode):
     pass
 
 
@@ -120,14 +120,14 @@ class _TappedBatch(_Numbered, Batch):
     """It makes a short last batch even with drop_last, so that those samples are seen too."""
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        step = _Batch(context.aligned(inputs[0]), self.label, self.collation, self.size, drop_last=False)
-        return step.set_up(context, [self.size] if self.drop_last else ())
+        node = _Batch(context.aligned(inputs[0]), self.label, self.collation, self.size, drop_last=False)
+        return node.set_up(context, [self.size] if self.drop_last else ())
 
 
 class _TappedBucket(_Numbered, Bucket):
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        step = _Groups(self.groups(inputs[0], context, drop_last=False), self.label, self.collation)
-        return step.set_up(context, self.sizes if self.drop_last else ())
+        node = _Groups(self.groups(inputs[0], context, drop_last=False), self.label, self.collation)
+        return node.set_up(context, self.sizes if self.drop_last else ())
 
 
 class _TappedOrder(_Numbered, OrderedSource):
@@ -154,10 +154,10 @@ class _UntilBroken(SourceOperator):
 
     def open(self, context: Context) -> Opened:
         opened = self.source.open(context)
-        flow = opened.node
-        assert isinstance(flow, Interleave)
-        stream = replace(flow.stream, open=functools.partial(_read_until_broken, flow.stream))
-        return opened._replace(node=Interleave(flow.number, stream, flow.size, flow.length))
+        interleave = opened.node
+        assert isinstance(interleave, Interleave)
+        stream = replace(interleave.stream, open=functools.partial(_read_until_broken, interleave.stream))
+        return opened._replace(node=Interleave(interleave.number, stream, interleave.size, interleave.length))
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,23 +168,23 @@ class _Output(Operator):
     sizes: str  # of any other element
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        flow = context.flow(_OutputStep(as_step(inputs[0]), self))
-        return _Notes(flow, flow.length)
+        stream = context.stream(_OutputNode(as_indexed(inputs[0]), self))
+        return _Notes(stream, stream.length)
 
 
-class _OutputStep(MapStep):
-    def __init__(self, child: Step, output: _Output) -> None:
+class _OutputNode(MapNode):
+    def __init__(self, child: IndexedNode, output: _Output) -> None:
         super().__init__(child, output.label, tuple, runs_user_code=False)
         self.joins, self.sizes = output.joins, output.sizes
 
-    def bind(self, positions: Positions, key: int, marks: range, run: Run) -> Function:
-        def look(value: Any) -> Flawed:
-            sample = run.locate(run.progress[MARK], run.progress[ORIGIN])[1]
+    def bind(self, positions: Positions, key: int, marks: range, context: TaskContext) -> Function:
+        def look(value: Any) -> Failed:
+            sample = context.locate(context.progress[MARK], context.progress[ORIGIN])[1]
             joined = self.joins and type(sample) is list
             sizes = FREE if joined else self.sizes
             seen = look_at(sample, value, sizes, "sample" if sizes == UNKNOWN else "batch")
             notes: list[Any] = [Sighting(OUTPUT, self.name, [seen], not joined)]
-            return Flawed(value, notes)
+            return Failed(value, notes)
 
         return look
 
@@ -197,10 +197,10 @@ def _read_until_broken(stream: Stream, shard: int, epoch: int, key: int) -> Iter
             yield element
             position += 1
     except Exception as error:
-        yield Flawed(NOTHING, [BrokenShard.of(error, stream.name, stream.sample(shard, position))])
+        yield Failed(NOTHING, [BrokenShard.of(error, stream.name, stream.sample(shard, position))])
 
 
-class _Notes(UnaryFlow):
+class _Notes(UnaryStream):
     """Puts each element's failures in its place, so that the consumer raises none of them."""
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:

@@ -14,7 +14,7 @@ from typing import Any
 from feedline.engine.engine import Workers
 from feedline.engine.loader import Loader
 from feedline.errors import UsageError
-from feedline.pipeline import ranks
+from feedline.order import ranks
 from feedline.plan.pipeline import Pipeline
 from feedline.sources.objects import source, stream
 from feedline.workers.threads import Threads
@@ -42,7 +42,7 @@ def load(name: str, arguments: list[str]) -> Target:
     place, _, attribute = name.rpartition(":")
     if not place or not all(map(str.isidentifier, attribute.split("."))):  # the colon may be a drive's
         place, attribute = name.removesuffix(":"), ""
-    sys.argv, ranks.outside_a_job = [place, *arguments], ranks.Deal()
+    sys.argv, ranks.outside_a_job = [place, *arguments], ranks.ShardSpec()
     try:
         module = _run_file(Path(place)) if place.endswith(".py") or os.path.isfile(place) else _import(place)
         return _target_of(_find(module, place, attribute))

@@ -6,10 +6,10 @@ from typing import Any
 from torch.utils import data
 
 from feedline.cli.rewriting import collated
-from feedline.pipeline.batching import Collation
-from feedline.pipeline.stacking import Allocate
+from feedline.data.stacking import Allocate
 from feedline.plan.pipeline import Pipeline
 from feedline.sources.objects import source
+from feedline.tasks.batching import Collation
 from feedline.torch import pipelines
 from feedline.torch.collation import DefaultCollation
 

@@ -1,1 +1,1 @@
-"""Runs a plan on a crew of workers."""
+"""Runs a plan on a pool of workers."""

@@ -11,11 +11,11 @@ from feedline.engine.data_files import expect_splits_unchanged, files_of
 from feedline.engine.ledger import Receipt
 from feedline.errors import CheckpointError
 from feedline.ops.remainder import Remainder
-from feedline.pipeline.bookmarks import Bookmark, ResumeLog
-from feedline.pipeline.flows import Flow
 from feedline.plan.compiler import Plan
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.resharding import step_size
+from feedline.tasks.bookmarks import Bookmark, ResumeLog
+from feedline.tasks.streams import StreamNode
 
 if TYPE_CHECKING:
     from feedline.sources.digests import Digest, FileSet
@@ -65,7 +65,7 @@ class Identity(NamedTuple):
         lengths = ", ".join("unknown" if length is None else str(length) for length in plan.lengths)
         outline, files = pipeline._outline(portable=state_format > 1), files_of(plan)
         expect_splits_unchanged(plan)
-        return cls(_short(outline), _short(lengths), plan.deal.rank, plan.deal.world, files, state_format)
+        return cls(_short(outline), _short(lengths), plan.shard_spec.rank, plan.shard_spec.world, files, state_format)
 
     def expect(self, found: "Identity") -> None:
         remedy = "Build the loader as it was, or begin the epoch anew with set_epoch(state['epoch'])."
@@ -161,14 +161,16 @@ class Checkpoint:
     def start_in(self, plan: Plan, key: int) -> Bookmark:
         if self.bookmark is not None and self.bookmark.start + self.bookmark.skip == self.position:
             return self.bookmark
-        return plan.flow.bookmark(ResumeLog(), key, self.position)
+        return plan.stream.bookmark(ResumeLog(), key, self.position)
 
 
 class Underway:
     """A pass that has begun. It holds no batch, and doesn't keep the pass alive."""
 
-    def __init__(self, begun: Checkpoint, flow: Flow, key: int, resume_log: ResumeLog, receipt: Receipt) -> None:
-        self._begun, self._flow, self._key, self._resume_log, self._receipt = begun, flow, key, resume_log, receipt
+    def __init__(
+        self, begun: Checkpoint, stream: StreamNode, key: int, resume_log: ResumeLog, receipt: Receipt
+    ) -> None:
+        self._begun, self._stream, self._key, self._resume_log, self._receipt = begun, stream, key, resume_log, receipt
         self._set_aside_at: int | None = None
 
     def set_aside(self) -> None:
@@ -181,5 +183,5 @@ class Underway:
             return None
         if position == self._begun.position:
             return self._begun
-        bookmark = self._flow.bookmark(self._resume_log, self._key, position)
+        bookmark = self._stream.bookmark(self._resume_log, self._key, position)
         return replace(self._begun, position=position, skipped=self._receipt.skipped, bookmark=bookmark)

@@ -6,12 +6,12 @@ import weakref
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
+from feedline.data.failures import NOTHING, Failed, Failure
 from feedline.engine.hosts import Host
 from feedline.engine.ledger import Receipt
 from feedline.engine.passes import End, Pass
 from feedline.engine.skipping import judge
 from feedline.errors import UsageError
-from feedline.pipeline.failures import NOTHING, Failure, Flawed
 
 if TYPE_CHECKING:
     from feedline.engine.progress import Bar
@@ -22,7 +22,9 @@ _WHY_EVEN = 'which tail="drop" forbids'
 class Consumer:
     """Dropping it ends the pass. After a sample's error it can go on; after any other it is exhausted."""
 
-    def __init__(self, host: Host, current: Pass, max_errors: int, skipped: int, even: bool, keeps_flaws: bool) -> None:
+    def __init__(
+        self, host: Host, current: Pass, max_errors: int, skipped: int, even: bool, keeps_failures: bool
+    ) -> None:
         """`Engine.begin` makes it, and explains the arguments."""
         self.errors: list[Failure] = []
         self.bar: Bar | None = None
@@ -30,7 +32,7 @@ class Consumer:
         self.receipt = Receipt(current.first, skipped)
         self.resume_log = current.resume_log
         self.feed = current.feed  # outside elements, such as a sampler's keys, for a plan that begins with `Fed`
-        self._skipped, self._even, self._keeps_flaws = skipped, even, keeps_flaws
+        self._skipped, self._even, self._keeps_failures = skipped, even, keeps_failures
         self._host, self._pass, self._max_errors = host, current, max_errors
         self._exhausted = self._in_use = False
         weakref.finalize(self, _abandon, weakref.ref(host), weakref.ref(current)).atexit = False
@@ -77,7 +79,7 @@ class Consumer:
                 current.wants_room, current.taking = 0, 1
                 self._host.nudge()
             # Python raises Ctrl-C only at a call or in a loop. None comes between taking an element and returning it.
-            if type(element) is not Flawed and type(element) is not End:
+            if type(element) is not Failed and type(element) is not End:
                 del ready[0]
                 current.taking, self.receipt.skipped = 0, self._skipped
                 self.receipt.position = self.position = self.position + 1
@@ -87,14 +89,14 @@ class Consumer:
                 return value
         raise StopIteration
 
-    def _unwrap(self, element: Flawed | End, ready: deque[Any]) -> Any:
+    def _unwrap(self, element: Failed | End, ready: deque[Any]) -> Any:
         """Every call comes before the first change, so after Ctrl-C the element is still there to be taken."""
         value: Any
         if isinstance(element, End):
             value, error, element.error = NOTHING, element.error, None
             self._exhausted, self.bar, self.receipt.ended = True, None, error is None
         else:
-            value = element if self._keeps_flaws else element.value
+            value = element if self._keeps_failures else element.value
             count, error = judge(element, self._max_errors, self._skipped, _WHY_EVEN if self._even else "")
             self.errors += element.failures[:count]
             self.position, self._skipped = self.position + 1, self._skipped + count

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterator
 
 from feedline.engine.lines import PassJob
-from feedline.pipeline.tasks import Read
-from feedline.workers.crew import READERS
+from feedline.tasks.program import Read
+from feedline.workers.pool import READERS
 
 _PER_STREAM = 1 << 16
 

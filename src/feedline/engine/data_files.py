@@ -9,10 +9,10 @@ import numpy as np
 from feedline.errors import DataError
 from feedline.ops.base import Operator
 from feedline.ops.split import Split, SplitInput
-from feedline.pipeline.provenance import DataFiles
-from feedline.pipeline.steps import Table
 from feedline.plan.compiler import Plan
 from feedline.plan.tree import operator_of, operators_in
+from feedline.tasks.indexed import Table
+from feedline.tasks.provenance import DataFiles
 
 if TYPE_CHECKING:
     from feedline.sources.digests import Digest, FileSet

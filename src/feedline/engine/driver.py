@@ -1,4 +1,4 @@
-"""The thread that keeps a crew busy: it carries events to the scheduler, and its commands to the workers.
+"""The thread that keeps a pool busy: it carries events to the scheduler, and its commands to the workers.
 
 The consumer's thread only takes what is ready, so neither Ctrl-C nor a signal handler can land inside this state.
 """
@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 from feedline.engine import incidents
 from feedline.engine import scheduler as events
+from feedline.engine.autoscaling import Autoscaler
 from feedline.engine.hosts import Host
 from feedline.engine.ledger import Ledger
 from feedline.engine.lines import PassJob
 from feedline.engine.passes import End, Pass
-from feedline.engine.pool import Pool
 from feedline.engine.scheduler import Job, Scheduler
 from feedline.errors import FeedlineError, ShippingError, StallError
-from feedline.pipeline.shortages import explain
-from feedline.pipeline.tasks import Compute, Program, Task
+from feedline.shortages import explain
+from feedline.tasks.program import Compute, Program, Task
 from feedline.workers import stacks
-from feedline.workers.crew import READERS, Answer, Crew, Death, Progress, Snapshot
+from feedline.workers.pool import READERS, Answer, Death, Progress, Snapshot, WorkerPool
 
 _NAP = 0.001  # waking for every small result would cost more than making it
 
@@ -38,13 +38,13 @@ class _Sighting(NamedTuple):
 
 
 class Driver(Host):
-    def __init__(self, crew: Crew, timeout: float, ledger: Ledger, tuned: bool = False) -> None:
-        super().__init__(crew.size, timeout, ledger)
-        self._pool = Pool(self, crew) if tuned else None
+    def __init__(self, pool: WorkerPool, timeout: float, ledger: Ledger, tuned: bool = False) -> None:
+        super().__init__(pool.size, timeout, ledger)
+        self._autoscaler = Autoscaler(self, pool) if tuned else None
         self._usable: Sequence[int] = ()
         self._leaving: set[int] = set()  # slots that are no longer used, and may have work to finish
         self._sightings: dict[int, _Sighting] = {}
-        self._crew, self._scheduler = crew, Scheduler(crew.size, timeout)
+        self._pool, self._scheduler = pool, Scheduler(pool.size, timeout)
         self._passes: list[Pass] = []
         self._arrivals: deque[Pass] = deque()
         self._settle_requests: deque[queue.SimpleQueue[None]] = deque()
@@ -59,14 +59,14 @@ class Driver(Host):
         try:
             self._thread.start()
         except RuntimeError:
-            crew.close(True)
+            pool.close(True)
             raise
 
     # The consumer's side
 
     def snapshot(self, program: Program) -> Snapshot:
         self._has_snapshot = True
-        return self._crew.snapshot(program, self._settle)
+        return self._pool.snapshot(program, self._settle)
 
     def _settle(self) -> None:
         settled: queue.SimpleQueue[None] = queue.SimpleQueue()  # Ctrl-C could leave an Event locked
@@ -87,7 +87,7 @@ class Driver(Host):
         self.nudge()
 
     def nudge(self) -> None:
-        self._crew.wake()
+        self._pool.wake()
 
     def advance(self, current: Pass) -> None:
         if current.wants_room:
@@ -99,7 +99,7 @@ class Driver(Host):
             self.nudge()  # in case Ctrl-C cut an earlier one short
 
     def memory(self) -> int | None:
-        return sum(worker.memory() or 0 for worker in list(self._crew.workers.values())) or None
+        return sum(worker.memory() or 0 for worker in list(self._pool.workers.values())) or None
 
     def _check_driver(self) -> None:
         if self._failure is not None:
@@ -111,16 +111,16 @@ class Driver(Host):
 
     @property
     def is_spent(self) -> bool:
-        return self._crew.serves_one_snapshot and self._has_snapshot
+        return self._pool.serves_one_snapshot and self._has_snapshot
 
     def close(self, for_good: bool, notice: float | None = None) -> None:
-        self._crew.notice = notice or self._crew.notice
+        self._pool.notice = notice or self._pool.notice
         self._closing = for_good
         self.nudge()
         if threading.current_thread() is not self._thread:
-            self._thread.join(self._crew.notice + 0.65)
+            self._thread.join(self._pool.notice + 0.65)
             if self._thread.is_alive():
-                self._crew.abort()
+                self._pool.abort()
 
     # The driver's side
 
@@ -144,16 +144,16 @@ class Driver(Host):
             # An iterator that is kept keeps this object, which must not keep the snapshots.
             self._passes, self._arrivals, self._scheduler = [], deque(), Scheduler(0, self.timeout)
             self._sightings.clear()
-            if self._pool is not None:
-                self._pool.leave()
-            self._crew.close(self._closing is not False)
+            if self._autoscaler is not None:
+                self._autoscaler.leave()
+            self._pool.close(self._closing is not False)
 
     def _turn(self) -> None:
-        self._use_crew()
+        self._use_pool()
         self._pump()
         self._obey()
         self._retire_idle()
-        self._crew.flush()
+        self._pool.flush()
         # Last, so that the consumer doesn't wake only to wait for the interpreter lock.
         for current in self._passes:
             if current.ready:
@@ -162,13 +162,13 @@ class Driver(Host):
         while self._settle_requests and self._is_settled():
             self._settle_requests.popleft().put(None)
         due = self._scheduler.next_tick()
-        rest = self._pool.next_tick() if due is None and self._pool is not None else None
+        rest = self._autoscaler.next_tick() if due is None and self._autoscaler is not None else None
         self._awake_since = None
         if self._scheduler.can_wait(_NAP):
             time.sleep(_NAP)
-        ready = self._crew.select(rest if due is None else max(0, self._ticked + due - time.monotonic()))
+        ready = self._pool.select(rest if due is None else max(0, self._ticked + due - time.monotonic()))
         self._awake_since = self.waited()
-        for event in self._crew.hear(ready):
+        for event in self._pool.hear(ready):
             if isinstance(event, Answer):
                 self._scheduler.answered(event)
             elif isinstance(event, Death):
@@ -177,22 +177,22 @@ class Driver(Host):
                 self._scheduler.recalled(*event)
         if due is None or time.monotonic() >= self._ticked + due:
             self._tick()
-        self._use_crew()
+        self._use_pool()
         self._obey()
 
-    def _use_crew(self) -> None:
-        if (usable := self._crew.usable) is not self._usable:
+    def _use_pool(self) -> None:
+        if (usable := self._pool.usable) is not self._usable:
             self._leaving = {*self._leaving, *self._usable} - {*usable}
             self._usable, self.ledger.workers = usable, len(usable)
             self._scheduler.use(usable)
 
     def _retire_idle(self) -> None:
         """Only when no command is pending, as one may be about such a worker."""
-        if self._leaving and self._pool is not None and not any(each.has_paused_tasks for each in self._passes):
+        if self._leaving and self._autoscaler is not None and not any(each.has_paused_tasks for each in self._passes):
             for slot in self._leaving.difference(self._scheduler.busy):
                 self._leaving.remove(slot)
-                if slot in self._crew.workers:
-                    self._crew.retire(slot)
+                if slot in self._pool.workers:
+                    self._pool.retire(slot)
 
     def _is_settled(self) -> bool:
         return self._scheduler.settled and not any(current.revoked for current in self._passes)
@@ -208,40 +208,40 @@ class Driver(Host):
 
     def _tick(self) -> None:
         now, waited = time.monotonic(), self.waited()
-        progress = {slot: self._crew.workers[slot].progress() for slot in self._scheduler.busy}
-        if self._crew.progress_is_current:
+        progress = {slot: self._pool.workers[slot].progress() for slot in self._scheduler.busy}
+        if self._pool.progress_is_current:
             self._spot_slow_calls(progress, now)  # first, as the tick may take a worker's jobs away
-        for slot in self._crew.deadlocked(progress):
+        for slot in self._pool.deadlocked(progress):
             self._deadlocked(slot, progress.pop(slot))
         # A long gap means that this process was suspended, which is not the workers' fault.
         self._scheduler.tick(min(now - self._ticked, 0.5), min(max(waited - self._waited_at_tick, 0), 0.5), progress)
         self.ledger.receiving += (cpu := time.thread_time()) - self._cpu_at_tick
-        if self._pool is not None:
-            self._pool.tick(now, sum(slot < READERS for slot in progress), self._passes)
+        if self._autoscaler is not None:
+            self._autoscaler.tick(now, sum(slot < READERS for slot in progress), self._passes)
         self._ticked, self._waited_at_tick, self._cpu_at_tick = now, waited, cpu
 
     @property
     def _may_start_clean(self) -> bool:
         """Once the consumer has had a batch, the way of starting never changes."""
-        return self._crew.is_forked and not self.ledger.batches
+        return self._pool.is_forked and not self.ledger.batches
 
     def _deadlocked(self, slot: int, progress: Progress) -> None:
         job = self._scheduler.running(slot)
         if not (self._may_start_clean and isinstance(job, PassJob)):
             self._scheduler.deadlocked(slot, progress)
         elif self._fork_failure is None:
-            self._fork_failure = job, incidents.deadlock(job, progress, self._crew.workers[slot])
+            self._fork_failure = job, incidents.deadlock(job, progress, self._pool.workers[slot])
 
     def _start_clean(self, job: PassJob, cause: BaseException) -> None:
         """Replace the forked workers, and run again all that they had been given. If that can't be, the pass fails."""
         self._fork_failure = self._awake_since = None
-        for slot in list(self._crew.workers):
+        for slot in list(self._pool.workers):
             self._scheduler.replaced(slot)
-            self._crew.kill(slot)
+            self._pool.kill(slot)
         while self._refused:
             self._scheduler.submit(self._refused.pop())
         try:
-            self._crew.start_clean()
+            self._pool.start_clean()
         except ShippingError as refusal:
             job.owner.finish(End(incidents.cannot_start_clean(cause, refusal)))
             self.nudge()
@@ -275,15 +275,15 @@ class Driver(Host):
         elif kind is events.Deliver:
             self._deliver(*command)
         elif kind is events.Recall:
-            if self._crew.workers[command.slot].recall(command.position):
+            if self._pool.workers[command.slot].recall(command.position):
                 self._scheduler.recalled(*command)
         elif kind is events.Kill:
-            self._crew.kill(command.slot)
+            self._pool.kill(command.slot)
         elif kind is events.Slow:
-            incidents.slow(command, self._crew.workers[command.slot])
+            incidents.slow(command, self._pool.workers[command.slot])
         elif kind is events.Stalled:
-            incidents.stalled(command, self._crew.workers[command.slot], self.timeout, self.ledger.for_torch)
-            self._crew.kill(command.slot, stalled=True)
+            incidents.stalled(command, self._pool.workers[command.slot], self.timeout, self.ledger.for_torch)
+            self._pool.kill(command.slot, stalled=True)
             self._count_restart()
         else:
             incidents.crashed(command, self.ledger.for_torch)
@@ -291,28 +291,28 @@ class Driver(Host):
 
     def _send(self, slot: int, job: PassJob) -> None:
         task, history = job.task, job.snapshot.program.history
-        if history is not None and slot not in self._crew.workers:
+        if history is not None and slot not in self._pool.workers:
             task = history.for_new_worker(task)
-        self._crew.send(slot, task, job.snapshot)
+        self._pool.send(slot, task, job.snapshot)
 
     def _is_refused(self, job: PassJob, answer: Answer) -> bool:
         """Whether the job must run again on a clean worker. Otherwise its errors get what notes the fork calls for."""
         for error in incidents.errors_in(answer):
-            if self._may_start_clean and self._crew.refuses_forks(error):
+            if self._may_start_clean and self._pool.refuses_forks(error):
                 self._fork_failure = self._fork_failure or (job, error)
-            self._crew.explain(error)
+            self._pool.explain(error)
         return self._fork_failure is not None  # later results too, since a worker's tasks must run in their order
 
     def _count_restart(self) -> None:
         self.ledger.restarts += 1
-        if self._pool is not None:
-            self._pool.back_off()
+        if self._autoscaler is not None:
+            self._autoscaler.back_off()
 
     def _deliver(self, job: Any, answer: Answer) -> None:
-        if self._pool is not None and self._pool.wants_again(job, answer):
+        if self._autoscaler is not None and self._autoscaler.wants_again(job, answer):
             self._scheduler.submit(job)
             return
-        if self._crew.is_forked and self._is_refused(job, answer):
+        if self._pool.is_forked and self._is_refused(job, answer):
             self._refused.append(job)
             return
         job.answer = answer
@@ -320,5 +320,5 @@ class Driver(Host):
             if isinstance(job.task, Compute) and (history := job.snapshot.program.history) is not None:
                 history.record(job.task, answer.result)
             self.ledger.record(job.snapshot.program, job.task, answer.slot, answer.usage)
-            if self._pool is not None:
-                self._pool.record(job, answer)
+            if self._autoscaler is not None:
+                self._autoscaler.record(job, answer)

@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
+from feedline.arguments import whole_number
 from feedline.engine.consumer import Consumer
 from feedline.engine.driver import Driver
 from feedline.engine.hosts import Host
@@ -24,28 +25,27 @@ from feedline.engine.stats import Stats, summarise
 from feedline.engine.trace import Trace
 from feedline.errors import UsageError
 from feedline.ops.cache import Cache
-from feedline.pipeline.arguments import whole_number
-from feedline.pipeline.bookmarks import BEGINNING, Bookmark
-from feedline.pipeline.shortages import explain
-from feedline.pipeline.steps import Length
-from feedline.pipeline.tasks import Program, Task, call_setup
 from feedline.plan.compiler import Plan
+from feedline.shortages import explain
+from feedline.tasks.bookmarks import BEGINNING, Bookmark
+from feedline.tasks.indexed import Length
+from feedline.tasks.program import Program, Task, call_setup
 from feedline.transport.interrupts import uninterrupted
-from feedline.workers.crew import Crew, Snapshot
-from feedline.workers.processes import ProcessCrew
+from feedline.workers.pool import Snapshot, WorkerPool
+from feedline.workers.processes import ProcessPool
 from feedline.workers.starting import Forked, FreshWorkers
-from feedline.workers.threads import ThreadCrew
+from feedline.workers.threads import ThreadPool
 
 if TYPE_CHECKING:
     from feedline.engine.progress import Bar
 
 
 @runtime_checkable
-class CrewMaker(Protocol):
-    def crew(self) -> Crew: ...
+class PoolMaker(Protocol):
+    def pool(self) -> WorkerPool: ...
 
 
-Workers = int | Literal["auto"] | Forked | CrewMaker
+Workers = int | Literal["auto"] | Forked | PoolMaker
 Setup = Callable[[], object]
 
 _CLOSED = "this loader is closed: make a new one"
@@ -117,7 +117,7 @@ class Engine:
     ) -> None:
         if isinstance(workers, Forked):
             workers = FreshWorkers(workers.count, forks=True)
-        if workers != "auto" and not isinstance(workers, CrewMaker):
+        if workers != "auto" and not isinstance(workers, PoolMaker):
             if isinstance(workers, str):
                 raise ValueError(f'workers must be a number, "auto", fl.Forked(n) or fl.Threads(n), not {workers!r}')
             workers = whole_number("workers", workers)
@@ -137,17 +137,17 @@ class Engine:
     def _host_for(self, plan: Plan) -> Host:
         workers: Any = self._workers
         if workers == "auto" and plan.program.runs_user_code:
-            return Driver(ProcessCrew(cpu_share()), self._timeout, self.ledger, tuned=True)
+            return Driver(ProcessPool(cpu_share()), self._timeout, self.ledger, tuned=True)
         if workers == "auto":
             # Gathering arrays is bound by memory, which a few threads can keep busy.
-            crew: Crew = ThreadCrew(min(cpu_share(), 4))
-        elif isinstance(workers, CrewMaker):
-            crew = workers.crew()
+            pool: WorkerPool = ThreadPool(min(cpu_share(), 4))
+        elif isinstance(workers, PoolMaker):
+            pool = workers.pool()
         elif workers:
-            crew = ProcessCrew(workers)
+            pool = ProcessPool(workers)
         else:
             return Inline(self._timeout, self.ledger)
-        return Driver(crew, self._timeout, self.ledger)
+        return Driver(pool, self._timeout, self.ledger)
 
     def check_open(self) -> None:
         if not self._finalizer.alive:
@@ -217,7 +217,7 @@ class Engine:
         prepared = self.prepare(plan, setup)
         skipped = self.ledger.skipped
         try:
-            yield from self.begin(prepared, 0, 0, keeps_flaws=True, counted=False)
+            yield from self.begin(prepared, 0, 0, keeps_failures=True, counted=False)
         finally:
             self.ledger.skipped = skipped  # the pass over the cache counts them
 
@@ -235,7 +235,7 @@ class Engine:
         exact: bool = False,
         skipped: int = 0,
         even: bool = False,
-        keeps_flaws: bool = False,
+        keeps_failures: bool = False,
         counted: bool = True,
         next_key: int | None = None,
     ) -> Consumer:
@@ -246,7 +246,7 @@ class Engine:
         start: where a resumed pass goes on. With `exact`, that place is known to exist in the data.
         skipped: how many samples the pass had skipped before it was resumed.
         even: all ranks must take equal steps, so no element may be skipped whole.
-        keeps_flaws: an element that lost samples is given as a `Flawed`, even if nothing is left of it.
+        keeps_flaws: an element that lost samples is given as a `Failed`, even if nothing is left of it.
         counted: its elements are the user's batches, for `stats()` and the progress bar.
         next_key: that of the next epoch, which then runs ahead as this one ends.
         """
@@ -256,14 +256,14 @@ class Engine:
             current = Pass(prepared.host, prepared.plan, prepared.snapshot, key, epoch, self._budget, visit, start)
             current.exact = exact
             self._launch(prepared, current)
-        consumer = Consumer(prepared.host, current, self._max_errors, skipped, even, keeps_flaws)
+        consumer = Consumer(prepared.host, current, self._max_errors, skipped, even, keeps_failures)
         if next_key is not None:
             upcoming = Pass(prepared.host, prepared.plan, prepared.snapshot, next_key, epoch + 1, self._budget)
             upcoming.after = current
             self._launch(prepared, upcoming)
             self._state.upcoming = upcoming, next_key
         if counted:
-            consumer.bar = self.count(consumer.receipt, epoch, prepared.plan.flow.length)
+            consumer.bar = self.count(consumer.receipt, epoch, prepared.plan.stream.length)
         return consumer
 
     def count(self, receipt: Receipt, epoch: int, length: Length) -> "Bar | None":

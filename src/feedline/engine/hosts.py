@@ -9,9 +9,9 @@ from feedline.engine.lines import Pace, PassJob
 from feedline.engine.passes import Pass
 from feedline.engine.scheduler import Job
 from feedline.engine.tuner import PREFETCH
-from feedline.pipeline.tasks import Program
+from feedline.tasks.program import Program
 from feedline.transport.buffers import LocalBuffers
-from feedline.workers.crew import Snapshot
+from feedline.workers.pool import Snapshot
 
 
 class Host(abc.ABC):

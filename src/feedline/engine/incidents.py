@@ -8,11 +8,11 @@ import logging
 import warnings
 from typing import Any
 
+from feedline.data.failures import Failed, place
 from feedline.engine.scheduler import SLOW, Crashed, Slow, Stalled
 from feedline.errors import ShippingError, StallError, WorkerCrashError
-from feedline.pipeline.failures import Flawed, place
-from feedline.pipeline.tasks import Compute, Program, Task
-from feedline.workers.crew import Answer, Progress, Worker
+from feedline.tasks.program import Compute, Program, Task
+from feedline.workers.pool import Answer, Progress, Worker
 
 logger = logging.getLogger("feedline")
 
@@ -91,8 +91,8 @@ def errors_in(answer: Answer) -> list[BaseException]:
     if answer.error is not None:
         return [answer.error]
     elements, failure = answer.result.elements, getattr(answer.result, "failure", None)
-    flaws = [each for each in elements if isinstance(each, Flawed)] if isinstance(elements, list) else []
-    failures = [*(each for flaw in flaws for each in flaw.failures), *filter(None, [failure])]
+    failed_elements = [each for each in elements if isinstance(each, Failed)] if isinstance(elements, list) else []
+    failures = [*(each for failed in failed_elements for each in failed.failures), *filter(None, [failure])]
     return [each.error for each in failures]
 
 
@@ -113,7 +113,7 @@ def _loss(kind: type[Loss], text: str, how: str, stack: str, culprit: tuple[str 
 
 def _take_care(job: Any) -> None:
     if isinstance(job.task, Compute):
-        job.task = job.task._replace(careful=True)
+        job.task = job.task._replace(serial=True)
 
 
 def _place(job: Any, progress: Progress) -> str:
@@ -135,10 +135,13 @@ def _is_merged(job: Any) -> bool:
 
 
 def _fail(job: Any, loss: Loss, progress: Progress) -> None:
-    if loss.stage and job.snapshot.program.shuns and isinstance(job.task, Compute) and not _is_merged(job):
-        known, call = job.task.shunned, (progress.mark, isinstance(loss, StallError), str(loss), loss.how, loss.stack)
+    if loss.stage and job.snapshot.program.skips_calls and isinstance(job.task, Compute) and not _is_merged(job):
+        known, call = (
+            job.task.skipped_calls,
+            (progress.mark, isinstance(loss, StallError), str(loss), loss.how, loss.stack),
+        )
         job.again = all(mark != progress.mark for mark, *_ in known)
-        job.parts, job.stalled = [job.task._replace(shunned=(*known, call))], False
+        job.parts, job.stalled = [job.task._replace(skipped_calls=(*known, call))], False
     job.answer = Answer(-1, error=loss)
 
 

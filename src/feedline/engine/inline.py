@@ -12,13 +12,13 @@ from feedline.engine.lines import PassJob
 from feedline.engine.passes import End, Pass
 from feedline.engine.scheduler import Job
 from feedline.errors import UsageError
-from feedline.pipeline.run import MARK, ORIGIN, Run
-from feedline.pipeline.tasks import Compute, Program, Read, Task
+from feedline.tasks.context import MARK, ORIGIN, TaskContext
+from feedline.tasks.program import Compute, Program, Read, Task
 from feedline.transport.shipping import survey
 from feedline.workers import board
-from feedline.workers.crew import Answer, Snapshot
 from feedline.workers.executor import Executor
 from feedline.workers.generators import Generators
+from feedline.workers.pool import Answer, Snapshot
 from feedline.workers.usage import Meter
 
 T = TypeVar("T")
@@ -65,7 +65,7 @@ class Inline(Host):
             mine = [] if current.ready else [job for job in self._jobs if job.owner is current]
             if mine:
                 job = min(mine, key=lambda job: (isinstance(job.task, Read), job.rank))
-                job.answer = self._run(job)
+                job.answer = self._context(job)
                 self._jobs.remove(job)
         except BaseException:  # or whatever another signal's handler raises
             # An interrupted task simply runs again. An interrupted generator is dead, and must not look exhausted.
@@ -73,7 +73,7 @@ class Inline(Host):
                 current.finish(End(UsageError("Ctrl-C broke off this pass. Iterate again for the next one.")))
             raise
 
-    def _run(self, job: PassJob) -> Answer:
+    def _context(self, job: PassJob) -> Answer:
         executor: Executor = job.snapshot.executor
         program, progress = executor.program, self._words
         progress[MARK], self._running = 0, (program, job.task)
@@ -115,10 +115,10 @@ class DirectCalls:
         self._meter, self._progress = Meter(), [0, 0]
         self._task = Compute(0, 0, 0, 1)
 
-    def __call__(self, work: Callable[[Run], T]) -> T:
+    def __call__(self, work: Callable[[TaskContext], T]) -> T:
         began = time.monotonic()
         result: T
-        result, usage = self._meter.measure(self._task, self._progress, lambda marks: work(Run(marks)))
+        result, usage = self._meter.measure(self._task, self._progress, lambda marks: work(TaskContext(marks)))
         self._ledger.add(self._name, self._task, -1, usage)
         self._ledger.waited_since(began)
         return result

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from feedline.engine.trace import Trace
-from feedline.pipeline.tasks import Program, Read, Task
+from feedline.tasks.program import Program, Read, Task
 from feedline.workers.usage import SLOWEST, Usage, name_of
 
 
@@ -39,7 +39,7 @@ class Effort:
 
 @dataclass
 class Work(Effort):
-    """Of one segment or stream."""
+    """Of one fused stage or stream."""
 
     is_stream: bool = False
     overlapped: Container[str] = ()
@@ -93,7 +93,7 @@ class Ledger:
             self.trace.consumer(name, seconds, self._receipt.position)
 
     def record(self, program: Program, task: Task, slot: int, usage: Usage) -> None:
-        name = program.streams[task.stream].name if isinstance(task, Read) else program.segments[task.segment].name
+        name = program.streams[task.stream].name if isinstance(task, Read) else program.stages[task.stage].name
         self.add(name, task, slot, usage).overlapped = program.overlapped
 
     def add(self, name: str, task: Task, slot: int, usage: Usage) -> Work:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from feedline.engine.scheduler import Job
 from feedline.errors import FeedlineError, ShippingError
-from feedline.pipeline.tasks import Compute, Computed, Program, Read, Task, merge
-from feedline.workers.crew import Answer
+from feedline.tasks.program import Compute, Computed, Program, Read, Task, merge
+from feedline.workers.pool import Answer
 
 _MERGED_BYTES, _MOST_MERGED = 32 << 20, 256
 _MERGED_SECONDS, _MIDWAY_SECONDS = 0.008, 0.03  # longer jobs cost less, but near either end they would be waited for
@@ -57,7 +57,7 @@ class PassJob(Job):
 
 @dataclass
 class Pace:
-    """How long the tasks of one segment take. It is remembered from pass to pass."""
+    """How long the tasks of one fused stage take. It is remembered from pass to pass."""
 
     seconds: float = 0
     count: int = 0
@@ -71,7 +71,7 @@ class Line:
     """Very short tasks are merged into one job, which changes no result but saves most of the messages.
 
     Each job says how much room its result has, and a worker that outgrows it declines the rest of that round (see
-    `pipeline/brake.py`). The line then *catches up*: it begins a new round, and sends the declined tasks again in their
+    `tasks/brake.py`). The line then *catches up*: it begins a new round, and sends the declined tasks again in their
     order, one to a worker, as far as there is room for them.
     """
 
@@ -142,13 +142,9 @@ class Line:
             return
         most, parts = self._most_merged(window, workers), self._parts
         while (parts or self._has_room(most, window, workers)) and (task := self._next_task()) is not None:
-            if (
-                not self._lead
-                and isinstance(task, Compute)
-                and (leads := self._program.segments[task.segment].step.leads)
-            ):
+            if not self._lead and isinstance(task, Compute) and (leads := self._program.stages[task.stage].node.leads):
                 most = self._lead = max(leads)
-            if parts and not self._program.segments[parts[0].segment].can_merge(parts[-1], task):
+            if parts and not self._program.stages[parts[0].stage].can_merge(parts[-1], task):
                 self._send_parts()
                 most = 1
             parts.append(task)
@@ -264,10 +260,10 @@ class Line:
             if self._program.streams[task.stream].repeatable:  # a new reader couldn't tell what the old one declined
                 return task
             return task._replace(round=self._round, room=room)
-        step = self._program.segments[task.segment].step
-        if step.in_turn or step.per_task > 1:  # these must run as they were sent; those have rows of one size
+        node = self._program.stages[task.stage].node
+        if node.in_turn or node.per_task > 1:  # these must run as they were sent; those have rows of one size
             return task
-        self.may_pause = step.expands and not step.leads
+        self.may_pause = node.expands and not node.leads
         return task._replace(round=self._round, room=room, part=limits.part if self.may_pause else 0)
 
     def collect(self) -> Answer | None:
@@ -296,8 +292,8 @@ class Line:
         self._note_size(answer, job.parts[:count])
         if isinstance(job.task, Compute):
             self._pace = self._paces.get(job.kind) or self._paces.setdefault(job.kind, Pace())
-            segment = self._program.segments[job.task.segment]
-            self._samples = segment.size * segment.step.grain
+            stage = self._program.stages[job.task.stage]
+            self._samples = stage.size * stage.node.grain
             self._pace.record(answer.usage.own_seconds, count)
         return answer
 
@@ -305,7 +301,7 @@ class Line:
         """So that the error comes after the results of the sound tasks."""
         if isinstance(error, ShippingError) or not isinstance(error, FeedlineError):  # a lost worker was warned of
             logger.warning("%d tasks that ran together are run again one by one, after %r", len(job.parts), error)
-        singles = [part._replace(careful=job.stalled or job.again) for part in job.parts]
+        singles = [part._replace(serial=job.stalled or job.again) for part in job.parts]
         if self.may_pause:  # each needs a worker that holds no other
             self._open += len(singles)
             self._jobs.appendleft(_declined(singles, 0))
@@ -322,7 +318,7 @@ class Line:
         if task.merged:  # the tasks before it have ended, and those after it have come back
             paused = paused._replace(done=paused.done + result.counts[-1])
         else:
-            paused = paused._replace(done=task.done, shunned=task.shunned)
+            paused = paused._replace(done=task.done, skipped_calls=task.skipped_calls)
         self._jobs.appendleft(self._send(task, [paused], answer.slot))
 
     def _note_size(self, answer: Answer, tasks: Sequence[Task]) -> None:

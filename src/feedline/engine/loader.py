@@ -6,16 +6,16 @@ from typing import Any, Self
 
 import numpy as np
 
+from feedline.arguments import whole_number
+from feedline.data.failures import Failure
 from feedline.engine.checkpoint import Checkpoint, Identity, Underway
 from feedline.engine.engine import Engine, Prepared, Workers
 from feedline.engine.stats import Stats
-from feedline.pipeline.arguments import whole_number
-from feedline.pipeline.bookmarks import BEGINNING
-from feedline.pipeline.failures import Failure
-from feedline.pipeline.seeds import derive
+from feedline.order.seeds import derive
 from feedline.plan.compiler import Plan, compile_plan
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.resharding import remainder_of
+from feedline.tasks.bookmarks import BEGINNING
 
 
 class Loader:
@@ -72,7 +72,7 @@ class Loader:
         return _Epoch(self)
 
     def __len__(self) -> int:
-        length = self._plan().flow.length
+        length = self._plan().stream.length
         if not isinstance(length, int):
             why = "never ends" if length else "has a length that is not known before it has run"
             raise TypeError(f"{self.pipeline!r} {why}")
@@ -104,7 +104,7 @@ class Loader:
         """Make the next pass the rest of the one that the state is of, and take its seed. A pass under way ends."""
         loaded, plan = Checkpoint.from_json(state), self._plan()
         if (rest := loaded.fitted_to(self.pipeline, plan).rest) is not None:
-            compile_plan(remainder_of(self.pipeline, rest, plan.deal))  # which raises if it can't be done
+            compile_plan(remainder_of(self.pipeline, rest, plan.shard_spec))  # which raises if it can't be done
         self._engine.end_passes()
         self.seed, self._epoch = loaded.seed, loaded.epoch
         self._resume = loaded if loaded.position or loaded.rest else None
@@ -145,7 +145,7 @@ class Loader:
         if begun.rest is None:
             return self._prepare(), begun
         self._prepared = None
-        rest = remainder_of(self.pipeline, begun.rest, plan.deal)
+        rest = remainder_of(self.pipeline, begun.rest, plan.shard_spec)
         return self._engine.prepare(compile_plan(rest, not self._max_errors), self._setup), begun
 
     def _begin(self) -> Iterator[Any]:
@@ -167,7 +167,7 @@ class Loader:
             next_key=derive(self.seed, epoch + 1) if self._prepared is prepared else None,
         )
         # No call comes after this one, so Ctrl-C can't use up an epoch that the caller never gets.
-        self._underway = Underway(begun, prepared.plan.flow, key, consumer.resume_log, consumer.receipt)
+        self._underway = Underway(begun, prepared.plan.stream, key, consumer.resume_log, consumer.receipt)
         self._epoch, self.errors, self._resume, self._state_source = epoch + 1, consumer.errors, None, None
         return consumer
 

@@ -5,7 +5,7 @@ import os
 import sys
 
 from feedline import linux
-from feedline.pipeline import launchers
+from feedline.order import launchers
 
 _DESCRIPTORS = 8  # to allow for each worker, which holds three: the user's program needs the rest
 

@@ -1,4 +1,4 @@
-"""One pass over a plan: pulls its flow as far ahead as memory allows, and holds what is ready for the consumer."""
+"""One pass over a plan: pulls its output as far ahead as memory allows, and holds what is ready for the consumer."""
 
 import contextlib
 import itertools
@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any
 from feedline.engine.cursors import Cursors
 from feedline.engine.lines import Limits, Line, PassJob
 from feedline.errors import StallError
-from feedline.pipeline.bookmarks import BEGINNING, Bookmark, ResumeLog
-from feedline.pipeline.flows import Chunks, Feed
-from feedline.pipeline.parallel_map import ParallelMap
-from feedline.pipeline.shortages import explain
-from feedline.pipeline.tasks import Compute, Program, Read, Task, weigh
 from feedline.plan.compiler import Plan
-from feedline.workers.crew import Answer, Snapshot
+from feedline.shortages import explain
+from feedline.tasks.bookmarks import BEGINNING, Bookmark, ResumeLog
+from feedline.tasks.parallel_map import ParallelMap
+from feedline.tasks.program import Compute, Program, Read, Task, weigh
+from feedline.tasks.streams import Chunks, Feed
+from feedline.workers.pool import Answer, Snapshot
 from feedline.workers.usage import Usage
 
 if TYPE_CHECKING:
     from feedline.engine.hosts import Host
 
-_MOST_AHEAD = 256  # tasks of one segment, unless the workers are many or the tasks tiny
+_MOST_AHEAD = 256  # tasks of one fused stage, unless the workers are many or the tasks tiny
 _MOST_PULLS = 256  # in one go
 _LEAST_PART = 32 << 20  # bytes, unless a budget is given: a paused task keeps its worker idle
 
@@ -57,7 +57,7 @@ class Pass:
         self.all_submitted = False
         self.after: Pass | None = None  # a pass to let go first
         self._host, self._serial, self._budget = host, next(self._serials), budget
-        self._single_lane = len(plan.program.segments) == 1 and not plan.program.streams
+        self._single_lane = len(plan.program.stages) == 1 and not plan.program.streams
         self._lanes = self._collected = 0
         self._element_size = 0.0
         self._intake = 0  # bytes collected since a line last asked
@@ -65,10 +65,10 @@ class Pass:
         self._cursors = Cursors()
         self._last_output: dict[str, float] = {}
         if visit is None:
-            self._chunks: Chunks = plan.flow.resume(self, key, start)
+            self._chunks: Chunks = plan.stream.resume(self, key, start)
         else:
-            assert isinstance(plan.flow, ParallelMap)
-            self._chunks = plan.flow.visit(self, key, visit)
+            assert isinstance(plan.stream, ParallelMap)
+            self._chunks = plan.stream.visit(self, key, visit)
 
     def pump(self) -> None:
         """Move finished work on, until nothing more has come or enough is ready."""
@@ -137,7 +137,7 @@ class Pass:
         return any(line.paused() for line in self._lines)
 
     def _window(self, size: float, least: int, enough: int = 0) -> int:
-        """How many things of this size fit into one share of the budget. `ready` and each segment have a share."""
+        """How many things of this size fit into one share of the budget. `ready` and each fused stage have a share."""
         most = max(_MOST_AHEAD, 4 * self._host.workers, enough)
         return max(1 if self._budget else least, min(most, int(self._share() / max(size, 1))))
 
@@ -170,7 +170,7 @@ class Pass:
             self._lanes -= 1
             self._lines.remove(line)
             for task, slot in line.paused():
-                self._submit(Compute(task.segment, task.key, task.start, task.start, part=1), slot)  # lets go of it
+                self._submit(Compute(task.stage, task.key, task.start, task.start, part=1), slot)  # lets go of it
             unwanted = line.unanswered()
             self._host.cancel([*(self._cursors.leave_shard(unwanted) if is_shard else unwanted)])
 
@@ -189,14 +189,12 @@ class Pass:
             job.pin = self._cursors.reader(task, self._host.readers) if workers else None
             job.replayable = program.streams[task.stream].repeatable
         else:
-            # Later segments go first: their results are nearer to the consumer.
-            job = PassJob(
-                task, task.segment, (self._serial, -task.segment, task.start), owner=self, snapshot=self.snapshot
-            )
+            # Later fused stages go first: their results are nearer to the consumer.
+            job = PassJob(task, task.stage, (self._serial, -task.stage, task.start), owner=self, snapshot=self.snapshot)
             job.replayable = not task.merged  # its line runs the parts again singly
-            step = program.segments[task.segment].step
-            job.pin = step.worker_for(task.start, task.items) % workers if workers and step.in_turn else slot
-            if task.items and not step.runs_user_code:
+            node = program.stages[task.stage].node
+            job.pin = node.worker_for(task.start, task.items) % workers if workers and node.in_turn else slot
+            if task.items and not node.runs_user_code:
                 job.answer = self._compute_here(task)
                 return job
         self._host.submit(job)

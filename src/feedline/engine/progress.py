@@ -6,7 +6,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from feedline.engine.ledger import Ledger
-from feedline.pipeline.steps import Length
+from feedline.tasks.indexed import Length
 
 
 class PlainBar(tqdm):  # type: ignore[type-arg]

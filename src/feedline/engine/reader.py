@@ -7,17 +7,17 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
+from feedline.data.failures import NOTHING, Failed
 from feedline.engine.checkpoint import Checkpoint
 from feedline.engine.consumer import Consumer
 from feedline.engine.engine import Prepared
 from feedline.engine.loader import Loader
 from feedline.errors import CheckpointError
-from feedline.pipeline.bookmarks import BEGINNING, ResumeLog
-from feedline.pipeline.failures import NOTHING, Flawed
-from feedline.pipeline.seeds import derive
-from feedline.pipeline.steps import ENDLESS
+from feedline.order.seeds import derive
 from feedline.plan.compiler import Plan
 from feedline.plan.pipeline import Pipeline
+from feedline.tasks.bookmarks import BEGINNING, ResumeLog
+from feedline.tasks.indexed import ENDLESS
 
 EVERY = range(1 << 62)
 
@@ -43,7 +43,7 @@ class Counter:
     def next_position(self) -> Any:
         """The element at the next position, or NOTHING if that is skipped."""
         element = next(self.consumer)
-        return element.value if type(element) is Flawed else element
+        return element.value if type(element) is Failed else element
 
 
 class _Census:
@@ -124,9 +124,9 @@ class Reader(Loader):
             key,
             epoch,
             visit=visit if prepared.plan.seekable else None,
-            start=prepared.plan.flow.bookmark(ResumeLog(), key, first) if first else BEGINNING,
+            start=prepared.plan.stream.bookmark(ResumeLog(), key, first) if first else BEGINNING,
             even=self.pipeline._traits.even,
-            keeps_flaws=True,
+            keeps_failures=True,
         )
         self.errors = consumer.errors
         return Counter(prepared, consumer)
@@ -134,7 +134,7 @@ class Reader(Loader):
 
 def spread(plan: Plan, count: int) -> Sequence[int]:
     """Positions that show what a pass is like: the first two, and others evenly up to the last."""
-    length = plan.flow.length
+    length = plan.stream.length
     if not plan.seekable or not isinstance(length, int):
         return EVERY[:count]
     if length <= count or count < 3:
@@ -154,7 +154,7 @@ class Reading:
         self._counter: Counter | None = None
         self._elements: Iterator[Any] = iter(())
         self.plan = reader.plan()
-        length = self.plan.flow.length
+        length = self.plan.stream.length
         if self.plan.seekable and isinstance(positions, range) and length != ENDLESS:
             assert isinstance(length, int)
             positions = range(positions.start, min(positions.stop, length), positions.step)
@@ -209,6 +209,6 @@ class Reading:
             if wanted == EVERY[first:]:
                 self._elements = self._counter  # which, unlike a slice of it, goes on after a sample's error
         element = next(self._elements)
-        if self._counter.position == self.plan.flow.length:
+        if self._counter.position == self.plan.stream.length:
             next(self._counter, None)  # nobody will ask for more, and a stream that is too long must still be an error
         return element

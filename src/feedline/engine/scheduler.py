@@ -11,7 +11,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from feedline.workers.crew import Answer, Death, Progress
+from feedline.workers.pool import Answer, Death, Progress
 
 SLOW = 30.0  # seconds on one sample after which its stack is logged
 GRACE = 1.0  # seconds for which a job that nobody wants any more may keep its worker

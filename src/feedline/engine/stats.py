@@ -92,7 +92,7 @@ def summarise(ledger: Ledger, worker_bytes: int | None, prefetched_bytes: int) -
 
 
 def _stages(ledger: Ledger) -> tuple[StageTime, ...]:
-    """The tasks whose calls were timed stand for the others of their segment."""
+    """The tasks whose calls were timed stand for the others of their fused stage."""
     totals: Any = Counter()
     for name, work in list(ledger.work.items()):
         timed = dict(work.stages) or {name: 1}

@@ -9,9 +9,9 @@ import time
 import weakref
 from typing import Any
 
-from feedline.pipeline.shortages import remedy
-from feedline.pipeline.tasks import Task
-from feedline.workers.crew import READERS
+from feedline.shortages import remedy
+from feedline.tasks.program import Task
+from feedline.workers.pool import READERS
 from feedline.workers.usage import Usage
 
 logger = logging.getLogger("feedline")

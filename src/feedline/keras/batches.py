@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from feedline.data.failures import NOTHING, Failure
+from feedline.data.structure import is_list_of, map_leaves
 from feedline.engine.reader import EVERY, Reader, Reading
-from feedline.pipeline.failures import NOTHING, Failure
-from feedline.pipeline.structure import is_list_of, map_leaves
 from feedline.plan.pipeline import Pipeline
 
 
@@ -49,7 +49,7 @@ class Batches:
     @property
     def num_batches(self) -> int | None:
         """None if there is no end, or if the number is not known in advance."""
-        length = self.reader.plan().flow.length
+        length = self.reader.plan().stream.length
         return length if isinstance(length, int) else None
 
     def __len__(self) -> int:
@@ -125,7 +125,7 @@ class _ByIndex:
         reading, self._reading, self._expected = self._reading, None, None
         if reading is None or not ahead:
             plan = reader.plan()
-            index = (range(plan.flow.length) if isinstance(plan.flow.length, int) else EVERY)[index]
+            index = (range(plan.stream.length) if isinstance(plan.stream.length, int) else EVERY)[index]
             ahead |= not plan.seekable
             reading = Reading(reader, epoch, EVERY[index:], None if ahead else 1)
         if (batch := next(reading, NOTHING)) is NOTHING:
@@ -135,6 +135,6 @@ class _ByIndex:
         return batch
 
     def end_epoch(self) -> None:
-        if self._served and len(self._served) == self._reader.plan().flow.length:
+        if self._served and len(self._served) == self._reader.plan().stream.length:
             self._reader.use_epoch()
         self._reading, self._expected, self._served = None, None, set()

@@ -13,10 +13,10 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from feedline.data.failures import NOTHING
 from feedline.engine.reader import EVERY, Reading, spread
 from feedline.errors import DataError
 from feedline.keras.batches import Batches
-from feedline.pipeline.failures import NOTHING
 
 logger = logging.getLogger("feedline")
 

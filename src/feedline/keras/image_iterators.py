@@ -18,10 +18,10 @@ import numpy as np
 import xxhash
 
 from feedline.errors import ShippingError, UsageError, private
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.run import Run
-from feedline.pipeline.seeds import derive
-from feedline.pipeline.steps import Fetched, Step
+from feedline.order.permutation import Positions
+from feedline.order.seeds import derive
+from feedline.tasks.context import TaskContext
+from feedline.tasks.indexed import Fetched, IndexedNode
 from feedline.transport import pickling
 
 _MODULES = {"keras": "keras.src.legacy.preprocessing.image", "tf_keras": "tf_keras.src.preprocessing.image"}
@@ -45,17 +45,17 @@ _place: ContextVar[_Place | None] = ContextVar("place", default=None)
 _lock = threading.RLock()
 
 
-class Placed(Step):
+class Placed(IndexedNode):
     """Reads a dataset of batches, and lets any flow in it know which batch is wanted."""
 
     runs_user_code = True
 
-    def __init__(self, source: Step) -> None:
+    def __init__(self, source: IndexedNode) -> None:
         self._source, self._owner = source, os.getpid()
         self.length, self.separable = source.length, source.separable
 
-    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
-        fetched = self._source.fetch(positions, key, run)
+    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+        fetched = self._source.fetch(positions, key, context)
         return Fetched(self._each_in_its_place(iter(fetched.elements), positions.tolist(), key), fetched.samples)
 
     def _each_in_its_place(self, batches: Iterator[Any], indices: list[int], key: int) -> Iterator[Any]:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from feedline.arguments import whole_number
 from feedline.engine.reader import Reader
 from feedline.errors import require
 from feedline.keras import stand_in
@@ -13,9 +14,8 @@ from feedline.keras.batches import Batches
 from feedline.keras.image_iterators import Placed
 from feedline.ops.base import Context, Opened
 from feedline.ops.source import IndexedSource
-from feedline.pipeline.arguments import whole_number
-from feedline.pipeline.steps import ENDLESS, Source
 from feedline.plan.pipeline import Pipeline, Traits
+from feedline.tasks.indexed import ENDLESS, Source
 
 _ADAPTERS = {"keras": "feedline.keras.keras3", "tf_keras": "feedline.keras.legacy"}
 

@@ -4,11 +4,11 @@ An operator is data: a frozen dataclass that holds the arguments of one call suc
 inputs; a `Pipeline` joins operators into a tree. At the start of every pass the compiler *lowers* that tree, inputs
 first, into *nodes*, which are of two kinds:
 
-- A `Step` computes elements from their positions, inside a worker's task. A step over a step fuses with it.
-- A `Flow` handles elements in order, beside the consumer. It never runs the user's code.
+- An `IndexedNode` computes elements from their positions, inside a worker's task. One over another fuses with it.
+- A `StreamNode` handles elements in order, beside the consumer. It never runs the user's code.
 
-`as_step` turns a flow into a step, and `Context.flow` a step into a flow. The latter ends a *segment*: a tree of fused
-steps that the workers run as tasks.
+`as_indexed` turns a stream node into an indexed one, and `Context.stream` does the reverse. The latter ends a *fused
+stage*: a tree of fused nodes that the workers run as tasks.
 
 Lowering is a pure function of the operator, its lowered inputs and a `Context`. It builds new nodes, and changes none.
 """
@@ -18,15 +18,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, NamedTuple
 
-from feedline.pipeline.flows import Flow
-from feedline.pipeline.parallel_map import ParallelMap
-from feedline.pipeline.provenance import DataFiles
-from feedline.pipeline.ranks import WHOLE, Deal
-from feedline.pipeline.stages import Function
-from feedline.pipeline.steps import Given, Source, Step
-from feedline.pipeline.tasks import Segment
+from feedline.order.ranks import WHOLE, ShardSpec
+from feedline.tasks.indexed import Given, IndexedNode, Source
+from feedline.tasks.parallel_map import ParallelMap
+from feedline.tasks.program import FusedStage
+from feedline.tasks.provenance import DataFiles
+from feedline.tasks.stages import Function
+from feedline.tasks.streams import StreamNode
 
-Node = Step | Flow
+Node = IndexedNode | StreamNode
 UserObject = tuple[str, object]  # with the name that an error gives it, if it can't be sent to a worker
 
 
@@ -45,38 +45,44 @@ class Context(NamedTuple):
     number: int = 0  # its place in its `series`, from 1
     group: int = 1  # how many elements of its input are wanted together
     demand: Demand = Demand()  # on its own elements
-    deal: Deal = WHOLE  # this rank's share of the elements
+    shard_spec: ShardSpec = WHOLE  # this rank's share of the elements
     guessed: bool = False  # the length of an input is made up, because a cache in it has yet to be filled
-    first_segment: int = 0  # the number of the first segment in its inputs
+    first_stage: int = 0  # the number of the first fused stage in its inputs
     first_stream: int = 0  # and of the first stream
 
-    def flow(self, node: Node) -> Flow:
-        """The operator's one input, or a step that it has built on that, as a flow."""
-        return self.flows([node])[0]
+    def stream(self, node: Node) -> StreamNode:
+        """The operator's one input, or a node that it has built on that, as a stream node."""
+        return self.streams([node])[0]
 
-    def flows(self, nodes: Sequence[Node]) -> list[Flow]:
-        """All of the operator's inputs as flows. They come in one call, so that each new segment has its own number."""
-        number = self.first_segment
+    def streams(self, nodes: Sequence[Node]) -> list[StreamNode]:
+        """All of the operator's inputs as stream nodes.
+
+        They come in one call, so that each new fused stage has its own number.
+        """
+        number = self.first_stage
         for node in nodes:
-            for flow in flows_in(node):
-                number += isinstance(flow, ParallelMap)
-        flows: list[Flow] = []
+            for stream in streams_in(node):
+                number += isinstance(stream, ParallelMap)
+        streams: list[StreamNode] = []
         for node in nodes:
-            if isinstance(node, Step):
-                node = ParallelMap(number, self.segment(node))
+            if isinstance(node, IndexedNode):
+                node = ParallelMap(number, self.stage(node))
                 number += 1
-            flows.append(node)
-        return flows
+            streams.append(node)
+        return streams
 
-    def segment(self, step: Step, named: bool = True) -> Segment:
-        """The tasks that compute a step's elements. With `named`, results say which samples they are."""
-        size = self.group if step.single else step.per_task
-        return Segment(step, size, named=named, regrouped=self.group > 1, deal=self.deal)
+    def stage(self, node: IndexedNode, named: bool = True) -> FusedStage:
+        """The tasks that compute a node's elements. With `named`, results say which samples they are."""
+        size = self.group if node.single else node.per_task
+        return FusedStage(node, size, named=named, regrouped=self.group > 1, shard_spec=self.shard_spec)
 
-    def aligned(self, node: Node) -> Step:
-        """The input as a step with one element for each position. After a filter, that takes a flow to count them."""
-        step = as_step(node)
-        return step if step.aligned else Given(self.flow(step))
+    def aligned(self, node: Node) -> IndexedNode:
+        """The input as a node with one element for each position.
+
+        After a filter, that takes a stream node to count them.
+        """
+        indexed = as_indexed(node)
+        return indexed if indexed.aligned else Given(self.stream(indexed))
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,7 +105,7 @@ class Operator:
 
     @abc.abstractmethod
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        """The step or flow that gives this operator's elements."""
+        """The node that gives this operator's elements."""
 
     def state_name(self, portable: bool = True) -> str:
         """Saved states and cache keys hold this, so it must stay the same from release to release."""
@@ -127,7 +133,7 @@ class Operator:
         """
         return None
 
-    def deal(self, of_inputs: Deal) -> Deal:
+    def shard_spec(self, of_inputs: ShardSpec) -> ShardSpec:
         """This rank's share of the operator's elements."""
         return of_inputs
 
@@ -143,7 +149,7 @@ class Operator:
         return None
 
     def user_objects(self, name: str) -> Sequence[UserObject]:
-        """The user's functions that its steps hold. `name` is its `Context.name`."""
+        """The user's functions that its nodes hold. `name` is its `Context.name`."""
         return ()
 
     def overlaps_calls(self) -> bool:
@@ -172,7 +178,7 @@ class Opened(NamedTuple):
     """A source's node, with what was found out about its data."""
 
     node: Node
-    source: Source | None = None  # the step in it that holds indexed data
+    source: Source | None = None  # the node in it that holds indexed data
     lengths: Sequence[int | None] = ()  # a saved state is refused if these have changed
     files: DataFiles | None = None  # or if these have
 
@@ -193,22 +199,22 @@ class SourceOperator(Operator):
         return False
 
 
-def as_step(node: Node) -> Step:
-    """The node as a step. The elements of a flow are sent along with each task."""
-    return node if isinstance(node, Step) else Given(node)
+def as_indexed(node: Node) -> IndexedNode:
+    """The node as an indexed one. The elements of a stream node are sent along with each task."""
+    return node if isinstance(node, IndexedNode) else Given(node)
 
 
-def indexed_steps(nodes: Sequence[Node]) -> list[Step]:
+def seekable_nodes(nodes: Sequence[Node]) -> list[IndexedNode]:
     """The nodes, if every element of each can be computed from its position alone. Otherwise the list is empty."""
-    steps = [node for node in nodes if isinstance(node, Step) and node.aligned and node.given is None]
-    return steps if len(steps) == len(nodes) else []
+    seekable = [node for node in nodes if isinstance(node, IndexedNode) and node.aligned and node.given is None]
+    return seekable if len(seekable) == len(nodes) else []
 
 
-def flows_in(node: Node) -> Iterator[Flow]:
-    """Every flow that the node reads, at any depth, and the node itself if it is one."""
-    if isinstance(node, Flow):
-        for flow in node.inputs:
-            yield from flows_in(flow)
+def streams_in(node: Node) -> Iterator[StreamNode]:
+    """Every stream node that the node reads, at any depth, and the node itself if it is one."""
+    if isinstance(node, StreamNode):
+        for stream in node.inputs:
+            yield from streams_in(stream)
         yield node
     elif node.given is not None:
-        yield from flows_in(node.given.flow)
+        yield from streams_in(node.given.stream)

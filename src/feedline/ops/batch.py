@@ -1,15 +1,15 @@
 """`.batch(n)`: consecutive elements, joined in the worker that makes them.
 
-Batch `i` is the positions from `i * n` on, so a task makes whole batches. After a filter a flow first counts the
-elements off, and sends each batch's members with a task. The steps are in `pipeline/batching.py`.
+Batch `i` is the positions from `i * n` on, so a task makes whole batches. After a filter a stream node first counts the
+elements off, and sends each batch's members with a task. The nodes are in `tasks/batching.py`.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from feedline.ops.base import Context, Demand, Node, Operator, UserObject
-from feedline.pipeline import batching
-from feedline.pipeline.batching import Collation
+from feedline.tasks import batching
+from feedline.tasks.batching import Collation
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +29,9 @@ class Batch(Operator):
         return [("collate", self.collation.function)]
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        step = batching.Batch(context.aligned(inputs[0]), self.label, self.collation, self.size, self.drop_last)
-        step.is_unbatched = context.demand.unbatches > 0
-        return step
+        node = batching.Batch(context.aligned(inputs[0]), self.label, self.collation, self.size, self.drop_last)
+        node.is_unbatched = context.demand.unbatches > 0
+        return node
 
     def key_values(self) -> list[object]:
         return [self.label, self.collation, self.size, self.drop_last]

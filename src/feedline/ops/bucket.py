@@ -1,7 +1,7 @@
 """`.bucket(length_fn, ...)`: batches of samples of like length.
 
-It lowers to three nodes. A map in the workers labels each element with its bucket. A flow sorts the elements into the
-buckets, in order, and gives each that fills. A step in the workers collates those.
+It lowers to three nodes. A map in the workers labels each element with its bucket. A stream node sorts the elements
+into the buckets, in order, and gives each that fills. A node in the workers collates those.
 """
 
 import bisect
@@ -10,16 +10,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.ops.base import Context, Demand, FunctionOperator, Node, UserObject, as_step
-from feedline.ops.map import MapStep
-from feedline.pipeline.batching import Batcher, Collation
-from feedline.pipeline.bookmarks import Bookmark, ResumeLog
-from feedline.pipeline.failures import NOTHING, Flawed
-from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow, loosened
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.run import Item, Run
-from feedline.pipeline.stages import Function
-from feedline.pipeline.steps import Fetched, Given, Step
+from feedline.data.failures import NOTHING, Failed
+from feedline.ops.base import Context, Demand, FunctionOperator, Node, UserObject, as_indexed
+from feedline.ops.map import MapNode
+from feedline.order.permutation import Positions
+from feedline.tasks.batching import Batcher, Collation
+from feedline.tasks.bookmarks import Bookmark, ResumeLog
+from feedline.tasks.context import Item, TaskContext
+from feedline.tasks.indexed import Fetched, Given, IndexedNode
+from feedline.tasks.stages import Function
+from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream, detached
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,15 +36,15 @@ class Bucket(FunctionOperator):
     def user_objects(self, name: str) -> Sequence[UserObject]:
         return [("collate", self.collation.function), (name, self.function)]
 
-    def groups(self, node: Node, context: Context, drop_last: bool) -> Step:
-        """The step whose elements are each the members of one batch."""
-        labelled = context.flow(MapStep(as_step(node), context.name, self.function))
+    def groups(self, node: Node, context: Context, drop_last: bool) -> IndexedNode:
+        """The node whose elements are each the members of one batch."""
+        labelled = context.stream(MapNode(as_indexed(node), context.name, self.function))
         return Given(StreamBucket(labelled, self.sizes, drop_last))
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        step = BucketStep(self.groups(inputs[0], context, self.drop_last), self.label, self.collation)
-        step.is_unbatched = context.demand.unbatches > 0
-        return step
+        node = BucketNode(self.groups(inputs[0], context, self.drop_last), self.label, self.collation)
+        node.is_unbatched = context.demand.unbatches > 0
+        return node
 
     def key_values(self) -> list[object]:
         return [self.label, self.function, self.collation, self.sizes, self.drop_last]
@@ -59,14 +59,14 @@ def _label(length_fn: Function, boundaries: Sequence[int], element: Any) -> tupl
     return bisect.bisect_right(boundaries, length_fn(element)), element
 
 
-class StreamBucket(UnaryFlow):
+class StreamBucket(UnaryStream):
     """Takes labelled elements, and gives the members of each batch as one item.
 
     A resume point is where the oldest element that still waits came in, how many batches had been made by then, and how
     full each bucket was. It begins again from there, with stand-ins for the elements before.
     """
 
-    def __init__(self, child: Flow, sizes: Sequence[int], drop_last: bool) -> None:
+    def __init__(self, child: StreamNode, sizes: Sequence[int], drop_last: bool) -> None:
         super().__init__(child, None)
         self.sizes, self.drop_last = sizes, drop_last
 
@@ -84,8 +84,8 @@ class StreamBucket(UnaryFlow):
             earlier = list(map(len, buckets))  # the members from earlier chunks
             for sample, labelled in chunk:
                 position, before = position + 1, made + len(full)
-                if type(labelled) is Flawed:
-                    full.append([(sample, Flawed(NOTHING, labelled.failures))])  # it has no length, so no bucket
+                if type(labelled) is Failed:
+                    full.append([(sample, Failed(NOTHING, labelled.failures))])  # it has no length, so no bucket
                     if (labelled := labelled.value) is NOTHING:
                         continue
                 number, element = labelled
@@ -98,7 +98,7 @@ class StreamBucket(UnaryFlow):
                     buckets[number], earlier[number] = [], 0
                     del begun[number]
             for bucket, count in zip(buckets, earlier):
-                bucket[count:] = loosened(bucket[count:])
+                bucket[count:] = detached(bucket[count:])
             made += len(full)
             yield list(map(_grouped, full))
         if not self.drop_last:
@@ -109,9 +109,9 @@ def _grouped(members: list[Item]) -> Item:
     return [sample for sample, _ in members], [element for _, element in members]
 
 
-class BucketStep(Batcher):
+class BucketNode(Batcher):
     """Collates items that are each the members of one batch."""
 
-    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
-        groups, samples = self.child.fetch(positions, key, run)
-        return self.batches([Fetched(group, names) for group, names in zip(groups, samples)], run)
+    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+        groups, samples = self.child.fetch(positions, key, context)
+        return self.batches([Fetched(group, names) for group, names in zip(groups, samples)], context)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from feedline.ops.base import Context, Node, Operator
-from feedline.pipeline.steps import Length, Source
+from feedline.tasks.indexed import Length, Source
 
 _STAND_IN_LENGTH = 1 << 30
 
@@ -27,7 +27,7 @@ class Cache(Operator):
         return inputs[0]
 
     def reader(self, name: str, table: Sized | None, expected: Length) -> Source:
-        """The step that reads the table, or that stands in for one of the `expected` length while there is none."""
+        """The node that reads the table, or that stands in for one of the `expected` length while there is none."""
         if table is not None:
             return Source(name, table, len(table))
         return Source(name, (), _STAND_IN_LENGTH if expected is None else int(expected))

@@ -1,10 +1,10 @@
-"""`.check(spec)`: a map that returns each element as it is, or fails it. `pipeline/spec.py` does the comparing."""
+"""`.check(spec)`: a map that returns each element as it is, or fails it. `data/spec.py` does the comparing."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from feedline.ops.base import Context, Node, as_step
-from feedline.ops.map import Map, MapStep
+from feedline.ops.base import Context, Node, as_indexed
+from feedline.ops.map import Map, MapNode
 
 
 @dataclass(frozen=True, eq=False)
@@ -12,7 +12,7 @@ class Check(Map):
     """Its function is feedline's own, so it gives no reason to start worker processes."""
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        return MapStep(as_step(inputs[0]), context.name, self.function, runs_user_code=False)
+        return MapNode(as_indexed(inputs[0]), context.name, self.function, runs_user_code=False)
 
     def key_values(self) -> list[object]:
         return [*super().key_values(), False]

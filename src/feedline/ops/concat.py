@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from feedline.ops.base import Context, Node, Operator, indexed_steps
-from feedline.pipeline.blocks import Blocks, find
-from feedline.pipeline.flows import Flow, SequentialFlow
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.steps import ENDLESS, Joined, Length, Step
+from feedline.ops.base import Context, Node, Operator, seekable_nodes
+from feedline.order.blocks import Blocks, find
+from feedline.order.permutation import Positions
+from feedline.tasks.indexed import ENDLESS, IndexedNode, Joined, Length
+from feedline.tasks.streams import SequentialStream, StreamNode
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,15 +21,15 @@ class Concat(Operator):
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         known = [node.length for node in inputs if node.length is not None]
         length = sum(known) if len(known) == len(inputs) else None
-        if steps := indexed_steps(inputs):
-            return IndexedConcat(steps, length)
-        return StreamConcat(context.flows(inputs), length)
+        if nodes := seekable_nodes(inputs):
+            return IndexedConcat(nodes, length)
+        return StreamConcat(context.streams(inputs), length)
 
 
 class IndexedConcat(Joined):
     """Finds the part of a position by where each part starts."""
 
-    def __init__(self, children: Sequence[Step], length: Length) -> None:
+    def __init__(self, children: Sequence[IndexedNode], length: Length) -> None:
         super().__init__(children, length)
         self.starts = np.array([0, *itertools.accumulate(child.length for child in children[:-1])], np.int64)
         if length != ENDLESS and (windows := [child.blocks.window for child in children if child.blocks]):
@@ -41,12 +41,12 @@ class IndexedConcat(Joined):
         return parts, positions - self.starts[parts]
 
 
-class StreamConcat(SequentialFlow):
+class StreamConcat(SequentialStream):
     """Begins a part only when the one before it has ended."""
 
-    def __init__(self, children: Sequence[Flow], length: Length) -> None:
+    def __init__(self, children: Sequence[StreamNode], length: Length) -> None:
         self.inputs, self.count, self.length = children, len(children), length
         self.finite = all(child.finite for child in children)
 
-    def part(self, number: int, key: int) -> tuple[Flow, int]:
+    def part(self, number: int, key: int) -> tuple[StreamNode, int]:
         return self.inputs[number], key

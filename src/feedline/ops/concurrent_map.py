@@ -1,12 +1,12 @@
-"""`.map(fn, concurrency=n)`, and a map of an `async def`. Its step is in `pipeline/overlapping.py`."""
+"""`.map(fn, concurrency=n)`, and a map of an `async def`. Its node is in `tasks/overlapping.py`."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from feedline.ops.base import Context, Node, as_step
+from feedline.ops.base import Context, Node, as_indexed
 from feedline.ops.map import Map
-from feedline.pipeline.overlapping import OverlappedMap
+from feedline.tasks.overlapping import OverlappedMap
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +18,7 @@ class ConcurrentMap(Map):
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         lead = math.ceil(self.concurrency / context.group)
-        return OverlappedMap(as_step(inputs[0]), context.name, self.function, self.concurrency, lead)
+        return OverlappedMap(as_indexed(inputs[0]), context.name, self.function, self.concurrency, lead)
 
     def key_values(self) -> list[object]:
         return [self.label, self.function, self.concurrency]

@@ -1,25 +1,25 @@
-"""`.enumerate()`: each element with its position. After a filter, a flow first has to count what is left."""
+"""`.enumerate()`: each element with its position. After a filter, a stream node first has to count what is left."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from feedline.ops.base import Context, Node, Operator
-from feedline.ops.map import MapStep
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.run import MARK, Run
-from feedline.pipeline.stages import Function
-from feedline.pipeline.steps import Step
+from feedline.ops.map import MapNode
+from feedline.order.permutation import Positions
+from feedline.tasks.context import MARK, TaskContext
+from feedline.tasks.indexed import IndexedNode
+from feedline.tasks.stages import Function
 
 
 @dataclass(frozen=True, eq=False)
 class Enumerate(Operator):
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        return EnumerateStep(context.aligned(inputs[0]))
+        return EnumerateNode(context.aligned(inputs[0]))
 
 
-class EnumerateStep(MapStep):
-    def __init__(self, child: Step) -> None:
+class EnumerateNode(MapNode):
+    def __init__(self, child: IndexedNode) -> None:
         super().__init__(child, "enumerate", tuple, runs_user_code=False)
 
-    def bind(self, positions: Positions, key: int, marks: range, run: Run) -> Function:
-        return lambda element: (int(positions[run.progress[MARK] - marks.start]), element)
+    def bind(self, positions: Positions, key: int, marks: range, context: TaskContext) -> Function:
+        return lambda element: (int(positions[context.progress[MARK] - marks.start]), element)

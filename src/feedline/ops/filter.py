@@ -1,13 +1,13 @@
-"""`.filter(fn)`: a step that gives one element or none for each position."""
+"""`.filter(fn)`: a node that gives one element or none for each position."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.ops.base import Context, FunctionOperator, Node, as_step
-from feedline.ops.flat_map import ExpandStep
-from feedline.pipeline.stages import Function
-from feedline.pipeline.steps import Step
+from feedline.ops.base import Context, FunctionOperator, Node, as_indexed
+from feedline.ops.flat_map import ExpandNode
+from feedline.tasks.indexed import IndexedNode
+from feedline.tasks.stages import Function
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,16 +15,16 @@ class Filter(FunctionOperator):
     commutes = True
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        return FilterStep(as_step(inputs[0]), context.name, self.function)
+        return FilterNode(as_indexed(inputs[0]), context.name, self.function)
 
     def key_values(self) -> list[object]:
-        return [FilterStep, self.label, self.function]
+        return [FilterNode, self.label, self.function]
 
 
-class FilterStep(ExpandStep):
-    def __init__(self, child: Step, name: str, function: Function, runs_user_code: bool = True) -> None:
+class FilterNode(ExpandNode):
+    def __init__(self, child: IndexedNode, name: str, function: Function, runs_user_code: bool = True) -> None:
         super().__init__(child, name, function, runs_user_code)
-        self.steady = child.steady
+        self.stable = child.stable
 
     def outputs(self, element: Any) -> Sequence[Any]:
         return (element,) if self.function(element) else ()

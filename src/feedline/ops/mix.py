@@ -14,13 +14,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedline.ops.base import Context, Node, Operator, indexed_steps
-from feedline.pipeline.bookmarks import Bookmark, ResumeLog
-from feedline.pipeline.flows import Chunks, Flow, Runner
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.run import Item
-from feedline.pipeline.seeds import generator
-from feedline.pipeline.steps import ENDLESS, Joined, Length, Step
+from feedline.ops.base import Context, Node, Operator, seekable_nodes
+from feedline.order.permutation import Positions
+from feedline.order.seeds import generator
+from feedline.tasks.bookmarks import Bookmark, ResumeLog
+from feedline.tasks.context import Item
+from feedline.tasks.indexed import ENDLESS, IndexedNode, Joined, Length
+from feedline.tasks.streams import Chunks, Runner, StreamNode
 
 _BLOCK = 1024  # of time, in which the weights, adding up to 1, make as many elements due
 _MOST_BLOCKS = 1024  # that are laid out together for a shuffle, which would otherwise lay out one for each element
@@ -40,11 +40,11 @@ class Mix(Operator):
         lengths = [node.length for node in inputs if node.length is not None]
         if len(lengths) < len(inputs):  # then only reading the inputs shows where the mix ends
             schedule = Schedule(self.weights, [ENDLESS] * len(inputs), self.until_first, context.number)
-            return StreamMix(context.flows(inputs), schedule, self.until_first, None)
+            return StreamMix(context.streams(inputs), schedule, self.until_first, None)
         schedule = Schedule(self.weights, lengths, self.until_first, context.number)
-        if steps := indexed_steps(inputs):
-            return IndexedMix(steps, schedule)
-        return StreamMix(context.flows(inputs), schedule, self.until_first, schedule.length)
+        if nodes := seekable_nodes(inputs):
+            return IndexedMix(nodes, schedule)
+        return StreamMix(context.streams(inputs), schedule, self.until_first, schedule.length)
 
 
 class Schedule:
@@ -82,7 +82,7 @@ class Schedule:
 class IndexedMix(Joined):
     """Looks positions up in the schedule. It keeps the last block that it laid out, as neighbours come next."""
 
-    def __init__(self, children: Sequence[Step], schedule: Schedule) -> None:
+    def __init__(self, children: Sequence[IndexedNode], schedule: Schedule) -> None:
         super().__init__(children, schedule.length)
         self.schedule = schedule
         self._last: tuple[int, int, Positions, Positions] = (-1, 0, np.empty(0, np.int64), np.empty(0, np.int64))
@@ -119,13 +119,13 @@ class IndexedMix(Joined):
         return last[1:]
 
 
-class StreamMix(Flow):
+class StreamMix(StreamNode):
     """Follows the schedule over parts that are read in order.
 
     A resume point is a block, and each part's items before it.
     """
 
-    def __init__(self, children: Sequence[Flow], schedule: Schedule, until_first: bool, length: Length) -> None:
+    def __init__(self, children: Sequence[StreamNode], schedule: Schedule, until_first: bool, length: Length) -> None:
         self.inputs, self.schedule, self.until_first, self.length = children, schedule, until_first, length
         self.finite = (any if until_first else all)(child.finite for child in children)
 
@@ -163,7 +163,7 @@ class StreamMix(Flow):
 
 
 def _next_items(chunks: Chunks) -> Generator[Sequence[Item], None, Sequence[Item]]:
-    """Waits, in the way of flows, for a chunk with something in it. Gives an empty one at the end."""
+    """Waits, in the way of stream nodes, for a chunk with something in it. Gives an empty one at the end."""
     for chunk in chunks:
         if chunk:
             return chunk

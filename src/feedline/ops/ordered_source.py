@@ -11,12 +11,12 @@ from typing import Any
 from feedline.ops.base import Context, Opened, UserObject
 from feedline.ops.source import IndexedSource
 from feedline.ops.stream import Interleave
-from feedline.pipeline.batching import Collation, Lookup
-from feedline.pipeline.flows import Flow
-from feedline.pipeline.seeds import generator
-from feedline.pipeline.stages import Function
-from feedline.pipeline.steps import Given, Source
-from feedline.pipeline.tasks import Stream
+from feedline.order.seeds import generator
+from feedline.tasks.batching import Collation, Lookup
+from feedline.tasks.indexed import Given, Source
+from feedline.tasks.program import Stream
+from feedline.tasks.stages import Function
+from feedline.tasks.streams import StreamNode
 
 _KEYS_PER_READ = 64
 
@@ -44,11 +44,11 @@ class OrderedSource(IndexedSource):
         return Opened(looked_up(keys, source, self.collation, context), source, lengths)
 
 
-def looked_up(keys: Flow, source: Source, collation: Collation, context: Context) -> Lookup:
-    """The step that reads the source at these keys."""
-    step = Lookup(Given(keys), source, collation)
-    step.is_unbatched = context.demand.unbatches > 0
-    return step
+def looked_up(keys: StreamNode, source: Source, collation: Collation, context: Context) -> Lookup:
+    """The node that reads the source at these keys."""
+    node = Lookup(Given(keys), source, collation)
+    node.is_unbatched = context.demand.unbatches > 0
+    return node
 
 
 def _open_order(order: Function, shard: int, epoch: int, key: int) -> Iterator[Any]:

@@ -1,6 +1,6 @@
 """`.pack(length)`: token sequences packed into rows of one length.
 
-A map in the workers checks each sequence and makes arrays of it. A flow then fills the rows, in order.
+A map in the workers checks each sequence and makes arrays of it. A stream node then fills the rows, in order.
 """
 
 import functools
@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.data.failures import NOTHING, Failed, Failure
+from feedline.data.stacking import Mismatch, common_dtype, exact_array, exact_pad
 from feedline.errors import StructureError
-from feedline.ops.base import Context, Demand, Node, Operator, as_step
-from feedline.ops.map import MapStep
-from feedline.pipeline.bookmarks import Bookmark
-from feedline.pipeline.failures import NOTHING, Failure, Flawed
-from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow
-from feedline.pipeline.run import Item
-from feedline.pipeline.stacking import Mismatch, common_dtype, exact_array, exact_pad
+from feedline.ops.base import Context, Demand, Node, Operator, as_indexed
+from feedline.ops.map import MapNode
+from feedline.tasks.bookmarks import Bookmark
+from feedline.tasks.context import Item
+from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream
 
 Sequences = dict[str, NDArray[Any]]
 _ADDED = ("segment_ids", "positions")
@@ -35,8 +35,8 @@ class Pack(Operator):
         return Demand(_PACKED_TOGETHER, unbatches=downstream.unbatches)
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        checked = MapStep(as_step(inputs[0]), context.name, as_sequences, runs_user_code=False)
-        return StreamPack(context.flow(checked), self.length, self.pad, self.split_all)
+        checked = MapNode(as_indexed(inputs[0]), context.name, as_sequences, runs_user_code=False)
+        return StreamPack(context.stream(checked), self.length, self.pad, self.split_all)
 
     def key_values(self) -> list[object]:
         return [self.label, self.length, self.pad, self.split_all]
@@ -57,13 +57,13 @@ def as_sequences(element: Any) -> Sequences:
     return sequences
 
 
-class StreamPack(UnaryFlow):
+class StreamPack(UnaryStream):
     """Keeps the order. With `split_all` every row but the last is full; otherwise only overlong sequences are split.
 
     A resume point is the sequence, and the token in it, with which a row begins.
     """
 
-    def __init__(self, child: Flow, length: int, pad: Any, split_all: bool) -> None:
+    def __init__(self, child: StreamNode, length: int, pad: Any, split_all: bool) -> None:
         super().__init__(child, None)
         self.row_length, self.pad, self.split_all = length, pad, split_all
 
@@ -78,7 +78,7 @@ class StreamPack(UnaryFlow):
             if row.sizes or failures:
                 made += 1
                 samples, packed = row.finish(padding) if row.sizes else ([], NOTHING)
-                yield samples, Flawed(packed, failures) if failures else packed
+                yield samples, Failed(packed, failures) if failures else packed
             row, failures = _Row(self.row_length), []
 
         for chunk in chunks:
@@ -86,7 +86,7 @@ class StreamPack(UnaryFlow):
             room = row.room
             for sample, sequences in chunk:
                 position += 1
-                if flawed := type(sequences) is Flawed:
+                if is_failed := type(sequences) is Failed:
                     failures += sequences.failures
                     if (sequences := sequences.value) is NOTHING:
                         if len(failures) >= self.row_length:  # or an endless run of failures would never surface
@@ -100,7 +100,7 @@ class StreamPack(UnaryFlow):
                 if row.room < stop <= self.row_length and not self.split_all:
                     rows += close_row()
                 while start < stop:
-                    if not (row.sizes or failures or flawed):
+                    if not (row.sizes or failures or is_failed):
                         runner.resume_log.record(self, key, made, position - 1, start)
                     size = min(row.room, stop - start)
                     piece = sequences if size == stop else {n: a[start : start + size] for n, a in sequences.items()}
@@ -132,7 +132,7 @@ class _Row:
     def finish(self, padding: "_Padding") -> Item:
         row = {name: padding.join([piece[name] for piece in self.pieces], self.room, name) for name in self.pieces[0]}
         row["segment_ids"] = np.array([*range(1, len(self.sizes) + 1), 0], np.int32).repeat([*self.sizes, self.room])
-        row["positions"] = np.concatenate([*map(padding.steps, self.sizes), np.zeros(self.room, np.int32)])
+        row["positions"] = np.concatenate([*map(padding.nodes, self.sizes), np.zeros(self.room, np.int32)])
         return self.samples, row
 
 
@@ -140,8 +140,8 @@ class _Padding:
     """What every row takes slices of."""
 
     def __init__(self, length: int, pad: Any) -> None:
-        steps = np.arange(length, dtype=np.int32)
-        self.steps = functools.lru_cache(4096)(lambda size: steps[:size])
+        nodes = np.arange(length, dtype=np.int32)
+        self.nodes = functools.lru_cache(4096)(lambda size: nodes[:size])
         self._length, self._pad = length, pad
         self._fills: dict[tuple[str, Any], NDArray[Any]] = {}
 

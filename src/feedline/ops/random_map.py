@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.ops.base import Context, Node, as_step
-from feedline.ops.map import Map, MapStep
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.ranks import Deal
-from feedline.pipeline.run import MARK, ORIGIN, Run
-from feedline.pipeline.seeds import generator
-from feedline.pipeline.stages import Function
-from feedline.pipeline.steps import Step
+from feedline.ops.base import Context, Node, as_indexed
+from feedline.ops.map import Map, MapNode
+from feedline.order.permutation import Positions
+from feedline.order.ranks import ShardSpec
+from feedline.order.seeds import generator
+from feedline.tasks.context import MARK, ORIGIN, TaskContext
+from feedline.tasks.indexed import IndexedNode
+from feedline.tasks.stages import Function
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,19 +24,19 @@ class RandomMap(Map):
         return "random_map"
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        return RandomMapStep(as_step(inputs[0]), context.name, self.function, context.number, context.deal)
+        return RandomMapNode(as_indexed(inputs[0]), context.name, self.function, context.number, context.shard_spec)
 
     def key_values(self) -> list[object]:
         return [self.label, self.function]
 
 
-class RandomMapStep(MapStep):
-    def __init__(self, child: Step, name: str, function: Function, number: int, deal: Deal) -> None:
+class RandomMapNode(MapNode):
+    def __init__(self, child: IndexedNode, name: str, function: Function, number: int, shard_spec: ShardSpec) -> None:
         super().__init__(child, name, function)
-        self.number, self.deal = number, deal
+        self.number, self.shard_spec = number, shard_spec
 
-    def bind(self, positions: Positions, key: int, marks: range, run: Run) -> Function:
-        places, progress = list(map(self.deal.position, positions.tolist())), run.progress
+    def bind(self, positions: Positions, key: int, marks: range, context: TaskContext) -> Function:
+        places, progress = list(map(self.shard_spec.position, positions.tolist())), context.progress
         siblings = [0] * len(places)  # a flat_map upstream makes several elements at one position
 
         def draw(element: Any) -> Any:

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feedline.ops.base import Context, Node, Operator, indexed_steps
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.steps import ENDLESS, Joined, Step
+from feedline.ops.base import Context, Node, Operator, seekable_nodes
+from feedline.order.permutation import Positions
+from feedline.tasks.indexed import ENDLESS, IndexedNode, Joined
 
 
 class Remainder(NamedTuple):
@@ -31,13 +31,13 @@ class Remaining(Operator):
     only_moves = True
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        return IndexedRemaining(indexed_steps(inputs), self.done)
+        return IndexedRemaining(seekable_nodes(inputs), self.done)
 
 
 class IndexedRemaining(Joined):
     """What each rank had yet to take, one element of each in turn."""
 
-    def __init__(self, ranks: Sequence[Step], done: int) -> None:
+    def __init__(self, ranks: Sequence[IndexedNode], done: int) -> None:
         left = np.maximum(np.array([rank.length for rank in ranks]) - done, 0)
         endless = ranks[0].length == ENDLESS
         super().__init__(ranks, ENDLESS if endless else int(left.sum()))

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.errors import DataError
-from feedline.ops.base import Context, Node, Operator, indexed_steps
+from feedline.ops.base import Context, Node, Operator, seekable_nodes
 from feedline.ops.take import Take
-from feedline.pipeline.flows import Flow, SequentialFlow
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.seeds import derive
-from feedline.pipeline.steps import ENDLESS, Joined, Length, Step
+from feedline.order.permutation import Positions
+from feedline.order.seeds import derive
+from feedline.tasks.indexed import ENDLESS, IndexedNode, Joined, Length
+from feedline.tasks.streams import SequentialStream, StreamNode
 
 EMPTY_LAP = "a lap of .repeat() is empty. If it repeats a stream, its function must make a new iterator on each call."
 
@@ -35,9 +35,9 @@ class Repeat(Operator):
         if node.length == 0:
             raise DataError(EMPTY_LAP)
         length = None if node.length is None else node.length * (self.count or ENDLESS)
-        if steps := indexed_steps(inputs):
-            return IndexedRepeat(steps[0], context.number, length)
-        return StreamRepeat(context.flow(node), self.count, context.number, length)
+        if nodes := seekable_nodes(inputs):
+            return IndexedRepeat(nodes[0], context.number, length)
+        return StreamRepeat(context.stream(node), self.count, context.number, length)
 
 
 def lap_key(key: int, repeat: int, lap: int) -> int:
@@ -48,7 +48,7 @@ def lap_key(key: int, repeat: int, lap: int) -> int:
 class IndexedRepeat(Joined):
     """A position divided by the child's length is the lap, and the remainder is the position in that lap."""
 
-    def __init__(self, child: Step, number: int, length: Length) -> None:
+    def __init__(self, child: IndexedNode, number: int, length: Length) -> None:
         super().__init__([child], length)
         self.number = number
 
@@ -56,19 +56,19 @@ class IndexedRepeat(Joined):
         assert isinstance(self.children[0].length, int)
         return np.divmod(positions, self.children[0].length)
 
-    def part(self, number: int, key: int) -> tuple[Step, int]:
+    def part(self, number: int, key: int) -> tuple[IndexedNode, int]:
         return self.children[0], lap_key(key, self.number, number)
 
 
-class StreamRepeat(SequentialFlow):
+class StreamRepeat(SequentialStream):
     """Reads its child from the start for each lap."""
 
     empty_part_error = EMPTY_LAP
 
-    def __init__(self, child: Flow, count: int | None, number: int, length: Length) -> None:
+    def __init__(self, child: StreamNode, count: int | None, number: int, length: Length) -> None:
         self.child, self.count, self.number, self.length = child, count, number, length
         self.inputs = [child]
         self.finite = child.finite and count is not None
 
-    def part(self, number: int, key: int) -> tuple[Flow, int]:
+    def part(self, number: int, key: int) -> tuple[StreamNode, int]:
         return self.child, lap_key(key, self.number, number)

@@ -1,6 +1,6 @@
 """`.shuffle()`: a permutation of the positions, or where elements have none, a window that they pass through.
 
-The permutation is computed for any position on its own (`pipeline/permutation.py`), so it takes no memory and a pass
+The permutation is computed for any position on its own (`order/permutation.py`), so it takes no memory and a pass
 can begin anywhere. Both forms are seeded from the epoch, the lap and the operator's number.
 """
 
@@ -11,13 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feedline.ops.base import Context, Node, Operator, as_step
-from feedline.pipeline.bookmarks import Bookmark, ResumeLog
-from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow, loosened
-from feedline.pipeline.permutation import Positions, Tables, permute
-from feedline.pipeline.run import Item
-from feedline.pipeline.seeds import derive, generator
-from feedline.pipeline.steps import Moved, Step
+from feedline.ops.base import Context, Node, Operator, as_indexed
+from feedline.order.permutation import Positions, Tables, permute
+from feedline.order.seeds import derive, generator
+from feedline.tasks.bookmarks import Bookmark, ResumeLog
+from feedline.tasks.context import Item
+from feedline.tasks.indexed import IndexedNode, Moved
+from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream, detached
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +31,7 @@ class Shuffle(Operator):
         return "shuffle"
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        return IndexedShuffle(as_step(inputs[0]), context.number)
+        return IndexedShuffle(as_indexed(inputs[0]), context.number)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class WindowShuffle(Operator):
         return "window"
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        return StreamShuffle(context.flow(inputs[0]), self.size, context.number)
+        return StreamShuffle(context.stream(inputs[0]), self.size, context.number)
 
 
 @functools.lru_cache(maxsize=64)
@@ -55,7 +55,7 @@ def _shuffle_key(key: int, number: int) -> int:
 class IndexedShuffle(Moved):
     """A new permutation for each epoch and lap, or with `fixed`, the one that it names."""
 
-    def __init__(self, child: Step, number: int, fixed: int | None = None) -> None:
+    def __init__(self, child: IndexedNode, number: int, fixed: int | None = None) -> None:
         super().__init__(child, child.length)
         self.number, self.fixed = number, fixed
         self._tables = Tables()
@@ -68,12 +68,12 @@ class IndexedShuffle(Moved):
         return permute(positions, self.length, key, self._tables)
 
 
-class StreamShuffle(UnaryFlow):
+class StreamShuffle(UnaryStream):
     """Shuffles through a buffer: each new item takes the place of a random one, which goes out."""
 
     _DRAWS = 1024
 
-    def __init__(self, child: Flow, size: int, number: int) -> None:
+    def __init__(self, child: StreamNode, size: int, number: int) -> None:
         super().__init__(child, child.length)
         self.size, self.number = size, number
 
@@ -101,7 +101,7 @@ class StreamShuffle(UnaryFlow):
         rng = generator(key, "window", self.number)
         slots = itertools.chain.from_iterable(self._slots(rng, runner.resume_log, key, at.start))
         held: list[Item] = [(None, None)] * self.size if at.start else []
-        for chunk in map(loosened, chunks):
+        for chunk in map(detached, chunks):
             room = self.size - len(held)
             held += chunk[:room]
             out = []

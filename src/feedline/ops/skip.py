@@ -1,13 +1,13 @@
-"""`.skip(n)`: a slice of the positions, or a flow that drops its first `n` elements after they have been made."""
+"""`.skip(n)`: a slice of the positions, or a stream that drops its first `n` elements after they have been made."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from feedline.ops.base import Context, Node, Operator, indexed_steps
-from feedline.pipeline.bookmarks import BEGINNING, Bookmark, ResumeLog
-from feedline.pipeline.failures import NOTHING, Failure, Flawed
-from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow
-from feedline.pipeline.steps import Length, Slice
+from feedline.data.failures import NOTHING, Failed, Failure
+from feedline.ops.base import Context, Node, Operator, seekable_nodes
+from feedline.tasks.bookmarks import BEGINNING, Bookmark, ResumeLog
+from feedline.tasks.indexed import Length, Slice
+from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,15 +19,15 @@ class Skip(Operator):
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         [node] = inputs
         length = None if node.length is None else max(node.length - self.count, 0)
-        if steps := indexed_steps(inputs):
-            return Slice(steps[0], self.count, length)
-        return StreamSkip(context.flow(node), self.count, length)
+        if nodes := seekable_nodes(inputs):
+            return Slice(nodes[0], self.count, length)
+        return StreamSkip(context.stream(node), self.count, length)
 
 
-class StreamSkip(UnaryFlow):
+class StreamSkip(UnaryStream):
     """Drops the first `count` items of its child. Its position is the child's less `count`."""
 
-    def __init__(self, child: Flow, count: int, length: Length) -> None:
+    def __init__(self, child: StreamNode, count: int, length: Length) -> None:
         super().__init__(child, length)
         self.count = count
 
@@ -38,10 +38,10 @@ class StreamSkip(UnaryFlow):
         unwanted = 0 if at.start else self.count
         failures: list[Failure] = []  # a failure may have moved the cut, so it is reported all the same
         for chunk in chunks:
-            failures += (f for _, value in chunk[:unwanted] if type(value) is Flawed for f in value.failures)
+            failures += (f for _, value in chunk[:unwanted] if type(value) is Failed for f in value.failures)
             kept, unwanted = chunk[unwanted:], max(0, unwanted - len(chunk))
             if kept and failures:
-                kept, failures = [(kept[0][0], Flawed(NOTHING, failures).holding(kept[0][1])), *kept[1:]], []
+                kept, failures = [(kept[0][0], Failed(NOTHING, failures).holding(kept[0][1])), *kept[1:]], []
             yield kept
         if failures:
-            yield [(None, Flawed(NOTHING, failures))]
+            yield [(None, Failed(NOTHING, failures))]

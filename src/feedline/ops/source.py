@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.ops.base import Context, Opened, SourceOperator
-from feedline.pipeline.provenance import DataFiles
-from feedline.pipeline.steps import Source
+from feedline.tasks.indexed import Source
+from feedline.tasks.provenance import DataFiles
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,5 +28,5 @@ class IndexedSource(SourceOperator):
     def open(self, context: Context) -> Opened:
         data = self.current()
         length = len(data)
-        step = Source(context.name, data, length, lent=context.demand.read_only)
-        return Opened(step, step, [length], self.files_of(data))
+        node = Source(context.name, data, length, lent=context.demand.read_only)
+        return Opened(node, node, [length], self.files_of(data))

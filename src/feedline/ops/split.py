@@ -13,13 +13,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.errors import DataError
-from feedline.ops.base import Context, Node, Operator, indexed_steps
+from feedline.ops.base import Context, Node, Operator, seekable_nodes
 from feedline.ops.shuffle import IndexedShuffle
-from feedline.pipeline.blocks import Part
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.seeds import derive
-from feedline.pipeline.stages import Function
-from feedline.pipeline.steps import Moved, Slice, Step
+from feedline.order.blocks import Part
+from feedline.order.permutation import Positions
+from feedline.order.seeds import derive
+from feedline.tasks.indexed import IndexedNode, Moved, Slice
+from feedline.tasks.stages import Function
 
 _REMEDY = (
     "so its parts would have other members, and a sample that was trained on could be used for validation. For data "
@@ -39,15 +39,15 @@ class Split(Operator):
     only_moves = True
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        [step] = indexed_steps(inputs)
-        assert isinstance(step.length, int)
+        [node] = seekable_nodes(inputs)
+        assert isinstance(node.length, int)
         if not context.guessed:
-            self.whole.expect_unchanged(step)
+            self.whole.expect_unchanged(node)
         key = derive(self.seed, "split")
-        if step.blocks:
-            return BlockSplit(step, Part(step.blocks, self.begin, self.end, key))
-        start, stop = round(self.begin * step.length), round(self.end * step.length)
-        return Slice(IndexedShuffle(step, 0, fixed=key), start, stop - start)
+        if node.blocks:
+            return BlockSplit(node, Part(node.blocks, self.begin, self.end, key))
+        start, stop = round(self.begin * node.length), round(self.end * node.length)
+        return Slice(IndexedShuffle(node, 0, fixed=key), start, stop - start)
 
     def key_values(self) -> list[object]:
         return [self.begin, self.end, self.seed]
@@ -56,7 +56,7 @@ class Split(Operator):
 class BlockSplit(Moved):
     """A part of a split, of data that is stored in blocks."""
 
-    def __init__(self, child: Step, part: Part) -> None:
+    def __init__(self, child: IndexedNode, part: Part) -> None:
         super().__init__(child, int(part.blocks.edges[-1]))
         self.part, self.blocks = part, part.blocks
 
@@ -70,14 +70,14 @@ class SplitInput:
     def __init__(self) -> None:
         self._first: tuple[int, list[int] | None] | None = None
 
-    def expect_unchanged(self, step: Step) -> None:
-        assert isinstance(step.length, int)
-        edges = step.blocks.edges.tolist() if step.blocks else None
+    def expect_unchanged(self, node: IndexedNode) -> None:
+        assert isinstance(node.length, int)
+        edges = node.blocks.edges.tolist() if node.blocks else None
         if self._first is None:
-            self._first = step.length, edges
+            self._first = node.length, edges
         first_length, first_edges = self._first
-        if step.length != first_length:
-            raise DataError(f"the data under .split() had {first_length:,} samples and has {step.length:,}, {_REMEDY}")
+        if node.length != first_length:
+            raise DataError(f"the data under .split() had {first_length:,} samples and has {node.length:,}, {_REMEDY}")
         if edges != first_edges:
             raise DataError(f"the data under .split() has been rewritten in other row groups, {_REMEDY}")
 

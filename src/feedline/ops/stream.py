@@ -1,6 +1,6 @@
 """`stream(fn)`: data that can only be read in order, from one iterator or from one for each shard.
 
-Each open shard has its iterator in one worker, and `Read` tasks ask it for the next elements. The flow takes one
+Each open shard has its iterator in one worker, and `Read` tasks ask it for the next elements. The stream node takes one
 element of each open shard in turn, so the order doesn't depend on which worker is faster.
 """
 
@@ -12,15 +12,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.data.columns import interleaved, paired
 from feedline.errors import DataError
 from feedline.ops.base import Context, Opened, SourceOperator, UserObject
-from feedline.pipeline.bookmarks import Bookmark
-from feedline.pipeline.columns import paired, woven
-from feedline.pipeline.flows import Chunks, Flow, Runner, without_first
-from feedline.pipeline.run import Item
-from feedline.pipeline.stages import Function
-from feedline.pipeline.steps import Length
-from feedline.pipeline.tasks import Portion, Read, Stream
+from feedline.tasks.bookmarks import Bookmark
+from feedline.tasks.context import Item
+from feedline.tasks.indexed import Length
+from feedline.tasks.program import Portion, Read, Stream
+from feedline.tasks.stages import Function
+from feedline.tasks.streams import Chunks, Runner, StreamNode, without_first
 
 OPEN_SHARDS = 8  # fixed, because the order of a stream may not depend on the machine
 
@@ -41,8 +41,8 @@ class StreamSource(SourceOperator):
         count = 1 if self.shards is None else len(self.shards)
         opener = functools.partial(_open_stream, self.function, self.shards)
         stream = Stream(self.label, opener, count, regrouped=context.group > 1)
-        flow = Interleave(context.first_stream, stream, context.group, self.length)
-        return Opened(flow, lengths=[count, self.length])
+        interleave = Interleave(context.first_stream, stream, context.group, self.length)
+        return Opened(interleave, lengths=[count, self.length])
 
 
 def _open_stream(function: Function, shards: Sequence[Any] | None, shard: int, epoch: int, key: int) -> Iterator[Any]:
@@ -64,7 +64,7 @@ class _Open:
         return taken
 
 
-class Interleave(Flow):
+class Interleave(StreamNode):
     """A stream's shards, `width` of them open at a time, giving one element each in turn.
 
     A resume point is how many shards have been opened, then each open one and how much of it has been given.
@@ -116,7 +116,7 @@ class Interleave(Flow):
                     rounds = min(len(turn.held) for turn in turns) or 1
                     made += rounds * len(stocked)
                     turns.rotate(-len(stocked))
-                    yield woven([turn.take(rounds) for turn in stocked])
+                    yield interleaved([turn.take(rounds) for turn in stocked])
                     continue
                 turn = turns[0]
                 if (chunk := next(turn.chunks, None)) is not None:

@@ -1,12 +1,12 @@
-"""`.take(n)`: a slice of the positions, or a flow that stops after `n` elements."""
+"""`.take(n)`: a slice of the positions, or a stream node that stops after `n` elements."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from feedline.ops.base import Context, Node, Operator, indexed_steps
-from feedline.pipeline.bookmarks import Bookmark, ResumeLog
-from feedline.pipeline.flows import Chunks, Flow, Runner, UnaryFlow
-from feedline.pipeline.steps import Length, Slice
+from feedline.ops.base import Context, Node, Operator, seekable_nodes
+from feedline.tasks.bookmarks import Bookmark, ResumeLog
+from feedline.tasks.indexed import Length, Slice
+from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,15 +18,15 @@ class Take(Operator):
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         [node] = inputs
         length = None if node.length is None else min(node.length, self.count)
-        if steps := indexed_steps(inputs):
-            return Slice(steps[0], 0, length)
-        return StreamTake(context.flow(node), self.count, length)
+        if nodes := seekable_nodes(inputs):
+            return Slice(nodes[0], 0, length)
+        return StreamTake(context.stream(node), self.count, length)
 
 
-class StreamTake(UnaryFlow):
+class StreamTake(UnaryStream):
     """Stops reading its child after `count` items. Its position is the child's, so it records no resume points."""
 
-    def __init__(self, child: Flow, count: int, length: Length) -> None:
+    def __init__(self, child: StreamNode, count: int, length: Length) -> None:
         super().__init__(child, length)
         self.count, self.finite = count, True
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.ops.base import Context, Demand, Node, Operator, as_step
-from feedline.ops.flat_map import FlatMapStep
-from feedline.pipeline.collate import unbatch
-from feedline.pipeline.stages import Function
-from feedline.pipeline.steps import Step
+from feedline.data.collate import unbatch
+from feedline.ops.base import Context, Demand, Node, Operator, as_indexed
+from feedline.ops.flat_map import FlatMapNode
+from feedline.tasks.indexed import IndexedNode
+from feedline.tasks.stages import Function
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,16 +20,16 @@ class Unbatch(Operator):
         return Demand(group=1, unbatches=downstream.unbatches + 1)
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        return UnbatchStep(as_step(inputs[0]), context.name, unbatch)
+        return UnbatchNode(as_indexed(inputs[0]), context.name, unbatch)
 
     def key_values(self) -> list[object]:
-        return [UnbatchStep, self.label, unbatch, False]
+        return [UnbatchNode, self.label, unbatch, False]
 
 
-class UnbatchStep(FlatMapStep):
-    def __init__(self, child: Step, name: str, function: Function, runs_user_code: bool = False) -> None:
+class UnbatchNode(FlatMapNode):
+    def __init__(self, child: IndexedNode, name: str, function: Function, runs_user_code: bool = False) -> None:
         super().__init__(child, name, function, runs_user_code)
-        self.steady = child.steady
+        self.stable = child.stable
 
     def outputs(self, element: Any) -> list[Any]:
         rows: list[Any] = self.function(element, is_collated=self.child.batches_samples)

@@ -1,7 +1,8 @@
-"""Makes the `Plan` for one pass over a pipeline: the program that workers run, and the flow that gives the results.
+"""Makes the `Plan` for one pass over a pipeline: the program that workers run, and the stream node that gives the
+results.
 
 `_lower` walks the tree of operators. A `Demand` goes down towards the sources, and nodes come back up. Operators are
-met inputs first and from left to right, and whatever has a number gets it in that order: random operators, segments
+met inputs first and from left to right, and whatever has a number gets it in that order: random operators, fused stages
 and streams. Draws and saved states depend on those numbers, so the order of the walk may never change.
 
 What one part needs to know of the parts before it is passed along in `_Numbers`, which are never changed in place.
@@ -14,18 +15,18 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
-from feedline.ops.base import Context, Demand, Node, Opened, Operator, SourceOperator, flows_in, indexed_steps
+from feedline.ops.base import Context, Demand, Node, Opened, Operator, SourceOperator, seekable_nodes, streams_in
 from feedline.ops.cache import Cache
 from feedline.ops.remainder import Remaining
 from feedline.ops.stream import Interleave
-from feedline.pipeline.bookmarks import Bookmark, ResumeLog
-from feedline.pipeline.flows import Chunks, Flow, Runner
-from feedline.pipeline.parallel_map import ParallelMap
-from feedline.pipeline.provenance import DataFiles, OperatorRecord
-from feedline.pipeline.ranks import WHOLE, Deal
-from feedline.pipeline.steps import Step
-from feedline.pipeline.tasks import Program
+from feedline.order.ranks import WHOLE, ShardSpec
 from feedline.plan.pipeline import Pipeline
+from feedline.tasks.bookmarks import Bookmark, ResumeLog
+from feedline.tasks.indexed import IndexedNode
+from feedline.tasks.parallel_map import ParallelMap
+from feedline.tasks.program import Program
+from feedline.tasks.provenance import DataFiles, OperatorRecord
+from feedline.tasks.streams import Chunks, Runner, StreamNode
 
 Tables = Mapping[Cache, Sized]
 
@@ -37,11 +38,11 @@ class Plan:
     """A pipeline, lowered for the data as it is now."""
 
     program: Program  # goes to the workers
-    flow: Flow  # stays with the consumer: it asks for tasks, and orders their results
+    stream: StreamNode  # stays with the consumer: it asks for tasks, and orders their results
     caches: Sequence[tuple[Cache, "Plan"]] = ()  # with what fills each. Such a plan runs only through `with_tables`.
     with_tables: Callable[[Tables], "Plan"] | None = None
     lengths: Sequence[int | None] = ()  # of its sources, and for a stream the number of shards too
-    deal: Deal = WHOLE
+    shard_spec: ShardSpec = WHOLE
     files: DataFiles = field(default_factory=DataFiles)
     entries: Sequence["_Entry"] = ()
 
@@ -58,8 +59,8 @@ class Plan:
     @property
     def seekable(self) -> bool:
         """Whether any batch can be computed from its position alone."""
-        flow = self.flow
-        return isinstance(flow, ParallelMap) and flow.length is not None and bool(indexed_steps([flow.step]))
+        stream = self.stream
+        return isinstance(stream, ParallelMap) and stream.length is not None and bool(seekable_nodes([stream.node]))
 
     def with_program(self, **settings: Any) -> "Plan":
         """A copy whose program has these fields changed, also once its caches are filled."""
@@ -82,9 +83,9 @@ def compile_plan(pipeline: Pipeline, stop_at_failure: bool = True, tables: Table
     return _assemble(lowered, walk, functools.partial(compile_plan, pipeline, stop_at_failure))
 
 
-def plan_of_step(step: Step) -> Plan:
-    """The plan that runs one step, for an adapter that has no pipeline."""
-    return _assemble(_Lowered(step, WHOLE, False, {}), _Walk(True, {}, [], {}), None)
+def plan_of_node(node: IndexedNode) -> Plan:
+    """The plan that runs one node, for an adapter that has no pipeline."""
+    return _assemble(_Lowered(node, WHOLE, False, {}), _Walk(True, {}, [], {}), None)
 
 
 @dataclass(slots=True)
@@ -92,7 +93,7 @@ class _Numbers:
     """The numbers that the operators before some point of the walk have taken."""
 
     series: Mapping[str, int]  # how many random operators there are of each kind
-    segments: int
+    stages: int
     streams: int
 
 
@@ -105,9 +106,9 @@ class _Lowered:
     """A pipeline that was lowered."""
 
     node: Node
-    deal: Deal
+    shard_spec: ShardSpec
     guessed: bool  # as in `Context`
-    series: Mapping[str, int]  # as in `_Numbers`, after it. Its segments and streams can be counted in its node.
+    series: Mapping[str, int]  # as in `_Numbers`, after it. Its fused stages and streams can be counted in its node.
 
 
 @dataclass(slots=True)
@@ -117,7 +118,7 @@ class _Entry:
     pipeline: Pipeline  # that ends in it
     name: str
     opened: Opened | None = None  # for a source or a cache
-    data: object = None  # what its source step held when it was made; a snapshot may give the step a shared form
+    data: object = None  # what its source node held when it was made; a snapshot may give the node a shared form
     upstream: Plan | None = None  # for a cache
 
 
@@ -146,24 +147,25 @@ def _lower(pipeline: Pipeline, demand: Demand, before: _Numbers, walk: _Walk) ->
     operator = pipeline._operator
     if isinstance(operator, Cache):
         return _lower_cache(pipeline, operator, before, walk)
-    if demand.read_only and not pipeline._traits.indexed:  # its elements may wait in a flow, so they must be copies
+    # Its elements may wait in a stream node, so they must be copies.
+    if demand.read_only and not pipeline._traits.indexed:
         demand = Demand(demand.group, False, demand.unbatches)
     own_demand = operator.demand(demand)
 
     nodes: list[Node] = []
-    series, deal, guessed = before.series, WHOLE, False
+    series, shard_spec, guessed = before.series, WHOLE, False
     if pipeline._inputs:
         lower_inputs = _lower_ranks if isinstance(operator, Remaining) else _lower_in_turn
         for each in lower_inputs(pipeline._inputs, own_demand, before, walk):
             nodes.append(each.node)
-            series, deal, guessed = each.series, each.deal, guessed or each.guessed
+            series, shard_spec, guessed = each.series, each.shard_spec, guessed or each.guessed
 
     number = 0
     if (kind := operator.series(nodes)) is not None:
         number = series.get(kind, 0) + 1
         series = {**series, kind: number}
-    name, deal = walk.name_for(operator), operator.deal(deal)
-    context = Context(name, number, own_demand.group, demand, deal, guessed, before.segments, before.streams)
+    name, shard_spec = walk.name_for(operator), operator.shard_spec(shard_spec)
+    context = Context(name, number, own_demand.group, demand, shard_spec, guessed, before.stages, before.streams)
 
     if isinstance(operator, SourceOperator):
         opened = operator.open(context)
@@ -172,7 +174,7 @@ def _lower(pipeline: Pipeline, demand: Demand, before: _Numbers, walk: _Walk) ->
     else:
         node = operator.lower(nodes, context)
         walk.entries.append(_Entry(pipeline, name))
-    return _Lowered(node, deal, guessed, series)
+    return _Lowered(node, shard_spec, guessed, series)
 
 
 def _lower_in_turn(inputs: Sequence[Pipeline], demand: Demand, before: _Numbers, walk: _Walk) -> list[_Lowered]:
@@ -180,8 +182,8 @@ def _lower_in_turn(inputs: Sequence[Pipeline], demand: Demand, before: _Numbers,
     lowered: list[_Lowered] = []
     for pipeline in inputs:
         if lowered:
-            segments, streams = _segments_and_streams(lowered[-1].node)
-            before = _Numbers(lowered[-1].series, before.segments + len(segments), before.streams + len(streams))
+            stages, sources = _stages_and_sources(lowered[-1].node)
+            before = _Numbers(lowered[-1].series, before.stages + len(stages), before.streams + len(sources))
         if walk.shared is None:
             lowered.append(_lower(pipeline, demand, before, walk))
             continue
@@ -205,41 +207,41 @@ def _lower_cache(pipeline: Pipeline, cache: Cache, before: _Numbers, walk: _Walk
     """The input gets a plan of its own, so that what fills a cache doesn't depend on what reads it."""
     upstream = compile_plan(pipeline._inputs[0], walk.stop_at_failure)
     name, table = walk.name_for(cache), walk.tables.get(cache)
-    reader = cache.reader(name, table, upstream.flow.length)
+    reader = cache.reader(name, table, upstream.stream.length)
     opened = Opened(reader, reader, upstream.lengths, upstream.files)
     walk.entries.append(_Entry(pipeline, name, opened, upstream=upstream))
-    guessed = table is None and upstream.flow.length is None
-    return _Lowered(cache.lower([reader], Context(name)), upstream.deal, guessed, before.series)
+    guessed = table is None and upstream.stream.length is None
+    return _Lowered(cache.lower([reader], Context(name)), upstream.shard_spec, guessed, before.series)
 
 
-def _segments_and_streams(node: Node) -> tuple[list[ParallelMap], list[Interleave]]:
-    """The flows in a node that ask for tasks."""
-    segments, streams = [], []
-    for flow in flows_in(node):
-        if isinstance(flow, ParallelMap):
-            segments.append(flow)
-        elif isinstance(flow, Interleave):
-            streams.append(flow)
-    return segments, streams
+def _stages_and_sources(node: Node) -> tuple[list[ParallelMap], list[Interleave]]:
+    """The stream nodes in a node that ask for tasks."""
+    stages, sources = [], []
+    for stream in streams_in(node):
+        if isinstance(stream, ParallelMap):
+            stages.append(stream)
+        elif isinstance(stream, Interleave):
+            sources.append(stream)
+    return stages, sources
 
 
 def _assemble(lowered: _Lowered, walk: _Walk, with_tables: Callable[[Tables], Plan] | None) -> Plan:
-    """Ends the last segment, and collects what the engine needs to know of the nodes and the operators."""
-    flow = lowered.node
-    segments, streams = _segments_and_streams(flow)
-    if isinstance(flow, Step):
-        flow = ParallelMap(len(segments), Context("", deal=lowered.deal).segment(flow, named=False))
-        segments.append(flow)
+    """Ends the last fused stage, and collects what the engine needs to know of the nodes and the operators."""
+    stream = lowered.node
+    stages, sources = _stages_and_sources(stream)
+    if isinstance(stream, IndexedNode):
+        stream = ParallelMap(len(stages), Context("", shard_spec=lowered.shard_spec).stage(stream, named=False))
+        stages.append(stream)
     if lowered.guessed:
-        flow = _OfUnknownLength(flow)
+        stream = _OfUnknownLength(stream)
 
     program = Program(stop_at_failure=walk.stop_at_failure)
-    for segment in sorted(segments, key=_NUMBER):  # a task names its segment by its place in this list
-        assert segment.number == len(program.segments), "an operator must give all its inputs to one `Context.flows`"
-        program.segments.append(segment.segment)
-    for stream in streams:
-        assert stream.number == len(program.streams), "a stream's number must be `Context.first_stream`"
-        program.streams.append(stream.stream)
+    for stage in sorted(stages, key=_NUMBER):  # a task names its fused stage by its place in this list
+        assert stage.number == len(program.stages), "an operator must give all its inputs to one `Context.streams`"
+        program.stages.append(stage.stage)
+    for source in sources:
+        assert source.number == len(program.streams), "a stream's number must be `Context.first_stream`"
+        program.streams.append(source.stream)
     caches: list[tuple[Cache, Plan]] = []
     lengths: list[int | None] = []
     files = DataFiles()
@@ -258,7 +260,7 @@ def _assemble(lowered: _Lowered, walk: _Walk, with_tables: Callable[[Tables], Pl
                 program.roots.append(("dataset", opened.source.data))
         if isinstance(operator, Cache) and entry.upstream is not None:
             caches.append((operator, entry.upstream))
-    return Plan(program, flow, caches, with_tables, lengths, lowered.deal, files, walk.entries)
+    return Plan(program, stream, caches, with_tables, lengths, lowered.shard_spec, files, walk.entries)
 
 
 def _record(entry: _Entry) -> OperatorRecord:
@@ -268,17 +270,17 @@ def _record(entry: _Entry) -> OperatorRecord:
         return OperatorRecord(operator.state_name(), len(entry.pipeline._inputs), operator.key_values(), False)
     if entry.upstream is not None:
         return OperatorRecord(entry.pipeline._outline(portable=True), 0, operator.key_values(), False)
-    _, streams = _segments_and_streams(entry.opened.node)
+    _, sources = _stages_and_sources(entry.opened.node)
     values = [] if entry.opened.source is None else [entry.data]
-    values += [flow.stream.open for flow in streams]
-    return OperatorRecord(operator.state_name(), 0, values, bool(streams))
+    values += [stream.stream.open for stream in sources]
+    return OperatorRecord(operator.state_name(), 0, values, bool(sources))
 
 
-class _OfUnknownLength(Flow):
-    """A flow whose length comes from the stand-in for a cache, and so may not be told."""
+class _OfUnknownLength(StreamNode):
+    """A stream node whose length comes from the stand-in for a cache, and so may not be told."""
 
-    def __init__(self, flow: Flow) -> None:
-        self.inputs, self.finite = [flow], flow.finite
+    def __init__(self, stream: StreamNode) -> None:
+        self.inputs, self.finite = [stream], stream.finite
 
     def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
         return self.inputs[0].bookmark(log, key, count)

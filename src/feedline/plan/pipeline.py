@@ -16,6 +16,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from feedline.arguments import function_name, whole_number
+from feedline.data import spec as specs
 from feedline.ops.base import Operator
 from feedline.ops.batch import Batch
 from feedline.ops.bucket import Bucket, labeller
@@ -35,12 +37,10 @@ from feedline.ops.skip import Skip
 from feedline.ops.split import KeyRange, Split, SplitInput
 from feedline.ops.take import Take
 from feedline.ops.unbatch import Unbatch
-from feedline.pipeline import spec as specs
-from feedline.pipeline.arguments import function_name, whole_number
-from feedline.pipeline.batching import Collation
-from feedline.pipeline.overlapping import MOST_CALLS
-from feedline.pipeline.ranks import Deal
-from feedline.pipeline.stages import Function, is_async
+from feedline.order.ranks import ShardSpec
+from feedline.tasks.batching import Collation
+from feedline.tasks.overlapping import MOST_CALLS
+from feedline.tasks.stages import Function, is_async
 
 
 @dataclass(frozen=True)
@@ -334,14 +334,18 @@ class Pipeline:
             raise ValueError(f"{self!r} is sharded already. Shard once, with the rank and size of the whole job.")
         if (rank is None) != (world is None):
             raise ValueError("give shard both rank and world, or neither")
-        deal = None if rank is None else Deal(whole_number("rank", rank), whole_number("world", world, least=1))
-        if deal is not None and deal.rank >= deal.world:
-            raise ValueError(f"rank must be from 0 to {deal.world - 1} in a world of {deal.world}, not {rank}")
+        shard_spec = (
+            None if rank is None else ShardSpec(whole_number("rank", rank), whole_number("world", world, least=1))
+        )
+        if shard_spec is not None and shard_spec.rank >= shard_spec.world:
+            raise ValueError(
+                f"rank must be from 0 to {shard_spec.world - 1} in a world of {shard_spec.world}, not {rank}"
+            )
         if not self._traits.indexed and self._operator.commutes and self._operator.takes() == 1:
             return self._over(self._inputs[0].shard(rank, world, tail=tail))  # or each rank would map every element
         identity, even = f"shard(tail={tail!r})", tail == "drop"
-        label = identity if deal is None else f"shard({deal.rank}, {deal.world}, tail={tail!r})"
-        shard = Shard(label, deal, even, fragile=self._traits.recounted, identity=identity)
+        label = identity if shard_spec is None else f"shard({shard_spec.rank}, {shard_spec.world}, tail={tail!r})"
+        shard = Shard(label, shard_spec, even, fragile=self._traits.recounted, identity=identity)
         return self._then(shard, sharded=True, even=even, alike=even)
 
     def _then(self, operator: Operator, **traits: bool | str) -> "Pipeline":

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from feedline.pipeline.tasks import Program
 from feedline.ray import own_code
+from feedline.tasks.program import Program
 from feedline.transport.link import Link, Message, Parcel
 from feedline.transport.memory import Segment
 from feedline.workers.conversation import Conversation
-from feedline.workers.crew import Answer, Death, Progress
 from feedline.workers.environment import Environment
-from feedline.workers.processes import ProcessCrew
+from feedline.workers.pool import Answer, Death, Progress
+from feedline.workers.processes import ProcessPool
 from feedline.workers.snapshots import Part, Shipped
 
 _PROGRESS_SECONDS = 0.04  # between looks at busy workers' progress
@@ -42,7 +42,7 @@ class _Forwarding(Conversation):
         return Answer(self.slot, message)
 
 
-class _ForwardingCrew(ProcessCrew):
+class _ForwardingPool(ProcessPool):
     conversation_type = _Forwarding
 
 
@@ -71,7 +71,7 @@ class Session:
     """The actor's threads call the three public methods. All else is for the session's own thread."""
 
     def __init__(self) -> None:
-        self._crew = _ForwardingCrew(0)
+        self._pool = _ForwardingPool(0)
         self._orders: deque[Message] = deque()
         self._reports: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._is_closing = False
@@ -86,7 +86,7 @@ class Session:
 
     def order(self, orders: list[Message]) -> None:
         self._orders.extend(orders)
-        self._crew.wake()
+        self._pool.wake()
 
     def reports(self) -> list[Message]:
         """Returns as soon as there is one. An empty list shows that the node is still alive."""
@@ -95,7 +95,7 @@ class Session:
     def close(self) -> None:
         """Returns when the workers have ended, having had a moment to close their files."""
         self._is_closing = True
-        self._crew.wake()
+        self._pool.wake()
         self._thread.join()
 
     def _run(self) -> None:
@@ -105,17 +105,17 @@ class Session:
         except Exception as error:
             self._report("failure", repr(error))
         finally:
-            self._crew.close(for_good=True)
+            self._pool.close(for_good=True)
             self._report("closed")  # so that the last call of `reports` doesn't wait
 
     def _turn(self) -> None:
         while self._orders:
             self._obey(self._orders.popleft())
-        self._crew.flush()
+        self._pool.flush()
         self._report_progress()
-        is_busy = any(worker.conversation.unanswered for worker in self._crew.processes())
-        ready = self._crew.select(_PROGRESS_SECONDS if is_busy else _HEARTBEAT_SECONDS)
-        for event in self._crew.hear(ready):
+        is_busy = any(worker.conversation.unanswered for worker in self._pool.processes())
+        ready = self._pool.select(_PROGRESS_SECONDS if is_busy else _HEARTBEAT_SECONDS)
+        for event in self._pool.hear(ready):
             number = self._numbers[event.slot]
             self._reported.pop(event.slot, None)
             self._heard_at[event.slot] = time.monotonic()
@@ -125,7 +125,7 @@ class Session:
                 self._report("answer", number, event.result.tag, parcel=event.result.parcel)
 
     def _obey(self, order: Message) -> None:
-        crew = self._crew
+        pool = self._pool
         match order.tag:
             case "snapshot", folder, path, argv, imports, tags:
                 self._begin_snapshot(folder, path, argv, imports, tags)
@@ -135,20 +135,20 @@ class Session:
             case ["snapshot complete"]:
                 self._reported.clear()  # the loader has taken "uploading" for their progress
             case "start", slot, number:
-                crew.workers[slot] = crew.start(slot, self._snapshot)
+                pool.workers[slot] = pool.start(slot, self._snapshot)
                 self._numbers[slot] = number
                 self._reported.pop(slot, None)
-            case _, slot, *_ if slot not in crew.workers:
+            case _, slot, *_ if slot not in pool.workers:
                 pass  # the report of its death is on its way
             case "task", slot, tag:
                 task: Any = Message(tag, order.parcel, None)
-                crew.send(slot, task, self._snapshot)
+                pool.send(slot, task, self._snapshot)
             case "recall", slot, serial:
                 self._recall(slot, serial)
             case "stack", slot:
-                self._report("stack", self._numbers[slot], crew.workers[slot].stack())
+                self._report("stack", self._numbers[slot], pool.workers[slot].stack())
             case "kill", slot, stalled:
-                crew.kill(slot, stalled)
+                pool.kill(slot, stalled)
 
     def _begin_snapshot(
         self, folder: str, path: list[str], argv: list[str], imports: list[str], tags: list[PartTag]
@@ -169,7 +169,7 @@ class Session:
 
     def _recall(self, slot: int, serial: int) -> None:
         """`serial` counts all the tasks that the worker was ever sent, since answers may be on their way."""
-        worker: Any = self._crew.workers[slot]
+        worker: Any = self._pool.workers[slot]
         index = serial - worker.conversation.answered
         if index >= 0 and worker.recall(index):
             self._report("recalled", self._numbers[slot], serial)
@@ -177,7 +177,7 @@ class Session:
     def _report_progress(self) -> None:
         """A report may cost a call, so there is none for a worker that has just been heard from."""
         now = time.monotonic()
-        for slot, worker in self._crew.workers.items():
+        for slot, worker in self._pool.workers.items():
             if now < self._heard_at.get(slot, 0) + _PROGRESS_SECONDS:
                 continue
             progress = worker.progress()

@@ -9,11 +9,11 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from feedline.arguments import whole_number
 from feedline.errors import UsageError, require
-from feedline.pipeline.arguments import whole_number
 from feedline.ray.client import find_cluster
-from feedline.ray.crew import RayCrew
-from feedline.workers.crew import Crew
+from feedline.ray.pool import RayPool
+from feedline.workers.pool import WorkerPool
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,8 @@ class Workers:
     def _reservation(self) -> dict[str, float]:
         return {**self.resources} if self.resources and self.cpus == 0 else {"CPU": self.cpus, **self.resources}
 
-    def crew(self) -> Crew:
+    def pool(self) -> WorkerPool:
         if sys.platform == "win32":
             raise UsageError("Ray workers need Linux or macOS. On Windows, use workers=n.")
         bundle = {name: float(amount) for name, amount in self._reservation().items()}
-        return RayCrew(self.count, find_cluster(self.address, self.runtime_env, bundle), self.wait)
+        return RayPool(self.count, find_cluster(self.address, self.runtime_env, bundle), self.wait)

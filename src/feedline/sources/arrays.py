@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.data.collate import collate
+from feedline.data.stacking import Allocate, exact_array
+from feedline.data.structure import NUMBERS, child, copy_value, fields, is_list_of, leaves, rebuild
+from feedline.data.tables import is_sparse, is_table
 from feedline.errors import StructureError
 from feedline.ops.source import IndexedSource
-from feedline.pipeline.collate import collate
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.stacking import Allocate, exact_array
-from feedline.pipeline.steps import Table
-from feedline.pipeline.structure import NUMBERS, child, fields, is_list_of, leaves, own, rebuild
-from feedline.pipeline.tables import is_sparse, is_table
+from feedline.order.permutation import Positions
 from feedline.plan.pipeline import Pipeline
 from feedline.sources.frames import ArrowColumn, columns_of
+from feedline.tasks.indexed import Table
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor, is_tensor
 
 _NAME = "arrays(...)"
@@ -130,9 +130,9 @@ def _gather(column: Any, rows: Positions, allocate: Allocate) -> Any:
     """An array; or for a column of strings or other objects, a list."""
     if isinstance(column, np.ndarray):
         if column.dtype.kind in "OSUT" and column.ndim == 1:
-            return list(map(own, column[rows].tolist()))
+            return list(map(copy_value, column[rows].tolist()))
         if column.dtype.hasobject:
-            return own(column[rows])
+            return copy_value(column[rows])
         if not _is_plain(column):
             return column[rows]
         batch = allocate((len(rows), *column.shape[1:]), column.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import require
-from feedline.pipeline.permutation import Positions
+from feedline.order.permutation import Positions
 from feedline.sources import arrow_shapes
 from feedline.sources.arrow_shapes import ArrayShape, has_dtype, has_null_value, is_list
 from feedline.sources.rows import LARGE, Column

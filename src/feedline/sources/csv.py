@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from feedline.pipeline.arguments import whole_number
+from feedline.arguments import whole_number
 from feedline.plan.pipeline import Pipeline
 from feedline.sources import column_types, layouts
 from feedline.sources.cells import Converter

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import xxhash
 
-from feedline.pipeline.provenance import DataFiles
-from feedline.pipeline.structure import leaves
+from feedline.data.structure import leaves
 from feedline.sources.arrays import Arrays
 from feedline.sources.files import File, LocalFile, any_remote, each, is_url
 from feedline.sources.rows import FileTable
+from feedline.tasks.provenance import DataFiles
 
 _GROUPS = 16  # of files, each with a digest of its own, so that a small state can still say which files differ
 _LISTED = 1024  # files that stand for a whole listing

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.data.tables import is_sparse, library_of
 from feedline.errors import StructureError, require
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.tables import is_sparse, library_of
+from feedline.order.permutation import Positions
 
 
 class ArrowColumn:

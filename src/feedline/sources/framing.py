@@ -5,8 +5,8 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from feedline.arguments import whole_number
 from feedline.errors import DataError
-from feedline.pipeline.arguments import whole_number
 from feedline.sources.files import File
 from feedline.sources.rows import Decoded, Record
 from feedline.sources.windows import Malformed, Window, compression_by_name, streaming

@@ -8,10 +8,10 @@ import numpy as np
 
 from feedline.errors import DataError
 from feedline.ops.source import IndexedSource
-from feedline.pipeline.provenance import DataFiles
 from feedline.plan.pipeline import Pipeline
 from feedline.sources.files import Location, Options, file_system, is_url
 from feedline.sources.folders import is_folder, walk, walk_remote
+from feedline.tasks.provenance import DataFiles
 
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 _NOT_DATA = (".", "__MACOSX", "@eaDir")  # hidden, or what a zip tool or a NAS has added

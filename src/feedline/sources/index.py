@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.pipeline.blocks import find
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.stacking import Allocate
+from feedline.data.stacking import Allocate
+from feedline.order.blocks import find
+from feedline.order.permutation import Positions
 from feedline.sources.files import File, RemoteFile, any_remote, each, nothing_in
 from feedline.sources.framing import Format
 from feedline.sources.rows import LARGE, Decoded, FileTable, Record, are_consecutive, reordered, rising, runs

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from feedline.arguments import function_name, whole_number
+from feedline.data.tables import is_table, library_of
 from feedline.ops.ordered_source import OrderedSource
 from feedline.ops.source import IndexedSource
 from feedline.ops.stream import StreamSource
-from feedline.pipeline.arguments import function_name, whole_number
-from feedline.pipeline.tables import is_table, library_of
 from feedline.plan.pipeline import Pipeline, Traits
 from feedline.sources.arrays import Arrays
 

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from feedline.arguments import whole_number
 from feedline.errors import DataError, require
-from feedline.pipeline.arguments import whole_number
 from feedline.plan.pipeline import Pipeline
 from feedline.sources.files import File, Locations, Options, any_remote, as_of_now, each, nothing_in
 from feedline.sources.partitions import TableFile, find_table_files, typed_partitions

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.data.failures import NOTHING, Failed, Failure
 from feedline.ops.base import Context, Node, Opened, SourceOperator
 from feedline.ops.source import IndexedSource
 from feedline.ops.stream import Interleave
-from feedline.pipeline.failures import NOTHING, Failure, Flawed
-from feedline.pipeline.permutation import permute
-from feedline.pipeline.provenance import DataFiles
-from feedline.pipeline.seeds import derive
-from feedline.pipeline.tasks import Stream
+from feedline.order.permutation import permute
+from feedline.order.seeds import derive
 from feedline.plan.pipeline import Pipeline, Traits
 from feedline.sources.files import File, any_remote, as_of_now, each
 from feedline.sources.framing import Format
 from feedline.sources.index import Index
 from feedline.sources.rows import FileTable, recycle_freed_pages, samples_of
 from feedline.sources.windows import Malformed
+from feedline.tasks.program import Stream
+from feedline.tasks.provenance import DataFiles
 
 
 def _label(source: str, files: list[File]) -> str:
@@ -81,8 +81,8 @@ class _StreamedFiles(SourceOperator):
         files = as_of_now(self.files)
         opener = functools.partial(_open_shard, self.label, self.kind, files, context.number if self.shuffle else None)
         stream = Stream(self.label, opener, len(files), repeatable=True, fresh=True, regrouped=context.group > 1)
-        flow = Interleave(context.first_stream, stream, context.group, None)
-        return Opened(flow, lengths=[len(files), None], files=DataFiles(streamed=files))
+        interleave = Interleave(context.first_stream, stream, context.group, None)
+        return Opened(interleave, lengths=[len(files), None], files=DataFiles(streamed=files))
 
 
 def _open_shard(
@@ -94,7 +94,7 @@ def _open_shard(
     for position, sample in enumerate(_samples(kind, file)):
         if type(sample) is _Bad:
             error = kind.error(file, position, sample.offset, sample.cause)
-            sample = Flawed(NOTHING, [Failure.of(error, name, position if len(files) == 1 else (shard, position))])
+            sample = Failed(NOTHING, [Failure.of(error, name, position if len(files) == 1 else (shard, position))])
         yield sample
 
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.errors import DataError, require
-from feedline.pipeline.blocks import Blocks, find
-from feedline.pipeline.permutation import Positions
+from feedline.order.blocks import Blocks, find
+from feedline.order.permutation import Positions
 from feedline.sources import arrow
 from feedline.sources.files import File, LocalFile, any_remote
 from feedline.sources.partitions import PartitionValue

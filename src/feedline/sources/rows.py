@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.pipeline.collate import collate
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.stacking import Allocate
-from feedline.pipeline.steps import Table
+from feedline.data.collate import collate
+from feedline.data.stacking import Allocate
+from feedline.order.permutation import Positions
 from feedline.sources.files import File
+from feedline.tasks.indexed import Table
 
 Record = bytes | memoryview
 Column = list[Any] | NDArray[Any]

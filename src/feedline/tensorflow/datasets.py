@@ -33,7 +33,7 @@ def dataset(x: Pipeline, *, spec: Any = None, **loader_options: Any) -> Any:
 
 def _read(cardinality: int, reader: Reader, epoch: int) -> Reading:
     reading = Reading(reader, epoch)
-    if 0 <= cardinality < (length := reading.plan.flow.length or 0):  # tf.data would stop short, and say nothing
+    if 0 <= cardinality < (length := reading.plan.stream.length or 0):  # tf.data would stop short, and say nothing
         raise DataError(
             f"{reader.pipeline!r} has grown from {cardinality} elements to {length}, but a tf.data.Dataset keeps "
             "its cardinality. Call feedline.tensorflow.dataset again after the data has changed."
@@ -44,7 +44,7 @@ def _read(cardinality: int, reader: Reader, epoch: int) -> Reading:
 def _cardinality(reader: Reader) -> int:
     if reader.is_endless:
         return int(tf.data.INFINITE_CARDINALITY)
-    length = reader.plan().flow.length
+    length = reader.plan().stream.length
     return length if isinstance(length, int) and not reader.may_skip else int(tf.data.UNKNOWN_CARDINALITY)
 
 

@@ -10,8 +10,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from feedline.data.structure import NUMBERS, child, child_path, fields, is_list_of
 from feedline.errors import StructureError, private
-from feedline.pipeline.structure import NUMBERS, child, child_path, fields, is_list_of
 
 ROOT = "element"
 

@@ -8,17 +8,17 @@ from typing import Any, Self
 
 import tensorflow as tf
 
+from feedline.arguments import function_name
+from feedline.data.failures import NOTHING
+from feedline.data.structure import map_leaves
 from feedline.engine.reader import Counter, Reader
 from feedline.ops.base import Context, Opened, SourceOperator, UserObject
-from feedline.ops.map import MapStep
-from feedline.pipeline import flows
-from feedline.pipeline.arguments import function_name
-from feedline.pipeline.failures import NOTHING
-from feedline.pipeline.parallel_map import ParallelMap
-from feedline.pipeline.steps import Given
-from feedline.pipeline.structure import map_leaves
-from feedline.pipeline.tasks import Segment
+from feedline.ops.map import MapNode
 from feedline.plan.pipeline import Pipeline, Traits
+from feedline.tasks import streams
+from feedline.tasks.indexed import Given
+from feedline.tasks.parallel_map import ParallelMap
+from feedline.tasks.program import FusedStage
 from feedline.tensorflow import inputs, leaves, specs
 from feedline.tensorflow.bridge import Readers, as_dataset
 
@@ -60,9 +60,9 @@ class _MappedFeed(SourceOperator):
         return [(name, self.function), (name, self.call)]
 
     def open(self, context: Context) -> Opened:
-        step = MapStep(Given(flows.Fed()), context.name, self.call)
-        segment = Segment(step, size=1, named=False, regrouped=True)  # `chunks` stacks the results anyway
-        return Opened(ParallelMap(context.first_segment, segment))
+        node = MapNode(Given(streams.Fed()), context.name, self.call)
+        stage = FusedStage(node, size=1, named=False, regrouped=True)  # `chunks` stacks the results anyway
+        return Opened(ParallelMap(context.first_stage, stage))
 
 
 def _call(fn: Callable[..., Any], spec: Any, dtypes: list[int], arrays: inputs.Arrays) -> Any:
@@ -114,7 +114,7 @@ class _Results:
         if self._fed != before and feed.elements:
             host.nudge()
 
-    def _read_one(self, feed: flows.Feed) -> None:
+    def _read_one(self, feed: streams.Feed) -> None:
         try:
             element = None if self._fed == self._limit else self._cursor.read()
         except tf.errors.OpError as error:

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from feedline.data.structure import child, child_path, fields, rebuild
 from feedline.errors import DataError, StructureError, private
 from feedline.ops.batch import Batch
 from feedline.ops.bucket import Bucket
 from feedline.ops.unbatch import Unbatch
-from feedline.pipeline.structure import child, child_path, fields, rebuild
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.tree import inputs_of, operator_of
 from feedline.tensorflow.leaves import ROOT, is_composite, to_array

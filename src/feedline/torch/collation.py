@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from feedline.data.stacking import Allocate, Mismatch, expect_alike, stack_same_arrays
+from feedline.data.structure import child, child_path, fields, rebuild
 from feedline.errors import StructureError
-from feedline.pipeline.stacking import Allocate, Mismatch, expect_alike, stack_same_arrays
-from feedline.pipeline.structure import child, child_path, fields, rebuild
 from feedline.tensors import is_plain_tensor
 from feedline.torch import stock
 from feedline.torch.early_copies import NUMPY_DTYPES, SHARED_DTYPES, EarlyCopies

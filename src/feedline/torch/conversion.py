@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.pipeline.structure import map_leaves
+from feedline.data.structure import map_leaves
 
 
 def as_tensors(batch: Any) -> Any:

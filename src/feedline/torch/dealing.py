@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from feedline.engine.consumer import Consumer
 from feedline.engine.engine import Engine
 from feedline.errors import CheckpointError, UsageError, WorkerCrashError
-from feedline.plan.compiler import plan_of_step
+from feedline.plan.compiler import plan_of_node
 from feedline.torch.checkpoint import Mark
 from feedline.torch.dataset_state import OWN
 from feedline.torch.fetching import END, Recipe
@@ -126,7 +126,7 @@ class Dealer:
         self._is_broken = False  # an error has ended the workers, or Ctrl-C has come in the middle of a change here
         step, self._history = Orders(recipe, identity, persists), History()
         roots = [("dataset", recipe.dataset), ("collate_fn", recipe.collate_fn), ("worker_init_fn", identity.init)]
-        plan = plan_of_step(step).with_program(roots=roots, setup=step.set_up, reseeds=False, history=self._history)
+        plan = plan_of_node(step).with_program(roots=roots, setup=step.set_up, reseeds=False, history=self._history)
         self._dismiss = weakref.finalize(self, engine.dismiss_workers, NOTICE)
         self._prepared = engine.prepare(plan)
 
@@ -164,7 +164,7 @@ class Dealer:
                 self._order(worker, 0)
 
     def next(self) -> Any:
-        """The next batch, a `Flawed`, or END. The keys that torch would have drawn by now must have been drawn."""
+        """The next batch, a `Failed`, or END. The keys that torch would have drawn by now must have been drawn."""
         while self._unwanted:
             if self._take() is END:
                 self._unwanted = 0

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils import data
 
+from feedline.data.structure import child, fields, rebuild
 from feedline.lookahead import Prefetched, Start, prefetched
-from feedline.pipeline.structure import child, fields, rebuild
 from feedline.torch import stock
 from feedline.torch.conversion import as_tensor
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
+from feedline.data.failures import NOTHING, Failed, Failure
+from feedline.data.structure import copy_value
 from feedline.errors import StructureError
-from feedline.pipeline.failures import NOTHING, Failure, Flawed
-from feedline.pipeline.run import MARK, Run
-from feedline.pipeline.structure import own
+from feedline.tasks.context import MARK, TaskContext
 from feedline.tensors import is_plain_tensor
 from feedline.torch import stock
 from feedline.torch.collation import DefaultCollation
@@ -58,7 +58,7 @@ class Recipe:
     def name(self) -> str:
         return f"the dataset {type(self.dataset).__name__}"
 
-    def marks(self, request: Any, run: Run) -> Marks:
+    def marks(self, request: Any, context: TaskContext) -> Marks:
         """A request is what the sampler gave or, for a stream, the batch's number in its worker."""
         if self.is_stream:
             keys = list(range(request * self.size, (request + 1) * self.size))
@@ -67,8 +67,8 @@ class Recipe:
         else:
             keys = [request]
         whole = [keys] if self.is_batched else keys
-        each = run.marks(self.name, keys)
-        return Marks(each, run.marks(self.name, whole).start, run.marks("collate_fn", whole).start, keys)
+        each = context.marks(self.name, keys)
+        return Marks(each, context.marks(self.name, whole).start, context.marks("collate_fn", whole).start, keys)
 
 
 class Reader:
@@ -95,42 +95,44 @@ class Reader:
         if self.recipe.is_stream:
             self.iterator = iter(self.recipe.dataset)
 
-    def read(self, request: Any, marks: Marks, run: Run) -> Any:
-        """A batch, a `Flawed` if something raised, or END."""
+    def read(self, request: Any, marks: Marks, context: TaskContext) -> Any:
+        """A batch, a `Failed` if something raised, or END."""
         skipped: list[Failure] = []
         try:
             if self.recipe.is_stream:
-                batch = self._next_of_stream(marks, run)
+                batch = self._next_of_stream(marks, context)
             elif self.recipe.is_batched:
-                batch = self._batch_of(request, marks, run, skipped)
+                batch = self._batch_of(request, marks, context, skipped)
             else:
-                batch = self._one(request, marks, run)
+                batch = self._one(request, marks, context)
         except self._failure as error:
-            is_one_sample = not (self.recipe.is_stream or self.recipe.is_batched or run.progress[MARK] > marks.together)
-            return Flawed(NOTHING, [*skipped, run.failure(error, skippable=is_one_sample)])
-        return Flawed(batch, skipped) if skipped else batch
+            is_one_sample = not (
+                self.recipe.is_stream or self.recipe.is_batched or context.progress[MARK] > marks.together
+            )
+            return Failed(NOTHING, [*skipped, context.failure(error, skippable=is_one_sample)])
+        return Failed(batch, skipped) if skipped else batch
 
-    def _one(self, key: Any, marks: Marks, run: Run) -> Any:
-        run.progress[MARK] = marks.together
-        return self._collate(self.recipe.dataset[key], marks, run)
+    def _one(self, key: Any, marks: Marks, context: TaskContext) -> Any:
+        context.progress[MARK] = marks.together
+        return self._collate(self.recipe.dataset[key], marks, context)
 
-    def _batch_of(self, request: Any, marks: Marks, run: Run, skipped: list[Failure]) -> Any:
+    def _batch_of(self, request: Any, marks: Marks, context: TaskContext, skipped: list[Failure]) -> Any:
         dataset = self.recipe.dataset
-        run.progress[MARK] = marks.together
+        context.progress[MARK] = marks.together
         if (rows := self._rows_of_tensors(marks.keys)) is not None:
             return rows
         if isinstance(request, Iterator):  # which the marks have used up
             request = marks.keys
         if not getattr(self._inner, "__getitems__", None):
-            samples, add = self._collector(marks, run)
-            self._each(dataset.__getitem__, add, marks, run, skipped)
+            samples, add = self._collector(marks, context)
+            self._each(dataset.__getitem__, add, marks, context, skipped)
         elif not self.recipe.skips:
             samples = dataset.__getitems__(request)
         else:
-            samples = self._together_or_each(request, marks, run, skipped)
+            samples = self._together_or_each(request, marks, context, skipped)
         if skipped and not samples:
             return NOTHING
-        return self._collate(samples, marks, run)
+        return self._collate(samples, marks, context)
 
     def _rows_of_tensors(self, keys: Sequence[Any]) -> list[torch.Tensor] | None:
         """The batch of a `TensorDataset`, by one indexing of each tensor. None if it must be read key by key."""
@@ -149,15 +151,17 @@ class Reader:
         except (LookupError, TypeError, RuntimeError):  # key by key, the error names its sample
             return None
 
-    def _collector(self, marks: Marks, run: Run) -> tuple[list[Any], Add]:
+    def _collector(self, marks: Marks, context: TaskContext) -> tuple[list[Any], Add]:
         if self._collates_by_default:
-            self._collation.allocate = run.allocate
+            self._collation.allocate = context.allocate
             return self._collation.collector(len(marks.keys))
         samples: list[Any] = []
         return samples, samples.append
 
-    def _each(self, read: Callable[[Any], Any], add: Add, marks: Marks, run: Run, skipped: list[Failure]) -> None:
-        progress = run.progress
+    def _each(
+        self, read: Callable[[Any], Any], add: Add, marks: Marks, context: TaskContext, skipped: list[Failure]
+    ) -> None:
+        progress = context.progress
         for key, mark in zip(marks.keys, marks.each):
             progress[MARK] = mark
             try:
@@ -165,26 +169,26 @@ class Reader:
             except Exception as error:
                 if not self.recipe.skips:
                     raise
-                skipped.append(run.failure(error))
+                skipped.append(context.failure(error))
 
-    def _together_or_each(self, request: Any, marks: Marks, run: Run, skipped: list[Failure]) -> Any:
+    def _together_or_each(self, request: Any, marks: Marks, context: TaskContext, skipped: list[Failure]) -> Any:
         """Only reading the samples singly can tell which to skip."""
         read = self.recipe.dataset.__getitems__
         try:
             return read(request)
         except Exception:
             singles: list[Any] = []
-            self._each(lambda key: read([key]), singles.append, marks, run, skipped)
+            self._each(lambda key: read([key]), singles.append, marks, context, skipped)
             if not skipped or not all(isinstance(each, list) for each in singles):
-                run.progress[MARK] = marks.together
+                context.progress[MARK] = marks.together
                 raise
         return list(itertools.chain.from_iterable(singles))
 
-    def _next_of_stream(self, marks: Marks, run: Run) -> Any:
-        progress, iterator = run.progress, self.iterator
+    def _next_of_stream(self, marks: Marks, context: TaskContext) -> Any:
+        progress, iterator = context.progress, self.iterator
         if iterator is None:
             return END
-        samples, add = self._collector(marks, run)
+        samples, add = self._collector(marks, context)
         try:
             for mark in marks.each:
                 progress[MARK] = mark
@@ -194,18 +198,18 @@ class Reader:
         was_spent, self.may_be_spent = self.may_be_spent and not samples, False
         if was_spent:  # it has given the empty rest of the saved pass, and now begins the next
             self.open()
-            return self._next_of_stream(marks, run)
+            return self._next_of_stream(marks, context)
         if not samples or (self.recipe.drop_last and len(samples) < self.recipe.size):
             return END
-        return self._collate(samples if self.recipe.is_batched else samples[0], marks, run)
+        return self._collate(samples if self.recipe.is_batched else samples[0], marks, context)
 
-    def _collate(self, samples: Any, marks: Marks, run: Run) -> Any:
-        run.progress[MARK] = marks.collating
+    def _collate(self, samples: Any, marks: Marks, context: TaskContext) -> Any:
+        context.progress[MARK] = marks.collating
         if self._collates_by_default:
             if type(samples) is list and not samples:
                 raise StructureError("a batch is empty: the batch sampler or __getitems__ gave no samples")
-            self._collation.allocate = run.allocate
+            self._collation.allocate = context.allocate
             return self._collation(samples, marks.keys if len(samples) == len(marks.keys) else ())
         batch = self.recipe.collate_fn(samples)
         is_the_datasets_own = not self._in_worker and self.recipe.collate_fn is data.default_convert
-        return own(batch) if is_the_datasets_own else batch
+        return copy_value(batch) if is_the_datasets_own else batch

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.pipeline.seeds import HashedSeed, derive
+from feedline.order.seeds import HashedSeed, derive
 from feedline.torch import randomness, stock
 from feedline.torch.checkpoint import Course
 from feedline.torch.fetching import Recipe

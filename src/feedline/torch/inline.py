@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from feedline.data.failures import Failed
 from feedline.engine.engine import Engine
 from feedline.errors import CheckpointError, UsageError
-from feedline.pipeline.failures import Flawed
-from feedline.pipeline.run import Run
+from feedline.tasks.context import TaskContext
 from feedline.torch.checkpoint import Mark
 from feedline.torch.dataset_state import OwnState
 from feedline.torch.digests import digest_of
@@ -90,7 +90,7 @@ class Inline:
         first = self._log.first
         with generators.borrowed(self._log.starts[-1]):
             for number in range(position):
-                batch = self._read(number, Run())
+                batch = self._read(number, TaskContext())
                 if batch is END:
                     raise CheckpointError(
                         f"the state is from after batch {position}, but the dataset now ends after {number}. Resume "
@@ -102,7 +102,7 @@ class Inline:
             warnings.warn(_ANOTHER_ORDER.format(self._recipe.name), RuntimeWarning, stacklevel=1)
 
     def next(self) -> Any:
-        """The next batch, a `Flawed`, or END. Its keys must have been drawn."""
+        """The next batch, a `Failed`, or END. Its keys must have been drawn."""
         if self._keys is None:
             batch = self._next_of_stream()
         elif self._keys.drawn:
@@ -124,7 +124,7 @@ class Inline:
         batch = self._make(self.place.position)
         self._is_interrupted = False
         if is_first:
-            self._log.first = None if type(batch) is Flawed else digest_of(batch)
+            self._log.first = None if type(batch) is Failed else digest_of(batch)
         return batch
 
     def _make(self, request: Any) -> Any:
@@ -141,8 +141,8 @@ class Inline:
             log.read_ahead[position] = generators.states()
         return self._timed(read)
 
-    def _read(self, request: Any, run: Run) -> Any:
-        return self._reader.read(request, self._recipe.marks(request, run), run)
+    def _read(self, request: Any, context: TaskContext) -> Any:
+        return self._reader.read(request, self._recipe.marks(request, context), context)
 
 
 _ANOTHER_ORDER = (

@@ -7,9 +7,9 @@ from typing import Any, Literal, Self, TypeVar
 import torch
 from torch.utils import data
 
+from feedline.arguments import whole_number
+from feedline.data.failures import Failure
 from feedline.engine.stats import Stats
-from feedline.pipeline.arguments import whole_number
-from feedline.pipeline.failures import Failure
 from feedline.plan.pipeline import Pipeline
 from feedline.torch import fit_loop, state_format
 from feedline.torch.checkpoint import BETWEEN, Mark

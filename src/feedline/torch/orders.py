@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from feedline.pipeline.failures import Flawed
+from feedline.data.failures import Failed
 from feedline.torch.dataset_state import State
 from feedline.torch.fetching import Ended
 
@@ -47,7 +47,7 @@ class Note(NamedTuple):
 
 
 @dataclass(slots=True)
-class Delivery(Flawed):
+class Delivery(Failed):
     """The answer to an `Order`: `value` is its batches, and `failures` are those of all of them.
 
     The engine looks into the failures, but leaves it to `dealing` to raise each at its batch's turn.

@@ -3,10 +3,10 @@
 import time
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
+from feedline.data.failures import NOTHING, Failed, Failure
 from feedline.engine.engine import Engine
 from feedline.engine.ledger import Receipt
 from feedline.engine.skipping import judge
-from feedline.pipeline.failures import NOTHING, Failure, Flawed
 from feedline.torch.checkpoint import BETWEEN, Mark
 from feedline.torch.fetching import END
 from feedline.torch.progress import Opening
@@ -87,7 +87,7 @@ class Pass:
             if batch is END:
                 self._end()
                 break
-            if type(batch) is Flawed:
+            if type(batch) is Failed:
                 batch = self._unwrap(batch)
             receipt.position, self.reached.before_error = maker.place.position, None
             if batch is not NOTHING:
@@ -101,11 +101,11 @@ class Pass:
             self._keys.raise_error()
         self._receipt.ended = not self._maker.has_failed
 
-    def _unwrap(self, flaw: Flawed) -> Any:
-        count, error = judge(flaw, self._max_errors, self._receipt.skipped, self._why_even)
+    def _unwrap(self, failed: Failed) -> Any:
+        count, error = judge(failed, self._max_errors, self._receipt.skipped, self._why_even)
         if error is not None:
             self.reached.note_error()
-        self.errors += flaw.failures[:count]
+        self.errors += failed.failures[:count]
         self._receipt.skipped += count
         self._ledger.skipped += count
         try:
@@ -113,4 +113,4 @@ class Pass:
                 raise error
         finally:
             del error  # or it would hold itself, and the workers, through this frame
-        return flaw.value
+        return failed.value

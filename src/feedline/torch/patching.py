@@ -13,8 +13,8 @@ from typing import Any
 
 from torch.utils import data
 
+from feedline.arguments import whole_number
 from feedline.errors import private
-from feedline.pipeline.arguments import whole_number
 from feedline.torch.options import Options, worker_count
 
 _RUNTIME = "_feedline_runtime"

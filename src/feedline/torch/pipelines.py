@@ -10,10 +10,10 @@ from typing import Any, NoReturn
 import torch
 from torch.utils import data
 
+from feedline.arguments import whole_number
 from feedline.engine.loader import Loader
 from feedline.errors import UsageError
 from feedline.ops.base import Context, Node, Operator
-from feedline.pipeline.arguments import whole_number
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.tree import followed_by
 from feedline.torch import stock

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from torch.utils import data
 
+from feedline.data.failures import Failure
 from feedline.engine.engine import Engine, Workers
 from feedline.engine.stats import Stats
 from feedline.errors import UsageError
-from feedline.pipeline.failures import Failure
 from feedline.plan.pipeline import Pipeline
 from feedline.torch import stock
 from feedline.torch.dealing import Pace

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch.utils import data
 
+from feedline.data.structure import copy_value
 from feedline.errors import CheckpointError, UsageError
-from feedline.pipeline.structure import own
 from feedline.torch import randomness
 
 _READ_AHEAD = 32  # batches that a prefetcher may hold, whose keys a state still has
@@ -124,6 +124,6 @@ class Keys:
         if not tally.drawn:
             tally.first = randomness.digest(keys)
         if not self._settled:
-            keys = own(keys)  # a sampler may fill one list again and again
+            keys = copy_value(keys)  # a sampler may fill one list again and again
             tally.latest.append(keys)
         return keys

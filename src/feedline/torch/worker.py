@@ -15,20 +15,20 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from feedline.pipeline.failures import NOTHING, Flawed, replica
-from feedline.pipeline.flows import Fed
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.run import MARK, ORIGIN, Item, Run
-from feedline.pipeline.stages import Stage
-from feedline.pipeline.steps import Fetched, Given
-from feedline.pipeline.structure import size_of
+from feedline.data.failures import NOTHING, Failed, replica
+from feedline.data.structure import size_of
+from feedline.order.permutation import Positions
+from feedline.tasks.context import MARK, ORIGIN, Item, TaskContext
+from feedline.tasks.indexed import Fetched, Given
+from feedline.tasks.stages import Stage
+from feedline.tasks.streams import Fed
 from feedline.torch import stock
 from feedline.torch.collation import stack_privately
 from feedline.torch.dataset_state import HAS_WORKED, OWN, OWN_BEFORE, PASSES_SINCE, DatasetState
 from feedline.torch.digests import digest_of
 from feedline.torch.fetching import END, Marks, Reader, Recipe
 from feedline.torch.orders import CaughtUp, Delivery, Note, Order, Replay, Start
-from feedline.workers.crew import READERS
+from feedline.workers.pool import READERS
 
 logger = logging.getLogger("feedline")
 
@@ -85,18 +85,18 @@ class Orders(Stage):
         order: Order = items[0][1]
         return order.worker
 
-    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
-        order: Order = run.items[0][1]
+    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+        order: Order = context.items[0][1]
         stages = f"catching up with the worker before, in {self.name}", f"the start of {self.name}"
-        catching_up, opening = (run.marks(stage, [NOTHING]).start for stage in stages)
-        marks = [self._recipe.marks(request, run) for request in order.requests]
+        catching_up, opening = (context.marks(stage, [NOTHING]).start for stage in stages)
+        marks = [self._recipe.marks(request, context) for request in order.requests]
 
         def deliver(order: Order) -> Delivery:
             assert self._worker is not None
-            run.progress[MARK] = catching_up
-            caught_up = self._worker.catch_up(order, run.progress)
-            run.progress[MARK] = opening
-            return self._worker.deliver(order, marks, run, caught_up)
+            context.progress[MARK] = catching_up
+            caught_up = self._worker.catch_up(order, context.progress)
+            context.progress[MARK] = opening
+            return self._worker.deliver(order, marks, context, caught_up)
 
         return Fetched(map(deliver, [order]), [[key for each in marks for key in each.keys]])
 
@@ -113,18 +113,18 @@ class Worker:
         self._unsaved: str | None = None
         self._working = self._saving = 0.0  # seconds
 
-    def deliver(self, order: Order, marks: Sequence[Marks], run: Run, caught_up: CaughtUp) -> Delivery:
+    def deliver(self, order: Order, marks: Sequence[Marks], context: TaskContext, caught_up: CaughtUp) -> Delivery:
         began, batches, notes = time.perf_counter(), [], []
         opened = None if order.start is None else self._start(order.start)
         may_be_overwritten = len(marks) > 1 and not self._reader.makes_copies
         for request, its_marks in zip(order.requests, marks):
             was_open = self._reader.iterator is not None
-            batch = self._read(request, its_marks, run)
+            batch = self._read(request, its_marks, context)
             batches.append(replica(batch) if may_be_overwritten and batch is not END else batch)
             notes.append(self._note(batch, was_open))
             if batch is END:
                 break
-        failures = [failure for batch in batches if type(batch) is Flawed for failure in batch.failures]
+        failures = [failure for batch in batches if type(batch) is Failed for failure in batch.failures]
         size = size_of(batches[0]) if batches and not failures else 0
         return Delivery(batches, failures, order.worker, opened, notes, caught_up, time.perf_counter() - began, size)
 
@@ -139,16 +139,16 @@ class Worker:
         self._reader.open()
         return note
 
-    def _read(self, request: Any, marks: Marks, run: Run) -> Any:
+    def _read(self, request: Any, marks: Marks, context: TaskContext) -> Any:
         began = time.perf_counter()
-        batch = self._reader.read(request, marks, run)
+        batch = self._reader.read(request, marks, context)
         self._working += time.perf_counter() - began
         return batch
 
     def _note(self, batch: Any, was_open: bool) -> Note:
         """`was_open` says that a stream had not ended before this batch."""
         state, is_first = self._state, self._is_first
-        digest = digest_of(batch) if self._recipe.is_stream and type(batch) is not Flawed else None
+        digest = digest_of(batch) if self._recipe.is_stream and type(batch) is not Failed else None
         can_afford = self._saving < _SAVING_SHARE * self._working + _SAVING_ADVANCE
         if not (self._persists or is_first or can_afford):
             return Note(digest=digest)
@@ -179,20 +179,20 @@ class Worker:
 
     def catch_up(self, order: Order, progress: MutableSequence[int]) -> CaughtUp:
         """Try the order's replays in turn, until one gives the batch that it has to."""
-        run, caught_up = Run(_Ticking(progress)), True  # type: ignore[arg-type]
+        context, caught_up = TaskContext(_Ticking(progress)), True  # type: ignore[arg-type]
         for replay in order.replays:
             if caught_up is not True:
                 logger.warning("%s didn't seek to the same batch, so it is read from its start", self._recipe.name)
-            if (caught_up := self._replay(replay, order, run)) is True:  # type: ignore[assignment]
+            if (caught_up := self._replay(replay, order, context)) is True:  # type: ignore[assignment]
                 break
         progress[ORIGIN] = 0
         return caught_up
 
-    def _replay(self, replay: Replay, order: Order, run: Run) -> CaughtUp:
+    def _replay(self, replay: Replay, order: Order, context: TaskContext) -> CaughtUp:
         state, reader = replay.state, self._reader
         requests = [request for each in (*replay.orders[:1], order) for request in each.requests[:1]]
         if state.get(HAS_WORKED) and requests:  # or its set-up would come later, and undo the state
-            self._redo(Order(order.worker, requests[:1]), run)
+            self._redo(Order(order.worker, requests[:1]), context)
         reader.iterator, reader.may_be_spent = None, False
         if replay.made:
             self._seek(state.get(OWN))
@@ -200,14 +200,14 @@ class Worker:
             # A stream that is given a state goes on from it, so for a new pass it must first have ended the old one.
             self._seek(state[OWN_BEFORE])
             for number in range(state[PASSES_SINCE]):
-                self._redo(Order(order.worker, range(1), Start() if number else None), run)
+                self._redo(Order(order.worker, range(1), Start() if number else None), context)
         elif state.get(OWN):
             self._state.own.load(state[OWN])
             reader.may_be_spent = True
         self._state.set_generators(state)
         last = END
         for each in replay.orders:
-            last = self._redo(each, run)
+            last = self._redo(each, context)
         self._state.forget_what_was_told()
         if replay.digest is None:
             return True
@@ -218,14 +218,15 @@ class Worker:
         self._reader.open()
         self._state.own.load_into(self._reader.iterator, own)
 
-    def _redo(self, order: Order, run: Run) -> Any:
+    def _redo(self, order: Order, context: TaskContext) -> Any:
         """Carry out an order for its effects alone, and give its last batch."""
         batch = END
         if order.start is not None:
             self._start(order.start)
         for request in order.requests:
-            own_run = Run(run.progress)  # a long replay would otherwise keep the marks of all its samples
-            batch = self._read(request, self._recipe.marks(request, own_run), own_run)
+            # A long replay would otherwise keep the marks of all its samples.
+            own_context = TaskContext(context.progress)
+            batch = self._read(request, self._recipe.marks(request, own_context), own_context)
             if self._is_first or not self._unsaved:
                 self._look_at_attributes()
         return batch

@@ -146,12 +146,14 @@ class _Refused(Exception):
 class ValueShipper(Shipper):
     """Pickles one value, in the same way in the user's process and in a worker, whose pickles are compared."""
 
-    def __init__(self, cargo: Cargo, own: Container[str], described: Container[int], is_distant: bool = False) -> None:
+    def __init__(
+        self, cargo: Cargo, copy_value: Container[str], described: Container[int], is_distant: bool = False
+    ) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, cargo)
         self.outside: list[Any] = []
         self.holds_shared = False
-        self._own, self._described, self._is_distant = own, described, is_distant
+        self._own, self._described, self._is_distant = copy_value, described, is_distant
         self._root: Any = None
         self._objects = self._bytes = 0
 
@@ -208,10 +210,10 @@ class Describer:
     """Describes the modules of one snapshot. An object that several of them hold is described in the first."""
 
     def __init__(
-        self, cargo: Cargo, own: dict[str, types.ModuleType], number_of: Callable[[Any, str, bool], int]
+        self, cargo: Cargo, copy_value: dict[str, types.ModuleType], number_of: Callable[[Any, str, bool], int]
     ) -> None:
         """`number_of(generator, name, is_distant)` enters a generator among those that tasks reseed."""
-        self._cargo, self._own, self._number_of = cargo, own, number_of
+        self._cargo, self._own, self._number_of = cargo, copy_value, number_of
         self._described: dict[int, tuple[str, int]] = {}  # by id, the fields of a `Same`
         self._alive: list[Any] = []  # so that no id is used twice
         self._module, self._is_distant = "", False

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import linux
-from feedline.pipeline.copying import own
-from feedline.pipeline.tasks import Program
+from feedline.data.copying import copy_value
+from feedline.tasks.program import Program
 
 _WORTH_ASKING = 64 << 20  # bytes, from which on it asks how much memory is free
 
@@ -44,7 +44,7 @@ class ArrayCopies:
         if isinstance(base, mmap.mmap) or not is_writable:  # a file is read where it lies, as by a worker process
             return array
         if array.dtype == object:
-            return np.fromiter(own(array.ravel().tolist()), object, array.size).reshape(array.shape)
+            return np.fromiter(copy_value(array.ravel().tolist()), object, array.size).reshape(array.shape)
         if array.nbytes > owner.nbytes and owner.flags.c_contiguous:  # it overlaps itself, as sliding windows do
             offset = array.ctypes.data - owner.ctypes.data
             return np.ndarray(array.shape, array.dtype, self._copy(owner), offset, array.strides)

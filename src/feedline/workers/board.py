@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from feedline.pipeline.run import MARK, ORIGIN
-from feedline.workers.crew import Progress
+from feedline.tasks.context import MARK, ORIGIN
+from feedline.workers.pool import Progress
 
 SIZE = 4096
 LAUNCH_PATIENCE = 120.0

@@ -4,12 +4,12 @@ from collections import deque
 from collections.abc import Container
 from typing import Any, Protocol
 
+from feedline.data.columns import stacked
 from feedline.errors import ShippingError
-from feedline.pipeline.columns import stacked
-from feedline.pipeline.tasks import Read, Task
+from feedline.tasks.program import Read, Task
 from feedline.transport.link import Message
 from feedline.workers import serve
-from feedline.workers.crew import Answer
+from feedline.workers.pool import Answer
 from feedline.workers.snapshots import Shipped
 from feedline.workers.usage import Usage
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from feedline import linux
 from feedline.errors import private
-from feedline.workers.crew import Progress
+from feedline.workers.pool import Progress
 
 logger = logging.getLogger("feedline")
 

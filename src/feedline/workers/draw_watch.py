@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import private
-from feedline.pipeline.seeds import Drew
+from feedline.order.seeds import Drew
 from feedline.transport.generator_kinds import global_generators
 from feedline.workers.generators import TENSORFLOW, LateGenerators
 from feedline.workers.random_state import OpenCV, fingerprint

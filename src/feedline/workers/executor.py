@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator, MutableSequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from feedline.data.failures import copy_element
+from feedline.data.stacking import Allocate
 from feedline.errors import WorkerCrashError
-from feedline.pipeline.brake import Brake
-from feedline.pipeline.failures import own_element
-from feedline.pipeline.run import MARK
-from feedline.pipeline.seeds import derive
-from feedline.pipeline.stacking import Allocate
-from feedline.pipeline.tasks import Compute, Keep, Portion, Program, Read, Seed, Stream, Task
+from feedline.order.seeds import derive
+from feedline.tasks.brake import Brake
+from feedline.tasks.context import MARK
+from feedline.tasks.program import Compute, Keep, Portion, Program, Read, Seed, Stream, Task
 from feedline.transport.shipping import survey
 from feedline.workers.draw_watch import DrawWatch
 from feedline.workers.generators import TENSORFLOW, Generators
@@ -56,7 +56,7 @@ def _mention_repeats(stream: Stream, generators: Generators) -> None:
 class Executor:
     """Without `generators` nothing is reseeded, as on threads, which share them with everybody."""
 
-    def __init__(self, program: Program, generators: Generators | None, keep: Keep = own_element) -> None:
+    def __init__(self, program: Program, generators: Generators | None, keep: Keep = copy_element) -> None:
         self.program, self.generators, self._keep = program, generators, keep
         self._cursors: dict[int, _Cursor] = {}
         self._drawing: _Cursor | None = None
@@ -103,8 +103,8 @@ class Executor:
             self.park()
         if self.generators is not None:
             self.generators.before_task()
-        if self.program.segments[task.segment].step.leads:
-            with self._overlapping().task(task.careful, progress) as begin_calls:
+        if self.program.stages[task.stage].node.leads:
+            with self._overlapping().task(task.serial, progress) as begin_calls:
                 result = self.program.compute(task, progress, allocate, seed, begin_calls, self._keep)
         else:
             result = self.program.compute(task, progress, allocate, seed, None, self._keep, self._brake)

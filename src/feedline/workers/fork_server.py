@@ -19,7 +19,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from feedline.errors import private
-from feedline.pipeline.tasks import Program
+from feedline.tasks.program import Program
 from feedline.transport import pickling, synchronization
 from feedline.transport.link import Link
 from feedline.workers import supervisor

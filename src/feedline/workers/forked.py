@@ -2,7 +2,7 @@
 
 Each snapshot is one fork of the user's process: a fork server (`fork_server.py`), of which the workers are forks in
 turn. So a pass has workers of its own. A fork can fail where a clean process would work, by a deadlock (`deadlocks.py`)
-or because a library refuses to run in one. Before the loader's first batch, the crew then has the server pickle the
+or because a library refuses to run in one. Before the loader's first batch, the pool then has the server pickle the
 snapshot, and goes on with clean workers, for good.
 """
 
@@ -19,21 +19,21 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from feedline.data.failures import replica
 from feedline.errors import ShippingError, WorkerCrashError
-from feedline.pipeline.failures import replica
-from feedline.pipeline.tasks import Program, Task
+from feedline.tasks.program import Program, Task
 from feedline.transport import pickling
 from feedline.transport.channel import keep_from_forks
 from feedline.transport.link import Link
 from feedline.transport.memory import Handle, Segment, release
 from feedline.transport.shipping import survey
 from feedline.workers import descriptors, fork_server, posix, supervisor
-from feedline.workers.crew import READERS, Snapshot
 from feedline.workers.executor import Executor
 from feedline.workers.fork_server import Inheritance, Request, Role
 from feedline.workers.generators import Generators
 from feedline.workers.kept_generators import KeptGenerators
-from feedline.workers.processes import ProcessCrew, ProcessWorker
+from feedline.workers.pool import READERS, Snapshot
+from feedline.workers.processes import ProcessPool, ProcessWorker
 from feedline.workers.snapshots import Part, Shipped
 
 Buffers = dict[int, list[memoryview]]  # by slot
@@ -102,11 +102,11 @@ def _reap(pid: int) -> None:
         os.waitpid(pid, 0)
 
 
-class ForkedCrew(ProcessCrew):
+class ForkedPool(ProcessPool):
     """One pass's forked workers.
 
     turn_clean: is told when clean workers take over, and gives the snapshot as they are to get it.
-    spares: where each crew of a loader leaves its shared buffers for the next, by process id. A fork has them mapped
+    spares: where each pool of a loader leaves its shared buffers for the next, by process id. A fork has them mapped
         already, and fresh pages would cost a large batch more than making it does.
     """
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.pipeline.seeds import derive
+from feedline.order.seeds import derive
 from feedline.transport.generator_kinds import ClassAttribute, global_generators, is_generator, is_jax_key
 from feedline.transport.module_generators import generators_in
 from feedline.transport.modules import ImportWatcher

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import FeedlineError
-from feedline.pipeline.seeds import derive
-from feedline.pipeline.tasks import Program
+from feedline.order.seeds import derive
+from feedline.tasks.program import Program
 from feedline.transport import modules
 from feedline.transport.functions import global_names
 from feedline.transport.generator_kinds import has_random_state, is_generator
@@ -36,8 +36,8 @@ _mentioned: set[str] = set()
 
 
 def _users_objects(program: Program) -> list[tuple[str, Any]]:
-    """What the program's steps hold, each with a name for errors. `program.roots` doesn't reach a worker."""
-    found, pending, seen = [], list[Any](program.segments), set[int]()
+    """What the program's nodes hold, each with a name for errors. `program.roots` doesn't reach a worker."""
+    found, pending, seen = [], list[Any](program.stages), set[int]()
     for obj in pending:
         kind = type(obj)
         if kind is int or kind in _BARREN or id(obj) in seen:

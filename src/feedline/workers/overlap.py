@@ -14,9 +14,9 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
-from feedline.pipeline.overlapping import OverlappedMap
-from feedline.pipeline.run import Call
-from feedline.pipeline.stages import Function, is_async
+from feedline.tasks.context import Call
+from feedline.tasks.overlapping import OverlappedMap
+from feedline.tasks.stages import Function, is_async
 from feedline.transport.interrupts import uninterrupted
 from feedline.workers import board, generators, stacks
 
@@ -168,7 +168,7 @@ class Overlap:
         self._pools: dict[OverlappedMap, _Pool] = {}
 
     @contextlib.contextmanager
-    def task(self, careful: bool, progress: Any) -> Iterator[Callable[..., list[Call]]]:
+    def task(self, serial: bool, progress: Any) -> Iterator[Callable[..., list[Call]]]:
         """Gives a task the means to begin calls. Those that have not begun when it ends never will."""
         submitted: list[_Call] = []
         note = functools.partial(board.leave_note, getattr(progress, "words", progress))
@@ -180,7 +180,7 @@ class Overlap:
                 self._pools[stage] = kind(stage.function, stage.concurrency)
             calls = list(map(_Call, values))
             submitted.extend(calls)
-            if careful or stage.concurrency == 1:
+            if serial or stage.concurrency == 1:
                 return [functools.partial(_alone, self._pools[stage], call, *reports) for call in calls]
             self._pools[stage].submit(calls)
             return [functools.partial(call.result, *reports) for call in calls]

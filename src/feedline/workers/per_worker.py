@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
-from feedline.pipeline.arguments import function_name
+from feedline.arguments import function_name
 from feedline.workers.generators import Generators, LateGenerators
 
 T = TypeVar("T")

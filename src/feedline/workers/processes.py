@@ -10,12 +10,12 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from feedline import linux
-from feedline.pipeline.tasks import Program, Task
+from feedline.tasks.program import Program, Task
 from feedline.transport.link import Link
 from feedline.transport.memory import Segment
 from feedline.workers import board, deadlocks, serve, stacks
 from feedline.workers.conversation import Conversation
-from feedline.workers.crew import Answer, Crew, Death, Progress, Snapshot, Worker
+from feedline.workers.pool import Answer, Death, Progress, Snapshot, Worker, WorkerPool
 from feedline.workers.snapshots import Shipped, Snapshots
 
 if sys.platform == "win32":
@@ -29,7 +29,7 @@ _FINAL = 0.25  # seconds that closing gives killed workers to be gone
 _NOTICE = 2.0  # seconds that a retired worker has to leave
 
 
-class ProcessCrew(Crew):
+class ProcessPool(WorkerPool):
     conversation_type = Conversation
 
     def __init__(self, size: int, clean: bool = True) -> None:

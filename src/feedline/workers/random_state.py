@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.pipeline.seeds import HashedSeed
+from feedline.order.seeds import HashedSeed
 
 Seeder = Callable[[int], Any]
 States = list[tuple[Any, Any]]  # generators, each with its state

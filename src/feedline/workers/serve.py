@@ -13,10 +13,10 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 
 from feedline import linux
+from feedline.data.failures import EXPLAINERS, NOTHING, Failure, replica
 from feedline.errors import ShippingError
-from feedline.pipeline.failures import EXPLAINERS, NOTHING, Failure, replica
-from feedline.pipeline.run import MARK
-from feedline.pipeline.tasks import Compute, Program, Read, Task
+from feedline.tasks.context import MARK
+from feedline.tasks.program import Compute, Program, Read, Task
 from feedline.transport import missing
 from feedline.transport.link import Link, Message
 from feedline.transport.memory import Handle, attach, release

@@ -8,16 +8,16 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.pipeline.tasks import Program
+from feedline.tasks.program import Program
 from feedline.transport import shipping
 from feedline.transport.lending import Lender
 from feedline.transport.memory import Segment
 from feedline.transport.packed import Packer
 from feedline.transport.shelf import Shelf
 from feedline.workers import serve
-from feedline.workers.crew import Snapshot
 from feedline.workers.environment import Environment
 from feedline.workers.per_worker import PerWorker
+from feedline.workers.pool import Snapshot
 
 
 class Part(NamedTuple):

@@ -5,10 +5,10 @@ import os
 import weakref
 from collections.abc import Callable
 
-from feedline.pipeline.arguments import whole_number
-from feedline.pipeline.tasks import Program
-from feedline.workers.crew import Crew, Snapshot
-from feedline.workers.processes import ProcessCrew, launcher
+from feedline.arguments import whole_number
+from feedline.tasks.program import Program
+from feedline.workers.pool import Snapshot, WorkerPool
+from feedline.workers.processes import ProcessPool, launcher
 from feedline.workers.snapshots import Shipped
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -31,7 +31,7 @@ class Forked:
 
 
 class FreshWorkers:
-    """Makes a loader's crews, one for each snapshot, and remembers which way they start.
+    """Makes a loader's pools, one for each snapshot, and remembers which way they start.
 
     With `sees_gpus`, clean workers keep the GPUs of the user's process, as torch's do.
     """
@@ -41,16 +41,16 @@ class FreshWorkers:
         self._spare_buffers: dict[int, dict[int, list[memoryview]]] = {}
         self._template: weakref.finalize[..., FreshWorkers] | None = None
 
-    def crew(self) -> Crew:
+    def pool(self) -> WorkerPool:
         if self._forks:
-            from feedline.workers.forked import ForkedCrew  # which Windows can't import
+            from feedline.workers.forked import ForkedPool  # which Windows can't import
 
-            return ForkedCrew(self.count, self.turn_clean, self._spare_buffers)
+            return ForkedPool(self.count, self.turn_clean, self._spare_buffers)
         if self._template is None or not self._template.alive:
             template = launcher()
             template.acquire()  # so that it keeps its imports from pass to pass
             self._template = weakref.finalize(self, template.release, False)
-        return _CleanCrew(self)
+        return _CleanPool(self)
 
     def turn_clean(self, shipped: Shipped) -> Shipped:
         """From now on, workers are clean. Gives the snapshot as they are to get it."""
@@ -67,7 +67,7 @@ class FreshWorkers:
             launcher().release(True)
 
 
-class _CleanCrew(ProcessCrew):
+class _CleanPool(ProcessPool):
     serves_one_snapshot = True
 
     def __init__(self, origin: FreshWorkers) -> None:

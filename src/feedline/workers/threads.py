@@ -9,14 +9,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.pipeline.arguments import whole_number
-from feedline.pipeline.run import MARK, ORIGIN
-from feedline.pipeline.tasks import Program, Task, weigh
+from feedline.arguments import whole_number
+from feedline.tasks.context import MARK, ORIGIN
+from feedline.tasks.program import Program, Task, weigh
 from feedline.transport.buffers import LocalBuffers
 from feedline.workers import board, stacks
 from feedline.workers.array_copies import ArrayCopies
-from feedline.workers.crew import Answer, Crew, Death, Progress, Snapshot, Worker
 from feedline.workers.executor import Executor
+from feedline.workers.pool import Answer, Death, Progress, Snapshot, Worker, WorkerPool
 from feedline.workers.usage import Meter
 
 
@@ -29,11 +29,11 @@ class Threads:
     def __post_init__(self) -> None:
         whole_number("the number of threads", self.count, least=1)
 
-    def crew(self) -> Crew:
-        return ThreadCrew(self.count, copies_arrays=False)
+    def pool(self) -> WorkerPool:
+        return ThreadPool(self.count, copies_arrays=False)
 
 
-class ThreadCrew(Crew):
+class ThreadPool(WorkerPool):
     def __init__(self, size: int, copies_arrays: bool = True) -> None:
         """With `copies_arrays`, a pass reads the arrays of `fl.arrays` as they were when it began."""
         super().__init__(size)
@@ -67,9 +67,9 @@ class ThreadCrew(Crew):
 
 
 class _ThreadWorker(Worker):
-    def __init__(self, slot: int, crew: ThreadCrew) -> None:
+    def __init__(self, slot: int, pool: ThreadPool) -> None:
         self.answered = 0
-        self._slot, self._crew = slot, crew
+        self._slot, self._pool = slot, pool
         self._tasks: queue.SimpleQueue[tuple[Task, Snapshot] | None] = queue.SimpleQueue()
         self._recalled: set[int] = set()
         self._started, self._killed = 0, False
@@ -107,13 +107,13 @@ class _ThreadWorker(Worker):
             self._started += 1
             if self._started in self._recalled:
                 self._recalled.remove(self._started)
-                self._crew.answers.append((self, Answer(self._slot, skipped=True)))
+                self._pool.answers.append((self, Answer(self._slot, skipped=True)))
             else:
                 if executor.program is not snapshot.program:
                     executor.close()
                     executor = Executor(snapshot.program, None)
-                self._crew.answers.append((self, self._answer(executor, task, buffers)))
-            self._crew.wake()
+                self._pool.answers.append((self, self._answer(executor, task, buffers)))
+            self._pool.wake()
         executor.close()
 
     def _answer(self, executor: Executor, task: Task, buffers: LocalBuffers) -> Answer:

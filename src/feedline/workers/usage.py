@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline import linux
-from feedline.pipeline.failures import brief
-from feedline.pipeline.run import MARK, ORIGIN, Run, Watcher
-from feedline.pipeline.tasks import Read, Task
+from feedline.data.failures import brief
+from feedline.tasks.context import MARK, ORIGIN, TaskContext, Watcher
+from feedline.tasks.program import Read, Task
 
 SLOWEST = 10  # calls that are remembered
 
@@ -71,9 +71,9 @@ class Meter:
 
     def measure(self, task: Task, progress: MutableSequence[int], execute: Callable[[Any], Any]) -> tuple[Any, Usage]:
         """The result of `execute(progress)`, and what it used."""
-        segment = -1 if isinstance(task, Read) else task.segment
-        credit = self._credit.get(segment, _ADVANCE)
-        watch = _Stopwatch(progress) if credit > 0 and segment >= 0 else None
+        stage = -1 if isinstance(task, Read) else task.stage
+        credit = self._credit.get(stage, _ADVANCE)
+        watch = _Stopwatch(progress) if credit > 0 and stage >= 0 else None
         cpu, queued = (_cpu_seconds(), self._queued()) if self._queued else (0, 0)
         now, began = time.time(), time.perf_counter()
         result = execute(watch or progress)
@@ -81,32 +81,32 @@ class Meter:
         if self._queued:
             cpu, queued = _cpu_seconds() - cpu, self._queued() - queued
         calls: Any = (), ()
-        if watch is not None and watch.log and watch.run is not None:
+        if watch is not None and watch.log and watch.context is not None:
             credit -= _TASK_COST + _CALL_COST * len(watch.log) / 3
             watch.lap(0)
-            calls = self._calls(np.array(watch.log).reshape(-1, 3), watch.run, watch.overlapped)
-            watch.run = None  # a cycle would keep the task's buffers from being used again
+            calls = self._calls(np.array(watch.log).reshape(-1, 3), watch.context, watch.overlapped)
+            watch.context = None  # a cycle would keep the task's buffers from being used again
             watch.log = deque(maxlen=0)  # a task that is paused goes on making its marks here
-        self._credit[segment] = credit + _SHARE * seconds if credit < _ADVANCE else credit
+        self._credit[stage] = credit + _SHARE * seconds if credit < _ADVANCE else credit
         self._ended = began + seconds
         return result, Usage._make((seconds, now, cpu, queued, self._sending, *calls))
 
     def sent(self) -> None:
         self._sending = time.perf_counter() - self._ended
 
-    def _calls(self, log: Any, run: Run, overlapped: dict[int, float]) -> tuple[Any, Any]:
+    def _calls(self, log: Any, context: TaskContext, overlapped: dict[int, float]) -> tuple[Any, Any]:
         marks, origins, seconds = log[:-1, 0], log[:-1, 1], np.diff(log[:, 2]) / 1e9
         seconds -= 0.9 * min(seconds.min(), _CALL_COST)  # the stopwatch's own part, which shows in very short calls
-        spans = np.searchsorted([span.first for span in run.spans], marks, side="right") - 1
+        spans = np.searchsorted([span.first for span in context.spans], marks, side="right") - 1
         stages: dict[str, float] = {}
-        for span, total in zip(run.spans, np.bincount(np.maximum(spans, 0), seconds).tolist()):
+        for span, total in zip(context.spans, np.bincount(np.maximum(spans, 0), seconds).tolist()):
             stages[span.stage] = stages.get(span.stage, 0) + total
         if overlapped:
             seconds = np.array([overlapped.get(*call) for call in zip(marks.tolist(), seconds.tolist())])
         slowest = []
         slow = np.flatnonzero(seconds > self._slowest[0])
         for call in slow[np.argsort(-seconds[slow])][: 4 * SLOWEST].tolist():
-            stage, sample = run.locate(int(marks[call]), int(origins[call]))
+            stage, sample = context.locate(int(marks[call]), int(origins[call]))
             if seconds[call] > self._slowest[0] and (name := name_of(sample)) is not None:
                 heapq.heapreplace(self._slowest, seconds[call])
                 slowest.append((float(seconds[call]), stage, name))

@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.pipeline import pandas_samples
-from feedline.pipeline.structure import NUMBERS, own
-from feedline.pipeline.tables import library_of
+from feedline.data import pandas_samples
+from feedline.data.structure import NUMBERS, copy_value
+from feedline.data.tables import library_of
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor, is_tensor
 
 Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
@@ -55,7 +55,7 @@ def type_name(value: object) -> str:
 def stack(column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> Any:
     first = column[0]
     if type(first) is np.ndarray and first.dtype.hasobject:
-        column = list(map(own, column))  # stacking copies only the references
+        column = list(map(copy_value, column))  # stacking copies only the references
     if pad is None or isinstance(first, NUMBERS):
         try:
             if (quick := _stack_uniform(first, column, allocate)) is not None:
@@ -68,7 +68,7 @@ def stack(column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> Any
     if list in map(type, column):  # an empty one is whatever the others are
         kinds = {_kind(value) for value in column if type(value) is not list or value} or {"array"}
     if kinds == {"other"}:
-        return list(map(own, column))
+        return list(map(copy_value, column))
     if "other" in kinds:
         remedy = "Give them one type in a .map(), which may fill in missing values, or use .batch(n, collate=list)."
         if any(value is None for value in column):
@@ -332,7 +332,7 @@ class Rows:
 
     def append(self, leaf: Any) -> None:
         if self._misfits or type(leaf) is not self._like[0] or (leaf.shape, leaf.dtype) != self._like[1:]:
-            self._misfits.append(own(leaf))
+            self._misfits.append(copy_value(leaf))
         else:
             self._batch[self._filled] = self._array(leaf)
             self._filled += 1

@@ -1,4 +1,4 @@
-"""One execution of one task: what its steps share, and the record of where it has got to."""
+"""One execution of one task: what its nodes share, and the record of where it has got to."""
 
 import bisect
 import operator
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.data.failures import NOTHING, Failed, Failure, Incomplete
+from feedline.data.stacking import Allocate
 from feedline.errors import StallError, WorkerCrashError
-from feedline.pipeline.failures import NOTHING, Failure, Flawed, Incomplete
-from feedline.pipeline.stacking import Allocate
 
 # Two integers tell where a task is, and cost one store for each call of the user's code. Another process can read
 # them after a crash, and turn them into a stage and a sample by laying out the same task without running it.
@@ -19,7 +19,8 @@ ORIGIN = 1  # behind a filter or flat_map: which of the task's inputs it came fr
 _UNCOUNTED = 1 << 40
 
 Item = tuple[Any, Any]  # a sample's name (its index or key, or a list of them for a batch) and its value
-Shunned = tuple[int, bool, str, str, str]  # a call that must fail and not run: mark, is a stall, message, how, stack
+# A call that must fail and not run: mark, is a stall, message, how, stack.
+SkippedCall = tuple[int, bool, str, str, str]
 Call = Callable[[], Any]  # waits for the result of a call that has begun
 BeginCalls = Callable[[Any, Sequence[Any]], Sequence[Call]]  # of a stage, on these arguments
 
@@ -27,8 +28,8 @@ BeginCalls = Callable[[Any, Sequence[Any]], Sequence[Call]]  # of a stage, on th
 class Abandoned(Exception):
     """A sample failed and none may be skipped, so the rest of its batch is not worth making."""
 
-    def __init__(self, flaw: Flawed) -> None:
-        self.flaw = flaw
+    def __init__(self, failed: Failed) -> None:
+        self.failed = failed
 
 
 class Span(NamedTuple):
@@ -43,13 +44,13 @@ class Span(NamedTuple):
 class Watcher:
     """Stands in for a task's progress, to see each mark as it is made."""
 
-    run: "Run | None" = None
+    context: "TaskContext | None" = None
 
     def lap(self, mark: int) -> None:
         """What comes next is this call's work, though the last call is still the one to blame for a crash."""
 
 
-class Run:
+class TaskContext:
     def __init__(
         self,
         progress: MutableSequence[int] | None = None,
@@ -60,10 +61,10 @@ class Run:
         self.progress = [0, 0] if progress is None else progress
         self.allocate = allocate
         self.items, self.first_item = items, first_item
-        self.output: object = None  # the step whose batches leave the task, and so are worth a shared buffer
+        self.output: object = None  # the node whose batches leave the task, and so are worth a shared buffer
         self.stop_at_failure = False
         self.abandoning = False  # a batch is being filled that one failure would end
-        self.shunned: Sequence[Shunned] = ()
+        self.skipped_calls: Sequence[SkippedCall] = ()
         self.begin_calls: BeginCalls | None = None
         self.starters: list[tuple[int, Callable[[], None]]] = []  # of overlapping stages, by how many such lie below
         self.pace: Callable[[Iterable[Any]], Iterator[Any]] = iter  # seeds merged tasks as each one's input is drawn
@@ -71,7 +72,7 @@ class Run:
         self._next_mark = 1
         self.watcher = progress if isinstance(progress, Watcher) else None
         if self.watcher is not None:
-            self.watcher.run = self
+            self.watcher.context = self
 
     def marks(self, stage: str, samples: Sequence[Any], aligned: bool = True) -> range:
         """Reserve a mark for each call that a stage will make on these samples."""
@@ -84,14 +85,14 @@ class Run:
         """The function, raising in place of each call that is known to cost the worker."""
 
         def call(*arguments: Any) -> Any:
-            for mark, is_stall, message, how, stack in self.shunned:
+            for mark, is_stall, message, how, stack in self.skipped_calls:
                 if mark == self.progress[MARK]:
                     error = (StallError if is_stall else WorkerCrashError)(message)
                     error.how, error.stack = how, stack
                     raise error
             return function(*arguments)
 
-        return call if self.shunned else function
+        return call if self.skipped_calls else function
 
     def knows(self, mark: int) -> bool:
         return mark < self._next_mark
@@ -108,12 +109,12 @@ class Run:
             raise error
         return Failure.of(error, *self.locate(self.progress[MARK], self.progress[ORIGIN]), skippable)
 
-    def flaw(self, error: BaseException, skippable: bool = True) -> Flawed:
+    def failed(self, error: BaseException, skippable: bool = True) -> Failed:
         """What takes the place of the result of the call under way."""
         rest = vars(error).pop("rest", NOTHING) if isinstance(error, Incomplete) else NOTHING
-        return self.settle(Flawed(rest, [self.failure(error, skippable)]))
+        return self.settle(Failed(rest, [self.failure(error, skippable)]))
 
-    def settle(self, flaw: Flawed) -> Flawed:
+    def settle(self, failed: Failed) -> Failed:
         if self.abandoning:
-            raise Abandoned(flaw)
-        return flaw
+            raise Abandoned(failed)
+        return failed

@@ -1,11 +1,11 @@
-"""Steps: the part of a plan that runs inside a worker's task, and computes elements from their positions.
+"""Indexed nodes: the part of a plan that runs inside a worker's task, and computes elements from their positions.
 
-A step asks its child for the positions that it needs, down to a source. `fetch` does all that arithmetic at once, and
+A node asks its child for the positions that it needs, down to a source. `fetch` does all that arithmetic at once, and
 returns an iterator that then does the work, one sample at a time. So a task can be laid out without being run, which is
 how a crash is traced to its sample.
 
-This file has the steps that read (`Source`, `Given`) and the bases of those that only move positions (`Moved`,
-`Joined`). `stages.py` has the base of those that call a function, and each operator's own step is in `ops/`.
+This file has the nodes that read (`Source`, `Given`) and the bases of those that only move positions (`Moved`,
+`Joined`). `stages.py` has the base of those that call a function, and each operator's own node is in `ops/`.
 """
 
 import abc
@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.data.columns import unpaired
+from feedline.data.copying import copy_stored, copy_value
+from feedline.data.failures import Failed
+from feedline.data.stacking import Allocate
 from feedline.errors import DataError
-from feedline.pipeline.blocks import Blocks
-from feedline.pipeline.columns import unpaired
-from feedline.pipeline.copying import own, own_stored
-from feedline.pipeline.failures import Flawed
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.run import MARK, Run
-from feedline.pipeline.stacking import Allocate
+from feedline.order.blocks import Blocks
+from feedline.order.permutation import Positions
+from feedline.tasks.context import MARK, TaskContext
 
 ENDLESS = math.inf
 Length = int | float | None  # exact, ENDLESS or unknown
@@ -55,15 +55,15 @@ class Table(abc.ABC):
         return self
 
 
-class Step(abc.ABC):
-    """Elements by position. Its attributes are facts that let the steps above it, and the engine, take short cuts."""
+class IndexedNode(abc.ABC):
+    """Elements by position. Its attributes are facts that let the nodes above it, and the engine, take short cuts."""
 
     length: Length = None
     aligned = True  # one element for each position
     single = True  # its elements are single samples, so that many make a task
     separable = True  # fetching positions together makes the same calls as fetching them one by one
     in_turn = False  # each task goes on from the one before it on the worker that `worker_for` names
-    steady = False  # an element stays as it is while later ones are made, so it can be kept without a copy
+    stable = False  # an element stays as it is while later ones are made, so it can be kept without a copy
     expands = False  # one position may give any number of elements
     batches_samples = False
     is_unbatched = False  # its batches are taken apart again further on
@@ -77,7 +77,7 @@ class Step(abc.ABC):
     blocks: Blocks | None = None  # where neighbours are decoded together, so that a shuffle must keep to a few
 
     @abc.abstractmethod
-    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         """The elements at these positions, in the epoch and lap that `key` stands for."""
 
     def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
@@ -89,7 +89,7 @@ class Step(abc.ABC):
         return position
 
 
-class Source(Step):
+class Source(IndexedNode):
     """Reads the user's data. With `lent`, its elements will only be read, so they need not be copies."""
 
     def __init__(self, name: str, data: Any, length: Length, lent: bool = False) -> None:
@@ -105,103 +105,107 @@ class Source(Step):
         self.separable = not (getattr(type(data), "__getitems__", None) and getattr(data, "__getitems__", None))
         self._stores = self.separable and isinstance(data, (list, tuple, dict, np.ndarray))
         # A subclass may make its samples in any way.
-        self.steady = self.tabular or type(data) in (list, tuple, dict, range, np.ndarray, np.memmap)
+        self.stable = self.tabular or type(data) in (list, tuple, dict, range, np.ndarray, np.memmap)
 
-    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
-        return self.read(positions.tolist(), run)
+    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+        return self.read(positions.tolist(), context)
 
     def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
         return (self.data, positions) if self.tabular else None
 
-    def read(self, keys: list[Any], run: Run) -> Fetched:
-        marks = run.marks(self.name, keys)
+    def read(self, keys: list[Any], context: TaskContext) -> Fetched:
+        marks = context.marks(self.name, keys)
         if not self._lent and self._stores:
             # These hand out what they hold, which a map that edits its sample in place would change for good.
-            return Fetched(map(_own_stored, self._read_each(keys, marks, run)), keys)
+            return Fetched(map(_copy_stored, self._read_each(keys, marks, context)), keys)
         if self.separable:
-            return Fetched(self._read_each(keys, marks, run), keys)
-        return Fetched(self._read_together(keys, marks, run.marks(self.name, [keys])[0], run), keys)
+            return Fetched(self._read_each(keys, marks, context), keys)
+        return Fetched(self._read_together(keys, marks, context.marks(self.name, [keys])[0], context), keys)
 
-    def _read_each(self, keys: list[Any], marks: range, run: Run) -> Iterator[Any]:
-        data, progress, guarded = self.data, run.progress, run.shunned and run.guarded(self.data.__getitem__)
+    def _read_each(self, keys: list[Any], marks: range, context: TaskContext) -> Iterator[Any]:
+        data, progress, guarded = (
+            self.data,
+            context.progress,
+            context.skipped_calls and context.guarded(self.data.__getitem__),
+        )
         for key, progress[MARK] in zip(keys, marks):
             try:
                 sample = guarded(key) if guarded else data[key]
             except BaseException as error:
-                sample = run.flaw(error)
+                sample = context.failed(error)
             yield sample
 
-    def _read_together(self, keys: list[Any], marks: range, mark: int, run: Run) -> Iterator[Any]:
-        run.progress[MARK] = mark
+    def _read_together(self, keys: list[Any], marks: range, mark: int, context: TaskContext) -> Iterator[Any]:
+        context.progress[MARK] = mark
         try:
-            samples = list(run.guarded(self.data.__getitems__)(list(keys)))
+            samples = list(context.guarded(self.data.__getitems__)(list(keys)))
             if len(samples) != len(keys):
                 raise DataError(f"__getitems__ gave {len(samples)} samples for {len(keys)} keys")
         except BaseException as error:
-            failure = run.failure(error)
+            failure = context.failure(error)
         else:
             yield from samples
             return
         # Read them singly to find out which is at fault. If none is, the failure stands for the first.
         samples = []
-        for key, run.progress[MARK] in zip(keys, marks):
+        for key, context.progress[MARK] in zip(keys, marks):
             try:
-                [sample] = own(run.guarded(self.data.__getitems__)([key]))
+                [sample] = copy_value(context.guarded(self.data.__getitems__)([key]))
             except BaseException as error:
                 if not self.tabular:
                     error.add_note(f"feedline: it was read again alone, after its batch had raised {failure.error!r}")
-                sample = run.flaw(error)
+                sample = context.failed(error)
             samples.append(sample)
-        if Flawed not in map(type, samples):
+        if Failed not in map(type, samples):
             failure.traceback += "\nEach of these samples could then be read alone."
-            samples[0] = run.settle(Flawed(samples[0], [failure]))
+            samples[0] = context.settle(Failed(samples[0], [failure]))
         yield from samples
 
 
-def _own_stored(sample: Any) -> Any:
-    return sample if type(sample) is Flawed else own_stored(sample)
+def _copy_stored(sample: Any) -> Any:
+    return sample if type(sample) is Failed else copy_stored(sample)
 
 
-class Given(Step):
-    """Elements that come with the task, because an ordered flow had to produce them."""
+class Given(IndexedNode):
+    """Elements that come with the task, because an ordered stream node had to produce them."""
 
-    steady = True
+    stable = True
 
-    def __init__(self, flow: Any) -> None:
-        self.flow = flow
-        self.length = flow.length
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+        self.length = stream.length
         self.given = self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "flow": None}  # the flow stays with the consumer
+        return {**vars(self), "stream": None}  # the stream node stays with the consumer
 
-    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
-        start = int(positions[0]) - run.first_item if len(positions) else 0
-        samples, values = unpaired(run.items[start : start + len(positions)])
+    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+        start = int(positions[0]) - context.first_item if len(positions) else 0
+        samples, values = unpaired(context.items[start : start + len(positions)])
         return Fetched(values, list(samples))
 
 
 class Route(NamedTuple):
-    step: Step
+    node: IndexedNode
     positions: Positions
     key: int
 
 
-class Moved(Step):
+class Moved(IndexedNode):
     """The child's elements in another order."""
 
-    def __init__(self, child: Step, length: Length) -> None:
+    def __init__(self, child: IndexedNode, length: Length) -> None:
         self.child, self.length = child, length
         self.single, self.runs_user_code = child.single, child.runs_user_code
         self.separable, self.tabular, self.leads = child.separable, child.tabular, child.leads
-        self.row_bytes, self.steady = child.row_bytes, child.steady
+        self.row_bytes, self.stable = child.row_bytes, child.stable
 
     @abc.abstractmethod
     def move(self, positions: Positions, key: int) -> Positions:
         """The child's position for each of these."""
 
-    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
-        return self.child.fetch(self.move(positions, key), key, run)
+    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+        return self.child.fetch(self.move(positions, key), key, context)
 
     def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
         return self.child.rows(self.move(positions, key), key)
@@ -210,7 +214,7 @@ class Moved(Step):
 class Slice(Moved):
     """`length` elements of the child, from `start` on."""
 
-    def __init__(self, child: Step, start: int, length: Length) -> None:
+    def __init__(self, child: IndexedNode, start: int, length: Length) -> None:
         super().__init__(child, length)
         self.start = start
         if child.blocks and isinstance(length, int) and length:
@@ -220,14 +224,14 @@ class Slice(Moved):
         return positions + self.start
 
 
-class Joined(Step):
+class Joined(IndexedNode):
     """Elements drawn from several parts: laps, or pipelines."""
 
-    def __init__(self, children: Sequence[Step], length: Length) -> None:
+    def __init__(self, children: Sequence[IndexedNode], length: Length) -> None:
         self.children, self.length = children, length
         self.single = all(child.single for child in children)
         self.separable = all(child.separable for child in children)
-        self.steady = all(child.steady for child in children)
+        self.stable = all(child.stable for child in children)
         self.tabular = all(child.tabular for child in children)
         self.leads = tuple(map(max, itertools.zip_longest(*(child.leads for child in children), fillvalue=0)))
         self.runs_user_code = any(child.runs_user_code for child in children)
@@ -236,8 +240,8 @@ class Joined(Step):
     def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
         """For each position, its part and its position in that part."""
 
-    def part(self, number: int, key: int) -> tuple[Step, int]:
-        """A part's step, and the key to fetch it with."""
+    def part(self, number: int, key: int) -> tuple[IndexedNode, int]:
+        """A part's node, and the key to fetch it with."""
         return self.children[number], key
 
     def _routes(self, positions: Positions, key: int) -> tuple[list[int], dict[int, Route]]:
@@ -245,13 +249,13 @@ class Joined(Step):
         order: list[int] = parts.tolist()
         routes = {}
         for number in dict.fromkeys(order):
-            step, part_key = self.part(number, key)
-            routes[number] = Route(step, inner[parts == number], part_key)
+            node, part_key = self.part(number, key)
+            routes[number] = Route(node, inner[parts == number], part_key)
         return order, routes
 
-    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         order, routes = self._routes(positions, key)
-        parts = {number: step.fetch(inner, part_key, run) for number, (step, inner, part_key) in routes.items()}
+        parts = {number: node.fetch(inner, part_key, context) for number, (node, inner, part_key) in routes.items()}
         if len(parts) == 1:
             return parts[order[0]]
         samples = {number: iter(part.samples) for number, part in parts.items()}
@@ -260,5 +264,5 @@ class Joined(Step):
 
     def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
         _, routes = self._routes(positions, key)
-        step, inner, part_key = next(iter(routes.values()))
-        return step.rows(inner, part_key) if len(routes) == 1 else None
+        node, inner, part_key = next(iter(routes.values()))
+        return node.rows(inner, part_key) if len(routes) == 1 else None

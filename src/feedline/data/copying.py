@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from feedline.pipeline.uncopied import uncopied
+from feedline.data.uncopied import uncopied
 from feedline.tensors import is_plain_tensor
 
 IMMUTABLE = frozenset({bool, int, float, str, bytes, type(None), *(np.dtype(code).type for code in "?bBhHiIlLqQefd")})
@@ -33,7 +33,7 @@ _HUGE = 16 << 20  # bytes
 _ndarray = np.ndarray
 
 
-def own(value: Any) -> Any:
+def copy_value(value: Any) -> Any:
     """A deep copy. Only handles stay shared: objects that can't be pickled, or that release something in `__del__`."""
     kind = type(value)
     if kind is tuple:
@@ -44,7 +44,7 @@ def own(value: Any) -> Any:
             if kind is _ndarray and not item.dtype.hasobject:
                 item = item.copy()
             elif kind not in IMMUTABLE:
-                item = own(item)
+                item = copy_value(item)
             items.append(item)
         return tuple(items)
     if kind in IMMUTABLE:
@@ -56,48 +56,48 @@ def own(value: Any) -> Any:
             if kind is _ndarray and not item.dtype.hasobject:
                 twin[key] = item.copy()
             elif kind not in IMMUTABLE:
-                twin[key] = own(item)
+                twin[key] = copy_value(item)
         return twin
     if kind is _ndarray and not value.dtype.hasobject:
         return value.copy()
     if kind is list:
         if IMMUTABLE.issuperset(map(type, value)):
             return value.copy()
-        return [own(item) for item in value]
+        return [copy_value(item) for item in value]
     if isinstance(value, tuple) and hasattr(kind, "_make") and not hasattr(value, "__dict__"):
-        return kind._make(own(tuple(value)))
+        return kind._make(copy_value(tuple(value)))
     if (twin := _direct_copy(value)) is not NotImplemented:
         return twin
     return _Copier(()).copy(value)
 
 
-def own_stored(sample: Any) -> Any:
+def copy_stored(sample: Any) -> Any:
     """The same for a sample that a list holds. What many samples point to, such as their video, is not copied."""
     kind = type(sample)
     if kind in IMMUTABLE:
         return sample
     if kind is dict:
-        return {key: _own_stored_part(item) for key, item in sample.items()}
+        return {key: _copy_stored_part(item) for key, item in sample.items()}
     if (kind is tuple or kind is list) and not IMMUTABLE.issuperset(map(type, sample)):
-        return kind(map(_own_stored_part, sample))
+        return kind(map(_copy_stored_part, sample))
     attributes = getattr(sample, "__dict__", None)
     if not attributes or _is_constant(sample):
-        return own(sample)
+        return copy_value(sample)
     common = [each for each in attributes.values() if sys.getrefcount(each) > _MANY_HOLDERS]
     if IMMUTABLE.issuperset(map(type, common)):
-        return own(sample)
+        return copy_value(sample)
     return _Copier(common).copy(sample)
 
 
-def _own_stored_part(item: Any) -> Any:
+def _copy_stored_part(item: Any) -> Any:
     kind = type(item)
     if kind in IMMUTABLE:
         return item
     if kind is _ndarray or is_plain_tensor(item):
-        return own(item)
+        return copy_value(item)
     if kind not in (tuple, list, dict) and sys.getrefcount(item) > _MANY_HOLDERS:
         return item
-    return own_stored(item)
+    return copy_stored(item)
 
 
 def _is_constant(value: Any) -> bool:

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.pipeline.copying import IMMUTABLE, own
-from feedline.pipeline.failures import own_element
-from feedline.pipeline.stacking import Allocate
+from feedline.data.copying import IMMUTABLE, copy_value
+from feedline.data.failures import copy_element
+from feedline.data.stacking import Allocate
 
 _TINY = 1024  # bytes of an array that costs less to hold as bytes than to write into a row of the batch
 _TINY_WITHOUT_BATCH = 4096  # or than to hold as a copy
@@ -54,7 +54,7 @@ def take_apart(first: Any, others: Iterator[Any], room: Room | None = None) -> A
     if _has_fields(first):
         return _Fields(first, room).column_of(itertools.chain([first], others))
     if room is None or _layout(first, room)[0] is None:
-        return [own_element(first), *map(own_element, others)]
+        return [copy_element(first), *map(copy_element, others)]
     wrapped = take_apart((first,), zip(others), room)
     return wrapped.fields[0] if type(wrapped) is Zipped else [sample for (sample,) in wrapped]
 
@@ -86,7 +86,7 @@ class _Fields:
                 count = len(labels)
         for sample in samples:
             if not self.take(sample, count):
-                return [*self.finish(count), own_element(sample), *map(own_element, samples)]
+                return [*self.finish(count), copy_element(sample), *map(copy_element, samples)]
             count += 1
         return self.finish(count)
 
@@ -98,7 +98,7 @@ class _Fields:
             leaf = sample[name]
             if dtype is None:
                 if type(column) is list:
-                    column.append(leaf if type(leaf) in IMMUTABLE else own(leaf))
+                    column.append(leaf if type(leaf) in IMMUTABLE else copy_value(leaf))
                 elif not column.take(leaf, row):
                     return False
             elif type(leaf) is not _ndarray or (leaf.dtype is not dtype and leaf.dtype != dtype) or leaf.shape != shape:

@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from feedline.pipeline.collate import has_large_leaves
-from feedline.pipeline.copying import IMMUTABLE, own
-from feedline.pipeline.failures import own_element
+from feedline.data.collate import has_large_leaves
+from feedline.data.copying import IMMUTABLE, copy_value
+from feedline.data.failures import copy_element
 
 
 def _counts(objects: Iterable[Any]) -> list[int]:
@@ -26,42 +26,44 @@ def _counts(objects: Iterable[Any]) -> list[int]:
 [_ONE_HOLDER] = _counts([object()])
 
 
-def own_each(elements: Iterable[Any]) -> Iterator[Any]:
-    """Each of a step's elements, in a form that making the next one can't change."""
+def copy_each(elements: Iterable[Any]) -> Iterator[Any]:
+    """Each of a node's elements, in a form that making the next one can't change."""
     remaining = iter(elements)
     unshared = object()
     for element in remaining:
         if not has_large_leaves(element):  # copying is quicker than asking
-            yield own_element(element)
-            yield from map(own_element, remaining)
+            yield copy_element(element)
+            yield from map(copy_element, remaining)
             return
         count, least = _counts((element, unshared))
         if count == least + _holds(remaining, element):
-            yield _own_shared_parts(element)
+            yield _copy_shared_parts(element)
         else:
-            yield own_element(element)
+            yield copy_element(element)
 
 
 def _holds(elements: Iterator[Any], element: Any) -> bool:
-    """A step's generator still has in a variable what it has just yielded, and does nothing more with it."""
+    """A node's generator still has in a variable what it has just yielded, and does nothing more with it."""
     return type(elements) is types.GeneratorType and id(element) in map(id, gc.get_referents(elements))
 
 
-def _own_shared_parts(value: Any) -> Any:
-    """`own`, for a value that nobody else holds."""
+def _copy_shared_parts(value: Any) -> Any:
+    """`copy_value`, for a value that nobody else holds."""
     kind = type(value)
     if kind is np.ndarray and value.flags.c_contiguous and _has_its_memory_alone(value):
         return value
     if kind is dict:
-        return dict(zip(value, _own_items(value.values())))
+        return dict(zip(value, _copy_items(value.values())))
     if (kind is tuple or kind is list) and not IMMUTABLE.issuperset(map(type, value)):
-        return kind(_own_items(value))
-    return own_element(value)
+        return kind(_copy_items(value))
+    return copy_element(value)
 
 
-def _own_items(items: Iterable[Any]) -> list[Any]:
+def _copy_items(items: Iterable[Any]) -> list[Any]:
     counts = _counts(items)
-    return [_own_shared_parts(item) if count == _ONE_HOLDER else own(item) for item, count in zip(items, counts)]
+    return [
+        _copy_shared_parts(item) if count == _ONE_HOLDER else copy_value(item) for item, count in zip(items, counts)
+    ]
 
 
 def _has_its_memory_alone(array: Any) -> bool:

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from feedline.pipeline.tasks import Program, Task
+from feedline.tasks.program import Program, Task
 from feedline.transport.channel import keep_from_forks
 from feedline.workers.usage import Usage
 
@@ -15,7 +15,7 @@ READERS = 1 << 20  # the first slot of the workers that read streams
 
 
 class Snapshot:
-    """The program of a pass, in the form in which a crew's workers take it."""
+    """The program of a pass, in the form in which a pool's workers take it."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -88,11 +88,11 @@ class Worker(abc.ABC):
         return None
 
 
-class Crew(abc.ABC):
+class WorkerPool(abc.ABC):
     """`snapshot` is called by the consumer and `wake` by anybody; all else by the one thread that drives."""
 
     progress_is_current = True  # so that seeing one mark twice means a slow call
-    serves_one_snapshot = False  # the next one takes a new crew
+    serves_one_snapshot = False  # the next one takes a new pool
     notice = 0.25  # seconds that closing gives workers to finish their call and leave
 
     def __init__(self, size: int) -> None:

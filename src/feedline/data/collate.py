@@ -5,20 +5,20 @@ import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from feedline.errors import StructureError
-from feedline.pipeline.stacking import Allocate, Mismatch, Rows, Stack, expect_alike, stack, type_name
-from feedline.pipeline.structure import (
+from feedline.data.stacking import Allocate, Mismatch, Rows, Stack, expect_alike, stack, type_name
+from feedline.data.structure import (
     FieldList,
     child,
     child_path,
+    copy_value,
     fields,
     is_subscripted,
-    own,
     rebuild,
     sample_fields,
 )
-from feedline.pipeline.tables import is_table, rows_of
-from feedline.pipeline.taking_apart import Room, Zipped, take_apart
+from feedline.data.tables import is_table, rows_of
+from feedline.data.taking_apart import Room, Zipped, take_apart
+from feedline.errors import StructureError
 
 ROOT = "sample"
 
@@ -129,7 +129,7 @@ class _Builder:
 
     def append(self, value: Any, row: int) -> None:
         if self._names is None:
-            self._values.append(value if type(self._values) is Rows else own(value))
+            self._values.append(value if type(self._values) is Rows else copy_value(value))
             return
         kind = type(value)
         if kind is type(self._first) and (
@@ -222,7 +222,8 @@ def _rows(batch: Any, path: str) -> list[Any] | None:
         )
     count = max(lengths.values())
     columns = [
-        [own(child(batch, name)) for _ in range(count)] if rows is None else rows for name, rows in zip(names, found)
+        [copy_value(child(batch, name)) for _ in range(count)] if rows is None else rows
+        for name, rows in zip(names, found)
     ]
     if type(batch) is tuple:
         return list(zip(*columns))

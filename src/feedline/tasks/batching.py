@@ -1,4 +1,4 @@
-"""The steps that make batches."""
+"""The nodes that make batches."""
 
 import contextlib
 import itertools
@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
+from feedline.data.collate import collate, collate_at_once, with_field_lists
+from feedline.data.columns import collated, is_stacked
+from feedline.data.failures import NOTHING, Failed, Failure
+from feedline.data.fresh import copy_each
+from feedline.data.stacking import Allocate, Mismatch
 from feedline.errors import StructureError
-from feedline.pipeline.collate import collate, collate_at_once, with_field_lists
-from feedline.pipeline.columns import collated, is_stacked
-from feedline.pipeline.failures import NOTHING, Failure, Flawed
-from feedline.pipeline.fresh import own_each
-from feedline.pipeline.permutation import Positions
-from feedline.pipeline.run import MARK, Abandoned, Run, Watcher
-from feedline.pipeline.stacking import Allocate, Mismatch
-from feedline.pipeline.stages import Function, Stage
-from feedline.pipeline.steps import ENDLESS, Fetched, Length, Source, Step, Table
+from feedline.order.permutation import Positions
+from feedline.tasks.context import MARK, Abandoned, TaskContext, Watcher
+from feedline.tasks.indexed import ENDLESS, Fetched, IndexedNode, Length, Source, Table
+from feedline.tasks.stages import Function, Stage
 
 logger = logging.getLogger("feedline")
 
@@ -44,51 +44,51 @@ class Collation:
 class Batcher(Stage):
     batches_samples = True
 
-    def __init__(self, child: Step, name: str, collation: Collation) -> None:
+    def __init__(self, child: IndexedNode, name: str, collation: Collation) -> None:
         super().__init__(child, name, collation.function is not None)
         self.collation, self.single = collation, False
-        self.steady = type(collation) is Collation and collation.function is None  # stacking makes copies
-        self._copies_samples = not child.steady
+        self.stable = type(collation) is Collation and collation.function is None  # stacking makes copies
+        self._copies_samples = not child.stable
 
-    def allocator(self, run: Run) -> Allocate:
-        return run.allocate if run.output is self else np.empty
+    def allocator(self, context: TaskContext) -> Allocate:
+        return context.allocate if context.output is self else np.empty
 
-    def batches(self, groups: Sequence[Fetched], run: Run) -> Fetched:
+    def batches(self, groups: Sequence[Fetched], context: TaskContext) -> Fetched:
         samples = [group.samples for group in groups]
-        marks = run.marks(self.name, samples)
-        return Fetched((self._batch(group, mark, run) for group, mark in zip(groups, marks)), samples)
+        marks = context.marks(self.name, samples)
+        return Fetched((self._batch(group, mark, context) for group, mark in zip(groups, marks)), samples)
 
-    def _batch(self, group: Fetched, mark: int, run: Run) -> Any:
+    def _batch(self, group: Fetched, mark: int, context: TaskContext) -> Any:
         if is_stacked(group.elements) and self.collation.is_default and not self.is_unbatched:
             with contextlib.suppress(Exception):  # the route by samples finds out which one is at fault
-                run.progress[MARK] = mark
-                return collated(group.elements, self.allocator(run))
+                context.progress[MARK] = mark
+                return collated(group.elements, self.allocator(context))
         failures: list[Failure] = []
         lost: set[int] = set()
-        elements, outer = group.elements, run.abandoning
+        elements, outer = group.elements, context.abandoning
         if self._copies_samples and len(group.samples) > 1 and not self.collation.is_default:
-            elements = own_each(elements)
-        if self.given is not None or not run.stop_at_failure:  # otherwise a failure comes as `Abandoned`
-            elements = _sound(elements, failures, lost, run)
-        if run.watcher is not None:
-            elements = _lapping(elements, mark, run.watcher)
-        run.abandoning = run.stop_at_failure
+            elements = copy_each(elements)
+        if self.given is not None or not context.stop_at_failure:  # otherwise a failure comes as `Abandoned`
+            elements = _sound(elements, failures, lost, context)
+        if context.watcher is not None:
+            elements = _lapping(elements, mark, context.watcher)
+        context.abandoning = context.stop_at_failure
         try:
-            # The mark moves on to this step when the last sample has been made.
-            values = itertools.chain(elements, _marking(mark, run))
-            batch = self._join(values, len(group.samples), run)
+            # The mark moves on to this node when the last sample has been made.
+            values = itertools.chain(elements, _marking(mark, context))
+            batch = self._join(values, len(group.samples), context)
         except Abandoned as abandoned:
-            batch, failures = NOTHING, abandoned.flaw.failures
+            batch, failures = NOTHING, abandoned.failed.failures
         except BaseException as error:
             if isinstance(error, Mismatch):
                 error = StructureError(error.describe([s for row, s in enumerate(group.samples) if row not in lost]))
-            run.progress[MARK] = mark
+            context.progress[MARK] = mark
             # Which sample is wrong is a guess, so `max_errors` may not act on it.
-            batch, failures = NOTHING, [*failures, run.failure(error, skippable=False)]
-        run.abandoning = outer
-        return run.settle(Flawed(batch, failures)) if failures else batch
+            batch, failures = NOTHING, [*failures, context.failure(error, skippable=False)]
+        context.abandoning = outer
+        return context.settle(Failed(batch, failures)) if failures else batch
 
-    def _join(self, values: Iterator[Any], capacity: int, run: Run) -> Any:
+    def _join(self, values: Iterator[Any], capacity: int, context: TaskContext) -> Any:
         for first in values:
             samples: Iterator[Any] = itertools.chain((first,), values)
             join: Function = self.collation.join
@@ -96,12 +96,12 @@ class Batcher(Stage):
                 samples = with_field_lists(samples)
             if self._copies_samples and capacity > 1 and self.collation.is_default:
                 join = collate_at_once
-            return run.guarded(join)(samples, capacity, self.allocator(run))
+            return context.guarded(join)(samples, capacity, self.allocator(context))
         return NOTHING
 
 
-def _marking(mark: int, run: Run) -> Iterator[Any]:
-    run.progress[MARK] = mark
+def _marking(mark: int, context: TaskContext) -> Iterator[Any]:
+    context.progress[MARK] = mark
     yield from ()
 
 
@@ -111,10 +111,10 @@ def _lapping(elements: Iterable[Any], mark: int, watcher: Watcher) -> Iterator[A
         yield element
 
 
-def _sound(elements: Iterable[Any], failures: list[Failure], lost: set[int], run: Run) -> Iterator[Any]:
+def _sound(elements: Iterable[Any], failures: list[Failure], lost: set[int], context: TaskContext) -> Iterator[Any]:
     for row, element in enumerate(elements):
-        if type(element) is Flawed:
-            failures += run.settle(element).failures
+        if type(element) is Failed:
+            failures += context.settle(element).failures
             if (element := element.value) is NOTHING:
                 lost.add(row)
                 continue
@@ -128,7 +128,7 @@ def batch_count(length: Length, size: int, drop_last: bool) -> Length:
 
 
 class Batch(Batcher):
-    def __init__(self, child: Step, name: str, collation: Collation, size: int, drop_last: bool) -> None:
+    def __init__(self, child: IndexedNode, name: str, collation: Collation, size: int, drop_last: bool) -> None:
         super().__init__(child, name, collation)
         self.size, self.drop_last = size, drop_last
         self.length = batch_count(child.length, size, drop_last)
@@ -143,7 +143,7 @@ class Batch(Batcher):
         end = ENDLESS if self.child.length is None else self.child.length
         return np.arange(first * self.size, min((first + count) * self.size, end), dtype=np.int64)
 
-    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         numbers: list[int] = positions.tolist()
         if self.may_gather:
             if numbers == list(range(numbers[0], numbers[0] + len(numbers))):
@@ -152,20 +152,20 @@ class Batch(Batcher):
                 members = [self._members(number, 1) for number in numbers]
                 found, sizes = self.child.rows(np.concatenate(members), key), list(map(len, members))
             if found:
-                return self._gathered(*found, sizes, numbers, key, run)
+                return self._gathered(*found, sizes, numbers, key, context)
         least = self.size if self.drop_last else 1
-        groups = [self.child.fetch(self._members(number, 1), key, run) for number in numbers]
-        return self.batches([group for group in groups if len(group.samples) >= least], run)
+        groups = [self.child.fetch(self._members(number, 1), key, context) for number in numbers]
+        return self.batches([group for group in groups if len(group.samples) >= least], context)
 
     def _gathered(
-        self, table: Table, rows: Positions, sizes: list[int], numbers: list[int], key: int, run: Run
+        self, table: Table, rows: Positions, sizes: list[int], numbers: list[int], key: int, context: TaskContext
     ) -> Fetched:
         spans = list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
         groups = [rows[span] for span in spans]
-        marks, allocate = run.marks(self.name, groups), self.allocator(run)
+        marks, allocate = context.marks(self.name, groups), self.allocator(context)
 
         def gather() -> Iterator[Any]:
-            run.progress[MARK] = marks.start
+            context.progress[MARK] = marks.start
             try:
                 batches = table.gather_many(rows, spans, allocate) if len(spans) > 1 else None
             except Exception as error:
@@ -174,43 +174,43 @@ class Batch(Batcher):
             if batches is not None:
                 yield from batches
                 return
-            for group, number, run.progress[MARK] in zip(groups, numbers, marks):
+            for group, number, context.progress[MARK] in zip(groups, numbers, marks):
                 try:
                     batch = table.gather(group, allocate)
                 except Exception as error:
-                    batch = self._by_samples(number, key, error, run)
+                    batch = self._by_samples(number, key, error, context)
                 yield batch
 
         return Fetched(gather(), groups)
 
-    def _by_samples(self, number: int, key: int, error: Exception, run: Run) -> Any:
+    def _by_samples(self, number: int, key: int, error: Exception, context: TaskContext) -> Any:
         """A batch whose gathering failed, made again to find the sample at fault. If none is, that failure stands."""
-        failure = run.failure(error)
-        batch = self._batch(self.child.fetch(self._members(number, 1), key, run), run.progress[MARK], run)
-        if type(batch) is Flawed:
+        failure = context.failure(error)
+        batch = self._batch(self.child.fetch(self._members(number, 1), key, context), context.progress[MARK], context)
+        if type(batch) is Failed:
             return batch
         failure.traceback += "\nThese samples could then be read one by one."
-        return run.settle(Flawed(batch, [failure]))
+        return context.settle(Failed(batch, [failure]))
 
 
 class Lookup(Batcher):
     """Reads the keys that a custom order gives. A list or array of keys is a batch."""
 
-    def __init__(self, keys: Step, source: Source, collation: Collation) -> None:
+    def __init__(self, keys: IndexedNode, source: Source, collation: Collation) -> None:
         super().__init__(keys, f"the batch of {source.name}", collation)
         self.source = source
         self.single, self.runs_user_code, self.separable = True, True, source.separable
-        self.steady, self._copies_samples = source.steady, not source.steady
+        self.stable, self._copies_samples = source.stable, not source.stable
 
-    def fetch(self, positions: Positions, key: int, run: Run) -> Fetched:
+    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         keys: list[Any] = [
-            key.tolist() if isinstance(key, (np.ndarray, np.integer)) else key for key in self._keys(positions, run)
+            key.tolist() if isinstance(key, (np.ndarray, np.integer)) else key for key in self._keys(positions, context)
         ]
         if not any(type(key) is list for key in keys):
-            return self.source.read(keys, run)
+            return self.source.read(keys, context)
         if not all(type(key) is list and key for key in keys):
             raise StructureError(f"an order must give only keys, or only non-empty lists of keys, but gave {keys!r}")
-        return self.batches([self.source.read(group, run) for group in keys], run)
+        return self.batches([self.source.read(group, context) for group in keys], context)
 
-    def _keys(self, positions: Positions, run: Run) -> Iterable[Any]:
-        return self.child.fetch(positions, 0, run).elements
+    def _keys(self, positions: Positions, context: TaskContext) -> Iterable[Any]:
+        return self.child.fetch(positions, 0, context).elements

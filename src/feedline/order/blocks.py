@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from feedline.pipeline.permutation import Positions, permute
-from feedline.pipeline.seeds import derive
+from feedline.order.permutation import Positions, permute
+from feedline.order.seeds import derive
 
 _GOLDEN = 0.6180339887498949
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.pipeline.tasks import Compute, Computed, Portion, Read, Task
+from feedline.tasks.program import Compute, Computed, Portion, Read, Task
 
 Restore = Callable[[], None]
 
@@ -27,8 +27,9 @@ class Brake:
 
     def __init__(self, save_draws: Callable[[], Restore]) -> None:
         self._save_draws = save_draws
-        self._declined: dict[tuple[type, int], int] = {}  # the last round that outgrew its room, by segment or cursor
-        self._paused: dict[int, _Paused] = {}  # by segment
+        # The last round that outgrew its room, by fused stage or cursor.
+        self._declined: dict[tuple[type, int], int] = {}
+        self._paused: dict[int, _Paused] = {}  # by fused stage
 
     def run(self, task: Task, execute: Callable[[], Any]) -> Any:
         """What `execute` gives, unless the task is declined."""
@@ -40,7 +41,7 @@ class Brake:
             if task.round <= self._declined.get(line, 0):
                 return Portion([], None, left=1)
         else:
-            line = Compute, task.segment
+            line = Compute, task.stage
             if task.round <= self._declined.get(line, 0):
                 return Computed([], [], [], left=len(task.merged) or 1)
         result = execute()
@@ -50,25 +51,25 @@ class Brake:
 
     def next_part(self, task: Compute, begin: Callable[[], Generator[Computed, None, None]]) -> Computed:
         """Goes on with the task if it waits here. Any other one gives way, as two calls may not overlap."""
-        paused = self._paused.get(task.segment)
+        paused = self._paused.get(task.stage)
         if paused is not None and paused.place == (task.key, task.start, task.done):
-            del self._paused[task.segment]
+            del self._paused[task.stage]
             paused.restore_draws()
             parts = paused.parts
         else:
-            self.drop(task.segment)
+            self.drop(task.stage)
             parts = begin()
         result = next(parts)
         if result.paused:
             place = task.key, task.start, task.done + len(result.elements)
-            self._paused[task.segment] = _Paused(place, parts, self._save_draws())
+            self._paused[task.stage] = _Paused(place, parts, self._save_draws())
         return result
 
-    def drop(self, segment: int) -> None:
-        if (paused := self._paused.pop(segment, None)) is not None:
+    def drop(self, stage: int) -> None:
+        if (paused := self._paused.pop(stage, None)) is not None:
             with contextlib.suppress(Exception):  # nobody is waiting for it any more
                 paused.parts.close()
 
     def close(self) -> None:
-        for segment in list(self._paused):
-            self.drop(segment)
+        for stage in list(self._paused):
+            self.drop(stage)

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.pipeline.copying import IMMUTABLE as IMMUTABLE
-from feedline.pipeline.copying import own as own
+from feedline.data.copying import IMMUTABLE as IMMUTABLE
+from feedline.data.copying import copy_value as copy_value
 from feedline.tensors import is_tensor
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
@@ -198,6 +198,6 @@ def _size_of_object(value: Any, depth: int) -> int:
     return sys.getsizeof(value) + size_of(tuple(gc.get_referents(value)), depth - 1)
 
 
-def steady(elements: Iterable[Any]) -> Iterator[Any]:
+def stable(elements: Iterable[Any]) -> Iterator[Any]:
     """The elements, each copied as it comes, since the code that makes them may fill the same object again."""
-    return map(own, elements)
+    return map(copy_value, elements)

@@ -1,7 +1,8 @@
-"""The flow that has the workers compute a segment: it turns positions into tasks, and their results into items.
+"""The stream node that has the workers compute a fused stage: it turns positions into tasks, and their results into
+items.
 
-The bounds of a task follow from its position alone, since the task is seeded by them. If the segment reads a flow, each
-task also carries its share of that flow's items.
+The bounds of a task follow from its position alone, since the task is seeded by them. If the fused stage reads a stream
+node, each task also carries its share of that stream node's items.
 """
 
 import contextlib
@@ -9,50 +10,50 @@ import itertools
 import operator
 from collections.abc import Generator, Iterable, Sequence
 
-from feedline.pipeline.bookmarks import Bookmark, ResumeLog
-from feedline.pipeline.columns import joined, paired
-from feedline.pipeline.flows import Chunks, Flow, Runner
-from feedline.pipeline.run import Item
-from feedline.pipeline.stages import Stage
-from feedline.pipeline.steps import ENDLESS
-from feedline.pipeline.tasks import Compute, Segment
+from feedline.data.columns import joined, paired
+from feedline.tasks.bookmarks import Bookmark, ResumeLog
+from feedline.tasks.context import Item
+from feedline.tasks.indexed import ENDLESS
+from feedline.tasks.program import Compute, FusedStage
+from feedline.tasks.stages import Stage
+from feedline.tasks.streams import Chunks, Runner, StreamNode
 
 _SPACING = 32  # items for each resume point, at least; or those of a long prefetch would not all be kept
 
 
-class ParallelMap(Flow):
-    """The results of a segment, in order. Its tasks name the segment by `number`, its place in the program."""
+class ParallelMap(StreamNode):
+    """The results of a fused stage, in order. Its tasks name the fused stage by `number`, its place in the program."""
 
-    def __init__(self, number: int, segment: Segment) -> None:
-        self.number, self.segment, self.step, self.size = number, segment, segment.step, segment.size
-        self.length = self.step.length
-        counted = self.step
+    def __init__(self, number: int, stage: FusedStage) -> None:
+        self.number, self.stage, self.node, self.size = number, stage, stage.node, stage.size
+        self.length = self.node.length
+        counted = self.node
         while not counted.aligned:  # behind a filter, tasks cover the positions of its input
             assert isinstance(counted, Stage)
             counted = counted.child
         self.positions = counted.length
-        if self.step.given is None:
+        if self.node.given is None:
             self.finite = self.positions != ENDLESS
         else:
-            self.inputs, self.finite = [self.step.given.flow], self.step.given.flow.finite
+            self.inputs, self.finite = [self.node.given.stream], self.node.given.stream.finite
 
     def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
-        if self.step.aligned:
+        if self.node.aligned:
             first = count - count % self.size  # tasks keep their bounds, by which they are seeded
             at = Bookmark(first, count - first)
         else:
             at = log.find(self, key, count)
             first = at.mark[0] if at.mark else 0
-        if (given := self.step.given) is None:
+        if (given := self.node.given) is None:
             return at
-        taken, end = first * self.step.grain, log.find(given, key, 1).mark  # its last task may have been short
-        return at._replace(inner=[given.flow.bookmark(log, key, min([taken, *end]))])
+        taken, end = first * self.node.grain, log.find(given, key, 1).mark  # its last task may have been short
+        return at._replace(inner=[given.stream.bookmark(log, key, min([taken, *end]))])
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         first, made = at.mark[0] if at.mark else at.start, at.start
-        tasks = self._fed_tasks(runner, key, first, at.child()) if self.step.given else self._indexed_tasks(key, first)
+        tasks = self._fed_tasks(runner, key, first, at.child()) if self.node.given else self._indexed_tasks(key, first)
         count = 0 if self.positions is None else (self.positions - first) / self.size
-        if self.step.aligned:
+        if self.node.aligned:
             yield from self._items(runner, tasks, count)
             return
         runner.resume_log.record(self, key, made, first)
@@ -69,11 +70,11 @@ class ParallelMap(Flow):
                     if made % _SPACING < outputs:
                         runner.resume_log.record(self, key, made, first)
                 if not self.finite:
-                    runner.note_output(getattr(self.step, "name", "the pipeline"), bool(result.names))
+                    runner.note_output(getattr(self.node, "name", "the pipeline"), bool(result.names))
                 yield paired(result.names, result.elements)
 
     def visit(self, runner: Runner, key: int, positions: Iterable[int]) -> Chunks:
-        """These positions of an indexed segment, in place of all of them in order."""
+        """These positions of an indexed fused stage, in place of all of them in order."""
         tasks = (Compute(self.number, key, at, at + 1) for at in positions)
         return self._items(runner, tasks, operator.length_hint(positions))
 
@@ -91,16 +92,16 @@ class ParallelMap(Flow):
             yield Compute(self.number, key, start, int(min(start + self.size, self.positions)))
 
     def _fed_tasks(self, runner: Runner, key: int, first: int, at: Bookmark) -> Generator[Compute | None, None, None]:
-        assert self.step.given is not None
+        assert self.node.given is not None
         starts = itertools.count(first, self.size)
-        grain = self.step.grain
-        groups = regroup(self.step.given.flow.resume(runner, key, at), self.size * grain, grain)
+        grain = self.node.grain
+        groups = regroup(self.node.given.stream.resume(runner, key, at), self.size * grain, grain)
         with contextlib.closing(groups):
             for items in groups:
                 if items:
                     start = next(starts)
                     if len(items) < self.size * grain:
-                        runner.resume_log.record(self.step.given, key, 0, start * grain + len(items))
+                        runner.resume_log.record(self.node.given, key, 0, start * grain + len(items))
                     yield Compute(self.number, key, start, start + -(-len(items) // grain), items)
                 else:
                     yield None

@@ -8,32 +8,32 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 
+from feedline.data.columns import bytes_in, copied_at_once, joined, owned, stacked
+from feedline.data.failures import NOTHING, Failure, copy_element, place
+from feedline.data.stacking import Allocate
+from feedline.data.structure import copy_value, size_of
 from feedline.errors import DataError, ShippingError
-from feedline.pipeline.batching import Batch
-from feedline.pipeline.columns import bytes_in, copied_at_once, joined, owned, stacked
-from feedline.pipeline.failures import NOTHING, Failure, own_element, place
-from feedline.pipeline.ranks import WHOLE, Deal
-from feedline.pipeline.run import MARK, ORIGIN, BeginCalls, Item, Run, Shunned
-from feedline.pipeline.shortages import remedy
-from feedline.pipeline.stacking import Allocate
-from feedline.pipeline.steps import Source, Step
-from feedline.pipeline.structure import own, size_of
+from feedline.order.ranks import WHOLE, ShardSpec
+from feedline.shortages import remedy
+from feedline.tasks.batching import Batch
+from feedline.tasks.context import MARK, ORIGIN, BeginCalls, Item, SkippedCall, TaskContext
+from feedline.tasks.indexed import IndexedNode, Source
 
 if TYPE_CHECKING:
-    from feedline.pipeline.brake import Brake
+    from feedline.tasks.brake import Brake
 
 
 class Compute(NamedTuple):
-    """The elements of one segment at positions `start` up to `stop`."""
+    """The elements of one fused stage at positions `start` up to `stop`."""
 
-    segment: int
+    stage: int
     key: int
     start: int
     stop: int
     items: Sequence[Item] = ()
     merged: tuple[int, ...] = ()  # if it stands for several tasks that are run together: where each starts
-    careful: bool = False  # a worker was lost on it, so its calls may not overlap, to show which one is to blame
-    shunned: tuple[Shunned, ...] = ()
+    serial: bool = False  # a worker was lost on it, so its calls may not overlap, to show which one is to blame
+    skipped_calls: tuple[SkippedCall, ...] = ()
     # For the worker's `Brake`. With 0, none of these applies.
     round: int = 0
     room: int = 0  # bytes for its result
@@ -44,7 +44,7 @@ class Compute(NamedTuple):
 def merge(tasks: Sequence[Compute]) -> Compute:
     first = tasks[0]
     items = joined(task.items for task in tasks) if first.items else ()
-    return Compute(first.segment, first.key, first.start, tasks[-1].stop, items, tuple(task.start for task in tasks))
+    return Compute(first.stage, first.key, first.start, tasks[-1].stop, items, tuple(task.start for task in tasks))
 
 
 class Read(NamedTuple):
@@ -92,17 +92,17 @@ class Portion(NamedTuple):
 
 
 @dataclass
-class Segment:
-    """A tree of steps that runs as one task."""
+class FusedStage:
+    """A tree of nodes that runs as one task."""
 
-    step: Step
+    node: IndexedNode
     size: int  # positions in a task
-    named: bool  # its results say which samples they are, for a later segment to name in errors
+    named: bool  # its results say which samples they are, for a later fused stage to name in errors
     regrouped: bool  # its results are taken apart again, so small arrays may travel stacked
-    deal: Deal = WHOLE  # so that ranks with one seed draw differently
+    shard_spec: ShardSpec = WHOLE  # so that ranks with one seed draw differently
 
     def can_merge(self, task: Compute, following: Compute) -> bool:
-        if self.step.in_turn or (task.items and task.stop != following.start):
+        if self.node.in_turn or (task.items and task.stop != following.start):
             return False
         if self.fetches_together:
             return task.stop - task.start == 1 == following.stop - following.start
@@ -111,27 +111,27 @@ class Segment:
     @functools.cached_property
     def fetches_together(self) -> bool:
         """Whether merged tasks, of one position each, are laid out as one. Overlapping calls begin a task at a time."""
-        step = self.step
-        return step.separable and not step.leads and (self.size == 1 or (step.aligned and not step.single))
+        node = self.node
+        return node.separable and not node.leads and (self.size == 1 or (node.aligned and not node.single))
 
     @functools.cached_property
     def name(self) -> str:
-        """Its named steps, from the source up."""
+        """Its named nodes, from the source up."""
         names = []
-        step: Any = self.step
-        while step is not None:
-            names.append(getattr(step, "name", ""))
-            step = getattr(step, "child", None) or getattr(step, "children", [None])[0]
+        node: Any = self.node
+        while node is not None:
+            names.append(getattr(node, "name", ""))
+            node = getattr(node, "child", None) or getattr(node, "children", [None])[0]
         return ".".join(filter(None, reversed(names)))
 
     @property
     def makes_copies(self) -> bool:
-        return isinstance(self.step, Batch) and self.step.collation.function is None
+        return isinstance(self.node, Batch) and self.node.collation.function is None
 
     def copies_at_once(self, task: Compute) -> bool:
         """Whether each element must be copied as it is made, because the user's code goes on to make another."""
-        is_one = self.step.aligned and task.stop - task.start == 1 and not task.merged
-        return not (is_one or self.step.steady or self.makes_copies)
+        is_one = self.node.aligned and task.stop - task.start == 1 and not task.merged
+        return not (is_one or self.node.stable or self.makes_copies)
 
 
 @dataclass
@@ -156,7 +156,7 @@ class Stream:
         progress[MARK] = 1
         try:
             for progress[MARK], element in enumerate(itertools.islice(elements, task.stop - task.start), 2):
-                found.append(element if self.fresh else own(element))
+                found.append(element if self.fresh else copy_value(element))
         except KeyboardInterrupt:
             raise
         except BaseException as error:
@@ -188,13 +188,13 @@ class _Part(NamedTuple):
 class Program:
     """All that a worker needs to run the tasks of any epoch."""
 
-    segments: list[Segment] = field(default_factory=list)
+    stages: list[FusedStage] = field(default_factory=list)
     streams: list[Stream] = field(default_factory=list)
     roots: list[tuple[str, Any]] = field(default_factory=list)  # the user's objects, by the names that errors use
     sources: list[Source] = field(default_factory=list)
     overlapped: set[str] = field(default_factory=set)  # the stages with a `concurrency`
     stop_at_failure: bool = True
-    shuns: bool = False  # a call that keeps crashing or stalling is one sample's failure, and the pass goes on
+    skips_calls: bool = False  # a call that keeps crashing or stalling is one sample's failure, and the pass goes on
     setup: Callable[[int], None] | None = None  # run with the worker's number before its first task
     reseeds: bool = True  # random generators are seeded anew for each task
     history: History | None = None
@@ -202,43 +202,43 @@ class Program:
 
     @property
     def runs_user_code(self) -> bool:
-        return bool(self.streams) or any(segment.step.runs_user_code for segment in self.segments)
+        return bool(self.streams) or any(stage.node.runs_user_code for stage in self.stages)
 
     @property
     def starts_calls_ahead(self) -> bool:
         """It has a stage with `concurrency`, or an `async def` one."""
-        return any(segment.step.leads for segment in self.segments)
+        return any(stage.node.leads for stage in self.stages)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "roots": [], "history": None}
 
-    def _lay_out(self, task: Compute, progress: Any, allocate: Allocate) -> tuple[list[_Part], Run]:
-        segment = self.segments[task.segment]
-        step, starts = segment.step, task.merged or (task.start,)
-        run = Run(progress, allocate, task.items, task.start * step.grain)
-        run.output, run.stop_at_failure, run.shunned = step, self.stop_at_failure, task.shunned
-        if task.merged and segment.fetches_together:
-            return [_Part(starts, *step.fetch(np.array(starts, np.int64), task.key, run), [])], run
+    def _lay_out(self, task: Compute, progress: Any, allocate: Allocate) -> tuple[list[_Part], TaskContext]:
+        stage = self.stages[task.stage]
+        node, starts = stage.node, task.merged or (task.start,)
+        context = TaskContext(progress, allocate, task.items, task.start * node.grain)
+        context.output, context.stop_at_failure, context.skipped_calls = node, self.stop_at_failure, task.skipped_calls
+        if task.merged and stage.fetches_together:
+            return [_Part(starts, *node.fetch(np.array(starts, np.int64), task.key, context), [])], context
         parts = []
-        for start, stop in zip(starts, [*(start + segment.size for start in starts[:-1]), task.stop]):
-            run.starters = []
-            fetched = step.fetch(np.arange(start, stop, dtype=np.int64), task.key, run)
-            parts.append(_Part((start,), *fetched, run.starters))
-        run.starters = []  # they hold the run, and a cycle would keep its buffers from being used again
-        return parts, run
+        for start, stop in zip(starts, [*(start + stage.size for start in starts[:-1]), task.stop]):
+            context.starters = []
+            fetched = node.fetch(np.arange(start, stop, dtype=np.int64), task.key, context)
+            parts.append(_Part((start,), *fetched, context.starters))
+        context.starters = []  # they hold the run, and a cycle would keep its buffers from being used again
+        return parts, context
 
     def compute(
         self, task: Compute, progress: MutableSequence[int], allocate: Allocate, seed: Seed | None = None,
-        begin_calls: BeginCalls | None = None, keep: Keep = own_element, brake: "Brake | None" = None,
+        begin_calls: BeginCalls | None = None, keep: Keep = copy_element, brake: "Brake | None" = None,
     ) -> Computed:  # fmt: skip
         """`seed(*parts)` is called as each task begins. `keep` copies an element that later calls might change.
 
         With a `brake`, which holds it in the meantime, a long task is answered in parts.
         """
-        segment = self.segments[task.segment]
+        stage = self.stages[task.stage]
         if task.part and task.start == task.stop:  # nothing more is wanted of a task that may be paused here
             if brake is not None:
-                brake.drop(task.segment)
+                brake.drop(task.stage)
             return Computed([], [], [])
         if brake is None and task.part:
             task = task._replace(part=0)
@@ -246,9 +246,9 @@ class Program:
         def begin() -> Generator[Computed, None, None]:
             if task.done and task.merged:  # its line sends the one task of these that was paused
                 raise DataError("the worker that held a paused task is gone")
-            parts, run = self._lay_out(task, progress, allocate)
-            run.begin_calls = begin_calls
-            return _Making(segment, task, run, seed, keep).results(parts)
+            parts, context = self._lay_out(task, progress, allocate)
+            context.begin_calls = begin_calls
+            return _Making(stage, task, context, seed, keep).results(parts)
 
         if brake is None or not (task.part or task.done):
             return next(begin())
@@ -260,11 +260,11 @@ class Program:
             stream = self.streams[task.stream]
             return stream.name, stream.sample(task.shard, task.start + max(mark, 1) - 1)
         try:
-            parts, run = self._lay_out(task, None, np.empty)
+            parts, context = self._lay_out(task, None, np.empty)
         except Exception:  # laying it out is what failed
             return "the pipeline", NOTHING
-        if mark and run.knows(mark):
-            return run.locate(mark, origin)
+        if mark and context.knows(mark):
+            return context.locate(mark, origin)
         samples = [sample for part in parts for sample in part.samples]
         return "the pipeline", samples[0] if len(samples) == 1 else samples
 
@@ -292,8 +292,8 @@ class Program:
         """A result that shares no memory with the user's objects, as if it had come from another process."""
         if isinstance(task, Read):
             return result
-        segment = self.segments[task.segment]
-        if segment.makes_copies or segment.copies_at_once(task):
+        stage = self.stages[task.stage]
+        if stage.makes_copies or stage.copies_at_once(task):
             return result
         return result._replace(elements=owned(result.elements))
 
@@ -311,9 +311,9 @@ def weigh(result: Computed | Portion) -> int:
 class _Making:
     """Runs the tasks of one `Compute`, for as long as their results have room."""
 
-    def __init__(self, segment: Segment, task: Compute, run: Run, seed: Seed | None, keep: Keep) -> None:
-        self._segment, self._task, self._run, self._seed = segment, task, run, seed
-        self._keep = keep if segment.copies_at_once(task) else None
+    def __init__(self, stage: FusedStage, task: Compute, context: TaskContext, seed: Seed | None, keep: Keep) -> None:
+        self._stage, self._task, self._context, self._seed = stage, task, context, seed
+        self._keep = keep if stage.copies_at_once(task) else None
         self._left = len(task.merged) or 1  # tasks that have not begun
         self._given_back = 0  # how many of those an earlier result has told of
         self._is_full = False  # so no other task may begin
@@ -325,24 +325,24 @@ class _Making:
 
     def results(self, parts: list[_Part]) -> Generator[Computed, None, None]:
         """One result, unless it pauses."""
-        step = self._segment.step
-        for part in self._started_ahead(parts, step.leads) if step.leads else parts:
+        node = self._stage.node
+        for part in self._started_ahead(parts, node.leads) if node.leads else parts:
             if len(part.starts) == 1:
                 self._begin(part.starts[0])
             else:
-                self._run.pace = functools.partial(self._paced, part.starts)
-            if step.aligned:
+                self._context.pace = functools.partial(self._paced, part.starts)
+            if node.aligned:
                 self._make_aligned(part)
             else:
                 yield from self._make_unaligned(part)
-            if self._is_full and not step.leads:
+            if self._is_full and not node.leads:
                 break
-        self._run.pace = iter  # a cycle would keep the run's buffers from being used again
+        self._context.pace = iter  # a cycle would keep the run's buffers from being used again
         yield self._result(paused=False)
 
     def _seed_at(self, start: int, *more: int) -> None:
         if self._seed is not None:
-            self._seed(self._task.key, self._task.segment, self._segment.deal.position(start), *more)
+            self._seed(self._task.key, self._task.stage, self._stage.shard_spec.position(start), *more)
 
     def _begin(self, start: int) -> None:
         self._left -= 1
@@ -364,7 +364,7 @@ class _Making:
 
     def _make_aligned(self, part: _Part) -> None:
         is_merged = len(part.starts) > 1
-        elements = self._run.pace(part.elements) if is_merged else part.elements
+        elements = self._context.pace(part.elements) if is_merged else part.elements
         weighs_each = is_merged and self._task.room > 0
         if weighs_each:
             made = []
@@ -378,13 +378,13 @@ class _Making:
     def _all_of(self, elements: Iterable[Any]) -> Any:
         if self._keep is None:
             return list(elements)
-        if self._segment.regrouped and self._segment.size >= _WORTH_STACKING:
+        if self._stage.regrouped and self._stage.size >= _WORTH_STACKING:
             return copied_at_once(iter(elements))
         return list(map(self._keep, elements))
 
     def _make_unaligned(self, part: _Part) -> Iterator[Computed]:
         """Yields a result at each pause."""
-        task, progress, keep = self._task, self._run.progress, self._keep
+        task, progress, keep = self._task, self._context.progress, self._keep
         elements = iter(part.elements)
         if task.done and sum(1 for _ in itertools.islice(elements, task.done)) < task.done:
             raise DataError(
@@ -426,8 +426,8 @@ class _Making:
 
     def _add_column(self, made: list[Any], names: list[Any], is_weighed: bool) -> None:
         column = made
-        if self._segment.regrouped and len(made) >= _WORTH_STACKING:
-            column = stacked(made, self._run.allocate)
+        if self._stage.regrouped and len(made) >= _WORTH_STACKING:
+            column = stacked(made, self._context.allocate)
         if self._task.room and not is_weighed:
             self._add_size(bytes_in(column))
         self._columns.append(column)
@@ -435,9 +435,9 @@ class _Making:
 
     def _result(self, paused: bool) -> Computed:
         elements = joined(self._columns)
-        if self._segment.regrouped:
-            elements = stacked(elements, self._run.allocate)
-        names = self._names if self._segment.named else [None] * len(elements)
+        if self._stage.regrouped:
+            elements = stacked(elements, self._context.allocate)
+        names = self._names if self._stage.named else [None] * len(elements)
         result = Computed(elements, names, self._counts, self._size, self._left - self._given_back, paused)
         self._columns, self._names, self._counts, self._size = [], [], [], 0
         self._given_back = self._left

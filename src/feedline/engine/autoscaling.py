@@ -6,15 +6,15 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from feedline.data.columns import has_failure
+from feedline.data.failures import NOTHING, Failed, place
 from feedline.engine import machine, tuner
 from feedline.engine.hosts import Host
 from feedline.engine.ledger import Effort
 from feedline.engine.lines import PassJob
 from feedline.engine.passes import Pass
-from feedline.pipeline.columns import has_failure
-from feedline.pipeline.failures import NOTHING, Flawed, place
-from feedline.pipeline.tasks import Read
-from feedline.workers.crew import READERS, Answer, Crew
+from feedline.tasks.program import Read
+from feedline.workers.pool import READERS, Answer, WorkerPool
 
 _SHORTEST = 0.2  # seconds of one stretch
 _LONGEST = 2.0  # after which it ends, even if not every worker has answered
@@ -24,7 +24,7 @@ _MEMORY_LASTS = 1.0  # seconds for which a reading of it is trusted
 
 logger = logging.getLogger("feedline")
 
-_demands: dict["Pool", tuple[float, float]] = {}  # of this process's loaders: the cores that each wants, and when
+_demands: dict["Autoscaler", tuple[float, float]] = {}  # of this process's loaders: the cores that each wants, and when
 
 
 @dataclass
@@ -37,10 +37,10 @@ class _Totals(Effort):
         return self.computing if self.jobs else self.before
 
 
-class Pool:
-    def __init__(self, host: Host, crew: Crew) -> None:
-        self._host, self._crew = host, crew
-        self._cores, self._was_busy = crew.size, False
+class Autoscaler:
+    def __init__(self, host: Host, pool: WorkerPool) -> None:
+        self._host, self._pool = host, pool
+        self._cores, self._was_busy = pool.size, False
         self._ticked = self._moved = time.monotonic()
         self._taken = 0  # batches, as of the last tick
         self._work_seconds, self._work, self._reading = 0.0, _Totals(), _Totals()
@@ -57,8 +57,8 @@ class Pool:
     def _apply(self, setting: tuner.Setting) -> None:
         host, self._setting = self._host, setting
         host.workers, host.readers, host.prefetch_bytes = setting.workers, setting.readers, setting.prefetch_bytes
-        if len(self._crew.usable) != setting.workers:
-            self._crew.usable = range(setting.workers)
+        if len(self._pool.usable) != setting.workers:
+            self._pool.usable = range(setting.workers)
             self._memory_read, self._changed = 0, time.time()
 
     def _begin_stretch(self) -> None:
@@ -101,7 +101,7 @@ class Pool:
         """Once for each kind of failure, as a server that is overrun fails many calls at a time."""
         stage, sample, error = "a task", NOTHING, answer.error
         if error is None:
-            failure = next(each for each in answer.result.elements if type(each) is Flawed).failures[0]
+            failure = next(each for each in answer.result.elements if type(each) is Failed).failures[0]
             stage, sample, error = failure.stage, failure.sample, failure.error
         if (stage, type(error)) in self._told:
             return
@@ -161,7 +161,7 @@ class Pool:
     def _machine(self, now: float) -> tuner.Machine:
         if now - self._memory_read > _MEMORY_LASTS:
             # One worker stands for all: reading its memory takes as long as many tasks.
-            workers = (worker.memory() for slot, worker in self._crew.workers.items() if slot < READERS)
+            workers = (worker.memory() for slot, worker in self._pool.workers.items() if slot < READERS)
             self._memory_read, self._memory = now, (machine.free_memory(), next(filter(None, workers), None))
         free, private = self._memory
         cores = self._own_cores(now)
@@ -170,7 +170,11 @@ class Pool:
 
     def _own_cores(self, now: float) -> int:
         """An equal share, or whatever the other loaders leave if that is more."""
-        others = [cores for pool, (cores, at) in list(_demands.items()) if pool is not self and now - at < _LONGEST]
+        others = [
+            cores
+            for autoscaler, (cores, at) in list(_demands.items())
+            if autoscaler is not self and now - at < _LONGEST
+        ]
         return max(1, self._cores // (len(others) + 1), round(self._cores - sum(others)))
 
     def leave(self) -> None:

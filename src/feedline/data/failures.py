@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline.data.copying import copy_value
 from feedline.errors import DataError
-from feedline.pipeline.copying import own
-from feedline.pipeline.shortages import explain
+from feedline.shortages import explain
 
 _brief = reprlib.Repr()
 _brief.maxlist, _brief.maxstring, _brief.maxother = 1024, 300, 300
@@ -71,27 +71,27 @@ NOTHING = Absent.NOTHING
 
 
 @dataclass(slots=True)
-class Flawed:
+class Failed:
     """Stands for a failed sample (`value` is NOTHING), or for a batch that lost some."""
 
     value: Any
     failures: list[Failure]
 
-    def holding(self, result: Any) -> "Flawed":
+    def holding(self, result: Any) -> "Failed":
         """These failures, attached to what the next stage made of the value."""
-        if type(result) is Flawed:
-            return Flawed(result.value, self.failures + result.failures)
-        return Flawed(result, self.failures)
+        if type(result) is Failed:
+            return Failed(result.value, self.failures + result.failures)
+        return Failed(result, self.failures)
 
 
-def own_element(element: Any) -> Any:
+def copy_element(element: Any) -> Any:
     """As it would arrive if it were sent to another process now."""
-    if type(element) is Flawed:
-        return Flawed(own(element.value), element.failures)
-    return own(element)
+    if type(element) is Failed:
+        return Failed(copy_value(element.value), element.failures)
+    return copy_value(element)
 
 
-replica = own_element
+replica = copy_element
 
 
 class Incomplete(DataError):

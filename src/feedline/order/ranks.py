@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from feedline.errors import UsageError
-from feedline.pipeline import launchers
+from feedline.order import launchers
 
 
-class Deal(NamedTuple):
+class ShardSpec(NamedTuple):
     """This rank gets every `world`th element, after `offset` that were dealt before."""
 
     rank: int = 0
@@ -18,15 +18,15 @@ class Deal(NamedTuple):
         return self.offset + own * self.world + self.rank
 
 
-WHOLE = Deal()
-outside_a_job: Deal | None = None  # the command line sets it
+WHOLE = ShardSpec()
+outside_a_job: ShardSpec | None = None  # the command line sets it
 
 
-def find_deal() -> Deal:
+def find_shard_spec() -> ShardSpec:
     """A framework that is up knows better than the launcher, which may have started one process for many devices."""
     for ask in (launchers.torch_rank, launchers.jax_rank, launchers.launched_rank):
         if (found := ask()) is not None:
-            return Deal(*found)
+            return ShardSpec(*found)
     if outside_a_job is not None:
         return outside_a_job
     raise UsageError(

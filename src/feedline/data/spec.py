@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from feedline.data.structure import child, child_path, fields
 from feedline.errors import StructureError
-from feedline.pipeline.structure import child, child_path, fields
 from feedline.tensors import dtype_name, is_tensor
 
 

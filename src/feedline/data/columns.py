@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.pipeline.collate import collate
-from feedline.pipeline.failures import Flawed, own_element
-from feedline.pipeline.stacking import Allocate, Rows, stack_same_arrays
-from feedline.pipeline.structure import IMMUTABLE, size_of
-from feedline.pipeline.taking_apart import Zipped as Zipped
-from feedline.pipeline.taking_apart import take_apart
+from feedline.data.collate import collate
+from feedline.data.failures import Failed, copy_element
+from feedline.data.stacking import Allocate, Rows, stack_same_arrays
+from feedline.data.structure import IMMUTABLE, size_of
+from feedline.data.taking_apart import Zipped as Zipped
+from feedline.data.taking_apart import take_apart
 from feedline.tensors import is_plain_tensor
 
 _FEW = 4
@@ -128,12 +128,12 @@ def joined(columns: Iterable[Any]) -> Any:
     return list(itertools.chain.from_iterable(parts))
 
 
-def woven(columns: Sequence[Any]) -> Any:
+def interleaved(columns: Sequence[Any]) -> Any:
     """One element of each in turn. They are equally long."""
     if len(columns) == 1:
         return columns[0]
     if _are_zipped_alike(columns):
-        return Zipped(map(woven, zip(*(column.fields for column in columns))), columns[0].keys)
+        return Zipped(map(interleaved, zip(*(column.fields for column in columns))), columns[0].keys)
     if set(map(type, columns)) == {np.ndarray} and _have_like_rows(columns):
         first = columns[0]
         return np.stack(columns, axis=1, dtype=first.dtype).reshape(len(first) * len(columns), *first.shape[1:])
@@ -154,7 +154,7 @@ def _arrays(column: Any) -> list[NDArray[Any]]:
     return column.arrays if type(column) is Chained else [column]
 
 
-def owned(column: Any, keep: Callable[[Any], Any] = own_element) -> Any:
+def owned(column: Any, keep: Callable[[Any], Any] = copy_element) -> Any:
     """It shares no memory with what the elements were made from. Stacking has copied all but the lists."""
     if type(column) is Zipped:
         return Zipped((owned(field, keep) for field in column.fields), column.keys)
@@ -180,7 +180,7 @@ def is_stacked(column: object) -> bool:
 
 
 def has_failure(column: Any) -> bool:
-    return type(column) is list and Flawed in map(type, column)
+    return type(column) is list and Failed in map(type, column)
 
 
 def collated(column: Any, allocate: Allocate) -> Any:

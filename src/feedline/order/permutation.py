@@ -8,7 +8,7 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.pipeline.seeds import HashedSeed, generator
+from feedline.order.seeds import HashedSeed, generator
 
 Positions = NDArray[np.int64]
 

@@ -16,15 +16,15 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import FeedlineError
-from feedline.pipeline.tasks import Compute, Program, Read, Task
 from feedline.ray.client import Cluster, Connection
 from feedline.ray.own_code import OwnCode
+from feedline.tasks.program import Compute, Program, Read, Task
 from feedline.transport import modules
 from feedline.transport.link import Link, Message, Parcel
 from feedline.transport.shelf import PIECE
 from feedline.workers import board, stacks
 from feedline.workers.conversation import Conversation
-from feedline.workers.crew import Answer, Crew, Death, Event, Progress, Recalled, Snapshot, Worker
+from feedline.workers.pool import Answer, Death, Event, Progress, Recalled, Snapshot, Worker, WorkerPool
 from feedline.workers.snapshots import Shipped, Snapshots
 
 logger = logging.getLogger("feedline")
@@ -35,7 +35,7 @@ _STACK_SECONDS = 3.0  # that a node has to send a stuck worker's stack
 _CLOSE_SECONDS = 0.5  # that closing gives the nodes to end their workers
 
 
-class RayCrew(Crew):
+class RayPool(WorkerPool):
     """One loader's workers, on whichever nodes have room for them."""
 
     progress_is_current = False
@@ -240,9 +240,9 @@ class RayCrew(Crew):
 class _RemoteWorker(Worker):
     """Stands for a worker process on a node. Its progress is what the node last reported."""
 
-    def __init__(self, crew: RayCrew, slot: int, number: int, session: int, host: str) -> None:
+    def __init__(self, pool: RayPool, slot: int, number: int, session: int, host: str) -> None:
         self.slot, self.number, self.session = slot, number, session
-        self._crew, self._host = crew, host
+        self._pool, self._host = pool, host
         self._conversation = Conversation(slot)
         self._progress = Progress(0, 0, 0, 0, board.LAUNCH_PATIENCE)
         self._snapshot: Shipped | None = None
@@ -253,11 +253,11 @@ class _RemoteWorker(Worker):
         return f"worker {self.slot} on the Ray node at {self._host}"
 
     def _order(self, *tag: object) -> None:
-        self._crew.link.send(("order", self.session, tag))
+        self._pool.link.send(("order", self.session, tag))
 
     def send(self, task: Task, snapshot: Shipped) -> None:
         self._snapshot = snapshot
-        self._conversation.send(_TaskSender(self._crew.link, self.session, self.slot), task, snapshot)
+        self._conversation.send(_TaskSender(self._pool.link, self.session, self.slot), task, snapshot)
 
     def can_be_replaced(self, task: Task, snapshot: Shipped) -> bool:
         """Whether a new process could take this task with nothing lost: only at the start of a pass."""
@@ -299,7 +299,7 @@ class _RemoteWorker(Worker):
 
     def stack(self) -> str:
         self._order("stack", self.slot)
-        return stacks.with_source(self._crew.wait_for_stack(self.number))
+        return stacks.with_source(self._pool.wait_for_stack(self.number))
 
     def kill(self, stalled: bool = False) -> None:
         self._order("kill", self.slot, stalled)

@@ -1,11 +1,11 @@
-"""Flows: the ordered part of a plan, which runs beside the consumer and holds none of the user's code.
+"""Stream nodes: the ordered part of a plan, which runs beside the consumer and holds none of the user's code.
 
-A flow is a generator of chunks of items, where an item is a sample's name and its value. It never blocks: an empty
-chunk means that nothing is ready yet. The flows at the leaves (`ParallelMap`, and a stream's `Interleave`) get their
-items from tasks, through the pass's `Runner`. The others only pick and regroup items. This file has their bases, and
-each operator's own flow is in `ops/`.
+A stream node is a generator of chunks of items, where an item is a sample's name and its value. It never blocks: an
+empty chunk means that nothing is ready yet. The stream nodes at the leaves (`ParallelMap`, and a stream's `Interleave`)
+get their items from tasks, through the pass's `Runner`. The others only pick and regroup items. This file has their
+bases, and each operator's own stream node is in `ops/`.
 
-A flow can begin in the middle of a pass: `bookmarks.py` says how.
+A stream node can begin in the middle of a pass: `bookmarks.py` says how.
 """
 
 import abc
@@ -17,14 +17,14 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from feedline.data.failures import copy_element
+from feedline.data.stacking import Rows
+from feedline.data.structure import IMMUTABLE, copy_value, size_of
 from feedline.errors import CheckpointError, DataError
-from feedline.pipeline.bookmarks import BEGINNING, Bookmark, ResumeLog
-from feedline.pipeline.failures import own_element
-from feedline.pipeline.run import Item
-from feedline.pipeline.stacking import Rows
-from feedline.pipeline.steps import Length
-from feedline.pipeline.structure import IMMUTABLE, own, size_of
-from feedline.pipeline.tasks import Read, Task
+from feedline.tasks.bookmarks import BEGINNING, Bookmark, ResumeLog
+from feedline.tasks.context import Item
+from feedline.tasks.indexed import Length
+from feedline.tasks.program import Read, Task
 from feedline.tensors import is_plain_tensor
 
 Chunks = Generator[Sequence[Item], None, None]
@@ -46,7 +46,7 @@ class Runner(Protocol):
     feed: Feed
     resume_log: ResumeLog
     exact: bool  # the pass goes on from a place that this rank has been at, so the data must reach that far
-    waiting: bool  # set by a flow that has nothing to give until something comes from outside
+    waiting: bool  # set by a stream node that has nothing to give until something comes from outside
 
     def results(
         self, tasks: Iterator[Task | None], ahead: int | None = None, count: float = 0
@@ -66,10 +66,10 @@ class Runner(Protocol):
         """Raises if a stage that may never end has let nothing through for too long."""
 
 
-class Flow(abc.ABC):
+class StreamNode(abc.ABC):
     """Elements in order. It holds no position: each pass, and each lap, calls `chunks` with its own key."""
 
-    inputs: Sequence["Flow"] = ()  # the flows that it reads
+    inputs: Sequence["StreamNode"] = ()  # the stream nodes that it reads
     length: Length = None
     finite = False  # known to end
 
@@ -104,7 +104,7 @@ def _dropping(chunks: Chunks, unwanted: int, exact: bool) -> Chunks:
         yield from chunks
 
 
-class Fed(Flow):
+class Fed(StreamNode):
     """The elements of the pass's `Feed`, named by their positions."""
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
@@ -116,10 +116,10 @@ class Fed(Flow):
             raise feed.error
 
 
-class UnaryFlow(Flow):
-    """A flow over one other. A subclass writes `transform`, and `bookmark` if it records no resume points."""
+class UnaryStream(StreamNode):
+    """A stream node over one other. A subclass writes `transform`, and `bookmark` if it records no resume points."""
 
-    def __init__(self, child: Flow, length: Length) -> None:
+    def __init__(self, child: StreamNode, length: Length) -> None:
         self.child, self.length, self.finite = child, length, child.finite
         self.inputs = [child]
 
@@ -145,31 +145,31 @@ class UnaryFlow(Flow):
         """
 
 
-class SequentialFlow(Flow):
+class SequentialStream(StreamNode):
     """Parts one after another. A resume point is the number of the part that begins there."""
 
     count: int | None  # of parts
     empty_part_error: str | None = None  # what to raise if a part gives nothing
 
     @abc.abstractmethod
-    def part(self, number: int, key: int) -> tuple[Flow, int]:
-        """A part's flow, and the key to read it with."""
+    def part(self, number: int, key: int) -> tuple[StreamNode, int]:
+        """A part's stream node, and the key to read it with."""
 
     def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
         at = log.find(self, key, count)
         if not at.mark:
             return at
-        flow, part_key = self.part(at.mark[0], key)
-        inner = flow.bookmark(log, part_key, at.skip)
+        stream, part_key = self.part(at.mark[0], key)
+        inner = stream.bookmark(log, part_key, at.skip)
         return Bookmark(at.start + inner.start, inner.skip, at.mark, [inner._replace(skip=0)])
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         inner, made = at.child(), at.start
         for number in itertools.islice(itertools.count(), at.mark[0] if at.mark else 0, self.count):
-            flow, part_key = self.part(number, key)
+            stream, part_key = self.part(number, key)
             before = made - inner.start
             runner.resume_log.record(self, key, before, number)
-            with contextlib.closing(flow.chunks(runner, part_key, inner)) as chunks:
+            with contextlib.closing(stream.chunks(runner, part_key, inner)) as chunks:
                 for chunk in chunks:
                     made += len(chunk)
                     yield chunk
@@ -178,10 +178,10 @@ class SequentialFlow(Flow):
             inner = BEGINNING
 
 
-def loosened(items: Sequence[Item]) -> list[Item]:
+def detached(items: Sequence[Item]) -> list[Item]:
     """For items that will be held for long: the arrays of a chunk share a buffer, and one would pin them all."""
     if items and size_of(items[0][1]) >= Rows.LARGE // 2:
-        return [(sample, own_element(value)) for sample, value in items]
+        return [(sample, copy_element(value)) for sample, value in items]
     return [(sample, _unstacked(value)) for sample, value in items]
 
 
@@ -197,5 +197,5 @@ def _unstacked(value: Any) -> Any:
     if kind is list and not IMMUTABLE.issuperset(map(type, value)):
         return [_unstacked(item) for item in value]
     if kind is np.ndarray or is_plain_tensor(value):
-        return own(value)
+        return copy_value(value)
     return value

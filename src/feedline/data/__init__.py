@@ -1,0 +1,1 @@
+"""Samples and batches: their structure, copies, columns and collation."""

@@ -1,0 +1,1 @@
+"""What decides which element comes where: seeds, permutations, blocks and ranks."""

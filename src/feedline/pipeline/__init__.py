@@ -1,1 +1,0 @@
-"""What to compute: the description, its meaning and its plan. No process, thread or clock."""
