@@ -46,7 +46,7 @@ def test_files_are_indexed_in_sorted_order(kind, tmp_path):
 @streamable
 @pytest.mark.parametrize("held", [0, 1 << 20])
 def test_a_shuffled_pass_sees_a_change_whether_or_not_the_files_are_held(kind, held, tmp_path, monkeypatch):
-    monkeypatch.setattr("feedline.sources.index._HELD_BYTES", held)
+    monkeypatch.setattr("feedline.sources.offsets._HELD_BYTES", held)
     pipeline = kind.source(shards(kind, tmp_path)).shuffle().batch(16).unbatch()
     assert kind.numbers(read(pipeline)) == read(fl.source(range(100)).shuffle())
     samples = iter(fl.Loader(pipeline, workers=0))

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.sources.byte_views import Malformed
 from feedline.sources.column_types import LARGEST_EXACT, WHOLE, is_missing, with_point
 from feedline.sources.rows import Column
 from feedline.sources.text import excerpt
-from feedline.sources.windows import Malformed
 
 _FLAGS = {"true": True, "false": False, "1": True, "0": False}
 _LEADING_ZERO = re.compile(r"\n0[0-9]+(?![^\n])")

@@ -8,8 +8,8 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from feedline.sources.byte_views import Malformed
 from feedline.sources.text import excerpt
-from feedline.sources.windows import Malformed
 
 LARGEST_EXACT = 2**53  # beyond this, a float64 can't hold every whole number
 WHOLE = re.compile(r"[-+]?[0-9]+")

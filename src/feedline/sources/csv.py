@@ -13,6 +13,7 @@ from typing import Any, Literal
 from feedline.arguments import whole_number
 from feedline.plan.pipeline import Pipeline
 from feedline.sources import column_types, layouts
+from feedline.sources.byte_views import Malformed, Window
 from feedline.sources.cells import Converter
 from feedline.sources.dialects import ROW_END, Dialect
 from feedline.sources.files import File, Locations, Options, find_files
@@ -21,7 +22,6 @@ from feedline.sources.layouts import INDEX_NAME, Beginning, EmptyRows, Hints, Ro
 from feedline.sources.records import records
 from feedline.sources.rows import LARGE, Column, Decoded, Record, column_names, joined
 from feedline.sources.text import Lines, Text, excerpt
-from feedline.sources.windows import Malformed, Window
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 10_000, 8 << 20
 _BEGINNING_BYTES, _WIDE_BEGINNING_BYTES = 64 << 10, 512 << 10

@@ -7,8 +7,8 @@ import itertools
 import re
 from collections.abc import Iterator
 
+from feedline.sources.byte_views import Malformed
 from feedline.sources.text import LINE_END, Lines, excerpt
-from feedline.sources.windows import Malformed
 
 ROW_END = "\0"  # follows each of the records that are split together
 

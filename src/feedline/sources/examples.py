@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.sources.byte_views import Malformed
 from feedline.sources.messages import DTYPES, entries, flattened, message_class
 from feedline.sources.rows import LARGE, Column
-from feedline.sources.windows import Malformed
 
 _LISTS = {bytes: "bytes_list", str: "bytes_list", float: "float_list", int: "int64_list"}
 _TYPES = {"bytes_list": "bytes", "float_list": "float", "int64_list": "int"}

@@ -7,9 +7,9 @@ from typing import Any
 
 from feedline.arguments import whole_number
 from feedline.errors import DataError
+from feedline.sources.byte_views import Malformed, Window, compression_by_name, streaming
 from feedline.sources.files import File
 from feedline.sources.rows import Decoded, Record
-from feedline.sources.windows import Malformed, Window, compression_by_name, streaming
 
 MAX_RECORD_BYTES = 128 << 20
 

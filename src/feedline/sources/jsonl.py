@@ -8,12 +8,12 @@ from typing import Any
 
 from feedline.errors import require
 from feedline.plan.pipeline import Pipeline
+from feedline.sources.byte_views import Malformed, Window
 from feedline.sources.files import File, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES
 from feedline.sources.records import records
 from feedline.sources.rows import Decoded, Record, column_names
 from feedline.sources.text import Lines, Text, excerpt
-from feedline.sources.windows import Malformed, Window
 
 # How a JSON document begins. Read by lines, it would be one sample, or a few stray ones among errors.
 _INDENTED = re.compile(rb"\s*(?:[\[{][ \t\[{]*|\[[^\r\n]*,[ \t]*)[\r\n]")

@@ -9,10 +9,10 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from feedline.sources.byte_views import Malformed
 from feedline.sources.column_types import WHOLE, is_flag, is_missing, is_number
 from feedline.sources.dialects import ROW_END, Dialect
 from feedline.sources.text import excerpt
-from feedline.sources.windows import Malformed
 
 Row = list[str]
 

@@ -15,11 +15,11 @@ from feedline.ops.stream import Interleave
 from feedline.order.permutation import permute
 from feedline.order.seeds import derive
 from feedline.plan.pipeline import Pipeline, Traits
+from feedline.sources.byte_views import Malformed
 from feedline.sources.files import File, any_remote, as_of_now, each
 from feedline.sources.framing import Format
-from feedline.sources.index import Index
+from feedline.sources.offsets import Index
 from feedline.sources.rows import FileTable, recycle_freed_pages, samples_of
-from feedline.sources.windows import Malformed
 from feedline.tasks.program import Stream
 from feedline.tasks.provenance import DataFiles
 

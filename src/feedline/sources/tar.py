@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from feedline.sources.windows import Malformed
+from feedline.sources.byte_views import Malformed
 
 Read = Callable[[int, int], bytes]
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from feedline.sources.byte_views import BLOCK, Malformed, Window, check_not_compressed
 from feedline.sources.files import File, LocalFile
 from feedline.sources.framing import Format
 from feedline.sources.rows import Record
-from feedline.sources.windows import BLOCK, Malformed, Window, check_not_compressed
 
 LINE_END = r"(?:\r\n?|\n)"
 _COUNTED_BYTES = 16 << 20  # an error further into a file isn't worth reading all before it to number its line

@@ -10,12 +10,7 @@ import numpy as np
 
 from feedline.errors import require
 from feedline.plan.pipeline import Pipeline
-from feedline.sources.examples import Features
-from feedline.sources.files import File, Locations, Options, find_files
-from feedline.sources.framing import MAX_RECORD_BYTES, Format
-from feedline.sources.records import records
-from feedline.sources.rows import LARGE, Decoded, Record
-from feedline.sources.windows import (
+from feedline.sources.byte_views import (
     BLOCK,
     Malformed,
     Window,
@@ -23,6 +18,11 @@ from feedline.sources.windows import (
     compression_by_content,
     compression_by_name,
 )
+from feedline.sources.examples import Features
+from feedline.sources.files import File, Locations, Options, find_files
+from feedline.sources.framing import MAX_RECORD_BYTES, Format
+from feedline.sources.records import records
+from feedline.sources.rows import LARGE, Decoded, Record
 
 _HEADER = struct.Struct("<QI")
 _FRAME = _HEADER.size + 4

@@ -6,11 +6,11 @@ from typing import Any
 
 from feedline.plan.pipeline import Pipeline
 from feedline.sources import tar
+from feedline.sources.byte_views import SIGNATURE_BYTES, Malformed, Window, check_not_compressed, compression_by_content
 from feedline.sources.files import File, LocalFile, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES, Format
 from feedline.sources.records import records
 from feedline.sources.rows import Decoded, Record
-from feedline.sources.windows import SIGNATURE_BYTES, Malformed, Window, check_not_compressed, compression_by_content
 
 # Leaves out hidden files, such as the ._x.jpg that macOS adds, and what is under a top name like __meta__.
 _NAME = re.compile(r"(?!(?:\./)?__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)

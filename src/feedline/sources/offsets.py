@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from feedline.data.stacking import Allocate
 from feedline.order.blocks import find
 from feedline.order.permutation import Positions
+from feedline.sources.byte_views import Malformed, Seeking
 from feedline.sources.files import File, RemoteFile, any_remote, each, nothing_in
 from feedline.sources.framing import Format
 from feedline.sources.rows import LARGE, Decoded, FileTable, Record, are_consecutive, reordered, rising, runs
-from feedline.sources.windows import Malformed, Seeking
 
 _STRIDE = 32  # records from one stored offset to the next
 _EARLIER = np.tri(_STRIDE, k=-1, dtype=np.int64)
