@@ -157,7 +157,7 @@ class Consumer:
         elif self.case.source in STREAMS and "A stream can't be replayed" in text:
             readers = self.case.readers.read_text().split() if self.case.readers.exists() else []
             suspects = {*map(int, readers + re.findall(r"worker process (\d+)", text))}
-            if kinds["template killed"] or any(blow.pid in suspects for blow in self._saboteur.blows):
+            if kinds["spawner killed"] or any(blow.pid in suspects for blow in self._saboteur.blows):
                 return "errors: a stream's reader was killed"
         elif isinstance(error, fl.WorkerCrashError) and len(blows) >= _MOST_KILLS and "tried before" in text:
             return "errors: twelve kills on one sample"

@@ -18,7 +18,7 @@ import psutil
 import feedline as fl
 from soak.stages import STARTED
 
-FAULTS = ("worker killed", "template killed", "stopped and continued", "left stopped", "interrupted")
+FAULTS = ("worker killed", "spawner killed", "stopped and continued", "left stopped", "interrupted")
 
 _PACKAGE = os.path.dirname(fl.__file__)
 _MOST_LETHAL = 3  # between two batches: faults that came faster than workers start would let nothing through
@@ -30,7 +30,7 @@ class Blow(NamedTuple):
 
 
 class Saboteur:
-    """A thread that signals the workers and the template, for the length of a `with` block."""
+    """A thread that signals the workers and the spawner, for the length of a `with` block."""
 
     def __init__(self, rng: random.Random, tally: Counter[str], leaves_stopped: bool) -> None:
         self.blows: list[Blow] = []  # all that may cost a process its life
@@ -72,27 +72,27 @@ class Saboteur:
                 process.resume()
 
     def _choose(self) -> psutil.Process | None:
-        templates = _children(os.getpid())
-        if not (family := templates + [worker for template in templates for worker in _children(template)]):
+        spawners = _children(os.getpid())
+        if not (family := spawners + [worker for spawner in spawners for worker in _children(spawner)]):
             return None
         # The youngest is often still starting.
         victim = psutil.Process(max(family) if self._rng.random() < 0.3 else self._rng.choice(family))
-        if victim.ppid() not in (os.getpid(), *templates) or victim.status() == psutil.STATUS_ZOMBIE:
+        if victim.ppid() not in (os.getpid(), *spawners) or victim.status() == psutil.STATUS_ZOMBIE:
             return None
         self.seen.add(victim)  # psutil won't signal another process that comes to have its id
         return victim
 
     def _strike(self, victim: psutil.Process) -> None:
         rng = self._rng
-        is_template, roll = victim.ppid() == os.getpid(), rng.random()
+        is_spawner, roll = victim.ppid() == os.getpid(), rng.random()
         if self._stopped.get(victim) == math.inf:  # which is for the loader to deal with
             return
         if roll < 0.35:
             if victim not in self._stopped:
                 self._stop(victim, rng.uniform(0, 0.02), "stopped and continued")
-        elif is_template:
+        elif is_spawner:
             if roll > 0.993:  # rare, as a new one has to import NumPy
-                self._kill(victim, "template killed")
+                self._kill(victim, "spawner killed")
         elif self._leaves_stopped and roll > 0.8 and victim.name() == STARTED:  # or it would have two minutes to start
             self._leaves_stopped = rng.random() < 0.5
             self.blows.append(Blow(victim.pid, "left stopped"))

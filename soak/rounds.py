@@ -28,7 +28,7 @@ from tests.support import descendants, running, shared_memory
 
 HANG = 40  # seconds without a batch
 
-_ROUNDS_OF_A_TEMPLATE = 40
+_ROUNDS_OF_A_SPAWNER = 40
 _LOST = "interrupts lost in finalizers"
 
 
@@ -49,11 +49,11 @@ class Soak:
         gc.freeze()  # which makes each round's collection cheap
         with self._scratch, self._failing():
             while not is_done():
-                with self._leaving_nothing(spare_template=False), _warm_template():
-                    for _ in range(_ROUNDS_OF_A_TEMPLATE):
+                with self._leaving_nothing(spare_spawner=False), _warm_spawner():
+                    for _ in range(_ROUNDS_OF_A_SPAWNER):
                         if not is_done():
                             self._round, self._began = next(rounds), time.monotonic()
-                            with self._leaving_nothing(spare_template=True):
+                            with self._leaving_nothing(spare_spawner=True):
                                 self._play()
 
     def _play(self) -> None:
@@ -85,21 +85,21 @@ class Soak:
             consumer.run()
 
     @contextlib.contextmanager
-    def _leaving_nothing(self, spare_template: bool) -> Iterator[None]:
+    def _leaving_nothing(self, spare_spawner: bool) -> Iterator[None]:
         before, lost = _holdings(), self.tally[_LOST]
         yield
         for kind in ("descriptors", "shared memory"):  # each such finalizer may have been about to release one
             before[kind] += self.tally[_LOST] - lost
         deadline = time.monotonic() + self._hang / 4
-        while left := self._leftovers(before, spare_template):
+        while left := self._leftovers(before, spare_spawner):
             assert time.monotonic() < deadline, f"left behind: {left}"
             gc.collect()
             time.sleep(0.005)
 
-    def _leftovers(self, before: Counter[str], spare_template: bool) -> list[object]:
+    def _leftovers(self, before: Counter[str], spare_spawner: bool) -> list[object]:
         family = descendants()
         with contextlib.suppress(psutil.NoSuchProcess):
-            spared = [process for process in family if spare_template and process.ppid() == os.getpid()][:1]
+            spared = [process for process in family if spare_spawner and process.ppid() == os.getpid()][:1]
             family = running({*family, *self._seen} - {*spared})  # an orphan is no longer a descendant
         return [*family, *(_holdings() - before).items()]
 
@@ -142,7 +142,7 @@ class Soak:
 
 
 @contextlib.contextmanager
-def _warm_template() -> Iterator[None]:
+def _warm_spawner() -> Iterator[None]:
     """While one loader is open, the others get their workers in milliseconds. This one has none of its own."""
     with fl.Loader(fl.source([]).map(abs), workers=1) as loader:
         list(loader)

@@ -10,7 +10,12 @@ SOURCE = ROOT / "src"
 # Each part may import only those in earlier layers.
 LAYERS = [
     {"errors", "tensors", "linux", "arguments", "shortages"},
-    {"data", "order", "transport"},
+    {"introspection"},
+    {"data", "order"},
+    {"randomness"},
+    {"pickling"},
+    {"ipc"},
+    {"snapshot"},
     {"tasks"},
     {"ops"},
     {"plan"},

@@ -12,7 +12,7 @@ from feedline.errors import (
     StructureError,
     WorkerCrashError,
 )
-from feedline.transport import origins  # noqa: F401  # from here on, it notes the user's modules as they are imported
+from feedline.introspection import origins  # noqa: F401  # from here on, it notes the user's modules as they are imported
 
 # Loaded on first use, since every worker pays for this import too.
 _HOMES = {

@@ -46,7 +46,7 @@ def outcome(pipeline, **options):
 def expect(found, *words):
     assert all(word in found for word in words), found
 
-def warm_template():
+def warm_spawner():
     loader = fl.Loader(fl.source([0]).map(abs), workers=1)
     list(loader)
     return loader
@@ -78,7 +78,7 @@ def test_descriptors_run_out_at_each_step_of_starting(check):
 
 def test_descriptors_run_out_in_a_worker(check):
     script = check("""
-        keeper, lower = warm_template(), limiting_the_worker(RLIMIT_NOFILE, lambda: 3)
+        keeper, lower = warm_spawner(), limiting_the_worker(RLIMIT_NOFILE, lambda: 3)
         source = fl.source(range(40))
         opening = source.map(lower).map(lambda _: open("script.py"))
         sending = source.map(lower).map(lambda _: np.zeros(MB)).batch(2)
@@ -97,7 +97,7 @@ def test_memory_runs_out_in_the_script(check):
             expect(outcome(fl.source([0]).map(abs)), "out of ", "ulimit")
         assert psutil.Process().children() == []
 
-        keeper, table = warm_template(), np.zeros((400, MB), np.uint8)
+        keeper, table = warm_spawner(), np.zeros((400, MB), np.uint8)
         results = fl.source(range(4)).map(lambda _: np.zeros(140 * MB, np.uint8))
         for pipeline, workers in [(fl.source(table).map(len), 1), (results, 1), (results.cache(), 1), (results, 0)]:
             with limit(RLIMIT_AS, memory_plus(100 * MB)):
@@ -109,14 +109,14 @@ def test_memory_runs_out_in_the_script(check):
 
 def test_memory_runs_out_in_a_worker(check):
     script = check("""
-        keeper = warm_template()
+        keeper = warm_spawner()
         source = fl.source(range(40)).map(limiting_the_worker(RLIMIT_AS, lambda: memory_plus(30 * MB)))
         expect(outcome(source.map(lambda _: np.zeros(100 * MB))), "MemoryError", "sample 0", "out of memory")
         expect(outcome(source.map(lambda _: np.zeros(MB)).batch(20)), "batch(20)", "out of memory")
         expect(outcome(source.map(lambda _: bytes(20 * MB))), "out of memory")
 
-        [template] = psutil.Process().children()
-        with limit(RLIMIT_AS, memory_plus(20 * MB, template.pid), template.pid):
+        [spawner] = psutil.Process().children()
+        with limit(RLIMIT_AS, memory_plus(20 * MB, spawner.pid), spawner.pid):
             expect(outcome(fl.source(np.zeros((50, MB), np.uint8)).map(len)), "can't map", "out of memory")
     """)
     assert script.stderr == ""
@@ -124,7 +124,7 @@ def test_memory_runs_out_in_a_worker(check):
 
 def test_a_cache_that_does_not_fit_leaves_nothing_and_is_filled_later(check):
     check("""
-        keeper, cached = warm_template(), fl.source(range(400)).map(lambda _: np.zeros(100)).cache("cache", "1")
+        keeper, cached = warm_spawner(), fl.source(range(400)).map(lambda _: np.zeros(100)).cache("cache", "1")
         with limit(RLIMIT_FSIZE, 200_000):
             expect(outcome(cached.batch(100), workers=0), "OSError", "the cache in ", "ulimit -f")
         assert os.listdir("cache") == []

@@ -11,8 +11,8 @@ from support import WINDOWS, one_pass
 
 import feedline as fl
 from feedline import linux
-from feedline.transport import memory
-from feedline.transport.channel import Channel
+from feedline.ipc import memory
+from feedline.ipc.channel import Channel
 
 posix_only = pytest.mark.skipif(WINDOWS, reason="Windows has no Unix sockets")
 
@@ -39,7 +39,7 @@ def test_a_descriptor_that_finds_no_room_is_sent_later(monkeypatch):
         raise OSError(errno.EMSGSIZE, "Message too long")
 
     sender, receiver = map(Channel, socket.socketpair())
-    segment = memory.Segment(5)
+    segment = memory.SharedMemory(5)
     segment.view[:] = b"hello"
     sender.put(b"tag", segment)
     with monkeypatch.context() as full_socket:
@@ -68,7 +68,7 @@ def test_shared_memory_does_without_memfd_create(monkeypatch, code):
 
 @pytest.mark.skipif(sys.platform != "win32", reason="only Windows charges a copy-on-write view in full")
 def test_a_private_view_is_read_only_if_windows_can_not_afford_more(monkeypatch, caplog):
-    segment = memory.Segment(1 << 20)
+    segment = memory.SharedMemory(1 << 20)
     affordable = memory.attach(segment.handle, segment.size, private=True)
     affordable[0] = 1
     assert segment.view[0] == 0

@@ -17,8 +17,8 @@ import pytest
 from support import PATIENCE, error_text, needs_fork, one_pass, wait_until
 
 import feedline as fl
-from feedline.transport import shipping
-from feedline.transport.lending import Lender
+from feedline.snapshot import capture
+from feedline.snapshot.lending import Lender
 
 pytestmark = [pytest.mark.usefixtures("warm_start"), pytest.mark.filterwarnings("ignore:feedline.*Replacing")]
 
@@ -298,7 +298,7 @@ def test_for_another_machine_a_shared_object_is_refused_by_name(kind, context):
     }
     dataset = types.SimpleNamespace(shared=makers[kind]())
     with pytest.raises(fl.ShippingError, match=r"dataset\.shared.*this machine"), Lender(remote=True).lending():
-        shipping.pack(dataset, [("dataset", dataset)])
+        capture.pack(dataset, [("dataset", dataset)])
 
 
 @needs_fork

@@ -9,14 +9,14 @@ import pytest
 from support import one_pass
 
 import feedline as fl
-from feedline.transport import shipping
-from feedline.transport.lending import Lender
+from feedline.snapshot import capture
+from feedline.snapshot.lending import Lender
 
 torch = pytest.importorskip("torch")
 
 
 @pytest.fixture(scope="module", autouse=True)
-def torch_in_the_template():
+def torch_in_the_spawner():
     with fl.Loader(fl.source([0]).map(torch.tensor), workers=1) as loader:
         list(loader)
         yield
@@ -114,4 +114,4 @@ def test_for_another_machine_a_shared_tensor_is_refused_but_not_a_hugging_face_s
     rows = pytest.importorskip("datasets").Dataset.from_dict({"n": [1]}).to_iterable_dataset()
     dataset = types.SimpleNamespace(rows=rows, cache=torch.zeros(3).share_memory_()[1:])
     with pytest.raises(fl.ShippingError, match=r"dataset\.cache.*this machine"), Lender(remote=True).lending():
-        shipping.pack(dataset, [("dataset", dataset)])
+        capture.pack(dataset, [("dataset", dataset)])

@@ -16,8 +16,8 @@ from tensorflow.python.distribute.input_ops import auto_shard_dataset
 
 import feedline as fl
 import feedline.tensorflow as ftf
+from feedline.randomness.tensorflow import DIVERSIONS
 from feedline.tensorflow.inputs import flattened
-from feedline.workers.tensorflow_draws import DIVERSIONS
 
 Spec = tf.TensorSpec
 

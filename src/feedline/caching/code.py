@@ -11,8 +11,8 @@ from typing import Any
 
 from feedline.caching.reach import closure_of, is_own_code, is_own_module, reached_by
 from feedline.errors import private
-from feedline.transport.graph import attributes
-from feedline.transport.patches import Place
+from feedline.introspection.objects import attributes
+from feedline.snapshot.patches import Place
 
 _SINGLE_DISPATCH = functools.singledispatch(print).__code__  # type: ignore[attr-defined]
 _CODE_ATTRIBUTES = (types.FunctionType, staticmethod, classmethod, property)

@@ -27,9 +27,9 @@ from feedline.caching.inputs import Inputs
 from feedline.caching.records import Writer, field_names
 from feedline.caching.table import Cached, Hole
 from feedline.errors import DataError
+from feedline.ipc.interrupts import uninterrupted
 from feedline.shortages import explain
 from feedline.tasks.bookmarks import Bookmark
-from feedline.transport.interrupts import uninterrupted
 
 FORMAT = 2
 

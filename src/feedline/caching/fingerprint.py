@@ -25,11 +25,11 @@ from numpy.typing import NDArray
 
 from feedline.caching.code import code_parts, library_settings
 from feedline.caching.named_files import NamedFiles, looks_like_file
+from feedline.introspection.objects import attributes
+from feedline.randomness.kinds import global_generators, has_random_state, is_jax_key
+from feedline.snapshot import patches
+from feedline.snapshot.handles import is_shared, reduce_handle, reduce_memmap
 from feedline.tensors import as_array, dtype_name, is_tensor
-from feedline.transport import patches
-from feedline.transport.generator_kinds import global_generators, has_random_state, is_jax_key
-from feedline.transport.graph import attributes
-from feedline.transport.handles import is_shared, reduce_handle, reduce_memmap
 
 Chunks = dict[bytes, tuple[list[Any], set[str]]]  # for stretches of long lists: their parts, and the files they name
 

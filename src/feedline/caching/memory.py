@@ -9,7 +9,7 @@ import xxhash
 
 from feedline.caching.records import Writer
 from feedline.caching.table import Cached
-from feedline.transport.sealed import Sealed
+from feedline.snapshot.sealed import Sealed
 
 _FIRST_PART, _LARGEST_PART = 4 << 20, 4 << 30
 

@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from feedline.errors import private
+from feedline.introspection.modules import is_own_path, own_modules
 from feedline.tasks.program import Computed, Portion, Program, Stream
-from feedline.transport.modules import is_own_path, own_modules
 
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _SYSTEM = ("/proc/", "/sys/", "/dev/")

@@ -13,10 +13,10 @@ from typing import Any
 
 from feedline.cli.findings import Mismatch
 from feedline.engine.loader import Loader
+from feedline.introspection import modules, origins
+from feedline.snapshot.plain import ATOMS
 from feedline.sources.objects import source
 from feedline.tasks.program import Program
-from feedline.transport import modules, origins
-from feedline.transport.plain import ATOMS
 
 Globals = dict[str, dict[str, str]]  # by module and name: each value as text
 

@@ -10,7 +10,7 @@ import numpy as np
 from feedline.cli.terminal import counted, plain, without_our_frames
 from feedline.data.failures import NOTHING, Failure
 from feedline.errors import StallError, WorkerCrashError
-from feedline.transport.modules import is_own_file
+from feedline.introspection.modules import is_own_file
 
 _CAUSES, _DETAILS, _NAMES, _WIDTH = 20, 3, 30, 200  # how many of each the text shows
 _FRAME = re.compile(r'^  File ".*", line \d+.*$', re.MULTILINE)

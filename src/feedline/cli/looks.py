@@ -11,9 +11,9 @@ import numpy as np
 
 from feedline.data.collate import ROOT, pads_of
 from feedline.data.structure import NUMBERS, child, child_path, fields, is_list_of
+from feedline.pickling.pickler import Pickler
 from feedline.tasks.batching import Collation
 from feedline.tensors import as_array, dtype_name, is_plain_tensor, is_tensor
-from feedline.transport.pickling import Pickler
 
 # What is expected of the sizes of a leaf
 FIXED = "fixed"  # it is stacked

@@ -24,13 +24,13 @@ from feedline.engine.passes import Pass
 from feedline.engine.stats import Stats, summarise
 from feedline.engine.trace import Trace
 from feedline.errors import UsageError
+from feedline.ipc.interrupts import uninterrupted
 from feedline.ops.cache import Cache
 from feedline.plan.compiler import Plan
 from feedline.shortages import explain
 from feedline.tasks.bookmarks import BEGINNING, Bookmark
 from feedline.tasks.indexed import Length
 from feedline.tasks.program import Program, Task, call_setup
-from feedline.transport.interrupts import uninterrupted
 from feedline.workers.pool import Snapshot, WorkerPool
 from feedline.workers.processes import ProcessPool
 from feedline.workers.starting import Forked, FreshWorkers

@@ -9,8 +9,8 @@ from feedline.engine.lines import Pace, PassJob
 from feedline.engine.passes import Pass
 from feedline.engine.scheduler import Job
 from feedline.engine.tuner import PREFETCH
+from feedline.ipc.buffers import LocalBuffers
 from feedline.tasks.program import Program
-from feedline.transport.buffers import LocalBuffers
 from feedline.workers.pool import Snapshot
 
 

@@ -12,12 +12,12 @@ from feedline.engine.lines import PassJob
 from feedline.engine.passes import End, Pass
 from feedline.engine.scheduler import Job
 from feedline.errors import UsageError
+from feedline.randomness.seeding import Generators
+from feedline.snapshot.capture import survey
 from feedline.tasks.context import MARK, ORIGIN, TaskContext
 from feedline.tasks.program import Compute, Program, Read, Task
-from feedline.transport.shipping import survey
-from feedline.workers import board
+from feedline.workers import progress_page
 from feedline.workers.executor import Executor
-from feedline.workers.generators import Generators
 from feedline.workers.pool import Answer, Snapshot
 from feedline.workers.usage import Meter
 
@@ -36,7 +36,7 @@ class Inline(Host):
         self._jobs: list[PassJob] = []
         self._live: _Live | None = None
         self._running: tuple[Program, Task] | None = None
-        self._meter, self._words = Meter(), board.Board(memoryview(bytearray(board.SIZE))).words
+        self._meter, self._words = Meter(), progress_page.ProgressPage(memoryview(bytearray(progress_page.SIZE))).words
 
     def snapshot(self, program: Program) -> Snapshot:
         self.close(False)

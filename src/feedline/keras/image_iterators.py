@@ -20,9 +20,9 @@ import xxhash
 from feedline.errors import ShippingError, UsageError, private
 from feedline.order.permutation import Positions
 from feedline.order.seeds import derive
+from feedline.pickling import pickler
 from feedline.tasks.context import TaskContext
 from feedline.tasks.indexed import Fetched, IndexedNode
-from feedline.transport import pickling
 
 _MODULES = {"keras": "keras.src.legacy.preprocessing.image", "tf_keras": "tf_keras.src.preprocessing.image"}
 _IS_COPY = "_feedline_is_copy"
@@ -210,4 +210,4 @@ def _reduce_flow(obj: Any) -> Any:
     return _blank_copy, (type(obj),), state
 
 
-pickling.RULES.append(_reduce_flow)
+pickler.RULES.append(_reduce_flow)

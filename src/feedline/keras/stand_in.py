@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.transport import pickling
+from feedline.pickling import pickler
 
 # The public name of each base, under `utils` of its package.
 BASES = {"keras": "PyDataset", "tf_keras": "Sequence"}
@@ -60,4 +60,4 @@ def _reduce_base(obj: Any) -> Any:
     return NotImplemented
 
 
-pickling.RULES.append(_reduce_base)
+pickler.RULES.append(_reduce_base)

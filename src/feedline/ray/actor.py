@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from feedline.transport.link import Message
+    from feedline.ipc.connection import Message
 
 
 class Actor:

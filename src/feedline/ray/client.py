@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 
 from feedline import linux
 from feedline.errors import UsageError
+from feedline.ipc.channel import keep_from_forks
+from feedline.ipc.connection import Connection
+from feedline.ipc.memory import anonymous_file
 from feedline.ray import broker
 from feedline.ray.local import QUIET
-from feedline.transport.channel import keep_from_forks
-from feedline.transport.link import Link
-from feedline.transport.memory import anonymous_file
 from feedline.workers.environment import Environment
 
 _EXIT_SECONDS = 0.35  # that the last loader waits for the broker to be gone
@@ -58,7 +58,7 @@ class _Broker:
     """A broker's process, and the connections that keep it running."""
 
     def __init__(self, options: str) -> None:
-        self.connections: set[Connection] = set()
+        self.connections: set[ClusterConnection] = set()
         self.control, far = socket.socketpair()
         keep_from_forks(self.control)
         environment = Environment.current()
@@ -101,7 +101,7 @@ def _brokers_lock() -> "threading.RLock":
     return _locks.setdefault(os.getpid(), threading.RLock())
 
 
-class Connection:
+class ClusterConnection:
     """One loader's link to its relay. The first connection starts the broker, and it ends with the last."""
 
     def __init__(self, cluster: Cluster) -> None:
@@ -109,7 +109,7 @@ class Connection:
         self._key = os.getpid(), options
         near, self._far = socket.socketpair()
         near.setblocking(False)
-        self.link = Link(near)
+        self.link = Connection(near)
         with _brokers_lock():
             if self._key not in _brokers or _brokers[self._key].last_words() is not None:
                 _brokers[self._key] = _Broker(options)

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from feedline.transport import modules, origins
+from feedline.introspection import modules, origins
 
 
 class _Source(NamedTuple):

@@ -16,16 +16,16 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import FeedlineError
-from feedline.ray.client import Cluster, Connection
+from feedline.introspection import modules
+from feedline.ipc.connection import Connection, Message, Payload
+from feedline.ray.client import Cluster, ClusterConnection
 from feedline.ray.own_code import OwnCode
+from feedline.snapshot.shared_arrays import PIECE
 from feedline.tasks.program import Compute, Program, Read, Task
-from feedline.transport import modules
-from feedline.transport.link import Link, Message, Parcel
-from feedline.transport.shelf import PIECE
-from feedline.workers import board, stacks
-from feedline.workers.conversation import Conversation
+from feedline.workers import progress_page, stacks
 from feedline.workers.pool import Answer, Death, Event, Progress, Recalled, Snapshot, Worker, WorkerPool
-from feedline.workers.snapshots import Shipped, Snapshots
+from feedline.workers.protocol import TaskProtocol
+from feedline.workers.snapshots import PickledSnapshot, Snapshots
 
 logger = logging.getLogger("feedline")
 
@@ -53,15 +53,15 @@ class RayPool(WorkerPool):
         self._connect()
 
     def _connect(self) -> None:
-        self._connection = Connection(self._cluster)
+        self._connection = ClusterConnection(self._cluster)
         self._obstacle = "Ray is still starting, or the cluster's address doesn't answer"  # why no session is open
         self._has_ended = self._may_reconnect = False
-        self._shared: Shipped | None = None
+        self._shared: PickledSnapshot | None = None
         self.link.send(("hello", self.size, SILENCE_SECONDS))
         self.selector.register(self.link.channel.socket, selectors.EVENT_READ)
 
     @property
-    def link(self) -> Link:
+    def link(self) -> Connection:
         return self._connection.link
 
     def snapshot(self, program: Program, settle: Callable[[], None]) -> Snapshot:
@@ -69,7 +69,7 @@ class RayPool(WorkerPool):
         self._code.refresh()
         return self._snapshots.take(program, settle, self._code)
 
-    def start(self, slot: int, snapshot: Shipped) -> Worker:
+    def start(self, slot: int, snapshot: PickledSnapshot) -> Worker:
         """A slot without room, as a stream's reader is, goes where there are the fewest workers."""
         if self._may_reconnect:
             self._connection.close()
@@ -90,17 +90,17 @@ class RayPool(WorkerPool):
                 self.kill(slot)
         super().send(slot, task, snapshot)
 
-    def _share(self, snapshot: Shipped) -> None:
+    def _share(self, snapshot: PickledSnapshot) -> None:
         """Let the relay map the snapshot. It uploads that to each node before the next task that goes there."""
         if snapshot is self._shared:
             return
         self._shared = snapshot
         stamps = {}
         for part in snapshot.parts:
-            self.link.share(("part", part.tag), part.segment)
+            self.link.share(("part", part.tag), part.memory)
             stamps[part.tag] = part.stamps
             if part.stamps is None:  # it never changes
-                stamps[part.tag] = np.ones(len(range(0, part.segment.size, PIECE)), np.int64)
+                stamps[part.tag] = np.ones(len(range(0, part.memory.size, PIECE)), np.int64)
         # The environment's variables stay here, and so do the folders of installed packages: a node has its own.
         environment = snapshot.environment
         path = [folder for folder in environment.path if modules.is_own_path(folder)]
@@ -147,7 +147,7 @@ class RayPool(WorkerPool):
                     if worker.session == session:
                         worker.wait_for_upload(pieces)
             case "report", _, (kind, number, *details) if number in by_number:  # or it has been killed since
-                event = by_number[number].hear(kind, details, message.parcel)
+                event = by_number[number].hear(kind, details, message.payload)
                 if isinstance(event, Death):
                     del self.workers[event.slot]
                 if event is not None:
@@ -243,9 +243,9 @@ class _RemoteWorker(Worker):
     def __init__(self, pool: RayPool, slot: int, number: int, session: int, host: str) -> None:
         self.slot, self.number, self.session = slot, number, session
         self._pool, self._host = pool, host
-        self._conversation = Conversation(slot)
-        self._progress = Progress(0, 0, 0, 0, board.LAUNCH_PATIENCE)
-        self._snapshot: Shipped | None = None
+        self._protocol = TaskProtocol(slot)
+        self._progress = Progress(0, 0, 0, 0, progress_page.LAUNCH_PATIENCE)
+        self._snapshot: PickledSnapshot | None = None
         self._order("start", slot, number)
 
     @property
@@ -255,19 +255,19 @@ class _RemoteWorker(Worker):
     def _order(self, *tag: object) -> None:
         self._pool.link.send(("order", self.session, tag))
 
-    def send(self, task: Task, snapshot: Shipped) -> None:
+    def send(self, task: Task, snapshot: PickledSnapshot) -> None:
         self._snapshot = snapshot
-        self._conversation.send(_TaskSender(self._pool.link, self.session, self.slot), task, snapshot)
+        self._protocol.send(_TaskSender(self._pool.link, self.session, self.slot), task, snapshot)
 
-    def can_be_replaced(self, task: Task, snapshot: Shipped) -> bool:
+    def can_be_replaced(self, task: Task, snapshot: PickledSnapshot) -> bool:
         """Whether a new process could take this task with nothing lost: only at the start of a pass."""
-        return snapshot is not self._snapshot and not self._conversation.unanswered and isinstance(task, Compute)
+        return snapshot is not self._snapshot and not self._protocol.unanswered and isinstance(task, Compute)
 
-    def hear(self, kind: str, details: list[Any], parcel: Parcel | None) -> Event | None:
-        answered = self._conversation.answered
+    def hear(self, kind: str, details: list[Any], payload: Payload | None) -> Event | None:
+        answered = self._protocol.answered
         if kind == "answer":
             self._progress = Progress(answered + 1, 0, 0, self._progress.imports)
-            return self._conversation.answer(Message(details[0], parcel, None))
+            return self._protocol.answer(Message(details[0], payload, None))
         if kind == "progress":
             self._progress = Progress(*details[0])
         elif kind == "recalled":
@@ -280,18 +280,18 @@ class _RemoteWorker(Worker):
 
     def wait_for_upload(self, pieces: int) -> None:
         """While its task waits behind a snapshot, each piece that arrives counts as progress."""
-        if self._progress.started <= self._conversation.answered:
-            self._progress = Progress(self._conversation.answered, 0, 0, pieces, board.LAUNCH_PATIENCE)
+        if self._progress.started <= self._protocol.answered:
+            self._progress = Progress(self._protocol.answered, 0, 0, pieces, progress_page.LAUNCH_PATIENCE)
 
     def loss(self, why: str) -> Death:
-        progress, unanswered = self._progress, self._conversation.unanswered
+        progress, unanswered = self._progress, self._protocol.unanswered
         if unanswered and isinstance(unanswered[0][0], Read):
             progress = progress._replace(mark=max(progress.mark, 1))  # it may have begun since the last report
         return Death(self.slot, progress, f"{self.name} was lost with its actor or its node ({why})", True, "")
 
     def recall(self, index: int) -> bool:
         """If the order is in time, the node will report so."""
-        self._order("recall", self.slot, self._conversation.answered + index)
+        self._order("recall", self.slot, self._protocol.answered + index)
         return False
 
     def progress(self) -> Progress:
@@ -308,7 +308,7 @@ class _RemoteWorker(Worker):
 class _TaskSender:
     """Wraps the message for a worker in an order to its session."""
 
-    def __init__(self, link: Link, session: int, slot: int) -> None:
+    def __init__(self, link: Connection, session: int, slot: int) -> None:
         self._link, self._session, self._slot = link, session, slot
 
     def send(self, tag: Any, value: Any = None, known_classes: Container[int] = ()) -> None:

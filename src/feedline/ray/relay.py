@@ -20,11 +20,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import FeedlineError
+from feedline.ipc.connection import Connection, Message, Payload
+from feedline.ipc.memory import attach, release
 from feedline.ray.reservations import Node, Reservations
 from feedline.ray.session import PartTag, forward, gather
-from feedline.transport.link import Link, Message, Parcel
-from feedline.transport.memory import attach, release
-from feedline.transport.shelf import PIECE
+from feedline.snapshot.shared_arrays import PIECE
 
 _POLL_SECONDS = 0.1  # between looks at the reservations
 _RETRY_SECONDS = 1.0  # before a node whose session was lost gets another
@@ -46,7 +46,7 @@ class _Snapshot(NamedTuple):
             had = previous.stamps.get(tag, 0) if previous else 0
             for index in np.flatnonzero(self.stamps[tag] != had).tolist():
                 offset = index * PIECE
-                yield Message(("piece", tag, offset), Parcel(b"", [data[offset : offset + PIECE]]), None)
+                yield Message(("piece", tag, offset), Payload(b"", [data[offset : offset + PIECE]]), None)
         yield Message(("snapshot complete",), None, None)
 
 
@@ -57,7 +57,7 @@ class Relay:
         connection.setblocking(True)
         self.reservations = reservations
         self.silence = 0.0  # the seconds that a call to a session may take
-        self._link = Link(connection)
+        self._link = Connection(connection)
         self._lock = threading.RLock()  # for the link and all that follows
         self._count = 0
         self._sessions: dict[int, _RemoteSession] = {}
@@ -104,11 +104,11 @@ class Relay:
                 self._parts[tag] = np.frombuffer(attach(message.handle, tag[1]), np.uint8)
                 release(message.handle)
             case "snapshot", *_:
-                assert message.parcel is not None
-                self._snapshot = _Snapshot(message.tag, self._parts, message.parcel.open())
+                assert message.payload is not None
+                self._snapshot = _Snapshot(message.tag, self._parts, message.payload.open())
                 self._parts = {}
             case "order", number, tag if number in self._sessions:  # or the report of its loss is on its way
-                self._sessions[number].order(Message(tag, message.parcel, None), self._snapshot)
+                self._sessions[number].order(Message(tag, message.payload, None), self._snapshot)
 
     def review(self) -> None:
         """Open the sessions that are missing, and tell the loader of any change."""
@@ -148,11 +148,11 @@ class Relay:
         with self._lock:
             for report in reports:
                 if session.number in self._sessions:
-                    self._send(("report", session.number, report.tag), report.parcel)
+                    self._send(("report", session.number, report.tag), report.payload)
 
-    def _send(self, tag: object, parcel: Parcel | None = None) -> None:
+    def _send(self, tag: object, payload: Payload | None = None) -> None:
         with contextlib.suppress(EOFError):  # `run` finds out too
-            forward(self._link, tag, parcel)
+            forward(self._link, tag, payload)
             self._link.flush()
 
 

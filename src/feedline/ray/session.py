@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from feedline.ipc.connection import Connection, Message, Payload
+from feedline.ipc.memory import SharedMemory
 from feedline.ray import own_code
 from feedline.tasks.program import Program
-from feedline.transport.link import Link, Message, Parcel
-from feedline.transport.memory import Segment
-from feedline.workers.conversation import Conversation
 from feedline.workers.environment import Environment
 from feedline.workers.pool import Answer, Death, Progress
 from feedline.workers.processes import ProcessPool
-from feedline.workers.snapshots import Part, Shipped
+from feedline.workers.protocol import TaskProtocol
+from feedline.workers.snapshots import Part, PickledSnapshot
 
 _PROGRESS_SECONDS = 0.04  # between looks at busy workers' progress
 _HEARTBEAT_SECONDS = 1.0  # after which `reports` returns even with nothing to report
@@ -29,12 +29,12 @@ _CALL_BYTES = 16 << 20  # after which a call takes no more messages, so that it 
 PartTag = tuple[int, int, int]
 
 
-class _Forwarding(Conversation):
+class _Forwarding(TaskProtocol):
     """Passes a task to a worker, and its result back, without unpickling either."""
 
-    def send(self, link: Any, task: Any, snapshot: Shipped) -> None:
+    def send(self, link: Any, task: Any, snapshot: PickledSnapshot) -> None:
         self.unanswered.append(task.tag)
-        forward(link, task.tag, task.parcel)
+        forward(link, task.tag, task.payload)
 
     def answer(self, message: Message) -> Answer:
         self.unanswered.popleft()
@@ -43,15 +43,15 @@ class _Forwarding(Conversation):
 
 
 class _ForwardingPool(ProcessPool):
-    conversation_type = _Forwarding
+    protocol_type = _Forwarding
 
 
-def forward(link: Link, tag: object, parcel: Parcel | None) -> None:
+def forward(link: Connection, tag: object, payload: Payload | None) -> None:
     """Queue a message whose value, if it has one, came from elsewhere and is still pickled."""
-    if parcel is None:
+    if payload is None:
         link.forward(tag, None, ())
     else:
-        link.forward(tag, parcel.pickled, parcel.arrays)
+        link.forward(tag, payload.pickled, payload.arrays)
 
 
 def gather(messages: queue.SimpleQueue[Message], timeout: float | None = None) -> list[Message]:
@@ -62,8 +62,8 @@ def gather(messages: queue.SimpleQueue[Message], timeout: float | None = None) -
         while size < _CALL_BYTES:
             message = messages.get(block=not gathered, timeout=timeout)
             gathered.append(message)
-            if message.parcel is not None:
-                size += message.parcel.size
+            if message.payload is not None:
+                size += message.payload.size
     return gathered
 
 
@@ -76,7 +76,7 @@ class Session:
         self._reports: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._is_closing = False
         self._snapshot: Any = None  # this node's copy, which all the workers map
-        self._segments: dict[PartTag, Segment] = {}
+        self._segments: dict[PartTag, SharedMemory] = {}
         self._pieces_written = 0
         self._numbers: dict[int, int] = {}  # of the worker in each slot
         self._reported: dict[int, Progress] = {}  # by slot
@@ -113,7 +113,7 @@ class Session:
             self._obey(self._orders.popleft())
         self._pool.flush()
         self._report_progress()
-        is_busy = any(worker.conversation.unanswered for worker in self._pool.processes())
+        is_busy = any(worker.protocol.unanswered for worker in self._pool.processes())
         ready = self._pool.select(_PROGRESS_SECONDS if is_busy else _HEARTBEAT_SECONDS)
         for event in self._pool.hear(ready):
             number = self._numbers[event.slot]
@@ -122,7 +122,7 @@ class Session:
             if isinstance(event, Death):
                 self._report("death", number, tuple(event.progress), *event[2:])
             else:
-                self._report("answer", number, event.result.tag, parcel=event.result.parcel)
+                self._report("answer", number, event.result.tag, payload=event.result.payload)
 
     def _obey(self, order: Message) -> None:
         pool = self._pool
@@ -130,8 +130,8 @@ class Session:
             case "snapshot", folder, path, argv, imports, tags:
                 self._begin_snapshot(folder, path, argv, imports, tags)
             case "piece", tag, offset:
-                assert order.parcel is not None
-                self._write_piece(tag, offset, order.parcel)
+                assert order.payload is not None
+                self._write_piece(tag, offset, order.payload)
             case ["snapshot complete"]:
                 self._reported.clear()  # the loader has taken "uploading" for their progress
             case "start", slot, number:
@@ -141,7 +141,7 @@ class Session:
             case _, slot, *_ if slot not in pool.workers:
                 pass  # the report of its death is on its way
             case "task", slot, tag:
-                task: Any = Message(tag, order.parcel, None)
+                task: Any = Message(tag, order.payload, None)
                 pool.send(slot, task, self._snapshot)
             case "recall", slot, serial:
                 self._recall(slot, serial)
@@ -154,15 +154,15 @@ class Session:
         self, folder: str, path: list[str], argv: list[str], imports: list[str], tags: list[PartTag]
     ) -> None:
         """A part that the last snapshot had too is kept: only its changed pieces will come."""
-        self._segments = {tag: self._segments.get(tag) or Segment(tag[1]) for tag in tags}
+        self._segments = {tag: self._segments.get(tag) or SharedMemory(tag[1]) for tag in tags}
         parts = [Part(tag, segment) for tag, segment in self._segments.items()]
         node = Environment.current()
         environment = Environment(node.variables, folder, list(dict.fromkeys([*node.path, *path])), argv)
-        self._snapshot = Shipped(Program(), {}, environment, [own_code.__name__, *imports], parts)
+        self._snapshot = PickledSnapshot(Program(), {}, environment, [own_code.__name__, *imports], parts)
         self._report("uploading", self._pieces_written)
 
-    def _write_piece(self, tag: PartTag, offset: int, parcel: Parcel) -> None:
-        [piece] = parcel.arrays
+    def _write_piece(self, tag: PartTag, offset: int, payload: Payload) -> None:
+        [piece] = payload.arrays
         np.frombuffer(self._segments[tag].view, np.uint8, len(piece), offset)[:] = piece
         self._pieces_written += 1
         self._report("uploading", self._pieces_written)
@@ -170,7 +170,7 @@ class Session:
     def _recall(self, slot: int, serial: int) -> None:
         """`serial` counts all the tasks that the worker was ever sent, since answers may be on their way."""
         worker: Any = self._pool.workers[slot]
-        index = serial - worker.conversation.answered
+        index = serial - worker.protocol.answered
         if index >= 0 and worker.recall(index):
             self._report("recalled", self._numbers[slot], serial)
 
@@ -185,5 +185,5 @@ class Session:
                 self._reported[slot], self._heard_at[slot] = progress, now
                 self._report("progress", self._numbers[slot], tuple(progress))
 
-    def _report(self, *tag: object, parcel: Parcel | None = None) -> None:
-        self._reports.put(Message(tag, parcel, None))
+    def _report(self, *tag: object, payload: Payload | None = None) -> None:
+        self._reports.put(Message(tag, payload, None))

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from feedline.errors import private
+from feedline.introspection.objects import attributes
 from feedline.lookahead import is_stateful
+from feedline.randomness.kinds import global_generators
 from feedline.torch import randomness
 from feedline.torch.fetching import Reader
 from feedline.torch.survey import survey
-from feedline.transport.generator_kinds import global_generators
-from feedline.transport.graph import attributes
 
 State = dict[str, Any]
 

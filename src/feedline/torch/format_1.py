@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from feedline.order.seeds import HashedSeed, derive
+from feedline.randomness.kinds import global_generators
 from feedline.torch import randomness, stock
 from feedline.torch.checkpoint import Course
 from feedline.torch.fetching import Recipe
@@ -21,7 +22,6 @@ from feedline.torch.orders import Note
 from feedline.torch.repeats import Repeats
 from feedline.torch.survey import survey
 from feedline.torch.worker import Identity
-from feedline.transport.generator_kinds import global_generators
 
 
 def workers_of(course: Course) -> int:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from torch.utils import data
 
 from feedline.lookahead import is_stateful
+from feedline.randomness.kinds import global_generators
 from feedline.torch import randomness, stock
 from feedline.torch.dataset_state import GLOBAL_NAMES, State
 from feedline.torch.pipelines import PipelineDataset
 from feedline.torch.survey import survey
-from feedline.transport.generator_kinds import global_generators
 
 _PLAIN_PACKAGES = "builtins", "numpy", "torch"
 

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch.utils import data
 
+from feedline.introspection import modules
+from feedline.introspection.objects import attributes
+from feedline.randomness.kinds import global_generators
 from feedline.torch import randomness
-from feedline.transport import modules
-from feedline.transport.generator_kinds import global_generators
-from feedline.transport.graph import attributes
 
 _MOST_OBJECTS, _MOST_ITEMS, _GLANCE = 5000, 1024, 8
 _CONTAINERS = (dict, OrderedDict, list, tuple, deque)

@@ -12,13 +12,13 @@ from feedline.data.failures import copy_element
 from feedline.data.stacking import Allocate
 from feedline.errors import WorkerCrashError
 from feedline.order.seeds import derive
+from feedline.randomness.seeding import TENSORFLOW, Generators
+from feedline.randomness.state import OpenCV, States, restore
+from feedline.randomness.watch import DrawWatch
+from feedline.snapshot.capture import survey
 from feedline.tasks.brake import Brake
 from feedline.tasks.context import MARK
 from feedline.tasks.program import Compute, Keep, Portion, Program, Read, Seed, Stream, Task
-from feedline.transport.shipping import survey
-from feedline.workers.draw_watch import DrawWatch
-from feedline.workers.generators import TENSORFLOW, Generators
-from feedline.workers.random_state import OpenCV, States, restore
 
 if TYPE_CHECKING:
     from feedline.workers.overlap import Overlap

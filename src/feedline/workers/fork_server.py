@@ -19,9 +19,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from feedline.errors import private
+from feedline.ipc.connection import Connection
+from feedline.pickling import pickler
+from feedline.snapshot import synchronization
 from feedline.tasks.program import Program
-from feedline.transport import pickling, synchronization
-from feedline.transport.link import Link
 from feedline.workers import supervisor
 from feedline.workers.descriptors import Inherited
 from feedline.workers.executor import Executor
@@ -88,23 +89,23 @@ class _ForkServer(supervisor.Supervisor):
             _as_child_of_multiprocessing(process, lambda: self._serve(channel, request.buffers_of))
 
     def _serve(self, channel: socket.socket, buffers_of: int | None) -> None:
-        pickling.RULES.append(_reduce_inherited_class)
+        pickler.RULES.append(_reduce_inherited_class)
         serve(channel, None, self._executor, () if buffers_of is None else self._buffers[buffers_of])
 
     def _pickle(self, channel: socket.socket) -> None:
-        link, snapshots = Link(channel), Snapshots()
+        connection, snapshots = Connection(channel), Snapshots()
         try:
             shipped = snapshots.take(self._executor.program, lambda: None)
         except Exception as error:
-            link.send((FAILED, str(error)))
+            connection.send((FAILED, str(error)))
         else:
             for part in shipped.parts:
-                link.share(part.tag, part.segment)
-            pickling.RULES.append(_reduce_inherited_class)
-            link.send((PICKLED,), dataclasses.replace(shipped, program=Program(), parts=[]))
+                connection.share(part.tag, part.memory)
+            pickler.RULES.append(_reduce_inherited_class)
+            connection.send((PICKLED,), dataclasses.replace(shipped, program=Program(), parts=[]))
         with contextlib.suppress(EOFError):
-            link.flush()
-            link.channel.receive()  # until the pass ends, as it may be serving the objects that workers share
+            connection.flush()
+            connection.channel.receive()  # until the pass ends, as it may be serving the objects that workers share
         synchronization.wait_for_queues(_QUEUE_SECONDS)
 
 
@@ -115,10 +116,10 @@ def _as_child_of_multiprocessing(process: multiprocessing.process.BaseProcess, w
         os._exit(code)
 
 
-def _reduce_inherited_class(obj: object) -> pickling.Reduced:
+def _reduce_inherited_class(obj: object) -> pickler.Reduced:
     """A class of the script is named by its address, which it also has in the user's process."""
     if isinstance(obj, type) and _is_inherited_and_unnamed(obj):
-        return pickling.by_token(obj)
+        return pickler.by_token(obj)
     return NotImplemented
 
 

@@ -21,20 +21,20 @@ from typing import NoReturn
 
 from feedline.data.failures import replica
 from feedline.errors import ShippingError, WorkerCrashError
+from feedline.ipc.channel import keep_from_forks
+from feedline.ipc.connection import Connection
+from feedline.ipc.memory import Handle, SharedMemory, release
+from feedline.pickling import pickler
+from feedline.randomness.kept import KeptGenerators
+from feedline.randomness.seeding import Generators
+from feedline.snapshot.capture import survey
 from feedline.tasks.program import Program, Task
-from feedline.transport import pickling
-from feedline.transport.channel import keep_from_forks
-from feedline.transport.link import Link
-from feedline.transport.memory import Handle, Segment, release
-from feedline.transport.shipping import survey
 from feedline.workers import descriptors, fork_server, posix, supervisor
 from feedline.workers.executor import Executor
 from feedline.workers.fork_server import Inheritance, Request, Role
-from feedline.workers.generators import Generators
-from feedline.workers.kept_generators import KeptGenerators
 from feedline.workers.pool import READERS, Snapshot
 from feedline.workers.processes import ProcessPool, ProcessWorker
-from feedline.workers.snapshots import Part, Shipped
+from feedline.workers.snapshots import Part, PickledSnapshot
 
 Buffers = dict[int, list[memoryview]]  # by slot
 
@@ -48,7 +48,7 @@ class _Moment(Snapshot):
 
     def __init__(self, program: Program, buffers: Buffers) -> None:
         super().__init__(program)
-        self.classes = pickling.known_tokens()
+        self.classes = pickler.known_tokens()
         self.inherited = descriptors.take_stock()
         generators = None
         if program.reseeds and program.runs_user_code:
@@ -112,12 +112,14 @@ class ForkedPool(ProcessPool):
 
     serves_one_snapshot = True
 
-    def __init__(self, size: int, turn_clean: Callable[[Shipped], Shipped], spares: dict[int, Buffers]) -> None:
+    def __init__(
+        self, size: int, turn_clean: Callable[[PickledSnapshot], PickledSnapshot], spares: dict[int, Buffers]
+    ) -> None:
         super().__init__(size, clean=False)
         self._turn_clean, self._spares = turn_clean, spares
         self._spare: Buffers = {}  # not yet taken over by a worker
         self._moment: _Moment | None = None
-        self._clean: Shipped | None = None  # once clean workers have taken over
+        self._clean: PickledSnapshot | None = None  # once clean workers have taken over
         self._pickler: posix.Child | None = None
         self._launches = 0
 
@@ -144,7 +146,7 @@ class ForkedPool(ProcessPool):
     def start(self, slot: int, snapshot: Snapshot) -> ProcessWorker:
         worker = super().start(slot, snapshot)
         spare = self._spare.pop(slot, ())
-        worker.link.incoming.adopt(spare if self.is_forked else ())
+        worker.connection.incoming.adopt(spare if self.is_forked else ())
         return worker
 
     def send(self, slot: int, task: Task, snapshot: Snapshot) -> None:
@@ -167,11 +169,11 @@ class ForkedPool(ProcessPool):
         self._pickler = self._moment.launch(Request(Role.PICKLER))
         shipped = dataclasses.replace(_receive_snapshot(self._pickler), program=self._moment.program)
         self._clean = self._turn_clean(shipped)
-        self.use_template()
+        self.use_spawner()
 
     def has_left(self, worker: ProcessWorker) -> None:
         if self.is_forked:
-            self._spares.setdefault(os.getpid(), {})[worker.slot] = worker.link.incoming.surrender()
+            self._spares.setdefault(os.getpid(), {})[worker.slot] = worker.connection.incoming.surrender()
 
     def close(self, for_good: bool) -> None:
         try:
@@ -195,7 +197,7 @@ class ForkedPool(ProcessPool):
             moment.stop()
 
 
-class _Received(Segment):
+class _Received(SharedMemory):
     """A segment that another process made, held only to be handed on."""
 
     def __init__(self, handle: Handle) -> None:
@@ -205,16 +207,16 @@ class _Received(Segment):
         release(self.handle)
 
 
-def _receive_snapshot(pickler: posix.Child) -> Shipped:
-    link, parts = Link(pickler.channel), []
+def _receive_snapshot(pickler: posix.Child) -> PickledSnapshot:
+    connection, parts = Connection(pickler.channel), []
     pickler.channel.settimeout(_PICKLING_SECONDS)  # pickling may deadlock as the worker did
     try:
-        while link.channel.receive():
-            for message in link.messages():
+        while connection.channel.receive():
+            for message in connection.messages():
                 if message.handle is not None:
                     parts.append(Part(message.tag, _Received(message.handle)))
-                elif message.parcel is not None:
-                    shipped: Shipped = message.parcel.open()
+                elif message.payload is not None:
+                    shipped: PickledSnapshot = message.payload.open()
                     return dataclasses.replace(shipped, parts=parts)
                 else:
                     raise ShippingError(message.tag[1])

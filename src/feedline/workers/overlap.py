@@ -14,11 +14,12 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any
 
+from feedline.ipc.interrupts import uninterrupted
+from feedline.randomness import seeding
 from feedline.tasks.context import Call
 from feedline.tasks.overlapping import OverlappedMap
 from feedline.tasks.stages import Function, is_async
-from feedline.transport.interrupts import uninterrupted
-from feedline.workers import board, generators, stacks
+from feedline.workers import progress_page, stacks
 
 _GLANCE = 0.1  # seconds between notes of where a slow call is
 
@@ -57,7 +58,7 @@ class _Call:
 
     async def settle(self, make: Callable[[Any], Awaitable[Any]]) -> None:
         began = time.perf_counter()
-        generators.current.task = self.task
+        seeding.current.task = self.task
         try:
             self.thread, self.awaited = threading.get_ident(), make(self.value)
             self.value = await self.awaited
@@ -121,7 +122,7 @@ class _Threads(_Pool):
             del call
 
     def _run(self, call: _Call) -> None:
-        call.thread, generators.current.task, began = threading.get_ident(), call.task, time.perf_counter()
+        call.thread, seeding.current.task, began = threading.get_ident(), call.task, time.perf_counter()
         try:
             call.value = self._function(call.value)
         except BaseException as error:
@@ -171,7 +172,7 @@ class Overlap:
     def task(self, serial: bool, progress: Any) -> Iterator[Callable[..., list[Call]]]:
         """Gives a task the means to begin calls. Those that have not begun when it ends never will."""
         submitted: list[_Call] = []
-        note = functools.partial(board.leave_note, getattr(progress, "words", progress))
+        note = functools.partial(progress_page.leave_note, getattr(progress, "words", progress))
         reports = note, getattr(progress, "took", float)
 
         def begin(stage: OverlappedMap, values: Sequence[Any]) -> list[Call]:
@@ -198,6 +199,6 @@ class Overlap:
 
 
 def _alone(pool: _Pool, call: _Call, *reports: Any) -> Any:
-    call.task = getattr(generators.current, "task", None)
+    call.task = getattr(seeding.current, "task", None)
     pool.submit([call])
     return call.result(*reports)

@@ -14,17 +14,17 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 from feedline import linux
-from feedline.transport.channel import keep_from_forks
-from feedline.transport.memory import anonymous_file
-from feedline.workers import supervisor, template
+from feedline.ipc.channel import keep_from_forks
+from feedline.ipc.memory import anonymous_file
+from feedline.workers import spawner, supervisor
 from feedline.workers.environment import Environment
 
 _SLOW_IMPORTS = {"torch", "tensorflow", "keras", "tf_keras", "jax", "transformers"}
-_LINGER = 1.0  # seconds for which a template with slow imports waits for the successor of a dropped loader
+_LINGER = 1.0  # seconds for which a spawner with slow imports waits for the successor of a dropped loader
 
 
 class Launcher:
-    """One template serves all the loaders of a program, so each import is paid for once. It goes with the last."""
+    """One spawner serves all the loaders of a program, so each import is paid for once. It goes with the last."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -56,7 +56,7 @@ class Launcher:
                 self.stop()
 
     def stop(self, only: object = None) -> None:
-        """With `only`, unless that template has been replaced already."""
+        """With `only`, unless that spawner has been replaced already."""
         with self._lock:
             if only not in (None, self._process):
                 return
@@ -80,7 +80,7 @@ class Launcher:
             keep_from_forks(self._control, self._lifeline)
             descriptors = control.fileno(), lifeline
             self._process = subprocess.Popen(
-                environment.command(template.__name__, "main", *descriptors),
+                environment.command(spawner.__name__, "main", *descriptors),
                 env=environment.variables,
                 stdin=subprocess.DEVNULL,
                 pass_fds=descriptors,

@@ -1,4 +1,4 @@
-"""Workers in processes, each with a link of its own. They are clean, unless a subclass launches them otherwise."""
+"""Workers in processes, each with a connection. They are clean, unless a subclass launches them otherwise."""
 
 import contextlib
 import math
@@ -10,13 +10,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from feedline import linux
+from feedline.ipc.connection import Connection
+from feedline.ipc.memory import SharedMemory
 from feedline.tasks.program import Program, Task
-from feedline.transport.link import Link
-from feedline.transport.memory import Segment
-from feedline.workers import board, deadlocks, serve, stacks
-from feedline.workers.conversation import Conversation
+from feedline.workers import deadlocks, progress_page, serve, stacks
 from feedline.workers.pool import Answer, Death, Progress, Snapshot, Worker, WorkerPool
-from feedline.workers.snapshots import Shipped, Snapshots
+from feedline.workers.protocol import TaskProtocol
+from feedline.workers.snapshots import PickledSnapshot, Snapshots
 
 if sys.platform == "win32":
     from feedline.workers.windows import Child, Launcher
@@ -30,7 +30,7 @@ _NOTICE = 2.0  # seconds that a retired worker has to leave
 
 
 class ProcessPool(WorkerPool):
-    conversation_type = Conversation
+    protocol_type = TaskProtocol
 
     def __init__(self, size: int, clean: bool = True) -> None:
         super().__init__(size)
@@ -39,22 +39,22 @@ class ProcessPool(WorkerPool):
         self._launcher: Launcher | None = None
         self._watch = deadlocks.Watch()
         if clean:
-            self.use_template()  # it starts up while the first snapshot is taken
+            self.use_spawner()  # it starts up while the first snapshot is taken
 
-    def use_template(self) -> None:
-        template = launcher()
-        template.acquire()
-        self._launcher = template
+    def use_spawner(self) -> None:
+        spawner = launcher()
+        spawner.acquire()
+        self._launcher = spawner
 
     def snapshot(self, program: Program, settle: Callable[[], None]) -> Snapshot:
         return self._snapshots.take(program, settle)
 
     def launch(self, slot: int, snapshot: Snapshot) -> Child:
-        assert self._launcher is not None and isinstance(snapshot, Shipped)
+        assert self._launcher is not None and isinstance(snapshot, PickledSnapshot)
         return self._launcher.launch(snapshot.environment, snapshot.imports)
 
     def start(self, slot: int, snapshot: Snapshot) -> "ProcessWorker":
-        return ProcessWorker(self.conversation_type(slot), self.launch(slot, snapshot), self.selector)
+        return ProcessWorker(self.protocol_type(slot), self.launch(slot, snapshot), self.selector)
 
     def deadlocked(self, progress: Mapping[int, Progress]) -> list[int]:
         """If all wait for a lock that a dead worker may have held, that is released."""
@@ -137,14 +137,14 @@ class ProcessPool(WorkerPool):
 
 
 class ProcessWorker(Worker):
-    def __init__(self, conversation: Conversation, child: Child, selector: selectors.BaseSelector) -> None:
-        self.slot, self.conversation, self.child, self._selector = conversation.slot, conversation, child, selector
+    def __init__(self, protocol: TaskProtocol, child: Child, selector: selectors.BaseSelector) -> None:
+        self.slot, self.protocol, self.child, self._selector = protocol.slot, protocol, child, selector
         child.channel.setblocking(False)
-        self.link = Link(child.channel)
-        page = Segment(board.SIZE)
-        self._board = board.Board(page.view)
-        self.link.share((serve.BOARD, page.size, self.slot), page)
-        self._snapshot: Shipped | None = None
+        self.connection = Connection(child.channel)
+        page = SharedMemory(progress_page.SIZE)
+        self._page = progress_page.ProgressPage(page.view)
+        self.connection.share((serve.PROGRESS_PAGE, page.size, self.slot), page)
+        self._snapshot: PickledSnapshot | None = None
         self._pid: int | None = None  # asking the child is for the driving thread alone
         self._interest = selectors.EVENT_READ
         selector.register(child.channel, self._interest, (self, False))
@@ -162,17 +162,17 @@ class ProcessWorker(Worker):
         return self._pid
 
     def send(self, task: Task, snapshot: Any) -> None:
-        if isinstance(snapshot, Shipped) and snapshot is not self._snapshot:  # a fork has its snapshot already
+        if isinstance(snapshot, PickledSnapshot) and snapshot is not self._snapshot:  # a fork has its snapshot already
             self._snapshot = snapshot
             with contextlib.suppress(EOFError):  # its death is the next thing to be heard
-                self.link.send((serve.ENTER,), snapshot.environment)
+                self.connection.send((serve.ENTER,), snapshot.environment)
             for part in snapshot.parts:
-                self.link.share(part.tag, part.segment)
+                self.connection.share(part.tag, part.memory)
         with contextlib.suppress(EOFError):
-            self.conversation.send(self.link, task, snapshot)
+            self.protocol.send(self.connection, task, snapshot)
 
     def flush(self) -> None:
-        channel = self.link.channel
+        channel = self.connection.channel
         if channel.backed_up:
             with contextlib.suppress(EOFError):
                 channel.flush()
@@ -185,10 +185,10 @@ class ProcessWorker(Worker):
         """Add its answers to `events`, and say whether it is still alive."""
         ended = watched and self.child.poll()
         try:
-            while self.link.channel.receive():
+            while self.connection.channel.receive():
                 self._pid = self._pid or self.child.pid
-                events += map(self.conversation.answer, self.link.messages())
-                if not (ended or self.link.channel.may_have_more):
+                events += map(self.protocol.answer, self.connection.messages())
+                if not (ended or self.connection.channel.may_have_more):
                     break
         except EOFError:
             return False
@@ -200,20 +200,20 @@ class ProcessWorker(Worker):
         return Death(self.slot, self.progress(), f"{self.name} {cause}", from_outside, stack, cause)
 
     def recall(self, index: int) -> bool:
-        return self._board.recall(self.conversation.answered + index + 1)
+        return self._page.recall(self.protocol.answered + index + 1)
 
     def progress(self) -> Progress:
-        return self._board.progress(self.conversation.answered)
+        return self._page.progress(self.protocol.answered)
 
     def stack(self) -> str:
-        return self._board.note() or stacks.from_fault_log(self.child.dump_stack())
+        return self._page.note() or stacks.from_fault_log(self.child.dump_stack())
 
     def memory(self) -> int | None:
         return linux.private_memory(self._pid)
 
     def ask_to_leave(self) -> None:
         """It may finish a short task, and close its streams and files. One that is starting up has none."""
-        for index in range(len(self.conversation.unanswered)):
+        for index in range(len(self.protocol.unanswered)):
             self.recall(index)
         with contextlib.suppress(OSError):
             self.child.channel.shutdown(socket.SHUT_RDWR)
@@ -225,5 +225,5 @@ class ProcessWorker(Worker):
         for watched in (self.child.channel, *self.child.watched):
             with contextlib.suppress(KeyError):  # it had retired
                 self._selector.unregister(watched)
-        self.link.channel.close()
+        self.connection.channel.close()
         self.child.close()

@@ -15,31 +15,31 @@ from collections.abc import Callable, Iterator, Sequence
 from feedline import linux
 from feedline.data.failures import EXPLAINERS, NOTHING, Failure, replica
 from feedline.errors import ShippingError
+from feedline.introspection.modules import ImportWatcher
+from feedline.ipc.connection import Connection, Message
+from feedline.ipc.memory import Handle, attach, release
+from feedline.randomness.kept import KeptGenerators
+from feedline.randomness.seeding import Generators
+from feedline.snapshot import missing
+from feedline.snapshot.rebuilding import Rebuilder
+from feedline.snapshot.sealed import mapped_here
+from feedline.snapshot.shared_arrays import SharedArraysView
 from feedline.tasks.context import MARK
 from feedline.tasks.program import Compute, Program, Read, Task
-from feedline.transport import missing
-from feedline.transport.link import Link, Message
-from feedline.transport.memory import Handle, attach, release
-from feedline.transport.modules import ImportWatcher
-from feedline.transport.sealed import mapped_here
-from feedline.transport.shelf import ShelfView
-from feedline.transport.unpacking import Unpacker
-from feedline.workers import board
+from feedline.workers import progress_page
 from feedline.workers.environment import Environment
 from feedline.workers.executor import Executor
-from feedline.workers.generators import Generators
-from feedline.workers.kept_generators import KeptGenerators
 from feedline.workers.per_worker import built_here
 from feedline.workers.usage import Meter
 
-BOARD, ENTER, SHELF, SEALED, LOAD, COMPUTE, READ = range(7)  # to the worker
+PROGRESS_PAGE, ENTER, ARRAYS, SEALED, LOAD, COMPUTE, READ = range(7)  # to the worker
 RESULT, ERROR, SKIPPED = range(3)  # from it
 
 _MANY_OBJECTS = 200_000
 
 
 def serve(
-    connection: socket.socket,
+    channel: socket.socket,
     environment: Environment | None,
     inherited: Executor | None = None,
     buffers: Sequence[memoryview] = (),
@@ -49,14 +49,14 @@ def serve(
     `environment` is the one that this process is in. A fork of the user's process is sent no snapshot: it has
     `inherited` its program, and may have `buffers` of an earlier pass's worker to write its results into.
     """
-    atexit._clear()  # those of the template are not this process's to run
+    atexit._clear()  # those of the spawner are not this process's to run
     linux.keep_freed_memory()
     if not linux.AVAILABLE:
         tempfile.gettempdir()  # later, a lack of descriptors would pass for the lack of a folder
     if inherited is None:
         EXPLAINERS.append(missing.explain)
-    server = _Server(link := Link(connection), environment, inherited)
-    link.outgoing.adopt(buffers)
+    server = _Server(connection := Connection(channel), environment, inherited)
+    connection.outgoing.adopt(buffers)
     try:
         server.run()
     except EOFError:
@@ -64,9 +64,9 @@ def serve(
         built_here.clear()
         atexit._run_exitfuncs()  # libraries remove their temporary files there
     except (OSError, MemoryError) as error:  # taking a message in has failed, and the next worker would fare no better
-        link.send((ERROR,), Failure.of(error, "a worker process", NOTHING).surrender())
+        connection.send((ERROR,), Failure.of(error, "a worker process", NOTHING).surrender())
         with contextlib.suppress(EOFError):
-            link.flush()
+            connection.flush()
 
 
 def _call_each(hooks: list[Callable[[], None]]) -> None:
@@ -75,13 +75,13 @@ def _call_each(hooks: list[Callable[[], None]]) -> None:
 
 
 class _Server:
-    def __init__(self, link: Link, environment: Environment | None, inherited: Executor | None) -> None:
-        self._link, self._environment = link, environment
-        self._board = board.Board(memoryview(bytearray(board.SIZE)))
+    def __init__(self, connection: Connection, environment: Environment | None, inherited: Executor | None) -> None:
+        self._connection, self._environment = connection, environment
+        self._page = progress_page.ProgressPage(memoryview(bytearray(progress_page.SIZE)))
         self._slot = self._serial = 0
         self._meter = Meter(whole_process=True)
         self._imports: set[str] = set()
-        self._shelf, self._shelf_view = ShelfView(), memoryview(b"")
+        self._arrays, self._arrays_view = SharedArraysView(), memoryview(b"")
         self._sealed: dict[int, memoryview] = {}  # for the snapshot that is about to come
         self._executor = inherited or Executor(Program(), None)
         self._is_forked = inherited is not None
@@ -89,14 +89,14 @@ class _Server:
         self._load_error: BaseException | None = None
         self._froze = False  # the current snapshot's objects
         self._loads = 0
-        self._unpacker: Unpacker | None = None
+        self._rebuilder: Rebuilder | None = None
         self._before_setup: dict[str, str | None] = {}  # the environment variables that it changed
 
     def run(self) -> None:
         sys.meta_path.insert(0, ImportWatcher(self._importing))
         while True:
-            self._link.channel.receive()
-            for message in self._link.messages():
+            self._connection.channel.receive()
+            for message in self._connection.messages():
                 if message.handle is not None:
                     self._attach(message.handle, *message.tag)
                     release(message.handle)
@@ -104,23 +104,23 @@ class _Server:
                     self._enter(message)
                 else:
                     self._answer(message)
-                    self._link.flush()
+                    self._connection.flush()
                 del message  # it holds buffers, which the sender wants back
 
     def _importing(self, name: str) -> Callable[[], None] | None:
         if name not in self._imports:  # a loop that keeps trying one import is not progress
             self._imports.add(name)
-            self._board.count_import()
+            self._page.count_import()
         hooks = list(filter(None, (hook_for(name) for hook_for in self._hooks)))
         return functools.partial(_call_each, hooks) if hooks else None
 
     def _enter(self, message: Message) -> None:
         """The first that is heard of a new snapshot."""
-        assert message.parcel is not None
-        self._board.show_loading(True)
+        assert message.payload is not None
+        self._page.show_loading(True)
         self.unload()
         self._free_last_snapshot()
-        environment = message.parcel.open()
+        environment = message.payload.open()
         environment.enter(self._environment)
         self._environment = environment
 
@@ -135,13 +135,13 @@ class _Server:
         self._froze = False
 
     def _attach(self, handle: Handle, kind: int, size: int, number: int) -> None:
-        if kind == BOARD:
-            self._board, self._slot = board.Board(attach(handle, size)), number
+        if kind == PROGRESS_PAGE:
+            self._page, self._slot = progress_page.ProgressPage(attach(handle, size)), number
             if self._is_forked:
                 self._adopt_inherited()
             return
-        if kind == SHELF:
-            self._shelf_view = self._shelf.refresh(handle, size, number)
+        if kind == ARRAYS:
+            self._arrays_view = self._arrays.refresh(handle, size, number)
             return
         if kind == SEALED:
             self._sealed[number] = mapped_here[number] if number in mapped_here else attach(handle, size)
@@ -163,14 +163,14 @@ class _Server:
                 gc.collect()  # the script's classes and the user's modules have only now let go of what they held
             self._set_up()
         self._loads += 1
-        self._board.show_loading(False)
+        self._page.show_loading(False)
 
     def _adopt_inherited(self) -> None:
-        self._board.show_loading(True)
+        self._page.show_loading(True)
         if self._executor.generators is not None:
             self._hooks = [self._executor.generators.hook_for]
         self._set_up()
-        self._board.show_loading(False)
+        self._page.show_loading(False)
 
     @contextlib.contextmanager
     def _sparing_the_collector(self) -> Iterator[None]:
@@ -185,11 +185,11 @@ class _Server:
             gc.enable()
 
     def _load(self, pickled: memoryview) -> None:
-        _, shipment, layout = pickle.loads(pickled)
-        arrays = [self._shelf_view[offset : offset + size] for offset, size in layout]
-        unpacker = self._unpacker = Unpacker(shipment, arrays)
-        self._hooks = [unpacker.hook_for]
-        program, found = unpacker.unpack()
+        _, contents, layout = pickle.loads(pickled)
+        arrays = [self._arrays_view[offset : offset + size] for offset, size in layout]
+        rebuilder = self._rebuilder = Rebuilder(contents, arrays)
+        self._hooks = [rebuilder.hook_for]
+        program, found = rebuilder.unpack()
         generators = Generators(found, kept=KeptGenerators(program)) if program.reseeds else None
         if generators is not None:
             self._hooks.append(generators.hook_for)
@@ -207,9 +207,9 @@ class _Server:
 
     def unload(self) -> None:
         self._executor.close()
-        if self._unpacker is not None:
-            self._unpacker.close()
-            self._unpacker = None
+        if self._rebuilder is not None:
+            self._rebuilder.close()
+            self._rebuilder = None
         while self._before_setup:  # the next pass runs it again, and it may append to a variable
             name, value = self._before_setup.popitem()
             if value is None:
@@ -220,23 +220,23 @@ class _Server:
 
     def _answer(self, message: Message) -> None:
         self._serial += 1
-        if not self._board.begin(self._serial):
-            return self._link.send((SKIPPED,))
+        if not self._page.begin(self._serial):
+            return self._connection.send((SKIPPED,))
         if self._load_error is not None:
-            return self._link.send((ERROR,), self._load_error)
+            return self._connection.send((ERROR,), self._load_error)
         kind, *numbers = message.tag
         task: Task = Read(*numbers) if kind == READ else Compute(*numbers)
-        program, progress = self._executor.program, self._board.words
+        program, progress = self._executor.program, self._page.words
         try:
-            if message.parcel is not None and isinstance(task, Compute):
-                task = task._replace(items=message.parcel.open())
-            execute = functools.partial(self._executor.execute, task, self._link.allocate)
+            if message.payload is not None and isinstance(task, Compute):
+                task = task._replace(items=message.payload.open())
+            execute = functools.partial(self._executor.execute, task, self._connection.allocate)
             result, usage = self._meter.measure(task, progress, execute)
         except BaseException as error:
-            return self._link.send((ERROR,), program.blame(error, task, progress))
+            return self._connection.send((ERROR,), program.blame(error, task, progress))
         progress[MARK] = progress[MARK] if isinstance(task, Read) else 0  # no one call is to blame from here on
         try:
-            self._link.send((RESULT, *usage), result)
+            self._connection.send((RESULT, *usage), result)
             return self._meter.sent()
         except (ShippingError, OSError) as error:
-            return self._link.send((ERROR,), program.refuse_result(error, task))
+            return self._connection.send((ERROR,), program.refuse_result(error, task))

@@ -9,7 +9,7 @@ from feedline.arguments import whole_number
 from feedline.tasks.program import Program
 from feedline.workers.pool import Snapshot, WorkerPool
 from feedline.workers.processes import ProcessPool, launcher
-from feedline.workers.snapshots import Shipped
+from feedline.workers.snapshots import PickledSnapshot
 
 _GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
@@ -39,20 +39,20 @@ class FreshWorkers:
     def __init__(self, count: int, forks: bool, sees_gpus: bool = False) -> None:
         self.count, self._forks, self._sees_gpus = count, forks, sees_gpus
         self._spare_buffers: dict[int, dict[int, list[memoryview]]] = {}
-        self._template: weakref.finalize[..., FreshWorkers] | None = None
+        self._spawner: weakref.finalize[..., FreshWorkers] | None = None
 
     def pool(self) -> WorkerPool:
         if self._forks:
             from feedline.workers.forked import ForkedPool  # which Windows can't import
 
             return ForkedPool(self.count, self.turn_clean, self._spare_buffers)
-        if self._template is None or not self._template.alive:
-            template = launcher()
-            template.acquire()  # so that it keeps its imports from pass to pass
-            self._template = weakref.finalize(self, template.release, False)
+        if self._spawner is None or not self._spawner.alive:
+            spawner = launcher()
+            spawner.acquire()  # so that it keeps its imports from pass to pass
+            self._spawner = weakref.finalize(self, spawner.release, False)
         return _CleanPool(self)
 
-    def turn_clean(self, shipped: Shipped) -> Shipped:
+    def turn_clean(self, shipped: PickledSnapshot) -> PickledSnapshot:
         """From now on, workers are clean. Gives the snapshot as they are to get it."""
         self._forks = False
         if not self._sees_gpus:
@@ -63,7 +63,7 @@ class FreshWorkers:
 
     def close(self) -> None:
         self._spare_buffers.clear()
-        if self._template is not None and self._template.detach():
+        if self._spawner is not None and self._spawner.detach():
             launcher().release(True)
 
 
@@ -76,5 +76,5 @@ class _CleanPool(ProcessPool):
 
     def snapshot(self, program: Program, settle: Callable[[], None]) -> Snapshot:
         shipped = super().snapshot(program, settle)
-        assert isinstance(shipped, Shipped)
+        assert isinstance(shipped, PickledSnapshot)
         return self._origin.turn_clean(shipped)

@@ -5,7 +5,7 @@ descriptors: the worker's channel, a file for its crash log, and a socket on whi
 its exit code. The supervisor also holds one end of a pipe, the lifeline. When the user's process ends, however it ends,
 the lifeline closes and the supervisor kills every worker.
 
-There are two kinds: the template, which makes clean workers, and the fork server, a fork of the user's process.
+There are two kinds: the spawner, which makes clean workers, and the fork server, a fork of the user's process.
 """
 
 import abc

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from feedline.arguments import whole_number
+from feedline.ipc.buffers import LocalBuffers
 from feedline.tasks.context import MARK, ORIGIN
 from feedline.tasks.program import Program, Task, weigh
-from feedline.transport.buffers import LocalBuffers
-from feedline.workers import board, stacks
+from feedline.workers import progress_page, stacks
 from feedline.workers.array_copies import ArrayCopies
 from feedline.workers.executor import Executor
 from feedline.workers.pool import Answer, Death, Progress, Snapshot, Worker, WorkerPool
@@ -73,8 +73,8 @@ class _ThreadWorker(Worker):
         self._tasks: queue.SimpleQueue[tuple[Task, Snapshot] | None] = queue.SimpleQueue()
         self._recalled: set[int] = set()
         self._started, self._killed = 0, False
-        self._board, self._meter = board.Board(memoryview(bytearray(board.SIZE))), Meter()
-        self._progress = self._board.words
+        self._page, self._meter = progress_page.ProgressPage(memoryview(bytearray(progress_page.SIZE))), Meter()
+        self._progress = self._page.words
         self.thread = threading.Thread(target=self._serve, name=f"feedline-worker-{slot}", daemon=True)
         self.thread.start()
 
@@ -93,7 +93,7 @@ class _ThreadWorker(Worker):
         return Progress(self._started, self._progress[MARK], self._progress[ORIGIN])
 
     def stack(self) -> str:
-        return self._board.note() or stacks.of_thread(self.thread.ident)
+        return self._page.note() or stacks.of_thread(self.thread.ident)
 
     def kill(self, stalled: bool = False) -> None:
         self._killed = True

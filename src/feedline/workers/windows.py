@@ -14,7 +14,7 @@ import threading
 import time
 from ctypes import wintypes
 
-from feedline.transport.memory import Segment, anonymous_file, attach
+from feedline.ipc.memory import SharedMemory, anonymous_file, attach
 from feedline.workers.environment import Environment
 from feedline.workers.serve import serve
 
@@ -39,7 +39,7 @@ def _checked(result: int | None) -> wintypes.HANDLE:
 
 
 class Launcher:
-    """There is no template here, so nothing is shared between loaders."""
+    """There is no spawner here, so nothing is shared between loaders."""
 
     def acquire(self) -> None:
         """Nothing to start."""
@@ -60,7 +60,7 @@ class Child:
 
     def __init__(self, environment: Environment) -> None:
         self.watched: list[socket.socket] = []
-        self._log, self._request = anonymous_file(), Segment(1)
+        self._log, self._request = anonymous_file(), SharedMemory(1)
         self._job = _checked(_kernel.CreateJobObjectW(None, None))
         _checked(_kernel.SetInformationJobObject(self._job, _EXTENDED_LIMITS, _KILL_ON_CLOSE, len(_KILL_ON_CLOSE)))
         self._process = self._start(environment, msvcrt.get_osfhandle(self._log))

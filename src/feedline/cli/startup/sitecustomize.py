@@ -31,7 +31,7 @@ def _run_the_one_that_this_hides() -> None:
 
 
 if "FEEDLINE_RUN" in os.environ and importlib.util.find_spec("feedline"):  # another Python may be started too
-    from feedline.transport.modules import ImportWatcher
+    from feedline.introspection.modules import ImportWatcher
 
     sys.meta_path.insert(0, ImportWatcher(_hook_for))
 _run_the_one_that_this_hides()

@@ -1,0 +1,177 @@
+"""Messages between two processes: a small tag, and a value whose large arrays lie in shared buffers."""
+
+import contextlib
+import marshal
+import math
+import pickle
+import socket
+import time
+from collections.abc import Callable, Container, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.ipc import codec
+from feedline.ipc.buffers import SMALL, Incoming, Outgoing, capacity_for
+from feedline.ipc.channel import Channel
+from feedline.ipc.memory import Handle, SharedMemory, address_of, attach, private_copy, release, round_up
+
+_MOST_INLINE = 48 * 1024  # more than this could fill the socket and keep the sender waiting
+_MOST_LOOSE = 8  # more large arrays than this share one buffer
+_BYTE = np.dtype(np.uint8)
+
+Location = bytes | tuple[int, int, int]  # an array's bytes, or their buffer, offset and size
+
+
+class Payload(NamedTuple):
+    """A value that has arrived but is not yet unpickled."""
+
+    pickled: bytes | NDArray[np.uint8]
+    arrays: list[NDArray[np.uint8]]
+
+    def open(self) -> Any:
+        return codec.decode(self.pickled, self.arrays)
+
+    @property
+    def size(self) -> int:
+        return len(self.pickled) + sum(map(len, self.arrays))
+
+
+class Message(NamedTuple):
+    tag: Any
+    payload: Payload | None
+    handle: Handle | None  # of a memory, which the receiver must release
+
+
+class _Spool:
+    """A file for a pickle, which goes straight to where it will be read, as long as it is no larger than the last."""
+
+    def __init__(self, allocate: Callable[[tuple[int], np.dtype[Any]], NDArray[Any]], expected: int) -> None:
+        self._allocate, self._expected = allocate, expected
+        # A short one needs no shared memory: it may be the error that says that there is none.
+        self._view, self.size = np.empty(_MOST_INLINE, _BYTE).data, 0
+
+    def write(self, data: Any) -> None:
+        piece = pickle.PickleBuffer(data).raw()
+        if (end := self.size + len(piece)) > len(self._view):
+            written = self.getbuffer()
+            self._view = self._allocate((capacity_for(max(end, self._expected)),), _BYTE).data
+            self._view[: self.size] = written
+        self._view[self.size : end], self.size = piece, end
+
+    def getbuffer(self) -> memoryview:
+        return self._view[: self.size]
+
+
+class Connection:
+    """Both ends are alike: each writes into buffers of its own and lends them to the other."""
+
+    def __init__(self, stream: socket.socket) -> None:
+        self.channel = Channel(stream)
+        self.outgoing, self.incoming = Outgoing(self._announce), Incoming()
+        self._prepared: dict[int, int] = {}  # buffers handed out by `allocate`, by their address
+        self._blocking = stream.getblocking()
+        self._last_pickled = 0
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """An array that the next `send` can pass on without a copy, and that is not to be used after that."""
+        size = math.prod(shape) * dtype.itemsize
+        if size < SMALL or dtype.hasobject:
+            return np.empty(shape, dtype)
+        number, view = self.outgoing.take(size)
+        self._prepared[address_of(view)] = number
+        return np.ndarray(shape, dtype, view)
+
+    def share(self, tag: Any, memory: SharedMemory) -> None:
+        self.channel.put(marshal.dumps((tag, None, ())), memory)
+
+    def send(self, tag: Any, value: Any = None, known_classes: Container[int] = ()) -> None:
+        """Queue a message. The tag is made of numbers, strings and tuples."""
+        if value is None:
+            return self.forward(tag, None, ())
+        spool = _Spool(self.allocate, self._last_pickled) if self._last_pickled >= _MOST_INLINE else None
+        pickled, arrays = codec.encode(value, known_classes, spool)
+        self._last_pickled = len(pickled)
+        return self.forward(tag, pickled, arrays)
+
+    def forward(self, tag: Any, pickled: Any, arrays: Sequence[NDArray[Any]]) -> None:
+        """Queue a message whose value, if it has one, is encoded already."""
+        contents: Any = None
+        if pickled is not None:
+            small = len(pickled) < _MOST_INLINE
+            place = bytes(pickled) if small else self._locate([np.frombuffer(pickled, np.uint8)])[0]
+            contents = marshal.dumps((place, self._locate(arrays)))
+            if len(contents) > _MOST_INLINE:
+                number, view = self.outgoing.take(len(contents))
+                view[: len(contents)] = contents
+                contents = number, len(contents)
+        while self._prepared:
+            self.outgoing.give_back(self._prepared.popitem()[1])
+        self.channel.put(marshal.dumps((tag, contents, self.incoming.returns())))
+
+    def flush(self) -> None:
+        self.channel.flush()
+        while self._blocking and self.channel.backed_up:  # the kernel had no room for a descriptor
+            time.sleep(0.001)
+            self.channel.flush()
+
+    def _announce(self, number: int, memory: SharedMemory) -> None:
+        self.channel.put(marshal.dumps((None, (number, memory.size), ())), memory)
+        with contextlib.suppress(EOFError):  # the next flush says so, where it can't pass for a fault of the value
+            self.flush()  # at once, so that its descriptor can be closed
+
+    def _locate(self, arrays: Sequence[NDArray[Any]]) -> list[Location]:
+        locations: list[Any] = [array.tobytes() if array.nbytes < SMALL else self._in_place(array) for array in arrays]
+        loose = [index for index, location in enumerate(locations) if location is None]
+        for group in [loose] if len(loose) > _MOST_LOOSE else [[index] for index in loose]:
+            sizes = [round_up(arrays[index].nbytes) for index in group]
+            number, view = self.outgoing.take(sum(sizes))
+            offset = 0
+            for index, size in zip(group, sizes):
+                array = arrays[index]
+                np.ndarray(array.shape, array.dtype, view, offset)[...] = array
+                locations[index] = number, offset, array.nbytes
+                offset += size
+        return locations
+
+    def _in_place(self, array: NDArray[Any]) -> Location | None:
+        if self._prepared and array.flags.c_contiguous:
+            number = self._prepared.pop(array.__array_interface__["data"][0], None)
+            if number is not None:
+                return number, 0, array.nbytes
+        return None
+
+    def messages(self) -> Iterator[Message]:
+        """The messages that `channel.receive` has brought."""
+        for frame, handle in self.channel.frames():
+            tag, contents, returns = marshal.loads(frame)
+            for number in returns:
+                self.outgoing.give_back(number)
+            if tag is not None:
+                yield Message(tag, None if contents is None else self._payload(contents), handle)
+                continue
+            assert handle is not None
+            try:
+                self.incoming.add(contents[0], attach(handle, contents[1]))
+            finally:
+                release(handle)
+
+    def _payload(self, contents: Any) -> Payload:
+        if type(contents) is tuple:
+            contents = self.incoming.borrow(contents[0])[: contents[1]]
+        pickled, locations = marshal.loads(contents)
+        if type(pickled) is tuple:
+            pickled = self.incoming.borrow(pickled[0])[: pickled[2]]
+        borrowed: dict[int, NDArray[np.uint8]] = {}
+        arrays = []
+        for location in locations:
+            if type(location) is bytes:
+                arrays.append(private_copy(location))
+                continue
+            number, offset, size = location
+            if number not in borrowed:
+                borrowed[number] = self.incoming.borrow(number)
+            array = borrowed[number][offset : offset + size]
+            arrays.append(private_copy(array.data) if self.incoming.crowded else array)
+        return Payload(pickled, arrays)

@@ -1,0 +1,197 @@
+"""Cloudpickle, mended where a script's own classes would not survive the trip or would be damaged by the return."""
+
+import dataclasses
+import enum
+import functools
+import importlib
+import marshal
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Callable, Container
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from feedline.introspection import modules
+from feedline.pickling import cached_functions, destructors, keras_layers
+from feedline.pickling.functions import FunctionReducer
+from feedline.tensors import is_plain_tensor, reduce_tensor
+
+Reduced = Any  # what `__reduce__` returns, or NotImplemented
+
+# Tried on every object of no other rule, in both directions. Adapters add those that a framework needs.
+RULES: list[Callable[[Any], Reduced]] = []
+
+# A class that travels by value is known afterwards by a token. Sent back by value, it would overwrite the original.
+_by_token: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
+_received: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
+
+_DISPATCHER = functools.singledispatch(print).__code__  # type: ignore[attr-defined]
+_TF_FUNCTIONS = "tensorflow.python.eager.polymorphic_function.polymorphic_function"
+_TF_FIELDS = "tensorflow.python.framework.extension_type_field"
+# Sentinels are compared by identity, so a copy of one would pass for a field's real default.
+_SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY")}
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """`known` holds the ids of the classes that the receiver has been sent before."""
+
+    issues_tokens = False
+
+    def __init__(self, file: Any, known: Container[int], buffer_callback: Callable[[Any], Any] | None = None) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback)
+        self.known = known
+        self.classes: dict[int, type] = {}
+        self.functions = FunctionReducer()
+
+    def reducer_override(self, obj: Any) -> Reduced:
+        kind = type(obj)
+        if issubclass(kind, type):
+            return self.reduce_class(obj)
+        if kind is types.CodeType:  # cloudpickle would drop its file's name, which errors must give
+            return marshal.loads, (marshal.dumps(obj),)
+        if kind is types.FunctionType:
+            return self.apply_rules(obj) or self.reduce_function(obj)
+        if is_plain_tensor(obj):  # torch would pickle the whole storage behind a view, and slowly
+            return reduce_tensor(obj)
+        if kind is cached_functions.CACHED_FUNCTION and not self.goes_by_name(obj):
+            return cached_functions.reduce(obj)
+        if id(obj) in _SENTINELS:
+            return getattr, (dataclasses, _SENTINELS[id(obj)])
+        if kind.__module__ == _TF_FIELDS and obj is sys.modules[_TF_FIELDS].ExtensionTypeField.NO_DEFAULT:
+            return getattr, (sys.modules[_TF_FIELDS].ExtensionTypeField, "NO_DEFAULT")
+        if kind.__module__ == _TF_FUNCTIONS and kind.__name__ == "Function":  # without its traces, which don't pickle
+            return obj._clone(obj.python_function).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if kind is not types.ModuleType and issubclass(kind, types.ModuleType):  # as `torch.backends` is
+            return _reduce_module(obj)
+        if keras_layers.is_saveable(kind):
+            return self.apply_rules(obj) or keras_layers.reduce_saveable(obj)
+        return self.apply_rules(obj) or NotImplemented
+
+    def reduce_function(self, function: types.FunctionType) -> Reduced:
+        if self.goes_by_name(function):
+            return NotImplemented
+        if function.__code__ is _DISPATCHER:
+            parts = vars(function)
+            return functools.singledispatch, (parts["__wrapped__"],), dict(parts["registry"]), None, None, _register_all
+        return self.functions.reduce(function, self.home_for(function))
+
+    def goes_by_name(self, function: Any) -> bool:
+        """Whether the receiver gets this function by importing it."""
+        name = function.__module__
+        if not isinstance(name, str) or name == "__main__" or is_sent_by_value(name):
+            return False
+        return modules.look_up(name, getattr(function, "__qualname__", "<unnamed>")) is function
+
+    def home_for(self, function: types.FunctionType) -> types.ModuleType | None:
+        """The module whose globals it is to use where it arrives. The user's functions take theirs along."""
+        module = modules.module_of(function)
+        if module is None or modules.is_users_module(module.__name__) or is_sent_by_value(module.__name__):
+            return None
+        return module
+
+    def apply_rules(self, obj: Any) -> Reduced | None:
+        for rule in RULES:
+            if (reduced := rule(obj)) is not NotImplemented:
+                return reduced
+        return None
+
+    def reduce_class(self, cls: type) -> Reduced:
+        if cls is np.ndarray:
+            return NotImplemented
+        if id(cls) in self.known:
+            return _class_of, (id(cls),)
+        if cls in _received:
+            return _class_of, (_received[cls],)
+        reduced = self.apply_rules(cls) or super().reducer_override(cls)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        make, arguments, state, _, _, set_state = reduced
+        if isinstance(cls, enum.EnumMeta):
+            members = _member_attributes(cls)
+        else:
+            members = {}
+            # Without them its instances would pickle in another form.
+            if "__slots__" in vars(cls) and not issubclass(cls, tuple):
+                arguments[3]["__slots__"] = vars(cls)["__slots__"]
+        token = None
+        if self.issues_tokens:
+            token = id(cls)
+            self.classes[token] = _by_token[token] = cls
+        return make, arguments, (set_state, state, members, token), None, None, _finish_class
+
+
+def _member_attributes(enumeration: Any) -> dict[str, dict[str, Any]]:
+    return {
+        name: {attribute: value for attribute, value in vars(member).items() if not attribute.endswith("_")}
+        for name, member in enumeration.__members__.items()
+    }
+
+
+def _finish_class(cls: Any, parts: tuple[Any, Any, dict[str, dict[str, Any]], int | None]) -> None:
+    set_state, state, members, token = parts
+    if token is not None and cls in _received and not members:  # it is the class of an earlier pass, used again
+        for name, value in list(vars(cls).items()):
+            if name not in state[0] and name[:1] != "_" and type(value) is not types.MemberDescriptorType:
+                delattr(cls, name)
+    was_guarded = isinstance(vars(cls).get("__del__"), destructors.Guard)
+    set_state(cls, state)
+    if was_guarded:  # a copy from an earlier pass may still be alive
+        destructors.guard(cls)
+    for name, attributes in members.items():
+        if name in cls.__members__:
+            vars(cls[name]).update(attributes)
+    if token is not None and _by_token.get(token) is not cls:
+        _by_token[token], _received[cls] = cls, token
+
+
+def _class_of(token: int) -> type:
+    if token not in _by_token:  # named by a fork of the user's process, in which it has the same address
+        _by_token[token] = _class_at(token)
+    return _by_token[token]
+
+
+def _class_at(address: int) -> type:
+    classes: list[type] = [object]
+    for cls in classes:
+        if id(cls) == address:
+            return cls
+        subclasses: list[type] = type.__subclasses__(cls)
+        classes += (sub for sub in subclasses if sub.__base__ is cls)
+    raise LookupError("its class no longer exists in this process")
+
+
+def by_token(cls: type) -> Reduced:
+    """How a fork of the user's process pickles a class that it inherited."""
+    return _class_of, (id(cls),)
+
+
+def known_tokens() -> Container[int]:
+    """The classes that forked workers have named, which they so know by their tokens."""
+    return _by_token
+
+
+def received_classes() -> list[type]:
+    return list(_received)
+
+
+def is_sent_by_value(module_name: str) -> bool:
+    """Whether the module, or a package above it, is registered with cloudpickle."""
+    return any(f"{module_name}.".startswith(f"{name}.") for name in cloudpickle.list_registry_pickle_by_value())
+
+
+def _reduce_module(module: types.ModuleType) -> Reduced:
+    """Cloudpickle knows only modules of the plain type. A library's stand-in may not know its own name."""
+    names = [getattr(module, "__name__", ""), *sys.modules.copy()]
+    for name in names:
+        if sys.modules.get(name) is module:
+            return importlib.import_module, (name,)
+    return NotImplemented
+
+
+def _register_all(dispatcher: Any, registry: dict[type, Any]) -> None:
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)

@@ -1,0 +1,236 @@
+"""Generators that the user's code makes during a task and keeps, as in `if self.rng is None: self.rng = ...`.
+
+No snapshot holds one, so each worker would make the same one in every pass. Those that are found are reseeded from the
+next task on. That is too late for the first draws, so a seed that is known to be fixed is an error.
+"""
+
+import copy
+import gc
+import logging
+import random
+import sys
+import types
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from feedline.errors import FeedlineError
+from feedline.introspection import modules
+from feedline.introspection.code import global_names
+from feedline.introspection.objects import attributes, find_path
+from feedline.order.seeds import derive
+from feedline.randomness.kinds import has_random_state, is_generator
+from feedline.randomness.state import fingerprint, follows, holder_of_state, seeder
+
+if TYPE_CHECKING:
+    from feedline.tasks.program import Program
+
+logger = logging.getLogger("feedline")
+
+_MOST_OBJECTS, _MOST_PARTS = 600, 200  # of one search, and of one object in it; more are data
+_MOST_KEPT = 16  # more are one for each sample or file
+_TRIALS = 8  # tasks in which a new one is watched for draws
+_BARREN = frozenset({str, bytes, float, bool, type(None), np.ndarray, types.BuiltinFunctionType, types.ModuleType})
+_REMEDY = "Make it before the pass, as in __init__, or use .random_map(fn), which gives each sample a generator."
+
+_mentioned: set[str] = set()
+
+
+def _users_objects(program: "Program") -> list[tuple[str, Any]]:
+    """What the program's nodes hold, each with a name for errors. `program.roots` doesn't reach a worker."""
+    found, pending, seen = [], list[Any](program.stages), set[int]()
+    for obj in pending:
+        kind = type(obj)
+        if kind is int or kind in _BARREN or id(obj) in seen:
+            continue
+        seen.add(id(obj))
+        if _is_feedlines(obj):
+            pending += attributes(obj).values()
+        elif kind in (list, tuple) and obj and _is_feedlines(obj[0]):
+            pending += obj[:_MOST_PARTS]
+        else:
+            found.append((kind.__name__, obj))
+    return found
+
+
+def _is_feedlines(obj: Any) -> bool:
+    return type(obj).__module__.startswith("feedline.") and type(obj).__name__ != "PerWorker"
+
+
+def _is_users(module_name: object) -> bool:
+    """A worker need not have imported the module of what travelled by value."""
+    return type(module_name) is str and (module_name not in sys.modules or modules.is_users_module(module_name))
+
+
+def _used_by(function: types.FunctionType) -> list[Any]:
+    found = [function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__]
+    code, namespace = function.__code__, function.__globals__
+    if _is_users(namespace.get("__name__")):
+        used = [namespace[name] for name in global_names(code) if name in namespace]
+        for module in used:
+            if type(module) is types.ModuleType and _is_users(module.__name__):
+                found += map(vars(module).get, code.co_names)
+        found += [*used, *code.co_consts]
+    return [each for each in found if each is not None]
+
+
+def _parts(obj: Any) -> Sequence[Any]:
+    kind = type(obj)
+    if kind is types.FunctionType:
+        return _used_by(obj)
+    if issubclass(kind, type):
+        found = attributes(obj)
+        return [*found.values(), *obj.__bases__] if _is_users(found.get("__module__")) else ()
+    if issubclass(kind, types.ModuleType) or kind.__name__ == "PerWorker":  # which seeds its own
+        return ()
+    for container in (dict, list, tuple, set, frozenset):
+        if issubclass(kind, container) and container.__len__(obj) > _MOST_PARTS:
+            return ()
+    return gc.get_referents(obj)  # which sees into caches and thread-local objects too
+
+
+def _search(roots: Iterable[Any]) -> tuple[dict[int, Any], set[int]]:
+    """The generators near these objects, by id, and the numbers that could be seeds."""
+    generators, numbers, seen = {}, set(), set[int]()
+    pending = list(roots)
+    for obj in pending:
+        kind = type(obj)
+        if kind is int:
+            numbers.add(obj)
+        elif kind not in _BARREN and id(obj) not in seen:
+            seen.add(id(obj))
+            if len(seen) > _MOST_OBJECTS:
+                break
+            if kind is tuple or kind is dict or not has_random_state(obj):
+                pending += _parts(obj)
+            elif is_generator(obj) or issubclass(kind, np.random.BitGenerator):
+                generators[id(holder_of_state(obj))] = obj
+    return generators, numbers
+
+
+class _Kept:
+    def __init__(self, found: Any, name: int) -> None:
+        self.found, self.name = found, name
+        self.generator = holder_of_state(found)
+        self.trials = _TRIALS
+        self._seed = seeder(self.generator)
+        self._as_found = _copy(self.generator)
+        self._as_seeded: Any = None
+
+    def seed(self, key: int) -> None:
+        self._seed(key ^ self.name)
+        if self.trials:
+            self._as_seeded = _copy(self.generator)
+
+    def has_gone_on(self) -> bool:
+        """Whether the task drew from it without first giving it a seed of its own. It says so only once."""
+        if not self.trials or self._as_seeded is None:
+            return False
+        self.trials -= 1
+        if fingerprint(self.generator) == fingerprint(self._as_seeded):
+            return False
+        self.trials = 0
+        return follows(self.generator, self._as_seeded)
+
+    def seed_among(self, numbers: set[int]) -> int | None:
+        kind = type(self._as_found)
+        for number in sorted(number for number in numbers if 0 <= number < 2**32)[:_MOST_PARTS]:
+            start = kind().manual_seed(number) if hasattr(kind, "manual_seed") else kind(number)
+            if follows(self._as_found, start):
+                return number
+        return None
+
+    def was_seeded_by_the_system(self) -> bool:
+        entropy = getattr(getattr(self._as_found, "seed_seq", None), "entropy", None)
+        return isinstance(entropy, int) and entropy >= 2**64
+
+
+def _copy(generator: Any) -> Any:
+    if isinstance(generator, random.Random):  # a subclass may want arguments
+        twin = random.Random(0)
+        twin.setstate(random.Random.getstate(generator))
+        return twin
+    if hasattr(generator, "manual_seed"):
+        return type(generator)().set_state(generator.get_state())
+    return copy.deepcopy(generator)
+
+
+class KeptGenerators:
+    """Serves one pass in one worker process."""
+
+    def __init__(self, program: "Program") -> None:
+        self._roots, self._has_streams = _users_objects(program), bool(program.streams)
+        self._known: dict[int, Any] = {}
+        self._numbers: set[int] = set()  # that the program held before its first task
+        self._kept: list[_Kept] = []
+        self._tasks, self._next_search = 0, 1
+        self._is_running = False
+        self._error: FeedlineError | None = None
+
+    @property
+    def all(self) -> list[Any]:
+        return [kept.generator for kept in self._kept]
+
+    def begin_task(self, key: int) -> None:
+        if self._is_running:
+            self._end_task()
+        self._tasks += 1
+        self._is_running = True
+        if self._tasks == 1:
+            self._known, self._numbers = self._search()
+        elif self._has_streams and self._tasks == self._next_search:  # what a stream has made is left alone
+            self._known |= self._search()[0]
+        for kept in self._kept:
+            kept.seed(key)
+
+    def abandon_task(self) -> None:
+        self._is_running = False
+
+    def finish(self) -> None:
+        """After one or more tasks. An error inside one would pass for the failure of a sample."""
+        if self._is_running:
+            self._end_task()
+        if self._error is not None:
+            raise self._error
+
+    def _end_task(self) -> None:
+        self._is_running = False
+        for kept in self._kept:
+            if kept.has_gone_on():
+                self._report(kept)
+        if self._tasks >= self._next_search:
+            self._next_search = 8 * self._tasks  # ever more seldom, as a search is dear
+            self._adopt()
+
+    def _search(self) -> tuple[dict[int, Any], set[int]]:
+        return _search(obj for _, obj in self._roots)
+
+    def _adopt(self) -> None:
+        found = self._search()[0]
+        new = [generator for key, generator in found.items() if key not in self._known]
+        self._known |= found
+        names: dict[Any, int] = {}  # by state, so that twins stay twins
+        for generator in new[: _MOST_KEPT - len(self._kept)]:
+            name = names.setdefault(fingerprint(holder_of_state(generator)), derive("kept", len(self._kept)))
+            self._kept.append(_Kept(generator, name))
+
+    def _report(self, kept: _Kept) -> None:
+        if kept.was_seeded_by_the_system():
+            return
+        what = f"a {type(kept.found).__name__}"
+        if (place := find_path(self._roots, [kept.found], most=10 * _MOST_OBJECTS)) is not None:
+            what = f"`{place[0]}`, {what},"
+        if (seed := kept.seed_among(self._numbers)) is not None:
+            self._error = FeedlineError(
+                f"{what} is made on first use with the seed {seed}, and kept. Each worker makes its own in each "
+                f"epoch, so they repeat each other's draws. {_REMEDY}"
+            )
+        elif what not in _mentioned:
+            _mentioned.add(what)
+            logger.warning(
+                "%s is made on first use, and kept. It is reseeded from now on, but each worker's first draws in an "
+                "epoch come from the seed that it was made with. %s",
+                what,
+                _REMEDY,
+            )

@@ -1,0 +1,106 @@
+"""Notices that a task has drawn random numbers, so that `.cache()` doesn't keep one epoch's draws for ever.
+
+A false alarm does no harm, as the cache then compares the elements that other seeds give.
+"""
+
+import contextlib
+import ctypes
+import random
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from feedline.errors import private
+from feedline.order.seeds import Drew
+from feedline.randomness.kinds import global_generators
+from feedline.randomness.seeding import TENSORFLOW, LateGenerators
+from feedline.randomness.state import OpenCV, fingerprint
+
+
+class _Entropy:
+    """Counts the generators that are made without a seed, while any thread is watching."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._lock = threading.Lock()
+        self._watchers = 0
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._watchers:
+                self._wrap(np.random.bit_generator, "randbits", "numpy", lambda bits: True)
+                self._wrap(random.Random, "seed", "random", lambda generator, a=None, version=2: a is None)
+            self._watchers += 1
+
+    def __exit__(self, *details: object) -> None:
+        with self._lock:
+            self._watchers -= 1
+            if not self._watchers:
+                self._undo.close()
+
+    def _wrap(self, owner: object, name: str, package: str, takes_entropy: Callable[..., bool]) -> None:
+        original = private(owner, name, package)
+
+        def counted(*arguments: Any, **keywords: Any) -> Any:
+            self.count += takes_entropy(*arguments, **keywords)
+            return original(*arguments, **keywords)
+
+        setattr(owner, name, counted)
+        self._undo.callback(setattr, owner, name, original)
+
+
+_ENTROPY = _Entropy()
+_MT19937_BYTES = 625 * 4
+
+
+def _glance(generator: Any) -> Any:
+    """As `fingerprint`, but quick for the global generators, which are looked at twice for each sample."""
+    if type(generator) is random.Random:
+        return generator.getstate()
+    bits = getattr(generator, "_bit_generator", None)
+    if type(bits) is np.random.MT19937:  # its `state` copies the 624 words one by one
+        return ctypes.string_at(bits.ctypes.state_address, _MT19937_BYTES)
+    return fingerprint(generator)
+
+
+class DrawWatch:
+    """Watches the global generators and `own`, from each `begin()` to the next `end()`."""
+
+    def __init__(self, own: list[Any]) -> None:
+        self._own = own
+        self._before: list[Any] | None = None
+        self._next_of_opencv: int | None = None
+        self._has_drawn = False
+
+    @contextlib.contextmanager
+    def over_task(self) -> Iterator[None]:
+        """Raises `Drew` afterwards. Inside the task, that would pass for the failure of a sample."""
+        with _ENTROPY:
+            yield
+            self.end()
+        if self._has_drawn:
+            raise Drew("the code before .cache() has drawn from a random generator")
+
+    def begin(self) -> None:
+        self._before = self._look()
+        if OpenCV.is_loaded():
+            seed = OpenCV.draw()
+            OpenCV.seed(seed)
+            self._next_of_opencv = OpenCV.draw()
+            OpenCV.seed(seed)
+
+    def end(self) -> None:
+        if self._before is not None:
+            self._has_drawn |= self._look() != self._before
+            self._has_drawn |= self._next_of_opencv is not None and OpenCV.draw() != self._next_of_opencv
+        self._before = None
+
+    def _look(self) -> list[Any]:
+        generators = [generator for generator in (*global_generators(), *self._own) if generator is not None]
+        sequences = [getattr(generator, "seed_seq", None) for generator in generators]
+        spawned = [getattr(sequence, "n_children_spawned", 0) for sequence in sequences]
+        counts = TENSORFLOW.draws(), LateGenerators.uses, _ENTROPY.count
+        return [*map(_glance, generators), spawned, counts, OpenCV.is_loaded()]

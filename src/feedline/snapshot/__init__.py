@@ -1,0 +1,1 @@
+"""Carries the user's objects, modules and settings to a clean worker."""

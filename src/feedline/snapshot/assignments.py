@@ -1,0 +1,42 @@
+"""Finds where the user's code may have put one library function in the place of another, as `np.float = float` does.
+
+The value can't show that, since libraries have aliases of their own. So the user's source is read for such assignments.
+"""
+
+import functools
+import re
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from feedline.introspection import modules, origins
+
+_ASSIGNMENT = re.compile(rb"(?:^|[;:])[ \t]*(?!self\.)(\w+(?:\.\w+)+)[ \t]*=[ \t]*[A-Za-z_]", re.MULTILINE)
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType)
+
+
+def to_libraries(users: set[str]) -> Iterator[tuple[Any, str]]:
+    """Each installed module or class that these modules assign code to, with the attribute."""
+    for user in sorted(users):
+        namespace = modules.namespace_of(sys.modules.get(user))
+        file = namespace.get("__file__")
+        for first, *middle, last in _targets(file, origins.text_of(file)) if isinstance(file, str) else ():
+            holder = namespace.get(first, sys.modules.get(first))  # a function may import it for itself
+            for name in middle:
+                holder = _attributes(holder).get(name)
+            if issubclass(type(_attributes(holder).get(last)), _CODE):
+                yield holder, last
+
+
+def _attributes(holder: Any) -> Any:
+    if issubclass(type(holder), type):
+        return type.__getattribute__(holder, "__dict__")
+    return modules.namespace_of(holder) if issubclass(type(holder), types.ModuleType) else {}
+
+
+@functools.lru_cache(maxsize=4096)
+def _targets(file: str, text: bytes | None) -> list[list[str]]:
+    if not file.endswith(".py") or text is None:
+        return []
+    return [target.decode().split(".") for target in dict.fromkeys(_ASSIGNMENT.findall(text))]

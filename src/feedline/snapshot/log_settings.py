@@ -1,0 +1,331 @@
+"""Logging and warnings, as the user's process has set them up, for a worker to do likewise."""
+
+import contextlib
+import logging
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+from feedline.introspection import modules
+from feedline.snapshot.missing import obstacle_in
+
+Pack = Callable[[Any, str], Any]  # pickles a value that has this name, or raises
+Load = Callable[[Any], Any]
+
+_LOOKS_LIKE_MARKUP = re.compile(r"</?[^<>\s{}]*>")  # to loguru, whose formats travel without their colours
+
+
+class Output(NamedTuple):
+    """A standard stream, or a file that every process appends to."""
+
+    stream: str | None
+    path: str = ""
+    encoding: str | None = None
+
+
+def _output_of(stream: Any) -> Output | None:
+    for name in ("stderr", "stdout"):
+        if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
+            return Output(name)
+    path = getattr(stream, "name", None)
+    if not isinstance(path, str) or not os.path.isfile(path):
+        return None
+    if sys.platform != "win32":
+        import fcntl
+
+        # If it was opened with mode "w", this process would write its next lines over those of the workers.
+        with contextlib.suppress(OSError, ValueError):
+            fcntl.fcntl(stream, fcntl.F_SETFL, fcntl.fcntl(stream, fcntl.F_GETFL) | os.O_APPEND)
+    return Output(None, os.path.abspath(path), getattr(stream, "encoding", None))
+
+
+# The standard library's logging
+
+
+class _Handler(NamedTuple):
+    level: int
+    output: Output | None
+    pickled: Any  # with an `output`, its formatter and filters; without, the whole handler
+
+
+class _Logger(NamedTuple):
+    level: int
+    propagate: bool
+    disabled: bool
+    handlers: list[int]
+    filters: Any
+
+
+class Logging(NamedTuple):
+    loggers: dict[str, _Logger]
+    handlers: dict[int, _Handler | None]  # None for one that writes nothing
+    level_names: dict[str, int]
+    disabled_up_to: int
+    captures_warnings: bool
+
+
+def _loggers() -> dict[str, logging.Logger]:
+    everything = {"": logging.root, **logging.root.manager.loggerDict}
+    return {name: logger for name, logger in everything.items() if isinstance(logger, logging.Logger)}
+
+
+def read_logging(pack: Pack) -> Logging:
+    loggers, handlers = {}, {}
+    for name, logger in _loggers().items():
+        if name and not (logger.level or logger.handlers or logger.filters or logger.disabled) and logger.propagate:
+            continue
+        for handler in list(logger.handlers):
+            if id(handler) not in handlers:
+                handlers[id(handler)] = _read_handler(handler, pack)
+        filters = _pack_if_possible(logger.filters, pack) if logger.filters else None
+        numbers = list(map(id, logger.handlers))
+        loggers[name] = _Logger(logger.level, logger.propagate, logger.disabled, numbers, filters)
+    captures = getattr(warnings.showwarning, "__module__", None) == "logging"
+    return Logging(loggers, handlers, logging.getLevelNamesMapping(), logging.root.manager.disable, captures)
+
+
+def _pack_if_possible(value: Any, pack: Pack) -> Any:
+    try:
+        return pack(value, "logging")
+    except Exception:
+        return None
+
+
+def _read_handler(handler: logging.Handler, pack: Pack) -> _Handler | None:
+    kind = type(handler)
+    if isinstance(handler, logging.NullHandler):
+        return None
+    output = None
+    if isinstance(handler, logging.FileHandler):
+        _output_of(handler.stream)
+        output = Output(None, handler.baseFilename, handler.encoding)
+    elif isinstance(handler, logging.StreamHandler) and not modules.is_users_module(kind.__module__):
+        if hasattr(handler.stream, "getvalue"):  # it collects text in the memory of this process
+            return None
+        output = _output_of(handler.stream) or Output("stderr")
+    elif not _feeds_a_thread(handler) and (pickled := _pack_if_possible(handler, pack)) is not None:
+        return _Handler(handler.level, None, pickled)
+    # What a worker can't do as the handler does, it shows on stderr.
+    return _Handler(
+        handler.level, output or Output("stderr"), _pack_if_possible((handler.formatter, handler.filters), pack)
+    )
+
+
+def _feeds_a_thread(handler: logging.Handler) -> bool:
+    """As a `QueueHandler` does whose queue is not multiprocessing's."""
+    return type(getattr(handler, "queue", None)).__module__ in ("queue", "_queue")
+
+
+class _Deferred(logging.Handler):
+    """Makes the real handler for the first record, as its formatter may be of a library that is slow to import."""
+
+    def __init__(self, description: _Handler, load: Load) -> None:
+        super().__init__(description.level)
+        self._description, self._load = description, load
+        self._real: logging.Handler | None = None
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            if self._real is None:
+                self._real = self._make()
+            self._real.handle(record)
+        except Exception:
+            self.handleError(record)
+
+    def _make(self) -> logging.Handler:
+        _, output, pickled = self._description
+        handler: logging.Handler
+        if output is None:
+            return cast(logging.Handler, self._load(pickled))
+        if output.stream is not None:
+            handler = logging.StreamHandler(getattr(sys, output.stream))
+        else:  # only the user's process rotates the file, and this follows it
+            from logging.handlers import WatchedFileHandler
+
+            handler = WatchedFileHandler(output.path, encoding=output.encoding)
+        if pickled is not None:
+            handler.formatter, handler.filters = self._load(pickled)
+        return handler
+
+    def close(self) -> None:
+        if self._real is not None and self._description.output is not None:
+            self._real.close()
+        self._real = None
+        super().close()
+
+
+class _DeferredFilters:
+    def __init__(self, pickled: Any, load: Load) -> None:
+        self._pickled, self._load = pickled, load
+        self._real: logging.Filterer | None = None
+
+    def filter(self, record: logging.LogRecord) -> Any:
+        if self._real is None:
+            self._real = logging.Filterer()
+            self._real.filters = self._load(self._pickled)
+        return self._real.filter(record)
+
+
+_Setup = tuple[int, bool, bool, list[logging.Handler], list[Any]]
+_PLAIN: _Setup = logging.NOTSET, True, False, [], []
+
+
+def _setup_of(logger: logging.Logger) -> _Setup:
+    return logger.level, logger.propagate, logger.disabled, list(logger.handlers), list(logger.filters)
+
+
+# Warnings
+
+
+class Filter(NamedTuple):
+    action: str
+    message: Any
+    category: Any  # a library's class by its module and name, since a worker may never import it; or else a pickle
+    module: Any
+    line: int
+
+    @property
+    def library(self) -> str | None:
+        return self.category[0] if type(self.category) is tuple else None
+
+
+def read_filters(pack: Pack) -> list[Filter]:
+    found = []
+    for action, message, category, module, line in list(warnings.filters):
+        name = getattr(category, "__module__", ""), getattr(category, "__qualname__", "")
+        if modules.look_up(*name) is category and not modules.is_users_module(name[0]):
+            found.append(Filter(action, message, name, module, line))
+        elif (pickled := _pack_if_possible(category, pack)) is not None:
+            found.append(Filter(action, message, pickled, module, line))
+    return found
+
+
+class Writer:
+    """Sets up a worker's logging and warnings for one snapshot, and again after an import has added its own."""
+
+    def __init__(self, state: Logging, filters: list[Filter], load: Load) -> None:
+        self._state, self._filters, self._load = state, filters, load
+        self._handlers: dict[int, logging.Handler] = {
+            number: logging.NullHandler() if each is None else _Deferred(each, load)
+            for number, each in state.handlers.items()
+        }
+        self._written: dict[str, _Setup] = {}
+        self._written_filters: list[Any] = []
+        self._spared: set[str] = set()  # the loggers that the user's code has changed in this worker
+        self._spared_filters: list[Any] = []
+
+    def begin(self) -> None:
+        """Before the user's modules are imported, so that a `basicConfig` there doesn't empty the log file."""
+        for name, level in self._state.level_names.items():
+            if name not in logging.getLevelNamesMapping():
+                logging.addLevelName(level, name)
+        logging.captureWarnings(self._state.captures_warnings)
+        logging.disable(self._state.disabled_up_to)
+        self.write_loggers()
+
+    def spare_changes(self) -> None:
+        for name, logger in _loggers().items():
+            if _setup_of(logger) != self._written.get(name, _PLAIN):
+                self._spared.add(name)
+        self._spared_filters = [each for each in warnings.filters if each not in self._written_filters]
+
+    def write_loggers(self) -> None:
+        for name, described in self._state.loggers.items():
+            # absl must be the first to ask for its logger, which is of a class of its own.
+            if name in self._spared or (name == "absl" and "absl.logging" not in sys.modules):
+                continue
+            handlers = [self._handlers[number] for number in described.handlers]
+            filters = [] if described.filters is None else [_DeferredFilters(described.filters, self._load)]
+            self._written[name] = described.level, described.propagate, described.disabled, handlers, filters
+            _set_up(name, self._written[name])
+        logging.root.setLevel(logging.root.level)  # this clears every logger's memory of what is enabled
+
+    def write_filters(self) -> None:
+        found = []
+        for each in self._filters:
+            category = self._load(each.category) if each.library is None else modules.look_up(*each.category)
+            if category is not None:
+                found.append((each.action, each.message, category, each.module, each.line))
+        self._written_filters = found
+        warnings.resetwarnings()
+        warnings.filters.extend([*self._spared_filters, *found])  # type: ignore[attr-defined]
+
+    def close(self) -> None:
+        for name in self._written:
+            _set_up(name, _PLAIN)
+        for handler in self._handlers.values():
+            handler.close()
+
+
+def _set_up(name: str, setup: _Setup) -> None:
+    logger = logging.getLogger(name)
+    logger.level, logger.propagate, logger.disabled, handlers, filters = setup
+    logger.handlers, logger.filters = list(handlers), list(filters)
+
+
+# Loguru
+
+
+def read_loguru(loguru: Any) -> dict[str, Any]:
+    """Arguments for `logger.configure`. Only the user's process rotates, compresses and removes files."""
+    core = loguru.logger._core
+    levels = [level._asdict() for level in core.levels.values()]
+    handlers = [_read_loguru_handler(handler) for handler in core.handlers.values()]
+    activation = [(name.removesuffix("."), status) for name, status in reversed(core.activation_list)]
+    return {
+        "levels": levels,
+        "handlers": handlers,
+        "extra": core.extra,
+        "patcher": core.patcher,
+        "activation": activation,
+    }
+
+
+def _read_loguru_handler(handler: Any) -> dict[str, Any]:
+    parts = vars(handler._sink)
+    if "_file_path" in parts:
+        _output_of(parts["_file"])
+        sink = Output(None, parts["_file_path"] or parts["_path"], parts["encoding"])
+    elif "_stream" in parts:
+        sink = _output_of(parts["_stream"]) or Output("stderr")
+    elif "_handler" in parts or "_loop" in parts or obstacle_in(handler._sink._function):
+        sink = Output("stderr")
+    else:
+        sink = handler._sink._function
+    return {
+        "sink": sink,
+        "level": handler._levelno,
+        "format": handler._formatter if handler._is_formatter_dynamic else handler._formatter.strip(),
+        "filter": handler._filter,
+        "serialize": handler._serialize,
+    }
+
+
+def write_loguru(loguru: Any, state: dict[str, Any]) -> None:
+    for level in state["levels"]:
+        if level["name"] in loguru.logger._core.levels:
+            del level["no"]  # it can't be set twice
+    for handler in state["handlers"]:
+        if isinstance(handler["format"], str):
+            text = handler["format"].removesuffix("\n{exception}")
+            handler["format"] = _LOOKS_LIKE_MARKUP.sub(r"\\\g<0>", text)
+        if isinstance(output := handler["sink"], Output):
+            if output.stream is not None:
+                handler["sink"] = getattr(sys, output.stream)
+            else:
+                handler.update(sink=output.path, encoding=output.encoding, delay=True, watch=True)
+    loguru.logger.configure(**state)
+
+
+def reduce_loguru(logger: Any) -> Any:
+    """Every logger that `bind` or `opt` makes shares the one core, which holds the sinks."""
+    if logger is sys.modules["loguru"].logger._core:
+        return _loguru_core, (sys.modules["loguru"],)
+    return NotImplemented
+
+
+def _loguru_core(loguru: Any) -> Any:
+    return loguru.logger._core

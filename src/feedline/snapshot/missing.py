@@ -1,0 +1,86 @@
+"""What a worker is told about state that didn't reach it."""
+
+import re
+from typing import Any, NoReturn
+
+from feedline.errors import ShippingError
+from feedline.pickling.pickler import Pickler
+from feedline.snapshot import handles
+from feedline.snapshot.plain import Discard
+
+_OPERATIONS = (
+    "call bool len iter next contains getitem setitem delitem setattr enter exit get eq ne lt le gt ge hash str "
+    "format int float index fspath add radd sub rsub mul rmul truediv rtruediv matmul rmatmul neg"
+)
+_SOUNDS_LIKE_SETUP = re.compile(
+    r"NoneType|regist|initiali[sz]|configur|plug-?in|unknown|unsupported|cannot identify|not (been )?(set|parsed)\b"
+    r"|before (calling|using)|call \S+ first|can't open directory",
+    re.IGNORECASE,
+)
+
+
+class Missing:
+    """Stands in a worker for a value that the program changed and that can't travel. Any use of it raises."""
+
+    __slots__ = ("_message",)
+
+    def __init__(self, name: str, reason: str) -> None:
+        message = (
+            f"`{name}` was set or changed after its module was imported, and can't be sent to a worker process: "
+            f"{reason}. Wrap it in fl.per_worker(lambda: ...), set it in each worker with fl.Loader(setup=fn), "
+            "or keep the work in this process with workers=fl.Threads(n) or workers=0."
+        )
+        object.__setattr__(self, "_message", message)
+
+    def __getattribute__(self, name: str) -> NoReturn:
+        _refuse(self)
+
+
+def _refuse(missing: Missing, *_: Any, **__: Any) -> NoReturn:
+    raise ShippingError(object.__getattribute__(missing, "_message"))
+
+
+for _operation in _OPERATIONS.split():
+    setattr(Missing, f"__{_operation}__", _refuse)
+
+
+class _Trial(Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = handles.reduce_handle(obj)
+        return super().reducer_override(obj) if reduced is NotImplemented else reduced
+
+
+def obstacle_in(value: Any) -> str | None:
+    """Why it can't be pickled, if it can't."""
+    try:
+        _Trial(Discard(), ()).dump(value)
+    except Exception as error:
+        return f"it is a {type(value).__qualname__} ({error})"
+    return None
+
+
+class _ArrivesMissing:
+    def __init__(self, name: str, reason: str) -> None:
+        self._arguments = name, reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Missing, self._arguments
+
+
+def or_missing(value: Any, name: str) -> Any:
+    """The value if it can be pickled, and otherwise what unpickles as a `Missing`."""
+    reason = obstacle_in(value)
+    return value if reason is None else _ArrivesMissing(name, reason)
+
+
+def explain(error: BaseException) -> str:
+    """A remark on an error in a clean worker, if it is of the kind that a lack of some set-up gives."""
+    if isinstance(error, ShippingError):
+        return ""
+    texts = [argument for argument in error.args if isinstance(argument, str)]
+    if isinstance(error, (KeyError, AttributeError, NameError)) or any(map(_SOUNDS_LIKE_SETUP.search, texts)):
+        return (
+            "\nIf this works with workers=0, the worker process lacks something that your script set up in an "
+            "installed library. Repeat that in fl.Loader(setup=fn). `feedline check` lists what differs."
+        )
+    return ""

@@ -1,0 +1,389 @@
+"""Describes the user's own modules as they are now, so that a worker can bring its fresh import of them up to date.
+
+A description is a tree of the nodes below, in which a number, a string or None stands for itself. Nobody here knows
+what has changed: the worker compares each node with what it has (`module_restorer.py`), and replaces what differs.
+"""
+
+import argparse
+import contextvars
+import enum
+import io
+import marshal
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
+
+from feedline.introspection import modules, origins
+from feedline.introspection.objects import parts
+from feedline.pickling.pickler import Reduced
+from feedline.randomness.kinds import has_random_state, is_jax_key
+from feedline.snapshot import handles, members, sentinels
+from feedline.snapshot.first_use import is_filled_on_first_use
+from feedline.snapshot.left_out import settings_left_out
+from feedline.snapshot.pickler import SnapshotContext, SnapshotPickler, has_borrowed_name
+from feedline.snapshot.plain import ATOMS, is_plain
+
+Node = Any  # one of the classes below, or an atom
+
+_LONGEST_TUPLE, _MOST_MEMBERS, _DEEPEST = 16, 1000, 8  # of what is described part by part
+# Of one global in a module that the pipeline's code doesn't lead to: a model there must not cost every pass.
+_MOST_DISTANT_OBJECTS, _MOST_DISTANT_BYTES = 2000, 1 << 20
+_CODE = (type, types.FunctionType, types.BuiltinFunctionType)
+_RECORDS = (object, argparse.Namespace, types.SimpleNamespace)
+
+_marshalled: weakref.WeakKeyDictionary[types.FunctionType, tuple[types.CodeType, bytes]] = weakref.WeakKeyDictionary()
+
+
+class Same(NamedTuple):
+    """The very object that an earlier node describes."""
+
+    module: str
+    number: int
+
+
+class Named(NamedTuple):
+    """What an import gives."""
+
+    module: str
+    name: str  # empty for the module itself
+
+
+class Function(NamedTuple):
+    number: int
+    home: str  # the module whose globals it uses
+    code: bytes
+    members: dict[Any, Node]
+
+
+class Holder(NamedTuple):
+    """A class, or an object that can't be pickled as a whole. The worker's own is updated in place."""
+
+    number: int
+    kind: str
+    members: dict[Any, Node]
+    reason: str  # why a worker that has none can't be sent one
+    is_lazy: bool = False  # the user's code makes one when it finds none
+
+
+class Wrapper(NamedTuple):
+    """A tuple, a property, a static method or a class method."""
+
+    kind: type
+    parts: list[Node]
+
+
+class Pickled(NamedTuple):
+    """What wouldn't pickle to the same bytes in another process is kept outside, and compared apart."""
+
+    number: int
+    kind: str
+    data: bytes
+    arrays: range
+    outside: list["Same | bytes | int"]  # other nodes, marshalled code, and the numbers of random generators
+    homes: set[str]  # the modules that unpickling imports
+    always_travels: bool
+    left_out: dict[str, Any] | None = None  # attributes that are set after unpickling
+
+
+class Looks(NamedTuple):
+    """What can be compared of an object that can't be pickled."""
+
+    kind: str
+    items: dict[Any, "Looks"]
+    attributes: dict[str, "Looks"]
+
+    def matches(self, other: "Looks") -> bool:
+        """An attribute that only one has doesn't count, as many are made on first use."""
+        if self.kind != other.kind or self.items.keys() != other.items.keys():
+            return False
+        pairs = [(looks, other.items[key]) for key, looks in self.items.items()]
+        pairs += (
+            (looks, other.attributes[name]) for name, looks in self.attributes.items() if name in other.attributes
+        )
+        return all(mine.matches(theirs) for mine, theirs in pairs)
+
+
+class Opaque(NamedTuple):
+    """It can't be pickled, so only the worker's own will do, if that looks the same."""
+
+    number: int
+    looks: Looks | None  # None if it is known not to be the same
+    reason: str
+    is_lazy: bool
+
+
+def kind_of(value: Any) -> str:
+    if issubclass(type(value), type):
+        return f"class {value.__module__}.{value.__qualname__}"
+    return f"{type(value).__module__}.{type(value).__qualname__}"
+
+
+def looks_of(value: Any, depth: int = 3) -> Looks:
+    """Private attributes are left out: they hold caches and connections, which differ with use."""
+    if type(value) in ATOMS:
+        return Looks(repr(value), {}, {})
+    looks = Looks(kind_of(value), {}, {})
+    if depth and not issubclass(type(value), (types.ModuleType, *_CODE)):
+        for (name, is_item), part in parts(value, _MOST_MEMBERS):
+            if is_item and type(name) in (str, int):
+                looks.items[name] = looks_of(part, depth - 1)
+            elif not is_item and not str(name).startswith("_") and name not in ("pid", "fd"):
+                looks.attributes[name] = looks_of(part, depth - 1)
+    return looks
+
+
+def outside(index: int) -> Any:
+    """Stands in a pickle for an item of `Pickled.outside`. The worker's unpickler supplies its own."""
+    raise NotImplementedError
+
+
+class _Refused(Exception):
+    """The value can't travel, and the worker's own won't do in its place."""
+
+
+class ValuePickler(SnapshotPickler):
+    """Pickles one value, in the same way in the user's process and in a worker, whose pickles are compared."""
+
+    def __init__(
+        self, context: SnapshotContext, copy_value: Container[str], described: Container[int], is_distant: bool = False
+    ) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file, context)
+        self.outside: list[Any] = []
+        self.holds_shared = False
+        self._own, self._described, self._is_distant = copy_value, described, is_distant
+        self._root: Any = None
+        self._objects = self._bytes = 0
+
+    def pickle(self, value: Any) -> bytes:
+        self._root = value
+        self.dump(value)
+        return self.file.getvalue()
+
+    def reducer_override(self, obj: Any) -> Reduced:
+        self._objects += 1
+        if self._is_distant and (self._objects > _MOST_DISTANT_OBJECTS or self._bytes > _MOST_DISTANT_BYTES):
+            raise _Refused("it is large, and the pipeline's code doesn't import its module by name")
+        if issubclass(type(obj), getattr(sys.modules.get("ctypes"), "CDLL", ())):
+            raise TypeError("it is a library that this process has loaded")  # and its pickle would hold an address
+        is_described = id(obj) in self._described and obj is not self._root
+        if is_described or type(obj) is types.CodeType or (has_random_state(obj) and not is_jax_key(obj)):
+            self.outside.append(obj)
+            return outside, (len(self.outside) - 1,)
+        self.holds_shared |= handles.is_shared(obj)
+        return super().reducer_override(obj)
+
+    def reduce_array(self, array: Any) -> Reduced:
+        self._bytes += array.nbytes
+        return super().reduce_array(array)
+
+    def sentinel_name(self, obj: Any) -> sentinels.Name | None:
+        name = super().sentinel_name(obj)
+        if name is not None and obj is self._root and name[0] in self._own:
+            return None
+        return name
+
+    def goes_by_name(self, function: Any) -> bool:
+        if function is self._root and function.__module__ in self._own:
+            return False  # its name leads to the place that is being described
+        return super().goes_by_name(function)
+
+    def home_for(self, function: types.FunctionType) -> types.ModuleType | None:
+        module = modules.module_of(function)
+        if module is not None and module.__name__ in self._own:
+            return module
+        return super().home_for(function)
+
+
+class _Spot(NamedTuple):
+    """Where a value stands."""
+
+    path: str
+    depth: int = 0
+    is_rebound: bool = False  # its global is known to be another object than the import made
+    variables: tuple[tuple[str, str], ...] = ()  # the globals and attributes on the way, each with its module
+
+
+class Describer:
+    """Describes the modules of one snapshot. An object that several of them hold is described in the first."""
+
+    def __init__(
+        self,
+        context: SnapshotContext,
+        copy_value: dict[str, types.ModuleType],
+        number_of: Callable[[Any, str, bool], int],
+    ) -> None:
+        """`number_of(generator, name, is_distant)` enters a generator among those that tasks reseed."""
+        self._context, self._own, self._number_of = context, copy_value, number_of
+        self._described: dict[int, tuple[str, int]] = {}  # by id, the fields of a `Same`
+        self._alive: list[Any] = []  # so that no id is used twice
+        self._module, self._is_distant = "", False
+        self._namespace: dict[str, Any] = {}
+
+    def describe(self, name: str, is_distant: bool) -> dict[str, Node]:
+        """A module is distant if nothing in the pipeline's code leads to it."""
+        self._module, self._is_distant = name, is_distant
+        self._namespace = modules.namespace_of(self._own[name])
+        nodes = {}
+        found = members.members(self._own[name])
+        # Sentinels first, since a value that was defined before one may have come to hold it.
+        for key, value in sorted(found.items(), key=lambda item: self._context.sentinels.name_of(item[1]) is None):
+            if type(value) in ATOMS:
+                nodes[key] = value
+            else:
+                spot = _Spot(f"{name}.{key}", 0, origins.was_rebound(name, key, value), ((name, key),))
+                nodes[key] = self._node(value, spot)
+        return nodes
+
+    def pickled(self, value: Any, path: str) -> Pickled:
+        """For a value that stands in no module of the user's. It may raise anything."""
+        self._is_distant = True
+        return self._pickle(value, path, -1, (), False)
+
+    def _node(self, value: Any, spot: _Spot) -> Node:
+        kind = type(value)
+        if kind in ATOMS:
+            return value
+        if (same := self._described.get(id(value))) is not None:
+            return Same(*same)
+        if kind is types.FunctionType and self._stands_where_defined(value, spot):
+            return self._function(value, self._module, spot)
+        if (named := self._named(value, spot)) is not None:
+            return named
+        if kind in (staticmethod, classmethod, property) or (kind is tuple and len(value) <= _LONGEST_TUPLE):
+            return Wrapper(kind, [self._node(part, spot) for part in members.parts_of_wrapper(value)])
+        if kind is types.FunctionType and (home := modules.module_of(value)) and home.__name__ in self._own:
+            return self._function(value, home.__name__, spot)
+        if issubclass(kind, type) and self._is_imported_class(value, spot):
+            reason = "importing the module doesn't make this class"
+            return Holder(self._enter(value), kind_of(value), self._members(value, spot), reason)
+        if kind in (contextvars.ContextVar, threading.local) or _is_enum_member_at_home(value, spot):
+            reason = "importing the module doesn't make this object"  # whose pickle would lack what it holds
+            return Holder(self._enter(value), kind_of(value), self._members(value, spot), reason)
+        return self._data(value, spot)
+
+    def _stands_where_defined(self, function: types.FunctionType, spot: _Spot) -> bool:
+        """As most do, which spares them the search for another name."""
+        is_here = function.__globals__ is self._namespace and function.__module__ == self._module
+        return is_here and spot.path == f"{self._module}.{function.__qualname__}"
+
+    def _function(self, function: types.FunctionType, home: str, spot: _Spot) -> Function:
+        return Function(self._enter(function), home, _code_of(function), self._members(function, spot))
+
+    def _enter(self, value: Any) -> int:
+        self._alive.append(value)
+        self._described[id(value)] = self._module, len(self._alive)
+        return len(self._alive)
+
+    def _named(self, value: Any, spot: _Spot) -> Named | None:
+        kind = type(value)
+        if kind is types.ModuleType:
+            module, name = value.__name__, ""
+        elif issubclass(kind, _CODE) and not has_borrowed_name(value):
+            module, name = value.__module__, value.__qualname__
+        elif (kind is dict or kind is list) and (name := _name_in_sys(value)):
+            module = "sys"
+        elif (sentinel := self._context.sentinels.name_of(value)) is not None:
+            module, name = sentinel
+        else:
+            return None
+        if type(module) is not str or (name and spot.path == f"{module}.{name}"):
+            return None
+        if module not in self._own and modules.is_users_module(module):
+            return None  # it travels by value
+        if modules.look_up(module, name) is not value:
+            return None
+        return Named(module, name)
+
+    def _is_imported_class(self, cls: type, spot: _Spot) -> bool:
+        if cls.__module__ not in self._own:
+            return False
+        return modules.look_up(cls.__module__, cls.__qualname__) is cls or not spot.is_rebound
+
+    def _members(self, holder: Any, spot: _Spot) -> dict[Any, Node]:
+        nodes = members.members(holder)
+        if not nodes:
+            return nodes
+        home = (holder if issubclass(type(holder), type) else type(holder)).__module__
+        for key, value in nodes.items():
+            if type(value) not in ATOMS:
+                variables = (*spot.variables, (home, key)) if home in self._own else spot.variables
+                path = members.label(holder, spot.path, key)
+                nodes[key] = self._node(value, _Spot(path, spot.depth + 1, spot.is_rebound, variables))
+        return nodes
+
+    def _data(self, value: Any, spot: _Spot) -> Node:
+        try:
+            is_limited = self._is_distant and not is_plain(value)
+            node = self._pickle(value, spot.path, 0, self._described, is_limited)
+        except _Refused as refusal:
+            return Opaque(self._enter(value), None, str(refusal), False)
+        except Exception as error:
+            reason = f"it is a {type(value).__qualname__} ({error})"
+        else:
+            left_out = settings_left_out(value) if type(value).__module__ in self._own else None
+            return node._replace(number=self._enter(value), left_out=left_out)
+        is_lazy = any(self._is_lazy(*variable) for variable in spot.variables)
+        if spot.depth < _DEEPEST and self._can_take_apart(value):
+            return Holder(self._enter(value), kind_of(value), self._members(value, spot), reason, is_lazy)
+        return Opaque(self._enter(value), None if spot.is_rebound else looks_of(value), reason, is_lazy)
+
+    def _is_lazy(self, module: str, name: str) -> bool:
+        source = origins.source_of(self._own[module])
+        return source is not None and is_filled_on_first_use(source.text, name)
+
+    def _can_take_apart(self, value: Any) -> bool:
+        kind = type(value)
+        if kind is list or kind in members.MAPPINGS:
+            return len(value) <= _MOST_MEMBERS and (kind is list or all(type(key) in ATOMS for key in value))
+        return all(base in _RECORDS or base.__module__ in ("abc", "typing", *self._own) for base in kind.__mro__)
+
+    def _pickle(self, value: Any, path: str, number: int, described: Container[int], is_limited: bool) -> Pickled:
+        context = self._context
+        first = len(context.arrays)
+        pickler = ValuePickler(context, self._own, described, is_limited)
+        try:
+            data = pickler.pickle(value)
+            references: list[Same | bytes | int] = []
+            for index, obj in enumerate(pickler.outside):
+                if id(obj) in described:
+                    references.append(Same(*self._described[id(obj)]))
+                elif type(obj) is types.CodeType:
+                    references.append(marshal.dumps(obj))
+                else:
+                    references.append(self._number_of(obj, f"{path} {index}", self._is_distant))
+        except Exception as error:
+            del context.arrays[first:]
+            if pickler.holds_shared and not self._can_take_apart(value):  # the worker's import makes a private one
+                raise _Refused(str(error)) from error
+            raise
+        context.classes.update(pickler.classes)
+        context.homes |= pickler.homes
+        if not self._is_distant:
+            for index, state in enumerate(pickler.generators):  # those that libraries' classes hold, and JAX's keys
+                self._number_of(state, f"{path} state {index}", False)
+        arrays = range(first, len(context.arrays))
+        has_generator = any(type(reference) is int for reference in references)
+        # Workers can share one copy of a large array, where each import makes its own.
+        always_travels = pickler.holds_shared or has_generator or (bool(arrays) and is_plain(value))
+        return Pickled(number, kind_of(value), data, arrays, references, pickler.homes, always_travels)
+
+
+def _is_enum_member_at_home(value: Any, spot: _Spot) -> bool:
+    return issubclass(type(value), enum.Enum) and spot.path == f"{kind_of(value)}.{value.name}"
+
+
+def _name_in_sys(value: Any) -> str:
+    """A worker has its own of these, which a copy must not hide."""
+    return next((name for name in ("modules", "path", "argv") if getattr(sys, name) is value), "")
+
+
+def _code_of(function: types.FunctionType) -> bytes:
+    code, marshalled = _marshalled.get(function, (None, b""))
+    if code is not function.__code__:
+        marshalled = marshal.dumps(function.__code__)
+        _marshalled[function] = function.__code__, marshalled
+    return marshalled

@@ -1,0 +1,170 @@
+"""The user's patches: attributes of installed modules and of their classes whose code the user has replaced."""
+
+import atexit
+import contextlib
+import functools
+import gc
+import sys
+import types
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from feedline.introspection import modules
+from feedline.snapshot import assignments
+
+_HEAP_TYPE = 1 << 9  # the flag of a class whose attributes can be set
+_NOT_SEARCHED = ("sys", "feedline", "IPython", "ipykernel")  # they hold the user's functions for other reasons
+_ABSENT = object()
+
+
+class Place(NamedTuple):
+    module: str
+    cls: str | None  # the name of a class in it
+    attribute: str
+
+    def __str__(self) -> str:
+        return ".".join(filter(None, self))
+
+    def holder(self) -> Any:
+        module = sys.modules[self.module]
+        return module if self.cls is None else getattr(module, self.cls)
+
+
+class _Search(NamedTuple):
+    """What a module held when it was last searched. A framework has 300,000 attributes, and few ever change."""
+
+    namespaces: list[dict[str, Any]]  # its own and those of its classes, live
+    stamp: bytes
+    found: list[Place]
+
+
+_searches: dict[int, tuple[Any, _Search]] = {}  # by the module's id, with the module
+_originals: dict[Place, tuple[Any, Any]] = {}  # in a worker: what the holder itself had, and what it showed
+atexit.register(_searches.clear)  # or the modules would outlive the objects that need them for `__del__`
+
+
+def find() -> dict[Place, Any]:
+    users = {*modules.own_modules(), *modules.MAIN}
+    found = {}
+    for name, module in sys.modules.copy().items():
+        if name in users:
+            continue
+        _, search = _searches.get(id(module), (None, None))
+        if search is None or search.stamp != _stamp(search.namespaces):
+            if name.partition(".")[0] in _NOT_SEARCHED:
+                continue
+            search = _search(name, module, users)
+            _searches[id(module)] = module, search
+        for place in search.found:
+            with contextlib.suppress(KeyError, AttributeError):
+                found[place] = vars(place.holder())[place.attribute]
+    for holder, attribute in assignments.to_libraries(users):
+        assigned = _place_of(holder, attribute)
+        if assigned is not None and assigned.module not in users:
+            found[assigned] = vars(holder)[attribute]
+    return found
+
+
+def _place_of(holder: Any, attribute: str) -> Place | None:
+    if issubclass(type(holder), type):
+        place = Place(holder.__module__, holder.__name__, attribute)
+    else:
+        place = Place(holder.__name__, None, attribute)
+    is_found = modules.look_up(place.module, place.cls or "") is holder
+    return place if is_found and place.module.partition(".")[0] not in _NOT_SEARCHED else None
+
+
+def _stamp(namespaces: list[dict[str, Any]]) -> bytes:
+    """The address of every value, which an array of objects has as its bytes. `id` on each takes twice as long."""
+    values = gc.get_referents(*namespaces)
+    return np.fromiter(values, object, len(values)).tobytes()
+
+
+def _search(name: str, module: Any, users: set[str]) -> _Search:
+    namespace = modules.namespace_of(module)
+    if isinstance(file := namespace.get("__file__"), str) and modules.is_own_path(file):
+        return _Search([], b"", [])  # an extension that was built beside the user's code, and imports from it
+    holders: dict[str | None, Any] = {None: namespace}
+    for key, value in namespace.copy().items():
+        if issubclass(type(value), type) and type.__getattribute__(value, "__flags__") & _HEAP_TYPE:
+            attributes = type.__getattribute__(value, "__dict__")
+            if attributes.get("__module__") == name:
+                [holders[key]] = gc.get_referents(attributes)  # the dict behind the read-only view
+    namespaces = list(holders.values())
+    stamp = _stamp(namespaces)
+    found = [
+        Place(name, cls, key)
+        for cls, attributes in holders.items()
+        for key, value in attributes.copy().items()
+        if _is_patch(value, users) and key != "_"  # that is a prompt's last result
+    ]
+    return _Search(namespaces, stamp, found)
+
+
+def _is_patch(value: Any, users: set[str]) -> bool:
+    kind = type(value)
+    if kind is types.FunctionType:
+        if value.__globals__.get("__name__") in users:
+            return True
+        wrapped = getattr(value, "__wrapped__", None)
+        return type(wrapped) is types.FunctionType and wrapped.__globals__.get("__name__") in users
+    if kind in (staticmethod, classmethod, types.MethodType):
+        return _is_patch(value.__func__, users)
+    if kind is property:
+        return _is_patch(value.fget, users)
+    if kind is functools.partial or kind is functools.partialmethod:
+        # As in `np.load = partial(np.load, allow_pickle=True)`, it may only have taken its function's place.
+        return _is_patch(value.func, users) or _under_its_name(value.func) is value
+    if issubclass(kind, type):
+        return _is_named(type.__getattribute__(value, "__dict__").get("__module__"), users)
+    return callable(value) and _is_named(kind.__module__, users)
+
+
+def _is_named(module_name: object, users: set[str]) -> bool:
+    return type(module_name) is str and module_name in users
+
+
+def _under_its_name(function: Any) -> Any:
+    if not (isinstance(getattr(function, "__module__", None), str) and hasattr(function, "__qualname__")):
+        return None
+    return modules.look_up(function.__module__, function.__qualname__)
+
+
+def place_of_original(obj: Any, patches: dict[Place, Any]) -> Place | None:
+    """A patch often calls the function or class that it replaced, which its name no longer leads to."""
+    if not callable(obj) or modules.is_users_module(type(obj).__module__):
+        return None
+    name = getattr(obj, "__name__", None)
+    for place, patch in patches.items():
+        if place.attribute != name or obj is patch or _is_patch(obj, {*modules.own_modules(), *modules.MAIN}):
+            continue
+        if getattr(obj, "__module__", "") is None or _under_its_name(obj) is patch:
+            return place
+    return None
+
+
+def original(place: Place) -> Any:
+    __import__(place.module)
+    note_original(place)
+    return _originals[place][1]
+
+
+def note_original(place: Place) -> None:
+    """Before any module of the user's can patch it while it is imported."""
+    if place not in _originals:
+        holder = place.holder()
+        _originals[place] = vars(holder).get(place.attribute, _ABSENT), getattr(holder, place.attribute, None)
+
+
+def apply(place: Place, patch: Any) -> None:
+    note_original(place)
+    setattr(place.holder(), place.attribute, patch)
+
+
+def undo_all() -> None:
+    for place, (own, _) in _originals.items():
+        if own is not _ABSENT:
+            setattr(place.holder(), place.attribute, own)
+        elif place.attribute in vars(place.holder()):
+            delattr(place.holder(), place.attribute)

@@ -1,0 +1,180 @@
+"""The pickler of snapshots, which knows what must not simply be copied on the way to a worker."""
+
+import abc
+import os
+import pickle
+import types
+from collections import deque
+from collections.abc import Container
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.introspection import modules
+from feedline.ipc import codec
+from feedline.pickling import destructors
+from feedline.pickling.pickler import Pickler, Reduced
+from feedline.randomness.kinds import global_generators, has_random_state, random_state_of
+from feedline.snapshot import handles, patches, sentinels, settings, shared_arrays
+from feedline.snapshot.sealed import Sealed
+from feedline.snapshot.views import Views
+
+_MOST_QUICKENED = 1000  # objects; beyond these they are the data, not what does the work
+_BLANK_BASES = (object, tuple, abc.ABC, Generic)
+
+
+@dataclass
+class SnapshotContext:
+    """What all the pickles of one snapshot share."""
+
+    sentinels: sentinels.Sentinels
+    patches: dict[patches.Place, Any]
+    arrays: list[NDArray[np.uint8]] = field(default_factory=list)  # lifted out of the pickles
+    sealed: list[Sealed] = field(default_factory=list)
+    classes: dict[int, type] = field(default_factory=dict)  # sent by value
+    homes: set[str] = field(default_factory=set)  # the modules that the values of globals need
+    records: dict[type, bool] = field(default_factory=dict)  # classes that need no rule, and whether to quicken them
+
+
+class SnapshotPickler(Pickler):
+    issues_tokens = True
+
+    def __init__(self, file: Any, context: SnapshotContext, known: Container[int] = ()) -> None:
+        super().__init__(file, known, codec.stays_in_band)
+        self.context = context
+        self.generators: list[Any] = []
+        self.codes: list[types.CodeType] = []  # of the functions that travel by value
+        self.homes: set[str] = set()  # the modules that unpickling imports
+        self.functions.submodules = self.homes
+        self.trail: deque[Any] = deque(maxlen=200)  # the latest objects, one of which is to blame for an error
+        self._quickened = 0
+        self._views = Views()
+
+    def reducer_override(self, obj: Any) -> Reduced:
+        kind = type(obj)
+        self.trail.append(obj)
+        # Most objects take one of these three ways, past rules that can't apply to them.
+        if kind in self.context.records and not self.context.sentinels.may_be_one(obj):
+            return self._quicken(obj) if self.context.records[kind] else NotImplemented
+        if kind is np.ndarray or kind is np.memmap:
+            return self.reduce_array(obj)
+        if kind is types.FunctionType and not self.context.patches:
+            return self._reduce_code(obj)
+
+        if (named := self.reduce_to_name(obj)) is not NotImplemented:
+            return named
+        self.generators += random_state_of(obj)
+        if kind is types.CodeType:
+            self.codes.append(obj)
+        if kind is Sealed:
+            self.context.sealed.append(obj)
+        reduced = handles.reduce_handle(obj)
+        if reduced is NotImplemented:
+            if issubclass(kind, (type, types.FunctionType, types.ModuleType)):
+                reduced = self._reduce_code(obj)
+            elif (reduced := super().reducer_override(obj)) is NotImplemented:
+                if _is_record(obj):
+                    self.context.records[kind] = _pickles_by_default(kind)
+                if self._quickened < _MOST_QUICKENED and _pickles_by_default(kind):
+                    reduced = self._quicken(obj)
+        if destructors.has_destructor(kind) and kind not in self.dispatch_table:
+            if reduced is NotImplemented:
+                reduced = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return destructors.without_destructor(reduced)
+        return reduced
+
+    def _reduce_code(self, obj: Any) -> Reduced:
+        """For a function, a class or a module."""
+        reduced = super().reducer_override(obj)
+        if reduced is NotImplemented:
+            self.homes.add(modules.home_of(obj) or "")
+        return reduced
+
+    def _quicken(self, obj: Any) -> Reduced:
+        if self._quickened == _MOST_QUICKENED:
+            return NotImplemented
+        self._quickened += 1
+        return _with_quick_attributes(obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
+
+    def reduce_to_name(self, obj: Any) -> Reduced:
+        """For an object that the worker has too, and whose copy would not do."""
+        for number, shared in enumerate(global_generators()):
+            if obj is shared:  # `from random import choice` holds it, and a copy would never be reseeded
+                return _global_generator, (number, type(obj))
+        if obj is os.environ:
+            return getattr, (os, "environ")
+        if (reduced := settings.reduce_singleton(obj)) is not NotImplemented:
+            return reduced
+        if (name := self.sentinel_name(obj)) is not None and not has_random_state(obj):
+            self.homes.add(name[0])
+            return sentinels.find, name
+        if self.context.patches and (place := patches.place_of_original(obj, self.context.patches)) is not None:
+            return patches.original, (place,)
+        return NotImplemented
+
+    def sentinel_name(self, obj: Any) -> sentinels.Name | None:
+        return self.context.sentinels.name_of(obj)
+
+    def goes_by_name(self, function: Any) -> bool:
+        return super().goes_by_name(function) and not has_borrowed_name(function)
+
+    def reduce_array(self, array: NDArray[Any]) -> Reduced:
+        if (mapped := handles.reduce_memmap(array)) is not NotImplemented:
+            return mapped
+        if (shared := self._views.reduce(array)) is not NotImplemented:
+            return shared
+        if array.nbytes < shared_arrays.LARGE or array.dtype.hasobject:
+            return np.array(array).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        span, offset, strides = shared_arrays.raw_bytes(array)
+        self.context.arrays.append(span)
+        return np.ndarray, (array.shape, array.dtype, codec.PLACEHOLDER, offset, strides)
+
+
+def has_borrowed_name(function: Any) -> bool:
+    """Whether this is a patch that `functools.wraps` has named after a function which an import would give instead."""
+    if type(function) is not types.FunctionType:
+        return False
+    written_in = function.__globals__.get("__name__")
+    if written_in in modules.MAIN:
+        return True
+    return modules.is_users_module(written_in) and not modules.is_users_module(function.__module__)
+
+
+def _is_record(obj: Any) -> bool:
+    """Whether it is an instance of a class of the user's that stands on no library's, so that no rule can apply."""
+    kind = type(obj)
+    if not modules.is_users_module(kind.__module__) or callable(obj):
+        return False
+    if not all(base in _BLANK_BASES or modules.is_users_module(base.__module__) for base in kind.__mro__):
+        return False
+    return not handles.has_reducer(kind) and not destructors.has_destructor(kind)
+
+
+def _pickles_by_default(kind: Any) -> bool:
+    return (
+        kind.__reduce_ex__ is object.__reduce_ex__
+        and kind.__reduce__ is object.__reduce__
+        and kind.__dictoffset__ != 0
+        and not hasattr(kind, "__setstate__")
+        and kind not in Pickler.dispatch_table
+    )
+
+
+def _with_quick_attributes(reduced: tuple[Any, ...]) -> Reduced:
+    """Unpickling fills `__dict__`, after which CPython takes a slow route to each attribute: a fifth of a hot loop."""
+    return (*reduced, _set_attributes) if len(reduced) == 5 and type(reduced[2]) is dict else reduced
+
+
+def _set_attributes(obj: Any, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        if type(name) is str and not hasattr(type(obj), name):
+            object.__setattr__(obj, name, value)
+        else:  # a property of that name must not be triggered
+            vars(obj)[name] = value
+
+
+def _global_generator(number: int, kind: type) -> Any:
+    """Unpickling `kind` has imported the library."""
+    return global_generators()[number]

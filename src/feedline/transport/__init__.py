@@ -1,1 +1,0 @@
-"""Code out to workers, batches back."""

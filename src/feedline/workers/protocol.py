@@ -1,0 +1,45 @@
+"""Turns tasks into messages for a worker process, and its messages into answers, wherever that process is."""
+
+from collections import deque
+from collections.abc import Container
+from typing import Any, Protocol
+
+from feedline.data.columns import stacked
+from feedline.errors import ShippingError
+from feedline.ipc.connection import Message
+from feedline.tasks.program import Read, Task
+from feedline.workers import serve
+from feedline.workers.pool import Answer
+from feedline.workers.snapshots import PickledSnapshot
+from feedline.workers.usage import Usage
+
+
+class Sender(Protocol):
+    def send(self, tag: Any, value: Any = None, known_classes: Container[int] = ()) -> None: ...
+
+
+class TaskProtocol:
+    def __init__(self, slot: int) -> None:
+        self.slot, self.answered = slot, 0
+        self.unanswered: deque[Any] = deque()
+
+    def send(self, connection: Sender, task: Task, snapshot: PickledSnapshot) -> None:
+        self.unanswered.append((task, snapshot.program))
+        if isinstance(task, Read):
+            connection.send((serve.READ, *task))
+        else:
+            connection.send((serve.COMPUTE, *task[:4], (), *task[5:]), stacked(task.items) or None, snapshot.classes)
+
+    def answer(self, message: Message) -> Answer:
+        task, program = self.unanswered.popleft()
+        self.answered += 1
+        kind, *usage = message.tag
+        if message.payload is None:
+            return Answer(self.slot, skipped=True)
+        try:
+            value = message.payload.open()
+        except ShippingError as error:
+            return Answer(self.slot, error=program.refuse_result(error, task))
+        if kind == serve.ERROR:
+            return Answer(self.slot, error=value)
+        return Answer(self.slot, value, None, message.payload.size, Usage(*usage))

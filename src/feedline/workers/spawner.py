@@ -1,0 +1,67 @@
+"""The spawner: the supervisor of clean workers on POSIX systems.
+
+It imports installed modules and runs nothing else, so on Linux a fork of it is a clean worker in a few milliseconds.
+Where forking isn't safe it starts new interpreters.
+"""
+
+import contextlib
+import functools
+import gc
+import importlib
+import os
+import select
+import socket
+from typing import NoReturn
+
+from feedline import linux
+from feedline.workers import supervisor
+from feedline.workers.environment import Environment
+from feedline.workers.serve import serve
+
+
+def main(control: int, lifeline: int) -> NoReturn:
+    _Template(socket.socket(fileno=control), lifeline).run()
+
+
+def work(channel: int, log: int, parent: int) -> NoReturn:
+    """Where a new interpreter begins."""
+    supervisor.run_worker(channel, log, parent, functools.partial(serve, environment=None))
+
+
+class _Template(supervisor.Supervisor):
+    def __init__(self, control: socket.socket, lifeline: int) -> None:
+        super().__init__(control, lifeline)
+        self._environment: Environment | None = None
+        self._tried: set[str] = set()
+
+    def start(self, request: tuple[Environment, list[str]], channel: int, log: int, report: socket.socket) -> int:
+        environment, imports = request
+        environment.enter(self._environment)
+        self._environment = environment
+        if linux.safe_to_fork():
+            self._import(imports)
+        if linux.safe_to_fork():  # an import may have started a thread
+            return self.fork(channel, log, report, functools.partial(serve, environment=environment))
+        return self._spawn(channel, log, environment)
+
+    def _import(self, names: list[str]) -> None:
+        if fresh := [name for name in names if name not in self._tried]:
+            self._tried.update(fresh)
+            with linux.dying_on_hangup(self._lifeline):
+                if select.select([self._lifeline], [], [], 0)[0]:
+                    raise EOFError
+                gc.disable()
+                for name in fresh:
+                    with contextlib.suppress(BaseException):  # the worker that needs it will say what is wrong
+                        importlib.import_module(name)
+            supervisor.leave_signals_to_the_user()
+        gc.freeze()  # so that a worker's collector doesn't copy the pages that it shares with this process
+        gc.enable()
+
+    def _spawn(self, channel: int, log: int, environment: Environment) -> int:
+        for descriptor in (channel, log):
+            os.set_inheritable(descriptor, True)
+        command = environment.command(__name__, "work", channel, log, os.getpid())
+        # Until it has handlers, these would kill it, and one of them is how its stack is asked for.
+        blocked = supervisor.LEFT_TO_THE_USER
+        return os.posix_spawn(command[0], command, environment.variables, setpgroup=0, setsigmask=blocked)
