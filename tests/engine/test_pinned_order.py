@@ -20,6 +20,7 @@ sys.path.append(str(Path(__file__).parent.parent))  # for a run as a script
 from generated import build
 
 import feedline as fl
+from feedline.caching import code
 
 FILE = Path(__file__).with_name("pinned.json")
 
@@ -150,6 +151,15 @@ def test_sharded_pipelines_give_and_resume_as_they_did(name, tail):
 @pytest.mark.parametrize("name", CACHED)
 def test_caches_keep_their_keys(name, tmp_path):
     assert cache_file(name, tmp_path) == pins()["caches"][name]
+
+
+@pytest.mark.parametrize("name", CACHED)
+def test_no_name_from_inside_feedline_is_in_a_key(name, tmp_path, monkeypatch):
+    named, installed = [], code._installed
+    monkeypatch.setattr(code, "_installed", lambda *names: named.append(".".join(names)) or installed(*names))
+    cache_file(name, tmp_path)
+    assert named
+    assert [each for each in named if each.startswith("feedline")] == []
 
 
 def pin_what_is_missing():

@@ -4,6 +4,7 @@ The user's own count by their bytecode and by what that reaches. Installed ones 
 """
 
 import functools
+import importlib.metadata
 import sys
 import types
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from feedline.introspection.objects import attributes
 from feedline.snapshot.patches import Place
 
 _SINGLE_DISPATCH = functools.singledispatch(print).__code__  # type: ignore[attr-defined]
+_MEDIA = ("feedline.image", "feedline.audio", "feedline.video")  # functions that users call on their samples
 _CODE_ATTRIBUTES = (types.FunctionType, staticmethod, classmethod, property)
 
 
@@ -71,6 +73,10 @@ def _function_parts(function: Any) -> Sequence[Any]:
 
 
 def _installed(module_name: str, qualified_name: str) -> list[Any]:
+    if module_name.startswith(_MEDIA):  # by its public name, so that it may move to another file
+        module_name = ".".join(module_name.split(".")[:2])
+    elif module_name.startswith("feedline."):
+        module_name = "feedline"
     name = module_name, qualified_name
     return ["installed", *name, _version(module_name)]
 
@@ -119,9 +125,18 @@ def library_settings(module_name: str, patched: dict[Place, Any]) -> list[Any]:
 
 
 def _version(module_name: str) -> str | None:
-    """Of the library that a module is in. Feedline's own is left out, so that caches outlive an upgrade."""
-    library = module_name.partition(".")[0]
-    version = attributes(sys.modules.get(library)).get("__version__")
-    if library == "feedline" or not isinstance(version, str):
+    """Of the library that a module is in. Feedline's counts only for its media functions, whose results may change."""
+    if module_name.startswith(_MEDIA):
+        return _feedline_version()
+    version = attributes(sys.modules.get(module_name.partition(".")[0])).get("__version__")
+    if module_name.partition(".")[0] == "feedline" or not isinstance(version, str):
         return None
     return str.__str__(version)
+
+
+@functools.cache
+def _feedline_version() -> str | None:
+    try:
+        return importlib.metadata.version("feedline")
+    except importlib.metadata.PackageNotFoundError:  # it runs from a checkout
+        return None

@@ -26,6 +26,7 @@ from numpy.typing import NDArray
 from feedline.caching.code import code_parts, library_settings
 from feedline.caching.named_files import NamedFiles, looks_like_file
 from feedline.introspection.objects import attributes
+from feedline.ops.base import Operator
 from feedline.randomness.kinds import global_generators, has_random_state, is_jax_key
 from feedline.snapshot import patches
 from feedline.snapshot.handles import is_shared, reduce_handle, reduce_memmap
@@ -213,7 +214,9 @@ class Fingerprinter:
             dense = dense.dequantize() if dense.is_quantized else dense.to_dense()
             return [kind, dtype_name(value), as_array(dense)]
         if library == "feedline" and hasattr(kind, "_feedline_factory"):  # from `per_worker`, whose token is random
-            return [kind, value._feedline_factory]
+            return ["per_worker", value._feedline_factory]
+        if library == "feedline" and hasattr(kind, "key_values") and not issubclass(kind, Operator):
+            return ["feedline", *value.key_values()]  # by the user's arguments alone, which no refactoring changes
         if library in _WRAPPERS and "__wrapped__" in attributes(value) and not issubclass(kind, functools.partial):
             return [kind, value.__wrapped__]  # without what it has remembered or compiled so far
         if any(base.__module__.startswith(("keras.", "tf_keras.")) for base in kind.__mro__) and hasattr(

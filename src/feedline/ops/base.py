@@ -116,7 +116,8 @@ class Operator:
     def key_values(self) -> list[object]:
         """What a later cache's key takes from the operator: by default, its own fields.
 
-        Stored caches were keyed by this list, so it must stay the same from release to release.
+        Stored caches are keyed by `state_name` and this list, so it holds only what the user gave. An object of
+        feedline's own in it, or in a source's data, needs a `key_values` too, or its class's name would count.
         """
         return [value for field, value in vars(self).items() if field not in ("label", "identity", "portable")]
 

@@ -32,6 +32,3 @@ class Batch(Operator):
         node = batching.Batch(context.aligned(inputs[0]), self.label, self.collation, self.size, self.drop_last)
         node.is_unbatched = context.demand.unbatches > 0
         return node
-
-    def key_values(self) -> list[object]:
-        return [self.label, self.collation, self.size, self.drop_last]

@@ -47,7 +47,8 @@ class Bucket(FunctionOperator):
         return node
 
     def key_values(self) -> list[object]:
-        return [self.label, self.function, self.collation, self.sizes, self.drop_last]
+        assert isinstance(self.function, functools.partial)
+        return [self.function.args[0], self.collation]  # its name has the boundaries and the sizes
 
 
 def labeller(length_fn: Function, boundaries: Sequence[int]) -> Function:

@@ -1,5 +1,6 @@
 """`.check(spec)`: a map that returns each element as it is, or fails it. `data/spec.py` does the comparing."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,4 +16,5 @@ class Check(Map):
         return MapNode(as_indexed(inputs[0]), context.name, self.function, runs_user_code=False)
 
     def key_values(self) -> list[object]:
-        return [*super().key_values(), False]
+        assert isinstance(self.function, functools.partial)
+        return list(self.function.args)  # the spec

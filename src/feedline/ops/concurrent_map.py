@@ -21,4 +21,4 @@ class ConcurrentMap(Map):
         return OverlappedMap(as_indexed(inputs[0]), context.name, self.function, self.concurrency, lead)
 
     def key_values(self) -> list[object]:
-        return [self.label, self.function, self.concurrency]
+        return [self.function]

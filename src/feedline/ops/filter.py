@@ -17,9 +17,6 @@ class Filter(FunctionOperator):
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         return FilterNode(as_indexed(inputs[0]), context.name, self.function)
 
-    def key_values(self) -> list[object]:
-        return [FilterNode, self.label, self.function]
-
 
 class FilterNode(ExpandNode):
     def __init__(self, child: IndexedNode, name: str, function: Function, runs_user_code: bool = True) -> None:

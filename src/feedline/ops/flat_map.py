@@ -34,9 +34,6 @@ class FlatMap(FunctionOperator):
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         return FlatMapNode(as_indexed(inputs[0]), context.name, self.function)
 
-    def key_values(self) -> list[object]:
-        return [FlatMapNode, self.label, self.function]
-
 
 class ExpandNode(MapNode):
     """Turns each element into any number of them."""

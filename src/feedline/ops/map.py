@@ -26,9 +26,6 @@ class Map(FunctionOperator):
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         return MapNode(as_indexed(inputs[0]), context.name, self.function)
 
-    def key_values(self) -> list[object]:
-        return [MapNode, self.label, self.function]
-
 
 class MapNode(Stage):
     """Calls a function on each element of its child. A subclass can `bind` another function for each fetch."""

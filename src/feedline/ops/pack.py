@@ -38,9 +38,6 @@ class Pack(Operator):
         checked = MapNode(as_indexed(inputs[0]), context.name, as_sequences, runs_user_code=False)
         return StreamPack(context.stream(checked), self.length, self.pad, self.split_all)
 
-    def key_values(self) -> list[object]:
-        return [self.label, self.length, self.pad, self.split_all]
-
 
 def as_sequences(element: Any) -> Sequences:
     """Checks an element in its worker, where an error can name it."""

@@ -26,9 +26,6 @@ class RandomMap(Map):
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         return RandomMapNode(as_indexed(inputs[0]), context.name, self.function, context.number, context.shard_spec)
 
-    def key_values(self) -> list[object]:
-        return [self.label, self.function]
-
 
 class RandomMapNode(MapNode):
     def __init__(self, child: IndexedNode, name: str, function: Function, number: int, shard_spec: ShardSpec) -> None:

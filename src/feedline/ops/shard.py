@@ -35,6 +35,9 @@ class Shard(Operator):
     commutes = True
     only_moves = True
 
+    def key_values(self) -> list[object]:
+        return [] if self.given is None else [self.given.rank, self.given.world]
+
     def shard_spec(self, of_inputs: ShardSpec) -> ShardSpec:
         return self.given or find_shard_spec()
 

@@ -91,6 +91,9 @@ class KeyRange:
     begin: float
     end: float
 
+    def key_values(self) -> list[object]:
+        return [self.key, self.seed, self.begin, self.end]
+
     def __call__(self, element: Any) -> bool:
         # The members of users' splits follow from these two lines and from `_plain`, so none of them may ever change.
         text = ascii((self.seed, _plain(self.key(element))))

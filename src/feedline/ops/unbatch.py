@@ -22,9 +22,6 @@ class Unbatch(Operator):
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         return UnbatchNode(as_indexed(inputs[0]), context.name, unbatch)
 
-    def key_values(self) -> list[object]:
-        return [UnbatchNode, self.label, unbatch, False]
-
 
 class UnbatchNode(FlatMapNode):
     def __init__(self, child: IndexedNode, name: str, function: Function, runs_user_code: bool = False) -> None:

@@ -18,7 +18,7 @@ from typing import Any
 from feedline.ops.base import Context, Demand, Node, Opened, Operator, SourceOperator, seekable_nodes, streams_in
 from feedline.ops.cache import Cache
 from feedline.ops.remainder import Remaining
-from feedline.ops.stream import Interleave
+from feedline.ops.stream import Interleave, StreamSource
 from feedline.order.ranks import WHOLE, ShardSpec
 from feedline.plan.pipeline import Pipeline
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
@@ -272,7 +272,7 @@ def _record(entry: _Entry) -> OperatorRecord:
         return OperatorRecord(entry.pipeline._outline(portable=True), 0, operator.key_values(), False)
     _, sources = _stages_and_sources(entry.opened.node)
     values = [] if entry.opened.source is None else [entry.data]
-    values += [stream.stream.open for stream in sources]
+    values += operator.key_values() if isinstance(operator, StreamSource) else [each.stream.open for each in sources]
     return OperatorRecord(operator.state_name(), 0, values, bool(sources))
 
 

@@ -72,6 +72,9 @@ class Arrays(Table):
         sizes = [leaf[:1].nbytes for leaf in leaves(self.columns)] if numeric else []
         self.row_bytes, self._unit = sum(sizes) or None, math.gcd(*sizes)
 
+    def key_values(self) -> list[object]:
+        return [self.columns]
+
     def with_arrays(self, replace: Callable[[NDArray[Any]], NDArray[Any]]) -> "Arrays":
         def replaced(column: Any) -> Any:
             if is_plain_tensor(column):

@@ -21,6 +21,9 @@ class ArrowColumn:
             column = require("pyarrow", "parquet").chunked_array([column])
         self._column, self._field, self.shape = column, field, (len(column),)
 
+    def key_values(self) -> list[object]:
+        return [self._column, self._field]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return ArrowColumn, (self._column, self._field)
 

@@ -30,6 +30,9 @@ class Collation:
     function: Function | None = None
     pad: Any = None
 
+    def key_values(self) -> list[object]:
+        return [self.function, self.pad]
+
     @property
     def is_default(self) -> bool:
         """A subclass joins in its own way, which no short cut may pass over."""
