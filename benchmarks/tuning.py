@@ -187,8 +187,8 @@ def cost_of_statistics() -> float:
     from unittest import mock
 
     import feedline as fl
-    from feedline.engine.ledger import Ledger
-    from feedline.workers.usage import Meter, Usage
+    from feedline.engine.metrics import Metrics
+    from feedline.workers.usage import TaskTimer, Usage
 
     loader, usage = fl.Loader(fl.source(Rows(25_600, 32)).shuffle().batch(256), workers=0), Usage()
 
@@ -201,8 +201,8 @@ def cost_of_statistics() -> float:
     ratios = []
     for _ in range(60):
         with (
-            mock.patch.object(Meter, "measure", lambda _, task, progress, execute: (execute(progress), usage)),
-            mock.patch.multiple(Ledger, **dict.fromkeys(("record", "waited_since", "count_up_to"), lambda *_: None)),
+            mock.patch.object(TaskTimer, "measure", lambda _, task, progress, execute: (execute(progress), usage)),
+            mock.patch.multiple(Metrics, **dict.fromkeys(("record", "waited_since", "count_up_to"), lambda *_: None)),
         ):
             without = seconds()
         ratios.append(seconds() / without)

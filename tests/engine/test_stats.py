@@ -10,7 +10,7 @@ import pytest
 from support import wait_until
 
 import feedline as fl
-from feedline.engine.ledger import Ledger, Receipt, Work
+from feedline.engine.metrics import Metrics, Position, Work
 from feedline.engine.stats import summarise
 
 pytestmark = pytest.mark.usefixtures("warm_start")
@@ -91,12 +91,12 @@ def test_restarts_and_prefetched_bytes(tmp_path):
     ],
 )
 def test_the_advice_follows_the_bottleneck(totals, work, words):
-    ledger = Ledger()
-    ledger.began(receipt := Receipt())
-    receipt.position = 1000
-    vars(ledger).update({"seconds": 10, "waited": 9, "workers": 1024, **totals})
-    ledger.work["map(f)"] = Work(**{"is_stream": False, "seconds": 20, "cpu": 20, **work})
-    assert words in summarise(ledger, None, 0).advice
+    metrics = Metrics()
+    metrics.began(received := Position())
+    received.count = 1000
+    vars(metrics).update({"seconds": 10, "waited": 9, "workers": 1024, **totals})
+    metrics.work["map(f)"] = Work(**{"is_stream": False, "seconds": 20, "cpu": 20, **work})
+    assert words in summarise(metrics, None, 0).advice
 
 
 @pytest.mark.parametrize(
@@ -110,12 +110,12 @@ def test_the_advice_follows_the_bottleneck(totals, work, words):
     ],
 )
 def test_a_data_loader_is_advised_in_its_own_terms(totals, work, words):
-    ledger = Ledger()
-    ledger.began(receipt := Receipt())
-    receipt.position = 1000
-    vars(ledger).update({"for_torch": True, "seconds": 10, "waited": 9, "workers": 1024, **totals})
-    ledger.work["map(f)"] = Work(**{"seconds": 20, "cpu": 20, **work})
-    advice = summarise(ledger, None, 0).advice
+    metrics = Metrics()
+    metrics.began(received := Position())
+    received.count = 1000
+    vars(metrics).update({"for_torch": True, "seconds": 10, "waited": 9, "workers": 1024, **totals})
+    metrics.work["map(f)"] = Work(**{"seconds": 20, "cpu": 20, **work})
+    advice = summarise(metrics, None, 0).advice
     assert words in advice and not any(other in advice for other in (".cache", "frozen", " workers=", ".map("))
 
 

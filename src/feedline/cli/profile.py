@@ -133,7 +133,7 @@ def _measure(loader: Loader, trial: Trial, seconds: float, bar: Any) -> None:
             if now < first + seconds / 2:
                 since, trial.batches = now, 0
             elif now >= first + seconds:
-                trial.batches_per_second, trial.used = trial.batches / (now - since), loader._engine.ledger.workers
+                trial.batches_per_second, trial.used = trial.batches / (now - since), loader._engine.metrics.workers
                 return
             if (done := before + now - first) > bar.n + 0.1:
                 bar.update(done - bar.n)

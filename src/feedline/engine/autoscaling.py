@@ -10,7 +10,7 @@ from feedline.data.columns import has_failure
 from feedline.data.failures import NOTHING, Failed, place
 from feedline.engine import machine, tuner
 from feedline.engine.hosts import Host
-from feedline.engine.ledger import Effort
+from feedline.engine.metrics import Effort
 from feedline.engine.lines import PassJob
 from feedline.engine.passes import Pass
 from feedline.tasks.program import Read
@@ -49,7 +49,7 @@ class Autoscaler:
         self._memory_read = 0.0
         self._tolerated, self._doubts = machine.most_workers(), 0
         self._told: set[tuple[str, type]] = set()  # the stages and errors whose second tries have been warned of
-        host.ledger.tuned = True
+        host.metrics.tuned = True
         self._changed = 0.0  # by the wall clock, as tasks are timed
         self._apply(tuner.first_setting(tuner.Machine(self._own_cores(self._ticked), self._memory[0])))
         self._begin_stretch()
@@ -65,7 +65,7 @@ class Autoscaler:
         self._seconds = self._busy = 0.0
         self._taken_before = self._taken
         self._work, self._reading = (_Totals(before=old.computing_share()) for old in (self._work, self._reading))
-        self._waited, self._receiving, self._host.held_back = self._host.waited(), self._host.ledger.receiving, False
+        self._waited, self._receiving, self._host.held_back = self._host.waited(), self._host.metrics.receiving, False
 
     def record(self, job: PassJob, answer: Answer) -> None:
         usage = answer.usage
@@ -128,7 +128,7 @@ class Autoscaler:
 
     def tick(self, now: float, busy: int, passes: Sequence[Pass]) -> None:
         """`busy` workers have a task. Time in which neither they nor the consumer did anything doesn't count."""
-        elapsed, taken = min(now - self._ticked, _GLANCE), self._host.ledger.batches
+        elapsed, taken = min(now - self._ticked, _GLANCE), self._host.metrics.batches
         if self._was_busy or taken != self._taken:
             self._seconds, self._moved = self._seconds + elapsed, now
             self._busy += elapsed * busy * self._was_busy
@@ -146,7 +146,7 @@ class Autoscaler:
 
     def _measured(self, made: int) -> tuner.Measured:
         host, work, seconds = self._host, self._work, self._seconds
-        has_time = host.ledger.receiving - self._receiving < seconds / 2  # or more prefetch would only pile up here
+        has_time = host.metrics.receiving - self._receiving < seconds / 2  # or more prefetch would only pile up here
         return tuner.Measured(
             seconds,
             waited=(host.waited() - self._waited) / seconds,

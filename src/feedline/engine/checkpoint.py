@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from feedline.engine.data_files import expect_splits_unchanged, files_of
-from feedline.engine.ledger import Receipt
+from feedline.engine.metrics import Position
 from feedline.errors import CheckpointError
 from feedline.ops.remainder import Remainder
 from feedline.plan.compiler import Plan
@@ -168,20 +168,20 @@ class Underway:
     """A pass that has begun. It holds no batch, and doesn't keep the pass alive."""
 
     def __init__(
-        self, begun: Checkpoint, stream: StreamNode, key: int, resume_log: ResumeLog, receipt: Receipt
+        self, begun: Checkpoint, stream: StreamNode, key: int, resume_log: ResumeLog, received: Position
     ) -> None:
-        self._begun, self._stream, self._key, self._resume_log, self._receipt = begun, stream, key, resume_log, receipt
+        self._begun, self._stream, self._key, self._resume_log, self._received = begun, stream, key, resume_log, received
         self._set_aside_at: int | None = None
 
     def set_aside(self) -> None:
         """The user has turned to the next pass, unless more is taken from this one."""
-        self._set_aside_at = self._receipt.position
+        self._set_aside_at = self._received.count
 
     def checkpoint(self) -> Checkpoint | None:
-        position = self._receipt.position
-        if self._receipt.ended or position == self._set_aside_at:
+        position = self._received.count
+        if self._received.ended or position == self._set_aside_at:
             return None
         if position == self._begun.position:
             return self._begun
         bookmark = self._stream.bookmark(self._resume_log, self._key, position)
-        return replace(self._begun, position=position, skipped=self._receipt.skipped, bookmark=bookmark)
+        return replace(self._begun, position=position, skipped=self._received.skipped, bookmark=bookmark)

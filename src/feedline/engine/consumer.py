@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from feedline.data.failures import NOTHING, Failed, Failure
 from feedline.engine.hosts import Host
-from feedline.engine.ledger import Receipt
+from feedline.engine.metrics import Position
 from feedline.engine.passes import End, Pass
 from feedline.engine.skipping import judge
 from feedline.errors import UsageError
@@ -29,7 +29,7 @@ class Consumer:
         self.errors: list[Failure] = []
         self.bar: Bar | None = None
         self.position = current.first  # the positions passed, those of failed and skipped elements included
-        self.receipt = Receipt(current.first, skipped)
+        self.received = Position(current.first, skipped)
         self.resume_log = current.resume_log
         self.feed = current.feed  # outside elements, such as a sampler's keys, for a plan that begins with `Fed`
         self._skipped, self._even, self._keeps_failures = skipped, even, keeps_failures
@@ -57,7 +57,7 @@ class Consumer:
         if self._in_use:
             raise UsageError("two threads can't take from one iterator at once: guard it with a lock")
         if not self._exhausted:
-            self._host.ledger.count_up_to(time.monotonic())
+            self._host.metrics.count_up_to(time.monotonic())
             if self.bar is not None:
                 self.bar.show(self.position)
         self._in_use = True
@@ -81,11 +81,11 @@ class Consumer:
             # Python raises Ctrl-C only at a call or in a loop. None comes between taking an element and returning it.
             if type(element) is not Failed and type(element) is not End:
                 del ready[0]
-                current.taking, self.receipt.skipped = 0, self._skipped
-                self.receipt.position = self.position = self.position + 1
+                current.taking, self.received.skipped = 0, self._skipped
+                self.received.count = self.position = self.position + 1
                 return element
             if (value := self._unwrap(element, ready)) is not NOTHING:
-                self.receipt.position, self.receipt.skipped = self.position, self._skipped
+                self.received.count, self.received.skipped = self.position, self._skipped
                 return value
         raise StopIteration
 
@@ -94,13 +94,13 @@ class Consumer:
         value: Any
         if isinstance(element, End):
             value, error, element.error = NOTHING, element.error, None
-            self._exhausted, self.bar, self.receipt.ended = True, None, error is None
+            self._exhausted, self.bar, self.received.ended = True, None, error is None
         else:
             value = element if self._keeps_failures else element.value
             count, error = judge(element, self._max_errors, self._skipped, _WHY_EVEN if self._even else "")
             self.errors += element.failures[:count]
             self.position, self._skipped = self.position + 1, self._skipped + count
-            self._host.ledger.skipped += count
+            self._host.metrics.skipped += count
         del ready[0]
         self._pass.taking = 0
         try:

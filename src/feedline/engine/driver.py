@@ -15,7 +15,7 @@ from feedline.engine import incidents
 from feedline.engine import scheduler as events
 from feedline.engine.autoscaling import Autoscaler
 from feedline.engine.hosts import Host
-from feedline.engine.ledger import Ledger
+from feedline.engine.metrics import Metrics
 from feedline.engine.lines import PassJob
 from feedline.engine.passes import End, Pass
 from feedline.engine.scheduler import Job, Scheduler
@@ -38,8 +38,8 @@ class _Sighting(NamedTuple):
 
 
 class Driver(Host):
-    def __init__(self, pool: WorkerPool, timeout: float, ledger: Ledger, tuned: bool = False) -> None:
-        super().__init__(pool.size, timeout, ledger)
+    def __init__(self, pool: WorkerPool, timeout: float, metrics: Metrics, tuned: bool = False) -> None:
+        super().__init__(pool.size, timeout, metrics)
         self._autoscaler = Autoscaler(self, pool) if tuned else None
         self._usable: Sequence[int] = ()
         self._leaving: set[int] = set()  # slots that are no longer used, and may have work to finish
@@ -183,7 +183,7 @@ class Driver(Host):
     def _use_pool(self) -> None:
         if (usable := self._pool.usable) is not self._usable:
             self._leaving = {*self._leaving, *self._usable} - {*usable}
-            self._usable, self.ledger.workers = usable, len(usable)
+            self._usable, self.metrics.workers = usable, len(usable)
             self._scheduler.use(usable)
 
     def _retire_idle(self) -> None:
@@ -215,7 +215,7 @@ class Driver(Host):
             self._deadlocked(slot, progress.pop(slot))
         # A long gap means that this process was suspended, which is not the workers' fault.
         self._scheduler.tick(min(now - self._ticked, 0.5), min(max(waited - self._waited_at_tick, 0), 0.5), progress)
-        self.ledger.receiving += (cpu := time.thread_time()) - self._cpu_at_tick
+        self.metrics.receiving += (cpu := time.thread_time()) - self._cpu_at_tick
         if self._autoscaler is not None:
             self._autoscaler.tick(now, sum(slot < READERS for slot in progress), self._passes)
         self._ticked, self._waited_at_tick, self._cpu_at_tick = now, waited, cpu
@@ -223,7 +223,7 @@ class Driver(Host):
     @property
     def _may_start_clean(self) -> bool:
         """Once the consumer has had a batch, the way of starting never changes."""
-        return self._pool.is_forked and not self.ledger.batches
+        return self._pool.is_forked and not self.metrics.batches
 
     def _deadlocked(self, slot: int, progress: Progress) -> None:
         job = self._scheduler.running(slot)
@@ -246,16 +246,16 @@ class Driver(Host):
             job.owner.finish(End(incidents.cannot_start_clean(cause, refusal)))
             self.nudge()
         else:
-            incidents.started_clean(cause, self.ledger.for_torch)
+            incidents.started_clean(cause, self.metrics.for_torch)
 
     def _spot_slow_calls(self, progress: dict[int, Progress], now: float) -> None:
         """Where calls are too short to time each one, a slow one still shows: its mark stays."""
         for slot, (program, task, seen, since) in list(self._sightings.items()):
             if progress.get(slot) != seen:
                 del self._sightings[slot]
-                if self.ledger.is_slow(self._ticked - since):
+                if self.metrics.is_slow(self._ticked - since):
                     place = program.locate(task, seen.mark, seen.origin)
-                    self.ledger.note_slow(self._ticked - since, *place)
+                    self.metrics.note_slow(self._ticked - since, *place)
         for slot, seen in progress.items():
             if seen.mark and slot not in self._sightings and isinstance(job := self._scheduler.running(slot), PassJob):
                 self._sightings[slot] = _Sighting(job.snapshot.program, job.task, seen, now)
@@ -282,11 +282,11 @@ class Driver(Host):
         elif kind is events.Slow:
             incidents.slow(command, self._pool.workers[command.slot])
         elif kind is events.Stalled:
-            incidents.stalled(command, self._pool.workers[command.slot], self.timeout, self.ledger.for_torch)
+            incidents.stalled(command, self._pool.workers[command.slot], self.timeout, self.metrics.for_torch)
             self._pool.kill(command.slot, stalled=True)
             self._count_restart()
         else:
-            incidents.crashed(command, self.ledger.for_torch)
+            incidents.crashed(command, self.metrics.for_torch)
             self._count_restart()
 
     def _send(self, slot: int, job: PassJob) -> None:
@@ -304,7 +304,7 @@ class Driver(Host):
         return self._fork_failure is not None  # later results too, since a worker's tasks must run in their order
 
     def _count_restart(self) -> None:
-        self.ledger.restarts += 1
+        self.metrics.restarts += 1
         if self._autoscaler is not None:
             self._autoscaler.back_off()
 
@@ -319,6 +319,6 @@ class Driver(Host):
         if answer.error is None:
             if isinstance(job.task, Compute) and (history := job.snapshot.program.history) is not None:
                 history.record(job.task, answer.result)
-            self.ledger.record(job.snapshot.program, job.task, answer.slot, answer.usage)
+            self.metrics.record(job.snapshot.program, job.task, answer.slot, answer.usage)
             if self._autoscaler is not None:
                 self._autoscaler.record(job, answer)

@@ -18,7 +18,7 @@ from feedline.engine.consumer import Consumer
 from feedline.engine.driver import Driver
 from feedline.engine.hosts import Host
 from feedline.engine.inline import DirectCalls, Inline
-from feedline.engine.ledger import Ledger, Receipt
+from feedline.engine.metrics import Metrics, Position
 from feedline.engine.machine import cpu_share
 from feedline.engine.passes import Pass
 from feedline.engine.stats import Stats, summarise
@@ -128,7 +128,7 @@ class Engine:
         self._workers, self._budget = workers, prefetch_bytes
         self._timeout = math.inf if timeout is None else float(timeout)
         self._max_errors, self._progress = whole_number("max_errors", max_errors), progress
-        self.ledger = Ledger()
+        self.metrics = Metrics()
         self._state = _State()
         _states.add(self._state)
         self._finalizer = weakref.finalize(self, self._state.close, False)
@@ -137,7 +137,7 @@ class Engine:
     def _host_for(self, plan: Plan) -> Host:
         workers: Any = self._workers
         if workers == "auto" and plan.program.runs_user_code:
-            return Driver(ProcessPool(cpu_share()), self._timeout, self.ledger, tuned=True)
+            return Driver(ProcessPool(cpu_share()), self._timeout, self.metrics, tuned=True)
         if workers == "auto":
             # Gathering arrays is bound by memory, which a few threads can keep busy.
             pool: WorkerPool = ThreadPool(min(cpu_share(), 4))
@@ -146,8 +146,8 @@ class Engine:
         elif workers:
             pool = ProcessPool(workers)
         else:
-            return Inline(self._timeout, self.ledger)
-        return Driver(pool, self._timeout, self.ledger)
+            return Inline(self._timeout, self.metrics)
+        return Driver(pool, self._timeout, self.metrics)
 
     def check_open(self) -> None:
         if not self._finalizer.alive:
@@ -179,7 +179,7 @@ class Engine:
             roots = [*plan.program.roots, ("setup", setup)]
             plan = plan.with_program(roots=roots, setup=functools.partial(call_setup, setup))
         prepared = Prepared(plan, host.snapshot(plan.program), host)
-        self.ledger.prepared_since(began)
+        self.metrics.prepared_since(began)
         return prepared
 
     def _free_host(self, plan: Plan) -> Host:
@@ -201,25 +201,25 @@ class Engine:
         return host.call() if isinstance(host := self._state.host, Inline) else None
 
     def direct_calls(self, name: str) -> DirectCalls:
-        return DirectCalls(name, self.ledger)
+        return DirectCalls(name, self.metrics)
 
     def stats(self) -> Stats:
         host = self._state.host
         ready = sum(each.ready_bytes for each in list(self._state.passes) if not each.revoked)
-        return summarise(self.ledger, host.memory() if host else None, ready)
+        return summarise(self.metrics, host.memory() if host else None, ready)
 
     def trace(self, path: str | os.PathLike[str]) -> None:
         """From now on, write a timeline to this file."""
-        self.ledger.trace = Trace(path)
+        self.metrics.trace = Trace(path)
 
     def _elements(self, plan: Plan, setup: Setup | None) -> Iterator[Any]:
         """For a cache: the same whatever the loader's seed, with each skipped sample left in its place."""
         prepared = self.prepare(plan, setup)
-        skipped = self.ledger.skipped
+        skipped = self.metrics.skipped
         try:
             yield from self.begin(prepared, 0, 0, keeps_failures=True, counted=False)
         finally:
-            self.ledger.skipped = skipped  # the pass over the cache counts them
+            self.metrics.skipped = skipped  # the pass over the cache counts them
 
     def end_passes(self) -> None:
         self._state.revoke_all(_SUPERSEDED)
@@ -263,17 +263,17 @@ class Engine:
             self._launch(prepared, upcoming)
             self._state.upcoming = upcoming, next_key
         if counted:
-            consumer.bar = self.count(consumer.receipt, epoch, prepared.plan.stream.length)
+            consumer.bar = self.count(consumer.received, epoch, prepared.plan.stream.length)
         return consumer
 
-    def count(self, receipt: Receipt, epoch: int, length: Length) -> "Bar | None":
-        """From now on this receipt tells how many batches the user has had. Gives the pass's progress bar, if any."""
-        self.ledger.began(receipt)
+    def count(self, received: Position, epoch: int, length: Length) -> "Bar | None":
+        """From now on this position tells how many batches the user has had. Gives the pass's progress bar, if any."""
+        self.metrics.began(received)
         if not self._progress:
             return None
         from feedline.engine.progress import Bar  # tqdm is slow to import
 
-        return Bar(self.ledger, epoch, receipt.position, length)
+        return Bar(self.metrics, epoch, received.count, length)
 
     def _running_ahead(self, key: int, epoch: int) -> Pass | None:
         if self._state.upcoming is None:
@@ -293,5 +293,5 @@ class Engine:
         self._state.close(True)
         if isinstance(self._workers, FreshWorkers):
             self._workers.close()
-        if self.ledger.trace is not None:
-            self.ledger.trace.close()
+        if self.metrics.trace is not None:
+            self.metrics.trace.close()

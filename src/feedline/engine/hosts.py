@@ -4,7 +4,7 @@ import abc
 import time
 from typing import Any
 
-from feedline.engine.ledger import Ledger
+from feedline.engine.metrics import Metrics
 from feedline.engine.lines import Pace, PassJob
 from feedline.engine.passes import Pass
 from feedline.engine.scheduler import Job
@@ -15,9 +15,9 @@ from feedline.workers.pool import Snapshot
 
 
 class Host(abc.ABC):
-    def __init__(self, workers: int, timeout: float, ledger: Ledger) -> None:
+    def __init__(self, workers: int, timeout: float, metrics: Metrics) -> None:
         self.workers = self.readers = workers  # 0 runs nothing ahead
-        self.timeout, self.ledger, self.prefetch_bytes = timeout, ledger, PREFETCH
+        self.timeout, self.metrics, self.prefetch_bytes = timeout, metrics, PREFETCH
         self.held_back = False  # `prefetch_bytes` has been what bounds a pass
         self.buffers = LocalBuffers()
         self.paces: dict[Any, Pace] = {}
@@ -37,7 +37,7 @@ class Host(abc.ABC):
                 self.advance(current)
         finally:
             self._waiting = self.waited(), None
-            self.ledger.waited_since(began)
+            self.metrics.waited_since(began)
 
     @property
     def is_spent(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from feedline.engine.hosts import Host
-from feedline.engine.ledger import Ledger
+from feedline.engine.metrics import Metrics
 from feedline.engine.lines import PassJob
 from feedline.engine.passes import End, Pass
 from feedline.engine.scheduler import Job
@@ -19,7 +19,7 @@ from feedline.tasks.program import Compute, Program, Read, Task
 from feedline.workers import progress_page
 from feedline.workers.executor import Executor
 from feedline.workers.pool import Answer, Snapshot
-from feedline.workers.usage import Meter
+from feedline.workers.usage import TaskTimer
 
 T = TypeVar("T")
 
@@ -31,12 +31,12 @@ class _Live(Snapshot):
 
 
 class Inline(Host):
-    def __init__(self, timeout: float, ledger: Ledger) -> None:
-        super().__init__(0, timeout, ledger)
+    def __init__(self, timeout: float, metrics: Metrics) -> None:
+        super().__init__(0, timeout, metrics)
         self._jobs: list[PassJob] = []
         self._live: _Live | None = None
         self._running: tuple[Program, Task] | None = None
-        self._meter, self._words = Meter(), progress_page.ProgressPage(memoryview(bytearray(progress_page.SIZE))).words
+        self._timer, self._words = TaskTimer(), progress_page.ProgressPage(memoryview(bytearray(progress_page.SIZE))).words
 
     def snapshot(self, program: Program) -> Snapshot:
         self.close(False)
@@ -80,12 +80,12 @@ class Inline(Host):
         execute = functools.partial(executor.execute, job.task, self.buffers.allocate)
         try:
             if executor.generators is None:
-                result, usage = self._meter.measure(job.task, progress, execute)
+                result, usage = self._timer.measure(job.task, progress, execute)
             else:
                 with executor.generators.borrowed():
-                    result, usage = self._meter.measure(job.task, progress, execute)
+                    result, usage = self._timer.measure(job.task, progress, execute)
                     executor.park()
-            self.ledger.record(program, job.task, -1, usage)
+            self.metrics.record(program, job.task, -1, usage)
             return Answer(-1, program.detach(job.task, result), usage=usage)
         except Exception as error:
             return Answer(-1, error=program.blame(error, job.task, progress))
@@ -110,15 +110,15 @@ class Inline(Host):
 class DirectCalls:
     """Times work that its caller does on the consumer's thread, where a pass would cost more than the work."""
 
-    def __init__(self, name: str, ledger: Ledger) -> None:
-        self._name, self._ledger = name, ledger
-        self._meter, self._progress = Meter(), [0, 0]
+    def __init__(self, name: str, metrics: Metrics) -> None:
+        self._name, self._metrics = name, metrics
+        self._timer, self._progress = TaskTimer(), [0, 0]
         self._task = Compute(0, 0, 0, 1)
 
     def __call__(self, work: Callable[[TaskContext], T]) -> T:
         began = time.monotonic()
         result: T
-        result, usage = self._meter.measure(self._task, self._progress, lambda marks: work(TaskContext(marks)))
-        self._ledger.add(self._name, self._task, -1, usage)
-        self._ledger.waited_since(began)
+        result, usage = self._timer.measure(self._task, self._progress, lambda marks: work(TaskContext(marks)))
+        self._metrics.add(self._name, self._task, -1, usage)
+        self._metrics.waited_since(began)
         return result

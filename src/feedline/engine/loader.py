@@ -167,7 +167,7 @@ class Loader:
             next_key=derive(self.seed, epoch + 1) if self._prepared is prepared else None,
         )
         # No call comes after this one, so Ctrl-C can't use up an epoch that the caller never gets.
-        self._underway = Underway(begun, prepared.plan.stream, key, consumer.resume_log, consumer.receipt)
+        self._underway = Underway(begun, prepared.plan.stream, key, consumer.resume_log, consumer.received)
         self._epoch, self.errors, self._resume, self._state_source = epoch + 1, consumer.errors, None, None
         return consumer
 

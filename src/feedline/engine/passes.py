@@ -209,7 +209,7 @@ class Pass:
         except Exception as error:
             return Answer(-1, error=error)
         usage = Usage(time.perf_counter() - began)
-        self._host.ledger.record(program, task, -1, usage)
+        self._host.metrics.record(program, task, -1, usage)
         return Answer(-1, result, None, weigh(result), usage)
 
     def readers(self, count: int) -> contextlib.AbstractContextManager[list[int]]:

@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from feedline.engine.ledger import Ledger
+from feedline.engine.metrics import Metrics
 from feedline.engine.machine import cpu_share
 
 _SENDING = "sending results"
@@ -81,24 +81,24 @@ def _duration(seconds: float) -> str:
     return f"{seconds:,.1f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
 
 
-def summarise(ledger: Ledger, worker_bytes: int | None, prefetched_bytes: int) -> Stats:
-    stages = _stages(ledger)
-    slowest = tuple(SlowSample(sample, stage, seconds) for (stage, sample), seconds in ledger.slowest.items())
-    waited = min(1, ledger.waited / ledger.seconds) if ledger.seconds else 0
+def summarise(metrics: Metrics, worker_bytes: int | None, prefetched_bytes: int) -> Stats:
+    stages = _stages(metrics)
+    slowest = tuple(SlowSample(sample, stage, seconds) for (stage, sample), seconds in metrics.slowest.items())
+    waited = min(1, metrics.waited / metrics.seconds) if metrics.seconds else 0
     return Stats(
-        ledger.batches, ledger.seconds, waited, ledger.workers, stages, slowest, ledger.restarts, ledger.skipped,
-        worker_bytes, prefetched_bytes, _advice(ledger, waited, stages),
+        metrics.batches, metrics.seconds, waited, metrics.workers, stages, slowest, metrics.restarts, metrics.skipped,
+        worker_bytes, prefetched_bytes, _advice(metrics, waited, stages),
     )  # fmt: skip
 
 
-def _stages(ledger: Ledger) -> tuple[StageTime, ...]:
+def _stages(metrics: Metrics) -> tuple[StageTime, ...]:
     """The tasks whose calls were timed stand for the others of their fused stage."""
     totals: Any = Counter()
-    for name, work in list(ledger.work.items()):
+    for name, work in list(metrics.work.items()):
         timed = dict(work.stages) or {name: 1}
         for stage, seconds in timed.items():
             totals[stage] += work.seconds * seconds / (sum(timed.values()) or 1)
-    totals[_SENDING] = sum(work.sending for work in list(ledger.work.values()))
+    totals[_SENDING] = sum(work.sending for work in list(metrics.work.values()))
     return tuple(StageTime(name, seconds, seconds / totals.total()) for name, seconds in totals.items() if seconds)
 
 
@@ -138,26 +138,26 @@ _CACHING = (
 )
 
 
-def _advice(ledger: Ledger, waited: float, stages: tuple[StageTime, ...]) -> str:
-    if not ledger.batches or not stages:
+def _advice(metrics: Metrics, waited: float, stages: tuple[StageTime, ...]) -> str:
+    if not metrics.batches or not stages:
         return "Nothing has been loaded yet."
     if waited < 0.05:
         return "The loader keeps up: the bottleneck is your training step, so nothing here needs to change."
-    remedies = _FOR_TORCH if ledger.for_torch else _FOR_PIPELINES
-    top, works = max(stages, key=lambda stage: stage.seconds), dict(ledger.work)
+    remedies = _FOR_TORCH if metrics.for_torch else _FOR_PIPELINES
+    top, works = max(stages, key=lambda stage: stage.seconds), dict(metrics.work)
     takes = f"The bottleneck is {top.name}, with {top.share:.0%} of the work"
-    if not ledger.workers:
+    if not metrics.workers:
         return f"{takes}, and it runs on the training thread: {remedies.no_workers}."
-    if ledger.starting > ledger.waited / 2 and ledger.starting > ledger.passes * 2 * _typical_batch(ledger, stages):
-        if ledger.passes == 1:
+    if metrics.starting > metrics.waited / 2 and metrics.starting > metrics.passes * 2 * _typical_batch(metrics, stages):
+        if metrics.passes == 1:
             return "The bottleneck so far is starting the workers, which happens once: look again after more batches."
         return f"The bottleneck is the start of each pass: {remedies.slow_start}."
-    if top.name == _SENDING or ledger.receiving > 0.6 * ledger.seconds:
+    if top.name == _SENDING or metrics.receiving > 0.6 * metrics.seconds:
         return f"The bottleneck is moving results to this process: {remedies.moving}."
     if top.name in works and works[top.name].is_stream:
         return f"{takes}: {remedies.stream}."
     work = max(works.values(), key=lambda work: work.stages[top.name])
-    is_map = top.name.startswith("map(") and not ledger.for_torch  # only a map takes `concurrency`
+    is_map = top.name.startswith("map(") and not metrics.for_torch  # only a map takes `concurrency`
     if work.cpu and work.computing < 0.5:
         remedy = remedies.waiting
         if top.name in work.overlapped:
@@ -165,13 +165,13 @@ def _advice(ledger: Ledger, waited: float, stages: tuple[StageTime, ...]) -> str
         elif is_map:
             remedy = "overlap its calls with .map(fn, concurrency=N)"
         return f"{takes}, and it mostly waits: {remedy}."
-    if not ledger.tuned and (not work.cpu or ledger.workers < cpu_share()):
+    if not metrics.tuned and (not work.cpu or metrics.workers < cpu_share()):
         return f"{takes}: {remedies.few_workers}."
     advice = f"{takes}, and it needs more CPU: {remedies.computing}."
-    if is_map or (top.name.startswith("source(") and not ledger.for_torch):
+    if is_map or (top.name.startswith("source(") and not metrics.for_torch):
         return f"{advice} {_CACHING}"
     return advice
 
 
-def _typical_batch(ledger: Ledger, stages: tuple[StageTime, ...]) -> float:
-    return sum(stage.seconds for stage in stages) / ledger.batches
+def _typical_batch(metrics: Metrics, stages: tuple[StageTime, ...]) -> float:
+    return sum(stage.seconds for stage in stages) / metrics.batches

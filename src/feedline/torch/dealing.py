@@ -269,7 +269,7 @@ class Dealer:
             queue.has_ended = bool(delivery.value) and delivery.value[-1] is END
         if self._persists and self._can_rewind:  # only generators can be put back
             self._can_rewind = not any(note.unsaved or (note.changes or {}).get(OWN) for note in delivery.notes)
-        self._pace.update(delivery, len(records), self._engine.ledger.waited)
+        self._pace.update(delivery, len(records), self._engine.metrics.waited)
 
     def _report_other_batch(self, delivery: Delivery) -> None:
         name, remedy = self._recipe.name, "Seed its shuffling, or give it state_dict() and load_state_dict()."

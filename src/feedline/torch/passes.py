@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from feedline.data.failures import NOTHING, Failed, Failure
 from feedline.engine.engine import Engine
-from feedline.engine.ledger import Receipt
+from feedline.engine.metrics import Position
 from feedline.engine.skipping import judge
 from feedline.torch.checkpoint import BETWEEN, Mark
 from feedline.torch.fetching import END
@@ -39,12 +39,12 @@ class Maker(Protocol):
 class Reached:
     """Gives the place after the latest batch. The loader keeps it, so it doesn't keep the pass alive."""
 
-    def __init__(self, place: Place, start: Mark, receipt: Receipt) -> None:
-        self._place, self._start, self._receipt = place, start, receipt
+    def __init__(self, place: Place, start: Mark, received: Position) -> None:
+        self._place, self._start, self._received = place, start, received
         self.before_error: Mark | None = None  # a batch that raised counts once a later one has come
 
     def __call__(self) -> Mark:
-        if self._receipt.ended:
+        if self._received.ended:
             return BETWEEN
         return self.before_error or self._place.fill_in(self._counting_skips())
 
@@ -52,7 +52,7 @@ class Reached:
         self.before_error = self.before_error or self._place.before_latest(self._counting_skips())
 
     def _counting_skips(self) -> Mark:
-        return self._start._replace(skipped=self._receipt.skipped)
+        return self._start._replace(skipped=self._received.skipped)
 
 
 class Pass:
@@ -61,26 +61,26 @@ class Pass:
     def __init__(self, maker: Maker, opening: Opening, engine: Engine, max_errors: int, lag: int) -> None:
         start = Mark(opening.course, skipped=opening.start.skipped)
         self.errors: list[Failure] = []
-        self._maker, self._keys, self._ledger, self._lag = maker, opening.keys, engine.ledger, lag
-        self._receipt = Receipt(opening.start.position, start.skipped)
-        self.reached = Reached(maker.place, start, self._receipt)
+        self._maker, self._keys, self._metrics, self._lag = maker, opening.keys, engine.metrics, lag
+        self._received = Position(opening.start.position, start.skipped)
+        self.reached = Reached(maker.place, start, self._received)
         self._max_errors, self._why_even = max_errors, _WHY_EVEN if opening.draws.world > 1 else ""
         self._engine, self._is_over = engine, False
         self._bar: Bar | None = None
 
     def begin(self, number: int, length: int | None) -> None:
         """At the user's first `next()`."""
-        self._bar = self._engine.count(self._receipt, number, length)
+        self._bar = self._engine.count(self._received, number, length)
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        maker, keys, receipt = self._maker, self._keys, self._receipt
-        self._ledger.count_up_to(time.monotonic())
+        maker, keys, received = self._maker, self._keys, self._received
+        self._metrics.count_up_to(time.monotonic())
         while not self._is_over:
             if self._bar is not None:
-                self._bar.show(receipt.position)
+                self._bar.show(received.count)
             if keys is not None:
                 keys.reach(maker.place.position + 1 - self._lag)
             batch = maker.next()
@@ -89,7 +89,7 @@ class Pass:
                 break
             if type(batch) is Failed:
                 batch = self._unwrap(batch)
-            receipt.position, self.reached.before_error = maker.place.position, None
+            received.count, self.reached.before_error = maker.place.position, None
             if batch is not NOTHING:
                 return batch
         raise StopIteration
@@ -99,15 +99,15 @@ class Pass:
         self._is_over, self._bar = True, None
         if self._keys is not None:
             self._keys.raise_error()
-        self._receipt.ended = not self._maker.has_failed
+        self._received.ended = not self._maker.has_failed
 
     def _unwrap(self, failed: Failed) -> Any:
-        count, error = judge(failed, self._max_errors, self._receipt.skipped, self._why_even)
+        count, error = judge(failed, self._max_errors, self._received.skipped, self._why_even)
         if error is not None:
             self.reached.note_error()
         self.errors += failed.failures[:count]
-        self._receipt.skipped += count
-        self._ledger.skipped += count
+        self._received.skipped += count
+        self._metrics.skipped += count
         try:
             if error is not None:
                 raise error

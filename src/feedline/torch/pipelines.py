@@ -58,7 +58,7 @@ class PipelineLoader(Loader):
 
     def __init__(self, pipeline: Pipeline, **options: Any) -> None:
         super().__init__(pipeline, **options)
-        self._engine.ledger.for_torch = True
+        self._engine.metrics.for_torch = True
 
     def dismiss_workers(self, notice: float) -> None:
         self._engine.dismiss_workers(notice)

@@ -46,7 +46,7 @@ class Station:
         if self._engine is None:
             options = self.settings.options
             self._engine = Engine(self._workers, self.settings.timeout, progress=options.progress)
-            self._engine.ledger.for_torch = True
+            self._engine.metrics.for_torch = True
             if options.trace is not None:
                 self._engine.trace(options.trace)
         return self._engine

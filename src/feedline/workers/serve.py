@@ -30,7 +30,7 @@ from feedline.workers import progress_page
 from feedline.workers.environment import Environment
 from feedline.workers.executor import Executor
 from feedline.workers.per_worker import built_here
-from feedline.workers.usage import Meter
+from feedline.workers.usage import TaskTimer
 
 PROGRESS_PAGE, ENTER, ARRAYS, SEALED, LOAD, COMPUTE, READ = range(7)  # to the worker
 RESULT, ERROR, SKIPPED = range(3)  # from it
@@ -79,7 +79,7 @@ class _Server:
         self._connection, self._environment = connection, environment
         self._page = progress_page.ProgressPage(memoryview(bytearray(progress_page.SIZE)))
         self._slot = self._serial = 0
-        self._meter = Meter(whole_process=True)
+        self._timer = TaskTimer(whole_process=True)
         self._imports: set[str] = set()
         self._arrays, self._arrays_view = SharedArraysView(), memoryview(b"")
         self._sealed: dict[int, memoryview] = {}  # for the snapshot that is about to come
@@ -231,12 +231,12 @@ class _Server:
             if message.payload is not None and isinstance(task, Compute):
                 task = task._replace(items=message.payload.open())
             execute = functools.partial(self._executor.execute, task, self._connection.allocate)
-            result, usage = self._meter.measure(task, progress, execute)
+            result, usage = self._timer.measure(task, progress, execute)
         except BaseException as error:
             return self._connection.send((ERROR,), program.blame(error, task, progress))
         progress[MARK] = progress[MARK] if isinstance(task, Read) else 0  # no one call is to blame from here on
         try:
             self._connection.send((RESULT, *usage), result)
-            return self._meter.sent()
+            return self._timer.sent()
         except (ShippingError, OSError) as error:
             return self._connection.send((ERROR,), program.refuse_result(error, task))

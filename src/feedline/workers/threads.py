@@ -17,7 +17,7 @@ from feedline.workers import progress_page, stacks
 from feedline.workers.array_copies import ArrayCopies
 from feedline.workers.executor import Executor
 from feedline.workers.pool import Answer, Death, Progress, Snapshot, Worker, WorkerPool
-from feedline.workers.usage import Meter
+from feedline.workers.usage import TaskTimer
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class _ThreadWorker(Worker):
         self._tasks: queue.SimpleQueue[tuple[Task, Snapshot] | None] = queue.SimpleQueue()
         self._recalled: set[int] = set()
         self._started, self._killed = 0, False
-        self._page, self._meter = progress_page.ProgressPage(memoryview(bytearray(progress_page.SIZE))), Meter()
+        self._page, self._timer = progress_page.ProgressPage(memoryview(bytearray(progress_page.SIZE))), TaskTimer()
         self._progress = self._page.words
         self.thread = threading.Thread(target=self._serve, name=f"feedline-worker-{slot}", daemon=True)
         self.thread.start()
@@ -119,7 +119,7 @@ class _ThreadWorker(Worker):
     def _answer(self, executor: Executor, task: Task, buffers: LocalBuffers) -> Answer:
         program, execute = executor.program, functools.partial(executor.execute, task, buffers.allocate)
         try:
-            result, usage = self._meter.measure(task, self._progress, execute)
+            result, usage = self._timer.measure(task, self._progress, execute)
             result = program.detach(task, result)
         except BaseException as error:
             return Answer(self._slot, error=program.blame(error, task, self._progress))

@@ -60,7 +60,7 @@ class _Stopwatch(Watcher):
         self.log += mark, 0, time.perf_counter_ns()
 
 
-class Meter:
+class TaskTimer:
     """One for each worker. `whole_process` says that nothing else runs in this process."""
 
     def __init__(self, whole_process: bool = False) -> None:

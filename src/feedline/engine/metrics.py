@@ -12,10 +12,10 @@ from feedline.workers.usage import SLOWEST, Usage, name_of
 
 
 @dataclass(slots=True)
-class Receipt:
+class Position:
     """What the consumer has received. A batch that raised counts once a later one has come: a resume retries it."""
 
-    position: int = 0
+    count: int = 0
     skipped: int = 0
     ended: bool = False
 
@@ -47,7 +47,7 @@ class Work(Effort):
     stages: Counter[str] = field(default_factory=Counter)  # seconds, in the tasks whose calls were timed
 
 
-class Ledger:
+class Metrics:
     def __init__(self) -> None:
         self.trace: Trace | None = None
         self.for_torch = False  # its reader has a DataLoader's options, and not those of `fl.Loader`
@@ -55,7 +55,7 @@ class Ledger:
         self.passes = self.skipped = 0
         self.seconds = self.waited = 0.0
         self.starting = 0.0  # the waiting for each pass's snapshot and first batch
-        self._earlier, self._first, self._receipt, self._counted_to = 0, 0, Receipt(), time.monotonic()
+        self._earlier, self._first, self._received, self._counted_to = 0, 0, Position(), time.monotonic()
         # The workers' side
         self.workers = self.restarts = 0
         self.tuned = False
@@ -66,10 +66,10 @@ class Ledger:
 
     @property
     def batches(self) -> int:
-        return self._earlier + self._receipt.position - self._first
+        return self._earlier + self._received.count - self._first
 
-    def began(self, receipt: Receipt) -> None:
-        self._earlier, self._first, self._receipt = self.batches, receipt.position, receipt
+    def began(self, received: Position) -> None:
+        self._earlier, self._first, self._received = self.batches, received.count, received
         self._counted_to, self.passes = time.monotonic(), self.passes + 1
 
     def count_up_to(self, now: float) -> None:
@@ -79,7 +79,7 @@ class Ledger:
     def waited_since(self, began: float) -> None:
         now = time.monotonic()
         self.count_up_to(now)
-        self._add_wait("waiting", now - began, self._receipt.position == self._first)
+        self._add_wait("waiting", now - began, self._received.count == self._first)
 
     def prepared_since(self, began: float) -> None:
         seconds = time.monotonic() - began
@@ -90,7 +90,7 @@ class Ledger:
         self.waited += seconds
         self.starting += seconds * is_start
         if self.trace is not None:
-            self.trace.consumer(name, seconds, self._receipt.position)
+            self.trace.consumer(name, seconds, self._received.count)
 
     def record(self, program: Program, task: Task, slot: int, usage: Usage) -> None:
         name = program.streams[task.stream].name if isinstance(task, Read) else program.stages[task.stage].name
