@@ -17,7 +17,8 @@ from typing import Any
 
 from feedline.errors import private
 from feedline.introspection.modules import is_own_path, own_modules
-from feedline.tasks.program import Computed, Portion, Program, Stream
+from feedline.tasks.program import Program, Stream
+from feedline.tasks.task import Computed, Portion
 
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _SYSTEM = ("/proc/", "/sys/", "/dev/")

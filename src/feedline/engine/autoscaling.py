@@ -10,10 +10,10 @@ from feedline.data.columns import has_failure
 from feedline.data.failures import NOTHING, Failed, place
 from feedline.engine import machine, tuner
 from feedline.engine.hosts import Host
-from feedline.engine.metrics import Effort
 from feedline.engine.lines import PassJob
+from feedline.engine.metrics import Effort
 from feedline.engine.passes import Pass
-from feedline.tasks.program import Read
+from feedline.tasks.task import Read
 from feedline.workers.pool import READERS, Answer, WorkerPool
 
 _SHORTEST = 0.2  # seconds of one stretch

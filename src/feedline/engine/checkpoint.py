@@ -170,7 +170,13 @@ class Underway:
     def __init__(
         self, begun: Checkpoint, stream: StreamNode, key: int, resume_log: ResumeLog, received: Position
     ) -> None:
-        self._begun, self._stream, self._key, self._resume_log, self._received = begun, stream, key, resume_log, received
+        self._begun, self._stream, self._key, self._resume_log, self._received = (
+            begun,
+            stream,
+            key,
+            resume_log,
+            received,
+        )
         self._set_aside_at: int | None = None
 
     def set_aside(self) -> None:

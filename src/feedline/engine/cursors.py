@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from feedline.engine.lines import PassJob
-from feedline.tasks.program import Read
+from feedline.tasks.task import Read
 from feedline.workers.pool import READERS
 
 _PER_STREAM = 1 << 16

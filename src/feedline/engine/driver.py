@@ -15,13 +15,14 @@ from feedline.engine import incidents
 from feedline.engine import scheduler as events
 from feedline.engine.autoscaling import Autoscaler
 from feedline.engine.hosts import Host
-from feedline.engine.metrics import Metrics
 from feedline.engine.lines import PassJob
+from feedline.engine.metrics import Metrics
 from feedline.engine.passes import End, Pass
 from feedline.engine.scheduler import Job, Scheduler
 from feedline.errors import FeedlineError, ShippingError, StallError
 from feedline.shortages import explain
-from feedline.tasks.program import Compute, Program, Task
+from feedline.tasks.program import Program
+from feedline.tasks.task import Compute, Task
 from feedline.workers import stacks
 from feedline.workers.pool import READERS, Answer, Death, Progress, Snapshot, WorkerPool
 

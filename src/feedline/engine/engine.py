@@ -18,8 +18,8 @@ from feedline.engine.consumer import Consumer
 from feedline.engine.driver import Driver
 from feedline.engine.hosts import Host
 from feedline.engine.inline import DirectCalls, Inline
-from feedline.engine.metrics import Metrics, Position
 from feedline.engine.machine import cpu_share
+from feedline.engine.metrics import Metrics, Position
 from feedline.engine.passes import Pass
 from feedline.engine.stats import Stats, summarise
 from feedline.engine.trace import Trace
@@ -30,7 +30,8 @@ from feedline.plan.compiler import Plan
 from feedline.shortages import explain
 from feedline.tasks.bookmarks import BEGINNING, Bookmark
 from feedline.tasks.indexed import Length
-from feedline.tasks.program import Program, Task, call_setup
+from feedline.tasks.program import Program, call_setup
+from feedline.tasks.task import Task
 from feedline.workers.pool import Snapshot, WorkerPool
 from feedline.workers.processes import ProcessPool
 from feedline.workers.starting import Forked, FreshWorkers

@@ -4,8 +4,8 @@ import abc
 import time
 from typing import Any
 
-from feedline.engine.metrics import Metrics
 from feedline.engine.lines import Pace, PassJob
+from feedline.engine.metrics import Metrics
 from feedline.engine.passes import Pass
 from feedline.engine.scheduler import Job
 from feedline.engine.tuner import PREFETCH

@@ -11,7 +11,8 @@ from typing import Any
 from feedline.data.failures import Failed, place
 from feedline.engine.scheduler import SLOW, Crashed, Slow, Stalled
 from feedline.errors import ShippingError, StallError, WorkerCrashError
-from feedline.tasks.program import Compute, Program, Task
+from feedline.tasks.program import Program
+from feedline.tasks.task import Compute, Task
 from feedline.workers.pool import Answer, Progress, Worker
 
 logger = logging.getLogger("feedline")

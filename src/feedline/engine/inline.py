@@ -7,15 +7,16 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from feedline.engine.hosts import Host
-from feedline.engine.metrics import Metrics
 from feedline.engine.lines import PassJob
+from feedline.engine.metrics import Metrics
 from feedline.engine.passes import End, Pass
 from feedline.engine.scheduler import Job
 from feedline.errors import UsageError
 from feedline.randomness.seeding import Generators
 from feedline.snapshot.capture import survey
 from feedline.tasks.context import MARK, ORIGIN, TaskContext
-from feedline.tasks.program import Compute, Program, Read, Task
+from feedline.tasks.program import Program
+from feedline.tasks.task import Compute, Read, Task
 from feedline.workers import progress_page
 from feedline.workers.executor import Executor
 from feedline.workers.pool import Answer, Snapshot
@@ -36,7 +37,10 @@ class Inline(Host):
         self._jobs: list[PassJob] = []
         self._live: _Live | None = None
         self._running: tuple[Program, Task] | None = None
-        self._timer, self._words = TaskTimer(), progress_page.ProgressPage(memoryview(bytearray(progress_page.SIZE))).words
+        self._timer, self._words = (
+            TaskTimer(),
+            progress_page.ProgressPage(memoryview(bytearray(progress_page.SIZE))).words,
+        )
 
     def snapshot(self, program: Program) -> Snapshot:
         self.close(False)

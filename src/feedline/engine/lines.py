@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from feedline.engine.scheduler import Job
 from feedline.errors import FeedlineError, ShippingError
-from feedline.tasks.program import Compute, Computed, Program, Read, Task, merge
+from feedline.tasks.program import Program
+from feedline.tasks.task import Compute, Computed, Read, Task, merge
 from feedline.workers.pool import Answer
 
 _MERGED_BYTES, _MOST_MERGED = 32 << 20, 256

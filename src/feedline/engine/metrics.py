@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from feedline.engine.trace import Trace
-from feedline.tasks.program import Program, Read, Task
+from feedline.tasks.program import Program
+from feedline.tasks.task import Read, Task
 from feedline.workers.usage import SLOWEST, Usage, name_of
 
 

@@ -16,8 +16,9 @@ from feedline.plan.compiler import Plan
 from feedline.shortages import explain
 from feedline.tasks.bookmarks import BEGINNING, Bookmark, ResumeLog
 from feedline.tasks.parallel_map import ParallelMap
-from feedline.tasks.program import Compute, Program, Read, Task, weigh
+from feedline.tasks.program import Program
 from feedline.tasks.streams import Chunks, Feed
+from feedline.tasks.task import Compute, Read, Task, weigh
 from feedline.workers.pool import Answer, Snapshot
 from feedline.workers.usage import Usage
 

@@ -5,8 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from feedline.engine.metrics import Metrics
 from feedline.engine.machine import cpu_share
+from feedline.engine.metrics import Metrics
 
 _SENDING = "sending results"
 
@@ -148,7 +148,9 @@ def _advice(metrics: Metrics, waited: float, stages: tuple[StageTime, ...]) -> s
     takes = f"The bottleneck is {top.name}, with {top.share:.0%} of the work"
     if not metrics.workers:
         return f"{takes}, and it runs on the training thread: {remedies.no_workers}."
-    if metrics.starting > metrics.waited / 2 and metrics.starting > metrics.passes * 2 * _typical_batch(metrics, stages):
+    if metrics.starting > metrics.waited / 2 and metrics.starting > metrics.passes * 2 * _typical_batch(
+        metrics, stages
+    ):
         if metrics.passes == 1:
             return "The bottleneck so far is starting the workers, which happens once: look again after more batches."
         return f"The bottleneck is the start of each pass: {remedies.slow_start}."

@@ -10,7 +10,7 @@ import weakref
 from typing import Any
 
 from feedline.shortages import remedy
-from feedline.tasks.program import Task
+from feedline.tasks.task import Task
 from feedline.workers.pool import READERS
 from feedline.workers.usage import Usage
 

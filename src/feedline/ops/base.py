@@ -19,9 +19,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, NamedTuple
 
 from feedline.order.ranks import WHOLE, ShardSpec
+from feedline.tasks.fused_stage import FusedStage
 from feedline.tasks.indexed import Given, IndexedNode, Source
 from feedline.tasks.parallel_map import ParallelMap
-from feedline.tasks.program import FusedStage
 from feedline.tasks.provenance import DataFiles
 from feedline.tasks.stages import Function
 from feedline.tasks.streams import StreamNode

@@ -18,9 +18,10 @@ from feedline.ops.base import Context, Opened, SourceOperator, UserObject
 from feedline.tasks.bookmarks import Bookmark
 from feedline.tasks.context import Item
 from feedline.tasks.indexed import Length
-from feedline.tasks.program import Portion, Read, Stream
+from feedline.tasks.program import Stream
 from feedline.tasks.stages import Function
 from feedline.tasks.streams import Chunks, Runner, StreamNode, without_first
+from feedline.tasks.task import Portion, Read
 
 OPEN_SHARDS = 8  # fixed, because the order of a stream may not depend on the machine
 

@@ -21,7 +21,8 @@ from feedline.ipc.connection import Connection, Message, Payload
 from feedline.ray.client import Cluster, ClusterConnection
 from feedline.ray.own_code import OwnCode
 from feedline.snapshot.shared_arrays import PIECE
-from feedline.tasks.program import Compute, Program, Read, Task
+from feedline.tasks.program import Program
+from feedline.tasks.task import Compute, Read, Task
 from feedline.workers import progress_page, stacks
 from feedline.workers.pool import Answer, Death, Event, Progress, Recalled, Snapshot, Worker, WorkerPool
 from feedline.workers.protocol import TaskProtocol

@@ -10,7 +10,7 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.tasks.program import Compute, Computed, Portion, Read, Task
+from feedline.tasks.task import Compute, Computed, Portion, Read, Task
 
 Restore = Callable[[], None]
 

@@ -13,10 +13,11 @@ from collections.abc import Generator, Iterable, Sequence
 from feedline.data.columns import joined, paired
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.context import Item
+from feedline.tasks.fused_stage import FusedStage
 from feedline.tasks.indexed import ENDLESS
-from feedline.tasks.program import Compute, FusedStage
 from feedline.tasks.stages import Stage
 from feedline.tasks.streams import Chunks, Runner, StreamNode
+from feedline.tasks.task import Compute
 
 _SPACING = 32  # items for each resume point, at least; or those of a long prefetch would not all be kept
 

@@ -24,7 +24,7 @@ from feedline.errors import CheckpointError, DataError
 from feedline.tasks.bookmarks import BEGINNING, Bookmark, ResumeLog
 from feedline.tasks.context import Item
 from feedline.tasks.indexed import Length
-from feedline.tasks.program import Read, Task
+from feedline.tasks.task import Read, Task
 from feedline.tensors import is_plain_tensor
 
 Chunks = Generator[Sequence[Item], None, None]

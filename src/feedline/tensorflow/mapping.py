@@ -16,9 +16,9 @@ from feedline.ops.base import Context, Opened, SourceOperator, UserObject
 from feedline.ops.map import MapNode
 from feedline.plan.pipeline import Pipeline, Traits
 from feedline.tasks import streams
+from feedline.tasks.fused_stage import FusedStage
 from feedline.tasks.indexed import Given
 from feedline.tasks.parallel_map import ParallelMap
-from feedline.tasks.program import FusedStage
 from feedline.tensorflow import inputs, leaves, specs
 from feedline.tensorflow.bridge import Readers, as_dataset
 

@@ -16,7 +16,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from feedline.tasks.program import Compute, Computed
+from feedline.tasks.task import Compute, Computed
 from feedline.torch.dataset_state import OWN_BEFORE, PASSES_SINCE, State, generators_are_same
 from feedline.torch.fetching import END
 from feedline.torch.orders import Delivery, Note, Order, Replay, Start

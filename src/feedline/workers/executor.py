@@ -17,8 +17,10 @@ from feedline.randomness.state import OpenCV, States, restore
 from feedline.randomness.watch import DrawWatch
 from feedline.snapshot.capture import survey
 from feedline.tasks.brake import Brake
+from feedline.tasks.computation import Keep, Seed
 from feedline.tasks.context import MARK
-from feedline.tasks.program import Compute, Keep, Portion, Program, Read, Seed, Stream, Task
+from feedline.tasks.program import Program, Stream
+from feedline.tasks.task import Compute, Portion, Read, Task
 
 if TYPE_CHECKING:
     from feedline.workers.overlap import Overlap

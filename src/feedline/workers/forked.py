@@ -28,7 +28,8 @@ from feedline.pickling import pickler
 from feedline.randomness.kept import KeptGenerators
 from feedline.randomness.seeding import Generators
 from feedline.snapshot.capture import survey
-from feedline.tasks.program import Program, Task
+from feedline.tasks.program import Program
+from feedline.tasks.task import Task
 from feedline.workers import descriptors, fork_server, posix, supervisor
 from feedline.workers.executor import Executor
 from feedline.workers.fork_server import Inheritance, Request, Role

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from feedline.ipc.channel import keep_from_forks
-from feedline.tasks.program import Program, Task
+from feedline.tasks.program import Program
+from feedline.tasks.task import Task
 from feedline.workers.usage import Usage
 
 READERS = 1 << 20  # the first slot of the workers that read streams

@@ -12,7 +12,8 @@ from typing import Any
 from feedline import linux
 from feedline.ipc.connection import Connection
 from feedline.ipc.memory import SharedMemory
-from feedline.tasks.program import Program, Task
+from feedline.tasks.program import Program
+from feedline.tasks.task import Task
 from feedline.workers import deadlocks, progress_page, serve, stacks
 from feedline.workers.pool import Answer, Death, Progress, Snapshot, Worker, WorkerPool
 from feedline.workers.protocol import TaskProtocol

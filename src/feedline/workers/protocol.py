@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from feedline.data.columns import stacked
 from feedline.errors import ShippingError
 from feedline.ipc.connection import Message
-from feedline.tasks.program import Read, Task
+from feedline.tasks.task import Read, Task
 from feedline.workers import serve
 from feedline.workers.pool import Answer
 from feedline.workers.snapshots import PickledSnapshot

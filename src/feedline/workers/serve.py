@@ -25,7 +25,8 @@ from feedline.snapshot.rebuilding import Rebuilder
 from feedline.snapshot.sealed import mapped_here
 from feedline.snapshot.shared_arrays import SharedArraysView
 from feedline.tasks.context import MARK
-from feedline.tasks.program import Compute, Program, Read, Task
+from feedline.tasks.program import Program
+from feedline.tasks.task import Compute, Read, Task
 from feedline.workers import progress_page
 from feedline.workers.environment import Environment
 from feedline.workers.executor import Executor

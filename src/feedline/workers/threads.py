@@ -12,7 +12,8 @@ from typing import Any
 from feedline.arguments import whole_number
 from feedline.ipc.buffers import LocalBuffers
 from feedline.tasks.context import MARK, ORIGIN
-from feedline.tasks.program import Program, Task, weigh
+from feedline.tasks.program import Program
+from feedline.tasks.task import Task, weigh
 from feedline.workers import progress_page, stacks
 from feedline.workers.array_copies import ArrayCopies
 from feedline.workers.executor import Executor

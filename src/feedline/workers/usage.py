@@ -12,7 +12,7 @@ import numpy as np
 from feedline import linux
 from feedline.data.failures import brief
 from feedline.tasks.context import MARK, ORIGIN, TaskContext, Watcher
-from feedline.tasks.program import Read, Task
+from feedline.tasks.task import Read, Task
 
 SLOWEST = 10  # calls that are remembered
 
