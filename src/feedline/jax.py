@@ -16,9 +16,12 @@ __all__ = ["prefetch"]
 
 
 def prefetch(loader: Iterable[Any], sharding: Any = None, *, depth: int = 2) -> Prefetched:
-    """The loader's batches with each array of numbers as a `jax.Array`, copied `depth` batches ahead.
+    """The loader's batches with each array of numbers as a `jax.Array`, copied while the training step runs.
 
-    sharding: a device, a `jax.sharding.Sharding`, or a structure of them like the batch's. None is the default device.
+    Args:
+        loader: Any iterable of batches. Its length, its state and its other attributes show through.
+        sharding: A device, a `jax.sharding.Sharding`, or a structure of them like the batch's; or None for the default.
+        depth: How many batches are copied ahead.
     """
 
     def start(batch: Any) -> Callable[[], Any]:

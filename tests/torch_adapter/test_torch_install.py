@@ -265,7 +265,7 @@ def test_run_is_python_with_its_arguments_exit_code_and_sitecustomize(run_script
     search = os.pathsep.join(filter(None, [str(tmp_path / "site"), os.environ.get("PYTHONPATH")]))
     source = """
         import sys, sitecustomize
-        from feedline.torch.worker import Identity  # here feedline is what first imports torch
+        from feedline.torch.worker import WorkerSetup  # here feedline is what first imports torch
         from torch.utils.data import DataLoader
 
         print(__name__, sys.argv, sitecustomize.MARK, list(DataLoader({1: 7}, None, sampler=range(2))))

@@ -2,14 +2,19 @@
 
 One batch's way, with workers:
 
-1. `iterator.Batches` is what `iter(loader)` gives. It opens the sampler and draws the seed by torch's code (`stock`).
-2. `sampling.Keys` draws the sampler's keys when torch would, and `dealing.Dealer` orders batch k from worker k modulo
-   their number, through the engine.
-3. In the worker, `worker.Worker` has `fetching.Reader` make the batch, and notes what that changed (`dataset_state`).
-4. Those notes add up to a `replay.Record` for each worker, from which a replacement, or a resumed job, catches up.
+1. `iter(loader)` gives an `iterator.LoaderIterator`. It opens the sampler and draws the base seed by torch's own code,
+   which `stock.py` wraps.
+2. `sampling.KeyQueue` draws the sampler's keys at the times when torch would.
+3. `parallel.ParallelBatches` sends the keys of batch k, as a task, to worker k modulo their number.
+4. There `worker.Worker` has a `fetching.Fetcher` call the dataset and collate. With the batch it returns a
+   `StateUpdate`: what making it changed in the worker's generators and dataset (`dataset_state.py`).
+5. `passes.Pass` hands the batch to the user, or raises or skips its errors.
 
-Without workers, `inline.Inline` calls the same `Reader` on the user's thread. `progress` and `checkpoint` save and load
-the place. The names here load on first use, so that `feedline run` can wait until the script imports torch.
+The updates add up to a `replay.WorkerRecord`, from which a worker's replacement, or a resumed job, catches up. Without
+workers, `inline.InlineBatches` takes the place of step 3, and calls the same `Fetcher` on the user's thread.
+`checkpointer.py` is behind `state_dict`. A pipeline in the place of a dataset takes another way, in `pipelines.py`.
+
+The names here load on first use, so that `feedline run` can wait until the script imports torch.
 """
 
 import importlib

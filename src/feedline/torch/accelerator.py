@@ -13,7 +13,13 @@ from feedline.torch.pipelines import PipelineDataset
 
 
 def prepare(accelerator: Any, *objects: Any, **options: Any) -> Any:
-    """`accelerator.prepare(*objects)`, with every DataLoader among them, also one prepared before, run by feedline."""
+    """`accelerator.prepare(*objects)`, with every DataLoader among them, also one prepared before, run by feedline.
+
+    Args:
+        accelerator: An `accelerate.Accelerator`.
+        *objects: Models, optimizers, loaders and so on. They are returned in this order.
+        **options: Those of `accelerator.prepare`.
+    """
     if any(isinstance(each, Loader | Prefetched) for each in objects):
         raise TypeError(
             "Accelerate shards only a DataLoader: prepare a feedline.torch.DataLoader, which takes a pipeline too. "
@@ -68,25 +74,25 @@ def _take_over(wrapper: Any, original: Any) -> None:
         raise ValueError("Accelerate can share a pipeline out only by dispatching: leave dispatch_batches unset")
     model = original if _is_bare_loader(original) else DataLoader(base.dataset, None)
     wrapper.base_dataloader = _recast(type(model), model.__getstate__(), vars(base) | {"_iterator": None})
-    _Place(wrapper)
+    _WrapperState(wrapper)
 
 
-class _Place:
+class _WrapperState:
     """Takes over the wrapper's `state_dict` and `load_state_dict`. It reads ahead, and counts the epochs itself."""
 
     def __init__(self, wrapper: Any) -> None:
         self._wrapper = wrapper
         private(wrapper, "_update_state_dict", "accelerate")
-        wrapper.base_dataloader._runtime.progress.synchronised.append(vars(wrapper).get("synchronized_generator"))
+        wrapper.base_dataloader._runtime.checkpointer.synchronised.append(vars(wrapper).get("synchronized_generator"))
         vars(wrapper).update(_update_state_dict=self._note, state_dict=self._save, load_state_dict=self._load)
 
     def _note(self) -> None:
         """The wrapper calls this before each read. A dispatcher reads a batch for every process in each step."""
         wrapper, loader = self._wrapper, self._wrapper.base_dataloader
         deals = _dispatches(wrapper) and not (wrapper.split_batches or getattr(wrapper, "submesh_tp", None))
-        mark = loader._own_state()
-        if mark.position % (wrapper.state.num_processes if deals else 1) == 0:
-            loader._state_source = Received(mark)
+        point = loader._own_state()
+        if point.position % (wrapper.state.num_processes if deals else 1) == 0:
+            loader._state_source = Received(point)
 
     def _save(self) -> dict[str, Any]:
         wrapper = self._wrapper

@@ -1,4 +1,8 @@
-"""What a DataLoader's `state_dict` saves, and whether it fits the loader that it is given to."""
+"""The contents of a DataLoader's saved state, and whether they fit the loader that they are given to.
+
+A `Checkpoint` holds the generators as they are now, and a `SavePoint`. In the middle of a pass, that has the pass's
+`PassRecord` and the position in it. `checkpointer.py` makes and uses these, and `state_format.py` turns them into JSON.
+"""
 
 import numbers
 from collections.abc import Collection, Sequence
@@ -8,12 +12,12 @@ from typing import Any, NamedTuple, Self
 from torch.utils import data
 
 from feedline.errors import CheckpointError
-from feedline.torch import moments
+from feedline.torch import sampler_states
 from feedline.torch.dataset_state import GLOBAL_NAMES, State
-from feedline.torch.moments import Moment
 from feedline.torch.pipelines import PipelineDataset
-from feedline.torch.replay import Anchor, Record
-from feedline.torch.sampling import Tally
+from feedline.torch.replay import RestorePoint, WorkerRecord
+from feedline.torch.sampler_states import SamplerState
+from feedline.torch.sampling import KeyLog
 
 _LASTING = "dataset", "length", "generator"  # the rest of an outline may change between two passes
 
@@ -29,38 +33,40 @@ class InlineLog:
 
 
 @dataclass
-class Course:
+class PassRecord:
     """What it takes to go through one pass again."""
 
     workers: int
     new_seed: bool  # it drew a base seed, which persistent workers do only once
-    opened: Moment  # before `iter()` did anything
-    begun: Moment | None = None  # before the first key was drawn or, without keys, at the first `next()`
+    opened: SamplerState  # before `iter()` did anything
+    begun: SamplerState | None = None  # before the first key was drawn or, without keys, at the first `next()`
     number: int | None = None  # how many passes had begun before it
-    tally: Tally = field(default_factory=Tally)
+    key_log: KeyLog = field(default_factory=KeyLog)
     inline: InlineLog = field(default_factory=InlineLog)
     is_of_format_1: bool = False  # a stream's pass that follows the rules in `format_1.py`
     split: bool = False  # in such a pass, more than one worker may have given batches
 
 
-class Mark(NamedTuple):
-    """A place in a pass or, with no course, between two."""
+class SavePoint(NamedTuple):
+    """A place in a pass or, with no `pass_record`, between two."""
 
-    course: Course | None = None
+    pass_record: PassRecord | None = None
     position: int = 0
     pipeline: dict[str, Any] | None = None  # the state of the `fl.Loader` inside
     skipped: int = 0  # samples, which count towards `max_errors`
     own: bytes | None = None  # the dataset's own state, if it is read in the user's process
-    workers: Sequence[Record] | None = None
+    workers: Sequence[WorkerRecord] | None = None
     turn: int = 0  # the worker whose batch is next
 
     def first_to_redo(self) -> int:
         """The position of the earliest batch that a worker must make again to get here."""
         records = self.workers or ()
-        return min([self.position, *(worker + len(records) * each.anchor.made for worker, each in enumerate(records))])
+        return min(
+            [self.position, *(worker + len(records) * each.restore_point.made for worker, each in enumerate(records))]
+        )
 
 
-BETWEEN = Mark()
+BETWEEN = SavePoint()
 
 
 class Seed(NamedTuple):
@@ -75,7 +81,7 @@ def outline_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
     outline = {"dataset": "a pipeline", "generator": "none" if loader.generator is None else "given"}
     if isinstance(dataset, PipelineDataset):  # its own state tells the rest
         return outline
-    indexed, samplers = not isinstance(dataset, data.IterableDataset), moments.samplers_of(loader).values()
+    indexed, samplers = not isinstance(dataset, data.IterableDataset), sampler_states.samplers_of(loader).values()
     size = getattr(loader.batch_sampler, "batch_size", None)
     return outline | {
         "dataset": "map-style" if indexed else "iterable",
@@ -83,7 +89,7 @@ def outline_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
         "batch_size": int(size) if isinstance(size, numbers.Integral) else None,
         "drop_last": bool(getattr(loader.batch_sampler, "drop_last", False)),
         "sampler": " over ".join(type(sampler).__name__ for sampler in samplers) if indexed else None,
-        "ranks": moments.place_of(loader)[1],
+        "ranks": sampler_states.rank_and_world_of(loader)[1],
     }
 
 
@@ -94,11 +100,11 @@ class Checkpoint:
     passes: int
     seed: Seed | None
     origins: dict[str, str]  # how each generator was seeded
-    now: Moment
-    mark: Mark
+    now: SamplerState
+    point: SavePoint
 
     def expect_to_fit(self, loader: data.DataLoader[Any]) -> None:
-        found, midway = outline_of(loader), self.mark.course is not None
+        found, midway = outline_of(loader), self.point.pass_record is not None
         for name in found if midway else _LASTING:
             if self.outline.get(name) != found.get(name):
                 remedy = "" if name in _LASTING else ", or resume from the end of an epoch"
@@ -116,34 +122,36 @@ class Checkpoint:
         def shared(state: State) -> State:
             return {path: each for path, each in state.items() if path in alike}
 
-        def shared_moment(moment: Moment) -> Moment:
-            return moment._replace(generators=shared(moment.generators))
+        def shared_part(sampler_state: SamplerState) -> SamplerState:
+            return sampler_state._replace(generators=shared(sampler_state.generators))
 
-        mark = self.mark._replace(own=None, workers=self._workers_for_another_rank(seeds_from in alike))
-        if (course := mark.course) is not None:
-            log = course.inline
-            mark = mark._replace(
-                course=replace(
-                    course,
-                    opened=shared_moment(course.opened),
-                    begun=course.begun and shared_moment(course.begun),
-                    tally=Tally(course.tally.drawn, course.tally.ended),
+        point = self.point._replace(own=None, workers=self._workers_for_another_rank(seeds_from in alike))
+        if (pass_record := point.pass_record) is not None:
+            log = pass_record.inline
+            point = point._replace(
+                pass_record=replace(
+                    pass_record,
+                    opened=shared_part(pass_record.opened),
+                    begun=pass_record.begun and shared_part(pass_record.begun),
+                    key_log=KeyLog(pass_record.key_log.drawn, pass_record.key_log.ended),
                     inline=InlineLog(
                         starts=[shared(state) for state in log.starts],
                         read_ahead={number: shared(state) for number, state in log.read_ahead.items()},
                     ),
                 )
             )
-        return replace(self, now=shared_moment(self.now), mark=mark)
+        return replace(self, now=shared_part(self.now), point=point)
 
-    def _workers_for_another_rank(self, are_seeded_alike: bool) -> list[Record] | None:
+    def _workers_for_another_rank(self, are_seeded_alike: bool) -> list[WorkerRecord] | None:
         """Those of another rank may have ended their streams elsewhere, so there only the number of batches holds."""
-        is_in_a_stream = self.outline["dataset"] == "iterable" and self.mark.course is not None
-        if not self.mark.workers or not are_seeded_alike or is_in_a_stream:
+        is_in_a_stream = self.outline["dataset"] == "iterable" and self.point.pass_record is not None
+        if not self.point.workers or not are_seeded_alike or is_in_a_stream:
             return None
         records = []
-        for record in self.mark.workers:
-            state = {name: record.anchor.state[name] for name in GLOBAL_NAMES if name in record.anchor.state}
-            anchor = Anchor(record.anchor.made, state)
-            records.append(Record(record.made, state, state, anchor, anchor))
+        for record in self.point.workers:
+            state = {
+                name: record.restore_point.state[name] for name in GLOBAL_NAMES if name in record.restore_point.state
+            }
+            restore_point = RestorePoint(record.restore_point.made, state)
+            records.append(WorkerRecord(record.made, state, state, restore_point, restore_point))
         return records

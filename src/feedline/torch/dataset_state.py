@@ -20,7 +20,7 @@ from feedline.introspection.objects import attributes
 from feedline.lookahead import is_stateful
 from feedline.randomness.kinds import global_generators
 from feedline.torch import randomness
-from feedline.torch.fetching import Reader
+from feedline.torch.fetching import Fetcher
 from feedline.torch.survey import survey
 
 State = dict[str, Any]
@@ -86,22 +86,22 @@ def _hugging_face_streams(dataset: Any) -> list[tuple[Any, Any]]:
 class DatasetState:
     """Follows one worker's copy of a dataset."""
 
-    def __init__(self, reader: Reader) -> None:
-        self.own = OwnState(reader.recipe.dataset)
+    def __init__(self, fetcher: Fetcher) -> None:
+        self.own = OwnState(fetcher.spec.dataset)
         self.last_own: bytes | None = None  # as it was when last looked at
-        self._reader = reader
+        self._fetcher = fetcher
         self.look_again()
         self._as_set_up = self._generator_states()
         self._last = dict(self._as_set_up)
 
     def look_again(self) -> None:
         """After a first batch, in which a dataset may have made generators and opened files."""
-        found = survey(dataset=self._reader.recipe.dataset, collate_fn=self._reader.recipe.collate_fn)
+        found = survey(dataset=self._fetcher.spec.dataset, collate_fn=self._fetcher.spec.collate_fn)
         self._generators = dict(zip(GLOBAL_NAMES, global_generators())) | found.generators | found.epochs
         self.has_generators = bool(found.generators)
         # A library's transforms note what they last did, which means nothing. In a stream its counters may.
         outlined: dict[str, tuple[Any, Outliner]] = {path: (each, _outline) for path, each in found.holders.items()}
-        if self._reader.recipe.is_stream:
+        if self._fetcher.spec.is_stream:
             outlined |= {path: (each, _counters) for path, each in found.others.items()}
         self._watched = [
             (path, holder, outline, outline(holder))
@@ -118,7 +118,7 @@ class DatasetState:
         changes = {
             path: now for path, now in self._generator_states().items() if not randomness.same(now, last.get(path))
         }
-        self.last_own = self.own.save(self._reader.iterator)
+        self.last_own = self.own.save(self._fetcher.iterator)
         if self.last_own != last.get(OWN):
             changes[OWN] = self.last_own
         last.update(changes)
@@ -140,7 +140,7 @@ class DatasetState:
 
     def forget_what_was_told(self) -> None:
         """The next changes will say everything, whatever their listener last heard."""
-        self._last, self.last_own = {}, self.own.save(self._reader.iterator)
+        self._last, self.last_own = {}, self.own.save(self._fetcher.iterator)
 
 
 def _outline(holder: Any) -> dict[str, Any]:

@@ -19,7 +19,13 @@ _PLAIN = (data.BatchSampler, type(None))
 
 
 def prefetch(loader: Iterable[Any], device: torch.device | str | int, *, depth: int = 2) -> Prefetched:
-    """The loader's batches with their tensors and arrays on `device`, copied `depth` batches ahead."""
+    """The loader's batches with their tensors and arrays on a device, copied while the training step runs.
+
+    Args:
+        loader: Any iterable of batches. Its length, its state and its other attributes show through.
+        device: Where the batches are to be.
+        depth: How many are copied ahead.
+    """
     target = torch.device(device)
 
     def starter() -> Start:

@@ -1,4 +1,8 @@
-"""Makes a dataset's batches by the same calls, in the same order, as torch does."""
+"""Makes a dataset's batches by the same calls, in the same order, as torch does.
+
+The one `Fetcher` serves workers and `num_workers=0`. Before each call of the user's code it stores that call's mark,
+by which a crash or a stall is traced to a sample. An exception becomes a `Failed` in the batch's place.
+"""
 
 import enum
 import itertools
@@ -37,7 +41,7 @@ class Marks(NamedTuple):
 
 
 @dataclass(eq=False)
-class Recipe:
+class FetchSpec:
     """A loader's arguments, as they are when a pass opens."""
 
     dataset: Any
@@ -49,7 +53,7 @@ class Recipe:
     skips: bool  # a sample that fails only shortens its batch
 
     @classmethod
-    def of(cls, loader: data.DataLoader[Any], dataset: Any, skips: bool) -> "Recipe":
+    def of(cls, loader: data.DataLoader[Any], dataset: Any, skips: bool) -> "FetchSpec":
         is_stream, is_batched = isinstance(dataset, data.IterableDataset), loader.batch_sampler is not None
         size = getattr(loader.batch_sampler, "batch_size", 1) if is_stream else 1
         return cls(dataset, loader.collate_fn, is_stream, is_batched, size, loader.drop_last, skips)
@@ -71,16 +75,16 @@ class Recipe:
         return Marks(each, context.marks(self.name, whole).start, context.marks("collate_fn", whole).start, keys)
 
 
-class Reader:
+class Fetcher:
     """Reads one copy of a dataset."""
 
-    def __init__(self, recipe: Recipe, in_worker: bool) -> None:
-        self.recipe, self._in_worker = recipe, in_worker
+    def __init__(self, spec: FetchSpec, in_worker: bool) -> None:
+        self.spec, self._in_worker = spec, in_worker
         self.iterator: Iterator[Any] | None = None  # of a stream, until it has ended
         self.may_be_spent = False  # the stream was just given a state from the end of a pass
         self._collation = DefaultCollation(in_worker)
-        self._collates_by_default = recipe.is_batched and recipe.collate_fn is data.default_collate
-        self._inner = recipe.dataset
+        self._collates_by_default = spec.is_batched and spec.collate_fn is data.default_collate
+        self._inner = spec.dataset
         while type(self._inner) is data.Subset:  # its `__getitems__` only passes the keys on
             self._inner = self._inner.dataset
         # In the user's process, `sys.exit` in a signal's handler must end the program.
@@ -92,32 +96,30 @@ class Reader:
         return self._collates_by_default
 
     def open(self) -> None:
-        if self.recipe.is_stream:
-            self.iterator = iter(self.recipe.dataset)
+        if self.spec.is_stream:
+            self.iterator = iter(self.spec.dataset)
 
     def read(self, request: Any, marks: Marks, context: TaskContext) -> Any:
         """A batch, a `Failed` if something raised, or END."""
         skipped: list[Failure] = []
         try:
-            if self.recipe.is_stream:
+            if self.spec.is_stream:
                 batch = self._next_of_stream(marks, context)
-            elif self.recipe.is_batched:
+            elif self.spec.is_batched:
                 batch = self._batch_of(request, marks, context, skipped)
             else:
                 batch = self._one(request, marks, context)
         except self._failure as error:
-            is_one_sample = not (
-                self.recipe.is_stream or self.recipe.is_batched or context.progress[MARK] > marks.together
-            )
+            is_one_sample = not (self.spec.is_stream or self.spec.is_batched or context.progress[MARK] > marks.together)
             return Failed(NOTHING, [*skipped, context.failure(error, skippable=is_one_sample)])
         return Failed(batch, skipped) if skipped else batch
 
     def _one(self, key: Any, marks: Marks, context: TaskContext) -> Any:
         context.progress[MARK] = marks.together
-        return self._collate(self.recipe.dataset[key], marks, context)
+        return self._collate(self.spec.dataset[key], marks, context)
 
     def _batch_of(self, request: Any, marks: Marks, context: TaskContext, skipped: list[Failure]) -> Any:
-        dataset = self.recipe.dataset
+        dataset = self.spec.dataset
         context.progress[MARK] = marks.together
         if (rows := self._rows_of_tensors(marks.keys)) is not None:
             return rows
@@ -126,7 +128,7 @@ class Reader:
         if not getattr(self._inner, "__getitems__", None):
             samples, add = self._collector(marks, context)
             self._each(dataset.__getitem__, add, marks, context, skipped)
-        elif not self.recipe.skips:
+        elif not self.spec.skips:
             samples = dataset.__getitems__(request)
         else:
             samples = self._together_or_each(request, marks, context, skipped)
@@ -138,7 +140,7 @@ class Reader:
         """The batch of a `TensorDataset`, by one indexing of each tensor. None if it must be read key by key."""
         if type(self._inner) is not data.TensorDataset or not self._collates_by_default or stock.added_collators():
             return None
-        tensors, dataset = self._inner.tensors, self.recipe.dataset
+        tensors, dataset = self._inner.tensors, self.spec.dataset
         if not all(is_plain_tensor(tensor) and tensor.is_contiguous() for tensor in tensors):
             return None
         try:
@@ -167,13 +169,13 @@ class Reader:
             try:
                 add(read(key))
             except Exception as error:
-                if not self.recipe.skips:
+                if not self.spec.skips:
                     raise
                 skipped.append(context.failure(error))
 
     def _together_or_each(self, request: Any, marks: Marks, context: TaskContext, skipped: list[Failure]) -> Any:
         """Only reading the samples singly can tell which to skip."""
-        read = self.recipe.dataset.__getitems__
+        read = self.spec.dataset.__getitems__
         try:
             return read(request)
         except Exception:
@@ -199,9 +201,9 @@ class Reader:
         if was_spent:  # it has given the empty rest of the saved pass, and now begins the next
             self.open()
             return self._next_of_stream(marks, context)
-        if not samples or (self.recipe.drop_last and len(samples) < self.recipe.size):
+        if not samples or (self.spec.drop_last and len(samples) < self.spec.size):
             return END
-        return self._collate(samples if self.recipe.is_batched else samples[0], marks, context)
+        return self._collate(samples if self.spec.is_batched else samples[0], marks, context)
 
     def _collate(self, samples: Any, marks: Marks, context: TaskContext) -> Any:
         context.progress[MARK] = marks.collating
@@ -210,6 +212,6 @@ class Reader:
                 raise StructureError("a batch is empty: the batch sampler or __getitems__ gave no samples")
             self._collation.allocate = context.allocate
             return self._collation(samples, marks.keys if len(samples) == len(marks.keys) else ())
-        batch = self.recipe.collate_fn(samples)
-        is_the_datasets_own = not self._in_worker and self.recipe.collate_fn is data.default_convert
+        batch = self.spec.collate_fn(samples)
+        is_the_datasets_own = not self._in_worker and self.spec.collate_fn is data.default_convert
         return copy_value(batch) if is_the_datasets_own else batch

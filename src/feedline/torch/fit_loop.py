@@ -14,7 +14,7 @@ from torch.utils import data
 
 from feedline.errors import CheckpointError, private
 from feedline.lookahead import Prefetched, is_stateful
-from feedline.torch.progress import Progress
+from feedline.torch.checkpointer import Checkpointer
 
 _MODULES = "lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"
 _PRIVATE_NAMES = "_loaded_from_state_dict", "_combined_loader", "_combined_loader_states_to_load", "_data_fetcher"
@@ -43,8 +43,8 @@ def holds_a_batch(loader: data.DataLoader[Any]) -> bool:
     return bool(getattr(getattr(training_on(loader), "_data_fetcher", None), "batches", ()))
 
 
-def load_forgotten_states(loader: data.DataLoader[Any], progress: Progress) -> None:
-    loop = training_on(loader) if progress.saves else None
+def load_forgotten_states(loader: data.DataLoader[Any], checkpointer: Checkpointer) -> None:
+    loop = training_on(loader) if checkpointer.saves else None
     if loop is None or not loop._loaded_from_state_dict:
         return
     stateful = list(filter(is_stateful, loop._combined_loader.flattened))
@@ -60,17 +60,17 @@ def load_forgotten_states(loader: data.DataLoader[Any], progress: Progress) -> N
                 warnings.warn(f"feedline: the loader starts afresh, as {error}", RuntimeWarning, stacklevel=2)
 
 
-def wants_batches(loader: data.DataLoader[Any], progress: Progress) -> bool:
+def wants_batches(loader: data.DataLoader[Any], checkpointer: Checkpointer) -> bool:
     """Put a loader that was just loaded where its consumer goes on. False if Lightning is in a spent epoch."""
-    loop = training_on(loader) if progress.just_loaded else None
+    loop = training_on(loader) if checkpointer.just_loaded else None
     if loop is None or not loop._loaded_from_state_dict:
-        progress.follow_epochs(loader)
+        checkpointer.follow_epochs(loader)
         return True
     batches = loop.epoch_loop.batch_progress
     if loop.restarting and batches.current.ready and not batches.is_last_batch:
         return True
-    if progress.loaded_position:
-        progress.leave_loaded_pass(loader)
+    if checkpointer.loaded_position:
+        checkpointer.leave_loaded_pass(loader)
     saved_in_last_step = loop.restarting and batches.total.completed < batches.total.processed
     if loop.restarting and batches.is_last_batch and not saved_in_last_step:
         return False

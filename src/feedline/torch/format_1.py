@@ -16,27 +16,29 @@ import numpy as np
 from feedline.order.seeds import HashedSeed, derive
 from feedline.randomness.kinds import global_generators
 from feedline.torch import randomness, stock
-from feedline.torch.checkpoint import Course
-from feedline.torch.fetching import Recipe
-from feedline.torch.orders import Note
-from feedline.torch.repeats import Repeats
+from feedline.torch.checkpoint import PassRecord
+from feedline.torch.duplicates import DuplicateWatch
+from feedline.torch.fetching import FetchSpec
+from feedline.torch.messages import StateUpdate
 from feedline.torch.survey import survey
-from feedline.torch.worker import Identity
+from feedline.torch.worker import WorkerSetup
 
 
-def workers_of(course: Course) -> int:
+def workers_of(pass_record: PassRecord) -> int:
     """Even with `num_workers=0` it had generators apart from the script's, as only a worker has now."""
-    return max(1, course.workers) if course.split else 1
+    return max(1, pass_record.workers) if pass_record.split else 1
 
 
-def identity_for(identity: Identity, course: Course, draws: stock.Draws) -> Identity:
-    number = course.number or 0
-    settings: dict[str, Any] = vars(identity) | {"workers": identity.workers if course.workers else 0}
-    return _Identity(**settings, since=number if draws.since is None else draws.since, number=number)
+def setup_for(setup: WorkerSetup, pass_record: PassRecord, torch_iterator: stock.TorchIterator) -> WorkerSetup:
+    number = pass_record.number or 0
+    settings: dict[str, Any] = vars(setup) | {"workers": setup.workers if pass_record.workers else 0}
+    return _WorkerSetup(
+        **settings, since=number if torch_iterator.since is None else torch_iterator.since, number=number
+    )
 
 
 @dataclasses.dataclass(eq=False)
-class _Identity(Identity):
+class _WorkerSetup(WorkerSetup):
     since: int  # the first pass of these workers
     number: int  # this one
 
@@ -62,12 +64,12 @@ def _seed_anew(generators: Iterable[Any], number: int) -> None:
             generator.manual_seed(seed)
 
 
-class Distinct(Repeats):
+class Distinct(DuplicateWatch):
     """Drops each worker whose first batch is that of worker 0."""
 
     _original: int | None = None
 
-    def is_unwanted(self, worker: int, note: Note, recipe: Recipe) -> bool:
+    def is_unwanted(self, worker: int, update: StateUpdate, spec: FetchSpec) -> bool:
         if not worker:
-            self._original = note.digest
-        return worker > 0 and note.digest is not None and note.digest == self._original
+            self._original = update.digest
+        return worker > 0 and update.digest is not None and update.digest == self._original

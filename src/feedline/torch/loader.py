@@ -12,8 +12,8 @@ from feedline.data.failures import Failure
 from feedline.engine.stats import Stats
 from feedline.plan.pipeline import Pipeline
 from feedline.torch import fit_loop, state_format
-from feedline.torch.checkpoint import BETWEEN, Mark
-from feedline.torch.iterator import Batches
+from feedline.torch.checkpoint import BETWEEN, SavePoint
+from feedline.torch.iterator import LoaderIterator
 from feedline.torch.options import Options, worker_count
 from feedline.torch.pipelines import PipelineDataset
 from feedline.torch.runtime import Runtime
@@ -31,12 +31,16 @@ _ONE = _Default(1)
 class DataLoader(data.DataLoader[_T_co]):
     """Takes the arguments of `torch.utils.data.DataLoader`, and for the same seed gives the same batches.
 
-    dataset: a map-style or iterable dataset, or a feedline pipeline, which is batched only if `batch_size` is given.
-    num_workers: also "auto", for one on each core that this process may use.
-    timeout: the seconds that one call of your code may take; 0 stands for 300.
-    max_errors: how many failing samples a pass may skip.
-    progress: shows a bar for each pass.
-    trace: a file to write a timeline of the workers and the training loop to, for Perfetto.
+    The arguments that are not listed here mean what they do in torch.
+
+    Args:
+        dataset: A map-style or iterable dataset, or a pipeline, which is batched only if `batch_size` is given.
+        num_workers: Also "auto", for one on each core that this process may use.
+        timeout: The seconds that one call of your code may take. 0 stands for 300.
+        in_order: Has no effect, as batches always come in order.
+        max_errors: How many failing samples a pass may skip.
+        progress: Shows a bar for each pass.
+        trace: A file to write a timeline of the workers and the training loop to, for Perfetto.
     """
 
     def __init__(
@@ -79,7 +83,7 @@ class DataLoader(data.DataLoader[_T_co]):
         self.max_errors, self.progress, self.trace = whole_number("max_errors", max_errors), progress, trace
 
     _own_runtime: Runtime | None = None
-    _state_source: Callable[[], Mark] | None = None  # set by what reads ahead: gives the user's `_own_state()`
+    _state_source: Callable[[], SavePoint] | None = None  # set by what reads ahead: gives the user's `_own_state()`
 
     @property
     def _runtime(self) -> Runtime:
@@ -88,12 +92,12 @@ class DataLoader(data.DataLoader[_T_co]):
         assert self._own_runtime is not None
         return self._own_runtime
 
-    def __iter__(self) -> Batches:  # type: ignore[override]
+    def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         self._state_source = None
         return super().__iter__()  # type: ignore[return-value]
 
-    def _get_iterator(self) -> Batches:  # type: ignore[override]
-        return Batches(self, self._runtime)
+    def _get_iterator(self) -> LoaderIterator:  # type: ignore[override]
+        return LoaderIterator(self, self._runtime)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has workers of its own, and is at the start of a pass."""
@@ -105,29 +109,40 @@ class DataLoader(data.DataLoader[_T_co]):
         return self._runtime.errors()
 
     def set_epoch(self, epoch: int) -> None:
-        """Pass the epoch on to the pipeline, or to whichever of the dataset and the samplers take one."""
+        """Pass the epoch on to the pipeline, or to whichever of the dataset and the samplers take one.
+
+        Args:
+            epoch: The number of the next pass, from 0.
+        """
         parts: Any = self.dataset, self.sampler, self.batch_sampler, getattr(self.batch_sampler, "sampler", None)
         for part in {id(part): part for part in parts if hasattr(part, "set_epoch")}.values():
             part.set_epoch(epoch)
         self._state_source = None
-        self._runtime.progress.stand_at(BETWEEN)
+        self._runtime.checkpointer.stand_at(BETWEEN)
 
     def state_dict(self) -> dict[str, Any]:
         """How far the training loop has got, with the generators that the order and the draws come from."""
-        progress = self._runtime.progress
+        checkpointer = self._runtime.checkpointer
         if self._state_source is not None:
-            mark = self._state_source()
+            point = self._state_source()
         else:
-            mark = progress.earlier if fit_loop.holds_a_batch(self) else progress.reached()
-        return state_format.to_json(progress.save(self, mark, self._iterator))  # type: ignore[arg-type]
+            point = checkpointer.earlier if fit_loop.holds_a_batch(self) else checkpointer.reached()
+        return state_format.to_json(checkpointer.save(self, point, self._iterator))  # type: ignore[arg-type]
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass the rest of the one that the state is of, and set the generators as they were."""
-        self._runtime.progress.load(self, state_format.from_json(state))
+        """Make the next pass the rest of the one that the state is of, and set the generators as they were.
+
+        Args:
+            state: What `state_dict` gave, for a loader that was built alike.
+
+        Raises:
+            CheckpointError: It is damaged, or is of another loader.
+        """
+        self._runtime.checkpointer.load(self, state_format.from_json(state))
         self._state_source = self._iterator = None
 
-    def _own_state(self) -> Mark:
-        return self._runtime.progress.reached_by_reading_ahead()
+    def _own_state(self) -> SavePoint:
+        return self._runtime.checkpointer.reached_by_reading_ahead()
 
     def stats(self) -> Stats:
         """Where the time has gone, over all passes so far. Print it for a table."""

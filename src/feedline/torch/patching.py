@@ -28,9 +28,10 @@ _traces = itertools.count(1)
 def install(*, max_errors: int = 0, progress: bool = False, trace: str | os.PathLike[str] | None = None) -> None:
     """From now on, every DataLoader of this process runs on feedline's workers, and takes `num_workers="auto"`.
 
-    max_errors: how many failing samples a pass of each loader may skip.
-    progress: shows a bar for each pass.
-    trace: a file for the first loader's timeline. Later loaders, and other ranks, add their number to its name.
+    Args:
+        max_errors: How many failing samples a pass of each loader may skip.
+        progress: Shows a bar for each pass.
+        trace: A file for the first loader's timeline. Later loaders, and other ranks, add their number to its name.
     """
     global _options, _traces
     _options, _traces = Options(whole_number("max_errors", max_errors), progress, trace), itertools.count(1)
@@ -59,14 +60,14 @@ def uninstall() -> None:
 def _get_iterator(loader: data.DataLoader[Any]) -> Any:
     # Only now, since under `feedline run` one of these modules may be what imports torch, and so calls `install`.
     from feedline.torch import stock
-    from feedline.torch.iterator import Batches
+    from feedline.torch.iterator import LoaderIterator
     from feedline.torch.runtime import Runtime
 
     runtime = vars(loader).get(_RUNTIME)
     if runtime is None:
         trace = _options.trace and _numbered(Path(_options.trace), stock.rank_and_world()[0])
         runtime = vars(loader)[_RUNTIME] = Runtime(lambda _: _options._replace(trace=trace), saves=False)
-    return Batches(loader, runtime)
+    return LoaderIterator(loader, runtime)
 
 
 def _numbered(path: Path, rank: int) -> Path:

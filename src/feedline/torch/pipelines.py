@@ -1,4 +1,8 @@
-"""A pipeline in the place of a dataset."""
+"""A pipeline in the place of a dataset.
+
+The DataLoader then only holds the options: an `fl.Loader` inside it runs the pipeline, with the loader's batching added
+and each worker set up as one of torch's. Its state is nested in the DataLoader's.
+"""
 
 import itertools
 import os
@@ -18,7 +22,7 @@ from feedline.plan.pipeline import Pipeline
 from feedline.plan.tree import followed_by
 from feedline.torch import stock
 from feedline.torch.conversion import as_tensors
-from feedline.torch.worker import Identity
+from feedline.torch.worker import WorkerSetup
 
 _SAME_SEED = (
     "A sharded, random pipeline needs the same seed on every rank, or the ranks' parts would overlap: give its "
@@ -67,15 +71,15 @@ class PipelineLoader(Loader):
 def begin(
     loader: data.DataLoader[Any],
     dataset: PipelineDataset,
-    draws: stock.Draws,
+    torch_iterator: stock.TorchIterator,
     state: dict[str, Any] | None,
     loader_for: Callable[[Pipeline, int, bool], PipelineLoader],
 ) -> tuple[PipelineLoader, Iterator[Any]]:
     """The inner loader, and the batches of the dataset's next epoch or of the rest of the one that `state` is of."""
-    warn_if_unsharded(dataset, draws.world)
+    warn_if_unsharded(dataset, torch_iterator.world)
     if dataset.seed is None:
-        dataset.seed = choose_seed(loader, dataset, draws)
-    inner = loader_for(pipeline_of(loader, dataset, draws.base_seed), dataset.seed, loader.persistent_workers)
+        dataset.seed = choose_seed(loader, dataset, torch_iterator)
+    inner = loader_for(pipeline_of(loader, dataset, torch_iterator.base_seed), dataset.seed, loader.persistent_workers)
     if state is not None:
         inner.load_state_dict(state)
     inner.set_epoch(dataset.epoch)
@@ -100,15 +104,15 @@ def pipeline_of(loader: data.DataLoader[Any], dataset: PipelineDataset, base_see
 
 def on_workers_of(loader: data.DataLoader[Any], base_seed: int, dataset: Any, pipeline: Pipeline) -> Pipeline:
     """The pipeline, with each worker set up as the loader's would be. `dataset` is for `get_worker_info()`."""
-    identity = Identity(dataset, loader.num_workers, base_seed, loader.worker_init_fn, stock.added_collators())
-    return followed_by(pipeline, _OnTorchWorkers("DataLoader()", identity))
+    setup = WorkerSetup(dataset, loader.num_workers, base_seed, loader.worker_init_fn, stock.added_collators())
+    return followed_by(pipeline, _OnTorchWorkers("DataLoader()", setup))
 
 
 @dataclass(frozen=True, eq=False)
 class _OnTorchWorkers(Operator):
     """Leaves the elements as they are, and has each worker take on the identity of one of torch's."""
 
-    worker: Identity
+    worker: WorkerSetup
 
     def takes(self) -> int:
         return 1
@@ -120,11 +124,11 @@ class _OnTorchWorkers(Operator):
         return inputs[0]
 
 
-def choose_seed(loader: data.DataLoader[Any], dataset: PipelineDataset, draws: stock.Draws) -> int:
+def choose_seed(loader: data.DataLoader[Any], dataset: PipelineDataset, torch_iterator: stock.TorchIterator) -> int:
     """A sharded pipeline takes the number that the generator was seeded with, as ranks may have drawn unequally."""
     traits = dataset.pipeline._traits
     if dataset.dispatched or not traits.needs_one_seed:
-        return draws.base_seed
+        return torch_iterator.base_seed
     if loader.generator is None and not traits.random:
         return 0
     seed, store = (loader.generator or torch.default_generator).initial_seed(), stock.job_store()
@@ -133,7 +137,9 @@ def choose_seed(loader: data.DataLoader[Any], dataset: PipelineDataset, draws: s
     if store is not None:  # the first to come leaves its seed, so no rank waits for another
         key = f"feedline/seed/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_comparisons)}"
         if (first := int(store.compare_set(key, "", str(seed)))) != seed:
-            raise UsageError(f"rank {draws.rank} is seeded with {seed}, and another with {first}. {_SAME_SEED}")
+            raise UsageError(
+                f"rank {torch_iterator.rank} is seeded with {seed}, and another with {first}. {_SAME_SEED}"
+            )
     return seed
 
 

@@ -1,4 +1,8 @@
-"""What feedline keeps for one DataLoader: its place, its engines, and what it has learnt of the dataset."""
+"""What feedline keeps for one DataLoader: its checkpointer, its workers, and what it has learnt of the dataset.
+
+It lives apart from the loader, since `install()` must attach it to torch's own class, and a copy of a loader must not
+share it. torch lets a script read several passes at once, so each iterator takes a `WorkerLease` of its own.
+"""
 
 import threading
 import weakref
@@ -13,11 +17,11 @@ from feedline.engine.stats import Stats
 from feedline.errors import UsageError
 from feedline.plan.pipeline import Pipeline
 from feedline.torch import stock
-from feedline.torch.dealing import Pace
+from feedline.torch.checkpointer import Checkpointer
+from feedline.torch.duplicates import DuplicateWatch
 from feedline.torch.options import Options
+from feedline.torch.parallel import TaskSizer
 from feedline.torch.pipelines import PipelineLoader
-from feedline.torch.progress import Progress
-from feedline.torch.repeats import Repeats
 from feedline.workers.starting import FreshWorkers
 
 DEFAULT_TIMEOUT = 300
@@ -30,7 +34,7 @@ class _Settings(NamedTuple):
     options: Options
 
 
-class Station:
+class WorkerLease:
     """Runs one pass at a time, and adds up their statistics."""
 
     def __init__(self, settings: _Settings) -> None:
@@ -76,9 +80,9 @@ class Runtime:
 
     def __init__(self, options: Callable[[Any], Options], saves: bool) -> None:
         self.options = options
-        self.progress, self.pace, self.repeats = Progress(saves), Pace(), Repeats()
+        self.checkpointer, self.sizer, self.duplicates = Checkpointer(saves), TaskSizer(), DuplicateWatch()
         self.errors: Callable[[], list[Failure]] = list  # the samples that the latest pass has skipped
-        self._stations: list[Station] = []
+        self._leases: list[WorkerLease] = []
         self._is_closed = False
         self._lock = threading.RLock()
 
@@ -90,15 +94,15 @@ class Runtime:
         if self._is_closed:
             raise UsageError("this loader is closed: make a new one")
 
-    def take_station(self, user: object, loader: data.DataLoader[Any], workers: int) -> Station:
+    def take_lease(self, user: object, loader: data.DataLoader[Any], workers: int) -> WorkerLease:
         """torch lets a script read several passes of a loader at once. Each then has workers of its own."""
         settings = _Settings(workers, stock.would_fork(loader), loader.timeout or DEFAULT_TIMEOUT, self.options(loader))
         with self._lock:
             self.expect_open()
-            free = [station for station in self._stations if station.user() in (None, user)]
-            chosen = next((station for station in free if station.settings == settings), None) or Station(settings)
+            free = [lease for lease in self._leases if lease.user() in (None, user)]
+            chosen = next((lease for lease in free if lease.settings == settings), None) or WorkerLease(settings)
             chosen.user = weakref.ref(user)
-            self._stations = [chosen, *(station for station in self._stations if station not in free)]
+            self._leases = [chosen, *(lease for lease in self._leases if lease not in free)]
             return chosen
 
     def length_for_bar(self, loader: data.DataLoader[Any]) -> int | None:
@@ -109,9 +113,9 @@ class Runtime:
 
     def stats(self) -> Stats:
         """Of the latest pass, and the earlier ones that had its settings."""
-        return self._stations[0].stats() if self._stations else Engine(0).stats()
+        return self._leases[0].stats() if self._leases else Engine(0).stats()
 
     def close(self) -> None:
         self._is_closed = True
-        for station in list(self._stations):
-            station.close()
+        for lease in list(self._leases):
+            lease.close()

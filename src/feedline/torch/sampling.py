@@ -1,4 +1,9 @@
-"""Draws from the sampler when torch would, so that it meets the random generators in the same state."""
+"""Draws from the sampler when torch would, so that it meets the random generators in the same state.
+
+A sampler may share a generator with the training step. Its keys then depend on when they are drawn, so `KeyQueue`
+keeps exactly torch's lead. Only torch's own samplers, which have done all their drawing by the first key, are read
+further ahead.
+"""
 
 import json
 from collections import deque
@@ -34,7 +39,7 @@ def _is_settled(sampler: Any) -> bool:
 
 
 @dataclass
-class Tally:
+class KeyLog:
     """How far a sampler has been drawn."""
 
     drawn: int = 0
@@ -51,13 +56,13 @@ class Tally:
             return []
 
 
-class Keys:
+class KeyQueue:
     """`lead` is how many batches torch would have drawn beyond those that the consumer has asked for."""
 
     def __init__(self, sampler: Any, keys: Iterator[Any], lead: int, before_first: Callable[[], None]) -> None:
         self.drawn: deque[Any] = deque()  # for whoever makes the batches to take
         self.passed: dict[int, Any] = {}  # after a resume: those of earlier batches that are to be made again
-        self.tally = Tally(latest=deque(maxlen=lead + _READ_AHEAD))
+        self.key_log = KeyLog(latest=deque(maxlen=lead + _READ_AHEAD))
         self._keys, self._lead, self._before_first = keys, lead, before_first
         self._settled = _is_settled(sampler)
         self._free = len(sampler) - 1 if lead and self._settled else 0  # this many may be drawn at any time
@@ -72,25 +77,25 @@ class Keys:
         """Draw up to this many batches, as far as nobody can tell that it is early."""
         self._draw(min(wanted, self._free))
 
-    def draw_again(self, old: Tally, position: int, first_to_redo: int) -> None:
+    def draw_again(self, old: KeyLog, position: int, first_to_redo: int) -> None:
         """Draw as far as an earlier run had, and set aside the keys of the batches that it had handed out."""
-        tally = self.tally
-        while tally.drawn < position and not self._has_ended:
-            self._draw(tally.drawn + 1)
-            if self.drawn and tally.drawn > first_to_redo:
-                self.passed[tally.drawn - 1] = self.drawn[0]
+        key_log = self.key_log
+        while key_log.drawn < position and not self._has_ended:
+            self._draw(key_log.drawn + 1)
+            if self.drawn and key_log.drawn > first_to_redo:
+                self.passed[key_log.drawn - 1] = self.drawn[0]
             self.drawn.clear()
-        if tally.drawn < position and self._error is None:
+        if key_log.drawn < position and self._error is None:
             raise CheckpointError(
-                f"the state is from after batch {position}, but the sampler now ends after {tally.drawn}. Resume with "
+                f"the state is from after batch {position}, but the sampler now ends after {key_log.drawn}. Resume with "
                 "the sampler as it was, or from the end of an epoch."
             )
         self._draw(old.drawn + old.ended)
-        if tally.drawn == old.drawn:  # the training's own draws lay between these, so they can't be drawn again
+        if key_log.drawn == old.drawn:  # the training's own draws lay between these, so they can't be drawn again
             for back, keys in enumerate(reversed(old.latest), 1):
                 self.drawn[-back] = keys
-                if back <= len(tally.latest):
-                    tally.latest[-back] = keys
+                if back <= len(key_log.latest):
+                    key_log.latest[-back] = keys
 
     def raise_error(self) -> None:
         """The sampler's, if it has raised one. That comes at its place, after the batches before it."""
@@ -102,13 +107,13 @@ class Keys:
             del error  # or it would hold itself, and the workers, through this frame
 
     def _draw(self, wanted: int) -> None:
-        tally = self.tally
+        key_log = self.key_log
         try:
-            while tally.drawn < wanted and not self._has_ended:
+            while key_log.drawn < wanted and not self._has_ended:
                 self.drawn.append(self._next())
-                tally.drawn += 1
+                key_log.drawn += 1
         except StopIteration:
-            self._has_ended = tally.ended = True
+            self._has_ended = key_log.ended = True
         except Exception as error:
             self._error, self._has_ended = error, True
         except BaseException:  # an interrupted generator is dead, and must not look exhausted
@@ -117,13 +122,13 @@ class Keys:
             raise
 
     def _next(self) -> Any:
-        tally = self.tally
-        if not tally.drawn:
+        key_log = self.key_log
+        if not key_log.drawn:
             self._before_first()
         keys = next(self._keys)
-        if not tally.drawn:
-            tally.first = randomness.digest(keys)
+        if not key_log.drawn:
+            key_log.first = randomness.digest(keys)
         if not self._settled:
             keys = copy_value(keys)  # a sampler may fill one list again and again
-            tally.latest.append(keys)
+            key_log.latest.append(keys)
         return keys

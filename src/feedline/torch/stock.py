@@ -21,7 +21,7 @@ collate_arrays = private(collate, "collate_numpy_array_fn", "torch")
 collate_integers = private(collate, "collate_int_fn", "torch")
 
 
-class Draws(dataloader._BaseDataLoaderIter):
+class TorchIterator(dataloader._BaseDataLoaderIter):
     """Opens the sampler and draws the base seed, by torch's own code. Persistent workers keep one for every pass."""
 
     def __init__(self, loader: data.DataLoader[Any]) -> None:

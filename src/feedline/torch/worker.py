@@ -1,7 +1,7 @@
-"""What runs in a worker process: it looks like one of torch's, carries out orders, and notes what each batch changed.
+"""What runs in a worker process: it looks like one of torch's, makes batches, and reports what each one changed.
 
 As in torch, a worker is seeded once, and its generators and its copy of the dataset run on from batch to batch. So its
-orders must come in sequence, and a new worker must first catch up with the one that it replaces (`replay.py`).
+tasks must come in sequence, and a new worker must first catch up with the one that it replaces (`replay.py`).
 """
 
 import logging
@@ -26,8 +26,8 @@ from feedline.torch import stock
 from feedline.torch.collation import stack_privately
 from feedline.torch.dataset_state import HAS_WORKED, OWN, OWN_BEFORE, PASSES_SINCE, DatasetState
 from feedline.torch.digests import digest_of
-from feedline.torch.fetching import END, Marks, Reader, Recipe
-from feedline.torch.orders import CaughtUp, Delivery, Note, Order, Replay, Start
+from feedline.torch.fetching import END, Fetcher, FetchSpec, Marks
+from feedline.torch.messages import BatchTask, CaughtUp, PassStart, Replay, StateUpdate, TaskResult
 from feedline.workers.pool import READERS
 
 logger = logging.getLogger("feedline")
@@ -38,7 +38,7 @@ _SAVING_SHARE, _SAVING_ADVANCE = 0.05, 0.01  # of a worker's time may go on savi
 
 
 @dataclass(eq=False)
-class Identity:
+class WorkerSetup:
     """What each worker is told. It travels with the dataset, so `dataset` is the very one that is read."""
 
     dataset: Any
@@ -66,106 +66,106 @@ class Identity:
         np.random.seed(np.random.SeedSequence([number, low, high, 0]).generate_state(4))
 
 
-class Orders(Stage):
-    """The one step of a DataLoader's plan. Each of its positions is an `Order` from the user's process."""
+class BatchTasks(Stage):
+    """The one step of a DataLoader's plan. Each of its positions is an `BatchTask` from the user's process."""
 
     in_turn = True
 
-    def __init__(self, recipe: Recipe, identity: Identity, persists: bool) -> None:
-        super().__init__(Given(Fed()), recipe.name, runs_user_code=True)
+    def __init__(self, spec: FetchSpec, setup: WorkerSetup, persists: bool) -> None:
+        super().__init__(Given(Fed()), spec.name, runs_user_code=True)
         self.single = self.separable = False
-        self._recipe, self._identity, self._persists = recipe, identity, persists
+        self._spec, self._setup, self._persists = spec, setup, persists
         self._worker: Worker | None = None
 
     def set_up(self, slot: int) -> None:
-        self._identity.assume(slot)
-        self._worker = Worker(self._recipe, self._persists)
+        self._setup.assume(slot)
+        self._worker = Worker(self._spec, self._persists)
 
     def worker_for(self, position: int, items: Sequence[Item]) -> int:
-        order: Order = items[0][1]
-        return order.worker
+        task: BatchTask = items[0][1]
+        return task.worker
 
     def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
-        order: Order = context.items[0][1]
+        task: BatchTask = context.items[0][1]
         stages = f"catching up with the worker before, in {self.name}", f"the start of {self.name}"
         catching_up, opening = (context.marks(stage, [NOTHING]).start for stage in stages)
-        marks = [self._recipe.marks(request, context) for request in order.requests]
+        marks = [self._spec.marks(request, context) for request in task.requests]
 
-        def deliver(order: Order) -> Delivery:
+        def deliver(task: BatchTask) -> TaskResult:
             assert self._worker is not None
             context.progress[MARK] = catching_up
-            caught_up = self._worker.catch_up(order, context.progress)
+            caught_up = self._worker.catch_up(task, context.progress)
             context.progress[MARK] = opening
-            return self._worker.deliver(order, marks, context, caught_up)
+            return self._worker.deliver(task, marks, context, caught_up)
 
-        return Fetched(map(deliver, [order]), [[key for each in marks for key in each.keys]])
+        return Fetched(map(deliver, [task]), [[key for each in marks for key in each.keys]])
 
 
 class Worker:
     """With `persists`, the state after any batch may be the one that the next pass begins from, so none is left out."""
 
-    def __init__(self, recipe: Recipe, persists: bool) -> None:
-        self._recipe, self._persists = recipe, persists
-        self._reader = Reader(recipe, in_worker=True)
-        self._state = DatasetState(self._reader)
+    def __init__(self, spec: FetchSpec, persists: bool) -> None:
+        self._spec, self._persists = spec, persists
+        self._fetcher = Fetcher(spec, in_worker=True)
+        self._state = DatasetState(self._fetcher)
         self._is_first = True  # the next batch is this pass's first here
         self._has_worked = False
         self._unsaved: str | None = None
         self._working = self._saving = 0.0  # seconds
 
-    def deliver(self, order: Order, marks: Sequence[Marks], context: TaskContext, caught_up: CaughtUp) -> Delivery:
-        began, batches, notes = time.perf_counter(), [], []
-        opened = None if order.start is None else self._start(order.start)
-        may_be_overwritten = len(marks) > 1 and not self._reader.makes_copies
-        for request, its_marks in zip(order.requests, marks):
-            was_open = self._reader.iterator is not None
+    def deliver(self, task: BatchTask, marks: Sequence[Marks], context: TaskContext, caught_up: CaughtUp) -> TaskResult:
+        began, batches, updates = time.perf_counter(), [], []
+        opened = None if task.start is None else self._start(task.start)
+        may_be_overwritten = len(marks) > 1 and not self._fetcher.makes_copies
+        for request, its_marks in zip(task.requests, marks):
+            was_open = self._fetcher.iterator is not None
             batch = self._read(request, its_marks, context)
             batches.append(replica(batch) if may_be_overwritten and batch is not END else batch)
-            notes.append(self._note(batch, was_open))
+            updates.append(self._update(batch, was_open))
             if batch is END:
                 break
         failures = [failure for batch in batches if type(batch) is Failed for failure in batch.failures]
         size = size_of(batches[0]) if batches and not failures else 0
-        return Delivery(batches, failures, order.worker, opened, notes, caught_up, time.perf_counter() - began, size)
+        return TaskResult(batches, failures, task.worker, opened, updates, caught_up, time.perf_counter() - began, size)
 
-    def _start(self, start: Start) -> Note:
+    def _start(self, start: PassStart) -> StateUpdate:
         if start.rewind is not None:
             self._state.set_generators(start.rewind)
         if start.pipe_seed is not None:
-            data.graph_settings.apply_random_seed(self._recipe.dataset, torch.Generator().manual_seed(start.pipe_seed))
-        self._reader.iterator, self._is_first = None, True
+            data.graph_settings.apply_random_seed(self._spec.dataset, torch.Generator().manual_seed(start.pipe_seed))
+        self._fetcher.iterator, self._is_first = None, True
         self._state.own.begin_anew()
-        note = Note(self._state.changes(), True, None if self._state.last_own else self._unsaved)
-        self._reader.open()
-        return note
+        update = StateUpdate(self._state.changes(), True, None if self._state.last_own else self._unsaved)
+        self._fetcher.open()
+        return update
 
     def _read(self, request: Any, marks: Marks, context: TaskContext) -> Any:
         began = time.perf_counter()
-        batch = self._reader.read(request, marks, context)
+        batch = self._fetcher.read(request, marks, context)
         self._working += time.perf_counter() - began
         return batch
 
-    def _note(self, batch: Any, was_open: bool) -> Note:
+    def _update(self, batch: Any, was_open: bool) -> StateUpdate:
         """`was_open` says that a stream had not ended before this batch."""
         state, is_first = self._state, self._is_first
-        digest = digest_of(batch) if self._recipe.is_stream and type(batch) is not Failed else None
+        digest = digest_of(batch) if self._spec.is_stream and type(batch) is not Failed else None
         can_afford = self._saving < _SAVING_SHARE * self._working + _SAVING_ADVANCE
         if not (self._persists or is_first or can_afford):
-            return Note(digest=digest)
+            return StateUpdate(digest=digest)
         began, own_before = time.perf_counter(), state.last_own
         is_whole = self._look_at_attributes()
         changes = state.changes()
         self._saving += time.perf_counter() - began
         has_own = state.last_own is not None
-        if self._recipe.is_stream:  # only its own state can tell where its iterator is
-            is_anchor = has_own and self._reader.iterator is not None
+        if self._spec.is_stream:  # only its own state can tell where its iterator is
+            is_restore_point = has_own and self._fetcher.iterator is not None
             if has_own and was_open and self._persists:
                 changes[OWN_BEFORE] = own_before
         else:
-            is_anchor = is_whole or has_own or self._working > LONGEST_REPLAY
+            is_restore_point = is_whole or has_own or self._working > LONGEST_REPLAY
             if is_first and (state.has_generators or not is_whole):
                 changes[HAS_WORKED] = True
-        return Note(changes, is_anchor, None if has_own else self._unsaved, digest)
+        return StateUpdate(changes, is_restore_point, None if has_own else self._unsaved, digest)
 
     def _look_at_attributes(self) -> bool:
         """Whether the generators are all that has changed. What a worker's first batch changes is taken for set-up."""
@@ -177,36 +177,36 @@ class Worker:
         self._has_worked, self._is_first = True, False
         return changed is None
 
-    def catch_up(self, order: Order, progress: MutableSequence[int]) -> CaughtUp:
-        """Try the order's replays in turn, until one gives the batch that it has to."""
+    def catch_up(self, task: BatchTask, progress: MutableSequence[int]) -> CaughtUp:
+        """Try the task's replays in turn, until one gives the batch that it has to."""
         context, caught_up = TaskContext(_Ticking(progress)), True  # type: ignore[arg-type]
-        for replay in order.replays:
+        for replay in task.replays:
             if caught_up is not True:
-                logger.warning("%s didn't seek to the same batch, so it is read from its start", self._recipe.name)
-            if (caught_up := self._replay(replay, order, context)) is True:  # type: ignore[assignment]
+                logger.warning("%s didn't seek to the same batch, so it is read from its start", self._spec.name)
+            if (caught_up := self._replay(replay, task, context)) is True:  # type: ignore[assignment]
                 break
         progress[ORIGIN] = 0
         return caught_up
 
-    def _replay(self, replay: Replay, order: Order, context: TaskContext) -> CaughtUp:
-        state, reader = replay.state, self._reader
-        requests = [request for each in (*replay.orders[:1], order) for request in each.requests[:1]]
+    def _replay(self, replay: Replay, task: BatchTask, context: TaskContext) -> CaughtUp:
+        state, fetcher = replay.state, self._fetcher
+        requests = [request for each in (*replay.tasks[:1], task) for request in each.requests[:1]]
         if state.get(HAS_WORKED) and requests:  # or its set-up would come later, and undo the state
-            self._redo(Order(order.worker, requests[:1]), context)
-        reader.iterator, reader.may_be_spent = None, False
+            self._redo(BatchTask(task.worker, requests[:1]), context)
+        fetcher.iterator, fetcher.may_be_spent = None, False
         if replay.made:
             self._seek(state.get(OWN))
         elif state.get(OWN_BEFORE):
             # A stream that is given a state goes on from it, so for a new pass it must first have ended the old one.
             self._seek(state[OWN_BEFORE])
             for number in range(state[PASSES_SINCE]):
-                self._redo(Order(order.worker, range(1), Start() if number else None), context)
+                self._redo(BatchTask(task.worker, range(1), PassStart() if number else None), context)
         elif state.get(OWN):
             self._state.own.load(state[OWN])
-            reader.may_be_spent = True
+            fetcher.may_be_spent = True
         self._state.set_generators(state)
         last = END
-        for each in replay.orders:
+        for each in replay.tasks:
             last = self._redo(each, context)
         self._state.forget_what_was_told()
         if replay.digest is None:
@@ -215,18 +215,18 @@ class Worker:
 
     def _seek(self, own: bytes | None) -> None:
         self._state.own.load(own)
-        self._reader.open()
-        self._state.own.load_into(self._reader.iterator, own)
+        self._fetcher.open()
+        self._state.own.load_into(self._fetcher.iterator, own)
 
-    def _redo(self, order: Order, context: TaskContext) -> Any:
-        """Carry out an order for its effects alone, and give its last batch."""
+    def _redo(self, task: BatchTask, context: TaskContext) -> Any:
+        """Run a task for its effects alone, and give its last batch."""
         batch = END
-        if order.start is not None:
-            self._start(order.start)
-        for request in order.requests:
+        if task.start is not None:
+            self._start(task.start)
+        for request in task.requests:
             # A long replay would otherwise keep the marks of all its samples.
             own_context = TaskContext(context.progress)
-            batch = self._read(request, self._recipe.marks(request, own_context), own_context)
+            batch = self._read(request, self._spec.marks(request, own_context), own_context)
             if self._is_first or not self._unsaved:
                 self._look_at_attributes()
         return batch

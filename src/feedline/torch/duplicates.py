@@ -4,41 +4,41 @@ import warnings
 
 from feedline.torch import randomness
 from feedline.torch.dataset_state import NOT_GENERATORS
-from feedline.torch.fetching import Recipe
-from feedline.torch.orders import Note
+from feedline.torch.fetching import FetchSpec
+from feedline.torch.messages import StateUpdate
 
 _GLOBALS = {"random": "random", "numpy": "numpy.random", "torch": "torch.default_generator"}
 
 
-class Repeats:
+class DuplicateWatch:
     def __init__(self, warns: bool = True) -> None:
-        self._first: dict[int, Note] = {}  # of each worker's first batch in the loader's first pass
+        self._first: dict[int, StateUpdate] = {}  # of each worker's first batch in the loader's first pass
         self._warns = warns
 
-    def is_unwanted(self, worker: int, note: Note, recipe: Recipe) -> bool:
+    def is_unwanted(self, worker: int, update: StateUpdate, spec: FetchSpec) -> bool:
         """Hears of a worker's first batch of a pass. Never, as torch gives what workers repeat."""
         if self._warns and worker not in self._first:
             others = list(self._first.values())
-            self._first[worker] = note
-            if text := _same_batch(note, others, recipe) if recipe.is_stream else _same_draws(note, others):
+            self._first[worker] = update
+            if text := _same_batch(update, others, spec) if spec.is_stream else _same_draws(update, others):
                 self._warns = False
                 warnings.warn(f"feedline: {text}", RuntimeWarning, stacklevel=1)
         return False
 
 
-def _same_batch(note: Note, others: list[Note], recipe: Recipe) -> str | None:
+def _same_batch(update: StateUpdate, others: list[StateUpdate], spec: FetchSpec) -> str | None:
     """A stream's generators are often alike on purpose, to shuffle alike and then split, so only its batches tell."""
-    if note.digest is None or not any(note.digest == other.digest for other in others):
+    if update.digest is None or not any(update.digest == other.digest for other in others):
         return None
     return (
-        f"two workers gave the same first batch of {recipe.name}. As in torch, each worker reads all of an iterable "
+        f"two workers gave the same first batch of {spec.name}. As in torch, each worker reads all of an iterable "
         "dataset that doesn't split itself by get_worker_info(), so every sample comes once for each worker. To read "
         "it once, use DataLoader(fl.stream(lambda: dataset), ...)."
     )
 
 
-def _same_draws(note: Note, others: list[Note]) -> str | None:
-    for path, state in (note.changes or {}).items():
+def _same_draws(update: StateUpdate, others: list[StateUpdate]) -> str | None:
+    for path, state in (update.changes or {}).items():
         is_generator = path not in NOT_GENERATORS and type(state) is not int
         if is_generator and any(randomness.same(state, (other.changes or {}).get(path)) for other in others):
             return (

@@ -1,4 +1,9 @@
-"""What decides a DataLoader's next order and seeds: random generators, epoch numbers and the samplers' own states."""
+"""Saves and restores what decides a DataLoader's next order and seeds.
+
+That is three things: the random generators that the loader and its samplers draw from, the epoch numbers that
+`set_epoch` gives them, and the `state_dict` of any sampler that has one. They are found anew each time by looking at
+the samplers' attributes, and are known by their paths from the loader, which are the same in the next run.
+"""
 
 import contextlib
 import copy
@@ -17,8 +22,8 @@ from feedline.torch.survey import survey
 _PLAIN_PACKAGES = "builtins", "numpy", "torch"
 
 
-class Moment(NamedTuple):
-    """Each is keyed by its path from the loader."""
+class SamplerState(NamedTuple):
+    """All that decides the next pass's keys. Each part is keyed by its path from the loader."""
 
     generators: dict[str, Any]
     epochs: dict[str, int]
@@ -118,7 +123,7 @@ def epochs_of(loader: data.DataLoader[Any]) -> dict[str, int]:
     return _epoch_counters(loader).states()
 
 
-def place_of(loader: data.DataLoader[Any]) -> tuple[int, int]:
+def rank_and_world_of(loader: data.DataLoader[Any]) -> tuple[int, int]:
     """This process's rank and the number of ranks. A sampler may have been told them without torch.distributed."""
     for sampler in samplers_of(loader).values():
         rank, world = (_attributes(sampler).get(name) for name in ("rank", "num_replicas"))
@@ -127,14 +132,14 @@ def place_of(loader: data.DataLoader[Any]) -> tuple[int, int]:
     return stock.rank_and_world()
 
 
-def capture(loader: data.DataLoader[Any], with_samplers: bool = True) -> Moment:
+def capture(loader: data.DataLoader[Any], with_samplers: bool = True) -> SamplerState:
     samplers = _states_of_samplers(loader) if with_samplers else {}
-    return Moment(generators_of(loader).states(), epochs_of(loader), samplers)
+    return SamplerState(generators_of(loader).states(), epochs_of(loader), samplers)
 
 
-def present(loader: data.DataLoader[Any]) -> Moment:
+def present(loader: data.DataLoader[Any]) -> SamplerState:
     """With the generators that a pass without workers draws from."""
-    return Moment(all_generators_of(loader).states(), epochs_of(loader), _states_of_samplers(loader))
+    return SamplerState(all_generators_of(loader).states(), epochs_of(loader), _states_of_samplers(loader))
 
 
 def _states_of_samplers(loader: data.DataLoader[Any]) -> dict[str, Any]:
@@ -147,13 +152,13 @@ def _states_of_samplers(loader: data.DataLoader[Any]) -> dict[str, Any]:
     return states
 
 
-def restore(loader: data.DataLoader[Any], moment: Moment) -> None:
-    """What the moment doesn't name stays as it is."""
+def restore(loader: data.DataLoader[Any], sampler_state: SamplerState) -> None:
+    """What the state doesn't name stays as it is."""
     for path, sampler in samplers_of(loader).items():
-        if path in moment.samplers and is_stateful(sampler):
-            sampler.load_state_dict(copy.deepcopy(moment.samplers[path]))
-    _epoch_counters(loader).set_states(moment.epochs)
+        if path in sampler_state.samplers and is_stateful(sampler):
+            sampler.load_state_dict(copy.deepcopy(sampler_state.samplers[path]))
+    _epoch_counters(loader).set_states(sampler_state.epochs)
     generators = generators_of(loader)
-    if not moment.generators.keys() <= generators.keys():
+    if not sampler_state.generators.keys() <= generators.keys():
         generators = all_generators_of(loader)
-    generators.set_states(moment.generators)
+    generators.set_states(sampler_state.generators)
