@@ -18,7 +18,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import ClassVar, NamedTuple
 
+from feedline.order.blocks import Order
 from feedline.order.ranks import WHOLE, ShardSpec
+from feedline.tasks.block_cache import BlockCache
 from feedline.tasks.fused_stage import FusedStage
 from feedline.tasks.indexed import Given, IndexedNode, Source
 from feedline.tasks.parallel_map import ParallelMap
@@ -36,6 +38,7 @@ class Demand(NamedTuple):
     group: int = 1  # how many they want together, as for a batch. This sets the size of tasks.
     read_only: bool = False  # they are only read, so a source may hand out what it holds and not a copy
     unbatches: int = 0  # how many levels of batching are undone again
+    whole: bool = False  # none is left out for its position, so their order doesn't decide which ones are seen
 
 
 class Context(NamedTuple):
@@ -49,6 +52,8 @@ class Context(NamedTuple):
     guessed: bool = False  # the length of an input is made up, because a cache in it has yet to be filled
     first_stage: int = 0  # the number of the first fused stage in its inputs
     first_stream: int = 0  # and of the first stream
+    order: Order = Order()
+    block_cache: BlockCache | None = None  # for all the sources of the plan
 
     def stream(self, node: Node) -> StreamNode:
         """The operator's one input, or a node that it has built on that, as a stream node."""
@@ -144,6 +149,18 @@ class Operator:
         When the number of ranks changes in the middle of an epoch, the rest is dealt out before such operators.
         """
         return None
+
+    def cuts(self) -> bool:
+        """Whether it leaves out elements for their positions, as `take` does."""
+        return False
+
+    def shuffle_bytes(self) -> int:
+        """For a source that is decoded in blocks: how much of that the user lets a process hold."""
+        return 0
+
+    def readers(self, of_inputs: Sequence[int]) -> int:
+        """In how many places blocks are being read at one time, which then share the memory."""
+        return sum(of_inputs) + (self.shuffle_bytes() > 0)
 
     def owner(self) -> object:
         """The object that tells it from another operator with the same label, or None if the label is enough."""

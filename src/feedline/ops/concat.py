@@ -3,12 +3,11 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from feedline.ops.base import Context, Node, Operator, seekable_nodes
-from feedline.order.blocks import Blocks, find
+from feedline.order.blocks import find, joined_blocks
 from feedline.order.permutation import Positions
 from feedline.tasks.indexed import ENDLESS, IndexedNode, Joined, Length
 from feedline.tasks.streams import SequentialStream, StreamNode
@@ -17,6 +16,9 @@ from feedline.tasks.streams import SequentialStream, StreamNode
 @dataclass(frozen=True, eq=False)
 class Concat(Operator):
     only_moves = True
+
+    def readers(self, of_inputs: Sequence[int]) -> int:
+        return max(of_inputs)
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         known = [node.length for node in inputs if node.length is not None]
@@ -32,9 +34,11 @@ class IndexedConcat(Joined):
     def __init__(self, children: Sequence[IndexedNode], length: Length) -> None:
         super().__init__(children, length)
         self.starts = np.array([0, *itertools.accumulate(child.length for child in children[:-1])], np.int64)
-        if length != ENDLESS and (windows := [child.blocks.window for child in children if child.blocks]):
-            sizes: list[Any] = [np.diff(child.blocks.edges) if child.blocks else [child.length] for child in children]
-            self.blocks = Blocks.of_sizes(np.concatenate(sizes), min(windows))
+        if length != ENDLESS:
+            self.blocks = joined_blocks([(int(child.length or 0), child.blocks) for child in children])
+
+    def in_blocks(self) -> IndexedNode:
+        return IndexedConcat([child.in_blocks() for child in self.children], self.length)
 
     def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
         parts = find(self.starts, positions)

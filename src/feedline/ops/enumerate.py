@@ -21,5 +21,8 @@ class EnumerateNode(MapNode):
     def __init__(self, child: IndexedNode) -> None:
         super().__init__(child, "enumerate", tuple, runs_user_code=False)
 
+    def in_blocks(self) -> IndexedNode:
+        return self  # another order would give the elements other numbers
+
     def bind(self, positions: Positions, key: int, marks: range, context: TaskContext) -> Function:
         return lambda element: (int(positions[context.progress[MARK] - marks.start]), element)

@@ -10,9 +10,10 @@ from typing import Any
 
 from feedline.data.failures import NOTHING, Failed
 from feedline.ops.base import Context, FunctionOperator, Node, as_indexed
+from feedline.order.blocks import Blocks
 from feedline.order.permutation import Positions
 from feedline.tasks.context import MARK, TaskContext
-from feedline.tasks.indexed import Fetched, IndexedNode
+from feedline.tasks.indexed import Fetched, IndexedNode, over_blocks
 from feedline.tasks.stages import Function, Stage
 
 
@@ -33,6 +34,12 @@ class MapNode(Stage):
     def __init__(self, child: IndexedNode, name: str, function: Function, runs_user_code: bool = True) -> None:
         super().__init__(child, name, runs_user_code)
         self.function, self.blocks = function, child.blocks
+
+    def in_blocks(self) -> IndexedNode:
+        return over_blocks(self)
+
+    def blocks_before(self, stop: int) -> Blocks | None:
+        return self.child.blocks_before(stop)
 
     def bind(self, positions: Positions, key: int, marks: range, context: TaskContext) -> Function:
         """The function of one element that this fetch applies."""

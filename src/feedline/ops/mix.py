@@ -15,11 +15,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.ops.base import Context, Node, Operator, seekable_nodes
+from feedline.ops.concat import IndexedConcat
 from feedline.order.permutation import Positions
 from feedline.order.seeds import generator
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.context import Item
-from feedline.tasks.indexed import ENDLESS, IndexedNode, Joined, Length
+from feedline.tasks.indexed import ENDLESS, IndexedNode, Joined, Length, Slice
 from feedline.tasks.streams import Chunks, Runner, StreamNode
 
 _BLOCK = 1024  # of time, in which the weights, adding up to 1, make as many elements due
@@ -32,6 +33,9 @@ class Mix(Operator):
     until_first: bool  # it ends when one input does, and not when all have
 
     only_moves = True
+
+    def cuts(self) -> bool:
+        return self.until_first
 
     def series(self, inputs: Sequence[Node]) -> str:
         return "mix"
@@ -87,13 +91,20 @@ class IndexedMix(Joined):
         self.schedule = schedule
         self._last: tuple[int, int, Positions, Positions] = (-1, 0, np.empty(0, np.int64), np.empty(0, np.int64))
 
+    @property
+    def is_long(self) -> bool:
+        """Too long to be laid out whole, so that positions which lie far apart are slow to find."""
+        return self.schedule.end > _MOST_BLOCKS * _BLOCK
+
+    def in_blocks(self) -> IndexedNode:
+        """What it takes of each part, one after another."""
+        counts = self.schedule.counts(self.schedule.end)
+        parts = [Slice(child, 0, count).in_blocks() for child, count in zip(self.children, counts)]
+        return IndexedConcat(parts, self.length)
+
     def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
         parts, inner = np.empty_like(positions), np.empty_like(positions)
-        if (
-            len(positions)
-            and np.ptp(positions) > len(positions) + _BLOCK
-            and self.schedule.end <= _MOST_BLOCKS * _BLOCK
-        ):
+        if len(positions) and np.ptp(positions) > len(positions) + _BLOCK and not self.is_long:
             self._lay_out_all(key)
         pending = np.arange(len(positions))
         while len(pending):

@@ -8,6 +8,7 @@ import numpy as np
 from feedline.errors import DataError
 from feedline.ops.base import Context, Node, Operator, seekable_nodes
 from feedline.ops.take import Take
+from feedline.order.blocks import Blocks
 from feedline.order.permutation import Positions
 from feedline.order.seeds import derive
 from feedline.tasks.indexed import ENDLESS, IndexedNode, Joined, Length
@@ -51,6 +52,16 @@ class IndexedRepeat(Joined):
     def __init__(self, child: IndexedNode, number: int, length: Length) -> None:
         super().__init__([child], length)
         self.number = number
+        if isinstance(length, int):
+            self.blocks = self.blocks_before(length)
+
+    def in_blocks(self) -> IndexedNode:
+        return IndexedRepeat(self.children[0].in_blocks(), self.number, self.length)
+
+    def blocks_before(self, stop: int) -> Blocks | None:
+        [child] = self.children
+        assert isinstance(child.length, int)
+        return child.blocks and child.blocks.repeated(-(-stop // child.length))
 
     def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
         assert isinstance(self.children[0].length, int)

@@ -11,7 +11,6 @@ from feedline.data.failures import Failed
 from feedline.ops.base import Context, Node, Operator, seekable_nodes
 from feedline.ops.ordered_source import looked_up
 from feedline.ops.stream import Interleave
-from feedline.order.blocks import Blocks
 from feedline.order.permutation import Positions
 from feedline.order.ranks import WHOLE, ShardSpec, find_shard_spec
 from feedline.tasks.batching import Lookup
@@ -74,10 +73,14 @@ class IndexedShard(Moved):
 
     def __init__(self, child: IndexedNode, shard_spec: ShardSpec, even: bool) -> None:
         super().__init__(child, share_of(child.length, shard_spec, even))
-        self.shard_spec = shard_spec
+        self.shard_spec, self.even = shard_spec, even
         if child.blocks and isinstance(self.length, int) and self.length:
-            edges = -((shard_spec.position(0) - child.blocks.edges) // shard_spec.world)
-            self.blocks = Blocks(edges, child.blocks.window).sliced(0, self.length)
+            first, world = shard_spec.position(0), shard_spec.world
+            self.blocks = child.blocks.moved(lambda edges: -((first - edges) // world)).sliced(0, self.length)
+
+    def in_blocks(self) -> IndexedNode:
+        """Every rank rearranges the whole alike, so their parts stay disjoint."""
+        return IndexedShard(self.child.in_blocks(), self.shard_spec, self.even)
 
     def move(self, positions: Positions, key: int) -> Positions:
         return positions * self.shard_spec.world + self.shard_spec.position(0)

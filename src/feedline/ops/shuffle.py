@@ -1,7 +1,8 @@
 """`.shuffle()`: a permutation of the positions, or where elements have none, a window that they pass through.
 
 The permutation is computed for any position on its own (`order/permutation.py`), so it takes no memory and a pass
-can begin anywhere. Both forms are seeded from the epoch, the lap and the operator's number.
+can begin anywhere. Over files that don't fit in memory it keeps to a few blocks at a time (`order/blocks.py`).
+Both forms are seeded from the epoch, the lap and the operator's number.
 """
 
 import functools
@@ -12,11 +13,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.ops.base import Context, Node, Operator, as_indexed
+from feedline.ops.mix import IndexedMix
+from feedline.order.blocks import Order, Windows
 from feedline.order.permutation import Positions, Tables, permute
 from feedline.order.seeds import derive, generator
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.context import Item
-from feedline.tasks.indexed import IndexedNode, Moved
+from feedline.tasks.indexed import IndexedNode, Moved, Source, nodes_in
 from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream, detached
 
 
@@ -31,7 +34,25 @@ class Shuffle(Operator):
         return "shuffle"
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        return IndexedShuffle(as_indexed(inputs[0]), context.number)
+        node, order = as_indexed(inputs[0]), context.order
+        has_long_mix = any(isinstance(each, IndexedMix) and each.is_long for each in nodes_in(node))
+        if order.version > 1 and (has_long_mix or needs_windows(node, order)):
+            node = node.in_blocks()
+        return IndexedShuffle(node, context.number, windows_of(node, order))
+
+    def readers(self, of_inputs: Sequence[int]) -> int:
+        return min(1, *of_inputs)  # one window holds blocks of all that it reads
+
+
+def windows_of(node: IndexedNode, order: Order) -> Windows | None:
+    """What a shuffle of the node keeps to."""
+    return None if node.blocks is None else node.blocks.under(order)
+
+
+def needs_windows(node: IndexedNode, order: Order) -> bool:
+    """Whether the node reads blocks that a shuffle can't simply hold all of."""
+    tables = [each.blocks for each in nodes_in(node) if isinstance(each, Source) and each.blocks]
+    return any(blocks.dear for blocks in tables) or sum(each.total_bytes for each in tables) > (order.window_bytes or 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,18 +74,23 @@ def _shuffle_key(key: int, number: int) -> int:
 
 
 class IndexedShuffle(Moved):
-    """A new permutation for each epoch and lap, or with `fixed`, the one that it names."""
+    """A new permutation for each epoch and lap, or with `fixed`, the one that it names. It keeps to any `windows`."""
 
-    def __init__(self, child: IndexedNode, number: int, fixed: int | None = None) -> None:
+    def __init__(
+        self, child: IndexedNode, number: int, windows: Windows | None = None, fixed: int | None = None
+    ) -> None:
         super().__init__(child, child.length)
-        self.number, self.fixed = number, fixed
+        self.number, self.windows, self.fixed = number, windows, fixed
         self._tables = Tables()
+
+    def in_blocks(self) -> IndexedNode:
+        return self.child.in_blocks()
 
     def move(self, positions: Positions, key: int) -> Positions:
         assert isinstance(self.length, int)
         key = _shuffle_key(key, self.number) if self.fixed is None else self.fixed
-        if self.child.blocks:
-            return self.child.blocks.shuffled(positions, key)
+        if self.windows is not None:
+            return self.windows.shuffled(positions, key)
         return permute(positions, self.length, key, self._tables)
 
 

@@ -16,6 +16,9 @@ class Skip(Operator):
 
     only_moves = True
 
+    def cuts(self) -> bool:
+        return True
+
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         [node] = inputs
         length = None if node.length is None else max(node.length - self.count, 0)

@@ -1,7 +1,10 @@
 """`.split(fractions)`: disjoint parts, each of which is a pipeline of its own.
 
 A split by position cuts one fixed permutation into stretches. It raises if the data's length changes, since the parts
-would then have other members. A split by key is a filter on a hash of the key, so there the data may change.
+would then have other members. Large Parquet files give each part a share of every row group instead. The members may
+never change, but where they are scattered over more blocks than fit in memory, they are read in another order.
+
+A split by key is a filter on a hash of the key, so there the data may change.
 """
 
 import hashlib
@@ -9,18 +12,22 @@ import numbers
 import pathlib
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from feedline.errors import DataError
 from feedline.ops.base import Context, Node, Operator, seekable_nodes
-from feedline.ops.shuffle import IndexedShuffle
-from feedline.order.blocks import Part
-from feedline.order.permutation import Positions
+from feedline.ops.shuffle import IndexedShuffle, needs_windows, windows_of
+from feedline.order.blocks import Blocks, Part
+from feedline.order.permutation import Positions, Tables, permute
 from feedline.order.seeds import derive
-from feedline.tasks.indexed import IndexedNode, Moved, Slice
+from feedline.tasks.indexed import IndexedNode, Moved, Source, nodes_in
 from feedline.tasks.stages import Function
 
+_AT_ONCE = 1 << 15  # positions, whose arithmetic stays in the processor's cache
 _REMEDY = (
     "so its parts would have other members, and a sample that was trained on could be used for validation. For data "
     "that changes, split by a key that each sample keeps, as in .split([0.9, 0.1], key=lambda row: row['id'])."
@@ -43,25 +50,101 @@ class Split(Operator):
         assert isinstance(node.length, int)
         if not context.guessed:
             self.whole.expect_unchanged(node)
+        for source in nodes_in(node):
+            if isinstance(source, Source) and source.tabular:
+                source.data.check_splittable()
         key = derive(self.seed, "split")
-        if node.blocks:
-            return BlockSplit(node, Part(node.blocks, self.begin, self.end, key))
-        start, stop = round(self.begin * node.length), round(self.end * node.length)
-        return Slice(IndexedShuffle(node, 0, fixed=key), start, stop - start)
+        part: SplitPart
+        if node.blocks and node.blocks.format_1:
+            part = ShareOfBlocks(node, self, node.blocks, Part(node.blocks.format_1, self.begin, self.end, key))
+        else:
+            part = ShareOfRows(node, self, key)
+        is_scattered = not part.keeps_blocks and needs_windows(part, context.order)
+        if is_scattered and context.order.version > 1 and context.demand.whole and part.length:
+            rising = part.in_blocks()
+            return IndexedShuffle(rising, 0, windows_of(rising, context.order), fixed=key)
+        return part
+
+    def cuts(self) -> bool:
+        return True
 
     def key_values(self) -> list[object]:
         return [self.begin, self.end, self.seed]
 
 
-class BlockSplit(Moved):
-    """A part of a split, of data that is stored in blocks."""
+class SplitPart(Moved):
+    """The members of a part, in the order in which they were drawn. A split of this part goes by that order."""
 
-    def __init__(self, child: IndexedNode, part: Part) -> None:
-        super().__init__(child, int(part.blocks.edges[-1]))
-        self.part, self.blocks = part, part.blocks
+    keeps_blocks = False  # the members that lie in one block come together
+
+    def __init__(self, child: IndexedNode, split: Split, length: int) -> None:
+        super().__init__(child, length)
+        self._known, self._bounds = split.whole.members, (split.begin, split.end)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_known": {}}
+
+    def in_blocks(self) -> IndexedNode:
+        if self.keeps_blocks or not self.length:
+            return self
+        parts: list[Moved] = [self]
+        while isinstance(parts[-1].child, SplitPart):
+            parts.append(parts[-1].child)
+        whole = parts[-1].child
+        if self._bounds not in self._known:
+            self._known[self._bounds] = _rising_members(parts, int(self.length), int(whole.length or 0))
+        return Members(whole, self._known[self._bounds])
+
+
+def _rising_members(parts: Sequence[Moved], count: int, whole: int) -> NDArray[Any]:
+    """Where in the whole the members of the first part lie. Each part is cut from the next."""
+    members = np.empty(count, np.min_scalar_type(whole))
+    for start in range(0, count, _AT_ONCE):
+        positions = np.arange(start, min(start + _AT_ONCE, count))
+        for part in parts:
+            positions = part.move(positions, 0)
+        members[start : start + _AT_ONCE] = positions
+    members.sort()
+    return members
+
+
+class ShareOfRows(SplitPart):
+    """A stretch of one fixed permutation of all rows."""
+
+    def __init__(self, child: IndexedNode, split: Split, key: int) -> None:
+        assert isinstance(child.length, int)
+        self._start, self._whole = round(split.begin * child.length), child.length
+        super().__init__(child, split, round(split.end * child.length) - self._start)
+        self._key, self._tables = key, Tables()
 
     def move(self, positions: Positions, key: int) -> Positions:
-        return self.part.rows(positions)
+        return permute(positions + self._start, self._whole, self._key, self._tables)
+
+
+class ShareOfBlocks(SplitPart):
+    """A share of each row group of large Parquet files, and of any other data that is joined to them as a whole."""
+
+    def __init__(self, child: IndexedNode, split: Split, whole: Blocks, part: Part) -> None:
+        super().__init__(child, split, int(part.windows.edges[-1]))
+        self._part = part
+        self.blocks = replace(whole, edges=part.windows.edges, format_1=part.windows)
+        self.keeps_blocks = whole.format_1 is not None and np.array_equal(whole.format_1.edges, whole.edges)
+
+    def move(self, positions: Positions, key: int) -> Positions:
+        return self._part.rows(positions)
+
+
+class Members(Moved):
+    """The elements at some rising positions."""
+
+    def __init__(self, child: IndexedNode, members: NDArray[Any]) -> None:
+        super().__init__(child, len(members))
+        self._members = members
+        if child.blocks:
+            self.blocks = child.blocks.moved(lambda edges: np.searchsorted(members, edges.astype(members.dtype)))
+
+    def move(self, positions: Positions, key: int) -> Positions:
+        return self._members.take(positions).astype(np.int64)
 
 
 class SplitInput:
@@ -69,10 +152,11 @@ class SplitInput:
 
     def __init__(self) -> None:
         self._first: tuple[int, list[int] | None] | None = None
+        self.members: dict[tuple[float, float], NDArray[Any]] = {}  # of the parts that have had to be sorted
 
     def expect_unchanged(self, node: IndexedNode) -> None:
         assert isinstance(node.length, int)
-        edges = node.blocks.edges.tolist() if node.blocks else None
+        edges = node.blocks.format_1.edges.tolist() if node.blocks and node.blocks.format_1 else None
         if self._first is None:
             self._first = node.length, edges
         first_length, first_edges = self._first

@@ -15,6 +15,9 @@ class Take(Operator):
 
     only_moves = True
 
+    def cuts(self) -> bool:
+        return True
+
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         [node] = inputs
         length = None if node.length is None else min(node.length, self.count)

@@ -1,63 +1,166 @@
-"""Orders for rows that are decoded a block at a time, which keep to a few blocks at once."""
+"""Orders for rows that are decoded a block at a time, such as a row group or a stretch of text.
 
-from collections.abc import Sequence
+A full permutation of such rows would decode most blocks for every batch, unless all of them fit in memory. So a shuffle
+of larger data permutes the blocks, and then the rows within each *window* of as many blocks as fit.
+
+`Blocks` says where a node's blocks lie and how large they are. `Order` says how much memory a shuffle may count on, and
+which version of these rules applies. Together they give `Windows`, which does the arithmetic.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from feedline.order.permutation import Positions, permute
+from feedline.order.permutation import Positions, Tables, permute
 from feedline.order.seeds import derive
 
+SHUFFLE_BYTES = 256 << 20
+
 _GOLDEN = 0.6180339887498949
+_MOST_BLOCKS = 1 << 20  # that the laps of a repeat may add up to
 
 
-class Blocks:
-    """Block `i` holds the rows from `edges[i]` up to `edges[i + 1]`. A reader can hold `window` blocks."""
+class Order(NamedTuple):
+    """What decides the order of a pass, besides the pipeline, the data and the seed. A saved state holds it.
+
+    In version 1 only Parquet had windows, each source had a budget of its own, and sizes were guessed from above.
+    """
+
+    version: int = 2
+    window_bytes: int | None = None  # for each shuffle. The compiler works it out, unless a state has it.
+
+
+class Windows:
+    """Block `i` holds the rows from `edges[i]` up to `edges[i + 1]`. A shuffle mixes `window` blocks at a time."""
 
     def __init__(self, edges: Positions, window: int) -> None:
         self.edges, self.window = edges, window
         self._layout: tuple[int, Positions, Positions, Positions] | None = None
-
-    @classmethod
-    def of_sizes(cls, sizes: Sequence[int] | Positions, window: int) -> "Blocks":
-        return cls(_edges(sizes), window)
+        self._tables = Tables()
 
     def shuffled(self, positions: Positions, key: int) -> Positions:
         """Shuffles the blocks, then the rows within each `window` of them."""
-        order, edges, window_edges = self._laid_out(key)
-        mixed = _permute_within(window_edges, positions, key)
-        places = find(edges, mixed)
-        rows: Positions = self.edges[order[places]] + mixed - edges[places]
-        return rows
+        shifts, edges, window_edges = self._laid_out(key)
+        mixed = permute_within(window_edges, positions, key, self._tables)
+        mixed += shifts.take(find(edges, mixed))
+        return mixed
 
     def _laid_out(self, key: int) -> tuple[Positions, Positions, Positions]:
+        """With the blocks in their new order: how far each is from its old place, their edges, and the windows'."""
         layout = self._layout
         if layout is None or layout[0] != key:
             count = len(self.edges) - 1
             order = permute(np.arange(count, dtype=np.int64), count, key)
-            edges = _edges(np.diff(self.edges)[order])
+            edges = edges_of(np.diff(self.edges)[order])
             windows = -(-count // self.window)
-            layout = self._layout = key, order, edges, edges[np.arange(windows + 1) * count // windows]
+            window_edges = edges[np.arange(windows + 1) * count // windows]
+            layout = self._layout = key, self.edges[order] - edges[:-1], edges, window_edges
         return layout[1:]
 
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """The blocks of a node.
+
+    Args:
+        edges: Block `i` holds the positions from `edges[i]` up to `edges[i + 1]`.
+        largest_bytes: What the largest takes in memory, once decoded.
+        total_bytes: What all take.
+        dear: They cost so much to fetch that a shuffle goes by blocks even if all fit.
+        format_1: The windows that version 1 of the order has here, if any. The members of a split follow from these.
+    """
+
+    edges: Positions
+    largest_bytes: int
+    total_bytes: int
+    dear: bool = False
+    format_1: Windows | None = None
+
+    @classmethod
+    def of(
+        cls, counts: Sequence[int] | Positions, largest_bytes: int, total_bytes: int, dear: bool = False
+    ) -> "Blocks":
+        """With `counts` rows in each."""
+        return cls(edges_of(counts), largest_bytes, total_bytes, dear)
+
+    def window(self, order: Order) -> int | None:
+        """How many a shuffle mixes at a time, or None if it makes a full permutation."""
+        budget = SHUFFLE_BYTES if order.window_bytes is None else order.window_bytes
+        if self.total_bytes <= budget and not self.dear:
+            return None
+        return max(2, budget // max(1, self.largest_bytes))
+
+    def under(self, order: Order) -> Windows | None:
+        """The windows of a shuffle, or None if it makes a full permutation."""
+        if order.version == 1:
+            return self.format_1
+        window = self.window(order)
+        if window is None or (window >= len(self.edges) - 1 and not self.dear):
+            return None
+        return Windows(self.edges, window)
+
+    def moved(self, move: Callable[[Positions], Positions]) -> "Blocks":
+        """Those of a node that keeps some of these rows, in order. `move` gives its edges for these."""
+        edges, format_1 = move(self.edges), self.format_1
+        if format_1 is not None:
+            format_1 = Windows(move(format_1.edges), format_1.window)
+        total = min(self.total_bytes, self.largest_bytes * (len(edges) - 1))
+        return replace(self, edges=edges, total_bytes=total, format_1=format_1)
+
     def sliced(self, start: int, stop: int) -> "Blocks":
-        return Blocks(np.unique(np.clip(self.edges, start, stop)) - start, self.window)
+        """Those of the rows from `start` up to `stop`."""
+        return self.moved(lambda edges: np.unique(np.clip(edges, start, stop)) - start)
+
+    def repeated(self, laps: int) -> "Blocks | None":
+        """Each lap has blocks of its own, so that a row's repeats lie far apart. They take no more memory."""
+        if laps * len(self.edges) > _MOST_BLOCKS:
+            return None
+        return replace(self, edges=edges_of(np.tile(np.diff(self.edges), laps)), format_1=None)
+
+
+def joined_blocks(parts: Sequence[tuple[int, Blocks | None]]) -> Blocks | None:
+    """The blocks of several nodes, one after another. Each comes with its length."""
+    known = [blocks for _, blocks in parts if blocks is not None]
+    if not known:
+        return None
+    usual = max(1, int(np.concatenate([np.diff(blocks.edges) for blocks in known]).mean()))
+    counts, counts_1 = [], []
+    for length, blocks in parts:
+        if blocks is None:  # it can be read anywhere. As a single block, all of it would fall into one window.
+            counts.append(np.diff(np.arange(0, length, max(usual, length // _MOST_BLOCKS)), append=length))
+        else:
+            counts.append(np.diff(blocks.edges))
+        counts_1.append(np.diff(blocks.format_1.edges if blocks and blocks.format_1 else [0, length]))
+    format_1 = None
+    if windows := [blocks.format_1.window for blocks in known if blocks.format_1]:
+        format_1 = Windows(edges_of(np.concatenate(counts_1)), min(windows))
+    return Blocks(
+        edges_of(np.concatenate(counts)),
+        max(blocks.largest_bytes for blocks in known),
+        sum(blocks.total_bytes for blocks in known),
+        any(blocks.dear for blocks in known),
+        format_1,
+    )
 
 
 class Part:
     """A random share of every block, from the fraction `begin` to `end`. Shares that don't overlap are disjoint."""
 
-    def __init__(self, whole: Blocks, begin: float, end: float, key: int) -> None:
+    def __init__(self, whole: Windows, begin: float, end: float, key: int) -> None:
         sizes = np.diff(whole.edges)
         # Each block rounds in its own way, so that small blocks don't all round towards the same part.
         rounding = (0.5 + np.arange(len(sizes)) * _GOLDEN) % 1
         low, high = (np.minimum((sizes * edge + rounding).astype(np.int64), sizes) for edge in (begin, end))
-        self.blocks = Blocks.of_sizes(high - low, whole.window)
-        self._starts, self._whole, self._key = whole.edges[:-1] + low, whole, key
+        self.windows = Windows(edges_of(high - low), whole.window)
+        self._shifts, self._whole, self._key = whole.edges[:-1] + low - self.windows.edges[:-1], whole, key
+        self._tables = Tables(room=4 * whole.window * max(1024, int(sizes.max())))  # one for each block of a window
 
     def rows(self, positions: Positions) -> Positions:
-        blocks = find(self.blocks.edges, positions)
-        unmixed = self._starts[blocks] + positions - self.blocks.edges[blocks]
-        return _permute_within(self._whole.edges, unmixed, self._key)
+        """The row of the whole at each position of this part."""
+        unmixed = positions + self._shifts.take(find(self.windows.edges, positions))
+        return permute_within(self._whole.edges, unmixed, self._key, self._tables)
 
 
 def find(edges: Positions, positions: Positions) -> Positions:
@@ -65,14 +168,35 @@ def find(edges: Positions, positions: Positions) -> Positions:
     return np.searchsorted(edges, positions, side="right") - 1
 
 
-def _edges(sizes: Sequence[int] | Positions) -> Positions:
-    return np.concatenate([np.zeros(1, np.int64), np.cumsum(sizes, dtype=np.int64)])
+def edges_of(counts: Sequence[int] | Positions) -> Positions:
+    """Of stretches of these lengths, end to end from 0."""
+    return np.concatenate([np.zeros(1, np.int64), np.cumsum(counts, dtype=np.int64)])
 
 
-def _permute_within(edges: Positions, positions: Positions, key: int) -> Positions:
-    stretches, moved = find(edges, positions), np.empty_like(positions)
-    for stretch in set(stretches.tolist()):
+def grouped(numbers: Positions) -> Iterator[tuple[int, Positions]]:
+    """Each number that occurs, from the least, with the indices at which it does."""
+    least = int(numbers.min())
+    span = int(numbers.max()) - least
+    order = (numbers - least).astype(np.min_scalar_type(span)).argsort(kind="stable")  # narrow ones sort by radix
+    rising = numbers.take(order)
+    starts = [0, *(np.flatnonzero(rising[1:] != rising[:-1]) + 1).tolist()]
+    return zip(rising[starts].tolist(), map(order.__getitem__, map(slice, starts, [*starts[1:], None])))
+
+
+def permute_within(edges: Positions, positions: Positions, key: int, tables: Tables) -> Positions:
+    """Moves each position within the stretch that holds it."""
+
+    def permuted(inside: Positions, stretch: int) -> Positions:
         start, stop = edges[stretch : stretch + 2].tolist()
-        inside = stretches == stretch
-        moved[inside] = start + permute(positions[inside] - start, stop - start, derive(key, "block", stretch))
+        result: Positions = start + permute(inside - start, stop - start, derive(key, "block", stretch), tables)
+        return result
+
+    moved = np.empty_like(positions)
+    if not len(positions):
+        return moved
+    first, last = find(edges, np.array([positions.min(), positions.max()])).tolist()
+    if first == last:
+        return permuted(positions, first)
+    for stretch, places in grouped(find(edges, positions)):
+        moved[places] = permuted(positions[places], stretch)
     return moved

@@ -19,16 +19,16 @@ _ROUNDS = 6
 class Tables(dict[tuple[int, int], NDArray[np.int32]]):
     """The permutations last used by one owner. They are dropped together when a third would be one too many."""
 
-    def __init__(self, lock: contextlib.AbstractContextManager[object] | None = None) -> None:
-        self.entries = 0
+    def __init__(self, lock: contextlib.AbstractContextManager[object] | None = None, room: int = 1 << 17) -> None:
+        self.entries, self.room = 0, room  # it has room for at least so many entries
         self.lock = lock or threading.Lock()  # or each thread would make the table
 
-    def __reduce__(self) -> tuple[type["Tables"], tuple[()]]:
-        return Tables, ()
+    def __reduce__(self) -> tuple[type["Tables"], tuple[None, int]]:
+        return Tables, (None, self.room)
 
     def __missing__(self, name: tuple[int, int]) -> NDArray[np.int32]:
         length, key = name
-        if self.entries >= (3 * _TABLE_LIMIT if self is _shared else max(2 * length, 1 << 17)):
+        if self.entries >= max(2 * length, self.room):
             self.clear()
             self.entries = 0
         table = np.arange(length, dtype=np.int32)
@@ -39,7 +39,7 @@ class Tables(dict[tuple[int, int], NDArray[np.int32]]):
         return table
 
 
-_shared = Tables(contextlib.nullcontext())  # a fork would inherit a lock as it is
+_shared = Tables(contextlib.nullcontext(), 3 * _TABLE_LIMIT)  # a fork would inherit a lock as it is
 
 
 def permute(positions: Positions, length: int, key: int, tables: Tables = _shared) -> Positions:
@@ -62,10 +62,20 @@ def _round_keys(key: int) -> list[np.uint64]:
 
 def _feistel(positions: Positions, length: int, key: int) -> Positions:
     side = np.uint64(math.isqrt(length - 1) + 1)
-    left, right = np.divmod(positions.astype(np.uint64), side)
+    # In place, and with `x - x // side * side` for `x % side`: NumPy divides by one number several times as fast.
+    right = positions.astype(np.uint64)
+    left = right // side
+    right -= left * side
+    mixed, spare = np.empty_like(right), np.empty_like(right)
     for round_key in _round_keys(key):
-        mixed = (right ^ round_key) * np.uint64(0x9E3779B97F4A7C15)
-        mixed ^= mixed >> np.uint64(32)
+        np.bitwise_xor(right, round_key, out=mixed)
+        mixed *= np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= np.right_shift(mixed, np.uint64(32), out=spare)
         mixed *= np.uint64(0xBF58476D1CE4E5B9)
-        left, right = right, (left + (mixed >> np.uint64(8))) % side
+        mixed >>= np.uint64(8)
+        left += mixed
+        np.floor_divide(left, side, out=spare)
+        spare *= side
+        left -= spare
+        left, right = right, left
     return (left * side + right).astype(np.int64)

@@ -19,8 +19,11 @@ from feedline.ops.base import Context, Demand, Node, Opened, Operator, SourceOpe
 from feedline.ops.cache import Cache
 from feedline.ops.remainder import Remaining
 from feedline.ops.stream import Interleave, StreamSource
+from feedline.order.blocks import SHUFFLE_BYTES, Order
 from feedline.order.ranks import WHOLE, ShardSpec
 from feedline.plan.pipeline import Pipeline
+from feedline.plan.tree import operators_in
+from feedline.tasks.block_cache import BlockCache
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.indexed import IndexedNode
 from feedline.tasks.parallel_map import ParallelMap
@@ -31,6 +34,7 @@ from feedline.tasks.streams import Chunks, Runner, StreamNode
 Tables = Mapping[Cache, Sized]
 
 _NUMBER = attrgetter("number")
+_NEWEST = Order()
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class Plan:
     shard_spec: ShardSpec = WHOLE
     files: DataFiles = field(default_factory=DataFiles)
     entries: Sequence["_Entry"] = ()
+    order: Order = _NEWEST
 
     @property
     def operators(self) -> list[OperatorRecord]:
@@ -70,17 +75,40 @@ class Plan:
         return replace(changed, with_tables=lambda tables: with_tables(tables).with_program(**settings))
 
 
-def compile_plan(pipeline: Pipeline, stop_at_failure: bool = True, tables: Tables | None = None) -> Plan:
+def compile_plan(
+    pipeline: Pipeline,
+    stop_at_failure: bool = True,
+    tables: Tables | None = None,
+    order: Order = _NEWEST,
+    whole: bool = True,
+) -> Plan:
     """The plan for the data as it is now: sources are asked for their lengths.
 
     Args:
         pipeline: What to compute.
         stop_at_failure: No sample may be skipped, so a batch is given up at its first failure.
         tables: What the pipeline's caches hold.
+        order: That of the state which the pass resumes.
+        whole: As in `Demand`. False for what fills a cache, as the operators after that are not seen here.
     """
-    walk = _Walk(stop_at_failure, tables or {}, [], {})
-    lowered = _lower(pipeline, _ONE_AT_A_TIME, _NONE_TAKEN, walk)
-    return _assemble(lowered, walk, functools.partial(compile_plan, pipeline, stop_at_failure))
+    order, block_cache = _share_memory(pipeline, order)
+    walk = _Walk(stop_at_failure, tables or {}, [], {}, order=order, block_cache=block_cache)
+    lowered = _lower(pipeline, Demand(whole=whole), _NONE_TAKEN, walk)
+    again = functools.partial(compile_plan, pipeline, stop_at_failure, order=order, whole=whole)
+    return _assemble(lowered, walk, again)
+
+
+def _share_memory(pipeline: Pipeline, order: Order) -> tuple[Order, BlockCache]:
+    """The sources have one budget, the largest that any was given. Those that are read at one time divide it."""
+
+    def readers_in(part: Pipeline) -> int:
+        return part._operator.readers([readers_in(each) for each in part._inputs])
+
+    budgets = [operator.shuffle_bytes() for operator in operators_in(pipeline)]
+    readers = max(1, readers_in(pipeline))
+    window_bytes = order.window_bytes or max(1, (max(budgets) or SHUFFLE_BYTES) // readers)
+    budget = sum(budgets) if order.version == 1 else window_bytes * readers
+    return order._replace(window_bytes=window_bytes), BlockCache(budget, readers)
 
 
 def plan_of_node(node: IndexedNode) -> Plan:
@@ -98,7 +126,6 @@ class _Numbers:
 
 
 _NONE_TAKEN = _Numbers({}, 0, 0)
-_ONE_AT_A_TIME = Demand()  # what the consumer asks
 
 
 @dataclass(slots=True)
@@ -131,6 +158,8 @@ class _Walk:
     entries: list[_Entry]  # each after its inputs
     namesakes: dict[str, dict[int, int]]  # for each label, the number of each owner, by its id
     shared: dict[object, _Lowered] | None = None  # see `_lower_ranks`
+    order: Order = _NEWEST
+    block_cache: BlockCache | None = None
 
     def name_for(self, operator: Operator) -> str:
         """Its label, numbered from the second on, so that errors and statistics tell two lambdas apart."""
@@ -149,8 +178,8 @@ def _lower(pipeline: Pipeline, demand: Demand, before: _Numbers, walk: _Walk) ->
         return _lower_cache(pipeline, operator, before, walk)
     # Its elements may wait in a stream node, so they must be copies.
     if demand.read_only and not pipeline._traits.indexed:
-        demand = Demand(demand.group, False, demand.unbatches)
-    own_demand = operator.demand(demand)
+        demand = demand._replace(read_only=False)
+    own_demand = operator.demand(demand)._replace(whole=demand.whole and not operator.cuts())
 
     nodes: list[Node] = []
     series, shard_spec, guessed = before.series, WHOLE, False
@@ -166,6 +195,7 @@ def _lower(pipeline: Pipeline, demand: Demand, before: _Numbers, walk: _Walk) ->
         series = {**series, kind: number}
     name, shard_spec = walk.name_for(operator), operator.shard_spec(shard_spec)
     context = Context(name, number, own_demand.group, demand, shard_spec, guessed, before.stages, before.streams)
+    context = context._replace(order=walk.order, block_cache=walk.block_cache)
 
     if isinstance(operator, SourceOperator):
         opened = operator.open(context)
@@ -205,7 +235,7 @@ def _lower_ranks(ranks: Sequence[Pipeline], demand: Demand, before: _Numbers, wa
 
 def _lower_cache(pipeline: Pipeline, cache: Cache, before: _Numbers, walk: _Walk) -> _Lowered:
     """The input gets a plan of its own, so that what fills a cache doesn't depend on what reads it."""
-    upstream = compile_plan(pipeline._inputs[0], walk.stop_at_failure)
+    upstream = compile_plan(pipeline._inputs[0], walk.stop_at_failure, whole=False)
     name, table = walk.name_for(cache), walk.tables.get(cache)
     reader = cache.reader(name, table, upstream.stream.length)
     opened = Opened(reader, reader, upstream.lengths, upstream.files)
@@ -260,7 +290,7 @@ def _assemble(lowered: _Lowered, walk: _Walk, with_tables: Callable[[Tables], Pl
                 program.roots.append(("dataset", opened.source.data))
         if isinstance(operator, Cache) and entry.upstream is not None:
             caches.append((operator, entry.upstream))
-    return Plan(program, stream, caches, with_tables, lengths, lowered.shard_spec, files, walk.entries)
+    return Plan(program, stream, caches, with_tables, lengths, lowered.shard_spec, files, walk.entries, walk.order)
 
 
 def _record(entry: _Entry) -> OperatorRecord:

@@ -34,7 +34,7 @@ def parquet(
     budget = whole_number("shuffle_bytes", shuffle_bytes)
     limit = whole_number("max_row_group_bytes", max_row_group_bytes)
     catalogue = _Catalogue(find_table_files(files, storage_options), column_names(columns), budget, limit)
-    return indexed("parquet", catalogue.files, catalogue.current)
+    return indexed("parquet", catalogue.files, catalogue.current, max(1, budget))
 
 
 class _Catalogue:

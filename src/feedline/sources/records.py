@@ -20,6 +20,7 @@ from feedline.sources.files import File, any_remote, as_of_now, each
 from feedline.sources.framing import Format
 from feedline.sources.offsets import Index
 from feedline.sources.rows import FileTable, recycle_freed_pages, samples_of
+from feedline.tasks.indexed import Source
 from feedline.tasks.program import Stream
 from feedline.tasks.provenance import DataFiles
 
@@ -29,14 +30,24 @@ def _label(source: str, files: list[File]) -> str:
     return f"{source}({os.path.basename(files[0].name)!r}{more})"
 
 
-def indexed(source: str, files: list[File], current: Callable[[], FileTable]) -> Pipeline:
+def indexed(source: str, files: list[File], current: Callable[[], FileTable], shuffle_bytes: int = 0) -> Pipeline:
     """`current()` gives the table of the files as they are when a pass begins."""
-    return Pipeline(_IndexedFiles(_label(source, files), current, portable=source))
+    return Pipeline(_IndexedFiles(_label(source, files), current, portable=source, budget=shuffle_bytes))
 
 
 @dataclass(frozen=True, eq=False)
 class _IndexedFiles(IndexedSource):
     """Its `data` is a function that gives the table."""
+
+    budget: int = 0
+
+    def shuffle_bytes(self) -> int:
+        return self.budget
+
+    def open(self, context: Context) -> Opened:
+        table = self.current().opened(context)
+        node = Source(context.name, table, len(table), lent=context.demand.read_only)
+        return Opened(node, node, [len(table)], self.files_of(table))
 
     def current(self) -> FileTable:
         table: FileTable = self.data()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.errors import DataError, require
-from feedline.order.blocks import Blocks, find
+from feedline.order.blocks import Blocks, Windows, edges_of, find
 from feedline.order.permutation import Positions
 from feedline.sources import arrow
 from feedline.sources.files import File, LocalFile, any_remote
@@ -83,9 +83,11 @@ class RowGroups(FileTable):
         self.files = list(dict.fromkeys(group.file for group in groups))
         sizes = [group.size for group in groups]
         window = len(groups) if sum(sizes) <= budget else max(2, budget // max(sizes))
-        self._all = Blocks.of_sizes([group.rows for group in groups], window)
+        self._all = Windows(edges_of([group.rows for group in groups]), window)
         self._firsts: list[int] = self._all.edges.tolist()
-        self.blocks = self._all if window < len(groups) else None
+        self.blocks = (
+            Blocks(self._all.edges, max(sizes), sum(sizes), False, self._all) if window < len(groups) else None
+        )
         # With no function of the user's either, this keeps the work on threads, which share what is decoded.
         self.runs_user_code = any_remote(group.file for group in groups)
         self._held: dict[int, _Slot] = {}  # the least recently used first

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from feedline.data.collate import collate
 from feedline.data.stacking import Allocate
+from feedline.ops.base import Context
 from feedline.order.permutation import Positions
 from feedline.sources.files import File
 from feedline.tasks.indexed import Table
@@ -54,6 +55,10 @@ def recycle_freed_pages() -> None:
 
 class FileTable(Table):
     files: list[File]
+
+    def opened(self, context: Context) -> "FileTable":
+        """The table as one plan is to read it."""
+        return self
 
     def labels(self) -> list[Any]:
         """Values that rows get from the paths of their files."""

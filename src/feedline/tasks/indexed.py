@@ -9,6 +9,7 @@ This file has the nodes that read (`Source`, `Given`) and the bases of those tha
 """
 
 import abc
+import copy
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -50,6 +51,9 @@ class Table(abc.ABC):
         """The batch of each span of the rows, if it is quicker to make them together."""
         return None
 
+    def check_splittable(self) -> None:  # noqa: B027
+        """Raises if it is in doubt which rows the parts of a `.split` should get."""
+
     def with_arrays(self, replace: Callable[[NDArray[Any]], NDArray[Any]]) -> "Table":
         """This table, over `replace(array)` for each array of the user's that it reads in place."""
         return self
@@ -83,6 +87,14 @@ class IndexedNode(abc.ABC):
     def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
         """The table and its rows at these positions, if nothing but index arithmetic lies between."""
         return None
+
+    def in_blocks(self) -> "IndexedNode":
+        """The same elements, in any order that has `blocks` if there is one. It is for a shuffle to read."""
+        return self
+
+    def blocks_before(self, stop: int) -> Blocks | None:
+        """Blocks that cover at least the positions before `stop`. An endless node may have these too."""
+        return self.blocks
 
     def worker_for(self, position: int, items: Sequence[Any]) -> int:
         """With `in_turn`: which worker must run the task at this position, modulo their number."""
@@ -185,6 +197,22 @@ class Given(IndexedNode):
         return Fetched(values, list(samples))
 
 
+def nodes_in(node: IndexedNode) -> Iterator[IndexedNode]:
+    """The node and all that it reads in the same task."""
+    yield node
+    for child in [node.child] if hasattr(node, "child") else getattr(node, "children", ()):
+        yield from nodes_in(child)
+
+
+def over_blocks(node: Any) -> IndexedNode:
+    """`in_blocks` for a node over one child, each of whose elements it keeps in its place."""
+    twin = copy.copy(node)
+    twin.child = node.child.in_blocks()
+    twin.blocks = twin.child.blocks
+    result: IndexedNode = twin
+    return result
+
+
 class Route(NamedTuple):
     node: IndexedNode
     positions: Positions
@@ -217,8 +245,11 @@ class Slice(Moved):
     def __init__(self, child: IndexedNode, start: int, length: Length) -> None:
         super().__init__(child, length)
         self.start = start
-        if child.blocks and isinstance(length, int) and length:
-            self.blocks = child.blocks.sliced(start, start + length)
+        if isinstance(length, int) and length and (blocks := child.blocks_before(start + length)):
+            self.blocks = blocks.sliced(start, start + length)
+
+    def in_blocks(self) -> IndexedNode:
+        return self.child.in_blocks() if self.length == self.child.length and not self.start else self
 
     def move(self, positions: Positions, key: int) -> Positions:
         return positions + self.start

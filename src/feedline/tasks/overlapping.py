@@ -10,7 +10,7 @@ from typing import Any
 from feedline.data.failures import NOTHING, Failed, copy_element
 from feedline.order.permutation import Positions
 from feedline.tasks.context import MARK, ORIGIN, Call, TaskContext
-from feedline.tasks.indexed import Fetched, IndexedNode
+from feedline.tasks.indexed import Fetched, IndexedNode, over_blocks
 from feedline.tasks.stages import Function, Stage
 
 MOST_CALLS = 4096  # that may overlap in one worker
@@ -23,6 +23,9 @@ class OverlappedMap(Stage):
         super().__init__(child, name, runs_user_code=True)
         self.function, self.blocks = function, child.blocks
         self.concurrency, self.leads = concurrency, (*child.leads, lead)
+
+    def in_blocks(self) -> IndexedNode:
+        return over_blocks(self)
 
     def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         elements, samples = self.child.fetch(positions, key, context)

@@ -1,0 +1,108 @@
+"""The decoded blocks that one process holds for one pass, within one budget for all of the pass's sources.
+
+Blocks are decoded in *bundles*: a large one alone, or several small ones that were wanted at the same moment. The least
+recently used bundle is dropped first. Sizes are the estimates that the order was made from, so a shuffle's window
+always fits.
+
+Threads share the work. One that wants a bundle which nobody has begun decodes it, and it waits for another thread only
+when there is nothing left to begin. A bundle that has been dropped lives on for the threads that still read it.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+
+class Bundle:
+    """Some blocks of one table, which are decoded and dropped together."""
+
+    def __init__(self, owner: Hashable, numbers: list[int], size: int) -> None:
+        self.owner, self.numbers, self.size = owner, numbers, size
+        self.content: Any = None  # until it has been decoded
+        self.lock = threading.Lock()  # held by the thread that decodes it
+
+
+class BlockCache:
+    """A copy that is sent to another process is empty."""
+
+    def __init__(self, budget: int, readers: int = 1) -> None:
+        """`readers` is the number of places in the plan that read blocks at one time."""
+        self.budget, self.readers = budget, readers
+        self.largest = self.total = 0  # bytes of the largest block, and of all
+        self._bundles: dict[Bundle, None] = {}  # the least recently used first
+        self._homes: dict[tuple[Hashable, int], Bundle] = {}  # of each table's blocks
+        self._size = 0
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockCache, (self.budget, self.readers), {"largest": self.largest, "total": self.total}
+
+    def expect(self, largest: int, total: int) -> None:
+        """Each table tells its sizes while the plan is compiled."""
+        self.largest, self.total = max(self.largest, largest), self.total + total
+
+    @property
+    def limit(self) -> int:
+        """A window has at least two blocks. One more is for a thread that is a little behind."""
+        return max(self.budget, 2 * self.largest * self.readers) + self.largest
+
+    def bundles_for(
+        self, owner: Hashable, numbers: Iterable[int], plan: Callable[[list[int]], Iterable[Bundle]]
+    ) -> list[Bundle]:
+        """The bundles that hold these blocks. `plan` makes empty ones for the blocks that have none, if it likes."""
+        with self._lock:
+            found: dict[Bundle, None] = {}
+            missing = []
+            for number in numbers:
+                if (bundle := self._homes.get((owner, number))) is None:
+                    missing.append(number)
+                else:
+                    found[bundle] = None
+            for bundle in found:
+                self._bundles[bundle] = self._bundles.pop(bundle)
+            if missing:
+                for bundle in plan(missing):
+                    self._add(bundle)
+                    found[bundle] = None
+            return list(found)
+
+    def drop(self, owner: Hashable, before: int) -> None:
+        """Forget the blocks of a table that come before this one."""
+        with self._lock:
+            for bundle in [each for each in self._bundles if each.owner is owner and each.numbers[-1] < before]:
+                self._remove(bundle)
+
+    def adopt(self, other: "BlockCache", owner: Hashable) -> None:
+        """Keep what the cache of an earlier pass has decoded of a table."""
+        with self._lock:
+            for bundle in other._bundles.copy():
+                is_new = not any((owner, number) in self._homes for number in bundle.numbers)
+                if bundle.owner is owner and bundle.content is not None and is_new:
+                    self._add(bundle)
+
+    def _add(self, bundle: Bundle) -> None:
+        while self._bundles and self._size + bundle.size > self.limit:
+            self._remove(next(iter(self._bundles)))
+        self._bundles[bundle] = None
+        self._homes.update({(bundle.owner, number): bundle for number in bundle.numbers})
+        self._size += bundle.size
+
+    def _remove(self, bundle: Bundle) -> None:
+        del self._bundles[bundle]
+        for number in bundle.numbers:
+            del self._homes[bundle.owner, number]
+        self._size -= bundle.size
+
+
+def decoded(bundles: list[Bundle], decode: Callable[[Sequence[int]], Any]) -> Iterator[Bundle]:
+    """Each bundle, once it has its content. The list is emptied on the way, so that it keeps none alive."""
+    while bundles:
+        ready = (bundle for bundle in bundles if bundle.content is not None)
+        free = (bundle for bundle in bundles if not bundle.lock.locked())
+        bundle = next(ready, None) or next(free, bundles[0])
+        if bundle.content is None:
+            with bundle.lock:
+                if bundle.content is None:
+                    bundle.content = decode(bundle.numbers)
+        bundles.remove(bundle)
+        yield bundle
