@@ -149,7 +149,7 @@ def _paced(pipeline: fl.Pipeline, pace: str, slow: bool) -> fl.Pipeline:
 
 
 _MERGING = 500, 1500  # samples, enough for short tasks to be merged
-_SEEKABLE = ["map", "take", "repeat", "enumerate", "shuffle", "random_map"]
+_SEEKABLE = ["map", "take", "repeat", "enumerate", "shuffle", "random_map", "zip", "sample", "stratify"]
 
 
 def generate(rng: random.Random, folder: Path, alone: bool, timeout: float) -> Case:

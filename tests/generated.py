@@ -1,5 +1,6 @@
 """The parts from which tests generate pipelines of integers."""
 
+import contextlib
 import itertools
 import random
 
@@ -15,6 +16,25 @@ def chunked(items, size, drop_last):
 
 def total(batch):
     return int(np.sum(batch))
+
+
+def numbered(pipeline):
+    """Pipelines to put first, and one whose elements have fixed positions, with its length: this one, if it can be."""
+    traits = pipeline._traits
+    with contextlib.suppress(TypeError):
+        if traits.indexed and not (traits.shuffled or traits.repeated) and (length := len(pipeline)):
+            return [], pipeline, length
+    return [pipeline], fl.source(range(9)), 9
+
+
+def sampled(pipeline, n):
+    before, last, length = numbered(pipeline)
+    return fl.concat([*before, last.sample(1 + np.arange(length) % 3, 7 * n)])
+
+
+def stratified(pipeline, n):
+    before, last, length = numbered(pipeline)
+    return fl.concat([*before, last.split([0.7, 0.3], n, stratify=np.arange(length) % n)[0]])
 
 
 # Each turns a pipeline of integers into another; the second does the same to a list, if it isn't random.
@@ -35,6 +55,12 @@ OPERATORS = {
         lambda p, n: p.batch(n, drop_last=True).unbatch().map(int),
         lambda xs, n: list(itertools.chain(*chunked(xs, n, True))),
     ),
+    "zip": (
+        lambda p, n: fl.zip(fl.source(range(n)).repeat(), p).map(sum),
+        lambda xs, n: [position % n + x for position, x in enumerate(xs)],
+    ),
+    "sample": (sampled, None),
+    "stratify": (stratified, None),
     "shuffle": (lambda p, n: p.shuffle(n + 1), None),
     "random_map": (lambda p, n: p.random_map(lambda x, rng: x + int(rng.integers(99))), None),
     "globals": (lambda p, n: p.map(lambda x: x + random.randrange(99) + np.random.randint(99)), None),
@@ -53,6 +79,9 @@ OPERATORS = {
 SOURCES = {
     "source": lambda count: fl.source(range(count)),
     "arrays": lambda count: fl.arrays(np.arange(count)).map(int),
+    "zip": lambda count: fl.zip({"a": fl.stream(lambda: range(count)), "b": fl.source(range(count))}).map(
+        lambda pair: 2 * pair["a"] - pair["b"]
+    ),
     "stream": lambda count: fl.stream(lambda: range(count)),
     "shards": lambda count: fl.stream(lambda shard: range(shard, count, 3), shards=[0, 1, 2]),
     "many shards": lambda count: fl.stream(

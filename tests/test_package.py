@@ -21,7 +21,7 @@ LAYERS = [
     {"plan"},
     {"sources", "caching", "workers"},
     {"engine"},
-    {"lookahead", "image", "ray"},
+    {"lookahead", "looking", "writing", "image", "ray"},
     {"torch", "tensorflow", "jax"},
     {"keras"},
     {"__init__"},

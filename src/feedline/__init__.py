@@ -22,8 +22,9 @@ _HOMES = {
     "Threads": "workers.threads",
     "per_worker": "workers.per_worker",
     "load": "caching.load",
+    "files": "sources.listing",
     "Pipeline": "plan.pipeline",
-    **dict.fromkeys(("concat", "mix"), "plan.combining"),
+    **dict.fromkeys(("concat", "mix", "zip"), "plan.combining"),
     **dict.fromkeys(("source", "stream"), "sources.objects"),
     **{
         name: f"sources.{name}"
@@ -37,11 +38,13 @@ if TYPE_CHECKING:
     from feedline.engine.loader import Loader
     from feedline.engine.stats import Stats
     from feedline.plan.combining import concat, mix
+    from feedline.plan.combining import zip as zip
     from feedline.plan.pipeline import Pipeline
     from feedline.sources.arrays import arrays
     from feedline.sources.csv import csv
     from feedline.sources.image_folder import image_folder
     from feedline.sources.jsonl import jsonl
+    from feedline.sources.listing import files
     from feedline.sources.objects import source, stream
     from feedline.sources.parquet import parquet
     from feedline.sources.tfrecord import tfrecord
@@ -62,6 +65,7 @@ else:
         return [*globals(), *_HOMES]
 
 
+# Without `zip`, which `from feedline import *` would put in the place of Python's own.
 __all__ = [
     "CheckpointError",
     "DataError",
@@ -78,6 +82,7 @@ __all__ = [
     "arrays",
     "concat",
     "csv",
+    "files",
     "image_folder",
     "jsonl",
     "load",

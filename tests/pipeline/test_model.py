@@ -146,6 +146,12 @@ OPERATORS = {
         lambda p, n, shape, fill: p.enumerate().map(lambda pair: fill(pair[0] + read(shape, pair[1]))),
         lambda xs, n: [position + x for position, x in enumerate(xs)],
     ),
+    "zip": (
+        lambda p, n, shape, fill: fl.zip(p.map(lambda s: fill(read(shape, s))), fl.source(Dataset(n, fill)).repeat()).map(
+            lambda pair: fill(3 * read(shape, pair[0]) + read(shape, pair[1]))
+        ),
+        lambda xs, n: [3 * x + position % n for position, x in enumerate(xs)],
+    ),
     "round trip": (lambda p, n, shape, fill: p.batch(n).unbatch(), lambda xs, n: xs),
     "two round trips": (lambda p, n, shape, fill: p.batch(1).batch(n).unbatch().unbatch(), lambda xs, n: xs),
     "drop_last": (
@@ -183,7 +189,10 @@ def test_pipelines_give_what_the_model_does(shape, workers, count):
         pipeline, expected, recipe = generate(rng, shape, stored)
         if is_mixed := rng.random() < 0.3:  # the model doesn't know the order, but it knows what arrives
             other, more, recipe[len(recipe) :] = generate(rng, shape, stored)
-            pipeline, expected = fl.mix([pipeline, other], [1, 1], until="all").shuffle(3), sorted(expected + more)
+            six = fl.source(Dataset(6, Ring(shape, 2, 0)))
+            parts = [pipeline, other, six.sample(np.arange(6) == 4, 3), *six.split([0.5, 0.5], stratify=list("aabbcc"))]
+            pipeline = fl.mix(parts, [1] * 5, until="all").shuffle(3)
+            expected = sorted([*expected, *more, 4, 4, 4, *range(6)])
         size = rng.choice([None, 1, 5, 32])
         if size:
             pipeline = pipeline.batch(size, collate=list)

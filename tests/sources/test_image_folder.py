@@ -29,6 +29,9 @@ def test_paths_labels_and_classes(root, monkeypatch):
     assert folder.classes == ["10", "9", "Dog", "cat"]
     samples = read(folder.map(lambda sample: (Path(sample[0]).read_text(), sample[1])), workers=1)
     assert samples == list(zip(IMAGES, [0, 1, 2, 2, 2, 2, 2, 3]))
+    assert list(zip(folder.paths, folder.labels.tolist())) == read(folder)
+    folder.labels[:] = 0  # it is the caller's own
+    assert [label for _, label in read(folder.split([0.6, 0.4], stratify=folder.labels)[1])].count(2) == 2
     assert sorted(read(folder.shuffle())) == sorted(read(folder))
 
 

@@ -1,11 +1,16 @@
-"""Pipelines that are made of several others."""
+"""`concat`, `mix` and `zip`: the functions that make one pipeline of several.
 
-from collections.abc import Iterable, Sequence
+As the methods of `Pipeline` do, each checks its arguments, makes an operator from `ops/`, and works out the traits.
+"""
+
+import builtins
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Any, Literal
 
 from feedline.ops.concat import Concat
 from feedline.ops.mix import Mix, normalised
+from feedline.ops.zip import Zip, ZipPart
 from feedline.plan.pipeline import Pipeline, Traits
 
 
@@ -33,7 +38,8 @@ def mix(pipelines: Iterable[Pipeline], weights: Iterable[float], until: Literal[
     if until not in ("first", "all"):
         raise ValueError(f'until must be "first" or "all", not {until!r}')
     given = _pipeline_list("mix", pipelines)
-    parts, shares = zip(*(pair for pair in zip(given, normalised(list(weights), len(given))) if pair[1]))
+    weighted = builtins.zip(given, normalised(list(weights), len(given)))
+    parts, shares = builtins.zip(*(pair for pair in weighted if pair[1]))
     endless = (all if until == "first" else any)(part._traits.endless for part in parts)
     # Shuffled, for the sake of skip and split: what comes first differs from epoch to epoch.
     traits = replace(_joint_traits(parts, endless), random=True, shuffled=True)
@@ -41,8 +47,52 @@ def mix(pipelines: Iterable[Pipeline], weights: Iterable[float], until: Literal[
     return Pipeline(Mix("mix", shares, until_first=until == "first", identity=identity), parts, traits)
 
 
+def zip(*pipelines: Pipeline | Sequence[Pipeline] | Mapping[str, Pipeline]) -> Pipeline:
+    """The elements at each position of several pipelines: `zip(a, b)` gives tuples, and `zip({"x": a, "y": b})` dicts.
+
+    The parts must be equally long, or the pass raises a `DataError`. An endless part is read as far as the others go.
+
+    Args:
+        pipelines: One or more, or a list or a dict of them.
+    """
+    given: Any = pipelines
+    if len(pipelines) == 1 and not isinstance(pipelines[0], Pipeline):
+        given = pipelines[0]
+    gives_dicts = isinstance(given, Mapping)
+    parts = _pipeline_list("zip", given.values() if gives_dicts else given)
+    names = list(given if gives_dicts else range(len(parts)))
+    _expect_to_line_up(parts)
+    traits = [part._traits for part in parts]
+    described = tuple(ZipPart(name, trait.endless, trait.recounted) for name, trait in builtins.zip(names, traits))
+    operator = Zip("zip", described, gives_dicts, identity=f"zip({names})" if gives_dicts else None)
+    return Pipeline(operator, parts, _joint_traits(parts, endless=all(trait.endless for trait in traits)))
+
+
+def _expect_to_line_up(parts: Sequence[Pipeline]) -> None:
+    """Refuses parts of a zip that look as if they would stay in step, and would not."""
+    if any(part._traits.sharded for part in parts):
+        raise ValueError("the parts of a zip might be dealt to the ranks in different ways. Zip first, then shard.")
+    earlier: set[Pipeline] = set()
+    for part in parts:
+        random = list(_random_pipelines_in(part))
+        if shared := next((each for each in random if each in earlier), None):
+            raise ValueError(
+                f"two parts of this zip read {shared!r}, which would shuffle or draw differently for each, so their "
+                "elements would not belong together. Zip first, then shuffle or draw. For parts that are meant to "
+                "differ, write the random operator out for each."
+            )
+        earlier.update(random)
+
+
+def _random_pipelines_in(pipeline: Pipeline) -> Iterator[Pipeline]:
+    if pipeline._traits.random:
+        yield pipeline
+        for each in pipeline._inputs:
+            yield from _random_pipelines_in(each)
+
+
 def _pipeline_list(name: str, pipelines: Iterable[Pipeline]) -> tuple[Pipeline, ...]:
-    parts = () if isinstance(pipelines, Pipeline) else tuple(pipelines)
+    parts = tuple(pipelines) if isinstance(pipelines, Iterable) and not isinstance(pipelines, Pipeline) else ()
     if not parts or not all(isinstance(part, Pipeline) for part in parts):
         raise TypeError(f"{name} takes a list of one or more pipelines, as in {name}([fl.source(a), fl.source(b)])")
     return parts

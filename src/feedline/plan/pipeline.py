@@ -3,18 +3,26 @@
 A pipeline is its last operator, the pipelines which that reads, and its `Traits`. A method here checks the user's
 arguments, makes the operator from `ops/`, and says how it changes the traits. `compiler.py` lowers the tree, and
 `tree.py` lets the rest of the package walk it.
+
+A few methods do compute: `len`, `[]`, `peek`, `spec` and `write`. They only hand over to modules that are built on this
+one, which `_later` imports when they are called.
 """
 
 import functools
+import importlib
 import itertools
 import math
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal
 
 import numpy as np
+import xxhash
+from numpy.typing import ArrayLike, NDArray
 
 from feedline.arguments import function_name, whole_number
 from feedline.data import spec as specs
@@ -31,10 +39,12 @@ from feedline.ops.map import Map
 from feedline.ops.pack import Pack
 from feedline.ops.random_map import RandomMap
 from feedline.ops.repeat import Repeat
+from feedline.ops.sample import Sample, edges_of
 from feedline.ops.shard import Shard
 from feedline.ops.shuffle import Shuffle, WindowShuffle
 from feedline.ops.skip import Skip
 from feedline.ops.split import KeyRange, Split, SplitInput
+from feedline.ops.stratify import StratifiedSplit, stratified_rows
 from feedline.ops.take import Take
 from feedline.ops.unbatch import Unbatch
 from feedline.order.ranks import ShardSpec
@@ -86,6 +96,52 @@ class Pipeline:
 
     def __iter__(self) -> Any:
         raise TypeError("a Pipeline only describes the work: iterate over feedline.Loader(pipeline)")
+
+    def __bool__(self) -> bool:
+        return True  # or Python would ask for the length
+
+    def __len__(self) -> int:
+        """The number of elements in a pass. It is a `TypeError` if they never end, or only a pass could count them."""
+        if self._traits.endless:
+            raise TypeError(f"{self!r} never ends, so it has no length. Give it one with .take(n).")
+        length = _later("plan.compiler").compile_plan(self).stream.length
+        if not isinstance(length, int):
+            raise TypeError(
+                f"{self!r} has a length that is not known before it has run. Count its elements with "
+                "sum(1 for _ in feedline.Loader(pipeline)), or give a stream its length=."
+            )
+        return length
+
+    def __getitem__(self, index: int) -> Any:
+        """One element of the first epoch of `Loader(pipeline, seed=0)`, computed in this process.
+
+        Args:
+            index: Its position. One below 0 counts from the end.
+        """
+        # Torch takes anything with `[]` for a dataset, and would get the first epoch's order and draws in every epoch.
+        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.utils.data."):
+            raise TypeError(
+                "a Pipeline is no dataset for torch's own classes: use feedline.torch.DataLoader(pipeline), and "
+                ".split() or feedline.concat() in place of random_split or ConcatDataset"
+            )
+        return _later("looking").element_at(self, index)
+
+    def peek(self, n: int = 5) -> list[Any]:
+        """The first elements of `Loader(pipeline, seed=0)`, computed in this process.
+
+        Args:
+            n: How many, at most.
+        """
+        elements: list[Any] = _later("looking").first_elements(self, whole_number("peek's count", n))
+        return elements
+
+    def spec(self, n: int = 8) -> Any:
+        """The structure, shapes and dtypes of some elements, as `check` takes them. What differs among them is None.
+
+        Args:
+            n: How many to compute: from the first to the last if they have an index, and otherwise the first ones.
+        """
+        return _later("looking").spec_of(self, whole_number("spec's count", n, least=1))
 
     def map(self, fn: Function, concurrency: int = 1) -> "Pipeline":
         """Replace each element with `fn(element)`. After `.batch`, the elements are batches.
@@ -283,8 +339,32 @@ class Pipeline:
             "before any .repeat(), .flat_map() or .unbatch(), or shuffle through a window: .shuffle(buffer=10_000)."
         )
 
+    def sample(self, weights: ArrayLike, n: int | None = None) -> "Pipeline":
+        """Draw elements with replacement, afresh in each epoch and lap.
+
+        Args:
+            weights: A number for each element, in order. An element's chance is its share of their sum.
+            n: The number of draws. By default, as many as there are elements.
+        """
+        traits, edges = self._traits, edges_of(weights)
+        if not traits.indexed or traits.endless or traits.shuffled or traits.sharded:
+            raise ValueError(
+                f"the elements of {self!r} have no fixed positions for weights to belong to. Put .sample() before any "
+                ".shuffle(), .filter(), .shard() or endless .repeat(). To blend streams, use feedline.mix."
+            )
+        count = len(edges) - 1 if n is None else whole_number("sample's count", n)
+        # Rounded, since weights that another machine has computed may differ in their last bits.
+        identity = f"sample({_digest(edges.astype(np.float32))}, {count})"
+        operator = Sample(f"sample(weights, {count})", edges, count, identity=identity)
+        return self._then(operator, shuffled=True, repeated=True, random=True)
+
     def split(
-        self, fractions: Sequence[float], seed: int = 0, *, key: Function | None = None
+        self,
+        fractions: Sequence[float],
+        seed: int = 0,
+        *,
+        key: Function | None = None,
+        stratify: ArrayLike | None = None,
     ) -> tuple["Pipeline", ...]:
         """Disjoint random parts, the same in every epoch and with every loader.
 
@@ -294,12 +374,15 @@ class Pipeline:
             key: A function of one element. With it, an element's part follows from its key alone, so the data may grow
                 or be a stream, and equal keys stay together. Without it, the split is by position, and raises if the
                 data's length changes.
+            stratify: A label for each element, in the source's order. Each label is then split by the fractions.
         """
         seed = whole_number("split's seed", seed)
         if not fractions or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
             raise ValueError(f"the fractions must be positive and add up to 1, as in [0.9, 0.1], not {fractions}")
         traits, parts = self._traits, []
         ranges = list(itertools.pairwise([0.0, *itertools.accumulate(fractions[:-1]), 1.0]))
+        if key is not None and stratify is not None:
+            raise ValueError("give split either key or stratify: a key's part can't depend on the other elements")
         if key is not None:
             _labelled("split's key", key)
             for part, (begin, end) in enumerate(ranges):
@@ -308,12 +391,19 @@ class Pipeline:
             return tuple(parts)
         if traits.indexed and not (traits.shuffled or traits.repeated or traits.sharded):
             whole = SplitInput()
+            if stratify is not None:
+                members = stratified_rows(stratify, fractions, seed)
+                for part, ((begin, end), rows) in enumerate(zip(ranges, members)):
+                    label = f"split({list(fractions)}, seed={seed}, stratify=labels)[{part}]"
+                    total, identity = sum(map(len, members)), f"split({_digest(rows)})"
+                    parts.append(self._then(StratifiedSplit(label, begin, end, seed, whole, rows, total, identity=identity)))
+                return tuple(parts)
             for part, (begin, end) in enumerate(ranges):
                 label = f"split({list(fractions)}, seed={seed})[{part}]"
                 parts.append(self._then(Split(label, begin, min(end, 1), seed, whole)))
             return tuple(parts)
         if self._operator.commutes:
-            return tuple(self._over(part) for part in self._inputs[0].split(fractions, seed))
+            return tuple(self._over(part) for part in self._inputs[0].split(fractions, seed, stratify=stratify))
         raise ValueError(
             f"{self!r} can't be split into parts that stay disjoint. Split the source first, then add the other "
             "operators to each part. Or, as for a stream, split by a key: .split(fractions, key=lambda row: row['id'])."
@@ -372,6 +462,16 @@ class Pipeline:
         if len(inputs) == 1:
             return f"{inputs[0]}.{own}"
         return f"{own}[{', '.join(inputs)}]" if inputs else own
+
+
+def _later(module: str) -> ModuleType:
+    """A module that imports this one, and so can't be imported from here until it is needed."""
+    return importlib.import_module(f"feedline.{module}")
+
+
+def _digest(array: NDArray[Any]) -> str:
+    """Stands for an array in a saved state."""
+    return xxhash.xxh3_64_hexdigest(array.tobytes())
 
 
 def _labelled(operator_name: str, fn: Any, may_be_async: bool = False) -> str:

@@ -1,17 +1,18 @@
-"""Images in a folder for each class."""
+"""`image_folder(root)`: images in a folder for each class, listed once and in torchvision's order."""
 
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.errors import DataError
-from feedline.ops.source import IndexedSource
 from feedline.plan.pipeline import Pipeline
 from feedline.sources.files import Location, Options, file_system, is_url
 from feedline.sources.folders import is_folder, walk, walk_remote
-from feedline.tasks.provenance import DataFiles
+from feedline.sources.listing import ListedFiles, Listing, split_chain
 
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 _NOT_DATA = (".", "__MACOSX", "@eaDir")  # hidden, or what a zip tool or a NAS has added
@@ -19,15 +20,36 @@ _NOT_DATA = (".", "__MACOSX", "@eaDir")  # hidden, or what a zip tool or a NAS h
 
 @dataclass(frozen=True, eq=False, repr=False)
 class ImageFolder(Pipeline):
-    classes: Sequence[str] = ()  # the name of each label
+    """The pipeline that `image_folder` gives. `classes` holds the name of each label."""
+
+    classes: Sequence[str] = ()
+
+    @functools.cached_property
+    def paths(self) -> Sequence[str]:
+        """The path of each image, in order. It is a tuple, since changing it could not change the pipeline."""
+        listing = self._listing()
+        return tuple(listing[row][0] for row in range(len(listing)))
+
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        """The label of each image, in order, as `.split(stratify=)` takes them."""
+        return self._listing().labels.astype(np.int64)
+
+    def _listing(self) -> Listing:
+        assert isinstance(self._operator, ListedFiles)
+        listing: Listing = self._operator.data
+        return listing
 
 
 def image_folder(
     root: Location, *, classes: Sequence[str] | None = None, storage_options: Options = None
 ) -> ImageFolder:
-    """`(path, label)` for each image under `root/<class>/`. The names of the labels are in its `classes`.
+    """`(path, label)` for each image under `root/<class>/`. The result has `classes`, `paths` and `labels`.
 
-    classes: the names to use, in place of the sorted folders. Give a validation set those of the training set.
+    Args:
+        root: A folder or a URL.
+        classes: The names to use, in place of the sorted folders. Give a validation set those of the training set.
+        storage_options: For fsspec, when it lists a remote folder.
     """
     root = os.fspath(root)
     found = _remote_images(root, storage_options) if is_url(root) else _local_images(os.path.expanduser(root))
@@ -42,30 +64,8 @@ def image_folder(
         raise DataError(f"{root} has images in the folders {unnamed}, which are not among classes={names}")
     if len(set(names)) < len(names):
         raise ValueError(f"classes must be distinct, not {names}")
-    listing = _Listing([found.get(name, []) for name in names])
-    return ImageFolder(_ListedImages(f"image_folder({root!r})", listing, portable="image_folder"), classes=names)
-
-
-class _ListedImages(IndexedSource):
-    def files_of(self, data: "_Listing") -> DataFiles:
-        return DataFiles(listings=[data])
-
-
-class _Listing:
-    """In arrays, which the workers share. A million tuples would be pickled for each pass, and copied by each."""
-
-    def __init__(self, paths_by_label: list[list[str]]) -> None:
-        paths = [path.encode("utf-8", "surrogatepass") for paths in paths_by_label for path in paths]
-        self._text = np.frombuffer(b"".join(paths), np.uint8)
-        self._edges = np.cumsum([0, *map(len, paths)])
-        self._labels = np.repeat(np.arange(len(paths_by_label)), list(map(len, paths_by_label)))
-
-    def __len__(self) -> int:
-        return len(self._labels)
-
-    def __getitem__(self, row: int) -> tuple[str, int]:
-        path = self._text.data[self._edges[row] : self._edges[row + 1]]
-        return str(path, "utf-8", "surrogatepass"), self._labels.item(row)
+    listing = Listing([found.get(name, []) for name in names])
+    return ImageFolder(ListedFiles(f"image_folder({root!r})", listing, portable="image_folder"), classes=names)
 
 
 def _counts(name: str) -> bool:
@@ -90,14 +90,12 @@ def _local_images(root: str) -> dict[str, list[str]]:
 def _remote_images(root: str, options: Options) -> dict[str, list[str]]:
     system, top = file_system(root, options)
     folders, files = walk_remote(system, top, _counts)
-    # In a chain such as zip://train::s3://bucket/images.zip, the path is in the first link that has one.
-    cut = (root + "::").index("::", root.index("://"))
-    before, after = root[:cut].removesuffix("/"), root[cut:]
+    before, after = split_chain(root)
     found: dict[str, list[str]] = {folder: [] for folder in folders if "/" not in folder}
     for path in sorted(files, key=lambda path: path.rpartition("/")):
         name, _, within = path.partition("/")
         if within:
             images = found.setdefault(name, [])
             if _is_image(within):
-                images.append(f"{before}/{path}{after}")
+                images.append(f"{before.removesuffix('/')}/{path}{after}")
     return found

@@ -21,6 +21,8 @@ def source(obj: Any, order: Callable[..., Iterable[Any]] | None = None) -> Pipel
     name = f"source({type(obj).__name__})"
     if isinstance(obj, (str, bytes)):
         raise TypeError(f"source takes a collection of samples, not the string {obj!r}. For files, list their paths.")
+    if isinstance(obj, Pipeline):
+        raise TypeError(f"{obj!r} is a pipeline already: add operators to it, or give it to feedline.Loader")
     is_indexable = hasattr(obj, "__getitem__") and (order is not None or hasattr(obj, "__len__"))
     if not (is_indexable or is_table(obj)):
         raise TypeError(

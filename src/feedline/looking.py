@@ -1,0 +1,101 @@
+"""A look at a pipeline with no loader: what `p[i]`, `p.peek(n)` and `p.spec()` do.
+
+Each runs a short pass in this process, of the first epoch of `Loader(p, seed=0)`, so it shows what that loader gives.
+"""
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from feedline.data.structure import child, fields, rebuild
+from feedline.engine.engine import Engine
+from feedline.errors import DataError
+from feedline.order.seeds import derive
+from feedline.plan.compiler import Plan, compile_plan
+from feedline.plan.pipeline import Pipeline
+from feedline.plan.tree import traits_of
+from feedline.tensors import dtype_name, is_tensor
+
+
+def element_at(pipeline: Pipeline, index: int) -> Any:
+    """`pipeline[index]`."""
+    if not hasattr(index, "__index__"):
+        raise TypeError(f"a pipeline's index is one integer, not {index!r}. For a range, use .skip(a).take(n).")
+    if not traits_of(pipeline).indexed:
+        raise TypeError(
+            f"{pipeline!r} can only be read in order, so its elements have no index. Look at the first ones with "
+            ".peek(n), or give them an index with .cache()."
+        )
+    plan, position = compile_plan(pipeline), operator.index(index)
+    if position < 0:
+        position += len(pipeline)
+    with _prepared(plan) as (filled, begin):
+        length = filled.stream.length or 0
+        if not 0 <= position < length:
+            raise IndexError(f"{pipeline!r} has {length:,} elements, so it has none at {index}")
+        return next(begin([position]))
+
+
+def first_elements(pipeline: Pipeline, count: int) -> list[Any]:
+    """`pipeline.peek(count)`."""
+    with _prepared(compile_plan(pipeline)) as (_, begin):
+        return list(itertools.islice(begin(None), count))
+
+
+def spec_of(pipeline: Pipeline, count: int) -> Any:
+    """`pipeline.spec(count)`."""
+    with _prepared(compile_plan(pipeline)) as (plan, begin):
+        length, positions = plan.stream.length, None
+        if plan.seekable and isinstance(length, int) and length > count:
+            positions = np.linspace(0, length - 1, count).astype(int).tolist()  # the last batch may be smaller
+        elements = list(itertools.islice(begin(positions), count))
+    if not elements:
+        raise DataError(f"{pipeline!r} has no elements to take a spec from")
+    return _describe(elements)
+
+
+@contextlib.contextmanager
+def _prepared(plan: Plan) -> Iterator[tuple[Plan, Any]]:
+    """The plan with its caches filled, and a function that begins a pass over some positions, or over all."""
+    with contextlib.closing(Engine(workers=0)) as engine:
+        prepared = engine.prepare(plan)
+        yield prepared.plan, lambda positions: engine.begin(prepared, derive(0, 0), 0, visit=positions)
+
+
+def _describe(values: Sequence[Any]) -> Any:
+    """The closest spec that all these values match."""
+    first = values[0]
+    if any(type(value) is not type(first) for value in values):
+        return None
+    if isinstance(first, np.ndarray | np.generic) or is_tensor(first):
+        return _describe_arrays(values)
+    names = fields(first)
+    if names is None or any(set(fields(value) or ()) != set(names) for value in values):
+        return type(first)
+    children = [_describe([child(value, name) for value in values]) for name in names]
+    if isinstance(first, Mapping):
+        return dict(zip(names, children))
+    return rebuild(first, names, children)
+
+
+def _describe_arrays(arrays: Sequence[Any]) -> tuple[tuple[int | None, ...], str | None] | None:
+    if len({array.ndim for array in arrays}) > 1:
+        return None
+    shape = tuple(map(_common, zip(*(array.shape for array in arrays))))
+    return shape, _common([_dtype(array) for array in arrays])
+
+
+def _dtype(array: Any) -> str | None:
+    if is_tensor(array):
+        return dtype_name(array)
+    # The dtype of text or of records changes with their width.
+    return None if array.dtype.kind in "SUVT" else str(array.dtype.name)
+
+
+def _common(values: Sequence[Any]) -> Any:
+    """Their one value, or None if they differ."""
+    return values[0] if len(set(values)) == 1 else None

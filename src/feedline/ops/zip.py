@@ -1,0 +1,149 @@
+"""`zip(a, b)`: the elements at one position of several inputs, as a tuple or a dict.
+
+If every input is indexed, one task fetches the same positions from each. Otherwise a stream node reads them in step.
+No input is ever cut short, unless it is endless: lengths are compared at the start of a pass where they are known, and
+otherwise when the first input ends.
+"""
+
+import contextlib
+import itertools
+from collections import deque
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from feedline.data.failures import NOTHING, Failed, Failure, copy_element
+from feedline.errors import DataError
+from feedline.ops.base import Context, Node, Operator, seekable_nodes
+from feedline.order.permutation import Positions
+from feedline.tasks.bookmarks import Bookmark, ResumeLog
+from feedline.tasks.context import Item, TaskContext
+from feedline.tasks.indexed import ENDLESS, Fetched, IndexedNode, Length
+from feedline.tasks.streams import Chunks, Runner, StreamNode
+
+_REMEDY = "Cut the longer with .take(n), or let the shorter go round with .repeat()."
+_UNSKIPPABLE = (
+    "feedline: skipping this failure would shift one part of a zip against the others. "
+    "Zip first and then filter or batch, or catch the error in your function."
+)
+
+
+class ZipPart(NamedTuple):
+    """What a zip knows of one of its inputs."""
+
+    name: str | int  # its key in a dict, or its place in a tuple
+    endless: bool
+    recounted: bool  # the number of its elements depends on the data
+
+
+@dataclass(frozen=True, eq=False)
+class Zip(Operator):
+    parts: tuple[ZipPart, ...]
+    gives_dicts: bool
+
+    only_moves = True
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        lengths = {part.name: node.length for part, node in zip(self.parts, inputs) if not part.endless}
+        known = {name: length for name, length in lengths.items() if length is not None}
+        if len(set(known.values())) > 1 and not context.guessed:
+            raise DataError(f"the parts of a zip must be equally long, but their lengths are {known}. {_REMEDY}")
+        length = min(known.values(), default=None) if lengths else ENDLESS
+        if nodes := seekable_nodes(inputs):
+            return IndexedZip(nodes, self, length)
+        return StreamZip(context.streams(inputs), self, length)
+
+    def key_values(self) -> list[object]:
+        return []  # its identity has the keys of its dicts
+
+    def join(self, values: Sequence[Any]) -> Any:
+        """One element, from one of each input. If any of those has failed, so has this."""
+        if Failed in map(type, values):
+            return self._join_failed(values)
+        if self.gives_dicts:
+            return {part.name: value for part, value in zip(self.parts, values)}
+        return tuple(values)
+
+    def _join_failed(self, values: Sequence[Any]) -> Failed:
+        # One finite input beside endless ones has no partners that it could lose.
+        must_line_up = sum(not part.endless for part in self.parts) != 1
+        failures: list[Failure] = []
+        rest = list(values)
+        for number, (part, value) in enumerate(zip(self.parts, values)):
+            if type(value) is not Failed:
+                continue
+            rest[number] = value.value
+            # A filter might have dropped the sample that failed, and a batch that lost one has a row too few.
+            if must_line_up and (part.recounted or value.value is not NOTHING):
+                failures += map(_unskippable, value.failures)
+            else:
+                failures += value.failures
+        is_lost = any(value is NOTHING for value in rest)
+        return Failed(NOTHING if is_lost else self.join(rest), failures)
+
+
+def _unskippable(failure: Failure) -> Failure:
+    return replace(failure, skippable=False, traceback=f"{failure.traceback}\n{_UNSKIPPABLE}")
+
+
+class IndexedZip(IndexedNode):
+    """Errors name its samples as its first child does."""
+
+    def __init__(self, children: Sequence[IndexedNode], operator: Zip, length: Length) -> None:
+        self.children, self.operator, self.length = children, operator, length
+        self.single = all(child.single for child in children)
+        self.separable = all(child.separable for child in children)
+        self.runs_user_code = any(child.runs_user_code for child in children)
+        self.leads = tuple(map(max, itertools.zip_longest(*(child.leads for child in children), fillvalue=0)))
+        self.stable = children[-1].stable  # `fetch` copies the others' elements
+        self.blocks = next((child.blocks for child in children if child.blocks and child.length == length), None)
+
+    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+        fetched = [child.fetch(positions, key, context) for child in self.children]
+        columns: list[Iterable[Any]] = [each.elements for each in fetched]
+        for number, child in enumerate(self.children[:-1]):
+            if not child.stable:  # a later child may run the same code, which may fill the same object again
+                columns[number] = map(copy_element, columns[number])
+        return Fetched(map(self.operator.join, zip(*columns)), fetched[0].samples)
+
+
+class StreamZip(StreamNode):
+    """Reads its children in step. Its position is that of each child, so it records no resume points."""
+
+    def __init__(self, children: Sequence[StreamNode], operator: Zip, length: Length) -> None:
+        self.inputs, self.operator, self.length = children, operator, length
+        self.finite = any(child.finite for child in children)
+
+    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+        return Bookmark(count, inner=[child.bookmark(log, key, count) for child in self.inputs])
+
+    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        parts, made = self.operator.parts, at.start
+        held = [deque[Item]() for _ in self.inputs]
+        ended: set[int] = set()
+        with contextlib.ExitStack() as stack:
+            sources = [
+                stack.enter_context(contextlib.closing(child.resume(runner, key, at.child(number))))
+                for number, child in enumerate(self.inputs)
+            ]
+            while any(number not in ended for number, part in enumerate(parts) if not part.endless) or not ended:
+                for number, source in enumerate(sources):
+                    if held[number]:
+                        continue
+                    if (chunk := next(source, None)) is None:
+                        ended.add(number)
+                    else:
+                        held[number] += chunk
+                longer = [part.name for part, items in zip(parts, held) if items and not part.endless]
+                if ended and longer:
+                    raise DataError(
+                        f"the parts of a zip must be equally long, but part {parts[min(ended)].name!r} ended after "
+                        f"{made:,} elements and part {longer[0]!r} has more. {_REMEDY}"
+                    )
+                count = min(map(len, held))
+                made += count
+                yield [self._next_item(held) for _ in range(count)]
+
+    def _next_item(self, held: Sequence[deque[Item]]) -> Item:
+        names, values = zip(*[items.popleft() for items in held])
+        return names[0], self.operator.join(values)
