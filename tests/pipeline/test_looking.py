@@ -13,12 +13,13 @@ from support import fingerprint, one_pass
 import feedline as fl
 
 Pair = collections.namedtuple("Pair", "left right")
+SOUND = sorted(OPERATORS.keys() - {"failing"})
 
 
 @settings(max_examples=80, deadline=None, derandomize=True, database=None)
 @given(
     source=st.sampled_from([*sorted(SOURCES), *["source", "arrays"] * 3]),
-    operators=st.lists(st.tuples(st.sampled_from(sorted(OPERATORS.keys() - {"failing"})), st.integers(1, 5)), max_size=3),
+    operators=st.lists(st.tuples(st.sampled_from(SOUND), st.integers(1, 5)), max_size=3),
     size=st.sampled_from([None, 3]),
 )
 def test_a_look_shows_the_first_epoch_of_seed_0(source, operators, size):
@@ -69,7 +70,7 @@ def test_a_pipeline_is_true_and_is_no_collection():
     for use in (list, fl.source, lambda pipeline: 1 in pipeline):
         with pytest.raises(TypeError, match=r"feedline\.Loader|iterable"):
             use(fl.source([1]))
-    with pytest.raises(TypeError, match="not a Pipeline"):
+    with pytest.raises(TypeError, match="arrays takes arrays"):
         fl.arrays(fl.source([1]))
 
 

@@ -147,9 +147,9 @@ OPERATORS = {
         lambda xs, n: [position + x for position, x in enumerate(xs)],
     ),
     "zip": (
-        lambda p, n, shape, fill: fl.zip(p.map(lambda s: fill(read(shape, s))), fl.source(Dataset(n, fill)).repeat()).map(
-            lambda pair: fill(3 * read(shape, pair[0]) + read(shape, pair[1]))
-        ),
+        lambda p, n, shape, fill: fl.zip(
+            p.map(lambda s: fill(read(shape, s))), fl.source(Dataset(n, fill)).repeat()
+        ).map(lambda pair: fill(3 * read(shape, pair[0]) + read(shape, pair[1]))),
         lambda xs, n: [3 * x + position % n for position, x in enumerate(xs)],
     ),
     "round trip": (lambda p, n, shape, fill: p.batch(n).unbatch(), lambda xs, n: xs),

@@ -45,7 +45,7 @@ def test_zip_pairs_equal_parts_and_refuses_others(left, right):
 def test_an_indexed_zip_stays_paired_when_shuffled_split_and_sharded():
     pairs = fl.zip(numbers(50), fl.arrays(-np.arange(50)), filtered(50).cache())
     parts = [part.shuffle().shard(rank, 2, tail="keep") for part in pairs.split([0.6, 0.4]) for rank in range(2)]
-    assert sorted(run(fl.concat(parts))) == [(x, -x, x) for x in range(50)]
+    assert sorted(itertools.chain(*map(run, parts))) == [(x, -x, x) for x in range(50)]
 
 
 def test_parts_that_would_not_line_up_are_refused():
@@ -138,7 +138,7 @@ def test_the_members_of_a_stratified_part_never_change():
         return sorted(run(pipeline.split([0.8, 0.2], seed, stratify=labels)[1]))
 
     members = validation(numbers(30), labels)
-    assert members == PINNED
+    assert members == [10, 11, 17, 18, 19, 24]
     assert validation(numbers(30).shuffle().filter(lambda x: True), ["zyx"[label] for label in labels]) == members
     assert validation(numbers(30), labels, seed=1) != members
     with pytest.raises(fl.DataError, match="30 labels"):

@@ -94,7 +94,7 @@ def test_stats_are_those_of_the_workers(dataset):
 
 def test_torchs_own_classes_do_not_take_a_pipeline_for_a_dataset():
     """They would give the first epoch's order and draws in every epoch."""
-    pipeline, data = fl.source(range(8)).shuffle(), torch.utils.data
+    pipeline = NUMBERS.shuffle()
     for dataset in pipeline, data.Subset(pipeline, [0]), data.ConcatDataset([pipeline]):
         for batch_size in 2, None:
             with pytest.raises(TypeError, match=r"feedline\.torch\.DataLoader"):

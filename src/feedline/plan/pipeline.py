@@ -396,7 +396,9 @@ class Pipeline:
                 for part, ((begin, end), rows) in enumerate(zip(ranges, members)):
                     label = f"split({list(fractions)}, seed={seed}, stratify=labels)[{part}]"
                     total, identity = sum(map(len, members)), f"split({_digest(rows)})"
-                    parts.append(self._then(StratifiedSplit(label, begin, end, seed, whole, rows, total, identity=identity)))
+                    parts.append(
+                        self._then(StratifiedSplit(label, begin, end, seed, whole, rows, total, identity=identity))
+                    )
                 return tuple(parts)
             for part, (begin, end) in enumerate(ranges):
                 label = f"split({list(fractions)}, seed={seed})[{part}]"

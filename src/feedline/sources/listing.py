@@ -32,7 +32,7 @@ def _paths(pattern: str, options: Options) -> list[str]:
     # fsspec's paths lack the protocol and may lack the host, so the pattern's own are put back.
     link, rest = split_chain(pattern)
     inner = file_system(pattern, options)[1]
-    shared = len(os.path.commonprefix([link[::-1], inner[::-1]]))
+    shared = len(os.path.commonprefix([link[::-1], inner[::-1]]))  # noqa: RUF071  # it is their ends that agree
     return [link[: len(link) - shared] + path[len(inner) - shared :] + rest for path in found]
 
 
