@@ -23,7 +23,7 @@ class InBlocks(Table):
     def __getitem__(self, index):
         return index
 
-    def gather(self, rows, allocate):
+    def columns(self, rows, allocate):
         return rows.copy()
 
 

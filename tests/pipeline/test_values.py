@@ -230,8 +230,8 @@ def test_a_huge_read_only_array_is_not_copied_with_each_sample():
 
 
 @pytest.mark.parametrize("route", ["sample", "array", "base", "export", "weak reference", "none"])
-def test_a_large_array_is_copied_only_if_something_can_still_reach_it(route):
-    ways_back, addresses = [], []
+def test_a_collate_function_gets_large_arrays_as_they_were_made(route):
+    ways_back = []
 
     def make(number):
         for way_back in ways_back:
@@ -239,7 +239,6 @@ def test_a_large_array_is_copied_only_if_something_can_still_reach_it(route):
                 earlier[...] = -1
         base = np.full(10_000, number)
         sample = {"pair": (base.reshape(100, 100), number)}
-        addresses.append(base.ctypes.data)
         array = sample["pair"][0]
         routes = {
             "sample": lambda sample=sample: sample["pair"][0],
@@ -253,11 +252,10 @@ def test_a_large_array_is_copied_only_if_something_can_still_reach_it(route):
         return sample
 
     def look(samples):
-        arrays = [sample["pair"][0] for sample in samples]
-        return [np.unique(array).tolist() for array in arrays], [array.ctypes.data for array in arrays] == addresses
+        return [np.unique(sample["pair"][0]).tolist() for sample in samples]
 
     found = one_pass(fl.source(range(3)).map(make).batch(3, collate=look), workers=0)
-    assert found == [([[0], [1], [2]], route == "none")]
+    assert found == [[[0], [1], [2]]]
 
 
 @pytest.mark.parametrize("width", [4, 600], ids=["tiny", "small"])

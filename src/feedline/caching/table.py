@@ -10,7 +10,7 @@ import numpy as np
 
 from feedline.caching.inputs import Inputs
 from feedline.caching.records import Reading, opened, padded
-from feedline.data.collate import collate
+from feedline.data.columns import Column, Struct
 from feedline.data.failures import Failed, replica
 from feedline.data.stacking import Allocate
 from feedline.errors import DataError
@@ -50,10 +50,10 @@ class Cached(Table):
         [record] = self.records([row])
         return Reading(record, 0, self.classes, self.may_unpickle, copy=True).element()  # the user's code may change it
 
-    def gather(self, rows: Positions, allocate: Allocate) -> Any:
+    def columns(self, rows: Positions, allocate: Allocate) -> Column:
         records = self.records(rows.tolist())
         outlines, positions = opened(records)
-        return _Gathering(self, records, positions, allocate).batch(outlines)
+        return _Gathering(self, records, positions, allocate).column(outlines)
 
 
 class WithFailures(Cached):
@@ -93,22 +93,26 @@ class _Gathering:
     def __init__(self, table: Cached, records: list[memoryview], positions: list[int], allocate: Allocate) -> None:
         self._table, self._records, self._positions, self._allocate = table, records, positions, allocate
 
-    def batch(self, outlines: Sequence[Any]) -> Any:
+    def column(self, outlines: Sequence[Any]) -> Column:
         types = set(map(type, outlines))
         if list not in types:
-            return collate(iter(outlines), len(outlines), None, self._allocate)
+            return list(outlines)
         if types == {list} and _are_equal(list(map(len, outlines))):
             kind, *first = outlines[0]
             if kind in ("array", "scalar") and first[0] and first[1] in _NUMBERS and _are_equal(outlines):
                 return self._stacked(*first)
             kinds, *parts = zip(*outlines)
-            if kind == "tuple" and _are_equal(kinds):
-                return tuple(map(self.batch, parts))
-            if kind == "dict" and all(type(keys[0]) is str and _are_equal(keys) for keys in [kinds, *parts[::2]]):
-                return dict(zip(first[::2], map(self.batch, parts[1::2])))
-        return self._collated(outlines)
+            if kind == "tuple" and parts and _are_equal(kinds):
+                return Struct(map(self.column, parts))
+            if (
+                kind == "dict"
+                and parts
+                and all(type(keys[0]) is str and _are_equal(keys) for keys in [kinds, *parts[::2]])
+            ):
+                return Struct(map(self.column, parts[1::2]), first[::2])
+        return self._values(outlines)
 
-    def _stacked(self, size: int, dtype: str, shape: list[int]) -> Any:
+    def _stacked(self, size: int, dtype: str, shape: list[int]) -> Column:
         batch = self._allocate((len(self._records), *shape), np.dtype(dtype))
         target, step = batch.reshape(-1).view(np.uint8).data, padded(size)
         for start, record, position in zip(range(0, len(target), size), self._records, self._positions):
@@ -116,12 +120,12 @@ class _Gathering:
         self._positions = [position + step for position in self._positions]
         return batch
 
-    def _collated(self, outlines: Sequence[Any]) -> Any:
+    def _values(self, outlines: Sequence[Any]) -> list[Any]:
         classes, may_unpickle = self._table.classes, self._table.may_unpickle
         readings = [Reading(*place, classes, may_unpickle) for place in zip(self._records, self._positions)]
-        batch = collate(map(Reading.value, readings, outlines), len(outlines), None, self._allocate)
+        values = list(map(Reading.value, readings, outlines))
         self._positions = [reading.position for reading in readings]
-        return batch
+        return values
 
 
 def _are_equal(values: Sequence[Any]) -> bool:

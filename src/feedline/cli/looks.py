@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.data.collate import ROOT, pads_of
+from feedline.data.collate import ROOT
+from feedline.data.columns import Struct
+from feedline.data.padding import pads_of
 from feedline.data.structure import NUMBERS, child, child_path, fields, is_list_of
 from feedline.pickling.pickler import Pickler
 from feedline.tasks.batching import Collation
@@ -67,7 +69,7 @@ def _leaves(value: Any, path: str, sizes: str, pad: Any) -> Iterator[tuple[str, 
     if not names or (sizes != FIXED and type(value) is list and len(set(map(type, value))) == 1):
         yield path, value, sizes if pad is None else FREE
         return
-    for name, own_pad in zip(names, pads_of(pad, value, names, path)):
+    for name, own_pad in zip(names, pads_of(pad, Struct([], names, value), path)):
         yield from _leaves(child(value, name), child_path(path, value, name), sizes, own_pad)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils import data
 
 from feedline.cli.rewriting import collated
+from feedline.data.copying import copy_value
 from feedline.data.stacking import Allocate
 from feedline.plan.pipeline import Pipeline
 from feedline.sources.objects import source
@@ -48,7 +49,7 @@ def _collation(function: Any) -> Collation:
     class AsTorch(Collation):  # local, so that it travels by value and workers need not import this module
         """Refuses what torch's default does, such as None or a Pillow image."""
 
-        def join(self, samples: Iterator[Any], capacity: int, allocate: Allocate) -> Any:
-            return DefaultCollation(in_worker=False)(list(samples), None)
+        def join(self, samples: Iterator[Any], capacity: int, allocate: Allocate, stable: bool) -> Any:
+            return DefaultCollation(in_worker=False)(list(map(copy_value, samples)), None)
 
     return AsTorch() if function is None else Collation(function)

@@ -1,193 +1,403 @@
-"""Many small samples are held and sent as a few stacked arrays, which costs a tenth of handling them one by one.
+"""Columns: the one form in which many samples are held, cut, reordered and sent.
 
-A column is any sequence of elements: a list, an array or tensor of rows, or one of the classes here.
+A *column* is a sequence of rows. Handling one as a few arrays costs a tenth of handling its rows one by one, so a row
+becomes a Python object only when somebody indexes or iterates. There are these kinds:
+
+    an array or a tensor     row i is `array[i]`
+    a list                   row i is that very object. Anything that fits no other kind is held so.
+    `Ragged`, `Strings`      row i is `values[offsets[i] : offsets[i + 1]]`, as in Arrow
+    `Struct`                 row i is a tuple or a dict of the rows of other columns
+
+So the samples `{"tokens": array([1, 2]), "label": 0}` and `{"tokens": array([3]), "label": 1}` are a `Struct` of
+`Ragged([1, 2, 3], offsets=[0, 2, 3])` and `[0, 1]`. Every kind has `len`, iteration, and slices, which are views. The
+functions here do the rest for any kind. None of them ever changes a value or a dtype: columns that are unlike are
+joined as a list. `collate.py` makes a batch of a column.
 """
 
+import abc
 import contextlib
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.data.collate import collate
-from feedline.data.failures import Failed, copy_element
-from feedline.data.stacking import Allocate, Rows, stack_same_arrays
-from feedline.data.structure import IMMUTABLE, size_of
-from feedline.data.taking_apart import Zipped as Zipped
-from feedline.data.taking_apart import take_apart
-from feedline.tensors import is_plain_tensor
+from feedline.data.copying import copy_value
+from feedline.data.failures import Failed
+from feedline.data.memory import LARGE, Allocate, adopt
+from feedline.data.structure import rebuild, size_of
+from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
 
-_FEW = 4
+Column = Sequence[Any] | NDArray[Any]
+Integers = NDArray[np.integer[Any]]
+
+_FEW = 4  # samples that are not worth stacking
+_LONG = 64  # items in a row, from which on a slice for each row costs less than an index for each item
 _layout = operator.attrgetter("shape", "dtype")
 
 
-class Chained(Sequence[Any]):
-    """The rows of several arrays, all of one shape and dtype."""
+class Columnar(Sequence[Any]):
+    """The base of the columns that are neither arrays nor lists."""
 
-    def __init__(self, arrays: list[NDArray[Any]]) -> None:
-        self.arrays = arrays
+    @property
+    @abc.abstractmethod
+    def nbytes(self) -> int:
+        """About how many bytes its rows hold."""
 
-    def __len__(self) -> int:
-        return sum(map(len, self.arrays))
+    @abc.abstractmethod
+    def slice(self, start: int, stop: int) -> Column:
+        """A view of some neighbouring rows."""
 
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(self.arrays)
+    @abc.abstractmethod
+    def take(self, rows: Integers) -> Column:
+        """A copy of these rows."""
 
-    def __getitem__(self, index: Any) -> Any:
-        rows = range(len(self))[index]
-        if isinstance(rows, int):
-            return self[rows : rows + 1][0]
-        starts = itertools.accumulate(map(len, self.arrays), initial=0)
-        return joined(
-            array[max(0, rows.start - start) : rows.stop - start]
-            for array, start in zip(self.arrays, starts)
-            if rows.start - len(array) < start < rows.stop
-        )
+    def concat(self, parts: Sequence[Self]) -> Column | None:
+        """Columns of this class end to end, or None if they are too unlike."""
+        return None
 
-
-class Ragged(Sequence[Any]):
-    """Arrays that differ only in length, end to end."""
-
-    def __init__(self, flat: NDArray[Any], edges: list[int]) -> None:
-        self.flat, self.edges = flat, edges
-
-    def __len__(self) -> int:
-        return len(self.edges) - 1
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.flat.__getitem__, map(slice, self.edges, self.edges[1:]))
+    def built(self, allocate: Allocate) -> Column:
+        """For the collator: the same rows in a kind of column that it knows."""
+        return list(self)
 
     def __getitem__(self, index: Any) -> Any:
         rows = range(len(self))[index]
         if isinstance(rows, int):
-            return self.flat[self.edges[rows] : self.edges[rows + 1]]
-        return [self.flat[self.edges[row] : self.edges[row + 1]] for row in rows]
+            return next(iter(self.slice(rows, rows + 1)))
+        if rows.step != 1:
+            return self.take(np.array(rows, np.int64))
+        return self.slice(rows.start, max(rows.start, rows.stop))
 
 
-def stacked(column: Any, allocate: Allocate = np.empty) -> Any:
-    """The same elements, field by field where they are alike."""
-    if type(column) is Zipped:
-        return Zipped((stacked(field, allocate) for field in column.fields), column.keys)
-    if type(column) is not list or len(column) <= _FEW:
-        return column
-    first, kind = column[0], type(column[0])
-    if operator.countOf(map(type, column), kind) < len(column):
-        return column
-    if (kind is tuple or kind is dict) and first and len(set(map(len if kind is tuple else tuple, column))) == 1:
-        keys = list(first) if kind is dict else None
-        fields = (list(map(operator.itemgetter(key), column)) for key in keys or range(len(first)))
-        return stacked(Zipped(fields, keys), allocate)
-    if issubclass(kind, np.generic) and first.dtype.kind in "biuf":
-        return np.array(column)
-    if kind is np.ndarray and first.ndim and first.nbytes < Rows.LARGE and not first.dtype.hasobject:
-        with contextlib.suppress(TypeError, ValueError):  # they differ
-            return _stack_arrays(column, allocate)
-    if all(map(is_plain_tensor, column)) and first.nbytes < Rows.LARGE and len(set(map(_layout, column))) == 1:
-        return sys.modules["torch"].stack(column)
-    return column
+class Struct(Columnar):
+    """Containers of one shape, as a column for each field.
+
+    Args:
+        fields: One or more columns of one length.
+        keys: The name of each. With them a row is a dict, and without them a tuple.
+        template: A container of some other class, such as a dataclass, in whose image the rows are made.
+    """
+
+    def __init__(self, fields: Iterable[Column], keys: Sequence[Any] | None = None, template: object = None) -> None:
+        self.fields, self.keys, self.template = list(fields), keys, template
+
+    @property
+    def names(self) -> Sequence[Any]:
+        return range(len(self.fields)) if self.keys is None else self.keys
+
+    def container(self, values: Iterable[Any]) -> Any:
+        """What a row would be with these values in its fields."""
+        if self.template is not None:
+            return rebuild(self.template, self.names, list(values))
+        if self.keys is None:
+            return tuple(values)
+        return dict(zip(self.keys, values))
+
+    def with_fields(self, fields: Iterable[Column]) -> "Struct":
+        return Struct(fields, self.keys, self.template)
+
+    def __len__(self) -> int:
+        return len(self.fields[0])
+
+    def __iter__(self) -> Iterator[Any]:
+        rows = zip(*self.fields)
+        if self.template is not None:
+            return map(self.container, rows)
+        if self.keys is None:
+            return rows
+        return map(dict, map(zip, itertools.repeat(self.keys), rows))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(map(nbytes, self.fields))
+
+    def slice(self, start: int, stop: int) -> "Struct":
+        return Struct([field[start:stop] for field in self.fields], self.keys, self.template)
+
+    def take(self, rows: Integers, allocate: Allocate = np.empty) -> "Struct":
+        return self.with_fields(take(field, rows, allocate) for field in self.fields)
+
+    def concat(self, parts: Sequence["Struct"], allocate: Allocate = np.empty) -> "Struct | None":
+        outline = self.keys, len(self.fields), type(self.template)
+        if any((part.keys, len(part.fields), type(part.template)) != outline for part in parts):
+            return None
+        return self.with_fields(concat(field, allocate) for field in zip(*(part.fields for part in parts)))
 
 
-def copied_at_once(elements: Iterator[Any]) -> Any:
-    """A column of copies, each made before the next element is."""
-    for first in elements:
-        return take_apart(first, elements)
-    return []
+class Ragged(Columnar):
+    """Rows of unequal length, end to end.
+
+    Args:
+        values: The items of all rows: any column, but most often an array.
+        offsets: Where each row begins in `values`, and where the last one ends. The first need not be 0.
+    """
+
+    def __init__(self, values: Any, offsets: Integers) -> None:
+        self.values, self.offsets = values, offsets
+
+    def with_values(self, values: Any, offsets: Integers) -> Self:
+        return type(self)(values, offsets)
+
+    @property
+    def flat(self) -> Any:
+        """The part of `values` that its rows cover."""
+        return self.values[self.offsets[0] : self.offsets[-1]]
+
+    @property
+    def sizes(self) -> NDArray[np.int64]:
+        """How many items each row has."""
+        return np.subtract(self.offsets[1:], self.offsets[:-1], dtype=np.int64)
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __iter__(self) -> Iterator[Any]:
+        return _pieces(self.values, self.offsets.tolist())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A slice travels without the values of other rows."""
+        return {**vars(self), "values": self.flat, "offsets": self.offsets - self.offsets[0]}
+
+    @property
+    def nbytes(self) -> int:
+        return nbytes(self.flat) + self.offsets.nbytes
+
+    def slice(self, start: int, stop: int) -> Self:
+        return self.with_values(self.values, self.offsets[start : stop + 1])
+
+    def take(self, rows: Integers) -> Self:
+        starts, stops = self.offsets[rows], self.offsets[1:][rows]
+        sizes = stops - starts
+        offsets = offsets_of(sizes)
+        if type(self.values) is np.ndarray and offsets[-1] > _LONG * len(rows):
+            pieces = list(map(self.values.__getitem__, map(slice, starts.tolist(), stops.tolist())))
+            return self.with_values(np.concatenate(pieces, dtype=self.values.dtype), offsets)
+        items = (starts - offsets[:-1]).repeat(sizes)
+        items += np.arange(len(items))
+        return self.with_values(take(self.values, items), offsets)
+
+    def concat(self, parts: Sequence[Self]) -> Column | None:
+        flats = [part.flat for part in parts]
+        if not _are_like_arrays(flats) and set(map(type, flats)) != {list}:
+            return None
+        values = concat(flats) if type(flats[0]) is list else np.concatenate(flats, dtype=flats[0].dtype)
+        return self.with_values(values, offsets_of(np.concatenate([part.sizes for part in parts])))
 
 
-def _stack_arrays(column: list[NDArray[Any]], allocate: Allocate) -> Any:
-    first, lengths = column[0], list(map(len, column))
-    if lengths.count(len(first)) == len(column):
-        return column if (array := stack_same_arrays(first, column, allocate)) is None else array
-    edges = list(itertools.accumulate(lengths, initial=0))
-    return Ragged(np.concatenate(column, out=allocate((edges[-1], *first.shape[1:]), first.dtype), casting="no"), edges)
+class Strings(Ragged):
+    """Texts, as their bytes end to end.
+
+    Args:
+        values: An array of uint8.
+        offsets: As for `Ragged`.
+        kind: `str`, for UTF-8, or `bytes`.
+    """
+
+    def __init__(self, values: NDArray[np.uint8], offsets: Integers, kind: type[str] | type[bytes] = str) -> None:
+        super().__init__(values, offsets)
+        self.kind = kind
+
+    def with_values(self, values: Any, offsets: Integers) -> Self:
+        return type(self)(values, offsets, self.kind)
+
+    def __iter__(self) -> Iterator[Any]:
+        data, offsets = self.flat.tobytes(), (self.offsets - self.offsets[0]).tolist()
+        if self.kind is bytes:
+            return _pieces(data, offsets)
+        if data.isascii():  # a character is a byte, so one decoding does for all
+            return _pieces(data.decode(), offsets)
+        return map(bytes.decode, _pieces(data, offsets))
+
+    def concat(self, parts: Sequence[Self]) -> Column | None:
+        if any(part.kind is not self.kind for part in parts):
+            return None
+        return super().concat(parts)
 
 
-def paired(firsts: Sequence[Any], seconds: Any) -> Sequence[Any]:
-    return list(zip(firsts, seconds)) if type(seconds) is list else Zipped((firsts, seconds))
+def _pieces(values: Any, offsets: list[int]) -> Iterator[Any]:
+    return map(values.__getitem__, map(slice, offsets, offsets[1:]))
 
 
-def unpaired(pairs: Sequence[Any]) -> list[Any]:
-    return pairs.fields if type(pairs) is Zipped else [[first for first, _ in pairs], [second for _, second in pairs]]
+def offsets_of(sizes: Sequence[int] | Integers) -> NDArray[np.int64]:
+    """The offsets of rows of these lengths."""
+    offsets = np.zeros(len(sizes) + 1, np.int64)
+    np.add.accumulate(sizes, dtype=np.int64, out=offsets[1:])
+    return offsets
 
 
-def joined(columns: Iterable[Any]) -> Any:
-    """One after another, without a copy of any array."""
-    parts = list(filter(len, columns))
-    if len(parts) == 1:
-        return parts[0]
-    if _are_zipped_alike(parts):
-        return Zipped(map(joined, zip(*(part.fields for part in parts))), parts[0].keys)
-    if {np.ndarray, Chained}.issuperset(map(type, parts)):
-        arrays = [array for part in parts for array in _arrays(part)]
-        if _have_like_rows(arrays):
-            return Chained(arrays)
-    return list(itertools.chain.from_iterable(parts))
-
-
-def interleaved(columns: Sequence[Any]) -> Any:
-    """One element of each in turn. They are equally long."""
-    if len(columns) == 1:
-        return columns[0]
-    if _are_zipped_alike(columns):
-        return Zipped(map(interleaved, zip(*(column.fields for column in columns))), columns[0].keys)
-    if set(map(type, columns)) == {np.ndarray} and _have_like_rows(columns):
-        first = columns[0]
-        return np.stack(columns, axis=1, dtype=first.dtype).reshape(len(first) * len(columns), *first.shape[1:])
-    return list(itertools.chain.from_iterable(zip(*columns)))
-
-
-def _are_zipped_alike(columns: Sequence[Any]) -> bool:
-    return set(map(type, columns)) == {Zipped} and all(
-        column.keys == columns[0].keys and len(column.fields) == len(columns[0].fields) for column in columns
-    )
-
-
-def _have_like_rows(arrays: Sequence[NDArray[Any]]) -> bool:
-    return len({(array.shape[1:], array.dtype) for array in arrays}) == 1
-
-
-def _arrays(column: Any) -> list[NDArray[Any]]:
-    return column.arrays if type(column) is Chained else [column]
-
-
-def owned(column: Any, keep: Callable[[Any], Any] = copy_element) -> Any:
-    """It shares no memory with what the elements were made from. Stacking has copied all but the lists."""
-    if type(column) is Zipped:
-        return Zipped((owned(field, keep) for field in column.fields), column.keys)
-    if type(column) is not list or IMMUTABLE.issuperset(map(type, column)):
-        return column
-    return list(map(keep, column))
-
-
-def bytes_in(column: Any) -> int:
-    """About how many bytes its elements hold."""
-    if type(column) is Zipped:
-        return sum(map(bytes_in, column.fields))
-    if type(column) is Chained:
-        return size_of(tuple(column.arrays))
+def lengths(column: Column) -> NDArray[np.int64]:
+    """The `len` of each row."""
     if type(column) is Ragged:
-        return column.flat.nbytes
+        return column.sizes
+    if isinstance(column, np.ndarray) and column.ndim > 1:
+        return np.full(len(column), column.shape[1], np.int64)
+    return np.fromiter(map(len, column), np.int64, len(column))
+
+
+def nbytes(column: Column) -> int:
+    """About how many bytes its rows hold."""
     return size_of(column)
 
 
-def is_stacked(column: object) -> bool:
-    """If so, no failure is among its elements."""
-    return type(column) in (Zipped, Chained, np.ndarray)
+def take(column: Column, rows: Integers, allocate: Allocate = np.empty) -> Column:
+    """These rows, with one gather for each leaf. Arrays are copied, and the objects in a list are not.
+
+    Args:
+        column: Any column.
+        rows: Numbers from 0 up to its length.
+        allocate: Gives the memory for arrays whose rows have one shape.
+    """
+    if type(column) is Struct:
+        return column.take(rows, allocate)
+    if isinstance(column, Columnar):
+        return column.take(rows)
+    if is_plain_tensor(column):
+        tensor: Column = as_tensor(np.asarray(take(as_array(column), rows, allocate)), dtype_name(column))
+        return adopt(allocate, tensor)
+    if not isinstance(column, np.ndarray):
+        return list(map(column.__getitem__, rows.tolist()))
+    if column.dtype.hasobject or type(column) not in (np.ndarray, np.memmap):
+        return column[rows]
+    taken = allocate((len(rows), *column.shape[1:]), column.dtype)
+    if column.flags.c_contiguous and column.flags.aligned:
+        column.take(rows, axis=0, out=taken, mode="clip")  # any other mode goes through a second buffer
+    else:
+        taken[...] = column[rows]  # `take` would copy the whole column first
+    return taken
 
 
-def has_failure(column: Any) -> bool:
+def concat(columns: Iterable[Column], allocate: Allocate = np.empty) -> Sequence[Any]:
+    """The rows of all the columns, in order. If only one has any, it comes back as it is.
+
+    Args:
+        columns: Any columns.
+        allocate: As for `take`.
+    """
+    parts: list[Any] = list(filter(len, columns))
+    if len(parts) == 1:
+        return _as_sequence(parts[0])
+    kinds = set(map(type, parts))
+    if kinds == {np.ndarray, Ragged}:  # the rows of some happen to be equally long
+        parts = list(map(as_ragged, parts))
+        kinds = set(map(type, parts))
+    joined: Column | None = None
+    if kinds == {Struct}:
+        joined = parts[0].concat(parts, allocate)
+    elif len(kinds) == 1 and isinstance(parts[0], Columnar):
+        joined = parts[0].concat(parts)
+    elif _are_like_arrays(parts):
+        joined = np.concatenate(parts, out=allocate((sum(map(len, parts)), *parts[0].shape[1:]), parts[0].dtype))
+    if joined is None:
+        return list(itertools.chain.from_iterable(parts))
+    return _as_sequence(joined)
+
+
+def _as_sequence(column: Column) -> Sequence[Any]:
+    """For the type checker, which doesn't take an array for a sequence."""
+    return cast(Sequence[Any], column)
+
+
+def _are_like_arrays(parts: Sequence[Any]) -> bool:
+    return set(map(type, parts)) == {np.ndarray} and len({(part.shape[1:], part.dtype) for part in parts}) == 1
+
+
+def as_ragged(column: Column) -> Column:
+    """An array of arrays as a `Ragged`, and any other column as it is."""
+    if type(column) is not np.ndarray or column.ndim < 2:
+        return column
+    count, length, *rest = column.shape
+    return Ragged(column.reshape(count * length, *rest), np.arange(count + 1) * length)
+
+
+def interleaved(columns: Sequence[Sequence[Any]]) -> Sequence[Any]:
+    """One row of each in turn. They are equally long."""
+    if len(columns) == 1:
+        return columns[0]
+    order = np.arange(len(columns) * len(columns[0])).reshape(len(columns), -1).T.ravel()
+    return _as_sequence(take(concat(columns), order))
+
+
+def copied(column: Column, arrays: bool = True) -> Column:
+    """The same rows, sharing nothing with the column that could be changed.
+
+    Args:
+        column: Any column.
+        arrays: False if its arrays were made for it, so that only the objects in its lists need a copy.
+    """
+    if type(column) is Struct:
+        return column.with_fields(copied(field, arrays) for field in column.fields)
+    if isinstance(column, Ragged):
+        return column.with_values(copied(column.flat, arrays), column.offsets - column.offsets[0])
+    if isinstance(column, Columnar):
+        return column.take(np.arange(len(column)))
+    if isinstance(column, np.ndarray) and column.dtype == object and column.ndim == 1:
+        column = column.tolist()
+    if arrays or type(column) is list:
+        column = copy_value(column)
+    return column
+
+
+def from_samples(samples: Sequence[Any], allocate: Allocate = np.empty) -> Sequence[Any]:
+    """The same rows, with those leaves stacked that are small arrays or NumPy numbers of one dtype.
+
+    Args:
+        samples: A list, or a column with lists in it.
+        allocate: Gives the memory for the stacked arrays.
+    """
+    if type(samples) is Struct:
+        return samples.with_fields(from_samples(_as_sequence(field), allocate) for field in samples.fields)
+    if type(samples) is not list or len(samples) <= _FEW:
+        return samples
+    first, kind = samples[0], type(samples[0])
+    if operator.countOf(map(type, samples), kind) < len(samples):
+        return samples
+    if kind is tuple and first and len(set(map(len, samples))) == 1:
+        return from_samples(Struct(_transposed(samples, range(len(first)))), allocate)
+    if kind is dict and first and len(set(map(tuple, samples))) == 1:
+        return from_samples(Struct(_transposed(samples, first), list(first)), allocate)
+    if issubclass(kind, np.generic) and first.dtype.kind in "biuf":
+        return _as_sequence(np.array(samples))
+    if kind is np.ndarray and first.ndim and first.nbytes < LARGE and not first.dtype.hasobject:
+        with contextlib.suppress(TypeError, ValueError):  # their dtypes or their other dimensions differ
+            offsets = offsets_of(list(map(len, samples)))
+            values = allocate((int(offsets[-1]), *first.shape[1:]), first.dtype)
+            return _as_sequence(rows_between(np.concatenate(samples, out=values, casting="no"), offsets))
+    if all(map(is_plain_tensor, samples)) and first.nbytes < LARGE and len(set(map(_layout, samples))) == 1:
+        return _as_sequence(sys.modules["torch"].stack(samples))
+    return samples
+
+
+def _transposed(samples: list[Any], names: Iterable[Any]) -> Iterator[list[Any]]:
+    return (list(map(operator.itemgetter(name), samples)) for name in names)
+
+
+def rows_between(values: NDArray[Any], offsets: Integers) -> Column:
+    """A `Ragged`, or a plain array if all its rows are equally long. There is at least one."""
+    ragged = Ragged(values, offsets)
+    sizes = ragged.sizes
+    if (sizes != sizes[0]).any():
+        return ragged
+    array: Column = ragged.flat.reshape(len(sizes), sizes[0], *values.shape[1:])
+    return array
+
+
+def paired(firsts: Sequence[Any], seconds: Column) -> Sequence[Any]:
+    """A column of pairs, such as the items of a stream node: each sample's name with its value."""
+    if type(seconds) is list:
+        return list(zip(firsts, seconds))
+    return Struct((firsts, seconds))
+
+
+def unpaired(pairs: Column) -> list[Any]:
+    """The two columns that `paired` was given."""
+    if type(pairs) is Struct:
+        return pairs.fields
+    return [[first for first, _ in pairs], [second for _, second in pairs]]
+
+
+def has_failure(column: Column) -> bool:
+    """Only a list can hold a failed sample."""
     return type(column) is list and Failed in map(type, column)
-
-
-def collated(column: Any, allocate: Allocate) -> Any:
-    """What `collate` makes of its elements."""
-    if type(column) is Zipped:
-        return column.element(collated(field, allocate) for field in column.fields)
-    if not is_stacked(column):
-        return collate(iter(column), len(column), None, allocate)
-    arrays = _arrays(column)
-    return np.concatenate(arrays, out=allocate((len(column), *arrays[0].shape[1:]), arrays[0].dtype))

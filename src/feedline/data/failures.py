@@ -83,15 +83,12 @@ class Failed:
             return Failed(result.value, self.failures + result.failures)
         return Failed(result, self.failures)
 
-
-def copy_element(element: Any) -> Any:
-    """As it would arrive if it were sent to another process now."""
-    if type(element) is Failed:
-        return Failed(copy_value(element.value), element.failures)
-    return copy_value(element)
+    def __deepcopy__(self, memo: object) -> "Failed":
+        """The failures stay shared: an error may not survive a copy, and the user's code can't change it."""
+        return Failed(copy_value(self.value), self.failures)
 
 
-replica = copy_element
+copy_element = replica = copy_value  # being removed: use `copying.copy_value`
 
 
 class Incomplete(DataError):

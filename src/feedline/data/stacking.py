@@ -1,9 +1,11 @@
 """One leaf of many samples becomes one array. Nothing is broadcast, and no value changes.
 
-Dtypes promote as in `numpy.stack`, but for integers that would become floats which can't hold them.
+`stack` tries the usual cases first, each in one or two calls of NumPy: rows that are an array already, arrays of one
+shape and dtype, numbers, strings. Whatever those decline takes the general route, which looks at each value. There,
+dtypes promote as in `numpy.stack`, but for integers that would become floats which can't hold them, and samples that
+can't share an array raise a `Mismatch` that says which one is the odd one. Leaves that are no numbers stay a list.
 """
 
-import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -13,30 +15,35 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.data import pandas_samples
-from feedline.data.structure import NUMBERS, copy_value
+from feedline.data.columns import Column, Ragged, Strings, lengths, rows_between
+from feedline.data.copying import copy_value
+from feedline.data.memory import Allocate as Allocate
+from feedline.data.memory import is_from
+from feedline.data.structure import NUMBERS
 from feedline.data.tables import library_of
-from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor, is_tensor
+from feedline.tensors import as_array, is_tensor
 
-Allocate = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
-Stack = Callable[[Sequence[Any], str, Any, Allocate], Any]
-
-_TINY = 1024  # bytes
+_TINY = 1024  # bytes of an array that is quicker to join as bytes
+_SHORT = 256  # items in a row, up to which padding through a mask is quicker than row by row
 _EXACT_FLOATS = 2**53  # up to here, a float64 holds every integer
 _shape, _dtype, _ndim = map(operator.attrgetter, ("shape", "dtype", "ndim"))
 
 
 class Mismatch(Exception):
-    """The sample in `row` doesn't fit the one in row `other`. The caller knows which samples those are."""
+    """The sample in `row` doesn't fit the one in row `other`, or with None a size that was asked for.
 
-    def __init__(self, row: int, path: str, found: str, expected: str, remedy: str = "", other: int = 0) -> None:
+    The collator knows only rows. Its caller knows which samples those are, and words the error with `describe`.
+    """
+
+    def __init__(self, row: int, path: str, found: str, expected: str, remedy: str = "", other: int | None = 0) -> None:
         self.row, self.path, self.found, self.expected = row, path, found, expected
         self.remedy, self.other = remedy, other
 
     def describe(self, samples: Sequence[Any]) -> str:
-        return (
-            f"sample {samples[self.row]!r} has {self.found} at `{self.path}`, "
-            f"where sample {samples[self.other]!r} has {self.expected}. {self.remedy}"
-        ).rstrip()
+        contrast = f"but {self.expected}"
+        if self.other is not None:
+            contrast = f"where sample {samples[self.other]!r} has {self.expected}"
+        return f"sample {samples[self.row]!r} has {self.found} at `{self.path}`, {contrast}. {self.remedy}".rstrip()
 
 
 def expect_alike(column: Sequence[Any], path: str, trait: Callable[[Any], str], remedy: str = "") -> None:
@@ -52,18 +59,57 @@ def type_name(value: object) -> str:
     return f"a value of type {type(value).__qualname__}"
 
 
-def stack(column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> Any:
+def stack(column: Column, path: str, pad: Any, allocate: Allocate) -> Any:
+    """One leaf of the batch: an array, a tensor, or a list of other objects.
+
+    Args:
+        column: That leaf of each sample.
+        path: What an error calls the leaf.
+        pad: What fills up arrays of unequal shapes, or None if they must be equal.
+        allocate: Gives the memory for an array.
+    """
+    if type(column) is list:
+        return _stack_list(column, path, pad, allocate)
+    if type(column) is Strings:
+        return list(column)
+    if is_from(allocate, column) and not (isinstance(column, np.ndarray) and _holds_strings(column)):
+        return column
+    if type(column) is Ragged and _holds_numbers(column.values):
+        column = rows_between(column.values, column.offsets)
+        if type(column) is Ragged and pad is not None:
+            return pad_rows(column, path, pad, allocate)
+    if isinstance(column, np.ndarray) and _holds_numbers(column):
+        batch = allocate(column.shape, column.dtype)
+        batch[...] = column
+        return batch
+    if is_tensor(column):
+        tensor: Any = column
+        return tensor.clone()
+    return _stack_list(list(column), path, pad, allocate)
+
+
+def _holds_numbers(array: Any) -> bool:
+    """Or other values that are nothing more than their bytes."""
+    return type(array) in (np.ndarray, np.memmap) and not array.dtype.hasobject and not _holds_strings(array)
+
+
+def _holds_strings(array: NDArray[Any]) -> bool:
+    """One in each row. A batch has those in a list."""
+    return array.ndim == 1 and array.dtype.kind in "SUT"
+
+
+def _stack_list(column: list[Any], path: str, pad: Any, allocate: Allocate) -> Any:
     first = column[0]
     if type(first) is np.ndarray and first.dtype.hasobject:
         column = list(map(copy_value, column))  # stacking copies only the references
-    if pad is None or isinstance(first, NUMBERS):
+    if pad is None or isinstance(first, (*NUMBERS, str, bytes)):
         try:
             if (quick := _stack_uniform(first, column, allocate)) is not None:
                 return quick
         except (TypeError, ValueError, RuntimeError, AttributeError):
             pass  # they differ somehow: the general route promotes them, or says how
     elif _are_sequences(first, column):
-        return _pad_sequences(first, column, path, pad, allocate)
+        return pad_rows(column, path, pad, allocate)
     kinds = {_kind(value) for value in {type(value): value for value in column}.values()}
     if list in map(type, column):  # an empty one is whatever the others are
         kinds = {_kind(value) for value in column if type(value) is not list or value} or {"array"}
@@ -109,6 +155,7 @@ def _stack_uniform(first: Any, column: Sequence[Any], allocate: Allocate) -> Any
 
 
 def stack_same_arrays(first: NDArray[Any], column: Sequence[Any], allocate: Allocate) -> NDArray[Any] | None:
+    """For plain arrays like the first. If one is unlike, it gives None, or raises TypeError or ValueError."""
     count, shape, dtype = len(column), first.shape, first.dtype
     if 0 < first.nbytes <= _TINY and dtype.kind in "biuf" and first.flags.c_contiguous:
         # Joining bytes costs a quarter of what concatenate does for each row, which pays for the checks.
@@ -133,13 +180,18 @@ def _are_sequences(first: Any, column: Sequence[Any]) -> bool:
     return operator.countOf(map(_dtype, column), first.dtype) == len(column) == operator.countOf(map(_ndim, column), 1)
 
 
-def _pad_sequences(first: Any, column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> NDArray[Any]:
-    lengths = list(map(len, column))
-    batch = allocate((len(column), max(lengths)), first.dtype)
-    if min(lengths) < max(lengths):
+def pad_rows(column: Column, path: str, pad: Any, allocate: Allocate) -> NDArray[Any]:
+    """For arrays of one dtype that differ only in length."""
+    first, sizes = column[0], lengths(column)
+    longest = int(sizes.max())
+    batch = allocate((len(column), longest, *first.shape[1:]), first.dtype)
+    if sizes.min() < longest:
         batch[...] = exact_pad(pad, first.dtype, path)
-    for row, length, sequence in zip(batch, lengths, column):
-        row[:length] = sequence
+    if type(column) is Ragged and longest <= _SHORT:
+        batch[np.arange(longest, dtype=np.int16) < sizes.astype(np.int16)[:, None]] = column.flat
+    else:
+        for row, (size, sequence) in enumerate(zip(sizes.tolist(), column)):
+            batch[row, :size] = sequence
     return batch
 
 
@@ -302,43 +354,9 @@ def _fill_corners(batch: Any, arrays: Sequence[Any]) -> Any:
 
 
 def exact_pad(pad: Any, dtype: np.dtype[Any], path: str) -> NDArray[Any]:
+    """The pad in this dtype. It raises if that would make it another integer, as -1 would become 255."""
     with np.errstate(invalid="ignore"):
         value = np.asarray(pad).astype(dtype)
     if dtype.kind in "biu" and value != pad:
         raise ValueError(f"pad={pad!r} doesn't fit the {dtype} at `{path}`. Give each leaf its own pad value.")
     return value
-
-
-class Rows:
-    """Large leaves, each copied into the batch as soon as it is made, while it is still in the CPU's cache."""
-
-    LARGE = 32 * 1024
-
-    @classmethod
-    def suits(cls, leaf: Any) -> bool:
-        if type(leaf) is np.ndarray or type(leaf) is np.memmap:
-            return leaf.nbytes >= cls.LARGE and not leaf.dtype.hasobject
-        return is_plain_tensor(leaf) and not leaf.requires_grad and math.prod(leaf.shape) * leaf.itemsize >= cls.LARGE
-
-    def __init__(self, first: Any, capacity: int, allocate: Allocate) -> None:
-        self._like = type(first), first.shape, first.dtype
-        self._tensor_dtype = dtype_name(first) if is_tensor(first) else None
-        self._batch = allocate((capacity, *first.shape), self._array(first).dtype)
-        self._filled = 0
-        self._misfits: list[Any] = []
-
-    def _array(self, leaf: Any) -> Any:
-        return as_array(leaf) if self._tensor_dtype else leaf
-
-    def append(self, leaf: Any) -> None:
-        if self._misfits or type(leaf) is not self._like[0] or (leaf.shape, leaf.dtype) != self._like[1:]:
-            self._misfits.append(copy_value(leaf))
-        else:
-            self._batch[self._filled] = self._array(leaf)
-            self._filled += 1
-
-    def finish(self, path: str, allocate: Allocate, stack: Stack) -> Any:
-        batch = self._batch[: self._filled]
-        if self._tensor_dtype:
-            batch = as_tensor(batch, self._tensor_dtype)
-        return stack([*batch, *self._misfits], path, None, allocate) if self._misfits else batch

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.data.collate import unbatch
+from feedline.data.unbatching import unbatch
 from feedline.ops.base import Context, Demand, Node, Operator, as_indexed
 from feedline.ops.flat_map import FlatMapNode
 from feedline.tasks.indexed import IndexedNode

@@ -1,14 +1,14 @@
 """Aligned arrays, gathered a batch at a time."""
 
 import copy
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.data.collate import collate
+from feedline.data.columns import Column, Struct
+from feedline.data.memory import adopt
 from feedline.data.stacking import Allocate, exact_array
 from feedline.data.structure import NUMBERS, child, copy_value, fields, is_list_of, leaves, rebuild
 from feedline.data.tables import is_sparse, is_table
@@ -21,7 +21,6 @@ from feedline.tasks.indexed import Table
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor, is_tensor
 
 _NAME = "arrays(...)"
-_ALIGNMENT = 64
 
 
 def arrays(*columns: Any) -> Pipeline:
@@ -62,18 +61,18 @@ def _column(leaf: Any) -> Any:
 
 class Arrays(Table):
     def __init__(self, structure: Any) -> None:
-        self.columns = _map_columns(_column, structure)
-        self.runs_user_code = not all(map(_is_plain, leaves(self.columns)))
-        lengths = [leaf.shape[0] for leaf in leaves(self.columns)]
+        self.structure = _map_columns(_column, structure)
+        self.runs_user_code = not all(map(_is_plain, leaves(self.structure)))
+        lengths = [leaf.shape[0] for leaf in leaves(self.structure)]
         if len(set(lengths)) != 1:
             raise StructureError(f"arrays takes one or more arrays of one length, but their lengths are {lengths}")
         self._length = int(lengths[0])
-        numeric = all(type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" for leaf in leaves(self.columns))
-        sizes = [leaf[:1].nbytes for leaf in leaves(self.columns)] if numeric else []
-        self.row_bytes, self._unit = sum(sizes) or None, math.gcd(*sizes)
+        numeric = all(type(leaf) is np.ndarray and leaf.dtype.kind in "biufc" for leaf in leaves(self.structure))
+        sizes = [leaf[:1].nbytes for leaf in leaves(self.structure)] if numeric else []
+        self.row_bytes = sum(sizes) or None
 
     def key_values(self) -> list[object]:
-        return [self.columns]
+        return [self.structure]
 
     def with_arrays(self, replace: Callable[[NDArray[Any]], NDArray[Any]]) -> "Arrays":
         def replaced(column: Any) -> Any:
@@ -82,7 +81,7 @@ class Arrays(Table):
             return replace(column) if type(column) is np.ndarray else column
 
         twin = copy.copy(self)
-        twin.columns = _map_columns(replaced, self.columns)
+        twin.structure = _map_columns(replaced, self.structure)
         return twin
 
     def __len__(self) -> int:
@@ -98,20 +97,18 @@ class Arrays(Table):
         if positions.dtype.kind not in "iu" or positions.min() < -self._length or positions.max() >= self._length:
             raise IndexError(f"rows are read by position, from 0 to {self._length - 1}, and not by {list(rows)!r}")
         positions = positions.astype(np.int64) % self._length
-        return _split(self.columns, lambda column: list(_gather(column, positions, np.empty)))
+        return _split(self.structure, lambda column: list(_gather(column, positions, np.empty)))
 
-    def gather(self, rows: Positions, allocate: Allocate) -> Any:
-        def batch_of(column: Any) -> Any:
-            batch = _gather(column, rows, allocate)
-            return collate(iter(batch), len(rows), None, allocate) if type(batch) is list else batch
+    def columns(self, rows: Positions, allocate: Allocate) -> Column:
+        def gathered(structure: Any) -> Any:
+            names = fields(structure)
+            if names is None:
+                return adopt(allocate, _gather(structure, rows, allocate))
+            template = rebuild(structure, names, [None] * len(names))
+            return Struct([gathered(child(structure, name)) for name in names], names, template)
 
-        return _map_columns(batch_of, self.columns)
-
-    def gather_many(self, rows: Positions, spans: Sequence[slice], allocate: Allocate) -> Sequence[Any] | None:
-        """Slices of one gather, where each slice would still be aligned."""
-        if not self.row_bytes or any(span.start * self._unit % _ALIGNMENT for span in spans):
-            return None
-        return _split(self.columns, lambda column: list(map(_gather(column, rows, allocate).__getitem__, spans)))
+        column: Column = gathered(self.structure)
+        return column
 
 
 def _split(structure: Any, pieces_of: Callable[[Any], list[Any]]) -> list[Any]:

@@ -178,7 +178,7 @@ def _mapped_files(sources: Sequence[Any]) -> list[File]:
     """Behind the arrays that are mapped read-only. One that can be written to may change as the program means it to."""
     paths = []
     for data in sources:
-        for array in leaves(data.columns) if isinstance(data, Arrays) else [data]:
+        for array in leaves(data.structure) if isinstance(data, Arrays) else [data]:
             while isinstance(array, np.ndarray) and isinstance(array.base, np.ndarray):
                 array = array.base
             if isinstance(array, np.memmap) and array.mode == "r" and array.filename:

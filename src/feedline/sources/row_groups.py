@@ -79,7 +79,7 @@ class RowGroups(FileTable):
     """Each process holds the row groups that it read last. They go with this object, which lasts for one pass."""
 
     def __init__(self, groups: list[Group], columns: list[str], budget: int) -> None:
-        self.groups, self.columns, self.budget = groups, columns, budget
+        self.groups, self.names, self.budget = groups, columns, budget
         self.files = list(dict.fromkeys(group.file for group in groups))
         sizes = [group.size for group in groups]
         window = len(groups) if sum(sizes) <= budget else max(2, budget // max(sizes))
@@ -97,7 +97,7 @@ class RowGroups(FileTable):
         self._footer_bytes = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RowGroups, (self.groups, self.columns, self.budget)
+        return RowGroups, (self.groups, self.names, self.budget)
 
     def __len__(self) -> int:
         return self._firsts[-1]
@@ -110,7 +110,7 @@ class RowGroups(FileTable):
         if len(rows) > 1 and rows[-1] < self._firsts[number + 1] and are_consecutive(rows):
             inner = rows - self._firsts[number]
             takers = self._takers(number, room=2, instead=range(number + 1, min(number + 2, len(self.groups))))
-            return {name: take(inner) for name, take in zip(self.columns, takers)}
+            return {name: take(inner) for name, take in zip(self.names, takers)}
         rows, back = rising(rows)
         numbers = find(self._all.edges, rows)
         inner, spans = rows - self._all.edges[numbers], {number: slice(*span) for number, *span in runs(numbers)}
@@ -121,7 +121,7 @@ class RowGroups(FileTable):
             takers = self._takers(number, self._all.window, itertools.islice(order, done, None))
             parts[number] = [take(inner[spans[number]]) for take in takers]
         columns = zip(*map(parts.__getitem__, spans))
-        return {name: reordered(joined(column), back) for name, column in zip(self.columns, columns)}
+        return {name: reordered(joined(column), back) for name, column in zip(self.names, columns)}
 
     def _takers(self, number: int, room: int, instead: Iterable[int]) -> list[arrow.Take]:
         """While another thread decodes this row group, this one decodes the first free one of `instead`."""
@@ -163,13 +163,13 @@ class RowGroups(FileTable):
         file, place = group.file, f"row group {group.number}"
         with reading(file, place, self._footers.get(file)) as reader:
             self._keep_footer(file, reader.metadata)
-            stored = [name for name in self.columns if name not in group.partitions]
+            stored = [name for name in self.names if name not in group.partitions]
             table = reader.read_row_group(group.number, stored, use_threads=False)
             if table.num_rows != group.rows:
                 raise DataError(f"{file.name}, {place}: it is corrupt, with {table.num_rows} rows of {group.rows}")
             table.validate(full=True)
             _check_old_timestamps(group, reader, table)
-            return [_column_taker(group, table, name) for name in self.columns]
+            return [_column_taker(group, table, name) for name in self.names]
 
     def _keep_footer(self, file: File, footer: Any) -> None:
         if file not in self._footers:

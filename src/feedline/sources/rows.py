@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.data.collate import collate
+from feedline.data.columns import Struct
 from feedline.data.stacking import Allocate
 from feedline.ops.base import Context
 from feedline.order.permutation import Positions
@@ -29,20 +29,6 @@ def samples_of(decoded: Decoded) -> list[Any]:
         return decoded
     names = list(decoded)
     return [dict(zip(names, row)) for row in zip(*decoded.values())]
-
-
-def _stacked(column: Column, allocate: Allocate) -> Any:
-    if isinstance(column, list):
-        return collate(iter(column), len(column), None, allocate)
-    batch = allocate(column.shape, column.dtype)
-    batch[...] = column
-    return batch
-
-
-def _batch(decoded: Decoded, span: slice, allocate: Allocate) -> Any:
-    if isinstance(decoded, list):
-        return _stacked(decoded[span], allocate)
-    return {name: _stacked(column[span], allocate) for name, column in decoded.items()}
 
 
 @functools.cache
@@ -74,13 +60,10 @@ class FileTable(Table):
         recycle_freed_pages()
         return samples_of(self.decode(np.asarray(rows, np.int64)))
 
-    def gather(self, rows: Positions, allocate: Allocate) -> Any:
+    def columns(self, rows: Positions, allocate: Allocate) -> Struct | list[Any]:
         recycle_freed_pages()
-        return _batch(self.decode(rows), slice(None), allocate)
-
-    def gather_many(self, rows: Positions, spans: Sequence[slice], allocate: Allocate) -> Sequence[Any] | None:
         decoded = self.decode(rows)
-        return [_batch(decoded, span, allocate) for span in spans]
+        return decoded if isinstance(decoded, list) else Struct(decoded.values(), list(decoded))
 
 
 def runs(values: NDArray[Any]) -> list[tuple[int, int, int]]:

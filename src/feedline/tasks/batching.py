@@ -1,4 +1,12 @@
-"""The nodes that make batches."""
+"""The nodes that make batches.
+
+`Batcher` has what `.batch`, `.bucket` and a custom order share: it turns a group of samples into a batch, and sees that
+a failure among them keeps its place and its name. There are two routes to the collator:
+
+- *By samples.* Each is made when the collator asks for it, and copied at once if the user's code could fill it again.
+- *By columns.* Rows that are a column already, such as those of a table, are never made one by one. If anything goes
+  wrong there, the batch is made again by samples, which finds the one at fault.
+"""
 
 import contextlib
 import itertools
@@ -9,23 +17,29 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data.collate import collate, collate_at_once, with_field_lists
-from feedline.data.columns import collated, is_stacked
+from feedline.data.collate import collate_column, collate_spans
+from feedline.data.collecting import collect, has_large_leaves
+from feedline.data.columns import Columnar
+from feedline.data.copying import copy_value
 from feedline.data.failures import NOTHING, Failed, Failure
-from feedline.data.fresh import copy_each
-from feedline.data.stacking import Allocate, Mismatch
+from feedline.data.memory import Allocate, BatchMemory
+from feedline.data.stacking import Mismatch
+from feedline.data.unbatching import with_field_lists
 from feedline.errors import StructureError
 from feedline.order.permutation import Positions
 from feedline.tasks.context import MARK, Abandoned, TaskContext, Watcher
-from feedline.tasks.indexed import ENDLESS, Fetched, IndexedNode, Length, Source, Table
+from feedline.tasks.indexed import ENDLESS, Fetched, IndexedNode, Length, Selection, Source
 from feedline.tasks.stages import Function, Stage
 
 logger = logging.getLogger("feedline")
 
+TASK_BYTES = 1 << 20  # of a table's rows. Fewer cost less to gather than to schedule.
+_MOST_BATCHES = 256  # in one task
+
 
 @dataclass(frozen=True)
 class Collation:
-    """How samples are joined: by the user's function, or by stacking."""
+    """How samples are joined: by the user's function, or by stacking with this pad."""
 
     function: Function | None = None
     pad: Any = None
@@ -34,52 +48,63 @@ class Collation:
         return [self.function, self.pad]
 
     @property
-    def is_default(self) -> bool:
-        """A subclass joins in its own way, which no short cut may pass over."""
-        return type(self) is Collation and self.function is None and self.pad is None
+    def takes_columns(self) -> bool:
+        """Whether a batch may be made without its samples. A subclass joins in its own way, so it needs them."""
+        return type(self) is Collation and self.function is None
 
-    def join(self, samples: Iterator[Any], capacity: int, allocate: Allocate) -> Any:
+    def join(self, samples: Iterator[Any], capacity: int, allocate: Allocate, stable: bool) -> Any:
+        """The batch of at least one and at most `capacity` samples. Unless `stable`, each is copied at once."""
         if self.function is not None:
-            return self.function(list(samples))
-        return collate(samples, capacity, self.pad, allocate)
+            return self.function(list(samples if stable else map(copy_value, samples)))
+        first = next(samples)
+        samples = itertools.chain([first], samples)
+        if stable and (self.pad is not None or not has_large_leaves(first)):
+            return collate_column(list(samples), self.pad, allocate)
+        memory = BatchMemory(allocate)
+        return collate_column(collect(samples, capacity if self.pad is None else 0, memory), self.pad, memory)
 
 
 class Batcher(Stage):
+    """The base of the nodes that collate. A subclass's `fetch` decides the groups, and passes them to `batches`."""
+
     batches_samples = True
 
     def __init__(self, child: IndexedNode, name: str, collation: Collation) -> None:
         super().__init__(child, name, collation.function is not None)
         self.collation, self.single = collation, False
-        self.stable = type(collation) is Collation and collation.function is None  # stacking makes copies
-        self._copies_samples = not child.stable
+        self.stable = collation.takes_columns  # stacking makes copies
+        self._has_stable_samples = child.stable
 
     def allocator(self, context: TaskContext) -> Allocate:
+        """Only batches that leave the task are worth a shared buffer."""
         return context.allocate if context.output is self else np.empty
 
     def batches(self, groups: Sequence[Fetched], context: TaskContext) -> Fetched:
+        """A batch for each group, which is known by the list of its samples."""
         samples = [group.samples for group in groups]
         marks = context.marks(self.name, samples)
         return Fetched((self._batch(group, mark, context) for group, mark in zip(groups, marks)), samples)
 
+    def collation_of(self, group: Fetched) -> Collation:
+        return self.collation
+
     def _batch(self, group: Fetched, mark: int, context: TaskContext) -> Any:
-        if is_stacked(group.elements) and self.collation.is_default and not self.is_unbatched:
+        collation, elements = self.collation_of(group), group.elements
+        if isinstance(elements, (Columnar, np.ndarray)) and collation.takes_columns and not self.is_unbatched:
             with contextlib.suppress(Exception):  # the route by samples finds out which one is at fault
                 context.progress[MARK] = mark
-                return collated(group.elements, self.allocator(context))
+                return collate_column(elements, collation.pad, self.allocator(context))
         failures: list[Failure] = []
-        lost: set[int] = set()
-        elements, outer = group.elements, context.abandoning
-        if self._copies_samples and len(group.samples) > 1 and not self.collation.is_default:
-            elements = copy_each(elements)
+        lost: set[int] = set()  # the rows whose samples failed
         if self.given is not None or not context.stop_at_failure:  # otherwise a failure comes as `Abandoned`
             elements = _sound(elements, failures, lost, context)
         if context.watcher is not None:
             elements = _lapping(elements, mark, context.watcher)
-        context.abandoning = context.stop_at_failure
+        outer, context.abandoning = context.abandoning, context.stop_at_failure
         try:
             # The mark moves on to this node when the last sample has been made.
             values = itertools.chain(elements, _marking(mark, context))
-            batch = self._join(values, len(group.samples), context)
+            batch = self._join(collation, values, len(group.samples), context)
         except Abandoned as abandoned:
             batch, failures = NOTHING, abandoned.failed.failures
         except BaseException as error:
@@ -91,15 +116,14 @@ class Batcher(Stage):
         context.abandoning = outer
         return context.settle(Failed(batch, failures)) if failures else batch
 
-    def _join(self, values: Iterator[Any], capacity: int, context: TaskContext) -> Any:
+    def _join(self, collation: Collation, values: Iterator[Any], capacity: int, context: TaskContext) -> Any:
+        """NOTHING if every sample has failed."""
         for first in values:
             samples: Iterator[Any] = itertools.chain((first,), values)
-            join: Function = self.collation.join
-            if self.is_unbatched and self.collation.function is None:
+            if self.is_unbatched and collation.function is None:
                 samples = with_field_lists(samples)
-            if self._copies_samples and capacity > 1 and self.collation.is_default:
-                join = collate_at_once
-            return context.guarded(join)(samples, capacity, self.allocator(context))
+            stable = self._has_stable_samples or capacity == 1
+            return context.guarded(collation.join)(samples, capacity, self.allocator(context), stable)
         return NOTHING
 
 
@@ -115,6 +139,7 @@ def _lapping(elements: Iterable[Any], mark: int, watcher: Watcher) -> Iterator[A
 
 
 def _sound(elements: Iterable[Any], failures: list[Failure], lost: set[int], context: TaskContext) -> Iterator[Any]:
+    """The values of the elements. Their failures, and the rows of those that have no value, are noted on the side."""
     for row, element in enumerate(elements):
         if type(element) is Failed:
             failures += context.settle(element).failures
@@ -125,71 +150,87 @@ def _sound(elements: Iterable[Any], failures: list[Failure], lost: set[int], con
 
 
 def batch_count(length: Length, size: int, drop_last: bool) -> Length:
+    """How many batches this many samples make."""
     if length is None or length == ENDLESS:
         return length
     return length // size if drop_last else -(-length // size)
 
 
 class Batch(Batcher):
+    """Batch `i` is the child's positions from `i * size` on."""
+
     def __init__(self, child: IndexedNode, name: str, collation: Collation, size: int, drop_last: bool) -> None:
         super().__init__(child, name, collation)
         self.size, self.drop_last = size, drop_last
         self.length = batch_count(child.length, size, drop_last)
         self.grain = child.grain * size
         self.separable = True
-        self.may_gather = child.tabular and collation.is_default
-        if self.may_gather and child.row_bytes:  # a small batch costs less to gather than to schedule
-            self.per_task = max(1, min(256, (1 << 20) // (size * child.row_bytes)))
+        self.may_gather = child.tabular and collation.takes_columns
+        if self.may_gather and child.row_bytes:
+            self.per_task = max(1, min(_MOST_BATCHES, TASK_BYTES // (size * child.row_bytes)))
 
-    def _members(self, first: int, count: int) -> Positions:
-        """Of `count` batches in a row."""
+    def _members(self, first: int, count: int = 1) -> Positions:
+        """The child's positions, for `count` batches in a row."""
         end = ENDLESS if self.child.length is None else self.child.length
         return np.arange(first * self.size, min((first + count) * self.size, end), dtype=np.int64)
 
     def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         numbers: list[int] = positions.tolist()
         if self.may_gather:
-            if numbers == list(range(numbers[0], numbers[0] + len(numbers))):
-                found, sizes = self.child.rows(self._members(numbers[0], len(numbers)), key), [self.size] * len(numbers)
-            else:
-                members = [self._members(number, 1) for number in numbers]
-                found, sizes = self.child.rows(np.concatenate(members), key), list(map(len, members))
-            if found:
-                return self._gathered(*found, sizes, numbers, key, context)
+            # Rows of unknown size are read a batch at a time: they may be huge, or their decoding may draw.
+            runs = [numbers] if self.child.row_bytes else [[number] for number in numbers]
+            selections = [self.child.select(self._members_of(run), key) for run in runs]
+            if all(selections):
+                parts = [self._by_columns(each, run, key, context) for each, run in zip(selections, runs) if each]
+                samples = [group for part in parts for group in part.samples]
+                return Fetched(itertools.chain.from_iterable(part.elements for part in parts), samples)
         least = self.size if self.drop_last else 1
-        groups = [self.child.fetch(self._members(number, 1), key, context) for number in numbers]
+        groups = [self.child.fetch(self._members(number), key, context) for number in numbers]
         return self.batches([group for group in groups if len(group.samples) >= least], context)
 
+    def _members_of(self, numbers: list[int]) -> Positions:
+        if numbers == list(range(numbers[0], numbers[0] + len(numbers))):
+            return self._members(numbers[0], len(numbers))
+        return np.concatenate(list(map(self._members, numbers)))
+
+    def _spans(self, numbers: list[int]) -> list[slice]:
+        """Where the members of each batch lie among those of all. Only the child's last batch may be short."""
+        end = ENDLESS if self.child.length is None else self.child.length
+        sizes = [self.size] * len(numbers)
+        if (max(numbers) + 1) * self.size > end:
+            sizes = [int(min(self.size, end - number * self.size)) for number in numbers]
+        return list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
+
+    def _by_columns(self, selection: Selection, numbers: list[int], key: int, context: TaskContext) -> Fetched:
+        spans = self._spans(numbers)
+        groups: list[Any] = [selection.samples[span] for span in spans]
+        marks = context.marks(self.name, groups)
+        return Fetched(self._gathered(selection, spans, numbers, marks, key, context), groups)
+
     def _gathered(
-        self, table: Table, rows: Positions, sizes: list[int], numbers: list[int], key: int, context: TaskContext
-    ) -> Fetched:
-        spans = list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
-        groups = [rows[span] for span in spans]
-        marks, allocate = context.marks(self.name, groups), self.allocator(context)
-
-        def gather() -> Iterator[Any]:
-            context.progress[MARK] = marks.start
-            try:
-                batches = table.gather_many(rows, spans, allocate) if len(spans) > 1 else None
-            except Exception as error:
+        self, selection: Selection, spans: list[slice], numbers: list[int], marks: range, key: int, context: TaskContext
+    ) -> Iterator[Any]:
+        """A failure is narrowed down: first to one batch, and then to one sample."""
+        context.progress[MARK] = marks.start
+        memory = BatchMemory(self.allocator(context))
+        try:
+            batches = collate_spans(selection.read(memory), spans, self.collation.pad, memory)
+        except Exception as error:
+            if len(numbers) == 1:
+                batches = [self._by_samples(numbers[0], key, error, context)]
+            else:
                 logger.warning("reading %d batches together raised %r, so each is read again alone", len(spans), error)
-                batches = None
-            if batches is not None:
-                yield from batches
-                return
-            for group, number, context.progress[MARK] in zip(groups, numbers, marks):
-                try:
-                    batch = table.gather(group, allocate)
-                except Exception as error:
-                    batch = self._by_samples(number, key, error, context)
-                yield batch
-
-        return Fetched(gather(), groups)
+                batches = []
+        yield from batches
+        for index in range(len(batches), len(numbers)):
+            number, alone = numbers[index], self.child.select(self._members(numbers[index]), key)
+            assert alone is not None
+            yield from self._gathered(alone, self._spans([number]), [number], marks[index:], key, context)
 
     def _by_samples(self, number: int, key: int, error: Exception, context: TaskContext) -> Any:
         """A batch whose gathering failed, made again to find the sample at fault. If none is, that failure stands."""
         failure = context.failure(error)
-        batch = self._batch(self.child.fetch(self._members(number, 1), key, context), context.progress[MARK], context)
+        batch = self._batch(self.child.fetch(self._members(number), key, context), context.progress[MARK], context)
         if type(batch) is Failed:
             return batch
         failure.traceback += "\nThese samples could then be read one by one."
@@ -203,7 +244,7 @@ class Lookup(Batcher):
         super().__init__(keys, f"the batch of {source.name}", collation)
         self.source = source
         self.single, self.runs_user_code, self.separable = True, True, source.separable
-        self.stable, self._copies_samples = source.stable, not source.stable
+        self.stable = self._has_stable_samples = source.stable
 
     def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         keys: list[Any] = [

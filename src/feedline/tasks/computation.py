@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data.columns import bytes_in, copied_at_once, joined, stacked
+from feedline.data.collecting import collect
+from feedline.data.columns import concat, from_samples, nbytes
 from feedline.data.structure import size_of
 from feedline.errors import DataError
 from feedline.tasks.context import MARK, ORIGIN, TaskContext
@@ -98,7 +99,7 @@ class Computation:
         if self._keep is None:
             return list(elements)
         if self._stage.regrouped and self._stage.size >= _WORTH_STACKING:
-            return copied_at_once(iter(elements))
+            return collect(elements)
         return list(map(self._keep, elements))
 
     def _make_aligned(self, layout: Layout) -> None:
@@ -151,17 +152,17 @@ class Computation:
 
     def _add_column(self, column: Sequence[Any], names: list[Any], is_weighed: bool) -> None:
         if self._stage.regrouped and len(column) >= _WORTH_STACKING:
-            column = stacked(column, self._context.allocate)
+            column = from_samples(column, np.empty if self._task.merged else self._context.allocate)
         if self._task.room and not is_weighed:
-            self._add_size(bytes_in(column))
+            self._add_size(nbytes(column))
         self._columns.append(column)
         self._names += names
 
     def _result(self, paused: bool) -> Computed:
         """What has been made since the last result. The tasks that have not begun by now never will."""
-        elements = joined(self._columns)
+        elements = concat(self._columns, self._context.allocate)
         if self._stage.regrouped:
-            elements = stacked(elements, self._context.allocate)
+            elements = from_samples(elements, self._context.allocate)
         names = self._names if self._stage.named else [None] * len(elements)
         result = Computed(elements, names, self._counts, self._size, self._expected - self._begun, paused)
         self._columns, self._names, self._counts, self._size = [], [], [], 0

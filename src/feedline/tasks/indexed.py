@@ -10,6 +10,7 @@ This file has the nodes that read (`Source`, `Given`) and the bases of those tha
 
 import abc
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.data.columns import unpaired
+from feedline.data.columns import Column, concat, take, unpaired
 from feedline.data.copying import copy_stored, copy_value
 from feedline.data.failures import Failed
 from feedline.data.stacking import Allocate
@@ -36,6 +37,13 @@ class Fetched(NamedTuple):
     samples: Sequence[Any]  # the name of the sample at each position
 
 
+class Selection(NamedTuple):
+    """Some rows of tables, which have yet to be read."""
+
+    samples: Positions  # the name of each, as `fetch` would give it
+    read: Callable[[Allocate], Column]
+
+
 class Table(abc.ABC):
     """A source that can make a whole batch without making its samples."""
 
@@ -44,12 +52,11 @@ class Table(abc.ABC):
     row_bytes: int | None = None  # if its rows are only copied
 
     @abc.abstractmethod
-    def gather(self, rows: Positions, allocate: Allocate) -> Any:
-        """The same as the default collation of these rows."""
+    def columns(self, rows: Positions, allocate: Allocate) -> Column:
+        """These rows, as a column. It may be a view of memory that doesn't change while the view lives.
 
-    def gather_many(self, rows: Positions, spans: Sequence[slice], allocate: Allocate) -> Sequence[Any] | None:
-        """The batch of each span of the rows, if it is quicker to make them together."""
-        return None
+        The collator copies each of its arrays, unless that very array came from `allocate`.
+        """
 
     def check_splittable(self) -> None:  # noqa: B027
         """Raises if it is in doubt which rows the parts of a `.split` should get."""
@@ -71,7 +78,7 @@ class IndexedNode(abc.ABC):
     expands = False  # one position may give any number of elements
     batches_samples = False
     is_unbatched = False  # its batches are taken apart again further on
-    tabular = False  # `rows` may find a table
+    tabular = False  # `select` gives its elements
     runs_user_code = False
     row_bytes: int | None = None  # of that table
     per_task = 1  # positions, if its elements are not single samples
@@ -84,8 +91,8 @@ class IndexedNode(abc.ABC):
     def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         """The elements at these positions, in the epoch and lap that `key` stands for."""
 
-    def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
-        """The table and its rows at these positions, if nothing but index arithmetic lies between."""
+    def select(self, positions: Positions, key: int) -> Selection | None:
+        """The elements at these positions as a column, if nothing but index arithmetic lies between it and tables."""
         return None
 
     def in_blocks(self) -> "IndexedNode":
@@ -122,8 +129,8 @@ class Source(IndexedNode):
     def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         return self.read(positions.tolist(), context)
 
-    def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
-        return (self.data, positions) if self.tabular else None
+    def select(self, positions: Positions, key: int) -> Selection | None:
+        return Selection(positions, functools.partial(self.data.columns, positions)) if self.tabular else None
 
     def read(self, keys: list[Any], context: TaskContext) -> Fetched:
         marks = context.marks(self.name, keys)
@@ -235,8 +242,8 @@ class Moved(IndexedNode):
     def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         return self.child.fetch(self.move(positions, key), key, context)
 
-    def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
-        return self.child.rows(self.move(positions, key), key)
+    def select(self, positions: Positions, key: int) -> Selection | None:
+        return self.child.select(self.move(positions, key), key)
 
 
 class Slice(Moved):
@@ -293,7 +300,18 @@ class Joined(IndexedNode):
         elements = {number: iter(part.elements) for number, part in parts.items()}
         return Fetched((next(elements[number]) for number in order), [next(samples[number]) for number in order])
 
-    def rows(self, positions: Positions, key: int) -> tuple[Table, Positions] | None:
-        _, routes = self._routes(positions, key)
-        node, inner, part_key = next(iter(routes.values()))
-        return node.rows(inner, part_key) if len(routes) == 1 else None
+    def select(self, positions: Positions, key: int) -> Selection | None:
+        order, routes = self._routes(positions, key)
+        found = [node.select(inner, part_key) for node, inner, part_key in routes.values()]
+        parts = [part for part in found if part is not None]
+        if len(parts) < len(found):
+            return None
+        if len(parts) == 1:
+            return parts[0]
+        numbers = np.array(order)
+        back = np.concatenate([np.flatnonzero(numbers == number) for number in routes]).argsort()
+
+        def read(allocate: Allocate) -> Column:
+            return take(concat([part.read(np.empty) for part in parts]), back, allocate)
+
+        return Selection(np.concatenate([part.samples for part in parts])[back], read)

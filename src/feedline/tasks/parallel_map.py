@@ -10,7 +10,7 @@ import itertools
 import operator
 from collections.abc import Generator, Iterable, Sequence
 
-from feedline.data.columns import joined, paired
+from feedline.data.columns import concat, paired
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.context import Item
 from feedline.tasks.fused_stage import FusedStage
@@ -120,15 +120,15 @@ def regroup(chunks: Chunks, size: int, grain: int) -> Chunks:
             if count < size:
                 yield []
                 continue
-            items, whole = joined(held), count - count % size
+            items, whole = concat(held), count - count % size
             held, count = [items[whole:]], count % size
             for start in range(0, whole, size):
                 yield items[start : start + size]
             del items  # or its buffers would be held until more have come
     except Exception:
-        yield joined(held)[: count - count % grain]
+        yield concat(held)[: count - count % grain]
         raise
     finally:
         chunks.close()
     if count:
-        yield joined(held)
+        yield concat(held)

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from feedline.data.columns import bytes_in, owned, stacked
+from feedline.data.columns import copied, from_samples, nbytes
 from feedline.data.failures import NOTHING, Failure, copy_element, place
 from feedline.data.stacking import Allocate
 from feedline.data.structure import copy_value
@@ -59,8 +59,8 @@ class Stream:
             raise
         except BaseException as error:
             failure = Failure.of(error, self.name, self.sample(task.shard, task.start + len(found)), skippable=False)
-        column = stacked(found) if self.regrouped else found
-        return Portion(column, failure, bytes_in(column) if task.room else 0)
+        column = from_samples(found) if self.regrouped else found
+        return Portion(column, failure, nbytes(column) if task.room else 0)
 
 
 class History(Protocol):
@@ -180,7 +180,7 @@ class Program:
         stage = self.stages[task.stage]
         if stage.makes_copies or stage.copies_at_once(task):
             return result
-        return result._replace(elements=owned(result.elements))
+        return result._replace(elements=copied(result.elements, arrays=False))
 
 
 def call_setup(setup: Callable[[], object], worker: int) -> None:

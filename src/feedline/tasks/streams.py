@@ -18,7 +18,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from feedline.data.failures import copy_element
-from feedline.data.stacking import Rows
+from feedline.data.memory import LARGE
 from feedline.data.structure import IMMUTABLE, copy_value, size_of
 from feedline.errors import CheckpointError, DataError
 from feedline.tasks.bookmarks import BEGINNING, Bookmark, ResumeLog
@@ -180,7 +180,7 @@ class SequentialStream(StreamNode):
 
 def detached(items: Sequence[Item]) -> list[Item]:
     """For items that will be held for long: the arrays of a chunk share a buffer, and one would pin them all."""
-    if items and size_of(items[0][1]) >= Rows.LARGE // 2:
+    if items and size_of(items[0][1]) >= LARGE // 2:
         return [(sample, copy_element(value)) for sample, value in items]
     return [(sample, _unstacked(value)) for sample, value in items]
 

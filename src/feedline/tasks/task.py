@@ -10,7 +10,7 @@ stream, and gives a `Portion`. It must go to the worker that holds that shard's 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from feedline.data.columns import joined
+from feedline.data.columns import concat
 from feedline.data.failures import Failure
 from feedline.data.structure import size_of
 from feedline.tasks.context import Item, SkippedCall
@@ -76,7 +76,7 @@ Result = Computed | Portion
 def merge(tasks: Sequence[Compute]) -> Compute:
     """One task that stands for these, which `FusedStage.can_merge` must allow. Each is still seeded alone."""
     first = tasks[0]
-    items = joined(task.items for task in tasks) if first.items else ()
+    items = concat(task.items for task in tasks) if first.items else ()
     return Compute(first.stage, first.key, first.start, tasks[-1].stop, items, tuple(task.start for task in tasks))
 
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Container
 from typing import Any, Protocol
 
-from feedline.data.columns import stacked
+from feedline.data.columns import from_samples
 from feedline.errors import ShippingError
 from feedline.ipc.connection import Message
 from feedline.tasks.task import Read, Task
@@ -28,7 +28,9 @@ class TaskProtocol:
         if isinstance(task, Read):
             connection.send((serve.READ, *task))
         else:
-            connection.send((serve.COMPUTE, *task[:4], (), *task[5:]), stacked(task.items) or None, snapshot.classes)
+            connection.send(
+                (serve.COMPUTE, *task[:4], (), *task[5:]), from_samples(task.items) or None, snapshot.classes
+            )
 
     def answer(self, message: Message) -> Answer:
         task, program = self.unanswered.popleft()

@@ -1,0 +1,250 @@
+"""Samples become a column as they are made, each copied before the next exists.
+
+The user's code may fill one object again for every sample, so a list of references could show the last values in every
+row. `collect` therefore takes each sample apart at once, and hands each leaf to a *sink*, which keeps a copy:
+
+    `_SmallArrays`   as bytes, which are joined at the end
+    `_BatchRows`     straight in its row of the batch, while it is still in the CPU's cache
+    `_Objects`       as a deep copy in a list
+
+The first sample decides the sinks. A later leaf that doesn't suit its sink turns that one field into a list, and a
+later sample of another structure turns the whole column into one. The collator then promotes them, or says how they
+differ.
+
+For cheap samples this loop is most of the cost of loading, and a call for each leaf would double it. So, as
+`dataclasses` does for `__init__`, it is written out for the structure at hand and compiled once. For `(array, label)`:
+
+    def loop(samples, constants):
+        (kind0, names0, dtype1, shape1, append1, add1, append2) = constants
+        for value0 in samples:
+            if type(value0) is not kind0 or len(value0) != 2: return [value0]
+            (value1, value2) = value0
+            if type(value1) is ndarray and value1.dtype is dtype1 and value1.ndim == 1: append1(value1.tobytes())
+            else: add1(value1)
+            append2(value2 if type(value2) in IMMUTABLE else copy_value(value2))
+        return []
+
+Nothing of the user's goes into that text: keys and dtypes are passed as constants.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.data.columns import Column, Ragged, Struct, offsets_of
+from feedline.data.copying import IMMUTABLE, copy_value
+from feedline.data.memory import LARGE, Allocate, adopt
+from feedline.data.structure import child, sample_fields
+from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
+
+_SMALL = 2048  # bytes of an array that is cheapest to keep as `bytes`
+_MOST_VALUES = 128  # containers and leaves that the loop names. The rest of a larger sample is copied whole.
+
+
+def collect(samples: Iterable[Any], capacity: int = 0, allocate: Allocate = np.empty) -> Column:
+    """A column of copies of the samples.
+
+    Args:
+        samples: Each is copied before the next is asked for.
+        capacity: If they are to be one batch without padding, how many there are at most.
+        allocate: Gives the memory for the arrays of that batch.
+    """
+    remaining = iter(samples)
+    for first in remaining:
+        loop = _Loop(capacity, allocate)
+        sink = loop.sink_for(first)
+        unlike = loop.run(itertools.chain([first], remaining))
+        if unlike:
+            return [*sink.column(), *map(copy_value, itertools.chain(unlike, remaining))]
+        return sink.column()
+    return []
+
+
+def has_large_leaves(sample: Any) -> bool:
+    """Whether it holds an array or a tensor that is dear to copy twice."""
+    names = sample_fields(sample)
+    if names is None:
+        return _bytes_of_array(sample) >= LARGE
+    return any(has_large_leaves(child(sample, name)) for name in names)
+
+
+def _bytes_of_array(leaf: Any) -> int:
+    """0 for anything but an array or a tensor that is nothing more than its bytes."""
+    if type(leaf) in (np.ndarray, np.memmap) and not leaf.dtype.hasobject:
+        return int(leaf.nbytes)
+    if is_plain_tensor(leaf) and not leaf.requires_grad:
+        return int(math.prod(leaf.shape) * leaf.itemsize)
+    return 0
+
+
+class _Sink(Protocol):
+    def column(self) -> Column:
+        """What it has been given."""
+
+
+class _Loop:
+    """Writes the loop for samples like the first. Each value in a sample has a number, which ends its variables."""
+
+    def __init__(self, capacity: int, allocate: Allocate) -> None:
+        self._capacity, self._allocate = capacity, allocate
+        self._count = 1
+        self._constants: dict[str, Any] = {}
+        # The whole structure is checked before any leaf is kept, so that all sinks stay equally long.
+        self._unpacking: list[str] = []
+        self._keeping: list[str] = []
+
+    def sink_for(self, value: Any, n: int = 0) -> _Sink:
+        """Adds the lines for value number `n`."""
+        kind = type(value)
+        if kind in IMMUTABLE:
+            return self._objects(n)
+        if kind is np.ndarray and value.ndim and value.dtype.kind in "biuf" and value.nbytes <= _SMALL:
+            return self._small_arrays(value, n)
+        if kind is tuple or kind is dict:
+            return self._fields(value, list(value) if kind is dict else range(len(value)), n)
+        if self._capacity and _bytes_of_array(value) > _SMALL:
+            sink = _BatchRows(value, self._capacity, self._allocate)
+            self._constants[f"add{n}"] = sink.add
+            self._keeping.append(f"add{n}(value{n})")
+            return sink
+        if self._capacity and has_large_leaves(value):  # such as a dataclass with an image
+            return self._fields(value, sample_fields(value) or (), n)
+        return self._objects(n)
+
+    def _objects(self, n: int) -> _Sink:
+        sink = _Objects()
+        self._constants[f"append{n}"] = sink.copies.append
+        self._keeping.append(f"append{n}(value{n} if type(value{n}) in IMMUTABLE else copy_value(value{n}))")
+        return sink
+
+    def _small_arrays(self, first: NDArray[Any], n: int) -> _Sink:
+        sink = _SmallArrays(first)
+        self._constants |= {f"dtype{n}": first.dtype, f"shape{n}": first.shape}
+        self._constants |= {f"append{n}": sink.rows.append, f"add{n}": sink.add}
+        fits = f"value{n}.ndim == 1" if first.ndim == 1 else f"value{n}.shape == shape{n}"
+        self._keeping += [
+            f"if type(value{n}) is ndarray and value{n}.dtype is dtype{n} and {fits}: append{n}(value{n}.tobytes())",
+            f"else: add{n}(value{n})",
+        ]
+        return sink
+
+    def _fields(self, first: Any, names: Sequence[Any], n: int) -> _Sink:
+        if not names or self._count + len(names) > _MOST_VALUES:
+            return self._objects(n)
+        numbers = range(self._count, self._count + len(names))
+        self._count = numbers.stop
+        keys, template = None, None
+        if type(first) is tuple:
+            differs, values = f"len(value{n}) != {len(names)}", f"value{n}"
+        elif type(first) is dict:
+            keys = names
+            differs, values = f"list(value{n}) != names{n}", f"value{n}.values()"
+        else:
+            keys, template = names, first
+            differs, values = f"sample_fields(value{n}) != names{n}", f"[child(value{n}, name) for name in names{n}]"
+        self._constants |= {f"kind{n}": type(first), f"names{n}": names}
+        self._unpacking += [
+            f"if type(value{n}) is not kind{n} or {differs}: return [value0]",
+            f"({''.join([f'value{number}, ' for number in numbers])}) = {values}",
+        ]
+        sinks = [self.sink_for(child(first, name), number) for name, number in zip(names, numbers)]
+        return _Fields(sinks, keys, template)
+
+    def run(self, samples: Iterable[Any]) -> list[Any]:
+        """Stops at a sample of another structure, and returns that in a list."""
+        loop = _compiled(tuple(self._constants), (*self._unpacking, *self._keeping))
+        return loop(samples, self._constants.values())
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(constants: tuple[str, ...], body: tuple[str, ...]) -> Callable[[Iterable[Any], Iterable[Any]], list[Any]]:
+    lines = [
+        "def loop(samples, constants):",
+        f"    ({', '.join(constants)},) = constants",
+        "    for value0 in samples:",
+        *(f"        {line}" for line in body),
+        "    return []",
+    ]
+    scope: dict[str, Any] = {"ndarray": np.ndarray, "IMMUTABLE": IMMUTABLE, "__name__": __name__}
+    scope |= {"copy_value": copy_value, "sample_fields": sample_fields, "child": child}
+    exec(compile("\n".join(lines), __file__ + " (loop)", "exec"), scope)
+    loop: Callable[[Iterable[Any], Iterable[Any]], list[Any]] = scope["loop"]
+    return loop
+
+
+class _Fields:
+    def __init__(self, sinks: list[_Sink], keys: Sequence[Any] | None, template: object) -> None:
+        self._sinks, self._keys, self._template = sinks, keys, template
+
+    def column(self) -> Column:
+        return Struct([sink.column() for sink in self._sinks], self._keys, self._template)
+
+
+class _Objects:
+    def __init__(self) -> None:
+        self.copies: list[Any] = []
+
+    def column(self) -> Column:
+        return self.copies
+
+
+class _SmallArrays:
+    """Arrays of one dtype, which have one shape or one dimension."""
+
+    def __init__(self, first: NDArray[Any]) -> None:
+        self._dtype, self._shape = first.dtype, first.shape
+        self.rows: list[bytes] = []
+        self._misfits: dict[int, Any] = {}  # by row
+
+    def add(self, leaf: Any) -> None:
+        """For a leaf that failed the loop's quick test."""
+        if type(leaf) is np.ndarray and leaf.dtype == self._dtype and leaf.shape == self._shape:
+            self.rows.append(leaf.tobytes())
+        else:
+            self._misfits[len(self.rows)] = copy_value(leaf)
+            self.rows.append(b"")
+
+    def column(self) -> Column:
+        values = np.frombuffer(bytearray().join(self.rows), self._dtype)
+        sizes = list(map(len, self.rows))
+        if self._misfits or sizes.count(math.prod(self._shape) * values.itemsize) < len(sizes):
+            ragged = Ragged(values, offsets_of(sizes) // values.itemsize)
+            if not self._misfits:
+                return ragged
+            shape = self._shape if len(self._shape) > 1 else -1
+            return [self._misfits[row] if row in self._misfits else a.reshape(shape) for row, a in enumerate(ragged)]
+        return values.reshape(len(sizes), *self._shape)
+
+
+class _BatchRows:
+    """Arrays or tensors of one dtype and shape."""
+
+    def __init__(self, first: Any, capacity: int, allocate: Allocate) -> None:
+        self._kind, self._layout, self._allocate = type(first), (first.shape, first.dtype), allocate
+        self._tensor_dtype = dtype_name(first) if is_plain_tensor(first) else None
+        self._batch = allocate((capacity, *first.shape), self._as_array(first).dtype)
+        self._filled = 0
+        self._misfits: list[Any] = []  # the first that is unlike, and all after it
+
+    def _as_array(self, leaf: Any) -> Any:
+        return as_array(leaf) if self._tensor_dtype else leaf
+
+    def add(self, leaf: Any) -> None:
+        if self._misfits or type(leaf) is not self._kind or (leaf.shape, leaf.dtype) != self._layout:
+            self._misfits.append(copy_value(leaf))
+        else:
+            self._batch[self._filled] = self._as_array(leaf)
+            self._filled += 1
+
+    def column(self) -> Column:
+        batch = self._batch[: self._filled]
+        if self._tensor_dtype:
+            batch = as_tensor(batch, self._tensor_dtype)
+        if self._misfits:
+            return [*batch, *self._misfits]
+        return adopt(self._allocate, batch)
