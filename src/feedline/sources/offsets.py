@@ -19,7 +19,6 @@ from feedline.sources.rows import LARGE, Decoded, FileTable, Record, are_consecu
 
 _STRIDE = 32  # records from one stored offset to the next
 _EARLIER = np.tri(_STRIDE, k=-1, dtype=np.int64)
-_DECODED_GROWTH = 8  # about, from a record's bytes to its Python objects
 _HELD_BYTES = 32 << 20  # of small records, each of which would cost a shuffled pass a system call
 _LONG_DOWNLOAD = 1 << 30
 
@@ -79,8 +78,7 @@ class Index(FileTable):
         self._large = bool(laid_out[-1] >= LARGE * len(self)) and not self._remote
         # With no function of the user's either, this keeps the work on threads.
         self.runs_user_code = not (self._large and kind.mostly_copies)
-        if not (self._large or kind.may_draw):  # so several batches are decoded together
-            self.row_bytes = _DECODED_GROWTH * int(laid_out[-1]) // len(self) + 1
+        self.reads_together = not (self._large or kind.may_draw)
         is_small = laid_out[-1] <= _HELD_BYTES and not (self._large or self._remote)
         self._held = self._read_all(np.diff(laid_out).tolist()) if is_small else None
 

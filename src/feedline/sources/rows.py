@@ -41,6 +41,7 @@ def recycle_freed_pages() -> None:
 
 class FileTable(Table):
     files: list[File]
+    reads_together = True
 
     def opened(self, context: Context) -> "FileTable":
         """The table as one plan is to read it."""

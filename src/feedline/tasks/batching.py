@@ -176,14 +176,14 @@ class Batch(Batcher):
 
     def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         numbers: list[int] = positions.tolist()
-        if self.may_gather:
-            # Rows of unknown size are read a batch at a time: they may be huge, or their decoding may draw.
-            runs = [numbers] if self.child.row_bytes else [[number] for number in numbers]
-            selections = [self.child.select(self._members_of(run), key) for run in runs]
-            if all(selections):
-                parts = [self._by_columns(each, run, key, context) for each, run in zip(selections, runs) if each]
-                samples = [group for part in parts for group in part.samples]
-                return Fetched(itertools.chain.from_iterable(part.elements for part in parts), samples)
+        selection = self.child.select(self._members_of(numbers), key) if self.may_gather else None
+        if selection is not None:
+            spans = self._spans(numbers)
+            samples: list[Any] = [selection.samples[span] for span in spans]
+            marks = context.marks(self.name, samples)
+            if selection.together or len(numbers) == 1:
+                return Fetched(self._gathered(selection, spans, numbers, marks, key, context), samples)
+            return Fetched(self._gathered_singly(numbers, marks, key, context), samples)
         least = self.size if self.drop_last else 1
         groups = [self.child.fetch(self._members(number), key, context) for number in numbers]
         return self.batches([group for group in groups if len(group.samples) >= least], context)
@@ -201,18 +201,13 @@ class Batch(Batcher):
             sizes = [int(min(self.size, end - number * self.size)) for number in numbers]
         return list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
 
-    def _by_columns(self, selection: Selection, numbers: list[int], key: int, context: TaskContext) -> Fetched:
-        spans = self._spans(numbers)
-        groups: list[Any] = [selection.samples[span] for span in spans]
-        marks = context.marks(self.name, groups)
-        return Fetched(self._gathered(selection, spans, numbers, marks, key, context), groups)
-
     def _gathered(
         self, selection: Selection, spans: list[slice], numbers: list[int], marks: range, key: int, context: TaskContext
     ) -> Iterator[Any]:
         """A failure is narrowed down: first to one batch, and then to one sample."""
         context.progress[MARK] = marks.start
         memory = BatchMemory(self.allocator(context))
+        batches: Iterable[Any]
         try:
             batches = collate_spans(selection.read(memory), spans, self.collation.pad, memory)
         except Exception as error:
@@ -220,12 +215,14 @@ class Batch(Batcher):
                 batches = [self._by_samples(numbers[0], key, error, context)]
             else:
                 logger.warning("reading %d batches together raised %r, so each is read again alone", len(spans), error)
-                batches = []
+                batches = self._gathered_singly(numbers, marks, key, context)
         yield from batches
-        for index in range(len(batches), len(numbers)):
-            number, alone = numbers[index], self.child.select(self._members(numbers[index]), key)
-            assert alone is not None
-            yield from self._gathered(alone, self._spans([number]), [number], marks[index:], key, context)
+
+    def _gathered_singly(self, numbers: list[int], marks: range, key: int, context: TaskContext) -> Iterator[Any]:
+        for index, number in enumerate(numbers):
+            selection = self.child.select(self._members(number), key)
+            assert selection is not None
+            yield from self._gathered(selection, self._spans([number]), [number], marks[index:], key, context)
 
     def _by_samples(self, number: int, key: int, error: Exception, context: TaskContext) -> Any:
         """A batch whose gathering failed, made again to find the sample at fault. If none is, that failure stands."""

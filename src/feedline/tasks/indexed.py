@@ -42,6 +42,7 @@ class Selection(NamedTuple):
 
     samples: Positions  # the name of each, as `fetch` would give it
     read: Callable[[Allocate], Column]
+    together: bool = False  # they may be read at once even if they are of several batches
 
 
 class Table(abc.ABC):
@@ -50,6 +51,7 @@ class Table(abc.ABC):
     runs_user_code = True
     blocks: Blocks | None = None
     row_bytes: int | None = None  # if its rows are only copied
+    reads_together = False  # its rows are small, and decoding them draws nothing. `row_bytes` implies it.
 
     @abc.abstractmethod
     def columns(self, rows: Positions, allocate: Allocate) -> Column:
@@ -130,7 +132,10 @@ class Source(IndexedNode):
         return self.read(positions.tolist(), context)
 
     def select(self, positions: Positions, key: int) -> Selection | None:
-        return Selection(positions, functools.partial(self.data.columns, positions)) if self.tabular else None
+        if not self.tabular:
+            return None
+        together = bool(self.data.reads_together or self.row_bytes)
+        return Selection(positions, functools.partial(self.data.columns, positions), together)
 
     def read(self, keys: list[Any], context: TaskContext) -> Fetched:
         marks = context.marks(self.name, keys)
@@ -314,4 +319,5 @@ class Joined(IndexedNode):
         def read(allocate: Allocate) -> Column:
             return take(concat([part.read(np.empty) for part in parts]), back, allocate)
 
-        return Selection(np.concatenate([part.samples for part in parts])[back], read)
+        samples = np.concatenate([part.samples for part in parts])[back]
+        return Selection(samples, read, all(part.together for part in parts))
