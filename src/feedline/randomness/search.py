@@ -2,8 +2,10 @@
 
 import contextlib
 import enum
+import logging
+import re
 import types
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -16,50 +18,40 @@ Path = tuple[Hop, ...]
 
 _DEEPEST, _MOST_ITEMS, _MOST_OBJECTS = 6, 256, 500  # of the search under one global
 _CODE = (types.ModuleType, types.FunctionType, types.BuiltinFunctionType, enum.EnumMeta)
-_INERT = (np.ndarray, str, bytes, int, float, type(None))
-_BARREN = frozenset({*_CODE, *_INERT, bool})
+# Nearly every module has a logger, and each logger leads to all the others.
+_INERT = (np.ndarray, str, bytes, int, float, type(None), logging.Logger, re.Pattern)
+_BARREN = (*_CODE, *_INERT)
+_BARREN_TYPES = frozenset({*_BARREN, bool})  # a quicker test, which leaves out subclasses
 
 
-def _walk(
-    root: Path, value: Any, deepest: int, enters: Callable[[Any], bool], but: Container[type] = _CODE
-) -> Iterator[tuple[Path, Any]]:
-    """The value and, nearest first and within bounds, what lies in it. `enters` is asked after each is given."""
+def generators_in(value: object, root: Path = (), deepest: int = _DEEPEST) -> Iterator[tuple[Path, Any]]:
+    """The generators in the value, nearest first and within bounds, each with its path from `root`."""
     pending, seen = [(root, value)], set[int]()
     for path, obj in pending:
-        if issubclass(type(obj), _CODE):
+        kind = type(obj)
+        if issubclass(kind, _BARREN):
             continue
-        yield path, obj
-        if len(path) < deepest and id(obj) not in seen and len(seen) < _MOST_OBJECTS and enters(obj):
-            seen.add(id(obj))
-            pending += (
-                ((*path, hop), part)
-                for hop, part in parts(obj, _MOST_ITEMS, but)
-                if type(hop.name) is int or (type(hop.name) is str and hop.name[:2] != "__")
-            )
-
-
-def _globals(module: types.ModuleType) -> list[tuple[Path, Any]]:
-    return [
-        ((Hop(name),), value)
-        for name, value in list(vars(module).items())
-        if not issubclass(type(value), _CODE)
-        and name[:2] != "__"
-        and not (issubclass(type(value), type) and value.__module__ != module.__name__)
-    ]
-
-
-def generators_in(value: Any, root: Path = (), deepest: int = _DEEPEST) -> Iterator[tuple[Path, Any]]:
-    def enters(obj: Any) -> bool:
-        return not issubclass(type(obj), _INERT) and (obj is value or not issubclass(type(obj), type))
-
-    for path, obj in _walk(root, value, deepest, enters, _BARREN):
-        if type(obj) not in (dict, list, tuple) and has_random_state(obj):
+        if has_random_state(obj):
             yield path, obj
+        is_another_class = issubclass(kind, type) and obj is not value
+        if is_another_class or len(path) >= deepest or id(obj) in seen or len(seen) >= _MOST_OBJECTS:
+            continue
+        seen.add(id(obj))
+        for hop, part in parts(obj, _MOST_ITEMS, _BARREN_TYPES):
+            if type(hop.name) is int or (type(hop.name) is str and hop.name[:2] != "__"):
+                pending.append(((*path, hop), part))
 
 
 def find(module: types.ModuleType, thorough: bool) -> Iterator[tuple[Path, Any]]:
-    for root, value in _globals(module):
-        yield from generators_in(value, root, _DEEPEST if thorough else 1)
+    """The generators that are globals of the module and, with `thorough`, those inside its globals and classes."""
+    for name, value in list(vars(module).items()):
+        if type(value) in _BARREN_TYPES or name[:2] == "__":
+            continue
+        if not thorough:
+            if has_random_state(value):
+                yield (Hop(name),), value
+        elif not issubclass(type(value), type) or value.__module__ == module.__name__:
+            yield from generators_in(value, (Hop(name),))
 
 
 def assign(module: types.ModuleType, path: Path, value: Any) -> None:

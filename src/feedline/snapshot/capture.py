@@ -24,14 +24,13 @@ from feedline.randomness import search
 from feedline.randomness.kinds import ClassAttribute, numbered
 from feedline.randomness.search import Path
 from feedline.snapshot import log_settings, patches, plugins, settings
-from feedline.snapshot.module_state import Describer, Pickled
+from feedline.snapshot.module_state import Describer, Description, GeneratorFinder, Own, Pickled
 from feedline.snapshot.pickler import SnapshotContext, SnapshotPickler
 from feedline.snapshot.plain import Discard
 from feedline.snapshot.sealed import Sealed
 from feedline.snapshot.sentinels import Sentinels
 
 NamedGenerators = list[tuple[str, Any]]
-Own = dict[str, types.ModuleType]  # the user's modules that a worker can import
 
 _by_value_lock = threading.RLock()
 
@@ -41,7 +40,7 @@ class Contents:
     """What travels. `unpacking.py` opens it."""
 
     main: tuple[bytes, range]  # the pipeline and then its generators, with the numbers of their lifted arrays
-    modules: dict[str, bytes]  # the user's own, as `module_state.py` describes them
+    modules: dict[str, Description]  # the user's own, as `module_state.py` describes them
     sources: dict[str, origins.Source]
     versions: dict[str, int]
     generator_places: dict[str, list[tuple[Path, int]]]
@@ -124,18 +123,16 @@ def _identity(generator: Any) -> object:
     return generator if isinstance(generator, ClassAttribute) else id(generator)
 
 
-class _ModuleStates:
-    """The user's modules, described after a walk over the pipeline has shown which of them it leads to."""
+class _Modules:
+    """The user's modules, after a walk over the pipeline has shown which of them it leads to."""
 
     def __init__(self, pickler: SnapshotPickler, own: Own) -> None:
         self.reached = modules.reached(pickler.homes, own)
         self.generators = _Generators(pickler.generators, own, self.reached)
-        self.describer = Describer(pickler.context, own, self.generators.number_of)
         near = self.reached | _mentioned(pickler.codes, own, self.reached)
-        self.descriptions = {
-            name: pickle.dumps(self.describer.describe(name, name not in near), pickle.HIGHEST_PROTOCOL)
-            for name in sorted(own, key=lambda name: (name not in self.reached, name not in near))
-        }
+        # Nearest first, since a worker imports the module in which an object that several hold is described.
+        in_order = sorted(own, key=lambda name: (name not in self.reached, name not in near))
+        self.is_distant = {name: name not in near for name in in_order}
 
 
 def _mentioned(codes: list[types.CodeType], own: Own, reached: set[str]) -> set[str]:
@@ -154,7 +151,11 @@ def survey(value: Any) -> NamedGenerators:
         surveyor = _Surveyor(Discard(), SnapshotContext(Sentinels(own), {}))
         with contextlib.suppress(Exception):  # what no worker could be sent has no bytes to agree with
             surveyor.dump(value)
-        return _ModuleStates(surveyor, own).generators.named
+        found = _Modules(surveyor, own)
+        finder = GeneratorFinder(surveyor.context, own, found.generators.number_of)
+        for name, is_distant in found.is_distant.items():
+            finder.data_in(name, is_distant)
+        return found.generators.named
 
 
 def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Capture:
@@ -170,10 +171,12 @@ def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Capture:
             raise _refusal(error, roots, list(reversed(pickler.trail))) from error
         main_arrays = context.arrays
         context.arrays = []
-        states = _ModuleStates(pickler, own)
-        pickled = states.describer.pickled
-        written = [(setting.module, _pack_setting(setting, found, states)) for setting, found in settings.read_all()]
-        patched = {place: _pack_patch(place, patch, states) for place, patch in context.patches.items()}
+        states = _Modules(pickler, own)
+        describer = Describer(context, own, states.generators.number_of)
+        descriptions = {name: describer.describe(name, is_distant) for name, is_distant in states.is_distant.items()}
+        pickled = describer.pickled
+        written = [(setting.module, _pack_setting(setting, found, describer)) for setting, found in settings.read_all()]
+        patched = {place: _pack_patch(place, patch, describer) for place, patch in context.patches.items()}
         logging, filters = log_settings.read_logging(pickled), log_settings.read_filters(pickled)
         first = len(context.arrays)
         context.arrays += main_arrays
@@ -184,7 +187,7 @@ def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Capture:
     files = {code.co_filename for code in pickler.codes}
     contents = Contents(
         main=(file.getvalue(), range(first, len(context.arrays))),
-        modules=states.descriptions,
+        modules=descriptions,
         sources={name: source for name, module in own.items() if (source := origins.source_of(module))},
         versions={name: modules.version_of(name, module) for name, module in own.items()},
         generator_places=states.generators.places,
@@ -202,17 +205,17 @@ def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Capture:
     return Capture(contents, context.arrays, classes, imports, context.sealed, pickler.homes | context.homes)
 
 
-def _pack_setting(setting: settings.Setting, value: Any, states: _ModuleStates) -> Pickled:
+def _pack_setting(setting: settings.Setting, value: Any, describer: Describer) -> Pickled:
     try:
-        return states.describer.pickled((setting.write, (*setting.arguments, value)), setting.module)
+        return describer.pickled((setting.write, (*setting.arguments, value)), setting.module)
     except Exception as error:
         reason = f"the settings of {setting.module} can't be sent to a worker process: {error}"
-        return states.describer.pickled((settings.refuse, (reason,)), setting.module)
+        return describer.pickled((settings.refuse, (reason,)), setting.module)
 
 
-def _pack_patch(place: patches.Place, patch: Any, states: _ModuleStates) -> Pickled | str:
+def _pack_patch(place: patches.Place, patch: Any, describer: Describer) -> Pickled | str:
     try:
-        return states.describer.pickled(patch, str(place))
+        return describer.pickled(patch, str(place))
     except Exception as error:
         return f"your patch holds something that can't be pickled ({error})"
 

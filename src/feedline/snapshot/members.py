@@ -6,9 +6,11 @@ import enum
 import operator
 import threading
 import types
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from feedline.introspection.code import closure_of
+from feedline.introspection.modules import namespace_of
 from feedline.introspection.objects import attributes
 from feedline.pickling import destructors
 from feedline.snapshot.plain import is_plain
@@ -37,7 +39,7 @@ def members(obj: Any) -> dict[Any, Any]:
     if kind is list:
         return dict(enumerate(obj))
     if issubclass(kind, types.ModuleType):
-        return {name: value for name, value in attributes(obj).items() if _is_state_of_module(obj, name, value)}
+        return globals_of(obj)
     if issubclass(kind, type):
         found = attributes(obj)
         if type(found.get("__del__")) is destructors.Guard:
@@ -50,6 +52,12 @@ def members(obj: Any) -> dict[Any, Any]:
     if issubclass(kind, enum.Enum):
         return {name: value for name, value in vars(obj).items() if not name.endswith("_")}
     return attributes(obj)
+
+
+def globals_of(module: types.ModuleType, but: Container[str] = ()) -> dict[str, Any]:
+    """The members of a module, except those that are named in `but`."""
+    everything = namespace_of(module).copy().items()
+    return {name: value for name, value in everything if name not in but and _is_state_of_module(module, name, value)}
 
 
 def _slots_as_made(function: types.FunctionType) -> tuple[Any, ...]:

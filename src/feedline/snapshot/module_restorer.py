@@ -10,19 +10,22 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Sequence
+from typing import Any, NamedTuple
 
 import xxhash
 
 from feedline.introspection import modules
+from feedline.introspection.changes import CodeStamp
 from feedline.pickling.cached_functions import CACHED_FUNCTION, settings_in
 from feedline.pickling.functions import make_function
 from feedline.snapshot import members, module_state, sentinels
 from feedline.snapshot.missing import Missing
 from feedline.snapshot.module_state import (
+    Description,
     Function,
     Holder,
+    Literal,
     Looks,
     Named,
     Node,
@@ -35,7 +38,7 @@ from feedline.snapshot.module_state import (
     looks_of,
 )
 from feedline.snapshot.pickler import SnapshotContext
-from feedline.snapshot.plain import ATOMS, is_plain
+from feedline.snapshot.plain import ATOMS, is_plain, pickle_literal
 
 _ABSENT = object()  # as a value: there is no such member
 _DIFFERS = object()  # what a trial run gives in place of a new value
@@ -45,7 +48,8 @@ _DIFFERS = object()  # what a trial run gives in place of a new value
 _imported: dict[str, Any] = {}
 _looks: dict[str, Looks] = {}  # of what can't be pickled, before the worker used it
 _codes: dict[bytes, types.CodeType] = {}  # by their marshalled form, as comparing them takes long
-_last_descriptions: dict[str, bytes] = {}
+_last_descriptions: dict[str, Description] = {}
+_restored_code: dict[str, "_RestoredCode"] = {}  # by module
 _known: set[str] = set()  # the modules that an earlier snapshot has restored
 _in_shared_arrays: set[str] = set()  # those that view a shelf, which the next snapshot may have written over
 
@@ -56,8 +60,18 @@ class NotYet(Exception):
 
 def forget() -> None:
     """The user's modules are about to be imported anew."""
-    for table in (_imported, _looks, _codes, _known, _in_shared_arrays):
+    for table in (_imported, _looks, _codes, _known, _restored_code, _in_shared_arrays):
         table.clear()
+
+
+class _RestoredCode(NamedTuple):
+    """What came of restoring the `code` part of a module. While all of this holds, there is no need to do it again."""
+
+    module: types.ModuleType
+    description: bytes
+    stamp: CodeStamp
+    values: dict[int, Any]  # by the number of their node
+    references: dict[Same | Named, Any]  # to other modules, with what each gave
 
 
 class _Unpickler(pickle.Unpickler):
@@ -76,14 +90,16 @@ class _Unpickler(pickle.Unpickler):
 class Restorer:
     """Serves one snapshot."""
 
-    def __init__(self, descriptions: dict[str, bytes], arrays: Sequence[memoryview]) -> None:
+    def __init__(self, descriptions: dict[str, Description], arrays: Sequence[memoryview]) -> None:
         self.generators: list[Any] | None = None
         self.imported: set[str] = set()  # modules that have run, though Python may not have marked them so yet
+        self.begun: set[str] = set()  # those of the user's whose import has begun, and is not known to have ended
         self._descriptions, self._arrays = descriptions, arrays
         self._values: dict[int, Any] = {}  # by the number of their node
         self._claimed: dict[int, tuple[int, Any]] = {}  # by id: an object here can stand for only one object there
         self._restored: set[str] = set()
-        self._active: list[str] = []
+        self._active: list[str] = []  # the modules that are being restored, each for the sake of the one before
+        self._met: dict[str, list[tuple[Node, Any]]] = {}  # for each of those, its nodes so far and what they gave
         self._is_trial = False
         self._spared: set[str] = set()  # the paths that the user's code has changed here during this pass
         self._fresh = descriptions.keys() - _known  # their values are still those of the import
@@ -97,7 +113,7 @@ class Restorer:
     @property
     def is_busy(self) -> bool:
         """Whether a module of the user's is being imported or restored."""
-        return bool(self._active) or any(map(self.is_unfinished, self._descriptions))
+        return bool(self._active) or any(map(self.is_unfinished, self.begun))
 
     def is_unfinished(self, name: str) -> bool:
         return name not in self.imported and modules.is_being_imported(name)
@@ -119,16 +135,46 @@ class Restorer:
             self._is_trial = False
 
     def restore(self, name: str) -> None:
+        """Bring a loaded module up to date, as far as that can be done yet."""
         if name in self._restored:
             return
         self._restored.add(name)
         _known.add(name)
         self._active.append(name)
-        self._sentinels = None
+        self._sentinels, self._met[name] = None, []
+        module, description = sys.modules[name], self._descriptions[name]
         try:
-            self._fill(sys.modules[name], pickle.loads(self._descriptions[name]), name)
+            code_names = self._restore_code(name, module, description.code)
+            self._fill(module, pickle.loads(description.data), name, members.globals_of(module, but=code_names))
         finally:
-            self._active.pop()
+            del self._met[self._active.pop()]
+
+    def _restore_code(self, name: str, module: types.ModuleType, description: bytes) -> Container[str]:
+        """Gives the names of the globals that this part covers."""
+        last = _restored_code.get(name)
+        if last and last.module is module and last.description == description and self._still_holds(last):
+            for number, value in last.values.items():
+                self._enter(number, value)
+            return last.stamp.names
+        nodes: dict[str, Node] = pickle.loads(description)
+        was_incomplete, self.is_incomplete = self.is_incomplete, False
+        self._fill(module, nodes, name, {key: value for key, value in vars(module).copy().items() if key in nodes})
+        if not (self.is_incomplete or self._is_trial or self._spared):
+            met = self._met[name]
+            values = {node.number: value for node, value in met if type(node) in (Function, Holder)}
+            references = {node: value for node, value in met if type(node) in (Same, Named)}
+            references = {node: value for node, value in references.items() if node.module != name}
+            stamp = CodeStamp(module, nodes, values.values())
+            _restored_code[name] = _RestoredCode(module, description, stamp, values, references)
+        self.is_incomplete |= was_incomplete
+        return nodes
+
+    def _still_holds(self, last: _RestoredCode) -> bool:
+        try:
+            refers_alike = all(self._resolve(node, _ABSENT, "") is value for node, value in last.references.items())
+        except NotYet:
+            return False
+        return refers_alike and last.stamp.is_current()
 
     def load(self, node: Pickled) -> Any:
         for home in node.homes:
@@ -143,15 +189,13 @@ class Restorer:
         if self.is_unfinished(name):
             raise NotYet
         if name not in sys.modules:
-            if self._is_trial or any(map(self.is_unfinished, self._descriptions)):
+            if self._is_trial or any(map(self.is_unfinished, self.begun)):
                 raise NotYet  # it might import the unfinished one
             importlib.import_module(name)
         self.restore(name)
 
-    def _fill(self, holder: Any, nodes: dict[Any, Node], path: str) -> None:
-        current = members.members(holder)
-        if not nodes and not current:  # as with most functions
-            return
+    def _fill(self, holder: Any, nodes: dict[Any, Node], path: str, current: dict[Any, Any]) -> None:
+        """Give the holder the members that `nodes` describe, in place of its `current` ones."""
         for key, node in nodes.items():
             old = current.get(key, _ABSENT)
             if type(node) in ATOMS and _is_same_atom(node, old):
@@ -185,6 +229,11 @@ class Restorer:
 
     def _value(self, node: Node, old: Any, path: str) -> Any:
         """What is to stand where `old` does."""
+        value = self._resolve(node, old, path)
+        self._met[self._active[-1]].append((node, value))
+        return value
+
+    def _resolve(self, node: Node, old: Any, path: str) -> Any:
         kind = type(node)
         if kind in ATOMS:
             return old if _is_same_atom(node, old) else node
@@ -196,6 +245,9 @@ class Restorer:
             return self._wrapper(node, old, path)
         if self._claimed.get(id(old), (node.number,))[0] != node.number:
             old = _ABSENT
+        if kind is Literal:
+            is_equal = old is not _ABSENT and pickle_literal(old) == node.data
+            return self._enter(node.number, old if is_equal else pickle.loads(node.data))
         if kind is Function:
             return self._function(node, old, path)
         if kind is Holder:
@@ -257,14 +309,14 @@ class Restorer:
             function = make_function(code, sys.modules[node.home], tuple(types.CellType() for _ in code.co_freevars))
         _codes[node.code] = function.__code__
         self._enter(node.number, function)
-        self._fill(function, node.members, path)
+        self._fill(function, node.members, path, members.members(function))
         return function
 
     def _holder(self, node: Holder, old: Any, path: str) -> Any:
         for candidate in (old, _imported.get(path, _ABSENT)):
             if kind_of(candidate) == node.kind:
                 self._enter(node.number, candidate)
-                self._fill(candidate, node.members, path)
+                self._fill(candidate, node.members, path, members.members(candidate))
                 return candidate
         return self._enter(node.number, old if node.is_lazy else Missing(path, node.reason))
 

@@ -4,29 +4,35 @@ A description is a tree of the nodes below, in which a number, a string or None 
 what has changed: the worker compares each node with what it has (`module_restorer.py`), and replaces what differs.
 """
 
+import abc
 import argparse
+import atexit
 import contextvars
 import enum
 import io
+import logging
 import marshal
+import pickle
+import re
 import sys
 import threading
 import types
-import weakref
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from feedline.introspection import modules, origins
+from feedline.introspection.changes import CodeStamp
 from feedline.introspection.objects import parts
 from feedline.pickling.pickler import Reduced
-from feedline.randomness.kinds import has_random_state, is_jax_key
+from feedline.randomness.kinds import has_random_state, is_jax_key, random_state_of
 from feedline.snapshot import handles, members, sentinels
 from feedline.snapshot.first_use import is_filled_on_first_use
 from feedline.snapshot.left_out import settings_left_out
 from feedline.snapshot.pickler import SnapshotContext, SnapshotPickler, has_borrowed_name
-from feedline.snapshot.plain import ATOMS, is_plain
+from feedline.snapshot.plain import ATOMS, is_plain, pickle_literal
 
 Node = Any  # one of the classes below, or an atom
+Own = dict[str, types.ModuleType]  # the user's modules that a worker can import
 
 _LONGEST_TUPLE, _MOST_MEMBERS, _DEEPEST = 16, 1000, 8  # of what is described part by part
 # Of one global in a module that the pipeline's code doesn't lead to: a model there must not cost every pass.
@@ -34,7 +40,12 @@ _MOST_DISTANT_OBJECTS, _MOST_DISTANT_BYTES = 2000, 1 << 20
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType)
 _RECORDS = (object, argparse.Namespace, types.SimpleNamespace)
 
-_marshalled: weakref.WeakKeyDictionary[types.FunctionType, tuple[types.CodeType, bytes]] = weakref.WeakKeyDictionary()
+
+class Description(NamedTuple):
+    """A module's globals, as two pickled dicts of nodes by name."""
+
+    code: bytes  # its imports, and its functions and classes that hold no data; the same from pass to pass
+    data: bytes  # all the others
 
 
 class Same(NamedTuple):
@@ -73,6 +84,13 @@ class Wrapper(NamedTuple):
 
     kind: type
     parts: list[Node]
+
+
+class Literal(NamedTuple):
+    """Data for which the standard pickler will do. See `plain.pickle_literal`."""
+
+    number: int
+    data: bytes
 
 
 class Pickled(NamedTuple):
@@ -148,13 +166,13 @@ class ValuePickler(SnapshotPickler):
     """Pickles one value, in the same way in the user's process and in a worker, whose pickles are compared."""
 
     def __init__(
-        self, context: SnapshotContext, copy_value: Container[str], described: Container[int], is_distant: bool = False
+        self, context: SnapshotContext, own: Container[str], described: Container[int], is_distant: bool = False
     ) -> None:
         self.file = io.BytesIO()
         super().__init__(self.file, context)
         self.outside: list[Any] = []
         self.holds_shared = False
-        self._own, self._described, self._is_distant = copy_value, described, is_distant
+        self._own, self._described, self._is_distant = own, described, is_distant
         self._root: Any = None
         self._objects = self._bytes = 0
 
@@ -172,6 +190,8 @@ class ValuePickler(SnapshotPickler):
         is_described = id(obj) in self._described and obj is not self._root
         if is_described or type(obj) is types.CodeType or (has_random_state(obj) and not is_jax_key(obj)):
             self.outside.append(obj)
+            if issubclass(type(obj), type):  # it may inherit a generator from a library's class
+                self.generators += random_state_of(obj)
             return outside, (len(self.outside) - 1,)
         self.holds_shared |= handles.is_shared(obj)
         return super().reducer_override(obj)
@@ -207,76 +227,49 @@ class _Spot(NamedTuple):
     variables: tuple[tuple[str, str], ...] = ()  # the globals and attributes on the way, each with its module
 
 
-class Describer:
-    """Describes the modules of one snapshot. An object that several of them hold is described in the first."""
+class _Describer(abc.ABC):
+    """Turns values into nodes. An object that several places hold is described in the first, and is `Same` after."""
 
-    def __init__(
-        self,
-        context: SnapshotContext,
-        copy_value: dict[str, types.ModuleType],
-        number_of: Callable[[Any, str, bool], int],
-    ) -> None:
-        """`number_of(generator, name, is_distant)` enters a generator among those that tasks reseed."""
-        self._context, self._own, self._number_of = context, copy_value, number_of
-        self._described: dict[int, tuple[str, int]] = {}  # by id, the fields of a `Same`
-        self._alive: list[Any] = []  # so that no id is used twice
-        self._module, self._is_distant = "", False
-        self._namespace: dict[str, Any] = {}
+    def __init__(self, own: Own, known: sentinels.Sentinels) -> None:
+        self._own, self._sentinels = own, known
+        self.described: dict[int, tuple[str, int]] = {}  # by id, the fields of a `Same`
+        self._alive: list[object] = []  # so that no id is used twice
+        self._module = ""  # the one that is being described
 
-    def describe(self, name: str, is_distant: bool) -> dict[str, Node]:
-        """A module is distant if nothing in the pipeline's code leads to it."""
-        self._module, self._is_distant = name, is_distant
-        self._namespace = modules.namespace_of(self._own[name])
-        nodes = {}
-        found = members.members(self._own[name])
-        # Sentinels first, since a value that was defined before one may have come to hold it.
-        for key, value in sorted(found.items(), key=lambda item: self._context.sentinels.name_of(item[1]) is None):
-            if type(value) in ATOMS:
-                nodes[key] = value
-            else:
-                spot = _Spot(f"{name}.{key}", 0, origins.was_rebound(name, key, value), ((name, key),))
-                nodes[key] = self._node(value, spot)
-        return nodes
+    @abc.abstractmethod
+    def _data(self, value: Any, spot: _Spot) -> Node:
+        """Describe a value that is neither code nor found by a name."""
 
-    def pickled(self, value: Any, path: str) -> Pickled:
-        """For a value that stands in no module of the user's. It may raise anything."""
-        self._is_distant = True
-        return self._pickle(value, path, -1, (), False)
+    def _global(self, name: str, value: object) -> Node:
+        if type(value) in ATOMS:
+            return value
+        is_rebound = origins.was_rebound(self._module, name, value)
+        return self._node(value, _Spot(f"{self._module}.{name}", 0, is_rebound, ((self._module, name),)))
 
     def _node(self, value: Any, spot: _Spot) -> Node:
         kind = type(value)
         if kind in ATOMS:
             return value
-        if (same := self._described.get(id(value))) is not None:
+        if (same := self.described.get(id(value))) is not None:
             return Same(*same)
-        if kind is types.FunctionType and self._stands_where_defined(value, spot):
-            return self._function(value, self._module, spot)
         if (named := self._named(value, spot)) is not None:
             return named
         if kind in (staticmethod, classmethod, property) or (kind is tuple and len(value) <= _LONGEST_TUPLE):
             return Wrapper(kind, [self._node(part, spot) for part in members.parts_of_wrapper(value)])
         if kind is types.FunctionType and (home := modules.module_of(value)) and home.__name__ in self._own:
-            return self._function(value, home.__name__, spot)
+            return Function(
+                self._enter(value), home.__name__, marshal.dumps(value.__code__), self._members(value, spot)
+            )
         if issubclass(kind, type) and self._is_imported_class(value, spot):
             reason = "importing the module doesn't make this class"
             return Holder(self._enter(value), kind_of(value), self._members(value, spot), reason)
-        if kind in (contextvars.ContextVar, threading.local) or _is_enum_member_at_home(value, spot):
-            reason = "importing the module doesn't make this object"  # whose pickle would lack what it holds
-            return Holder(self._enter(value), kind_of(value), self._members(value, spot), reason)
         return self._data(value, spot)
-
-    def _stands_where_defined(self, function: types.FunctionType, spot: _Spot) -> bool:
-        """As most do, which spares them the search for another name."""
-        is_here = function.__globals__ is self._namespace and function.__module__ == self._module
-        return is_here and spot.path == f"{self._module}.{function.__qualname__}"
-
-    def _function(self, function: types.FunctionType, home: str, spot: _Spot) -> Function:
-        return Function(self._enter(function), home, _code_of(function), self._members(function, spot))
 
     def _enter(self, value: Any) -> int:
         self._alive.append(value)
-        self._described[id(value)] = self._module, len(self._alive)
-        return len(self._alive)
+        number = len(self.described)
+        self.described[id(value)] = self._module, number
+        return number
 
     def _named(self, value: Any, spot: _Spot) -> Named | None:
         kind = type(value)
@@ -286,7 +279,7 @@ class Describer:
             module, name = value.__module__, value.__qualname__
         elif (kind is dict or kind is list) and (name := _name_in_sys(value)):
             module = "sys"
-        elif (sentinel := self._context.sentinels.name_of(value)) is not None:
+        elif (sentinel := self._sentinels.name_of(value)) is not None:
             module, name = sentinel
         else:
             return None
@@ -315,10 +308,113 @@ class Describer:
                 nodes[key] = self._node(value, _Spot(path, spot.depth + 1, spot.is_rebound, variables))
         return nodes
 
+
+class _HoldsData(Exception):
+    """What looked like code holds something that can change without a sign."""
+
+
+class _Code(_Describer):
+    """The `code` part of every module's description. It is kept for as long as none of that code changes."""
+
+    def __init__(self, own: Own, known: sentinels.Sentinels) -> None:
+        super().__init__(own, known)
+        self.pickles: dict[str, bytes] = {}
+        self.stamps: dict[str, CodeStamp] = {}
+        self._imports: dict[Named, object] = {}  # what each name led to
+        for self._module, module in own.items():
+            self._alive = []
+            nodes = self._code_in(module)
+            self.pickles[self._module] = pickle.dumps(nodes, pickle.HIGHEST_PROTOCOL)
+            self.stamps[self._module] = CodeStamp(module, nodes, self._alive)
+
+    def is_current(self, own: Own) -> bool:
+        """Whether describing these modules' code now would give the same."""
+        if own != self._own or not all(stamp.is_current() for stamp in self.stamps.values()):
+            return False
+        return all(modules.look_up(*name) is value for name, value in self._imports.items())
+
+    def _code_in(self, module: types.ModuleType) -> dict[str, Node]:
+        nodes = {}
+        for name, value in members.globals_of(module).items():
+            # Code under no name of its own belongs to the module nearest to the pipeline, which varies.
+            if not (type(value) is types.ModuleType or _has_its_own_name(value)):
+                continue
+            count = len(self._alive)
+            try:
+                nodes[name] = self._global(name, value)
+            except _HoldsData:
+                while len(self._alive) > count:
+                    del self.described[id(self._alive.pop())]
+        return nodes
+
+    def _named(self, value: Any, spot: _Spot) -> Named | None:
+        named = super()._named(value, spot)
+        if named is not None:
+            # A worker may yet replace these: a sentinel that was changed, or code that comes later in this module.
+            if named.module == self._module or not issubclass(type(value), (types.ModuleType, *_CODE)):
+                raise _HoldsData
+            self._imports[named] = value
+        return named
+
     def _data(self, value: Any, spot: _Spot) -> Node:
+        raise _HoldsData
+
+
+def _has_its_own_name(value: Any) -> bool:
+    if not issubclass(type(value), _CODE) or type(value.__module__) is not str:
+        return False
+    return modules.look_up(value.__module__, value.__qualname__) is value
+
+
+_last_code: list[_Code] = []
+atexit.register(_last_code.clear)  # or the modules would outlive the objects that need them for `__del__`
+
+
+class Describer(_Describer):
+    """Describes the modules of one snapshot.
+
+    Args:
+        context: What the pickles of this snapshot share.
+        own: The modules.
+        number_of: `number_of(generator, name, is_distant)` enters a generator among those that tasks reseed.
+    """
+
+    def __init__(self, context: SnapshotContext, own: Own, number_of: Callable[[Any, str, bool], int]) -> None:
+        super().__init__(own, context.sentinels)
+        self._context, self._number_of = context, number_of
+        self._is_distant = False
+        if not _last_code or not _last_code[0].is_current(own):
+            _last_code[:] = [_Code(own, sentinels.Sentinels(own))]
+        self._code = _last_code[0]
+        self.described.update(self._code.described)
+
+    def describe(self, name: str, is_distant: bool) -> Description:
+        """Describe one module. It is distant if nothing in the pipeline's code leads to it."""
+        data = pickle.dumps(self.data_in(name, is_distant), pickle.HIGHEST_PROTOCOL)
+        return Description(self._code.pickles[name], data)
+
+    def data_in(self, name: str, is_distant: bool) -> dict[str, Node]:
+        """The nodes of the globals that the module's `code` part leaves out."""
+        self._module, self._is_distant = name, is_distant
+        found = members.globals_of(self._own[name], but=self._code.stamps[name].names)
+        # Sentinels first, since a value that was defined before one may have come to hold it.
+        in_order = sorted(found, key=lambda key: self._sentinels.name_of(found[key]) is None)
+        return {key: self._global(key, found[key]) for key in in_order}
+
+    def pickled(self, value: Any, path: str) -> Pickled:
+        """For a value that stands in no module of the user's. It may raise anything."""
+        self._is_distant = True
+        return self._pickle(value, path, -1, (), False)
+
+    def _data(self, value: Any, spot: _Spot) -> Node:
+        if (literal := pickle_literal(value)) is not None:
+            return Literal(self._enter(value), literal)
+        if type(value) in (contextvars.ContextVar, threading.local) or _is_enum_member_at_home(value, spot):
+            reason = "importing the module doesn't make this object"  # whose pickle would lack what it holds
+            return Holder(self._enter(value), kind_of(value), self._members(value, spot), reason)
         try:
             is_limited = self._is_distant and not is_plain(value)
-            node = self._pickle(value, spot.path, 0, self._described, is_limited)
+            node = self._pickle(value, spot.path, 0, self.described, is_limited)
         except _Refused as refusal:
             return Opaque(self._enter(value), None, str(refusal), False)
         except Exception as error:
@@ -350,7 +446,7 @@ class Describer:
             references: list[Same | bytes | int] = []
             for index, obj in enumerate(pickler.outside):
                 if id(obj) in described:
-                    references.append(Same(*self._described[id(obj)]))
+                    references.append(Same(*self.described[id(obj)]))
                 elif type(obj) is types.CodeType:
                     references.append(marshal.dumps(obj))
                 else:
@@ -372,6 +468,15 @@ class Describer:
         return Pickled(number, kind_of(value), data, arrays, references, pickler.homes, always_travels)
 
 
+class GeneratorFinder(Describer):
+    """Takes the same walk only for the generators that it meets, so it passes over what can't hold one."""
+
+    def _data(self, value: Any, spot: _Spot) -> Node:
+        if type(value) in (logging.Logger, re.Pattern) or is_plain(value):
+            return self._enter(value)
+        return super()._data(value, spot)
+
+
 def _is_enum_member_at_home(value: Any, spot: _Spot) -> bool:
     return issubclass(type(value), enum.Enum) and spot.path == f"{kind_of(value)}.{value.name}"
 
@@ -379,11 +484,3 @@ def _is_enum_member_at_home(value: Any, spot: _Spot) -> bool:
 def _name_in_sys(value: Any) -> str:
     """A worker has its own of these, which a copy must not hide."""
     return next((name for name in ("modules", "path", "argv") if getattr(sys, name) is value), "")
-
-
-def _code_of(function: types.FunctionType) -> bytes:
-    code, marshalled = _marshalled.get(function, (None, b""))
-    if code is not function.__code__:
-        marshalled = marshal.dumps(function.__code__)
-        _marshalled[function] = function.__code__, marshalled
-    return marshalled

@@ -3,19 +3,21 @@
 import atexit
 import contextlib
 import functools
-import gc
 import sys
 import types
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from feedline.introspection import modules
+from feedline.introspection import changes, modules
 from feedline.snapshot import assignments
 
 _HEAP_TYPE = 1 << 9  # the flag of a class whose attributes can be set
 _NOT_SEARCHED = ("sys", "feedline", "IPython", "ipykernel")  # they hold the user's functions for other reasons
 _ABSENT = object()
+_NEVER_PATCHES = frozenset(
+    {str, int, float, bool, type(None), tuple, list, dict, types.ModuleType, types.BuiltinFunctionType}
+    | {types.GetSetDescriptorType, types.MemberDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType}
+)
 
 
 class Place(NamedTuple):
@@ -32,14 +34,15 @@ class Place(NamedTuple):
 
 
 class _Search(NamedTuple):
-    """What a module held when it was last searched. A framework has 300,000 attributes, and few ever change."""
+    """What a module held when it was last searched."""
 
-    namespaces: list[dict[str, Any]]  # its own and those of its classes, live
+    module: object  # held, so that its id stays in use
+    read_stamp: Callable[[], bytes]  # of its namespace and those of its classes
     stamp: bytes
     found: list[Place]
 
 
-_searches: dict[int, tuple[Any, _Search]] = {}  # by the module's id, with the module
+_searches: dict[int, _Search] = {}  # by the module's id
 _originals: dict[Place, tuple[Any, Any]] = {}  # in a worker: what the holder itself had, and what it showed
 atexit.register(_searches.clear)  # or the modules would outlive the objects that need them for `__del__`
 
@@ -50,12 +53,11 @@ def find() -> dict[Place, Any]:
     for name, module in sys.modules.copy().items():
         if name in users:
             continue
-        _, search = _searches.get(id(module), (None, None))
-        if search is None or search.stamp != _stamp(search.namespaces):
+        search = _searches.get(id(module))
+        if search is None or search.stamp != search.read_stamp():
             if name.partition(".")[0] in _NOT_SEARCHED:
                 continue
-            search = _search(name, module, users)
-            _searches[id(module)] = module, search
+            search = _searches[id(module)] = _search(name, module, users)
         for place in search.found:
             with contextlib.suppress(KeyError, AttributeError):
                 found[place] = vars(place.holder())[place.attribute]
@@ -75,31 +77,23 @@ def _place_of(holder: Any, attribute: str) -> Place | None:
     return place if is_found and place.module.partition(".")[0] not in _NOT_SEARCHED else None
 
 
-def _stamp(namespaces: list[dict[str, Any]]) -> bytes:
-    """The address of every value, which an array of objects has as its bytes. `id` on each takes twice as long."""
-    values = gc.get_referents(*namespaces)
-    return np.fromiter(values, object, len(values)).tobytes()
-
-
-def _search(name: str, module: Any, users: set[str]) -> _Search:
+def _search(name: str, module: object, users: set[str]) -> _Search:
     namespace = modules.namespace_of(module)
     if isinstance(file := namespace.get("__file__"), str) and modules.is_own_path(file):
-        return _Search([], b"", [])  # an extension that was built beside the user's code, and imports from it
-    holders: dict[str | None, Any] = {None: namespace}
+        return _Search(module, bytes, b"", [])  # an extension beside the user's code, which imports from that
+    holders: dict[str | None, changes.Namespace] = {None: namespace}
     for key, value in namespace.copy().items():
         if issubclass(type(value), type) and type.__getattribute__(value, "__flags__") & _HEAP_TYPE:
-            attributes = type.__getattribute__(value, "__dict__")
+            attributes = changes.namespace_of_class(value)
             if attributes.get("__module__") == name:
-                [holders[key]] = gc.get_referents(attributes)  # the dict behind the read-only view
-    namespaces = list(holders.values())
-    stamp = _stamp(namespaces)
-    found = [
-        Place(name, cls, key)
-        for cls, attributes in holders.items()
-        for key, value in attributes.copy().items()
-        if _is_patch(value, users) and key != "_"  # that is a prompt's last result
-    ]
-    return _Search(namespaces, stamp, found)
+                holders[key] = attributes
+    read_stamp = changes.stamper(list(holders.values()))
+    search = _Search(module, read_stamp, read_stamp(), [])
+    for cls, attributes in holders.items():
+        for key, value in attributes.copy().items():
+            if type(value) not in _NEVER_PATCHES and _is_patch(value, users) and key != "_":  # a prompt's last result
+                search.found.append(Place(name, cls, key))
+    return search
 
 
 def _is_patch(value: Any, users: set[str]) -> bool:

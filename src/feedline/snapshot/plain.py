@@ -1,10 +1,14 @@
 """Plain data: values that hold no behaviour and no resource, so that a copy is as good as the original."""
 
 import collections
+import copyreg
 import dataclasses
 import enum
+import io
+import logging
 import pathlib
 import pickle
+import re
 import types
 from typing import Any
 
@@ -18,6 +22,7 @@ _VALUES = (enum.Enum, pathlib.PurePath, np.generic, np.dtype, slice, complex, ra
 _VALUE_MODULES = frozenset({"datetime", "decimal", "fractions", "uuid"})
 _BUILTIN_MODULES = _VALUE_MODULES | {"builtins", "collections", "pathlib", "numpy"}
 _BEHAVIOUR = (property, classmethod, staticmethod, types.GetSetDescriptorType, types.MemberDescriptorType)
+_COMPILE_PATTERN = copyreg.dispatch_table[re.Pattern](re.compile(""))[0]  # what unpickles a pattern
 _HOLDERS = (tuple, collections.OrderedDict, collections.defaultdict, collections.Counter, types.SimpleNamespace)
 
 
@@ -64,3 +69,25 @@ def is_plain(value: Any, builtin_only: bool = False) -> bool:
     except Exception:
         return False
     return True
+
+
+class _LiteralPickler(pickle.Pickler):
+    """The C pickler asks about no built-in container, number or string. Of all else, this allows two kinds."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) in (logging.Logger, re.Pattern) or obj is logging.getLogger or obj is _COMPILE_PATTERN:
+            return NotImplemented
+        raise pickle.PicklingError
+
+
+def pickle_literal(value: object) -> bytes | None:
+    """The pickle of a value that is made only of built-in containers and atoms, loggers and patterns, or else None.
+
+    Most data in a module's globals is of this kind. It needs none of a snapshot's rules, which cost five times as much.
+    """
+    file = io.BytesIO()
+    try:
+        _LiteralPickler(file, pickle.HIGHEST_PROTOCOL).dump(value)
+    except (pickle.PicklingError, RuntimeError):  # it is nested too deeply, or another thread is changing it
+        return None
+    return file.getvalue()

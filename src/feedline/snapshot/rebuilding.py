@@ -119,11 +119,14 @@ class Rebuilder:
                 self._logs.spare_changes()
             if name in self._contents.modules and not self._restorer.is_busy:
                 self._restorer.spare_changes()
+        if name in self._contents.modules:
+            self._restorer.begun.add(name)
         return functools.partial(self._imported, name)
 
     def _imported(self, name: str) -> None:
         restorer = self._restorer
         restorer.imported.add(name)
+        restorer.begun.discard(name)
         if name in self._contents.modules:
             self._has_imported = True
             if self._is_loading or restorer.is_busy:

@@ -1,0 +1,92 @@
+"""Tells cheaply that code has not changed since the last pass, so that what was worked out from it can be used again.
+
+A program has thousands of functions and classes, and with a framework 300,000 attributes. Hardly any of them change
+between two passes, and looking at each from Python would cost more than a short epoch does. Both stamps here leave the
+looking to C. A false alarm only costs time.
+"""
+
+import ctypes
+import functools
+import gc
+import itertools
+import operator
+import types
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+Namespace = dict[str, Any]
+
+
+def namespace_of_class(cls: type) -> Namespace:
+    """The live dict behind a class's read-only `__dict__`. It must only be read."""
+    namespace: Namespace = gc.get_referents(type.__getattribute__(cls, "__dict__"))[0]
+    return namespace
+
+
+class CodeStamp:
+    """Remembers some globals of a module, and all that some functions and classes refer to directly.
+
+    It keeps those objects alive, since a new object may take the address of one that was freed. So it is for code, and
+    not for data that the program may want to be rid of.
+    """
+
+    def __init__(self, module: types.ModuleType, names: Iterable[str], code: Iterable[Any]) -> None:
+        self._namespace, self.names = vars(module), dict.fromkeys(names)
+        self._dicts: list[Namespace] = []
+        self._others: list[object] = []
+        for each in code:
+            if type(each) is types.FunctionType:
+                self._dicts += vars(each), each.__kwdefaults__ or {}
+                self._others += each, *(each.__closure__ or ())
+            elif issubclass(type(each), type):
+                self._dicts.append(namespace_of_class(each))
+        self._seen = self._look()
+
+    def _look(self) -> list[object]:
+        keys = itertools.chain.from_iterable(self._dicts)  # the collector is not shown keys that are strings
+        return [*map(self._namespace.get, self.names), *keys, *gc.get_referents(*self._dicts, *self._others)]
+
+    def is_current(self) -> bool:
+        """Whether every one of those references still leads to the same object."""
+        now = self._look()
+        return len(now) == len(self._seen) and all(map(operator.is_, now, self._seen))
+
+
+def stamper(namespaces: list[Namespace]) -> Callable[[], bytes]:
+    """Make a function whose result changes when something is assigned in one of these dicts. It holds no value."""
+    if _DICTS_COUNT_CHANGES:
+        return functools.partial(b"".join, [_counter_of(namespace) for namespace in namespaces])
+    return functools.partial(_addresses_in, namespaces)
+
+
+def _addresses_in(namespaces: list[Namespace]) -> bytes:
+    """An array of objects has their addresses as its bytes. `id` on each takes twice as long."""
+    values = gc.get_referents(*namespaces)
+    return np.fromiter(values, object, len(values)).tobytes()
+
+
+class _Counter(ctypes.c_uint64):
+    """A view of the word after a dict's length, in which CPython before 3.14 counts its changes (PEP 509)."""
+
+    __slots__ = ("owner",)
+    owner: Namespace
+
+
+def _counter_of(namespace: Namespace) -> Any:
+    counter = _Counter.from_address(id(namespace) + object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t))
+    counter.owner = namespace  # so that the memory stays a dict's
+    return counter
+
+
+def _dicts_count_changes() -> bool:
+    """Tried out, and not inferred from the version of Python."""
+    probe = {"key": 0}
+    counter = _counter_of(probe)
+    before = counter.value
+    probe["key"] = 1
+    return bool(counter.value != before)
+
+
+_DICTS_COUNT_CHANGES = _dicts_count_changes()
