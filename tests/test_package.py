@@ -1,5 +1,6 @@
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 import zipfile
@@ -9,7 +10,7 @@ ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src"
 # Each part may import only those in earlier layers.
 LAYERS = [
-    {"errors", "tensors", "linux", "arguments", "shortages"},
+    {"errors", "tensors", "linux", "arguments", "shortages", "bars"},
     {"introspection"},
     {"data", "order"},
     {"randomness"},
@@ -22,27 +23,46 @@ LAYERS = [
     {"sources", "caching", "workers"},
     {"engine"},
     {"lookahead", "looking", "writing", "image", "ray"},
-    {"torch", "tensorflow", "jax"},
+    {"torch", "tf_data", "jax"},
     {"keras"},
+    {"tensorflow"},
     {"__init__"},
     {"cli", "demo"},
     {"__main__"},
 ]
+# The adapters and the commands reach the parts behind the engine only through the names in `feedline.engine`.
+FRONTS = {"torch", "tf_data", "keras", "tensorflow", "jax", "lookahead", "cli"}
+BEHIND_THE_ENGINE = {"engine", "plan", "ops", "tasks", "sources", "caching", "workers", "snapshot", "ipc", "ray"}
+PIPELINE_INTERNALS = {"_traits", "_outline", "_operator", "_then"}
 
 
-def imports():
-    """For each module, those of the package that it imports, other than for type checking."""
+def sources():
     paths = {".".join(path.relative_to(SOURCE).with_suffix("").parts): path for path in SOURCE.rglob("*.py")}
-    graph = {}
-    for module, path in paths.items():
-        tree = ast.parse(path.read_text(encoding="utf-8"))
-        tree.body = [node for node in tree.body if not ast.unparse(node).startswith("if TYPE_CHECKING")]
+    return {module: ast.parse(path.read_text(encoding="utf-8")) for module, path in paths.items()}
+
+
+def names_imported(tree, in_any_way):
+    """`in_any_way` counts imports for type checking too, and strings that `importlib` could be given."""
+    for statement in tree.body:
+        if not in_any_way and ast.unparse(statement).startswith("if TYPE_CHECKING"):
+            continue
+        for node in ast.walk(statement):
+            if isinstance(node, ast.ImportFrom):
+                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            elif isinstance(node, ast.Import):
+                yield from (alias.name for alias in node.names)
+            elif in_any_way and isinstance(node, ast.Constant) and re.fullmatch(r"feedline\.[\w.]+", str(node.value)):
+                yield node.value.rstrip(".")
+
+
+def imports(in_any_way=False):
+    """For each module, those of the package that it imports."""
+    trees, graph = sources(), {}
+    for module, tree in trees.items():
         graph[module] = set()
-        for node in ast.walk(tree):
-            for alias in node.names if isinstance(node, ast.Import | ast.ImportFrom) else ():
-                name = f"{node.module}.{alias.name}" if isinstance(node, ast.ImportFrom) else alias.name
-                homes = [home for each in (name, name.rpartition(".")[0]) for home in (each, f"{each}.__init__")]
-                graph[module].update([home for home in homes if home in paths][:1])
+        for name in names_imported(tree, in_any_way):
+            homes = [home for each in (name, name.rpartition(".")[0]) for home in (each, f"{each}.__init__")]
+            graph[module].update([home for home in homes if home in trees][:1])
     return graph
 
 
@@ -67,6 +87,24 @@ def test_imports_point_one_way():
     assert ("engine", "workers") in pairs
     assert {(part, other) for part, other in pairs if part != other and layer[other] >= layer[part]} == set()
     graphlib.TopologicalSorter(graph).prepare()  # raises if modules import each other in a ring
+
+
+def test_adapters_and_commands_use_only_the_engines_interface():
+    layer = {part: number for number, parts in enumerate(LAYERS) for part in parts}
+    pairs = {
+        (module, other)
+        for module, others in imports(in_any_way=True).items()
+        for other in others
+        if module.split(".")[1] in FRONTS and module.split(".")[1] != other.split(".")[1]
+    }
+    assert ("feedline.torch.loader", "feedline.engine.__init__") in pairs
+    behind = [pair for pair in pairs if pair[1].split(".")[1] in BEHIND_THE_ENGINE]
+    assert [pair for pair in behind if pair[1] != "feedline.engine.__init__"] == []
+    assert [pair for pair in pairs if layer[pair[1].split(".")[1]] >= layer[pair[0].split(".")[1]]] == []
+    for module, tree in sources().items():
+        if module.split(".")[1] in FRONTS:
+            attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+            assert not attributes & PIPELINE_INTERNALS, module
 
 
 def test_the_built_wheel_runs_the_demo_outside_the_checkout(tmp_path, run_script):

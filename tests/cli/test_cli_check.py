@@ -16,9 +16,9 @@ from feedline.cli.terminal import plain_lines
 pytestmark = pytest.mark.usefixtures("warm_start")
 
 
-def checked(pipeline, once=True, limit=None, timeout=None, workers=1, **target):
+def checked(pipeline, once=True, limit=None, timeout=None, workers=1, allow_nan=False, **target):
     """In this process, which is much quicker than the command. Gives the report, and its samples by kind."""
-    options = argparse.Namespace(once=once, limit=limit, timeout=timeout, workers=workers)
+    options = argparse.Namespace(once=once, limit=limit, timeout=timeout, workers=workers, allow_nan=allow_nan)
     with warnings.catch_warnings():
         report = command.run(Target(pipeline, **target), options)
     found = {}
@@ -146,6 +146,12 @@ def test_what_goes_wrong_after_the_batch_names_its_samples():
     assert checked(fl.source(range(8)).batch(2).map(finish))[1] == {"nonfinite": [[2, 3]], "error": [[4, 5]]}
 
 
+def test_missing_floats_may_be_allowed_but_not_infinities():
+    pipeline = fl.source([[0.0, np.nan], [np.nan, np.inf], [1.0, 2.0]]).map(np.array).batch(2)
+    assert checked(pipeline)[1] == {"nonfinite": [0, 1]}
+    assert checked(pipeline, allow_nan=True)[1] == {"nonfinite": [1]}
+
+
 def test_all_the_data_is_read_once_and_no_cache_is_written(tmp_path):
     cached = fl.source(range(20)).map(lambda i: 1 // (i % 9)).cache(tmp_path, version=1)
     mixed = fl.mix([cached.shuffle().repeat(), fl.source(range(5)).repeat()], [1, 1])
@@ -182,7 +188,7 @@ def test_what_cannot_travel_runs_here_only_if_its_loader_does():
     pipeline = fl.source(range(4)).map(lambda i: numbers and 1 // i)
     with pytest.raises(fl.ShippingError):
         checked(pipeline, workers=None)
-    options = argparse.Namespace(once=True, limit=None, timeout=None, workers=None)
+    options = argparse.Namespace(once=True, limit=None, timeout=None, workers=None, allow_nan=False)
     with warnings.catch_warnings():
         assert command.run(Target(pipeline, workers=0), options).to_json()["bad_samples"] == 1
 

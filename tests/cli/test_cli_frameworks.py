@@ -9,8 +9,9 @@ import sys
 from argparse import Namespace
 from feedline.cli import check, profile, targets
 
-def found(value, limit=None):
-    report = check.run(targets._target_of(value), Namespace(once=False, limit=limit, timeout=None, workers=1))
+def found(value, limit=None, workers=1):
+    options = Namespace(once=False, limit=limit, timeout=None, workers=workers, allow_nan=False)
+    report = check.run(targets._target_of(value), options)
     assert report.repeats, report.to_text()
     causes = report.causes.values()
     return {cause.kind: sorted(sample for sample, _ in cause.samples) for cause in causes}, report.samples
@@ -30,6 +31,7 @@ def test_torch_loaders(run_script):
     run_script(
         RUNNER
         + """
+import os, time
 import torch
 from torch.utils import data
 import feedline as fl
@@ -69,6 +71,29 @@ assert found(data.DataLoader([None, None], 2))[0] == {"error": [[0, 1]]}
 assert found(data.DataLoader([{"name": "a"}, {"name": "b"}], 2)) == ({}, 2)
 assert found(data.DataLoader(Split(), 2, num_workers=2)) == ({"nonfinite": [0]}, 6)
 assert found(feedline.torch.DataLoader(fl.source([1, 0]).map(lambda x: 1 // x), 2)) == ({"error": [1]}, 2)
+
+class Fatal(data.Dataset):
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, i):
+        return os._exit(3) if i in (2, 7) else 1 // (i != 4)
+
+# One rank's sampler would hide samples, and the last of them would be dropped.
+part = data.DistributedSampler(Fatal(), 3, 0)
+assert found(data.DataLoader(Fatal(), 2, sampler=part, drop_last=True), workers=None) == (
+    {"crash": [2, 7], "error": [4]}, 9
+)
+assert found(data.DataLoader(Split(), 2, num_workers=2), workers=None)[1] == 6
+assert found(data.DataLoader([0.0, float("inf")], None)) == ({"nonfinite": [1]}, 2)
+
+class Stuck(Fatal):
+    def __getitem__(self, i):
+        return time.sleep(600 * (i == 3)) or i
+
+options = Namespace(seconds=0.05, workers=[0], timeout=0.3, trace=None)
+stall = profile.run(targets._target_of(data.DataLoader(Stuck(), 4)), options).own.error
+assert stall.startswith("StallError: the dataset Stuck, on sample 3 made no progress"), stall
 """
     )
 

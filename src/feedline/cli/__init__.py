@@ -80,6 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     add = command("check", _CHECK)
     add("--workers", type=_count, metavar="N", help="the number of processes (default: the loader's, or auto)")
     add("--limit", type=_count, metavar="N", help="stop after about N samples, as a stream with no end needs")
+    add("--allow-nan", action="store_true", help="take NaN for a missing value, and list only infinities")
     add("--once", action="store_true", help="leave out the second pass, which tells whether the results repeat")
     return parser
 

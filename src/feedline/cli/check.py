@@ -1,8 +1,12 @@
-"""`feedline check`: one pass finds the bad samples, and a second tells whether the results repeat."""
+"""`feedline check`: one pass finds the bad samples, and a second tells whether the results repeat.
+
+Both are passes of the target's own kind of loader, with a `looks.Inspector` as its observer. In the place of each batch
+the loader then gives the batch's failures, and a look at each sample. Errors and NaNs are findings at once. The looks
+go into a `Journal`, which finds the odd shapes and dtypes afterwards, and what differs in the second pass.
+"""
 
 import argparse
 import contextlib
-import functools
 import sys
 import tempfile
 import warnings
@@ -13,30 +17,29 @@ from typing import Any
 from feedline.cli import comparison, terminal
 from feedline.cli.findings import Difference, Finding, Report, finding_of
 from feedline.cli.journal import Entry, Journal
-from feedline.cli.taps import BrokenShard, tapped
+from feedline.cli.looks import Inspector, Look
 from feedline.cli.targets import Target, is_in_process
 from feedline.cli.watchdog import watching
 from feedline.data.failures import Failure, brief
-from feedline.engine.engine import Engine, Workers
-from feedline.engine.incidents import Loss
-from feedline.errors import ShippingError
-from feedline.order.seeds import derive
-from feedline.plan.compiler import compile_plan
+from feedline.engine import BrokenShard, Observed, Workers
+from feedline.errors import ShippingError, StallError, WorkerCrashError
+
+Loss = StallError | WorkerCrashError
 
 _ENDLESS_LIMIT = 1000
 
 
 def run(target: Target, options: argparse.Namespace) -> Report:
+    report = Report(str(target))
     with contextlib.ExitStack() as resources:
-        check = _Check(target, options, resources)
         try:
-            check.start()
+            check = _Check(target, options, report, resources)
             check.compare()
             if check.find() and not options.once:
                 check.repeat()
         except KeyboardInterrupt:
-            check.report.interrupted = True
-    return check.report
+            report.interrupted = True
+    return report
 
 
 class _Losses:
@@ -74,96 +77,95 @@ def _failure_of(error: Exception) -> Failure:
 
 
 class _Check:
-    def __init__(self, target: Target, options: argparse.Namespace, resources: contextlib.ExitStack) -> None:
-        self.report = Report(repr(target.pipeline))
-        self._target, self._options, self._resources = target, options, resources
-        self._setup = target.options.get("setup")
-        self._coverage = tapped(target.pipeline, target.gives_batches)
-        self._limit = options.limit or (_ENDLESS_LIMIT if self._coverage.endless else sys.maxsize)
-        file = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        self._journal, self._losses = Journal(file, not self._coverage.indexed), _Losses()
-        self._gaps: set[str] = set()  # why some of the data is unchecked
+    """It begins the first pass when it is made, so that a target which can't run at all is no finding."""
 
-    def start(self) -> None:
-        """Only processes survive a crash, so they are used unless the pipeline can't travel and isn't meant to."""
-        own = self._target.workers
+    def __init__(
+        self, target: Target, options: argparse.Namespace, report: Report, resources: contextlib.ExitStack
+    ) -> None:
+        self._target, self._report, self._resources = target, report, resources
+        self._timeout = options.timeout or target.timeout
+        self._inspector, self._losses = Inspector(target.gives_batches, options.allow_nan), _Losses()
+        self._gaps: set[str] = set()  # why some of the data is unchecked
         try:
-            self._prepare(self._options.workers or ("auto" if is_in_process(own) else own))
+            self._begin(options.workers or target.processes)
         except ShippingError:
-            if self._options.workers or not is_in_process(own):
+            if options.workers or not is_in_process(target.workers):
                 raise
             terminal.say("feedline: it can't be sent to workers, so it runs here, where a crash or a stall ends it.")
-            self._prepare(own)
-        if self._limit == sys.maxsize and self._coverage.may_be_endless:
+            self._begin(target.workers)
+        self._facts = self._loader.facts()
+        self._limit = options.limit or (_ENDLESS_LIMIT if self._facts.is_endless else sys.maxsize)
+        if self._limit == sys.maxsize and self._facts.may_be_endless:
             terminal.say("feedline: reading to the end of the stream. If it has none, give --limit N or press Ctrl-C.")
+        file = resources.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        self._journal = Journal(file, is_stream=not self._facts.is_seekable)
 
-    def _prepare(self, workers: Workers) -> None:
-        timeout, budget = self._options.timeout or self._target.timeout, self._target.options.get("prefetch_bytes")
-        self._engine = self._resources.enter_context(contextlib.closing(Engine(workers, timeout, budget)))
-        plan = compile_plan(self._coverage.pipeline, stop_at_failure=False).with_program(skips_calls=True)
-        self._overlaps = plan.program.starts_calls_ahead
-        self._prepared = self._engine.prepare(plan, self._setup)
-        self._watching = functools.partial(watching, self._engine, workers, timeout)
+    def _begin(self, workers: Workers) -> None:
+        self._workers, self._loader = workers, self._target.loader(workers, self._timeout, observer=self._inspector)
+        self._resources.callback(self._loader.close)
+        self._first_pass = self._loader.first_epoch()
 
     def compare(self) -> None:
-        """Unless the user's code is not going to run in a worker. The first pass reports whatever goes wrong here."""
-        program = self._prepared.plan.program
-        if not is_in_process(self._target.workers) and program.runs_user_code:
+        """What a worker lacks. The first pass reports whatever goes wrong here."""
+        if (objects := self._target.what_travels()) is not None and self._facts.runs_user_code:
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
-                timeout = self._options.timeout or self._target.timeout
-                self.report.mismatches = comparison.compare(program, self._setup, timeout)
+                self._report.mismatches = comparison.compare(objects, self._target.options.get("setup"), self._timeout)
 
-    def _read(self, title: str) -> Generator[tuple[Entry, list[Any]], None, None]:
-        prepared, length, samples = self._prepared, self._prepared.plan.stream.length, 0
-        total = length if isinstance(length, int) and self._limit == sys.maxsize else None
+    def _read(
+        self, title: str, elements: Iterator[Observed[Look]]
+    ) -> Generator[tuple[Entry, list[Failure]], None, None]:
+        total, samples = self._facts.length if self._limit == sys.maxsize else None, 0
         look = "{l_bar}{bar}| {elapsed}<{remaining}{postfix}" if total else "{desc}: {elapsed}{postfix}"
         with terminal.bar(title, total=total, bar_format=look) as bar:
-            for notes in self._engine.begin(prepared, derive(self._target.seed, 0), 0):
-                yield (entry := Entry.of(notes)), notes
-                if (samples := samples + entry.samples) >= self._limit:
+            for observed in elements:
+                entry = Entry.of(observed)
+                yield entry, observed.failures
+                samples += entry.samples
+                if samples >= self._limit:
                     self._gaps.add(f"It stopped at the limit of {self._limit:,}. --limit N sets another.")
                     return
-                bar.set_postfix_str(f"{samples:,} samples, {terminal.counted(self.report.count, 'problem')}", False)
+                bar.set_postfix_str(f"{samples:,} samples, {terminal.counted(self._report.count, 'problem')}", False)
                 bar.update()
 
     def find(self) -> bool:
-        """Whether the pass came to its end, or to the limit."""
-        report = self.report
+        """The first pass. Gives whether it came to its end, or to the limit."""
+        report = self._report
         try:
-            with self._watching():
-                for entry, notes in self._read("checking"):
-                    self._note(entry, [note for note in notes if isinstance(note, Failure)])
+            with watching(self._loader, self._workers, self._timeout):
+                for entry, failures in self._read("checking", self._first_pass):
+                    self._note(entry, failures)
         except Exception as error:
             report.add(finding_of(failure := _failure_of(error)))
             self._gaps.add(f"The pass can't go on after the failure of {failure.stage}.")
             return False
         finally:
-            self._engine.end_passes()
+            self._loader.engine.end_passes()
             report.notes = sorted(self._gaps)
             report.add(*self._journal.odd_ones())
         report.complete = not self._gaps
-        report.add(*self._losses.unexplained() if report.complete else ())
+        if report.complete:
+            report.add(*self._losses.unexplained())
         if not report.samples:
             report.add(Finding("error", "the pipeline", "the pipeline gives no samples", None))
         return True
 
     def _note(self, entry: Entry, failures: list[Failure]) -> None:
         self._journal.add(entry)
-        self.report.samples += entry.samples
-        self.report.add(*(finding_of(failure) for failure in failures if failure.skippable), *entry.nonfinite())
+        self._report.samples += entry.samples
+        self._report.add(*(finding_of(failure) for failure in failures if failure.skippable), *entry.nonfinite())
         for failure in failures:
-            self._losses.explain(failure, self._overlaps)
+            self._losses.explain(failure, self._facts.overlaps_calls)
             if isinstance(failure, BrokenShard):
                 self._gaps.add(f"What {failure.stage} would give after its own error is unchecked.")
 
     def repeat(self) -> None:
-        """On a new snapshot, as the next run of the user's program would have."""
-        self._prepared = self._engine.prepare(self._prepared.plan, self._setup)
-        with contextlib.closing(self._read("repeating")) as again:
+        """The second pass, up to its first difference."""
+        self._first_pass = iter(())  # which lets go of its workers
+        with contextlib.closing(self._read("repeating", self._loader.first_epoch())) as again:
             try:
-                with self._watching():
+                with watching(self._loader, self._workers, self._timeout):
                     difference = self._journal.first_difference(entry for entry, _ in again)
             except Exception as error:
                 what = f"only the second pass raised {type(error).__name__}: {error}"
                 difference = Difference(_failure_of(error).sample, what)
-        self.report.repeats, self.report.difference = difference is None, difference
+        self._report.repeats, self._report.difference = difference is None, difference

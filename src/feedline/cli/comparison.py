@@ -11,34 +11,32 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import feedline as fl
 from feedline.cli.findings import Mismatch
-from feedline.engine.loader import Loader
 from feedline.introspection import modules, origins
-from feedline.snapshot.plain import ATOMS
-from feedline.sources.objects import source
-from feedline.tasks.program import Program
 
 Globals = dict[str, dict[str, str]]  # by module and name: each value as text
 
 _BOOKKEEPING = re.compile(r"^__|cache|count|pid|initiali[sz]ed|loaded|_time$|thread|lock|warn(ed|ing)", re.IGNORECASE)
 _INDENTED_IMPORT = re.compile(rb"^[ \t]+(?:from|import) +([\w.]+)", re.MULTILINE)
 _MOST_ITEMS = 1000
+_ATOMS = (type(None), bool, int, float, complex, str, bytes)
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200
 
 
-def compare(program: Program, setup: Callable[[], object] | None, timeout: float) -> list[Mismatch]:
-    """For the libraries that the program imports in a worker."""
+def compare(objects: object, setup: Callable[[], object] | None, timeout: float) -> list[Mismatch]:
+    """For the libraries that a worker imports when it is sent these objects of the user's."""
     imported_later = _imported_in_functions()
 
     def look(_: int) -> Globals:
         for name in imported_later:
             with contextlib.suppress(Exception):
                 importlib.import_module(name)
-        return _read_globals() if program else {}  # naming the program makes it travel
+        return _read_globals() if objects is not None else {}  # naming them makes them travel
 
-    with Loader(source([0]).map(look), workers=1, seed=0, timeout=timeout, setup=setup) as loader:
+    with fl.Loader(fl.source([0]).map(look), workers=1, seed=0, timeout=timeout, setup=setup) as loader:
         [in_worker] = loader
     found = []
     for module, values in _read_globals().items():
@@ -72,15 +70,15 @@ def _read_globals() -> Globals:
 def _as_text(value: Any) -> str | None:
     """A line for each item of a container. Of an entry in a registry that is no plain value, only the key counts."""
     kind = type(value)
-    if kind in ATOMS:
+    if kind in _ATOMS:
         return _brief.repr(value)
     if kind not in (dict, list, tuple, set) or len(value) > _MOST_ITEMS:
         return None
     if kind is dict:
         entries = [(key, each) for key, each in list(value.items()) if type(key) is str]
-        lines = [f"{key!r}: {_brief.repr(each) if type(each) in ATOMS else '...'}" for key, each in entries]
+        lines = [f"{key!r}: {_brief.repr(each) if type(each) in _ATOMS else '...'}" for key, each in entries]
     else:
-        lines = [_brief.repr(each) for each in list(value) if type(each) in ATOMS]
+        lines = [_brief.repr(each) for each in list(value) if type(each) in _ATOMS]
     return "\n".join([kind.__name__, *sorted(lines)])
 
 

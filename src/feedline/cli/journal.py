@@ -1,4 +1,8 @@
-"""What the first pass of `check` saw, kept in a file so that memory doesn't grow with the data."""
+"""What the first pass of `check` saw, kept in a file so that memory doesn't grow with the data.
+
+It is read back twice: for the samples that are unlike most, which can be told only once all have been seen; and to
+compare each with what the second pass gives.
+"""
 
 import contextlib
 import functools
@@ -8,11 +12,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
+import numpy as np
+
 from feedline.cli.findings import Difference, Finding, finding_of
 from feedline.cli.looks import Layout, Look
 from feedline.cli.norms import Norms
-from feedline.cli.taps import Sighting
-from feedline.data.failures import Failure
+from feedline.data.structure import leaves
+from feedline.engine import Observation, Observed
 
 _CHUNK = 4096  # samples and elements that are written together
 
@@ -20,43 +26,43 @@ _CHUNK = 4096  # samples and elements that are written together
 class Entry(NamedTuple):
     """Of one element of the output. What is wrong with a batch counts only if none of its samples explains it."""
 
-    sightings: list[Sighting]
+    observations: list[Observation[Look]]
     failed: list[tuple[str, Any]]  # stages and samples
     unjoined: list[Finding]  # errors of collation
 
     @classmethod
-    def of(cls, notes: list[Failure | Sighting]) -> "Entry":
-        failures = [note for note in notes if isinstance(note, Failure)]
+    def of(cls, observed: Observed[Look]) -> "Entry":
+        observations, failures = observed
         return cls(
-            [note for note in notes if isinstance(note, Sighting)],
+            observations,
             [(failure.stage, failure.sample) for failure in failures if failure.skippable],
             [finding_of(failure) for failure in failures if not failure.skippable],
         )
 
     @property
     def samples(self) -> int:
-        seen = sum(len(sighting.looks) for sighting in self.sightings if sighting.of_samples)
-        return seen + sum(type(sample) is not list for _, sample in self.failed)
+        count = sum(len(seen.notes) for seen in self.observations if seen.of_samples)
+        return count + sum(type(sample) is not list for _, sample in self.failed)
 
     @property
     def looks(self) -> list[Look]:
-        return [look for sighting in self.sightings for look in sighting.looks]
+        return [look for seen in self.observations for look in seen.notes]
 
     def nonfinite(self) -> Iterator[Finding]:
         explained = False
-        for sighting in self.sightings:
-            for look in sighting.looks if sighting.of_samples or not explained else ():
+        for seen in self.observations:
+            for look in seen.notes if seen.of_samples or not explained else ():
                 for path, what in look.nonfinite:
-                    yield Finding("nonfinite", sighting.stage, f"`{path}` has {what}", look.sample)
+                    yield Finding("nonfinite", seen.stage, f"`{path}` has {what}", look.sample)
                     explained = True
-            explained |= sighting.pads_with_nan
+            explained |= any(isinstance(pad, float | np.floating) and not np.isfinite(pad) for pad in leaves(seen.pad))
 
 
 class Journal:
     def __init__(self, file: IO[bytes], is_stream: bool) -> None:
         self._file, self._is_stream = file, is_stream
         self._norms: defaultdict[int, Norms] = defaultdict(Norms)
-        self._oddities = functools.lru_cache(1024)(lambda tap, *key: [*self._norms[tap].oddities(*key)])
+        self._oddities = functools.lru_cache(1024)(lambda place, *key: [*self._norms[place].oddities(*key)])
         self._unwritten: list[Entry] = []
         self._size = 0
         self._last: Any = None  # the name of the latest sample
@@ -70,9 +76,9 @@ class Journal:
 
     def _write(self) -> None:
         entries, self._unwritten, self._size = self._unwritten, [], 0
-        layouts = Counter((s.tap, look.layout) for entry in entries for s in entry.sightings for look in s.looks)
-        for (tap, layout), count in layouts.items():
-            self._norms[tap].add(layout, count)
+        layouts = Counter((s.place, look.layout) for entry in entries for s in entry.observations for look in s.notes)
+        for (place, layout), count in layouts.items():
+            self._norms[place].add(layout, count)
         # With this summary, a chunk in which nothing is odd need not be unpickled.
         summary = list(layouts), any(entry.unjoined for entry in entries)
         self._file.write(pickle.dumps((*summary, pickle.dumps(entries))))
@@ -89,16 +95,16 @@ class Journal:
         for norms in self._norms.values():
             norms.settle()
         for layouts, unjoined, entries in self._chunks():
-            if unjoined or any(self._oddities(tap, layout, False) for tap, layout in layouts):
+            if unjoined or any(self._oddities(place, layout, False) for place, layout in layouts):
                 yield from itertools.chain.from_iterable(map(self._odd_in, pickle.loads(entries)))
 
     def _odd_in(self, entry: Entry) -> list[Finding]:
         found: list[Finding] = []
-        for sighting in entry.sightings:
-            for look in sighting.looks if sighting.of_samples or not found else ():
+        for seen in entry.observations:
+            for look in seen.notes if seen.of_samples or not found else ():
                 may_be_last = self._is_stream or look.sample == self._last  # each shard has a last one
-                oddities = self._oddities(sighting.tap, look.layout, may_be_last)
-                found += (Finding(kind, sighting.stage, cause, look.sample, own) for kind, cause, own in oddities)
+                oddities = self._oddities(seen.place, look.layout, may_be_last)
+                found += (Finding(kind, seen.stage, cause, look.sample, own) for kind, cause, own in oddities)
         return found or entry.unjoined
 
     def first_difference(self, again: Iterable[Entry]) -> Difference | None:

@@ -1,10 +1,14 @@
-"""What `check` sees of one value, in the worker that made it: its layout, its NaNs and a digest of its bytes."""
+"""What `check` sees of one value, in the worker that made it: its layout, its NaNs and a digest of its bytes.
+
+The `Inspector` is the pass's observer. Only its small `Look` at each value travels back, and never the data.
+"""
 
 import contextlib
 import functools
 import io
 import zlib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +18,6 @@ from feedline.data.columns import Struct
 from feedline.data.padding import pads_of
 from feedline.data.structure import NUMBERS, child, child_path, fields, is_list_of
 from feedline.pickling.pickler import Pickler
-from feedline.tasks.batching import Collation
 from feedline.tensors import as_array, dtype_name, is_plain_tensor, is_tensor
 
 # What is expected of the sizes of a leaf
@@ -43,18 +46,31 @@ class Look(NamedTuple):
     nonfinite: tuple[tuple[str, str], ...]  # the path, and what it holds
 
 
-def look_at(sample: Any, value: Any, how: Collation | str, root: str = ROOT) -> Look:
-    """`how` is the collation that awaits the value, or else what is expected of its sizes."""
-    sizes, pad = (how, None) if isinstance(how, str) else (FREE if how.function else FIXED, how.pad)
-    layout, digests, nonfinite = [], [], []
-    for path, leaf, expected in _leaves(value, root, sizes, pad):
-        dtype, array = _as_array(leaf)
-        shape = None if array is None else array.shape
-        layout.append((path, dtype, (0,) * len(shape) if shape and expected == FREE else shape, expected))
-        digests.append(_digest(leaf, array))
-        if found := _nonfinite(leaf, array, dtype):
-            nonfinite.append((path, found))
-    return Look(sample, _shared(tuple(layout)), tuple(digests), tuple(nonfinite))
+@dataclass(frozen=True)
+class Inspector:
+    """An `Observer` whose notes are looks."""
+
+    gives_batches: bool  # the source's elements are batches already
+    allows_nan: bool  # it stands for a missing value
+
+    def sample(self, name: Any, value: Any, is_stacked: bool, pad: Any) -> Look:
+        return self._look_at(name, value, ROOT, FIXED if is_stacked else FREE, pad)
+
+    def output(self, name: Any, value: Any, is_joined: bool) -> Look:
+        if is_joined or self.gives_batches:
+            return self._look_at(name, value, "batch", FREE if is_joined else ROWS)
+        return self._look_at(name, value, ROOT, UNKNOWN)
+
+    def _look_at(self, name: Any, value: Any, root: str, sizes: str, pad: Any = None) -> Look:
+        layout, digests, nonfinite = [], [], []
+        for path, leaf, expected in _leaves(value, root, sizes, pad):
+            dtype, array = _as_array(leaf)
+            shape = None if array is None else array.shape
+            layout.append((path, dtype, (0,) * len(shape) if shape and expected == FREE else shape, expected))
+            digests.append(_digest(leaf, array))
+            if found := _nonfinite(leaf, array, dtype, self.allows_nan):
+                nonfinite.append((path, found))
+        return Look(name, _shared(tuple(layout)), tuple(digests), tuple(nonfinite))
 
 
 @functools.lru_cache(maxsize=256)
@@ -108,13 +124,15 @@ def _digest(leaf: Any, array: Any) -> int:
     return 0
 
 
-def _nonfinite(leaf: Any, array: Any, dtype: str) -> str:
+def _nonfinite(leaf: Any, array: Any, dtype: str, allows_nan: bool) -> str:
     if array is None:
         inner = [child(leaf, name) for name in fields(leaf) or ()] or (leaf if type(leaf) is list else ())
-        found = (_nonfinite(item, array, dtype) for item in inner for dtype, array in [_as_array(item)])
+        found = (_nonfinite(item, array, dtype, allows_nan) for item in inner for dtype, array in [_as_array(item)])
         return next(filter(None, found), "")
     if "float" in dtype and array.dtype.kind != "f":  # bfloat16 and the like
         array = as_array(leaf.float()) if is_tensor(leaf) else array.astype(np.float32)
     if array.dtype.kind not in "fc" or np.isfinite(array).all():
         return ""
-    return "NaN" if np.isnan(array).any() else "inf"
+    if not allows_nan and np.isnan(array).any():
+        return "NaN"
+    return "inf" if np.isinf(array).any() else ""

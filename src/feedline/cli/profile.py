@@ -1,4 +1,8 @@
-"""`feedline profile`: reads as fast as it can, with the target's own workers and with other counts."""
+"""`feedline profile`: reads as fast as it can, with the target's own workers and with other counts.
+
+Each count gets a loader of its own and a few seconds. The report has the `stats()` of the target's own count, which
+say where the time goes, and the rate of each count.
+"""
 
 import argparse
 import contextlib
@@ -10,11 +14,9 @@ from typing import Any
 
 from feedline.cli import terminal
 from feedline.cli.findings import as_json
-from feedline.cli.targets import Target, is_in_process
+from feedline.cli.targets import Target, TargetLoader, is_in_process
 from feedline.cli.watchdog import watching
-from feedline.engine.loader import Loader
-from feedline.engine.machine import cpu_share
-from feedline.engine.stats import Stats
+from feedline.engine import Stats, cpu_share
 from feedline.errors import DataError
 
 _ROUGH = 8  # with fewer batches than this, a rate is only a hint
@@ -36,7 +38,6 @@ class Report:
     pipeline: str
     own: Trial
     trace: str | None
-    remark: str
     trials: list[Trial] = field(default_factory=list)
     stats: Stats | None = None  # with the target's own workers
     interrupted: bool = False
@@ -55,7 +56,7 @@ class Report:
         }  # fmt: skip
 
     def to_text(self) -> str:
-        blocks = [f"{terminal.plain(self.pipeline)}\n{self.remark}".rstrip()]
+        blocks = [terminal.plain(self.pipeline)]
         if self.stats is not None and self.ok:
             heading = f"With workers={self.own.workers}, start-up included, and no training step to overlap with:"
             blocks += heading, repr(self.stats)
@@ -86,7 +87,7 @@ def run(target: Target, options: argparse.Namespace) -> Report:
     cores, own = cpu_share(), target.workers
     counts = options.workers or [0, *sorted({cores, *(1 << power for power in range(cores.bit_length()))}), "auto"]
     trials = {each: Trial(each if isinstance(each, (int, str)) else repr(each)) for each in [*counts, own]}
-    report = Report(repr(target.pipeline), trials[own], options.trace, target.remark)
+    report = Report(str(target), trials[own], options.trace)
     if options.trace is not None:
         open(options.trace, "wb").close()  # so that a wrong path is found before the work
     # What runs in this process comes last: it may open handles in the user's objects, which then couldn't travel.
@@ -98,31 +99,28 @@ def run(target: Target, options: argparse.Namespace) -> Report:
     ):
         try:
             for number, workers in enumerate(order):
-                loader = Loader(
-                    target.pipeline, workers=workers, seed=target.seed, timeout=timeout,
-                    trace=options.trace if workers == own else None, **target.options,
-                )  # fmt: skip
+                loader = target.loader(workers, timeout, options.trace if workers == own else None)
                 kept.callback(loader.close)
                 bar.n, trial = number * options.seconds, trials[workers]
                 bar.set_description_str(f"workers={trial.workers}")
                 try:
-                    with watching(loader._engine, workers, timeout):
+                    with watching(loader, workers, timeout):
                         _measure(loader, trial, options.seconds, bar)
                 except Exception as error:
                     trial.error, trial.account = f"{type(error).__name__}: {error}", terminal.account_of(error)
                 finally:
-                    report.stats = loader.stats() if workers == own else report.stats
+                    report.stats = loader.engine.stats() if workers == own else report.stats
                 if not report.ok:
                     break
                 # The first stays open but idle, so that the others share its caches and its imports.
-                loader.close() if number else loader._engine.end_passes()
+                loader.close() if number else loader.engine.end_passes()
         except KeyboardInterrupt:
             report.interrupted = True
     report.trials = [trial for trial in trials.values() if trial.batches_per_second or trial.error]
     return report
 
 
-def _measure(loader: Loader, trial: Trial, seconds: float, bar: Any) -> None:
+def _measure(loader: TargetLoader, trial: Trial, seconds: float, bar: Any) -> None:
     """The rate is that of the second half, when all workers are up and the tuner has had its time."""
     began, before = time.perf_counter(), bar.n
     with contextlib.closing(_arrivals(loader)) as arrivals:
@@ -133,13 +131,13 @@ def _measure(loader: Loader, trial: Trial, seconds: float, bar: Any) -> None:
             if now < first + seconds / 2:
                 since, trial.batches = now, 0
             elif now >= first + seconds:
-                trial.batches_per_second, trial.used = trial.batches / (now - since), loader._engine.metrics.workers
+                trial.batches_per_second, trial.used = trial.batches / (now - since), loader.engine.stats().workers
                 return
             if (done := before + now - first) > bar.n + 0.1:
                 bar.update(done - bar.n)
 
 
-def _arrivals(loader: Loader) -> Generator[float, None, None]:
+def _arrivals(loader: TargetLoader) -> Generator[float, None, None]:
     """When each batch comes, epoch after epoch."""
     while True:
         arrived = None

@@ -1,7 +1,12 @@
-"""Finds the object that the command line names, and sees it as a pipeline with a loader's options."""
+"""Finds the object that the command line names, and makes loaders for it.
+
+A `Target` hides from the commands what kind of object that was. A torch `DataLoader` runs as a copy of itself on
+`feedline.torch`'s iterator. Everything else is, or becomes, a pipeline with the options of an `fl.Loader`.
+"""
 
 import importlib
 import inspect
+import math
 import operator
 import os
 import sys
@@ -9,33 +14,96 @@ import types
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from feedline.engine.engine import Workers
-from feedline.engine.loader import Loader
+import feedline as fl
+from feedline.engine import Engine, InnerLoader, Loader, Observer, Pipeline, PlanFacts, Workers, options_of
 from feedline.errors import UsageError
 from feedline.order import ranks
-from feedline.plan.pipeline import Pipeline
-from feedline.sources.objects import source, stream
-from feedline.workers.threads import Threads
 
 _SCRIPT = "__feedline_script__"  # neither "__main__", nor the name of anything that a worker could import
-_AS_PIPELINE = "The DataLoader ran as this pipeline, on feedline's workers, with its num_workers as `workers`."
+_TIMEOUT = 300
+
+
+class TargetLoader(Protocol):
+    """A loader over a target."""
+
+    @property
+    def engine(self) -> Engine: ...
+
+    def __iter__(self) -> Iterator[Any]: ...
+
+    def first_epoch(self) -> Iterator[Any]: ...
+
+    def facts(self) -> PlanFacts: ...
+
+    def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Target:
-    pipeline: Pipeline
+    """A pipeline, and how its owner runs it."""
+
+    source: Any
     workers: Workers = "auto"
-    seed: int = 0
-    timeout: float = 300
+    timeout: float = _TIMEOUT
     options: dict[str, Any] = field(default_factory=dict)  # the others of `Loader`
     gives_batches: bool = False  # its source does
-    remark: str = ""  # on how it is run
+
+    def __str__(self) -> str:
+        return repr(self.source)
+
+    @property
+    def processes(self) -> Workers:
+        """Its own workers if they are processes, which alone survive a crash."""
+        return "auto" if is_in_process(self.workers) else self.workers
+
+    def what_travels(self) -> object | None:
+        """The user's objects, if its own workers get them as a pickle."""
+        return None if is_in_process(self.workers) or isinstance(self.workers, fl.Forked) else self.source
+
+    def loader(
+        self, workers: Workers, timeout: float, trace: str | None = None, observer: Observer[Any] | None = None
+    ) -> TargetLoader:
+        options = {"seed": 0, **self.options, "workers": workers, "timeout": timeout, "trace": trace}
+        if observer is not None:
+            options["frozen"] = False  # a second pass takes a new snapshot, as the next run of the program would
+        return InnerLoader(self.source, observer=observer, **options)
+
+
+class _TorchTarget(Target):
+    """A DataLoader."""
+
+    def __str__(self) -> str:
+        dataset = self.source.dataset
+        return f"DataLoader({repr(dataset.pipeline) if _is_pipelines(dataset) else type(dataset).__name__})"
+
+    @property
+    def processes(self) -> Workers:
+        dataset = self.source.dataset
+        is_read_by_each = _kind(dataset) == "iterable dataset" and not _is_pipelines(dataset)
+        return self.workers or (1 if is_read_by_each else "auto")
+
+    def what_travels(self) -> object | None:
+        from feedline.torch.variants import what_travels
+
+        return what_travels(self.source) if self.workers else None
+
+    def loader(
+        self, workers: Workers, timeout: float, trace: str | None = None, observer: Observer[Any] | None = None
+    ) -> TargetLoader:
+        from feedline.torch.variants import Variant
+
+        assert isinstance(workers, int | str)
+        return Variant(self.source, workers, timeout, trace, observer)
+
+
+def _is_pipelines(dataset: object) -> bool:
+    return _is_a(dataset, "feedline.torch.pipelines", "PipelineDataset")
 
 
 def is_in_process(workers: Workers) -> bool:
-    return workers == 0 or isinstance(workers, Threads)
+    return workers == 0 or isinstance(workers, fl.Threads)
 
 
 def load(name: str, arguments: list[str]) -> Target:
@@ -57,7 +125,7 @@ def _find(module: types.ModuleType, place: str, attribute: str) -> Any:
         problem = f"{place} has no {attribute!r}." if attribute else f"say what to read, as in {place}:NAME."
         raise UsageError(f"{problem}\n{_offers(module, place)}") from None
     if not _kind(found) and _needs_no_arguments(found):
-        found, problem = stream(found) if inspect.isgeneratorfunction(found) else found(), "returns a value"
+        found, problem = fl.stream(found) if inspect.isgeneratorfunction(found) else found(), "returns a value"
     if _kind(found):
         return found
     problem = "needs arguments" if problem == "is" and callable(found) else f"{problem} of type {type(found).__name__}"
@@ -139,17 +207,14 @@ def _target_of(value: Any) -> Target:
         case "loader":
             return _of_loader(value)
         case "DataLoader":
-            from feedline.cli.torch_loaders import pipeline_of
-
-            pipeline = pipeline_of(value, _iterated(value.dataset))
-            return Target(pipeline, value.num_workers, timeout=value.timeout or Target.timeout, remark=_AS_PIPELINE)
+            return _TorchTarget(value, value.num_workers, value.timeout or _TIMEOUT)
         case "Keras dataset":
             from feedline.keras import batches, dataset
 
             wrapped = value if isinstance(value, batches.Batches) else dataset(value, seed=0)
             return _of_loader(wrapped.reader, gives_batches=True)
         case "dataset":
-            return Target(source(value))
+            return Target(fl.source(value))
     return Target(_iterated(value))
 
 
@@ -158,15 +223,9 @@ def _iterated(dataset: Any) -> Pipeline:
         return iter(dataset)
 
     read.__name__ = type(dataset).__name__  # by which the report names the stage
-    return stream(read)
+    return fl.stream(read)
 
 
 def _of_loader(loader: Loader, gives_batches: bool = False) -> Target:
-    engine = loader._engine
-    options: dict[str, Any] = {
-        "max_errors": loader._max_errors,
-        "frozen": loader._frozen,
-        "prefetch_bytes": engine._budget,
-    }
-    options["setup"] = loader._setup
-    return Target(loader.pipeline, engine._workers, loader.seed, engine._timeout, options, gives_batches)
+    options = options_of(loader)
+    return Target(loader.pipeline, options["workers"], options["timeout"] or math.inf, options, gives_batches)

@@ -10,12 +10,13 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from feedline.engine.progress import PlainBar
+import feedline
+from feedline.bars import PlainBar
 from feedline.errors import FeedlineError, ShippingError, StallError, WorkerCrashError
-from feedline.workers.stacks import PACKAGE
 
 _SELF_CONTAINED = ShippingError, StallError, WorkerCrashError
-_OUR_FRAME = re.compile(rf'^  File "(?:{re.escape(PACKAGE)}|<frozen ).*\n(?:    .*\n)*', re.MULTILINE)
+_PACKAGE = os.path.dirname(feedline.__file__) + os.sep
+_OUR_FRAME = re.compile(rf'^  File "(?:{re.escape(_PACKAGE)}|<frozen ).*\n(?:    .*\n)*', re.MULTILINE)
 
 
 def plain(text: str) -> str:

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.cli import terminal
-from feedline.engine.engine import Engine, Workers
-from feedline.engine.incidents import Loss, stalled_inline
-from feedline.workers import stacks
+from feedline.cli.targets import TargetLoader
+from feedline.engine import InlineCall, Workers
 
 _LOOKS = 10  # in the time that one call may take
 _GRACE = 3.0  # seconds for a stuck call to give way
@@ -18,12 +17,12 @@ _STDERR = 2
 
 
 @contextlib.contextmanager
-def watching(engine: Engine, workers: Workers, timeout: float) -> Iterator[None]:
+def watching(loader: TargetLoader, workers: Workers, timeout: float) -> Iterator[None]:
     """Breaks a stuck call off as Ctrl-C would, and raises `StallError`. If that fails, the process ends."""
     if workers != 0 or timeout > threading.TIMEOUT_MAX / 2:
         yield
         return
-    watchdog, handler = _Watchdog(engine, timeout), signal.signal(signal.SIGINT, signal.default_int_handler)
+    watchdog, handler = _Watchdog(loader, timeout), signal.signal(signal.SIGINT, signal.default_int_handler)
     watchdog.start()
     try:
         yield
@@ -39,10 +38,10 @@ def watching(engine: Engine, workers: Workers, timeout: float) -> Iterator[None]
 
 
 class _Watchdog(threading.Thread):
-    def __init__(self, engine: Engine, timeout: float) -> None:
+    def __init__(self, loader: TargetLoader, timeout: float) -> None:
         super().__init__(name="feedline-watchdog", daemon=True)
-        self._engine, self._timeout = engine, timeout
-        self.stall: Loss | None = None
+        self._loader, self._timeout = loader, timeout
+        self.stall: BaseException | None = None
         self.done = threading.Event()
         self._put_off_the_end()
 
@@ -53,15 +52,15 @@ class _Watchdog(threading.Thread):
     def run(self) -> None:
         seen, looks = None, 0
         while not self.done.wait(self._timeout / _LOOKS):
-            if (call := self._engine.inline_call()) is None or call != seen:
-                seen, looks, self.stall = call, 0, None
+            if (call := self._loader.engine.inline_call()) is None or call.identity != seen:
+                seen, looks, self.stall = call and call.identity, 0, None
                 self._put_off_the_end()
             elif (looks := looks + 1) == _LOOKS:
                 self._break_off(call)
 
-    def _break_off(self, call: tuple[Any, Any, int, int]) -> None:
+    def _break_off(self, call: InlineCall) -> None:
         main: Any = threading.main_thread().ident
-        self.stall = stalled_inline(*call, self._timeout, stacks.of_thread(main))
+        self.stall = call.stall(self._timeout, main)
         terminal.say(f"feedline: {self.stall}")  # now, in case the process has to end
         if hasattr(signal, "pthread_kill"):
             signal.pthread_kill(main, signal.SIGINT)

@@ -17,6 +17,7 @@ from feedline.arguments import whole_number
 from feedline.engine.consumer import Consumer
 from feedline.engine.driver import Driver
 from feedline.engine.hosts import Host
+from feedline.engine.incidents import stalled_inline
 from feedline.engine.inline import DirectCalls, Inline
 from feedline.engine.machine import cpu_share
 from feedline.engine.metrics import Metrics, Position
@@ -29,9 +30,10 @@ from feedline.ops.cache import Cache
 from feedline.plan.compiler import Plan
 from feedline.shortages import explain
 from feedline.tasks.bookmarks import BEGINNING, Bookmark
+from feedline.tasks.context import MARK
 from feedline.tasks.indexed import Length
-from feedline.tasks.program import Program, call_setup
-from feedline.tasks.task import Task
+from feedline.tasks.program import call_setup
+from feedline.workers import stacks
 from feedline.workers.pool import Snapshot, WorkerPool
 from feedline.workers.processes import ProcessPool
 from feedline.workers.starting import Forked, FreshWorkers
@@ -59,6 +61,17 @@ class Prepared(NamedTuple):
     plan: Plan
     snapshot: Snapshot
     host: Host
+
+
+class InlineCall(NamedTuple):
+    """The call of the user's code that `workers=0` is making, as another thread sees it."""
+
+    identity: object  # equal for as long as it is the same call
+    locate: Callable[[], tuple[str, Any]]  # gives the stage and the sample
+
+    def stall(self, seconds: float, thread: int) -> BaseException:
+        """The error for its having made no progress for so long, with the stack of the thread that runs it."""
+        return stalled_inline(self.locate(), seconds, stacks.of_thread(thread))
 
 
 class _State:
@@ -131,6 +144,7 @@ class Engine:
         self._max_errors, self._progress = whole_number("max_errors", max_errors), progress
         self.metrics = Metrics()
         self._state = _State()
+        self._direct_calls: DirectCalls | None = None
         _states.add(self._state)
         self._finalizer = weakref.finalize(self, self._state.close, False)
         weakref.finalize(self, self._state.close, False)  # Ctrl-C during a collection lands in the first, and ends it
@@ -197,12 +211,25 @@ class Engine:
         """End the passes and the workers, which get `notice` seconds to finish their call. A new pass has others."""
         self._state.dismiss(_SUPERSEDED, False, notice)
 
-    def inline_call(self) -> tuple[Program, Task, int, int] | None:
-        """The task that `workers=0` is running now, with its mark and origin. For another thread."""
-        return host.call() if isinstance(host := self._state.host, Inline) else None
+    def inline_call(self) -> InlineCall | None:
+        """For another thread: what `workers=0` is running now, if anything."""
+        if self._direct_calls is not None and (context := self._direct_calls.context) is not None:
+            mark = context.progress[MARK]
+            return InlineCall((context, mark), functools.partial(context.locate, mark, 0)) if mark else None
+        if isinstance(host := self._state.host, Inline) and (call := host.call()) is not None:
+            program, task, mark, origin = call
+            return InlineCall(call, functools.partial(program.locate, task, mark, origin))
+        return None
 
     def direct_calls(self, name: str) -> DirectCalls:
-        return DirectCalls(name, self.metrics)
+        """Times the work that an adapter does on the user's thread, as the stage of this name."""
+        self._direct_calls = DirectCalls(name, self.metrics)
+        return self._direct_calls
+
+    @property
+    def seconds_waited(self) -> float:
+        """By the user, for batches, over all passes."""
+        return self.metrics.waited
 
     def stats(self) -> Stats:
         host = self._state.host
@@ -247,7 +274,7 @@ class Engine:
         start: where a resumed pass goes on. With `exact`, that place is known to exist in the data.
         skipped: how many samples the pass had skipped before it was resumed.
         even: all ranks must take equal steps, so no element may be skipped whole.
-        keeps_flaws: an element that lost samples is given as a `Failed`, even if nothing is left of it.
+        keeps_failures: an element that lost samples is given as a `Failed`, even if nothing is left of it.
         counted: its elements are the user's batches, for `stats()` and the progress bar.
         next_key: that of the next epoch, which then runs ahead as this one ends.
         """

@@ -8,11 +8,11 @@ import logging
 import warnings
 from typing import Any
 
-from feedline.data.failures import Failed, place
+from feedline.data.failures import Failed, Failure, place
 from feedline.engine.scheduler import SLOW, Crashed, Slow, Stalled
 from feedline.errors import ShippingError, StallError, WorkerCrashError
 from feedline.tasks.program import Program
-from feedline.tasks.task import Compute, Task
+from feedline.tasks.task import Compute
 from feedline.workers.pool import Answer, Progress, Worker
 
 logger = logging.getLogger("feedline")
@@ -43,9 +43,9 @@ def stalled(stall: Stalled, worker: Worker, timeout: float, for_torch: bool) -> 
     return _fail(job, loss, progress) if stall.final else _take_care(job)
 
 
-def stalled_inline(program: Program, task: Task, mark: int, origin: int, seconds: float, stack: str) -> Loss:
+def stalled_inline(culprit: tuple[str, Any], seconds: float, stack: str) -> Loss:
     """For whoever watches `workers=0` from another thread."""
-    culprit, how = program.locate(task, mark, origin), _no_progress(seconds)
+    how = _no_progress(seconds)
     return _loss(StallError, f"{place(*culprit)} {how}. {_IF_SLOW}", how, stack, culprit)
 
 
@@ -94,7 +94,7 @@ def errors_in(answer: Answer) -> list[BaseException]:
     elements, failure = answer.result.elements, getattr(answer.result, "failure", None)
     failed_elements = [each for each in elements if isinstance(each, Failed)] if isinstance(elements, list) else []
     failures = [*(each for failed in failed_elements for each in failed.failures), *filter(None, [failure])]
-    return [each.error for each in failures]
+    return [each.error for each in failures if isinstance(each, Failure)]  # and not an `Observation`
 
 
 def _use_clean_workers(for_torch: bool) -> str:

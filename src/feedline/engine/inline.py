@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, MutableSequence
 from typing import TypeVar
 
 from feedline.engine.hosts import Host
@@ -118,11 +118,19 @@ class DirectCalls:
         self._name, self._metrics = name, metrics
         self._timer, self._progress = TaskTimer(), [0, 0]
         self._task = Compute(0, 0, 0, 1)
+        self.context: TaskContext | None = None  # of the work under way
 
     def __call__(self, work: Callable[[TaskContext], T]) -> T:
+        def run(marks: MutableSequence[int]) -> T:
+            self.context = TaskContext(marks)
+            try:
+                return work(self.context)
+            finally:
+                self.context = None
+
         began = time.monotonic()
         result: T
-        result, usage = self._timer.measure(self._task, self._progress, lambda marks: work(TaskContext(marks)))
+        result, usage = self._timer.measure(self._task, self._progress, run)
         self._metrics.add(self._name, self._task, -1, usage)
         self._metrics.waited_since(began)
         return result

@@ -1,4 +1,9 @@
-"""`Loader`: each iteration over it is the next epoch of a pipeline."""
+"""`Loader`: each iteration over it is the next epoch of a pipeline.
+
+The loader knows which epoch is next, and where a loaded state says that it begins. At a pass's first `next()` it
+compiles the pipeline for the data as it is then, has its `Engine` take a snapshot, and begins the pass. `state_dict`
+reads the position from the pass under way.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -16,20 +21,27 @@ from feedline.plan.compiler import Plan, compile_plan
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.resharding import remainder_of
 from feedline.tasks.bookmarks import BEGINNING
+from feedline.tasks.observing import Observer
 
 
 class Loader:
     """Runs a pipeline in parallel. The batches depend only on the pipeline, the seed and the epoch.
 
-    workers: a number of processes, "auto", 0 for inline, `fl.Forked(n)` or `fl.Threads(n)`.
-    seed: None draws one from NumPy's global generator.
-    timeout: the seconds that one call of your code may take; None for no limit.
-    max_errors: how many failing samples a pass may skip.
-    frozen: says that nothing changes between passes, so that one snapshot serves and the next epoch is prefetched.
-    prefetch_bytes: a bound on the results that are made ahead of the consumer.
-    progress: shows a bar for each pass.
-    trace: a file to write a timeline of the workers and the consumer to, for Perfetto.
-    setup: a function of no arguments that each worker process runs before its first sample of a pass.
+    Args:
+        pipeline: What to compute.
+        workers: A number of processes, "auto", 0 for inline, `fl.Forked(n)` or `fl.Threads(n)`.
+        seed: Decides the order and the draws of every epoch. None draws one from NumPy's global generator.
+        timeout: The seconds that one call of your code may take, or None for no limit.
+        max_errors: How many failing samples a pass may skip.
+        frozen: Says that nothing changes between passes, so that one snapshot serves and the next epoch is prefetched.
+        prefetch_bytes: A bound on the results that are made ahead of the consumer.
+        progress: Shows a bar for each pass.
+        trace: A file to write a timeline of the workers and the consumer to, for Perfetto.
+        setup: A function of no arguments that each worker process runs before its first sample of a pass.
+
+    Attributes:
+        seed: The one that was given, drawn or loaded.
+        errors: The samples that the latest pass has skipped, each with `stage`, `sample`, `error` and `traceback`.
     """
 
     def __init__(
@@ -55,6 +67,11 @@ class Loader:
         if setup is not None and not callable(setup):
             raise TypeError(f"setup takes a function of no arguments, not {setup!r}")
         self._setup = setup
+        self._options = dict(  # noqa: C408
+            workers=workers, timeout=timeout, max_errors=max_errors, frozen=frozen, prefetch_bytes=prefetch_bytes,
+            setup=setup,
+        )  # fmt: skip
+        self._observer: Observer[Any] | None = None  # only an `InnerLoader` has one
         self.seed = _seed_for(pipeline) if seed is None else whole_number("seed", seed)
         if trace is not None:
             self._engine.trace(trace)
@@ -82,7 +99,11 @@ class Loader:
         return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch. If a state of this epoch has been loaded, the pass still goes on from it."""
+        """Make the next pass this epoch. If a state of this epoch has been loaded, the pass still goes on from it.
+
+        Args:
+            epoch: Its number, from 0.
+        """
         self._epoch, self._state_source = whole_number("the epoch", epoch), None
         if self._resume is not None and self._resume.epoch != self._epoch:
             self._resume = None
@@ -101,7 +122,14 @@ class Loader:
         return current.to_json()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next pass the rest of the one that the state is of, and take its seed. A pass under way ends."""
+        """Make the next pass the rest of the one that the state is of, and take its seed. A pass under way ends.
+
+        Args:
+            state: What `state_dict` gave, for a pipeline that was built alike.
+
+        Raises:
+            CheckpointError: It is damaged, or is of another pipeline or other data.
+        """
         loaded, plan = Checkpoint.from_json(state), self._plan()
         if (rest := loaded.fitted_to(self.pipeline, plan).rest) is not None:
             compile_plan(remainder_of(self.pipeline, rest, plan.shard_spec))  # which raises if it can't be done
@@ -127,15 +155,18 @@ class Loader:
     def __exit__(self, *details: object) -> None:
         self.close()
 
+    def _compile(self, pipeline: Pipeline) -> Plan:
+        return compile_plan(pipeline, not self._max_errors, observer=self._observer)
+
     def _plan(self) -> Plan:
-        return self._prepared.plan if self._prepared else compile_plan(self.pipeline, not self._max_errors)
+        return self._prepared.plan if self._prepared else self._compile(self.pipeline)
 
     def _prepare(self) -> Prepared:
         """A new snapshot, unless frozen."""
         self._engine.check_open()
         prepared = self._prepared
         if prepared is None or not self._engine.is_current(prepared):
-            prepared = self._engine.prepare(compile_plan(self.pipeline, not self._max_errors), self._setup)
+            prepared = self._engine.prepare(self._compile(self.pipeline), self._setup)
             self._prepared = prepared if self._frozen else None
         return prepared
 
@@ -146,7 +177,7 @@ class Loader:
             return self._prepare(), begun
         self._prepared = None
         rest = remainder_of(self.pipeline, begun.rest, plan.shard_spec)
-        return self._engine.prepare(compile_plan(rest, not self._max_errors), self._setup), begun
+        return self._engine.prepare(self._compile(rest), self._setup), begun
 
     def _begin(self) -> Iterator[Any]:
         engine, epoch, key = self._engine, self._epoch, derive(self.seed, self._epoch)

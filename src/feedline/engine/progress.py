@@ -1,19 +1,8 @@
 """`progress=True`."""
 
-import threading
-from typing import Any
-
-from tqdm.auto import tqdm
-
+from feedline.bars import PlainBar
 from feedline.engine.metrics import Metrics
 from feedline.tasks.indexed import Length
-
-
-class PlainBar(tqdm):  # type: ignore[type-arg]
-    """Without tqdm's thread, and without its lock between processes, which can start a process of its own."""
-
-    monitor_interval = 0
-    _lock: Any = threading.RLock()
 
 
 class Bar:

@@ -1,32 +1,33 @@
-"""A loader for frameworks that choose the order themselves, look ahead, and leave a pass to come back to it later."""
+"""A loader for frameworks that choose the order themselves, look ahead, and leave a pass to come back to it later.
+
+A `Reader` begins a pass at any epoch, and over any positions if its plan can seek. A `Reading` is the framework's view
+of one epoch: when another pass has ended its own, as a peek or a validation does, it begins a new one for the rest.
+"""
 
 import gc
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from feedline.data.failures import NOTHING, Failed
 from feedline.engine.checkpoint import Checkpoint
 from feedline.engine.consumer import Consumer
-from feedline.engine.engine import Prepared
-from feedline.engine.loader import Loader
+from feedline.engine.inner import InnerLoader, PlanFacts
 from feedline.errors import CheckpointError
 from feedline.order.seeds import derive
-from feedline.plan.compiler import Plan
 from feedline.plan.pipeline import Pipeline
 from feedline.tasks.bookmarks import BEGINNING, ResumeLog
-from feedline.tasks.indexed import ENDLESS
 
 EVERY = range(1 << 62)
 
 
-class Counter:
-    """Can be read a position at a time, those of skipped elements included."""
+class ReaderPass:
+    """A pass that can be read a position at a time, those of skipped elements included, and that can be fed."""
 
-    def __init__(self, prepared: Prepared, consumer: Consumer) -> None:
-        self.prepared, self.consumer = prepared, consumer
+    def __init__(self, consumer: Consumer, workers: Callable[[], int]) -> None:
+        self.consumer, self.workers = consumer, workers  # their number, which the tuner may change
 
     @property
     def position(self) -> int:
@@ -65,7 +66,9 @@ class _Census:
 _census = _Census()
 
 
-class Reader(Loader):
+class Reader(InnerLoader):
+    """Its epochs are used up one by one, or chosen by the user. The options are those of `Loader`."""
+
     def __init__(self, pipeline: Pipeline, **options: Any) -> None:
         super().__init__(pipeline, **options)
         self.lock = threading.RLock()  # tf.data reads on threads of its own
@@ -79,9 +82,6 @@ class Reader(Loader):
     @property
     def may_skip(self) -> bool:
         return self._max_errors > 0
-
-    def plan(self) -> Plan:
-        return self._plan()
 
     @property
     def next_epoch(self) -> int:
@@ -110,10 +110,7 @@ class Reader(Loader):
             super().load_state_dict(state)
             self.has_choice = True
 
-    def end_passes(self) -> None:
-        self._engine.end_passes()
-
-    def begin(self, epoch: int, visit: Sequence[int] | None = None, first: int = 0) -> Counter:
+    def begin(self, epoch: int, visit: Sequence[int] | None = None, first: int = 0) -> ReaderPass:
         """End the other passes and begin one, on a new snapshot unless frozen.
 
         A seekable plan computes the positions in `visit`. Any other begins at the position `first`.
@@ -129,13 +126,13 @@ class Reader(Loader):
             keeps_failures=True,
         )
         self.errors = consumer.errors
-        return Counter(prepared, consumer)
+        return ReaderPass(consumer, lambda: prepared.host.workers)
 
 
-def spread(plan: Plan, count: int) -> Sequence[int]:
+def spread(facts: PlanFacts, count: int) -> Sequence[int]:
     """Positions that show what a pass is like: the first two, and others evenly up to the last."""
-    length = plan.stream.length
-    if not plan.seekable or not isinstance(length, int):
+    length = facts.length
+    if not facts.is_seekable or length is None:
         return EVERY[:count]
     if length <= count or count < 3:
         return range(min(length, count))
@@ -151,12 +148,10 @@ class Reading:
 
     def __init__(self, reader: Reader, epoch: int, positions: Sequence[int] = EVERY, stride: int | None = None) -> None:
         self._reader, self._seed, self.epoch, self._stride = reader, reader.seed, epoch, stride
-        self._counter: Counter | None = None
+        self._pass: ReaderPass | None = None
         self._elements: Iterator[Any] = iter(())
-        self.plan = reader.plan()
-        length = self.plan.stream.length
-        if self.plan.seekable and isinstance(positions, range) and length != ENDLESS:
-            assert isinstance(length, int)
+        self.facts = reader.facts()
+        if self.facts.is_seekable and isinstance(positions, range) and (length := self.facts.length) is not None:
             positions = range(positions.start, min(positions.stop, length), positions.step)
         self._positions = positions  # from the first of the pass under way
 
@@ -165,7 +160,7 @@ class Reading:
 
     def __next__(self) -> Any:
         with self._reader.lock:
-            return self._seek_next() if self.plan.seekable else self._stream_next()
+            return self._seek_next() if self.facts.is_seekable else self._stream_next()
 
     def is_of(self, epoch: int) -> bool:
         """Whether a new pass of that epoch would be the same one."""
@@ -173,10 +168,10 @@ class Reading:
 
     def pause(self) -> None:
         """Where it can seek, drop what was made ahead, so that the rest comes from a new snapshot."""
-        if self.plan.seekable and self._counter is not None:
-            self._positions, self._counter = self._positions[self._counter.position :], None
+        if self.facts.is_seekable and self._pass is not None:
+            self._positions, self._pass = self._positions[self._pass.position :], None
 
-    def _begin(self, visit: Sequence[int] | None, first: int = 0) -> Counter:
+    def _begin(self, visit: Sequence[int] | None, first: int = 0) -> ReaderPass:
         try:
             return self._reader.begin(self.epoch, visit, first)
         except Exception:
@@ -184,14 +179,14 @@ class Reading:
             raise
 
     def _seek_next(self) -> Any:
-        if self._counter is not None and self._counter.consumer.is_revoked:
+        if self._pass is not None and self._pass.consumer.is_revoked:
             self.pause()
-        while self._counter is not None or self._positions:
-            if self._counter is None:
-                self._counter = self._begin(self._positions[: self._stride])
-            if (element := next(self._counter, NOTHING)) is not NOTHING:
+        while self._pass is not None or self._positions:
+            if self._pass is None:
+                self._pass = self._begin(self._positions[: self._stride])
+            if (element := next(self._pass, NOTHING)) is not NOTHING:
                 return element
-            if self._counter.position < len(self._positions[: self._stride]):
+            if self._pass.position < len(self._positions[: self._stride]):
                 break  # an error has ended the pass
             self.pause()
         raise StopIteration
@@ -199,16 +194,16 @@ class Reading:
     def _stream_next(self) -> Any:
         if not self._positions:
             raise StopIteration
-        if self._counter is None:
+        if self._pass is None:
             assert isinstance(self._positions, range)
             wanted = self._positions
             # Resuming spares the later stages' work, but it counts skipped elements too, and fails beyond the end.
             first = wanted.start if self._reader.is_endless and not self._reader.may_skip else 0
-            self._counter = self._begin(None, first)
-            self._elements = itertools.islice(self._counter, wanted.start - first, wanted.stop - first, wanted.step)
+            self._pass = self._begin(None, first)
+            self._elements = itertools.islice(self._pass, wanted.start - first, wanted.stop - first, wanted.step)
             if wanted == EVERY[first:]:
-                self._elements = self._counter  # which, unlike a slice of it, goes on after a sample's error
+                self._elements = self._pass  # which, unlike a slice of it, goes on after a sample's error
         element = next(self._elements)
-        if self._counter.position == self.plan.stream.length:
-            next(self._counter, None)  # nobody will ask for more, and a stream that is too long must still be an error
+        if self._pass.position == self.facts.length:
+            next(self._pass, None)  # nobody will ask for more, and a stream that is too long must still be an error
         return element

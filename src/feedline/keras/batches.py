@@ -8,8 +8,7 @@ import numpy as np
 
 from feedline.data.failures import NOTHING, Failure
 from feedline.data.structure import is_list_of, map_leaves
-from feedline.engine.reader import EVERY, Reader, Reading
-from feedline.plan.pipeline import Pipeline
+from feedline.engine import EVERY, Pipeline, Reader, Reading
 
 
 class Batches:
@@ -49,8 +48,7 @@ class Batches:
     @property
     def num_batches(self) -> int | None:
         """None if there is no end, or if the number is not known in advance."""
-        length = self.reader.plan().stream.length
-        return length if isinstance(length, int) else None
+        return self.reader.facts().length
 
     def __len__(self) -> int:
         return len(self.reader)
@@ -124,9 +122,9 @@ class _ByIndex:
         ahead = self._expected == (epoch, index)
         reading, self._reading, self._expected = self._reading, None, None
         if reading is None or not ahead:
-            plan = reader.plan()
-            index = (range(plan.stream.length) if isinstance(plan.stream.length, int) else EVERY)[index]
-            ahead |= not plan.seekable
+            facts = reader.facts()
+            index = (EVERY if facts.length is None else range(facts.length))[index]
+            ahead |= not facts.is_seekable
             reading = Reading(reader, epoch, EVERY[index:], None if ahead else 1)
         if (batch := next(reading, NOTHING)) is NOTHING:
             raise IndexError(f"there is no batch {index}")
@@ -135,6 +133,6 @@ class _ByIndex:
         return batch
 
     def end_epoch(self) -> None:
-        if self._served and len(self._served) == self._reader.plan().stream.length:
+        if self._served and len(self._served) == self._reader.facts().length:
             self._reader.use_epoch()
         self._reading, self._expected, self._served = None, None, set()

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from feedline.data.failures import NOTHING
-from feedline.engine.reader import EVERY, Reading, spread
+from feedline.engine import EVERY, Reading, spread
 from feedline.errors import DataError
 from feedline.keras.batches import Batches
 
@@ -106,8 +106,8 @@ class Call:
 
     def peek(self, count: int) -> list[Any]:
         with self.reader.lock:
-            plan = self.reader.plan()
-            self._begin_pass(spread(plan, count) if plan.seekable else None)
+            facts = self.reader.facts()
+            self._begin_pass(spread(facts, count) if facts.is_seekable else None)
             found: list[Any] = []
             while len(found) < count and (batch := self._next()) is not NOTHING:
                 found.append(batch)
@@ -173,7 +173,7 @@ class Call:
         self._earlier_epochs = self._steps_done = 0
 
     def _order(self, epoch: int) -> Sequence[int]:
-        if self._shuffle is None or not self.reader.plan().seekable or (count := self._dataset.num_batches) is None:
+        if self._shuffle is None or not self.reader.facts().is_seekable or (count := self._dataset.num_batches) is None:
             return EVERY[self._part]
         order = list(range(count))
         if self._dataset.is_pipeline:  # Keras's own order would not follow `set_epoch`
@@ -191,7 +191,7 @@ class Call:
         else:
             batch = self._dataset.for_keras(batch)
         self._position += 1
-        if self._peeked is not None and not self._reading.plan.seekable:
+        if self._peeked is not None and not self._reading.facts.is_seekable:
             self._peeked.append(batch)
         return batch
 
@@ -205,7 +205,7 @@ class Call:
         elif reader.is_endless:
             reader.set_epoch(0)
             self._earlier_epochs = epoch
-        elif (length := self._length()) and (reader.plan().seekable or not reader.may_skip):
+        elif (length := self._length()) and (reader.facts().is_seekable or not reader.may_skip):
             assert self._steps is not None
             passes, self._earlier_epochs = divmod(epoch, math.ceil(length / self._steps))
             reader.set_epoch(passes)

@@ -5,11 +5,14 @@ use, a count of batches from which a seeded one seeds its augmentations, and a c
 batch, those three attributes follow from the batch's place in the epoch. At any other time they are the flow's own.
 """
 
+import contextlib
 import copy
+import functools
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,11 +21,8 @@ import numpy as np
 import xxhash
 
 from feedline.errors import ShippingError, UsageError, private
-from feedline.order.permutation import Positions
 from feedline.order.seeds import derive
 from feedline.pickling import pickler
-from feedline.tasks.context import TaskContext
-from feedline.tasks.indexed import Fetched, IndexedNode
 
 _MODULES = {"keras": "keras.src.legacy.preprocessing.image", "tf_keras": "tf_keras.src.preprocessing.image"}
 _IS_COPY = "_feedline_is_copy"
@@ -45,29 +45,19 @@ _place: ContextVar[_Place | None] = ContextVar("place", default=None)
 _lock = threading.RLock()
 
 
-class Placed(IndexedNode):
-    """Reads a dataset of batches, and lets any flow in it know which batch is wanted."""
+def placer() -> Callable[[int, int], AbstractContextManager[None]]:
+    """For one pass. What it gives is entered around each read, and lets any flow know which batch is wanted."""
+    return functools.partial(_placed, os.getpid())
 
-    runs_user_code = True
 
-    def __init__(self, source: IndexedNode) -> None:
-        self._source, self._owner = source, os.getpid()
-        self.length, self.separable = source.length, source.separable
-
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
-        fetched = self._source.fetch(positions, key, context)
-        return Fetched(self._each_in_its_place(iter(fetched.elements), positions.tolist(), key), fetched.samples)
-
-    def _each_in_its_place(self, batches: Iterator[Any], indices: list[int], key: int) -> Iterator[Any]:
-        _divert_attributes()
-        in_worker = os.getpid() != self._owner
-        for index in indices:
-            token = _place.set(_Place(key, index, in_worker))
-            try:
-                batch = next(batches)
-            finally:
-                _place.reset(token)
-            yield batch
+@contextlib.contextmanager
+def _placed(owner: int, key: int, index: int) -> Iterator[None]:
+    _divert_attributes()
+    token = _place.set(_Place(key, index, in_worker=os.getpid() != owner))
+    try:
+        yield
+    finally:
+        _place.reset(token)
 
 
 def _place_of(flow: Any) -> _Place | None:

@@ -13,6 +13,7 @@ from typing import Any
 
 import keras
 
+from feedline.engine import traits_of
 from feedline.errors import private
 from feedline.keras import announcements, tf_inputs
 from feedline.keras.batches import Batches
@@ -66,7 +67,7 @@ class _Adapter(PyDatasetAdapter):  # type: ignore[misc, valid-type]
         if _VERSION < (3, 16):
             return slice(None)
         count, own = private(self, "_num_data_shards", "keras"), private(self, "_data_shard_id", "keras")
-        traits = self.py_dataset.reader.pipeline._traits
+        traits = traits_of(self.py_dataset.reader.pipeline)
         if traits.sharded:
             return slice(None)
         if count > 1 and traits.random and not self.py_dataset.seed_is_given:
@@ -85,7 +86,7 @@ class _Adapter(PyDatasetAdapter):  # type: ignore[misc, valid-type]
 
     def get_tf_dataset(self) -> Any:
         from feedline.keras.tf_data import as_dataset  # the other backends need no TensorFlow
-        from feedline.tensorflow.bridge import steps_per_batch
+        from feedline.tf_data.bridge import steps_per_batch
 
         strategy = private(self._epochs, "_distribute_strategy", "keras")
         self.call.cut_batches(steps_per_batch(self.py_dataset.reader.pipeline, strategy))

@@ -18,7 +18,7 @@ from feedline.errors import private
 from feedline.keras import announcements, tf_inputs
 from feedline.keras.batches import Batches
 from feedline.keras.calls import Call
-from feedline.tensorflow import bridge
+from feedline.tf_data import bridge
 
 _data_adapter: Any = sys.modules.get("tf_keras.src.engine.data_adapter")
 KerasSequenceAdapter = private(_data_adapter, "KerasSequenceAdapter", "tf_keras")
@@ -46,7 +46,7 @@ class _Adapter(KerasSequenceAdapter):  # type: ignore[misc, valid-type]
         reader = x.reader
         if steps == -1:  # train until a callback says stop
             steps = None
-        ends_at_steps = reader.plan().seekable and not (reader.is_endless or reader.may_skip)
+        ends_at_steps = reader.facts().is_seekable and not (reader.is_endless or reader.may_skip)
         part = slice(steps if ends_at_steps else None)
         self.call = Call(x, steps, reader.is_endless, _GlobalShuffle() if shuffle else None, part)
         self.call.cut_batches(bridge.steps_per_batch(reader.pipeline, tf.distribute.get_strategy()))

@@ -10,7 +10,7 @@ from keras import tree
 
 from feedline.errors import private
 from feedline.keras.batches import Batches
-from feedline.tensorflow import bridge, specs
+from feedline.tf_data import bridge, specs
 
 _MANY_BATCHES, _SMALL_BYTES = 64, 128 << 10
 

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from feedline.engine.reader import Reader
+from feedline.engine import Reader
 from feedline.errors import private
 
 logger = logging.getLogger("feedline")
@@ -18,7 +18,7 @@ class TfDataCall:
         self._has_begun = False
 
     def steps_per_batch(self, strategy: Any) -> int:
-        from feedline.tensorflow.bridge import steps_per_batch  # other input needs no TensorFlow
+        from feedline.tf_data.bridge import steps_per_batch  # other input needs no TensorFlow
 
         return max(steps_per_batch(reader.pipeline, strategy) for reader, _, _ in self._before)
 

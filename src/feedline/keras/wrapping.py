@@ -7,15 +7,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.arguments import whole_number
-from feedline.engine.reader import Reader
+from feedline.engine import Pipeline, Reader, batches_of
 from feedline.errors import require
 from feedline.keras import stand_in
 from feedline.keras.batches import Batches
-from feedline.keras.image_iterators import Placed
-from feedline.ops.base import Context, Opened
-from feedline.ops.source import IndexedSource
-from feedline.plan.pipeline import Pipeline, Traits
-from feedline.tasks.indexed import ENDLESS, Source
+from feedline.keras.image_iterators import placer
 
 _ADAPTERS = {"keras": "feedline.keras.keras3", "tf_keras": "feedline.keras.legacy"}
 
@@ -23,7 +19,9 @@ _ADAPTERS = {"keras": "feedline.keras.keras3", "tf_keras": "feedline.keras.legac
 def dataset(x: Any, **loader_options: Any) -> Any:
     """A pipeline of batches, a `PyDataset` or a `Sequence`, loaded in parallel for `fit`, `evaluate` and `predict`.
 
-    The options are those of `feedline.Loader`. `workers` defaults to the dataset's own, where it has set them.
+    Args:
+        x: What gives the batches.
+        **loader_options: Those of `feedline.Loader`. `workers` defaults to the dataset's own, where it has set them.
     """
     if isinstance(x, Batches):
         x = x.source
@@ -31,8 +29,7 @@ def dataset(x: Any, **loader_options: Any) -> Any:
         reader = Reader(x, **loader_options)
     else:
         _check_indexable(x)
-        name = f"source({type(x).__name__})"
-        pipeline = Pipeline(_KerasDataset(name, x), _traits=Traits(endless=_count(x) is None))
+        pipeline = batches_of(x, _count, placer)
         reader = Reader(pipeline, **{"workers": _own_workers(x), **loader_options})
     return _class_for(_loaded_packages())(x, reader, loader_options.get("seed") is not None)
 
@@ -54,15 +51,6 @@ def _count(x: Any) -> int | None:
     is_py_dataset = isinstance(x, stand_in.loaded_base("keras") or ())
     count = x.num_batches if is_py_dataset else len(x)
     return None if count is None else whole_number("the number of batches", count)
-
-
-class _KerasDataset(IndexedSource):
-    """The batches of a `PyDataset` or a `Sequence`."""
-
-    def open(self, context: Context) -> Opened:
-        count = _count(self.data)
-        source = Source(context.name, self.data, ENDLESS if count is None else count)
-        return Opened(Placed(source), source)
 
 
 def _own_workers(x: Any) -> Any:

@@ -21,11 +21,13 @@ from feedline.ops.remainder import Remaining
 from feedline.ops.stream import Interleave, StreamSource
 from feedline.order.blocks import SHUFFLE_BYTES, Order
 from feedline.order.ranks import WHOLE, ShardSpec
+from feedline.plan.observing import as_observed, until_broken, with_observed_output
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.tree import operators_in
 from feedline.tasks.block_cache import BlockCache
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.indexed import IndexedNode
+from feedline.tasks.observing import Observer
 from feedline.tasks.parallel_map import ParallelMap
 from feedline.tasks.program import Program
 from feedline.tasks.provenance import DataFiles, OperatorRecord
@@ -81,6 +83,7 @@ def compile_plan(
     tables: Tables | None = None,
     order: Order = _NEWEST,
     whole: bool = True,
+    observer: Observer[Any] | None = None,
 ) -> Plan:
     """The plan for the data as it is now: sources are asked for their lengths.
 
@@ -90,9 +93,12 @@ def compile_plan(
         tables: What the pipeline's caches hold.
         order: That of the state which the pass resumes.
         whole: As in `Demand`. False for what fills a cache, as the operators after that are not seen here.
+        observer: Is shown all the data once, and no failure ends the pass. `observing.py` has the rules.
     """
+    if observer is not None:
+        pipeline, stop_at_failure = with_observed_output(pipeline, observer), False
     order, block_cache = _share_memory(pipeline, order)
-    walk = _Walk(stop_at_failure, tables or {}, [], {}, order=order, block_cache=block_cache)
+    walk = _Walk(stop_at_failure, tables or {}, [], {}, observer=observer, order=order, block_cache=block_cache)
     lowered = _lower(pipeline, Demand(whole=whole), _NONE_TAKEN, walk)
     again = functools.partial(compile_plan, pipeline, stop_at_failure, order=order, whole=whole)
     return _assemble(lowered, walk, again)
@@ -158,6 +164,7 @@ class _Walk:
     entries: list[_Entry]  # each after its inputs
     namesakes: dict[str, dict[int, int]]  # for each label, the number of each owner, by its id
     shared: dict[object, _Lowered] | None = None  # see `_lower_ranks`
+    observer: Observer[Any] | None = None
     order: Order = _NEWEST
     block_cache: BlockCache | None = None
 
@@ -174,7 +181,7 @@ class _Walk:
 def _lower(pipeline: Pipeline, demand: Demand, before: _Numbers, walk: _Walk) -> _Lowered:
     """Lowers the inputs and then the operator. `demand` is on the pipeline's own elements."""
     operator = pipeline._operator
-    if isinstance(operator, Cache):
+    if isinstance(operator, Cache) and walk.observer is None:
         return _lower_cache(pipeline, operator, before, walk)
     # Its elements may wait in a stream node, so they must be copies.
     if demand.read_only and not pipeline._traits.indexed:
@@ -188,6 +195,11 @@ def _lower(pipeline: Pipeline, demand: Demand, before: _Numbers, walk: _Walk) ->
         for each in lower_inputs(pipeline._inputs, own_demand, before, walk):
             nodes.append(each.node)
             series, shard_spec, guessed = each.series, each.shard_spec, guessed or each.guessed
+
+    if walk.observer is not None:
+        if (observed := as_observed(pipeline, nodes, walk.observer, len(walk.entries))) is None:
+            return _Lowered(nodes[0], shard_spec, guessed, series)
+        operator = observed
 
     number = 0
     if (kind := operator.series(nodes)) is not None:
@@ -265,13 +277,13 @@ def _assemble(lowered: _Lowered, walk: _Walk, with_tables: Callable[[Tables], Pl
     if lowered.guessed:
         stream = _OfUnknownLength(stream)
 
-    program = Program(stop_at_failure=walk.stop_at_failure)
+    program = Program(stop_at_failure=walk.stop_at_failure, skips_calls=walk.observer is not None)
     for stage in sorted(stages, key=_NUMBER):  # a task names its fused stage by its place in this list
         assert stage.number == len(program.stages), "an operator must give all its inputs to one `Context.streams`"
         program.stages.append(stage.stage)
     for source in sources:
         assert source.number == len(program.streams), "a stream's number must be `Context.first_stream`"
-        program.streams.append(source.stream)
+        program.streams.append(source.stream if walk.observer is None else until_broken(source.stream))
     caches: list[tuple[Cache, Plan]] = []
     lengths: list[int | None] = []
     files = DataFiles()

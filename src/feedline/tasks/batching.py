@@ -29,6 +29,7 @@ from feedline.errors import StructureError
 from feedline.order.permutation import Positions
 from feedline.tasks.context import MARK, Abandoned, TaskContext, Watcher
 from feedline.tasks.indexed import ENDLESS, Fetched, IndexedNode, Length, Selection, Source
+from feedline.tasks.observing import Tap
 from feedline.tasks.stages import Function, Stage
 
 logger = logging.getLogger("feedline")
@@ -43,6 +44,7 @@ class Collation:
 
     function: Function | None = None
     pad: Any = None
+    tap: Tap | None = None  # in an observed pass, which must make every sample
 
     def key_values(self) -> list[object]:
         return [self.function, self.pad]
@@ -50,7 +52,7 @@ class Collation:
     @property
     def takes_columns(self) -> bool:
         """Whether a batch may be made without its samples. A subclass joins in its own way, so it needs them."""
-        return type(self) is Collation and self.function is None
+        return type(self) is Collation and self.function is None and self.tap is None
 
     def join(self, samples: Iterator[Any], capacity: int, allocate: Allocate, stable: bool) -> Any:
         """The batch of at least one and at most `capacity` samples. Unless `stable`, each is copied at once."""
@@ -70,7 +72,7 @@ class Batcher(Stage):
     batches_samples = True
 
     def __init__(self, child: IndexedNode, name: str, collation: Collation) -> None:
-        super().__init__(child, name, collation.function is not None)
+        super().__init__(child, name, collation.function is not None or collation.tap is not None)
         self.collation, self.single = collation, False
         self.stable = collation.takes_columns  # stacking makes copies
         self._has_stable_samples = child.stable
@@ -89,6 +91,16 @@ class Batcher(Stage):
         return self.collation
 
     def _batch(self, group: Fetched, mark: int, context: TaskContext) -> Any:
+        if (tap := self.collation.tap) is None:
+            return self._collate(group, mark, context)
+
+        def join(values: list[Any], names: list[Any]) -> Any:
+            return self._collate(Fetched(values, names), mark, context)
+
+        is_stacked = self.collation.function is None
+        return tap.batch(self.name, group.samples, group.elements, is_stacked, self.collation.pad, join)
+
+    def _collate(self, group: Fetched, mark: int, context: TaskContext) -> Any:
         collation, elements = self.collation_of(group), group.elements
         if isinstance(elements, (Columnar, np.ndarray)) and collation.takes_columns and not self.is_unbatched:
             with contextlib.suppress(Exception):  # the route by samples finds out which one is at fault

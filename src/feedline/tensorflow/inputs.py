@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from feedline.errors import private
-from feedline.tensorflow import leaves
+from feedline.tf_data import leaves
 
 Arrays = tuple[Any, ...]
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils import data
 
-from feedline.engine.loader import Loader
+from feedline.engine import Loader
 from feedline.errors import private
 from feedline.lookahead import Prefetched, Received
 from feedline.torch.loader import DataLoader

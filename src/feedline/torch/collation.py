@@ -57,8 +57,8 @@ class DefaultCollation:
         samples: list[Any] = []
         return samples, samples.append
 
-    def __call__(self, samples: Any, names: Sequence[Any] | None) -> Any:
-        """`names` are the samples' keys, for an error. Without them it is a `Mismatch`, for the caller to word."""
+    def __call__(self, samples: Any, names: Sequence[Any]) -> Any:
+        """`names` are the samples' keys, for an error."""
         if self._theirs != stock.collators:  # libraries add to it when they first need to
             self._theirs = dict(stock.collators)
             self._ours = {kind: self._quicker.get(join, join) for kind, join in self._theirs.items()}
@@ -68,8 +68,6 @@ class DefaultCollation:
         except RuntimeError as error:
             if (mismatch := _first_mismatch(samples)) is None:
                 raise
-            if names is None:
-                raise mismatch from None
             described = mismatch.describe(names if len(names) >= len(samples) else range(len(samples)))
             raise StructureError(f"{error}: {described}") from None
         finally:

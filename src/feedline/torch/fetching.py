@@ -15,11 +15,12 @@ from torch.utils import data
 
 from feedline.data.failures import NOTHING, Failed, Failure
 from feedline.data.structure import copy_value
+from feedline.engine import MARK, Tap, TaskContext
 from feedline.errors import StructureError
-from feedline.tasks.context import MARK, TaskContext
 from feedline.tensors import is_plain_tensor
 from feedline.torch import stock
 from feedline.torch.collation import DefaultCollation
+from feedline.torch.options import Options
 
 Add = Callable[[Any], None]
 
@@ -51,12 +52,16 @@ class FetchSpec:
     size: int  # of a stream's batches
     drop_last: bool
     skips: bool  # a sample that fails only shortens its batch
+    tap: Tap | None  # in an observed pass
 
     @classmethod
-    def of(cls, loader: data.DataLoader[Any], dataset: Any, skips: bool) -> "FetchSpec":
+    def of(cls, loader: data.DataLoader[Any], dataset: Any, options: Options) -> "FetchSpec":
         is_stream, is_batched = isinstance(dataset, data.IterableDataset), loader.batch_sampler is not None
-        size = getattr(loader.batch_sampler, "batch_size", 1) if is_stream else 1
-        return cls(dataset, loader.collate_fn, is_stream, is_batched, size, loader.drop_last, skips)
+        size = getattr(loader.batch_sampler, "batch_size", 1)
+        drop_last, skips, tap = loader.drop_last, options.max_errors > 0, None
+        if options.observer is not None:
+            drop_last, skips, tap = False, True, Tap(options.observer, 0, [size] if drop_last else ())
+        return cls(dataset, loader.collate_fn, is_stream, is_batched, size if is_stream else 1, drop_last, skips, tap)
 
     @property
     def name(self) -> str:
@@ -116,7 +121,7 @@ class Fetcher:
 
     def _one(self, key: Any, marks: Marks, context: TaskContext) -> Any:
         context.progress[MARK] = marks.together
-        return self._collate(self.spec.dataset[key], marks, context)
+        return self._collate(context.guarded(self.spec.dataset.__getitem__)(key), marks, context)
 
     def _batch_of(self, request: Any, marks: Marks, context: TaskContext, skipped: list[Failure]) -> Any:
         dataset = self.spec.dataset
@@ -127,7 +132,7 @@ class Fetcher:
             request = marks.keys
         if not getattr(self._inner, "__getitems__", None):
             samples, add = self._collector(marks, context)
-            self._each(dataset.__getitem__, add, marks, context, skipped)
+            self._each(context.guarded(dataset.__getitem__), add, marks, context, skipped)
         elif not self.spec.skips:
             samples = dataset.__getitems__(request)
         else:
@@ -175,7 +180,7 @@ class Fetcher:
 
     def _together_or_each(self, request: Any, marks: Marks, context: TaskContext, skipped: list[Failure]) -> Any:
         """Only reading the samples singly can tell which to skip."""
-        read = self.spec.dataset.__getitems__
+        read = context.guarded(self.spec.dataset.__getitems__)
         try:
             return read(request)
         except Exception:
@@ -212,6 +217,6 @@ class Fetcher:
                 raise StructureError("a batch is empty: the batch sampler or __getitems__ gave no samples")
             self._collation.allocate = context.allocate
             return self._collation(samples, marks.keys if len(samples) == len(marks.keys) else ())
-        batch = self.spec.collate_fn(samples)
+        batch = context.guarded(self.spec.collate_fn)(samples)
         is_the_datasets_own = not self._in_worker and self.spec.collate_fn is data.default_convert
         return copy_value(batch) if is_the_datasets_own else batch

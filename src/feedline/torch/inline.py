@@ -11,14 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.data.failures import Failed
-from feedline.engine.engine import Engine
+from feedline.engine import Engine, TaskContext
 from feedline.errors import CheckpointError, UsageError
-from feedline.tasks.context import TaskContext
 from feedline.torch.checkpoint import SavePoint
 from feedline.torch.checkpointer import Opening
 from feedline.torch.dataset_state import OwnState
 from feedline.torch.digests import digest_of
 from feedline.torch.fetching import END, Fetcher, FetchSpec
+from feedline.torch.observing import fetcher_for
 from feedline.torch.sampler_states import Generators
 
 _READ_AHEAD = 32  # batches that a prefetcher may hold
@@ -55,7 +55,7 @@ class InlineBatches:
         generators: Callable[[], Generators] | None,
     ) -> None:
         self._spec, self._own, self._keys, self._log = spec, own, opening.keys, opening.pass_record.inline
-        self._fetcher = Fetcher(spec, in_worker=False)
+        self._fetcher = fetcher_for(spec, in_worker=False)
         self._timed = engine.direct_calls(spec.name)
         self._generators = generators and functools.cache(generators)
         self._is_interrupted = self.has_failed = False

@@ -17,6 +17,7 @@ from feedline.lookahead import Lookahead
 from feedline.torch import advice, devices, fit_loop, format_1, pipelines, resuming, stock
 from feedline.torch.checkpoint import BETWEEN, PassRecord, SavePoint
 from feedline.torch.checkpointer import Opening
+from feedline.torch.conversion import as_tensors
 from feedline.torch.fetching import FetchSpec
 from feedline.torch.inline import InlineBatches
 from feedline.torch.messages import PassStart
@@ -95,7 +96,7 @@ class LoaderIterator:
             batches = self._start(loader, opening, rested)
             assert self._lease is not None
             lag = int(opening.torch_iterator.pins and self._parallel is not None)
-            self._pass = Pass(batches, opening, self._lease.engine, self._runtime.options(loader).max_errors, lag)
+            self._pass = Pass(batches, opening, self._lease.engine, self._runtime.options(loader), lag)
 
     def workers_at_rest(self) -> list[WorkerRecord] | None:
         """Persistent workers, as they will be when the next pass opens."""
@@ -128,7 +129,7 @@ class LoaderIterator:
             )
 
     def _spec(self, loader: data.DataLoader[Any], dataset: Any) -> FetchSpec:
-        return FetchSpec.of(loader, dataset, skips=self._runtime.options(loader).max_errors > 0)
+        return FetchSpec.of(loader, dataset, self._runtime.options(loader))
 
     def _start(self, loader: data.DataLoader[Any], opening: Opening, rested: list[WorkerRecord] | None) -> BatchSource:
         """`rested` is where the last pass has left persistent workers."""
@@ -190,8 +191,8 @@ class LoaderIterator:
         if self._pass is None:
             source = self._read_pipeline(loader, opening)
         else:
-            self._pass.begin(opening.pass_record.number or 0, self._runtime.length_for_bar(loader))
-            self._runtime.errors = self._pass.errors.copy
+            self._pass.counter.begin(opening.pass_record.number or 0, self._runtime.length_for_bar(loader))
+            self._runtime.errors = self._pass.counter.errors.copy
             source = _Source(self._pass, self._pass.reached)
         if not opening.torch_iterator.pins:
             return source
@@ -205,12 +206,13 @@ class LoaderIterator:
         lease = self._lease = self._runtime.take_lease(self, loader, loader.num_workers)
         dataset: Any = loader.dataset
         pass_record, epoch = opening.pass_record, dataset.epoch
-        inner, batches = pipelines.begin(
-            loader, dataset, opening.torch_iterator, opening.start.pipeline, lease.loader_for
-        )
+        inner = pipelines.set_up(loader, dataset, opening.torch_iterator, opening.start.pipeline, lease.loader_for)
+        batches = iter(inner)
+        if pipelines.own_collate_fn(loader) is None and self._runtime.options(loader).observer is None:
+            batches = map(as_tensors, batches)
         self._runtime.errors = lambda: inner.errors
         if lease.workers and not self._persists:
-            self._dismiss_pipeline = weakref.finalize(self, inner.dismiss_workers, NOTICE)
+            self._dismiss_pipeline = weakref.finalize(self, inner.engine.dismiss_workers, NOTICE)
 
         def reached() -> SavePoint:
             state = inner.state_dict()

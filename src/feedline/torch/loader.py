@@ -9,8 +9,7 @@ from torch.utils import data
 
 from feedline.arguments import whole_number
 from feedline.data.failures import Failure
-from feedline.engine.stats import Stats
-from feedline.plan.pipeline import Pipeline
+from feedline.engine import Pipeline, Stats
 from feedline.torch import fit_loop, state_format
 from feedline.torch.checkpoint import BETWEEN, SavePoint
 from feedline.torch.iterator import LoaderIterator
@@ -146,7 +145,7 @@ class DataLoader(data.DataLoader[_T_co]):
 
     def stats(self) -> Stats:
         """Where the time has gone, over all passes so far. Print it for a table."""
-        return self._runtime.stats()
+        return self._runtime.engine.stats()
 
     def close(self) -> None:
         """End the workers. Batches that you hold stay valid."""

@@ -3,13 +3,14 @@
 import os
 from typing import Any, NamedTuple
 
-from feedline.engine.machine import cpu_share
+from feedline.engine import Observer, cpu_share
 
 
 class Options(NamedTuple):
     max_errors: int = 0
     progress: bool = False
     trace: str | os.PathLike[str] | None = None
+    observer: Observer[Any] | None = None  # only the commands give one
 
 
 def worker_count(num_workers: int | str) -> Any:

@@ -15,14 +15,12 @@ import time
 import warnings
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from feedline.engine.consumer import Consumer
-from feedline.engine.engine import Engine
+from feedline.engine import Engine, StatefulWorkers
 from feedline.errors import CheckpointError, UsageError, WorkerCrashError
-from feedline.plan.compiler import plan_of_node
 from feedline.torch.checkpoint import SavePoint
 from feedline.torch.dataset_state import OWN
 from feedline.torch.duplicates import DuplicateWatch
@@ -30,7 +28,7 @@ from feedline.torch.fetching import END, FetchSpec
 from feedline.torch.messages import BatchTask, PassStart, StateUpdate, TaskResult
 from feedline.torch.replay import History, WorkerRecord
 from feedline.torch.sampling import KeyQueue
-from feedline.torch.worker import BatchTasks, WorkerSetup
+from feedline.torch.worker import Handler, WorkerSetup
 
 NOTICE = 5.0  # seconds that torch gives a worker to finish its batch, which may be writing a file
 
@@ -110,11 +108,14 @@ class Beginning(NamedTuple):
 
 
 class ParallelBatches:
-    """A `BatchSource`. It takes the dataset when it is made, and ends the workers when it is dropped. `open` begins each pass."""
+    """A `BatchSource` that takes the dataset when it is made, and ends the workers when it is dropped.
+
+    `open` begins each pass.
+    """
 
     cursor: Cursor
     _duplicates: DuplicateWatch
-    _results: Consumer  # one pass of the engine, for as long as the workers live
+    _results: Iterator[TaskResult]
 
     def __init__(self, engine: Engine, spec: FetchSpec, setup: WorkerSetup, persists: bool, sizer: TaskSizer) -> None:
         self.has_failed = False
@@ -127,11 +128,13 @@ class ParallelBatches:
         self._overshot: set[int] = set()  # workers that have made more batches than torch's would have
         self._resumed: set[int] = set()  # workers that have yet to show that they are where a state says
         self._is_broken = False  # an error has ended the workers, or Ctrl-C has come in the middle of a change here
-        step, self._history = BatchTasks(spec, setup, persists), History()
+        self._history = History()
+        has_memory = spec.tap is None or spec.is_stream  # an observed pass goes on past a sample that crashes
         roots = [("dataset", spec.dataset), ("collate_fn", spec.collate_fn), ("worker_init_fn", setup.init)]
-        plan = plan_of_node(step).with_program(roots=roots, setup=step.set_up, reseeds=False, history=self._history)
         self._dismiss = weakref.finalize(self, engine.dismiss_workers, NOTICE)
-        self._prepared = engine.prepare(plan)
+        self._workers: StatefulWorkers[BatchTask, TaskResult] = StatefulWorkers(
+            engine, Handler(spec, setup, persists), roots, self._history if has_memory else None
+        )
 
     @property
     def is_open(self) -> bool:
@@ -144,7 +147,7 @@ class ParallelBatches:
 
     @property
     def _is_sound(self) -> bool:
-        return self._dismiss.alive and not self._is_broken and not self._results.is_revoked
+        return self._dismiss.alive and not self._is_broken and not self._workers.are_dismissed
 
     def open(self, beginning: Beginning, keys: KeyQueue | None, start: PassStart, depth: int) -> None:
         """A later pass must begin where `rest` has said. `depth` is the loader's `prefetch_factor`."""
@@ -152,7 +155,7 @@ class ParallelBatches:
         if not self.is_open:
             self._resumed = {worker for worker, record in enumerate(self.cursor.records) if record.made}
             self._history.begin(self.cursor.records, start, keys_since)
-            self._results = self._engine.begin(self._prepared, 0, 0, counted=False)
+            self._results = self._workers.begin()
         self._keys, self._depth, self._dealt = keys, depth, self.cursor.position
         self._queues = [_Queue(submitted=record.made, has_ended=record.has_ended) for record in self.cursor.records]
         self._sizer.pause()
@@ -239,9 +242,8 @@ class ParallelBatches:
         requests: Sequence[Any] = range(queue.submitted, queue.submitted + count)
         if self._keys is not None:
             requests = [queue.keys.popleft() for _ in requests]
-        self._results.feed.elements.append(BatchTask(worker, requests, queue.start))
+        self._workers.submit(worker, BatchTask(worker, requests, queue.start))
         queue.submitted, queue.start, self._unanswered = queue.submitted + count, None, self._unanswered + 1
-        self._results.nudge()
 
     def _receive(self) -> None:
         try:
@@ -272,7 +274,7 @@ class ParallelBatches:
             queue.has_ended = bool(result.value) and result.value[-1] is END
         if self._persists and self._can_rewind:  # only generators can be put back
             self._can_rewind = not any(update.unsaved or (update.changes or {}).get(OWN) for update in result.updates)
-        self._sizer.update(result, len(records), self._engine.metrics.waited)
+        self._sizer.update(result, len(records), self._engine.seconds_waited)
 
     def _report_other_batch(self, result: TaskResult) -> None:
         name, remedy = self._spec.name, "Seed its shuffling, or give it state_dict() and load_state_dict()."

@@ -1,18 +1,13 @@
 """One pass over a dataset, with workers or without: draws the keys, takes the batches, and raises or skips errors."""
 
-import time
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, Protocol, Self
 
-from feedline.data.failures import NOTHING, Failed, Failure
-from feedline.engine.engine import Engine
-from feedline.engine.metrics import Position
-from feedline.engine.skipping import judge
+from feedline.data.failures import NOTHING, Failed
+from feedline.engine import BatchCounter, Engine, Observed
 from feedline.torch.checkpoint import BETWEEN, SavePoint
 from feedline.torch.checkpointer import Opening
 from feedline.torch.fetching import END
-
-if TYPE_CHECKING:
-    from feedline.engine.progress import Bar
+from feedline.torch.options import Options
 
 _WHY_EVEN = "which would hang a distributed job"
 
@@ -39,20 +34,23 @@ class BatchSource(Protocol):
 class Reached:
     """Gives the place after the latest batch. The loader keeps it, so it doesn't keep the pass alive."""
 
-    def __init__(self, cursor: Cursor, start: SavePoint, received: Position) -> None:
-        self._cursor, self._start, self._received = cursor, start, received
-        self.before_error: SavePoint | None = None  # a batch that raised counts once a later one has come
+    def __init__(self, cursor: Cursor, start: SavePoint) -> None:
+        self._cursor, self._start = cursor, start
+        self._before_error: SavePoint | None = None  # a batch that raised counts once a later one has come
+        self.has_ended = False
 
     def __call__(self) -> SavePoint:
-        if self._received.ended:
+        if self.has_ended:
             return BETWEEN
-        return self.before_error or self._cursor.fill_in(self._counting_skips())
+        return self._before_error or self._cursor.fill_in(self._start)
+
+    def note_batch(self, skipped: int) -> None:
+        self._before_error = None
+        if skipped != self._start.skipped:
+            self._start = self._start._replace(skipped=skipped)
 
     def note_error(self) -> None:
-        self.before_error = self.before_error or self._cursor.before_latest(self._counting_skips())
-
-    def _counting_skips(self) -> SavePoint:
-        return self._start._replace(skipped=self._received.skipped)
+        self._before_error = self._before_error or self._cursor.before_latest(self._start)
 
 
 class Pass:
@@ -62,33 +60,24 @@ class Pass:
         batches: Makes them.
         opening: The keys, and where the pass starts.
         engine: Keeps the statistics.
-        max_errors: How many failing samples it may skip.
+        options: Say how many failing samples it may skip, and whether it is observed.
         lag: How many batches are taken from it before the user asks for them.
     """
 
-    def __init__(self, batches: BatchSource, opening: Opening, engine: Engine, max_errors: int, lag: int) -> None:
-        start = SavePoint(opening.pass_record, skipped=opening.start.skipped)
-        self.errors: list[Failure] = []
-        self._batches, self._keys, self._metrics, self._lag = batches, opening.keys, engine.metrics, lag
-        self._received = Position(opening.start.position, start.skipped)
-        self.reached = Reached(batches.cursor, start, self._received)
-        self._max_errors, self._why_even = max_errors, _WHY_EVEN if opening.torch_iterator.world > 1 else ""
-        self._engine, self._is_over = engine, False
-        self._bar: Bar | None = None
-
-    def begin(self, number: int, length: int | None) -> None:
-        """At the user's first `next()`."""
-        self._bar = self._engine.count(self._received, number, length)
+    def __init__(self, batches: BatchSource, opening: Opening, engine: Engine, options: Options, lag: int) -> None:
+        start, why_even = opening.start, _WHY_EVEN if opening.torch_iterator.world > 1 else ""
+        self.counter = BatchCounter(engine, start.position, start.skipped, options.max_errors, why_even)
+        self.reached = Reached(batches.cursor, SavePoint(opening.pass_record, skipped=start.skipped))
+        self._batches, self._keys, self._lag = batches, opening.keys, lag
+        self._is_observed, self._is_over = options.observer is not None, False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        batches, keys, received = self._batches, self._keys, self._received
-        self._metrics.count_up_to(time.monotonic())
+        batches, keys, received = self._batches, self._keys, self.counter.received
+        self.counter.tick()
         while not self._is_over:
-            if self._bar is not None:
-                self._bar.show(received.count)
             if keys is not None:
                 keys.reach(batches.cursor.position + 1 - self._lag)
             batch = batches.next()
@@ -96,28 +85,26 @@ class Pass:
                 self._end()
                 break
             if type(batch) is Failed:
-                batch = self._unwrap(batch)
-            received.count, self.reached.before_error = batches.cursor.position, None
+                batch = Observed.of(batch) if self._is_observed else self._unwrap(batch)
+            received.count = batches.cursor.position
+            self.reached.note_batch(received.skipped)
             if batch is not NOTHING:
                 return batch
         raise StopIteration
 
     def _end(self) -> None:
         """Unless an error has ended the pass early, a state is now that of the next one."""
-        self._is_over, self._bar = True, None
+        self._is_over = True
+        self.counter.close_bar()
         if self._keys is not None:
             self._keys.raise_error()
-        self._received.ended = not self._batches.has_failed
+        self.reached.has_ended = not self._batches.has_failed
 
     def _unwrap(self, failed: Failed) -> Any:
-        count, error = judge(failed, self._max_errors, self._received.skipped, self._why_even)
-        if error is not None:
-            self.reached.note_error()
-        self.errors += failed.failures[:count]
-        self._received.skipped += count
-        self._metrics.skipped += count
+        error = self.counter.skip(failed)
         try:
             if error is not None:
+                self.reached.note_error()
                 raise error
         finally:
             del error  # or it would hold itself, and the workers, through this frame

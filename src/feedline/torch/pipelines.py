@@ -7,21 +7,16 @@ and each worker set up as one of torch's. Its state is nested in the DataLoader'
 import itertools
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 from torch.utils import data
 
 from feedline.arguments import whole_number
-from feedline.engine.loader import Loader
+from feedline.engine import InnerLoader, Loader, Pipeline, traits_of, with_worker_setup
 from feedline.errors import UsageError
-from feedline.ops.base import Context, Node, Operator
-from feedline.plan.pipeline import Pipeline
-from feedline.plan.tree import followed_by
 from feedline.torch import stock
-from feedline.torch.conversion import as_tensors
 from feedline.torch.worker import WorkerSetup
 
 _SAME_SEED = (
@@ -57,25 +52,14 @@ class PipelineDataset(data.IterableDataset[Any]):
         self.epoch = whole_number("the epoch", epoch)
 
 
-class PipelineLoader(Loader):
-    """The `fl.Loader` inside a DataLoader."""
-
-    def __init__(self, pipeline: Pipeline, **options: Any) -> None:
-        super().__init__(pipeline, **options)
-        self._engine.metrics.for_torch = True
-
-    def dismiss_workers(self, notice: float) -> None:
-        self._engine.dismiss_workers(notice)
-
-
-def begin(
+def set_up(
     loader: data.DataLoader[Any],
     dataset: PipelineDataset,
     torch_iterator: stock.TorchIterator,
     state: dict[str, Any] | None,
-    loader_for: Callable[[Pipeline, int, bool], PipelineLoader],
-) -> tuple[PipelineLoader, Iterator[Any]]:
-    """The inner loader, and the batches of the dataset's next epoch or of the rest of the one that `state` is of."""
+    loader_for: Callable[[Pipeline, int, bool], InnerLoader],
+) -> InnerLoader:
+    """The inner loader, ready for the dataset's next epoch or for the rest of the one that `state` is of."""
     warn_if_unsharded(dataset, torch_iterator.world)
     if dataset.seed is None:
         dataset.seed = choose_seed(loader, dataset, torch_iterator)
@@ -84,7 +68,7 @@ def begin(
         inner.load_state_dict(state)
     inner.set_epoch(dataset.epoch)
     dataset.epoch += 1
-    return inner, map(as_tensors, inner) if own_collate_fn(loader) is None else iter(inner)
+    return inner
 
 
 def own_collate_fn(loader: data.DataLoader[Any]) -> Callable[[Any], Any] | None:
@@ -99,34 +83,13 @@ def pipeline_of(loader: data.DataLoader[Any], dataset: PipelineDataset, base_see
         pipeline = pipeline.batch(loader.batch_size, loader.drop_last, function)
     elif function is not None:
         pipeline = pipeline.map(function)
-    return on_workers_of(loader, base_seed, None, pipeline)
-
-
-def on_workers_of(loader: data.DataLoader[Any], base_seed: int, dataset: Any, pipeline: Pipeline) -> Pipeline:
-    """The pipeline, with each worker set up as the loader's would be. `dataset` is for `get_worker_info()`."""
-    setup = WorkerSetup(dataset, loader.num_workers, base_seed, loader.worker_init_fn, stock.added_collators())
-    return followed_by(pipeline, _OnTorchWorkers("DataLoader()", setup))
-
-
-@dataclass(frozen=True, eq=False)
-class _OnTorchWorkers(Operator):
-    """Leaves the elements as they are, and has each worker take on the identity of one of torch's."""
-
-    worker: WorkerSetup
-
-    def takes(self) -> int:
-        return 1
-
-    def worker_setup(self) -> Callable[[int], None] | None:
-        return self.worker.assume if self.worker.workers else None
-
-    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        return inputs[0]
+    setup = WorkerSetup(None, loader.num_workers, base_seed, loader.worker_init_fn, stock.added_collators())
+    return with_worker_setup(pipeline, "DataLoader()", setup.assume if loader.num_workers else None)
 
 
 def choose_seed(loader: data.DataLoader[Any], dataset: PipelineDataset, torch_iterator: stock.TorchIterator) -> int:
     """A sharded pipeline takes the number that the generator was seeded with, as ranks may have drawn unequally."""
-    traits = dataset.pipeline._traits
+    traits = traits_of(dataset.pipeline)
     if dataset.dispatched or not traits.needs_one_seed:
         return torch_iterator.base_seed
     if loader.generator is None and not traits.random:
@@ -161,7 +124,7 @@ def take_seed(loader: data.DataLoader[Any], dataset: PipelineDataset, state: dic
 
 
 def warn_if_unsharded(dataset: PipelineDataset, world: int) -> None:
-    if world > 1 and not dataset.dispatched and not dataset.pipeline._traits.sharded:
+    if world > 1 and not dataset.dispatched and not traits_of(dataset.pipeline).sharded:
         warnings.warn(
             f"feedline: a framework can't put a DistributedSampler into a pipeline, so each of the {world} processes "
             f"of this job reads all of {dataset.pipeline!r}. Unless you have given each its own part, add "

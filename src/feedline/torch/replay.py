@@ -16,7 +16,6 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from feedline.tasks.task import Compute, Computed
 from feedline.torch.dataset_state import OWN_BEFORE, PASSES_SINCE, State, generators_are_same
 from feedline.torch.fetching import END
 from feedline.torch.messages import BatchTask, PassStart, Replay, StateUpdate, TaskResult
@@ -154,7 +153,7 @@ class _WorkerHistory:
 
 
 class History:
-    """The engine's `History` of a DataLoader's workers. Only the thread that drives them uses it."""
+    """The memory that `StatefulWorkers` asks for. Only the thread that drives them uses it."""
 
     def __init__(self) -> None:
         self._workers: list[_WorkerHistory] = []
@@ -163,11 +162,9 @@ class History:
         """Say where each worker starts, before its first task."""
         self._workers = [_WorkerHistory(worker, record, start, keys[worker]) for worker, record in enumerate(records)]
 
-    def record(self, compute: Compute, computed: Computed) -> None:
-        task: BatchTask = compute.items[0][1]
-        self._workers[task.worker].add(task, computed.elements[0])
+    def record(self, task: BatchTask, result: TaskResult) -> None:
+        self._workers[task.worker].add(task, result)
 
-    def for_new_worker(self, compute: Compute) -> Compute:
-        name, task = compute.items[0]
-        replays = [each for each in self._workers[task.worker].replays(task) if each.state or each.made or each.tasks]
-        return compute._replace(items=[(name, task._replace(replays=replays))])
+    def for_new_worker(self, task: BatchTask) -> BatchTask:
+        replays = self._workers[task.worker].replays(task)
+        return task._replace(replays=[each for each in replays if each.state or each.made or each.tasks])

@@ -12,17 +12,13 @@ from typing import Any, NamedTuple
 from torch.utils import data
 
 from feedline.data.failures import Failure
-from feedline.engine.engine import Engine, Workers
-from feedline.engine.stats import Stats
+from feedline.engine import Engine, FreshWorkers, InnerLoader, Pipeline, Workers
 from feedline.errors import UsageError
-from feedline.plan.pipeline import Pipeline
 from feedline.torch import stock
 from feedline.torch.checkpointer import Checkpointer
 from feedline.torch.duplicates import DuplicateWatch
 from feedline.torch.options import Options
 from feedline.torch.parallel import TaskSizer
-from feedline.torch.pipelines import PipelineLoader
-from feedline.workers.starting import FreshWorkers
 
 DEFAULT_TIMEOUT = 300
 
@@ -42,11 +38,13 @@ class WorkerLease:
         self.user: Callable[[], object | None] = lambda: None
         self._workers: Workers = FreshWorkers(self.workers, settings.forks, sees_gpus=True) if self.workers else 0
         self._engine: Engine | None = None
-        self._loader: PipelineLoader | None = None
+        self._loader: InnerLoader | None = None
 
     @property
     def engine(self) -> Engine:
-        """For a dataset."""
+        """That of the pipeline's loader, or else one for a dataset."""
+        if self._loader is not None:
+            return self._loader.engine
         if self._engine is None:
             options = self.settings.options
             self._engine = Engine(self._workers, self.settings.timeout, progress=options.progress)
@@ -55,19 +53,18 @@ class WorkerLease:
                 self._engine.trace(options.trace)
         return self._engine
 
-    def loader_for(self, pipeline: Pipeline, seed: int, frozen: bool) -> PipelineLoader:
+    def loader_for(self, pipeline: Pipeline, seed: int, frozen: bool) -> InnerLoader:
         if self._loader is None or self._loader.seed != seed:
-            options = self.settings.options._asdict() | {"timeout": self.settings.timeout, "frozen": frozen}
-            self._loader = PipelineLoader(pipeline, workers=self._workers, seed=seed, **options)
+            options: dict[str, Any] = self.settings.options._asdict()
+            options |= {"timeout": self.settings.timeout, "frozen": frozen}
+            self._loader = InnerLoader(pipeline, workers=self._workers, seed=seed, **options)
+            self._loader.engine.metrics.for_torch = True
         self._loader.pipeline = pipeline
         return self._loader
 
     def release(self, user: object) -> None:
         if self.user() is user:
             self.user = lambda: None
-
-    def stats(self) -> Stats:
-        return (self._loader or self.engine).stats()
 
     def close(self) -> None:
         for part in (self._engine, self._loader):
@@ -111,9 +108,10 @@ class Runtime:
         except TypeError:
             return None
 
-    def stats(self) -> Stats:
+    @property
+    def engine(self) -> Engine:
         """Of the latest pass, and the earlier ones that had its settings."""
-        return self._leases[0].stats() if self._leases else Engine(0).stats()
+        return self._leases[0].engine if self._leases else Engine(0)
 
     def close(self) -> None:
         self._is_closed = True

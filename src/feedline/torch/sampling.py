@@ -87,8 +87,8 @@ class KeyQueue:
             self.drawn.clear()
         if key_log.drawn < position and self._error is None:
             raise CheckpointError(
-                f"the state is from after batch {position}, but the sampler now ends after {key_log.drawn}. Resume with "
-                "the sampler as it was, or from the end of an epoch."
+                f"the state is from after batch {position}, but the sampler now ends after {key_log.drawn}. Resume "
+                "with the sampler as it was, or from the end of an epoch."
             )
         self._draw(old.drawn + old.ended)
         if key_log.drawn == old.drawn:  # the training's own draws lay between these, so they can't be drawn again

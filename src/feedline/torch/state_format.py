@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from feedline.engine.checkpoint import check_format, damaged, saved_count
+from feedline.engine import check_format, damaged, saved_count
 from feedline.torch import randomness
 from feedline.torch.checkpoint import Checkpoint, InlineLog, PassRecord, SavePoint, Seed
 from feedline.torch.dataset_state import OWN, OWN_BEFORE, State

@@ -7,7 +7,7 @@ tasks must come in sequence, and a new worker must first catch up with the one t
 import logging
 import random
 import time
-from collections.abc import MutableSequence, Sequence
+from collections.abc import Callable, MutableSequence, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,18 +17,14 @@ from torch.utils import data
 
 from feedline.data.failures import NOTHING, Failed, replica
 from feedline.data.structure import size_of
-from feedline.order.permutation import Positions
-from feedline.tasks.context import MARK, ORIGIN, Item, TaskContext
-from feedline.tasks.indexed import Fetched, Given
-from feedline.tasks.stages import Stage
-from feedline.tasks.streams import Fed
+from feedline.engine import MARK, ORIGIN, READERS, TaskContext
 from feedline.torch import stock
 from feedline.torch.collation import stack_privately
 from feedline.torch.dataset_state import HAS_WORKED, OWN, OWN_BEFORE, PASSES_SINCE, DatasetState
 from feedline.torch.digests import digest_of
-from feedline.torch.fetching import END, Fetcher, FetchSpec, Marks
+from feedline.torch.fetching import END, FetchSpec, Marks
 from feedline.torch.messages import BatchTask, CaughtUp, PassStart, Replay, StateUpdate, TaskResult
-from feedline.workers.pool import READERS
+from feedline.torch.observing import fetcher_for
 
 logger = logging.getLogger("feedline")
 
@@ -66,39 +62,31 @@ class WorkerSetup:
         np.random.seed(np.random.SeedSequence([number, low, high, 0]).generate_state(4))
 
 
-class BatchTasks(Stage):
-    """The one step of a DataLoader's plan. Each of its positions is an `BatchTask` from the user's process."""
-
-    in_turn = True
+class Handler:
+    """What `StatefulWorkers` runs in each worker. Until `set_up`, it holds only what must travel."""
 
     def __init__(self, spec: FetchSpec, setup: WorkerSetup, persists: bool) -> None:
-        super().__init__(Given(Fed()), spec.name, runs_user_code=True)
-        self.single = self.separable = False
+        self.name = spec.name
         self._spec, self._setup, self._persists = spec, setup, persists
         self._worker: Worker | None = None
 
-    def set_up(self, slot: int) -> None:
-        self._setup.assume(slot)
+    def set_up(self, worker: int) -> None:
+        self._setup.assume(worker)
         self._worker = Worker(self._spec, self._persists)
 
-    def worker_for(self, position: int, items: Sequence[Item]) -> int:
-        task: BatchTask = items[0][1]
-        return task.worker
-
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
-        task: BatchTask = context.items[0][1]
+    def lay_out(self, task: BatchTask, context: TaskContext) -> tuple[list[Any], Callable[[], TaskResult]]:
         stages = f"catching up with the worker before, in {self.name}", f"the start of {self.name}"
         catching_up, opening = (context.marks(stage, [NOTHING]).start for stage in stages)
         marks = [self._spec.marks(request, context) for request in task.requests]
 
-        def deliver(task: BatchTask) -> TaskResult:
+        def run() -> TaskResult:
             assert self._worker is not None
             context.progress[MARK] = catching_up
             caught_up = self._worker.catch_up(task, context.progress)
             context.progress[MARK] = opening
             return self._worker.deliver(task, marks, context, caught_up)
 
-        return Fetched(map(deliver, [task]), [[key for each in marks for key in each.keys]])
+        return [key for each in marks for key in each.keys], run
 
 
 class Worker:
@@ -106,7 +94,7 @@ class Worker:
 
     def __init__(self, spec: FetchSpec, persists: bool) -> None:
         self._spec, self._persists = spec, persists
-        self._fetcher = Fetcher(spec, in_worker=True)
+        self._fetcher = fetcher_for(spec, in_worker=True)
         self._state = DatasetState(self._fetcher)
         self._is_first = True  # the next batch is this pass's first here
         self._has_worked = False

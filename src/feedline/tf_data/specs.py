@@ -11,13 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from feedline.data.structure import child, child_path, fields, rebuild
+from feedline.engine import Pipeline, batchings_of
 from feedline.errors import DataError, StructureError, private
-from feedline.ops.batch import Batch
-from feedline.ops.bucket import Bucket
-from feedline.ops.unbatch import Unbatch
-from feedline.plan.pipeline import Pipeline
-from feedline.plan.tree import inputs_of, operator_of
-from feedline.tensorflow.leaves import ROOT, is_composite, to_array
+from feedline.tf_data.leaves import ROOT, is_composite, to_array
 
 Shape = list[int | None]
 
@@ -123,22 +119,12 @@ def _with_any_padding(shape: Shape) -> Shape:
     return [shape[0], *(None for _ in shape[1:])] if len(shape) < 3 else [shape[0], *[None] * len(shape[2:]), shape[-1]]
 
 
-def batchers(pipeline: Pipeline) -> list[Batch | Bucket]:
-    """The operators that made the batches which come out of a pipeline."""
-    operator = operator_of(pipeline)
-    if isinstance(operator, Unbatch):
-        return []
-    if isinstance(operator, Batch | Bucket):
-        return [operator]
-    return [batcher for upstream in inputs_of(pipeline) for batcher in batchers(upstream)]
-
-
 def widen(spec: Any, pipeline: Pipeline) -> Any:
     """Leave open the axes that the pipeline may vary, even if they were alike in the elements seen."""
-    for operator in batchers(pipeline):
-        if operator.collation.pad is not None:
+    for batching in batchings_of(pipeline):
+        if batching.pads:
             spec = _reshaped(spec, _with_any_padding)
-        if not (isinstance(operator, Batch) and operator.drop_last):
+        if not batching.is_always_full:
             spec = with_any_batch_size(spec)
     return spec
 

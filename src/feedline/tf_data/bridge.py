@@ -1,7 +1,10 @@
-"""Passes over a pipeline as a `tf.data.Dataset`."""
+"""Passes over a pipeline as a `tf.data.Dataset`.
+
+Each iterator of the dataset borrows a `Reader`, and reads its next epoch through `Dataset.from_generator`. An element
+crosses as a flat row of arrays, and gets its structure back in the graph. Small rows cross stacked, as *chunks*.
+"""
 
 import contextlib
-import importlib
 import itertools
 import threading
 import time
@@ -12,10 +15,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from feedline.engine.reader import Reader
+from feedline.engine import Pipeline, Reader, traits_of
 from feedline.errors import StructureError
-from feedline.plan.pipeline import Pipeline
-from feedline.tensorflow import leaves
+from feedline.tf_data import leaves
 
 _as_written = tf.autograph.experimental.do_not_convert
 
@@ -46,7 +48,7 @@ class Readers:
         try:
             yield reader, epoch
         finally:
-            reader.end_passes()
+            reader.engine.end_passes()
             self._idle.append(reader)
 
 
@@ -125,7 +127,7 @@ def from_rows(generator: Callable[[], Iterator[Row]], flat_specs: list[Any], in_
 
 def sharded_once(dataset: Any, pipeline: Pipeline) -> Any:
     """A distribution strategy would otherwise give each worker only a part of its own part."""
-    if not pipeline._traits.sharded:
+    if not traits_of(pipeline).sharded:
         return dataset
     options = tf.data.Options()
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
@@ -134,7 +136,7 @@ def sharded_once(dataset: Any, pipeline: Pipeline) -> Any:
 
 def steps_per_batch(pipeline: Pipeline, strategy: Any) -> int:
     """A strategy cuts each batch among all of the job's replicas. Without its sharding, each worker takes every cut."""
-    if not pipeline._traits.sharded or strategy.num_replicas_in_sync == 1:
+    if not traits_of(pipeline).sharded or strategy.num_replicas_in_sync == 1:
         return 1
     workers: int = strategy.num_replicas_in_sync // len(strategy.extended.worker_devices)
     return max(1, workers)
@@ -167,5 +169,4 @@ def as_dataset(readers: Readers, begin: Begin, spec: Any, cardinality: int, in_c
     for name in ("set_epoch", "state_dict", "load_state_dict"):
         setattr(dataset, name, getattr(readers.first, name))
     dataset._feedline_reader = readers.first
-    importlib.import_module("feedline.keras.wrapping").follow_fit()  # only now, as that package builds on this one
     return dataset
