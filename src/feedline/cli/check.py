@@ -34,7 +34,6 @@ def run(target: Target, options: argparse.Namespace) -> Report:
     with contextlib.ExitStack() as resources:
         try:
             check = _Check(target, options, report, resources)
-            check.compare()
             if check.find() and not options.once:
                 check.repeat()
         except KeyboardInterrupt:
@@ -93,7 +92,6 @@ class _Check:
                 raise
             terminal.say("feedline: it can't be sent to workers, so it runs here, where a crash or a stall ends it.")
             self._begin(target.workers)
-        self._facts = self._loader.facts()
         self._limit = options.limit or (_ENDLESS_LIMIT if self._facts.is_endless else sys.maxsize)
         if self._limit == sys.maxsize and self._facts.may_be_endless:
             terminal.say("feedline: reading to the end of the stream. If it has none, give --limit N or press Ctrl-C.")
@@ -103,9 +101,11 @@ class _Check:
     def _begin(self, workers: Workers) -> None:
         self._workers, self._loader = workers, self._target.loader(workers, self._timeout, observer=self._inspector)
         self._resources.callback(self._loader.close)
+        self._facts = self._loader.facts()
+        self._compare()
         self._first_pass = self._loader.first_epoch()
 
-    def compare(self) -> None:
+    def _compare(self) -> None:
         """What a worker lacks. The first pass reports whatever goes wrong here."""
         if (objects := self._target.what_travels()) is not None and self._facts.runs_user_code:
             with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):

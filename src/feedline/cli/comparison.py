@@ -20,7 +20,7 @@ Globals = dict[str, dict[str, str]]  # by module and name: each value as text
 _BOOKKEEPING = re.compile(r"^__|cache|count|pid|initiali[sz]ed|loaded|_time$|thread|lock|warn(ed|ing)", re.IGNORECASE)
 _INDENTED_IMPORT = re.compile(rb"^[ \t]+(?:from|import) +([\w.]+)", re.MULTILINE)
 _MOST_ITEMS = 1000
-_ATOMS = (type(None), bool, int, float, complex, str, bytes)
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, range)
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = 200

@@ -18,7 +18,7 @@ class Norms:
     def __init__(self) -> None:
         self._count = 0
         self._paths = Counter[str]()
-        self._traits: defaultdict[tuple[str, str | int], Counter[Any]] = defaultdict(Counter)
+        self._counts: defaultdict[tuple[str, str | int], Counter[Any]] = defaultdict(Counter)
         self._commonest: dict[tuple[str, str | int], Any] = {}
 
     def add(self, layout: Layout, count: int) -> None:
@@ -26,15 +26,15 @@ class Norms:
         for path, dtype, shape, sizes in layout:
             self._paths[path] += count
             if dtype != EMPTY:
-                self._traits[path, "dtype"][dtype] += count
+                self._counts[path, "dtype"][dtype] += count
             if shape is not None and (dtype != EMPTY or sizes == FIXED):
-                self._traits[path, "rank"][len(shape)] += count
+                self._counts[path, "rank"][len(shape)] += count
                 for axis, size in enumerate(shape):
-                    self._traits[path, axis][size] += count
+                    self._counts[path, axis][size] += count
 
     def settle(self) -> None:
         """No more will be added. A path is usual if half of the samples have it."""
-        self._commonest = {trait: counts.most_common(1)[0][0] for trait, counts in self._traits.items()}
+        self._commonest = {trait: counts.most_common(1)[0][0] for trait, counts in self._counts.items()}
         self._paths = Counter({path: count for path, count in self._paths.items() if 2 * count >= self._count})
 
     def oddities(self, layout: Layout, may_be_last: bool) -> Iterator[Oddity]:
@@ -62,21 +62,21 @@ class Norms:
         if len(shape) != rank or any(size not in (None, own) for size, own in zip(norm, shape)):
             found = f"{len(shape)} dimensions" if sizes == FREE else f"shape {shape}"
             cause = f"`{path}` is not of shape {str(tuple(norm)).replace('None', 'any')} like the others"
-            if sizes == FIXED and any(2 * self._traits[path, a][size] < self._count for a, size in enumerate(norm)):
+            if sizes == FIXED and any(2 * self._counts[path, a][size] < self._count for a, size in enumerate(norm)):
                 cause = f"`{path}` has many shapes, so it can't be stacked: resize it, pad it, or collate it yourself"
             yield "shape", cause, found
 
     def _is_whole_float(self, leaf: Leaf) -> bool:
         """JSON writes 2.0 as 2, so a column of floats may be mostly ints."""
-        dtypes = self._traits[leaf.path, "dtype"]
+        dtypes = self._counts[leaf.path, "dtype"]
         return leaf.dtype == "float" and dtypes.keys() == {"int", "float"} and dtypes["int"] < _MOSTLY * dtypes.total()
 
     def _size(self, path: str, axis: int, sizes: str) -> int | None:
         """None if the axis is ragged."""
         if sizes == FREE or (sizes == ROWS and not axis):
             return None
-        counts, usual = self._traits[path, axis], int(self._commonest[path, axis])
+        counts, usual = self._counts[path, axis], int(self._commonest[path, axis])
         if sizes == FIXED:
             return usual
         least = _MOSTLY if len(counts) <= _FEW_SIZES else _NEARLY_ALL
-        return usual if counts[usual] >= least * self._traits[path, "rank"].total() else None
+        return usual if counts[usual] >= least * self._counts[path, "rank"].total() else None

@@ -18,7 +18,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import xxhash
@@ -51,6 +51,11 @@ from feedline.order.ranks import ShardSpec
 from feedline.tasks.batching import Collation
 from feedline.tasks.overlapping import MOST_CALLS
 from feedline.tasks.stages import Function, is_async
+
+_NO_ARRAY = (
+    "a Pipeline only describes the work. For Keras, write model.fit(feedline.keras.dataset(pipeline)); elsewhere, "
+    "iterate over feedline.Loader(pipeline)."
+)
 
 
 @dataclass(frozen=True)
@@ -96,6 +101,15 @@ class Pipeline:
 
     def __iter__(self) -> Any:
         raise TypeError("a Pipeline only describes the work: iterate over feedline.Loader(pipeline)")
+
+    def __array__(self, *arguments: object, **options: object) -> NoReturn:
+        """Keras takes whatever has this for an array, and asks for its `shape`, whose error says what to write."""
+        raise TypeError(_NO_ARRAY)
+
+    @property
+    def shape(self) -> NoReturn:
+        """A pipeline has none."""
+        raise AttributeError(_NO_ARRAY)
 
     def __bool__(self) -> bool:
         return True  # or Python would ask for the length
