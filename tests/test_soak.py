@@ -13,10 +13,9 @@ ENV = {"PYTHONPATH": str(Path(__file__).parents[1])}
 PLANTED = """
     import os, runpy, threading
     from feedline.engine.consumer import Consumer
-    from feedline.engine.driver import Driver
 
     def take_with_a_bug(self, take=Consumer._take, kept=[]):
-        if isinstance(self._host, Driver) and self.position:
+        if self._driver.workers and self.position:
             {}
         return take(self)
 

@@ -74,7 +74,7 @@ def test_a_reused_buffer_in_one_part_of_a_concat():
 
 
 def test_no_flow_waits_for_the_consumers_reminder(monkeypatch):
-    monkeypatch.setattr(Driver, "advance", lambda self, current: current.bell.get(timeout=30))
+    monkeypatch.setattr(Driver, "_wait_for_bell", lambda self, current: current.bell.get(timeout=30))
     pairs = fl.source([[1, 2]] * 64)
     assert len(one_pass(pairs.bucket(len, [3], 4))) == 16
     assert len(one_pass(pairs.pack(4).shuffle(5).repeat(3).batch(2))) == 48

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from support import fingerprint, one_pass
 
 import feedline as fl
-from feedline.engine import lines
+from feedline.engine import merging
 
 Pair = collections.namedtuple("Pair", "left right")
 
@@ -58,7 +58,7 @@ def test_generated_pipelines(source, count, operators, size, options):
     source=st.sampled_from(sorted(SOURCES)),
     operators=st.lists(st.tuples(st.sampled_from(sorted(OPERATORS)), st.integers(1, 5)), max_size=3),
 )
-@mock.patch.object(lines, "_PROOF", 0)
+@mock.patch.object(merging, "_PROOF", 0)
 def test_merging_tasks_changes_nothing(source, operators):
     pipeline = build(source, 60, [("globals", 0), *operators])[0]
     assert two_epochs(pipeline, 1) == two_epochs(pipeline, 0)

@@ -70,7 +70,7 @@ def in_files(*names):
 def test_ctrl_c_anywhere_in_next_loses_no_batch_error_or_epoch(options, caplog):
     caplog.set_level(logging.ERROR)
     pipeline = fl.source(range(24)).shuffle().map(lambda x: 60 // (x % 6)).batch(2)
-    where, passed = in_files("loader.py", "consumer.py", "failures.py", "engine.py", "driver.py", "hosts.py"), set()
+    where, passed = in_files("loader.py", "consumer.py", "failures.py", "engine.py", "driver.py", "metrics.py"), set()
     inline = fl.Loader(pipeline, workers=0, seed=1, **options)
     with fl.Loader(pipeline, workers=1, seed=1, **options) as loader:
         for _ in range(2):
@@ -109,7 +109,7 @@ def test_ctrl_c_while_files_and_shared_memory_are_made_leaves_none(tmp_path):
 def test_a_dropped_loader_closes_wherever_ctrl_c_lands_in_its_finalizer(workers, monkeypatch):
     lost, before, passed = [], set(threading.enumerate()), set()
     monkeypatch.setattr(sys, "unraisablehook", lambda stray: lost.append(stray.exc_type))
-    where = in_files("engine.py", "driver.py", "inline.py", "executor.py", "overlap.py")
+    where = in_files("engine.py", "driver.py", "dispatcher.py", "inline.py", "executor.py", "overlap.py")
     for count in itertools.count(1):
         loaders = [fl.Loader(fl.source(range(4)).map(abs, concurrency=2), workers=workers)]
         assert list(loaders[0]) == [0, 1, 2, 3]

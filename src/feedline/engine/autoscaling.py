@@ -1,17 +1,19 @@
-"""`workers="auto"`: gathers the tuner's measurements, and applies its settings. For the driving thread."""
+"""`workers="auto"`: gathers the tuner's measurements, and applies its settings. For the thread that drives.
 
-import logging
+Time is cut into *stretches* of at least a fifth of a second, each long enough for the workers to have answered. At the
+end of one, what the tasks used and how long the consumer waited go to `tuner.tune`, with the state of the machine. The
+setting that comes back is written to the `Capacity` that passes go by, and to the pool's usable slots. A worker starts
+when its slot first gets a job, and the dispatcher retires those whose slots have been given up.
+"""
+
 import time
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from feedline.data.columns import has_failure
-from feedline.data.failures import NOTHING, Failed, place
 from feedline.engine import machine, tuner
-from feedline.engine.hosts import Host
-from feedline.engine.lines import PassJob
-from feedline.engine.metrics import Effort
+from feedline.engine.capacity import Capacity
+from feedline.engine.jobs import Job
+from feedline.engine.metrics import Effort, Metrics
 from feedline.engine.passes import Pass
 from feedline.tasks.task import Read
 from feedline.workers.pool import READERS, Answer, WorkerPool
@@ -19,16 +21,15 @@ from feedline.workers.pool import READERS, Answer, WorkerPool
 _SHORTEST = 0.2  # seconds of one stretch
 _LONGEST = 2.0  # after which it ends, even if not every worker has answered
 _GLANCE, _PAUSE = 0.5, 5.0  # seconds between looks at a consumer while workers rest, and until it counts as paused
-_MOST_DOUBTS = 8  # tasks that failed again when run a second time, after which the data is taken to be at fault
 _MEMORY_LASTS = 1.0  # seconds for which a reading of it is trusted
-
-logger = logging.getLogger("feedline")
 
 _demands: dict["Autoscaler", tuple[float, float]] = {}  # of this process's loaders: the cores that each wants, and when
 
 
 @dataclass
 class _Totals(Effort):
+    """Of the jobs that were answered in one stretch."""
+
     jobs: int = 0
     tasks: int = 0
     before: float = 1  # `computing`, for a stretch in which there is no answer
@@ -38,25 +39,28 @@ class _Totals(Effort):
 
 
 class Autoscaler:
-    def __init__(self, host: Host, pool: WorkerPool) -> None:
-        self._host, self._pool = host, pool
-        self._cores, self._was_busy = pool.size, False
+    """Sizes one pool. It begins with the pool's size as its share of the cores."""
+
+    def __init__(self, capacity: Capacity, metrics: Metrics, pool: WorkerPool) -> None:
+        self._capacity, self._metrics, self._pool = capacity, metrics, pool
+        self._cores = capacity.cores = pool.size
+        self._was_busy = False  # some worker was, at the last tick
         self._ticked = self._moved = time.monotonic()
         self._taken = 0  # batches, as of the last tick
         self._work_seconds, self._work, self._reading = 0.0, _Totals(), _Totals()
         self._result_bytes, self._overlaps = 0, False
         self._memory: tuple[float, float | None] = machine.free_memory(), None
         self._memory_read = 0.0
-        self._tolerated, self._doubts = machine.most_workers(), 0
-        self._told: set[tuple[str, type]] = set()  # the stages and errors whose second tries have been warned of
-        host.metrics.tuned = True
-        self._changed = 0.0  # by the wall clock, as tasks are timed
+        self._tolerated = machine.most_workers()  # less, once a larger pool has met failures
+        metrics.tuned = True
+        self._changed = 0.0  # when the pool's size last did, by the wall clock, as tasks are timed
         self._apply(tuner.first_setting(tuner.Machine(self._own_cores(self._ticked), self._memory[0])))
         self._begin_stretch()
 
     def _apply(self, setting: tuner.Setting) -> None:
-        host, self._setting = self._host, setting
-        host.workers, host.readers, host.prefetch_bytes = setting.workers, setting.readers, setting.prefetch_bytes
+        self._setting, capacity = setting, self._capacity
+        capacity.workers, capacity.readers = setting.workers, setting.readers
+        capacity.prefetch_bytes = setting.prefetch_bytes
         if len(self._pool.usable) != setting.workers:
             self._pool.usable = range(setting.workers)
             self._memory_read, self._changed = 0, time.time()
@@ -65,9 +69,13 @@ class Autoscaler:
         self._seconds = self._busy = 0.0
         self._taken_before = self._taken
         self._work, self._reading = (_Totals(before=old.computing_share()) for old in (self._work, self._reading))
-        self._waited, self._receiving, self._host.held_back = self._host.waited(), self._host.metrics.receiving, False
+        self._waited, self._receiving = self._metrics.wait_clock(), self._metrics.receiving
+        self._capacity.held_back = False
 
-    def record(self, job: PassJob, answer: Answer) -> None:
+    def record(self, job: Job, answer: Answer) -> None:
+        """A job has its result."""
+        if job.doubted_at:  # it had failed in a larger pool
+            self.back_off(job.doubted_at)
         usage = answer.usage
         if usage.began >= self._changed:  # or it would speak for the setting before
             totals = self._reading if isinstance(job.task, Read) else self._work
@@ -77,44 +85,6 @@ class Autoscaler:
         self._work_seconds += 0 if isinstance(job.task, Read) else usage.own_seconds
         self._result_bytes = max(self._result_bytes, answer.size)
         self._overlaps = bool(job.snapshot.program.overlapped)
-
-    def wants_again(self, job: PassJob, answer: Answer) -> bool:
-        """Growing may have caused a failure, as when a server allows few connections. A second try tells."""
-        size = max(self._setting.workers, answer.slot + 1)
-        if isinstance(job.task, Read) or not (job.doubted_at or (size > self._cores and self._doubts < _MOST_DOUBTS)):
-            return False
-        if job.task.part and not job.doubted_at and (job.pin is not None or (answer.result and answer.result.paused)):
-            return False  # a task that comes in parts stays with its worker
-        failed = answer.error is not None or has_failure(answer.result.elements)
-        if not job.doubted_at:
-            if failed:
-                job.doubted_at, job.pin = size, job.task.start % min(self._cores, self._setting.workers)
-                self._tell_of_second_try(answer, size)
-            return failed
-        if failed:
-            self._doubts += 1
-        else:
-            self.back_off(job.doubted_at)
-        return False
-
-    def _tell_of_second_try(self, answer: Answer, workers: int) -> None:
-        """Once for each kind of failure, as a server that is overrun fails many calls at a time."""
-        stage, sample, error = "a task", NOTHING, answer.error
-        if error is None:
-            failure = next(each for each in answer.result.elements if type(each) is Failed).failures[0]
-            stage, sample, error = failure.stage, failure.sample, failure.error
-        if (stage, type(error)) in self._told:
-            return
-        self._told.add((stage, type(error)))
-        text = (
-            f'feedline: {place(stage, sample)} raised {error!r}, while workers="auto" had {workers} workers. In case '
-            "they were too many, its task is run once more, as are others that fail alike. With a fixed number, as in "
-            "workers=4, no failed call is run again."
-        )
-        try:
-            warnings.warn(text, RuntimeWarning, stacklevel=1)
-        except RuntimeWarning:  # a filter makes warnings errors, and this thread has nobody to raise one to
-            logger.warning("%s", text)
 
     def back_off(self, size: int | None = None) -> None:
         """Something went wrong in a pool of this size. If that is past the cores, it stays within half of it."""
@@ -128,7 +98,7 @@ class Autoscaler:
 
     def tick(self, now: float, busy: int, passes: Sequence[Pass]) -> None:
         """`busy` workers have a task. Time in which neither they nor the consumer did anything doesn't count."""
-        elapsed, taken = min(now - self._ticked, _GLANCE), self._host.metrics.batches
+        elapsed, taken = min(now - self._ticked, _GLANCE), self._metrics.batches
         if self._was_busy or taken != self._taken:
             self._seconds, self._moved = self._seconds + elapsed, now
             self._busy += elapsed * busy * self._was_busy
@@ -145,17 +115,18 @@ class Autoscaler:
             self._begin_stretch()
 
     def _measured(self, made: int) -> tuner.Measured:
-        host, work, seconds = self._host, self._work, self._seconds
-        has_time = host.metrics.receiving - self._receiving < seconds / 2  # or more prefetch would only pile up here
+        """The stretch that ends now. The loader has `made` so many batches in all."""
+        metrics, work, seconds = self._metrics, self._work, self._seconds
+        has_time = metrics.receiving - self._receiving < seconds / 2  # or more prefetch would only pile up here
         return tuner.Measured(
             seconds,
-            waited=(host.waited() - self._waited) / seconds,
+            waited=(metrics.wait_clock() - self._waited) / seconds,
             busy=max(self._busy, work.seconds, 1e-9) / seconds,
             needed=(self._taken - self._taken_before) * self._work_seconds / max(made, 1) / seconds,
             task_seconds=max((work.seconds - work.queued) / max(work.tasks, 1), 1e-9),
             computing=work.computing_share(),
             reading_computing=self._reading.computing_share(),
-            held_back=host.held_back and has_time,
+            held_back=self._capacity.held_back and has_time,
         )
 
     def _machine(self, now: float) -> tuner.Machine:
@@ -178,4 +149,5 @@ class Autoscaler:
         return max(1, self._cores // (len(others) + 1), round(self._cores - sum(others)))
 
     def leave(self) -> None:
+        """It has no pass, so the other loaders of this process may have its cores."""
         _demands.pop(self, None)

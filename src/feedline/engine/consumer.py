@@ -7,7 +7,7 @@ from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from feedline.data.failures import NOTHING, Failed, Failure
-from feedline.engine.hosts import Host
+from feedline.engine.driver import Driver
 from feedline.engine.metrics import Position
 from feedline.engine.passes import End, Pass
 from feedline.engine.skipping import judge
@@ -23,7 +23,7 @@ class Consumer:
     """Dropping it ends the pass. After a sample's error it can go on; after any other it is exhausted."""
 
     def __init__(
-        self, host: Host, current: Pass, max_errors: int, skipped: int, even: bool, keeps_failures: bool
+        self, driver: Driver, current: Pass, max_errors: int, skipped: int, even: bool, keeps_failures: bool
     ) -> None:
         """`Engine.begin` makes it, and explains the arguments."""
         self.errors: list[Failure] = []
@@ -33,9 +33,9 @@ class Consumer:
         self.resume_log = current.resume_log
         self.feed = current.feed  # outside elements, such as a sampler's keys, for a plan that begins with `Fed`
         self._skipped, self._even, self._keeps_failures = skipped, even, keeps_failures
-        self._host, self._pass, self._max_errors = host, current, max_errors
+        self._driver, self._pass, self._max_errors = driver, current, max_errors
         self._exhausted = self._in_use = False
-        weakref.finalize(self, _abandon, weakref.ref(host), weakref.ref(current)).atexit = False
+        weakref.finalize(self, _abandon, weakref.ref(driver), weakref.ref(current)).atexit = False
 
     def __iter__(self) -> "Consumer":
         return self
@@ -51,13 +51,13 @@ class Consumer:
 
     def nudge(self) -> None:
         """Say that something was added to `feed`."""
-        self._host.nudge()
+        self._driver.nudge()
 
     def __next__(self) -> Any:
         if self._in_use:
             raise UsageError("two threads can't take from one iterator at once: guard it with a lock")
         if not self._exhausted:
-            self._host.metrics.count_up_to(time.monotonic())
+            self._driver.metrics.count_up_to(time.monotonic())
             if self.bar is not None:
                 self.bar.show(self.position)
         self._in_use = True
@@ -71,13 +71,13 @@ class Consumer:
         ready = current.ready
         while not self._exhausted:
             if not ready:
-                self._host.wait(current)
+                self._driver.wait(current)
             if current.revoked is not None:
                 raise copy.copy(current.revoked)
             element = ready[0]
             if len(ready) <= current.wants_room:
                 current.wants_room, current.taking = 0, 1
-                self._host.nudge()
+                self._driver.nudge()
             # Python raises Ctrl-C only at a call or in a loop. None comes between taking an element and returning it.
             if type(element) is not Failed and type(element) is not End:
                 del ready[0]
@@ -100,7 +100,7 @@ class Consumer:
             count, error = judge(element, self._max_errors, self._skipped, _WHY_EVEN if self._even else "")
             self.errors += element.failures[:count]
             self.position, self._skipped = self.position + 1, self._skipped + count
-            self._host.metrics.skipped += count
+            self._driver.metrics.skipped += count
         del ready[0]
         self._pass.taking = 0
         try:
@@ -111,7 +111,7 @@ class Consumer:
         return value
 
 
-def _abandon(weak_host: weakref.ref[Host], weak_pass: weakref.ref[Pass]) -> None:
-    host, current = weak_host(), weak_pass()
-    if host and current and current.revoked is None and (current.ready or not current.finished):
-        host.revoke(current, UsageError("this pass was abandoned"))
+def _abandon(weak_driver: weakref.ref[Driver], weak_pass: weakref.ref[Pass]) -> None:
+    driver, current = weak_driver(), weak_pass()
+    if driver and current and current.revoked is None and (current.ready or not current.finished):
+        driver.revoke(current, UsageError("this pass was abandoned"))

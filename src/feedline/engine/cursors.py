@@ -1,11 +1,15 @@
-"""The open shards of a pass's streams: which reader has each, and in what order it is asked."""
+"""The open shards of a pass's streams: which reader has each, and in what order it is asked.
+
+A shard's iterator lives in one worker, a *reader*, under a number, its *cursor*. A stream has a few cursors, and a
+shard that ends leaves its cursor to the next. Every `Read` of a shard is pinned to the reader that opened it.
+"""
 
 import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator
 
-from feedline.engine.lines import PassJob
+from feedline.engine.jobs import Job
 from feedline.tasks.task import Read
 from feedline.workers.pool import READERS
 
@@ -15,10 +19,10 @@ _PER_STREAM = 1 << 16
 class Cursors:
     def __init__(self) -> None:
         self._streams: set[int] = set()
-        self._readers: dict[int, int] = {}
+        self._readers: dict[int, int] = {}  # slots, by cursor
         self._turns = Counter[int]()
-        self._open = 0
-        self._spared: list[PassJob] = []
+        self._open = 0  # shards
+        self._spared: list[Job] = []  # not wanted, and not yet cancelled
 
     @contextlib.contextmanager
     def for_stream(self, count: int) -> Iterator[list[int]]:
@@ -44,9 +48,9 @@ class Cursors:
     def enter_shard(self) -> None:
         self._open += 1
 
-    def leave_shard(self, unwanted: list[PassJob]) -> list[PassJob]:
+    def leave_shard(self, unwanted: list[Job]) -> list[Job]:
         """The jobs to cancel now. That may cost a reader its life, so it waits until no other shard is open."""
         self._open -= 1
-        jobs = [job for job in self._spared if job.answer is None] + unwanted
+        jobs = [job for job in (*self._spared, *unwanted) if job.is_open]
         self._spared = jobs if self._open else []
         return [] if self._open else jobs

@@ -15,10 +15,9 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_ch
 
 from feedline.arguments import whole_number
 from feedline.engine.consumer import Consumer
+from feedline.engine.direct_calls import DirectCalls
 from feedline.engine.driver import Driver
-from feedline.engine.hosts import Host
 from feedline.engine.incidents import stalled_inline
-from feedline.engine.inline import DirectCalls, Inline
 from feedline.engine.machine import cpu_share
 from feedline.engine.metrics import Metrics, Position
 from feedline.engine.passes import Pass
@@ -34,6 +33,7 @@ from feedline.tasks.context import MARK
 from feedline.tasks.indexed import Length
 from feedline.tasks.program import call_setup
 from feedline.workers import stacks
+from feedline.workers.inline import InlinePool
 from feedline.workers.pool import Snapshot, WorkerPool
 from feedline.workers.processes import ProcessPool
 from feedline.workers.starting import Forked, FreshWorkers
@@ -60,7 +60,7 @@ class Prepared(NamedTuple):
 
     plan: Plan
     snapshot: Snapshot
-    host: Host
+    driver: Driver
 
 
 class InlineCall(NamedTuple):
@@ -79,7 +79,7 @@ class _State:
 
     def __init__(self) -> None:
         self.process = os.getpid()
-        self.host: Host | None = None
+        self.driver: Driver | None = None
         self.tables: dict[Cache, object] = {}
         self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
         self.upcoming: tuple[Pass, int] | None = None  # the next epoch, running ahead, and its key
@@ -87,16 +87,16 @@ class _State:
     def revoke_all(self, reason: str, but: Pass | None = None) -> None:
         self.upcoming = None
         for old in list(self.passes):
-            if old is not but and (host := self.host) is not None:
-                host.revoke(old, UsageError(reason))
+            if old is not but and (driver := self.driver) is not None:
+                driver.revoke(old, UsageError(reason))
                 self.passes.discard(old)
 
     def dismiss(self, reason: str, for_good: bool, notice: float | None = None) -> None:
         """End the passes and the workers. If Ctrl-C breaks it off, another call finishes the work."""
-        if (host := self.host) is not None and self.process == os.getpid():
+        if (driver := self.driver) is not None and self.process == os.getpid():
             self.revoke_all(reason)
-            host.close(for_good, notice)
-            self.host = None
+            driver.close(for_good, notice)
+            self.driver = None
 
     def close(self, for_good: bool) -> None:
         self.dismiss(_CLOSED, for_good)
@@ -149,7 +149,7 @@ class Engine:
         self._finalizer = weakref.finalize(self, self._state.close, False)
         weakref.finalize(self, self._state.close, False)  # Ctrl-C during a collection lands in the first, and ends it
 
-    def _host_for(self, plan: Plan) -> Host:
+    def _driver_for(self, plan: Plan) -> Driver:
         workers: Any = self._workers
         if workers == "auto" and plan.program.runs_user_code:
             return Driver(ProcessPool(cpu_share()), self._timeout, self.metrics, tuned=True)
@@ -161,7 +161,7 @@ class Engine:
         elif workers:
             pool = ProcessPool(workers)
         else:
-            return Inline(self._timeout, self.metrics)
+            pool = InlinePool()
         return Driver(pool, self._timeout, self.metrics)
 
     def check_open(self) -> None:
@@ -170,7 +170,7 @@ class Engine:
 
     def is_current(self, prepared: Prepared) -> bool:
         """False in a fork of the process that prepared it."""
-        return prepared.host is self._state.host
+        return prepared.driver is self._state.driver
 
     def prepare(self, plan: Plan, setup: Setup | None = None) -> Prepared:
         """End all passes, fill the caches that are missing, and take a snapshot of the user's objects."""
@@ -189,23 +189,23 @@ class Engine:
             tables = tables_for(plan, functools.partial(self._elements, setup=setup), setup)
             self._state.tables.update(tables)
             plan, began = plan.with_tables(tables), time.monotonic()
-        host = self._free_host(plan)
+        driver = self._free_driver(plan)
         if setup is not None:
             roots = [*plan.program.roots, ("setup", setup)]
             plan = plan.with_program(roots=roots, setup=functools.partial(call_setup, setup))
-        prepared = Prepared(plan, host.snapshot(plan.program), host)
+        prepared = Prepared(plan, driver.snapshot(plan.program), driver)
         self.metrics.prepared_since(began)
         return prepared
 
-    def _free_host(self, plan: Plan) -> Host:
+    def _free_driver(self, plan: Plan) -> Driver:
         """One that has no pass, and can take a snapshot."""
         self.end_passes()
-        if self._state.host is not None and self._state.host.is_spent:
+        if self._state.driver is not None and self._state.driver.is_spent:
             self.dismiss_workers()
-        if (host := self._state.host) is None:
+        if (driver := self._state.driver) is None:
             with uninterrupted():
-                host = self._state.host = self._host_for(plan)
-        return host
+                driver = self._state.driver = self._driver_for(plan)
+        return driver
 
     def dismiss_workers(self, notice: float | None = None) -> None:
         """End the passes and the workers, which get `notice` seconds to finish their call. A new pass has others."""
@@ -216,7 +216,7 @@ class Engine:
         if self._direct_calls is not None and (context := self._direct_calls.context) is not None:
             mark = context.progress[MARK]
             return InlineCall((context, mark), functools.partial(context.locate, mark, 0)) if mark else None
-        if isinstance(host := self._state.host, Inline) and (call := host.call()) is not None:
+        if (driver := self._state.driver) is not None and (call := driver.inline_call()) is not None:
             program, task, mark, origin = call
             return InlineCall(call, functools.partial(program.locate, task, mark, origin))
         return None
@@ -232,9 +232,9 @@ class Engine:
         return self.metrics.waited
 
     def stats(self) -> Stats:
-        host = self._state.host
+        driver = self._state.driver
         ready = sum(each.ready_bytes for each in list(self._state.passes) if not each.revoked)
-        return summarise(self.metrics, host.memory() if host else None, ready)
+        return summarise(self.metrics, driver.memory() if driver else None, ready)
 
     def trace(self, path: str | os.PathLike[str]) -> None:
         """From now on, write a timeline to this file."""
@@ -278,15 +278,14 @@ class Engine:
         counted: its elements are the user's batches, for `stats()` and the progress bar.
         next_key: that of the next epoch, which then runs ahead as this one ends.
         """
-        current = self._running_ahead(key, epoch)
+        resources, current = prepared.driver.resources, self._running_ahead(key, epoch)
         self._state.revoke_all(_SUPERSEDED, but=current)
         if current is None:
-            current = Pass(prepared.host, prepared.plan, prepared.snapshot, key, epoch, self._budget, visit, start)
-            current.exact = exact
+            current = Pass(resources, prepared.plan, prepared.snapshot, key, epoch, self._budget, visit, start, exact)
             self._launch(prepared, current)
-        consumer = Consumer(prepared.host, current, self._max_errors, skipped, even, keeps_failures)
+        consumer = Consumer(prepared.driver, current, self._max_errors, skipped, even, keeps_failures)
         if next_key is not None:
-            upcoming = Pass(prepared.host, prepared.plan, prepared.snapshot, next_key, epoch + 1, self._budget)
+            upcoming = Pass(resources, prepared.plan, prepared.snapshot, next_key, epoch + 1, self._budget)
             upcoming.after = current
             self._launch(prepared, upcoming)
             self._state.upcoming = upcoming, next_key
@@ -311,9 +310,9 @@ class Engine:
 
     def _launch(self, prepared: Prepared, new: Pass) -> None:
         self._state.passes.add(new)
-        prepared.host.begin(new)
+        prepared.driver.begin(new)
         if not self._finalizer.alive:  # also if another thread has just closed it
-            prepared.host.revoke(new, UsageError(_CLOSED))
+            prepared.driver.revoke(new, UsageError(_CLOSED))
             self._state.close(True)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""What the user is told when a worker is slow, stuck or dead, and what becomes of its job.
+"""What the user is told when a worker is slow, stuck or dead. It only finds the words: `retries.py` decides.
 
 Each loss of a worker is an error whose fields say where and how. If the job gets another try, that error is only the
 `__cause__` of a warning.
@@ -6,95 +6,125 @@ Each loss of a worker is an error whose fields say where and how. If the job get
 
 import logging
 import warnings
-from typing import Any
 
-from feedline.data.failures import Failed, Failure, place
-from feedline.engine.scheduler import SLOW, Crashed, Slow, Stalled
-from feedline.errors import ShippingError, StallError, WorkerCrashError
-from feedline.tasks.program import Program
-from feedline.tasks.task import Compute
-from feedline.workers.pool import Answer, Progress, Worker
+from feedline.data.columns import has_failure
+from feedline.data.failures import NOTHING, Failed, Failure, place
+from feedline.engine.jobs import Job
+from feedline.errors import FeedlineError, ShippingError, StallError, WorkerCrashError
+from feedline.tasks.task import Portion, Read
+from feedline.workers.pool import Answer, Death, Progress, Stall, Worker
 
 logger = logging.getLogger("feedline")
 
 Loss = StallError | WorkerCrashError
+_Culprit = tuple[str | None, object]  # a stage and a sample
 
+_NOBODY: _Culprit = None, None
 _IF_SLOW = "If it is only slow, raise the loader's timeout."
 _DEADLOCKED = "deadlocked in a forked worker"
 _WHY_FORKS_DEADLOCK = "A fork lacks the script's other threads, so it waits for ever for their locks and their pools."
 
 
-def slow(event: Slow, worker: Worker) -> None:
-    logger.warning("%s has spent %g s in %s:\n%s", worker.name, SLOW, _place(event.job, event.progress), worker.stack())
-
-
-def stalled(stall: Stalled, worker: Worker, timeout: float, for_torch: bool) -> None:
-    job, progress = stall.job, stall.progress
-    how, is_last = _no_progress(max(timeout, progress.patience)), stall.final and not _is_merged(job)
-    remedy = _IF_SLOW
-    if stall.deadlocked:
+def stall(job: Job, event: Stall, timeout: float, is_last: bool, for_torch: bool) -> Loss:
+    """For a worker that was killed for being stuck in this job. With `is_last`, the job gets no other try."""
+    how, remedy = _no_progress(max(timeout, event.progress.patience)), _IF_SLOW
+    if event.deadlocked:
         how, remedy = _DEADLOCKED, f"{_WHY_FORKS_DEADLOCK} {_use_clean_workers(for_torch)}"
-    tries = ", twice" if is_last and job.replayable else ""
-    then = remedy if is_last else f"Replacing {worker.name} and trying once more."
-    text = f"{_place(job, progress)} {how}{tries}. {then}"
-    loss = _loss(StallError, text, how, worker.stack(), _culprit(job, progress))
     if not is_last:
-        _warn(loss)
-    return _fail(job, loss, progress) if stall.final else _take_care(job)
+        rest = f". Replacing {event.name} and trying once more."
+    elif _is_replayable(job):
+        rest = f", twice. {remedy}"
+    else:
+        rest = f". {remedy}"
+    where, culprit = _locate(job, event.progress)
+    return _loss(StallError, f"{where} {how}{rest}", how, event.stack, culprit)
 
 
-def stalled_inline(culprit: tuple[str, Any], seconds: float, stack: str) -> Loss:
+def stalled_inline(culprit: tuple[str, object], seconds: float, stack: str) -> Loss:
     """For whoever watches `workers=0` from another thread."""
     how = _no_progress(seconds)
     return _loss(StallError, f"{place(*culprit)} {how}. {_IF_SLOW}", how, stack, culprit)
 
 
-def crashed(crash: Crashed, for_torch: bool) -> None:
-    death, job = crash.death, crash.job
-    what = death.cause if job is None else f"{death.cause} in {_place(job, death.progress)}"
-    if not (is_last := job is not None and crash.final and not _is_merged(job)):
-        text = f"{what}. Replacing it."
-    elif job is not None and (job.replayable or not death.progress.mark):
-        remedy = (
-            f"Run that with {'num_workers' if for_torch else 'workers'}=0 under a debugger, or leave the sample out."
-        )
-        text = f"{what}, as were the workers that tried before. {remedy}"
-    else:
-        text = f"{what}. A stream can't be replayed."
-    loss = _loss(WorkerCrashError, text, death.how, death.stack, _culprit(job, death.progress))
+def crash(job: Job, death: Death, is_last: bool, for_torch: bool) -> Loss:
+    """For a worker that died in this job. With `is_last`, the job gets no other try."""
     if not is_last:
-        _warn(loss)
-    if crash.final:
-        _fail(job, loss, death.progress)
-    elif job is not None and not death.from_outside:
-        _take_care(job)
+        rest = ". Replacing it."
+    elif _is_replayable(job) or not death.progress.mark:
+        option = "num_workers" if for_torch else "workers"
+        rest = f", as were the workers that tried before. Run that with {option}=0 under a debugger, "
+        rest += "or leave the sample out."
+    else:
+        rest = ". A stream can't be replayed."
+    where, culprit = _locate(job, death.progress)
+    return _loss(WorkerCrashError, f"{death.cause} in {where}{rest}", death.how, death.stack, culprit)
 
 
-def deadlock(job: Any, progress: Progress, worker: Worker) -> Loss:
-    text = f"{_place(job, progress)} {_DEADLOCKED}. {_WHY_FORKS_DEADLOCK}"
-    return _loss(StallError, text, _DEADLOCKED, worker.stack(), _culprit(job, progress))
+def idle_crash(death: Death) -> Loss:
+    """For a worker that died with no job."""
+    return _loss(WorkerCrashError, f"{death.cause}. Replacing it.", death.how, death.stack, _NOBODY)
 
 
-def started_clean(cause: BaseException, for_torch: bool) -> None:
-    text = f"this loader now uses clean workers, as forked ones failed. {_use_clean_workers(for_torch)} The cause:"
-    _warn(cause, f"{text} {cause}")
+def deadlock(job: Job, event: Stall) -> Loss:
+    """For a fork that deadlocked early enough for clean workers to take over."""
+    where, culprit = _locate(job, event.progress)
+    return _loss(StallError, f"{where} {_DEADLOCKED}. {_WHY_FORKS_DEADLOCK}", _DEADLOCKED, event.stack, culprit)
 
 
 def cannot_start_clean(cause: BaseException, refusal: ShippingError) -> BaseException:
-    cause.add_note(f"feedline: clean workers can't take over from the forked ones either: {refusal}")
+    """The error that the forks met, saying also why clean workers are no way out."""
+    text = f"clean workers can't take over from the forked ones either: {refusal}"
     if isinstance(cause, Loss):
-        cause.args = (f"{cause}\n{cause.__notes__.pop().removeprefix('feedline: ')}",)
+        cause.args = (f"{cause}\n{text}",)
+    else:
+        cause.add_note(f"feedline: {text}")
     return cause
 
 
-def errors_in(answer: Answer) -> list[BaseException]:
-    """Those of the task as a whole, of its samples, and of its stream."""
+def failures_in(answer: Answer) -> list[Failure]:
+    """All that went wrong in a task: with the task as a whole, with its samples, or with its stream."""
     if answer.error is not None:
-        return [answer.error]
-    elements, failure = answer.result.elements, getattr(answer.result, "failure", None)
-    failed_elements = [each for each in elements if isinstance(each, Failed)] if isinstance(elements, list) else []
-    failures = [*(each for failed in failed_elements for each in failed.failures), *filter(None, [failure])]
-    return [each.error for each in failures if isinstance(each, Failure)]  # and not an `Observation`
+        return [Failure("a task", NOTHING, answer.error, "")]
+    result, failures = answer.result, []
+    if has_failure(result.elements):
+        failures = [failure for each in result.elements if type(each) is Failed for failure in each.failures]
+        failures = [each for each in failures if isinstance(each, Failure)]  # and not an `Observation`
+    if isinstance(result, Portion) and result.failure is not None:
+        failures.append(result.failure)
+    return failures
+
+
+def log_slow(job: Job, progress: Progress, seconds: float, worker: Worker) -> None:
+    logger.warning("%s has spent %g s in %s:\n%s", worker.name, seconds, _locate(job, progress)[0], worker.stack())
+
+
+def log_split(job: Job, error: BaseException) -> None:
+    if isinstance(error, ShippingError) or not isinstance(error, FeedlineError):  # a lost worker was warned of
+        logger.warning("%d tasks that ran together are run again one by one, after %r", len(job.parts), error)
+
+
+def warn_of_clean_start(cause: BaseException, for_torch: bool) -> None:
+    text = f"this loader now uses clean workers, as forked ones failed. {_use_clean_workers(for_torch)} The cause:"
+    warn(cause, f"{text} {cause}")
+
+
+def warn_of_second_try(failure: Failure, workers: int) -> None:
+    warn(
+        None,
+        f'{place(failure.stage, failure.sample)} raised {failure.error!r}, while workers="auto" had {workers} workers. '
+        "In case they were too many, its task is run once more, as are others that fail alike. With a fixed number, "
+        "as in workers=4, no failed call is run again.",
+    )
+
+
+def warn(cause: BaseException | None, text: str = "") -> None:
+    """A `RuntimeWarning` that says `text`, or else what its cause says."""
+    warning = RuntimeWarning(f"feedline: {text or cause}")
+    warning.__cause__ = cause
+    try:
+        warnings.warn(warning, stacklevel=1)
+    except RuntimeWarning:  # a filter makes warnings errors, and this thread has nobody to raise one to
+        logger.warning("%s", text or str(cause))
 
 
 def _use_clean_workers(for_torch: bool) -> str:
@@ -106,50 +136,19 @@ def _no_progress(seconds: float) -> str:
     return f"made no progress for {seconds:g} s"
 
 
-def _loss(kind: type[Loss], text: str, how: str, stack: str, culprit: tuple[str | None, Any]) -> Loss:
+def _is_replayable(job: Job) -> bool:
+    return not isinstance(job.task, Read) or job.snapshot.program.streams[job.task.stream].repeatable
+
+
+def _locate(job: Job, progress: Progress) -> tuple[str, _Culprit]:
+    """Words for where the worker was, and the culprit if a call of the user's code was under way."""
+    if progress.patience:
+        return "start-up (importing and unpickling your code)", _NOBODY
+    found = job.snapshot.program.locate(job.task, progress.mark, progress.origin)
+    return place(*found), found if progress.mark else _NOBODY
+
+
+def _loss(kind: type[Loss], text: str, how: str, stack: str, culprit: _Culprit) -> Loss:
     loss = kind(f"{text} It was at:\n{stack}" if stack else text)
     loss.how, loss.stack, (loss.stage, loss.sample) = how, stack, culprit
     return loss
-
-
-def _take_care(job: Any) -> None:
-    if isinstance(job.task, Compute):
-        job.task = job.task._replace(serial=True)
-
-
-def _place(job: Any, progress: Progress) -> str:
-    if progress.patience:
-        return "start-up (importing and unpickling your code)"
-    return place(*job.snapshot.program.locate(job.task, progress.mark, progress.origin))
-
-
-def _culprit(job: Any, progress: Progress) -> tuple[str | None, Any]:
-    """The stage and the sample, if a call of the user's code was under way."""
-    if job is None or not progress.mark or progress.patience:
-        return None, None
-    program: Program = job.snapshot.program
-    return program.locate(job.task, progress.mark, progress.origin)
-
-
-def _is_merged(job: Any) -> bool:
-    return bool(getattr(job.task, "merged", False))
-
-
-def _fail(job: Any, loss: Loss, progress: Progress) -> None:
-    if loss.stage and job.snapshot.program.skips_calls and isinstance(job.task, Compute) and not _is_merged(job):
-        known, call = (
-            job.task.skipped_calls,
-            (progress.mark, isinstance(loss, StallError), str(loss), loss.how, loss.stack),
-        )
-        job.again = all(mark != progress.mark for mark, *_ in known)
-        job.parts, job.stalled = [job.task._replace(skipped_calls=(*known, call))], False
-    job.answer = Answer(-1, error=loss)
-
-
-def _warn(loss: BaseException, text: str = "") -> None:
-    warning = RuntimeWarning(f"feedline: {text or loss}")
-    warning.__cause__ = loss
-    try:
-        warnings.warn(warning, stacklevel=1)
-    except RuntimeWarning:  # a filter makes warnings errors, and this thread has nobody to raise one to
-        logger.warning("%s", text or str(loss))

@@ -1,4 +1,8 @@
-"""The running totals behind `stats()`. Each has one thread that writes it, and any may read."""
+"""The running totals behind `stats()`, which the autoscaler also reads.
+
+There is one `Metrics` for the life of a loader. The consumer adds its batches and its waits, and the thread that drives
+adds what each task has used. Each total has one thread that writes it, and any may read, so there is no lock.
+"""
 
 import time
 from collections import Counter
@@ -23,6 +27,8 @@ class Position:
 
 @dataclass
 class Effort:
+    """The sum of some tasks' `Usage`."""
+
     seconds: float = 0
     cpu: float = 0  # 0 if unknown
     queued: float = 0
@@ -49,6 +55,8 @@ class Work(Effort):
 
 
 class Metrics:
+    """All passes so far. `stats.py` turns it into what the user sees."""
+
     def __init__(self) -> None:
         self.trace: Trace | None = None
         self.for_torch = False  # its reader has a DataLoader's options, and not those of `fl.Loader`
@@ -56,7 +64,10 @@ class Metrics:
         self.passes = self.skipped = 0
         self.seconds = self.waited = 0.0
         self.starting = 0.0  # the waiting for each pass's snapshot and first batch
-        self._earlier, self._first, self._received, self._counted_to = 0, 0, Position(), time.monotonic()
+        self._earlier = 0  # the batches of earlier passes
+        self._received, self._first = Position(), 0  # in the latest pass: where the consumer is, and where it began
+        self._counted_to = time.monotonic()  # `seconds` covers the time up to this
+        self._waiting: tuple[float, float | None] = (0, None)  # all waits for batches, and when the present one began
         # The workers' side
         self.workers = self.restarts = 0
         self.tuned = False
@@ -70,15 +81,29 @@ class Metrics:
         return self._earlier + self._received.count - self._first
 
     def began(self, received: Position) -> None:
+        """A pass has begun, whose consumer keeps `received` up to date."""
         self._earlier, self._first, self._received = self.batches, received.count, received
         self._counted_to, self.passes = time.monotonic(), self.passes + 1
 
     def count_up_to(self, now: float) -> None:
+        """The consumer has been in a pass until now. The time after its last batch is never counted."""
         self.seconds += now - self._counted_to
         self._counted_to = now
 
+    def wait_clock(self) -> float:
+        """Seconds on a clock that runs only while the consumer waits for a batch. Timeouts go by it."""
+        total, since = self._waiting
+        return total if since is None else total + time.monotonic() - since
+
+    def begin_wait(self) -> float:
+        """Gives the time, for `waited_since`."""
+        began = time.monotonic()
+        self._waiting = self._waiting[0], began
+        return began
+
     def waited_since(self, began: float) -> None:
         now = time.monotonic()
+        self._waiting = self._waiting[0] + now - began, None
         self.count_up_to(now)
         self._add_wait("waiting", now - began, self._received.count == self._first)
 
@@ -94,6 +119,7 @@ class Metrics:
             self.trace.consumer(name, seconds, self._received.count)
 
     def record(self, program: Program, task: Task, slot: int, usage: Usage) -> None:
+        """A task has been answered."""
         name = program.streams[task.stream].name if isinstance(task, Read) else program.stages[task.stage].name
         self.add(name, task, slot, usage).overlapped = program.overlapped
 
@@ -110,6 +136,7 @@ class Metrics:
         return work
 
     def is_slow(self, seconds: float) -> bool:
+        """Whether a call of this length would be among the slowest."""
         return seconds > self._least_slow
 
     def note_slow(self, seconds: float, stage: str, sample: Any) -> None:

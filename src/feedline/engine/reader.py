@@ -126,7 +126,7 @@ class Reader(InnerLoader):
             keeps_failures=True,
         )
         self.errors = consumer.errors
-        return ReaderPass(consumer, lambda: prepared.host.workers)
+        return ReaderPass(consumer, lambda: prepared.driver.workers)
 
 
 def spread(facts: PlanFacts, count: int) -> Sequence[int]:

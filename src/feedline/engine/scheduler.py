@@ -1,186 +1,251 @@
-"""Decides which worker runs which job, and what a death or a stall means. It does no I/O and reads no clock.
+"""Decides which worker runs which job, and what becomes of a job that fails. All retrying happens here.
 
-Events are method calls; `commands()` gives what is to be done about them. At all times each unfinished job is either
-waiting here or in the queue of exactly one worker, and a worker answers its queue in order.
+The scheduler is a state machine with no thread, socket or clock. Events are method calls, and `commands()` says what is
+to be sent to the workers. `dispatcher.py` does the input and output for it.
+
+Theory of operation
+-------------------
+
+Workers sit in numbered *slots*. A slot outlives its worker: the pool starts a new one when it is next sent a job. Each
+worker answers its jobs in the order in which it got them, so the scheduler keeps a copy of each worker's queue, and
+knows that an answer, a death or a stall is about the job at its head.
+
+    submit          commands            answered
+    ------> WAITING --------> SENT ----------------------> DONE, or DECLINED for lack of room
+               ^               | |
+               |   recalled,   | | an error, or the loss of the worker that was running it
+               |   or behind   | v
+               |   a lost job  | `RetryPolicy` ----------> FAILED: the pass ends when it gets to this job
+               +---------------+ |     |
+               +-----------------+     +-----------------> SPLIT: each task that was merged in it is a new job
+                     try again
+
+`cancel` moves a WAITING or SENT job to CANCELLED. Three things hold at all times:
+
+1. An open job is either waiting here, or in the queue of exactly one worker. So it gets one answer.
+2. No worker is idle while a job that it may run is waiting.
+3. Every job ends. A worker that stays on one call for the timeout is killed, and a job has only so many tries.
+
+*Queues.* A job goes to the worker with the shortest queue, or to the slot that it is pinned to. Short jobs are queued
+some milliseconds deep, so that a worker never waits for its next message. If a job turns out to be slow while another
+worker is idle, the jobs behind it are *recalled*: their worker is told to skip them, and they wait again.
+
+*Answers that nobody wants.* A recalled or cancelled job leaves `None` in the copy of the queue, since the worker will
+still answer it. That slot gets no new jobs until it has, and if that takes over `GRACE`, the worker is killed.
+
+*Time.* Workers show their `Progress`, which changes with every call of the user's code. A stall is the same progress
+for the timeout, counting only the time for which the consumer has waited.
 """
 
 import heapq
 import itertools
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from feedline.workers.pool import Answer, Death, Progress
+from feedline.engine.jobs import Job, State
+from feedline.engine.retries import RetryPolicy, Verdict, pieces_of
+from feedline.workers.pool import Answer, Death, Progress, Stall
 
 SLOW = 30.0  # seconds on one sample after which its stack is logged
 GRACE = 1.0  # seconds for which a job that nobody wants any more may keep its worker
 
-_LEAD = 0.006  # seconds of work to queue on a worker, so that it never waits for the next message
-_TICK = 0.025
-_DEEPEST = 64
-_MOST_BLAME = 12  # of one sample
-_BLAME_FOR = {"crash": 4, "killed": 1}  # an outside kill says little about the sample that it hit
-
-
-@dataclass(eq=False)
-class Job:
-    task: Any
-    kind: Hashable = None  # jobs of one kind take about equally long
-    rank: tuple[int, ...] = ()  # lower goes first
-    pin: int | None = None  # the only slot that may run it
-    replayable: bool = True  # once it has begun
-    cancelled: bool = False
-    stalled: bool = False
-    blame: Counter[tuple[int, int]] | None = None
+_QUEUED_SECONDS = 0.006  # of work, for each worker
+_TICK = 0.025  # seconds between looks at the progress of busy workers
+_QUICK_TICK = 0.003  # while one worker is idle and another has jobs that could be recalled
 
 
 class Run(NamedTuple):
+    """Send the job to this slot's worker."""
+
     slot: int
     job: Job
 
 
 class Recall(NamedTuple):
-    """If the worker will certainly skip it, say `recalled`."""
+    """Tell a worker to skip the job at this place in its queue. If it certainly will, say `recalled`."""
 
     slot: int
     position: int
 
 
-class Kill(NamedTuple):
-    slot: int
-
-
-class Deliver(NamedTuple):
-    job: Job
-    answer: Answer
-
-
 class Slow(NamedTuple):
-    slot: int
-    job: Job
-    progress: Progress
-
-
-class Stalled(NamedTuple):
-    """Kill the worker. If `final`, the job has failed; otherwise it will run again."""
+    """Log where this worker has been for `seconds`."""
 
     slot: int
     job: Job
     progress: Progress
-    final: bool
-    deadlocked: bool = False  # it was seen to be so, and not just too slow
+    seconds: float
 
 
-class Crashed(NamedTuple):
-    death: Death
-    job: Job | None
-    final: bool
+Command = Run | Recall | Slow
+
+_Heap = list[tuple[tuple[int, ...], int, Job]]  # by rank, and then in the order of submission
 
 
-Command = Run | Recall | Kill | Deliver | Slow | Stalled | Crashed
-
-
-@dataclass
 class _Slot:
-    queue: deque[Job | None] = field(default_factory=deque)  # None: nobody wants that answer
-    unwanted: int = 0
-    recalling: bool = False
-    seen: Progress | None = None
-    stuck_for: float = 0  # on one sample, counting only time for which the consumer waited
-    busy_for: float = -1  # on one job; negative until a tick has seen it
+    """What is known of one worker."""
+
+    def __init__(self) -> None:
+        self.queue: deque[Job | None] = deque()
+        self.unwanted = 0  # how many of the queue are None
+        self.begin_job()
+
+    def begin_job(self) -> None:
+        self.recalling = False  # the jobs behind this one have been asked for
+        self.seen: Progress | None = None  # at the last tick
+        self.stuck_for = 0.0  # at that progress
+        self.busy_for = 0.0  # on this job, since a tick first saw it
+
+    def disown(self, position: int) -> None:
+        self.queue[position] = None
+        self.unwanted += 1
+
+    def empty(self) -> list[Job | None]:
+        """The worker is gone. Gives what it had."""
+        jobs, self.queue, self.unwanted = list(self.queue), deque(), 0
+        self.begin_job()
+        return jobs
+
+    @property
+    def has_backlog(self) -> bool:
+        """Whether another worker could take over some of its queue."""
+        behind = itertools.islice(self.queue, 1, None)
+        return not self.recalling and any(job is not None and job.pin is None for job in behind)
 
 
 class Scheduler:
-    def __init__(self, workers: int, timeout: float) -> None:
-        self._timeout = timeout
+    """One for each pool of workers. All the passes of a loader share it.
+
+    Args:
+        policy: says what a failure means for its job.
+        timeout: the seconds for which a worker may make no progress.
+        depth: the most jobs in one worker's queue.
+    """
+
+    def __init__(self, policy: RetryPolicy, timeout: float, depth: int) -> None:
+        self._policy, self._timeout, self._depth = policy, timeout, depth
         self._slots: dict[int, _Slot] = {}
         self._general: dict[int, _Slot] = {}  # those that take the jobs that aren't pinned
-        self._waiting: dict[int | None, list[tuple[tuple[int, ...], int, Job]]] = {None: []}
+        self._waiting: dict[int | None, _Heap] = {None: []}  # by pin
         self._order = itertools.count()
-        self._seconds: dict[Hashable, float] = {}
+        self._seconds: dict[Hashable, float] = {}  # that a job of each kind has lately taken
         self._commands: list[Command] = []
-        self.use(range(workers))
 
-    def use(self, slots: Iterable[int]) -> None:
-        """Any others finish what they have, and then get only the jobs that are pinned to them."""
-        self._general = {number: self._slots.setdefault(number, _Slot()) for number in slots}
+    # Events from the passes
 
     def submit(self, job: Job) -> None:
+        job.state = State.WAITING
         if job.pin is not None and job.pin not in self._slots:
             self._slots[job.pin] = _Slot()
         heapq.heappush(self._waiting.setdefault(job.pin, []), (job.rank, next(self._order), job))
 
-    def cancel(self, jobs: list[Job]) -> None:
-        for job in jobs:
-            job.cancelled = True
-        for number, slot in self._slots.items() if jobs else ():
+    def ran_here(self, job: Job, answer: Answer) -> None:
+        """In place of `submit`, for a job that needed no worker. If it has failed, it goes the way of any other."""
+        self._settle(job, self._policy.after_answer(job, answer), answer)
+
+    def cancel(self, jobs: Iterable[Job]) -> None:
+        """Nobody wants these, nor their pieces. Those that have ended stay as they are."""
+        unwanted = [each for job in jobs for each in (job, *job.pieces) if each.is_open]
+        if not unwanted:
+            return
+        for job in unwanted:
+            job.state = State.CANCELLED
+        for number, slot in self._slots.items():
             for position, queued in enumerate(list(slot.queue)):
-                if queued is not None and queued.cancelled:
-                    self._disown(slot, position)
+                if queued is not None and queued.state is State.CANCELLED:
+                    slot.disown(position)
                     self._commands.append(Recall(number, position))
-                    slot.busy_for = min(slot.busy_for, 0) if position == 0 else slot.busy_for
+                    if position == 0:
+                        slot.busy_for = 0  # its grace begins now
 
-    def recalled(self, number: int, position: int) -> None:
-        slot = self._slots[number]
-        if (job := slot.queue[position]) is not None:
-            self._disown(slot, position)
-            self.submit(job)
+    # Events from the pool
 
-    def answered(self, answer: Answer) -> None:
+    def use(self, slots: Iterable[int]) -> None:
+        """These slots take jobs from now on. Others finish what they have, and then get only what is pinned to them."""
+        self._general = {number: self._slots.setdefault(number, _Slot()) for number in slots}
+
+    def answered(self, answer: Answer) -> Job | None:
+        """A worker has answered the head of its queue. Gives that job, if the answer stands as its result."""
         slot = self._slots[answer.slot]
         job = slot.queue.popleft()
-        slot.seen, slot.stuck_for, slot.busy_for, slot.recalling = None, 0, -1, False
+        slot.begin_job()
         if job is None:
             slot.unwanted -= 1
-        elif answer.skipped:
+            return None
+        if answer.skipped:
             self.submit(job)
-        else:
-            usual = self._seconds.get(job.kind, answer.usage.seconds)
-            self._seconds[job.kind] = usual + (answer.usage.seconds - usual) / 8
-            self._commands.append(Deliver(job, answer))
+            return None
+        kind, seconds = job.kind, answer.usage.seconds
+        usual = self._seconds.get(kind, seconds)
+        self._seconds[kind] = usual + (seconds - usual) / 8
+        verdict = self._policy.after_answer(job, answer)
+        self._settle(job, verdict, answer)
+        return job if verdict is Verdict.ACCEPT else None
 
-    def died(self, death: Death) -> None:
-        offence = "killed" if death.from_outside else "crash"
-        self._commands.append(Crashed(death, *self._lose(death.slot, death.progress, offence)))
-
-    def deadlocked(self, number: int, progress: Progress) -> None:
-        """As a stall, with no need to wait for the timeout."""
-        job, final = self._lose(number, progress, "stall")
-        self._commands.append(Kill(number) if job is None else Stalled(number, job, progress, final, deadlocked=True))
-
-    def replaced(self, number: int) -> None:
-        """A worker is gone through no fault of its jobs, so they all wait again."""
-        slot = self._slots.setdefault(number, _Slot())
-        for job in filter(None, slot.queue):
+    def recalled(self, number: int, position: int) -> None:
+        """The worker is certain to skip this job, so another can have it before the answer has come."""
+        slot = self._slots[number]
+        if (job := slot.queue[position]) is not None:
+            slot.disown(position)
             self.submit(job)
-        slot.__init__()  # type: ignore[misc]
 
-    def tick(self, elapsed: float, waited: float, progress: Mapping[int, Progress]) -> None:
-        """Time has passed, `waited` of it with the consumer waiting. `progress` covers the busy workers."""
-        idle = any(not slot.queue for slot in self._general.values())
+    def lost(self, loss: Death | Stall) -> None:
+        """A worker has died, or was killed for being stuck. Only the job that it was running can be to blame."""
+        culprit, *others = self._slots[loss.slot].empty() or [None]
+        verdict, error = self._policy.after_loss(culprit, loss)
+        if culprit is not None:
+            self._settle(culprit, verdict, Answer(loss.slot, error=error))
+        for job in filter(None, others):
+            self.submit(job)
+
+    def replaced_all(self) -> None:
+        """Every worker is gone through no fault of its jobs, so they all wait again."""
+        for slot in self._slots.values():
+            for job in filter(None, slot.empty()):
+                self.submit(job)
+
+    def clear(self) -> None:
+        """Forget every job. The workers must be gone, and the passes too."""
+        self._waiting, self._commands = {None: []}, []
+        for slot in self._slots.values():
+            slot.empty()
+
+    def tick(self, elapsed: float, waited: float, progress: Mapping[int, Progress]) -> list[int]:
+        """Time has passed. Gives the slots whose workers are stuck: kill each, and say `lost`, before anything else.
+
+        Args:
+            elapsed: the seconds since the last tick.
+            waited: for how many of them the consumer waited.
+            progress: where each busy worker is.
+        """
+        stuck = []
+        any_idle = any(not slot.queue for slot in self._general.values())
         for number, now in progress.items():
             slot = self._slots[number]
-            before = slot.stuck_for
+            job, before = slot.queue[0], slot.stuck_for
             slot.stuck_for = before + waited if now == slot.seen else 0
-            slot.busy_for = 0 if slot.busy_for < 0 else slot.busy_for + elapsed
+            if slot.seen is not None:
+                slot.busy_for += elapsed
             slot.seen = now
-            job = slot.queue[0]
             if job is None:
-                if slot.busy_for >= GRACE + now.patience:
-                    self._lose(number, now, "killed")
-                    self._commands.append(Kill(number))
-                    continue
-            elif slot.stuck_for >= max(self._timeout, now.patience):
-                self._commands.append(Stalled(number, job, now, self._lose(number, now, "stall")[1]))
+                is_stuck = slot.busy_for >= GRACE + now.patience
+            else:
+                is_stuck = slot.stuck_for >= max(self._timeout, now.patience)
+            if is_stuck:
+                stuck.append(number)
                 continue
-            elif before < SLOW <= slot.stuck_for:
-                self._commands.append(Slow(number, job, now))
-            if idle and slot.busy_for > 0 and self._has_backlog(slot):
+            if job is not None and before < SLOW <= slot.stuck_for:
+                self._commands.append(Slow(number, job, now, SLOW))
+            if any_idle and slot.busy_for > 0 and slot.has_backlog:
                 slot.recalling = True
                 self._commands += (Recall(number, position) for position in range(1, len(slot.queue)))
+        return stuck
+
+    # Questions
 
     def commands(self) -> list[Command]:
+        """What is to be done, in order. All of it must be done before the pool's next event."""
         for pin, waiting in self._waiting.items():
             if waiting:
                 self._assign(waiting, self._general if pin is None else {pin: self._slots[pin]})
@@ -189,9 +254,11 @@ class Scheduler:
 
     @property
     def busy(self) -> list[int]:
+        """The slots whose workers owe an answer."""
         return [number for number, slot in self._slots.items() if slot.queue]
 
     def running(self, number: int) -> Job | None:
+        """The job that a busy worker is on, or None if nobody wants it."""
         return self._slots[number].queue[0]
 
     @property
@@ -199,65 +266,51 @@ class Scheduler:
         """No worker is running anything that was cancelled."""
         return not any(slot.unwanted for slot in self._slots.values())
 
-    def can_wait(self, seconds: float) -> bool:
-        """Whether several answers would come in this time, without any worker running out of work."""
-        for number, slot in self._slots.items():
-            if slot.queue or number in self._general:
-                last = slot.queue[-1] if slot.queue else None
-                usual = 0 if last is None else self._seconds.get(last.kind, 0)
-                if usual > seconds / 2 or (len(slot.queue) - 1) * usual < 2 * seconds:
-                    return False
-        return True
-
     def next_tick(self) -> float | None:
-        """In how many seconds `tick` is wanted, if at all."""
+        """How many seconds after the last `tick` the next is wanted, if at all."""
         if not self.busy:
             return None
         slots = self._general.values()
-        if any(not slot.queue for slot in slots) and any(map(self._has_backlog, slots)):
-            return 0.003
+        if any(not slot.queue for slot in slots) and any(slot.has_backlog for slot in slots):
+            return _QUICK_TICK
         return min(_TICK, self._timeout / 8)
 
-    @staticmethod
-    def _has_backlog(slot: _Slot) -> bool:
-        behind = itertools.islice(slot.queue, 1, None)
-        return not slot.recalling and any(job is not None and job.pin is None for job in behind)
+    # Transitions
 
-    def _assign(self, waiting: list[tuple[tuple[int, ...], int, Job]], slots: Mapping[int, _Slot]) -> None:
+    def _assign(self, waiting: _Heap, slots: Mapping[int, _Slot]) -> None:
+        """Give each job in turn to the shortest of these queues, until that one is long enough."""
         free = [(len(slot.queue), number) for number, slot in slots.items() if not (slot.unwanted or slot.recalling)]
         heapq.heapify(free)
         while waiting and free:
             job = waiting[0][2]
-            if not job.cancelled:
+            if job.state is State.WAITING:  # or it was cancelled
                 depth, number = free[0]
-                usual = self._seconds.get(job.kind)
-                if depth and (usual is None or depth >= _DEEPEST or (depth > 1 and depth * usual > _LEAD)):
+                if depth and not self._may_queue(job, depth):
                     return
                 heapq.heapreplace(free, (depth + 1, number))
-                self._slots[number].queue.append(job)
+                job.state = State.SENT
+                slots[number].queue.append(job)
                 self._commands.append(Run(number, job))
             heapq.heappop(waiting)
 
-    @staticmethod
-    def _disown(slot: _Slot, position: int) -> None:
-        slot.queue[position] = None
-        slot.unwanted += 1
+    def _may_queue(self, job: Job, depth: int) -> bool:
+        """Behind `depth` others. A busy worker may always have its next job, once one of that kind has been timed."""
+        usual = self._seconds.get(job.kind)
+        return usual is not None and depth < self._depth and (depth == 1 or depth * usual <= _QUEUED_SECONDS)
 
-    def _lose(self, number: int, progress: Progress, offence: str) -> tuple[Job | None, bool]:
-        """A worker is gone. Its jobs wait again, but for the one that it was on, if that has had its chances."""
-        slot = self._slots[number]
-        jobs, final = list(slot.queue), False
-        slot.__init__()  # type: ignore[misc]
-        culprit = jobs[0] if jobs else None
-        if culprit is not None:
-            if offence == "stall":
-                final, culprit.stalled = culprit.stalled, True
-            else:
-                culprit.blame = culprit.blame or Counter()
-                culprit.blame[progress.mark, progress.origin] += _BLAME_FOR[offence]
-                final = culprit.blame[progress.mark, progress.origin] >= _MOST_BLAME
-            final = final or (progress.mark > 0 and not culprit.replayable)
-        for job in jobs[final:]:
-            if job is not None:
-                self.submit(job)
-        return culprit, final
+    def _settle(self, job: Job, verdict: Verdict, answer: Answer) -> None:
+        """The one way on for a job that has run, whether it gave a result, raised an error or cost its worker."""
+        if verdict is Verdict.ACCEPT:
+            job.answer = answer
+            job.state = State.DECLINED if answer.result.left == len(job.parts) else State.DONE
+        elif verdict is Verdict.RETRY:
+            self.submit(job)
+        elif verdict is Verdict.FAIL:
+            job.answer, job.state = answer, State.FAILED
+        else:
+            job.pieces, job.state = pieces_of(job), State.SPLIT
+            for piece in job.pieces:
+                if job.may_pause:  # it needs a worker that holds no other, which its reorder buffer will find
+                    piece.state = State.DECLINED
+                else:
+                    self.submit(piece)

@@ -24,7 +24,7 @@ from feedline.snapshot.shared_arrays import PIECE
 from feedline.tasks.program import Program
 from feedline.tasks.task import Compute, Read, Task
 from feedline.workers import progress_page, stacks
-from feedline.workers.pool import Answer, Death, Event, Progress, Recalled, Snapshot, Worker, WorkerPool
+from feedline.workers.pool import Answer, Death, Event, ParallelPool, Progress, Recalled, Snapshot, Worker
 from feedline.workers.protocol import TaskProtocol
 from feedline.workers.snapshots import PickledSnapshot, Snapshots
 
@@ -36,7 +36,7 @@ _STACK_SECONDS = 3.0  # that a node has to send a stuck worker's stack
 _CLOSE_SECONDS = 0.5  # that closing gives the nodes to end their workers
 
 
-class RayPool(WorkerPool):
+class RayPool(ParallelPool):
     """One loader's workers, on whichever nodes have room for them."""
 
     progress_is_current = False

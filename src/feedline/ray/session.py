@@ -8,7 +8,7 @@ import queue
 import threading
 import time
 from collections import deque
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -39,7 +39,7 @@ class _Forwarding(TaskProtocol):
     def answer(self, message: Message) -> Answer:
         self.unanswered.popleft()
         self.answered += 1
-        return Answer(self.slot, message)
+        return Answer(self.slot, cast(Any, message))  # in place of the result that is pickled in it
 
 
 class _ForwardingPool(ProcessPool):
@@ -122,7 +122,8 @@ class Session:
             if isinstance(event, Death):
                 self._report("death", number, tuple(event.progress), *event[2:])
             else:
-                self._report("answer", number, event.result.tag, payload=event.result.payload)
+                message = cast(Message, event.result)
+                self._report("answer", number, message.tag, payload=message.payload)
 
     def _obey(self, order: Message) -> None:
         pool = self._pool

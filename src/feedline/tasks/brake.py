@@ -3,14 +3,14 @@
 Tasks are sent ahead on the strength of how large earlier results were, and each says how much room it was given. A
 worker whose result is larger *declines* the other tasks of that round: they come back unrun, and are sent again when
 there is room. A task whose `flat_map` goes on and on is *paused*: it hands on what it has, and waits in its worker.
+This is the worker's half of that protocol. `engine/reorder_buffer.py` has the other half, and the whole story.
 """
 
 import contextlib
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
-from typing import Any
 
-from feedline.tasks.task import Compute, Computed, Portion, Read, Task
+from feedline.tasks.task import Compute, Computed, Portion, Read, Result, Task
 
 Restore = Callable[[], None]
 
@@ -28,25 +28,21 @@ class Brake:
     def __init__(self, save_draws: Callable[[], Restore]) -> None:
         self._save_draws = save_draws
         # The last round that outgrew its room, by fused stage or cursor.
-        self._declined: dict[tuple[type, int], int] = {}
+        self._declined: dict[tuple[str, int], int] = {}
         self._paused: dict[int, _Paused] = {}  # by fused stage
 
-    def run(self, task: Task, execute: Callable[[], Any]) -> Any:
+    def run(self, task: Task, execute: Callable[[], Result]) -> Result:
         """What `execute` gives, unless the task is declined."""
         if not task.round:
             return execute()
-        line: tuple[type, int]
-        if isinstance(task, Read):
-            line = Read, task.cursor
-            if task.round <= self._declined.get(line, 0):
+        origin = ("shard", task.cursor) if isinstance(task, Read) else ("stage", task.stage)
+        if task.round <= self._declined.get(origin, 0):
+            if isinstance(task, Read):
                 return Portion([], None, left=1)
-        else:
-            line = Compute, task.stage
-            if task.round <= self._declined.get(line, 0):
-                return Computed([], [], [], left=len(task.merged) or 1)
+            return Computed([], [], [], left=len(task.merged) or 1)
         result = execute()
         if result.paused or 0 < task.room < result.size:
-            self._declined[line] = task.round
+            self._declined[origin] = task.round
         return result
 
     def next_part(self, task: Compute, begin: Callable[[], Generator[Computed, None, None]]) -> Computed:
@@ -66,6 +62,7 @@ class Brake:
         return result
 
     def drop(self, stage: int) -> None:
+        """Close the task of this fused stage that is paused here, if any, and the user's generator with it."""
         if (paused := self._paused.pop(stage, None)) is not None:
             with contextlib.suppress(Exception):  # nobody is waiting for it any more
                 paused.parts.close()

@@ -7,7 +7,6 @@ node, each task also carries its share of that stream node's items.
 
 import contextlib
 import itertools
-import operator
 from collections.abc import Generator, Iterable, Sequence
 
 from feedline.data.columns import concat, paired
@@ -53,13 +52,12 @@ class ParallelMap(StreamNode):
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         first, made = at.mark[0] if at.mark else at.start, at.start
         tasks = self._fed_tasks(runner, key, first, at.child()) if self.node.given else self._indexed_tasks(key, first)
-        count = 0 if self.positions is None else (self.positions - first) / self.size
         if self.node.aligned:
-            yield from self._items(runner, tasks, count)
+            yield from self._items(runner, tasks)
             return
         runner.resume_log.record(self, key, made, first)
         earlier = 0  # outputs of a task that comes in parts
-        with contextlib.closing(tasks), contextlib.closing(runner.results(tasks, count=count)) as results:
+        with contextlib.closing(tasks), contextlib.closing(runner.results(tasks)) as results:
             for result in results:
                 if result is None:
                     yield []
@@ -77,11 +75,11 @@ class ParallelMap(StreamNode):
     def visit(self, runner: Runner, key: int, positions: Iterable[int]) -> Chunks:
         """These positions of an indexed fused stage, in place of all of them in order."""
         tasks = (Compute(self.number, key, at, at + 1) for at in positions)
-        return self._items(runner, tasks, operator.length_hint(positions))
+        return self._items(runner, tasks)
 
     @staticmethod
-    def _items(runner: Runner, tasks: Generator[Compute | None, None, None], count: float) -> Chunks:
-        with contextlib.closing(tasks), contextlib.closing(runner.results(tasks, count=count)) as results:
+    def _items(runner: Runner, tasks: Generator[Compute | None, None, None]) -> Chunks:
+        with contextlib.closing(tasks), contextlib.closing(runner.results(tasks)) as results:
             for result in results:
                 yield [] if result is None else paired(result.names, result.elements)
 

@@ -48,12 +48,10 @@ class Runner(Protocol):
     exact: bool  # the pass goes on from a place that this rank has been at, so the data must reach that far
     waiting: bool  # set by a stream node that has nothing to give until something comes from outside
 
-    def results(
-        self, tasks: Iterator[Task | None], ahead: int | None = None, count: float = 0
-    ) -> Generator[Any, None, None]:
+    def results(self, tasks: Iterator[Task | None], ahead: int | None = None) -> Generator[Any, None, None]:
         """The result of each task, in order. None, going in or coming out, means "not yet".
 
-        `count` is how many tasks there are, if that is known.
+        They are all of one fused stage, or all of one shard. For a shard, `ahead` is the most that may be under way.
         """
 
     def readers(self, count: int) -> contextlib.AbstractContextManager[list[int]]:

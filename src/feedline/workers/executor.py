@@ -1,4 +1,10 @@
-"""Runs tasks for any kind of worker: seeds each one, and keeps the open iterators of streams."""
+"""Runs tasks for any kind of worker: seeds each one, and keeps what must last from one task to the next.
+
+A `Compute` is seeded anew from its key and position, so it needs nothing of the tasks before it. A stream is different:
+it is seeded once, when its shard opens, and its draws run on from one `Read` to the next. So when another task comes
+between two reads, the state of the random generators is *parked* with the shard's iterator, and put back afterwards.
+The same is done for a task that pauses.
+"""
 
 import contextlib
 import functools
@@ -20,7 +26,7 @@ from feedline.tasks.brake import Brake
 from feedline.tasks.computation import Keep, Seed
 from feedline.tasks.context import MARK
 from feedline.tasks.program import Program, Stream
-from feedline.tasks.task import Compute, Portion, Read, Task
+from feedline.tasks.task import Compute, Portion, Read, Result, Task
 
 if TYPE_CHECKING:
     from feedline.workers.overlap import Overlap
@@ -32,6 +38,8 @@ _mentioned: set[str] = set()  # the streams that have been warned about
 
 @dataclass
 class _Cursor:
+    """An open shard of a stream."""
+
     elements: Iterator[Any]
     states: States | None = None  # of the generators, while another task has them
     opencv_seed: int | None = None  # OpenCV's state can't be saved, so each read draws the seed of the next
@@ -61,21 +69,23 @@ class Executor:
     def __init__(self, program: Program, generators: Generators | None, keep: Keep = copy_element) -> None:
         self.program, self.generators, self._keep = program, generators, keep
         self._cursors: dict[int, _Cursor] = {}
-        self._drawing: _Cursor | None = None
+        self._drawing: _Cursor | None = None  # the one whose state the generators now have
         self._overlap: Overlap | None = None
         self._brake = Brake(functools.partial(_save_draws, generators))
 
-    def execute(self, task: Task, allocate: Allocate, progress: MutableSequence[int]) -> Any:
+    def execute(self, task: Task, allocate: Allocate, progress: MutableSequence[int]) -> Result:
+        """Run a task, or decline it. `Program.compute` explains the arguments."""
         return self._brake.run(task, functools.partial(self._execute, task, allocate, progress))
 
-    def _execute(self, task: Task, allocate: Allocate, progress: MutableSequence[int]) -> Any:
+    def _execute(self, task: Task, allocate: Allocate, progress: MutableSequence[int]) -> Result:
         if self.program.watches_draws:
             return self._execute_watched(task, allocate, progress)
         if not isinstance(task, Compute):
             return self._read(task, progress)
         return self._compute(task, allocate, progress, self.generators.reseed if self.generators else None)
 
-    def _execute_watched(self, task: Task, allocate: Allocate, progress: MutableSequence[int]) -> Any:
+    def _execute_watched(self, task: Task, allocate: Allocate, progress: MutableSequence[int]) -> Result:
+        """For a cache, whose contents must not depend on a draw: raises if the task makes one."""
         # A stream's own generators give the same draws in every epoch, with a cache or without.
         watch = DrawWatch(self._own_generators if isinstance(task, Compute) else [])
 
@@ -100,7 +110,7 @@ class Executor:
     def _own_generators(self) -> list[Any]:
         return (self.generators or Generators(survey(self.program))).own.all
 
-    def _compute(self, task: Compute, allocate: Allocate, progress: MutableSequence[int], seed: Seed | None) -> Any:
+    def _compute(self, task: Compute, allocate: Allocate, progress: MutableSequence[int], seed: Seed | None) -> Result:
         if self._drawing is not None:
             self.park()
         if self.generators is not None:

@@ -1,4 +1,10 @@
-"""The interface between the engine and every kind of parallel worker."""
+"""The interface between the engine and every kind of worker: inline, threads, clean or forked processes, and Ray.
+
+A pool has numbered *slots*, with at most one worker in each. The engine sends a task to a slot, and the pool starts a
+worker there if it has none. What comes back are events: an `Answer` for each task, in the order in which the worker got
+them, or its `Death`. A pool decides nothing. Which task goes where, and what follows a death, is the scheduler's affair
+(`engine/scheduler.py`).
+"""
 
 import abc
 import contextlib
@@ -9,9 +15,10 @@ from typing import Any, NamedTuple
 
 from feedline.ipc.channel import keep_from_forks
 from feedline.tasks.program import Program
-from feedline.tasks.task import Task
+from feedline.tasks.task import Computed, Result, Task
 from feedline.workers.usage import Usage
 
+HERE = -1  # the slot of work that is done in the user's process, by the thread that drives
 READERS = 1 << 20  # the first slot of the workers that read streams
 
 
@@ -28,7 +35,7 @@ class Progress(NamedTuple):
     started: int  # the number of tasks begun
     mark: int  # within the oldest unanswered task; 0 if that has not begun
     origin: int
-    imports: int = 0
+    imports: int = 0  # modules that it has imported, which is progress too
     patience: float = 0  # the least time to allow here, however short the timeout: start-up is slow
 
 
@@ -36,18 +43,30 @@ class Answer(NamedTuple):
     """A worker answers its tasks in the order in which it got them."""
 
     slot: int
-    result: Any = None
+    result: Result = Computed([], [], [])  # which is empty after an error
     error: BaseException | None = None  # ends the pass, unlike a failed sample, which is part of a result
-    size: int = 0
+    size: int = 0  # bytes of the result
     usage: Usage = Usage()
     skipped: bool = False  # it had been recalled
 
 
+class Stall(NamedTuple):
+    """The engine has killed a worker that was stuck."""
+
+    slot: int
+    progress: Progress
+    name: str = ""
+    stack: str = ""
+    deadlocked: bool = False  # it was seen to be so, and not just too slow
+
+
 class Death(NamedTuple):
+    """A worker has ended by itself, or by another's hand. The pool has removed it."""
+
     slot: int
     progress: Progress
     cause: str
-    from_outside: bool
+    from_outside: bool  # as by SIGKILL, so that its task may be innocent
     stack: str
     how: str = "was lost"  # the cause, without the worker's name
 
@@ -63,12 +82,16 @@ Event = Answer | Death | Recalled
 
 
 class Worker(abc.ABC):
+    """The engine's end of one worker."""
+
     @property
     @abc.abstractmethod
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """For messages to the user."""
 
     @abc.abstractmethod
-    def send(self, task: Task, snapshot: Any) -> None: ...
+    def send(self, task: Task, snapshot: Any) -> None:
+        """Add a task to its queue, without blocking. `snapshot` is of the kind that its own pool takes."""
 
     @abc.abstractmethod
     def recall(self, index: int) -> bool:
@@ -78,11 +101,12 @@ class Worker(abc.ABC):
     def progress(self) -> Progress: ...
 
     @abc.abstractmethod
-    def stack(self) -> str: ...
+    def stack(self) -> str:
+        """Where in the user's code it is now, or "" if that can't be found out."""
 
     @abc.abstractmethod
     def kill(self, stalled: bool = False) -> None:
-        """Nothing more is heard from it."""
+        """Nothing more is heard from it. `stalled` says that it has made no progress for the timeout."""
 
     def memory(self) -> int | None:
         """The bytes of this machine's memory that it alone holds, if known. For any thread."""
@@ -92,6 +116,7 @@ class Worker(abc.ABC):
 class WorkerPool(abc.ABC):
     """`snapshot` is called by the consumer and `wake` by anybody; all else by the one thread that drives."""
 
+    depth = 64  # the most tasks that one worker may have unanswered
     progress_is_current = True  # so that seeing one mark twice means a slow call
     serves_one_snapshot = False  # the next one takes a new pool
     notice = 0.25  # seconds that closing gives workers to finish their call and leave
@@ -100,19 +125,22 @@ class WorkerPool(abc.ABC):
         self.size = size
         self.usable: Sequence[int] = range(size)  # the slots for tasks that any may run; replaced whole, never empty
         self.workers: dict[int, Worker] = {}
-        # poll() keeps no state in the kernel, so a fork of the user's process can't disturb it.
-        self.selector: selectors.BaseSelector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
-        self._bell, self._bell_pull = socket.socketpair()
-        self._bell_pull.setblocking(False)
-        keep_from_forks(self._bell, self._bell_pull)
-        self.selector.register(self._bell, selectors.EVENT_READ)
 
     @abc.abstractmethod
     def snapshot(self, program: Program, settle: Callable[[], None]) -> Snapshot:
-        """`settle` returns when no task of an earlier snapshot is running any more."""
+        """Fix the program as the user's objects now are. `settle` returns when no earlier task is running."""
 
     @abc.abstractmethod
-    def start(self, slot: int, snapshot: Any) -> Worker: ...
+    def start(self, slot: int, snapshot: Any) -> Worker:
+        """A new worker, which need not be up yet."""
+
+    @abc.abstractmethod
+    def select(self, timeout: float | None) -> list[Any]:
+        """The one wait for answers, deaths and `wake`. What it gives means something only to `hear`."""
+
+    @abc.abstractmethod
+    def wake(self) -> None:
+        """End the wait in `select`, or else the next one."""
 
     @abc.abstractmethod
     def hear(self, ready: list[Any]) -> Sequence[Event]:
@@ -153,8 +181,29 @@ class WorkerPool(abc.ABC):
         """An idle worker is no longer needed."""
         self.kill(slot)
 
+    def close(self, for_good: bool) -> None:
+        """`for_good` is false if the loader was only dropped, so that another may be about to follow it."""
+        for slot in list(self.workers):
+            self.kill(slot)
+
+    def abort(self) -> None:  # noqa: B027
+        """From any thread, when the driving one is stuck."""
+
+
+class ParallelPool(WorkerPool):
+    """Its workers run beside the thread that drives, which waits for them on the sockets in `selector`."""
+
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        # poll() keeps no state in the kernel, so a fork of the user's process can't disturb it.
+        self.selector: selectors.BaseSelector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        self._bell, self._bell_pull = socket.socketpair()
+        self._bell_pull.setblocking(False)
+        keep_from_forks(self._bell, self._bell_pull)
+        self.selector.register(self._bell, selectors.EVENT_READ)
+
     def select(self, timeout: float | None) -> list[Any]:
-        """The one wait for answers, deaths and `wake`. Gives the data of each ready socket of a subclass's."""
+        """Gives the data that a subclass has registered with each socket that is ready."""
         ready = self.selector.select(timeout)
         if any(key.fileobj is self._bell for key, _ in ready):
             self._bell.recv(4096)
@@ -165,12 +214,7 @@ class WorkerPool(abc.ABC):
             self._bell_pull.send(b"!")
 
     def close(self, for_good: bool) -> None:
-        """`for_good` is false if the loader was only dropped, so that another may be about to follow it."""
-        for slot in list(self.workers):
-            self.kill(slot)
+        super().close(for_good)
         self.selector.close()
         self._bell.close()
         self._bell_pull.close()
-
-    def abort(self) -> None:  # noqa: B027
-        """From any thread, when the driving one is stuck."""

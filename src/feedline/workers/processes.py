@@ -15,7 +15,7 @@ from feedline.ipc.memory import SharedMemory
 from feedline.tasks.program import Program
 from feedline.tasks.task import Task
 from feedline.workers import deadlocks, progress_page, serve, stacks
-from feedline.workers.pool import Answer, Death, Progress, Snapshot, Worker, WorkerPool
+from feedline.workers.pool import Answer, Death, ParallelPool, Progress, Snapshot, Worker
 from feedline.workers.protocol import TaskProtocol
 from feedline.workers.snapshots import PickledSnapshot, Snapshots
 
@@ -30,7 +30,7 @@ _FINAL = 0.25  # seconds that closing gives killed workers to be gone
 _NOTICE = 2.0  # seconds that a retired worker has to leave
 
 
-class ProcessPool(WorkerPool):
+class ProcessPool(ParallelPool):
     protocol_type = TaskProtocol
 
     def __init__(self, size: int, clean: bool = True) -> None:

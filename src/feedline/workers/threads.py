@@ -1,4 +1,8 @@
-"""Workers on threads. They see the user's live objects, share the global generators and can't be killed."""
+"""Workers on threads. They see the user's live objects, share the global generators and can't be killed.
+
+Each has a queue of tasks, and puts its answers on one queue of the pool's. A thread that stalls is only abandoned: it
+ends when its call returns, and its answer is ignored.
+"""
 
 import functools
 import queue
@@ -17,13 +21,17 @@ from feedline.tasks.task import Task, weigh
 from feedline.workers import progress_page, stacks
 from feedline.workers.array_copies import ArrayCopies
 from feedline.workers.executor import Executor
-from feedline.workers.pool import Answer, Death, Progress, Snapshot, Worker, WorkerPool
+from feedline.workers.pool import Answer, Death, ParallelPool, Progress, Snapshot, Worker, WorkerPool
 from feedline.workers.usage import TaskTimer
 
 
 @dataclass(frozen=True)
 class Threads:
-    """`workers=fl.Threads(n)`: lets `n` calls of the user's code overlap in this process."""
+    """`workers=fl.Threads(n)`: lets `n` calls of the user's code overlap in this process.
+
+    Args:
+        count: how many threads. Your functions must be safe to call from several at once.
+    """
 
     count: int
 
@@ -34,12 +42,14 @@ class Threads:
         return ThreadPool(self.count, copies_arrays=False)
 
 
-class ThreadPool(WorkerPool):
+class ThreadPool(ParallelPool):
+    """For `fl.Threads`, and under "auto" for a pipeline that runs none of the user's code."""
+
     def __init__(self, size: int, copies_arrays: bool = True) -> None:
         """With `copies_arrays`, a pass reads the arrays of `fl.arrays` as they were when it began."""
         super().__init__(size)
         self._copies = ArrayCopies() if copies_arrays else None
-        self.answers: deque[tuple[Worker, Answer]] = deque()
+        self.answers: deque[tuple[_ThreadWorker, Answer]] = deque()
 
     def snapshot(self, program: Program, settle: Callable[[], None]) -> Snapshot:
         if self._copies is not None:
@@ -53,7 +63,7 @@ class ThreadPool(WorkerPool):
         answers: list[Answer | Death] = []
         while self.answers:
             worker, answer = self.answers.popleft()
-            if isinstance(worker, _ThreadWorker) and self.workers.get(answer.slot) is worker:
+            if self.workers.get(answer.slot) is worker:  # or it has been abandoned
                 worker.answered += 1
                 answers.append(answer)
         return answers
@@ -87,6 +97,7 @@ class _ThreadWorker(Worker):
         self._tasks.put((task, snapshot))
 
     def recall(self, index: int) -> bool:
+        """Tasks are known by their count. Each side writes before it reads, as on a `ProgressPage`."""
         self._recalled.add(self.answered + index + 1)
         return self._started < self.answered + index + 1
 

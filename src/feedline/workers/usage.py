@@ -1,11 +1,18 @@
-"""What each task used: its time always, and the time of each call as often as that stays too cheap to notice."""
+"""What each task used: its time always, and the time of each call as often as that stays too cheap to notice.
+
+Nodes write a mark before each call of the user's code (`tasks/context.py`). To time the calls, a task is given a
+`_Stopwatch` in place of its progress, which notes the clock at each mark. Afterwards the marks are turned into stages
+and samples. That costs more than a short call does, so each fused stage earns *credit*, a small share of the time that
+its tasks take, and a task's calls are timed only while there is some. `engine/slow_calls.py` finds the slow samples
+that this misses.
+"""
 
 import heapq
 import os
 import time
 from collections import deque
 from collections.abc import Callable, MutableSequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,11 +21,13 @@ from feedline.data.failures import brief
 from feedline.tasks.context import MARK, ORIGIN, TaskContext, Watcher
 from feedline.tasks.task import Read, Task
 
+T = TypeVar("T")
+
 SLOWEST = 10  # calls that are remembered
 
 _SHARE = 0.003  # of the work's time may go on timing calls
 _ADVANCE = 0.003  # seconds, so that a short run is timed in full
-_TASK_COST, _CALL_COST = 80e-6, 0.8e-6
+_TASK_COST, _CALL_COST = 80e-6, 0.8e-6  # seconds that timing takes
 
 
 class Usage(NamedTuple):
@@ -39,6 +48,8 @@ class Usage(NamedTuple):
 
 
 class _Stopwatch(Watcher):
+    """Passes each mark on to the real progress, `words`, and logs when it was made."""
+
     def __init__(self, words: MutableSequence[int]) -> None:
         self.words = words
         self.log: MutableSequence[int] = []  # a mark, an origin and a time, again and again
@@ -54,6 +65,7 @@ class _Stopwatch(Watcher):
             self.log += value, words[ORIGIN], time.perf_counter_ns()
 
     def took(self, seconds: float) -> None:
+        """The call under way, which had begun earlier on another thread, took this long."""
         self.overlapped[self.words[MARK]] = seconds
 
     def lap(self, mark: int) -> None:
@@ -64,12 +76,12 @@ class TaskTimer:
     """One for each worker. `whole_process` says that nothing else runs in this process."""
 
     def __init__(self, whole_process: bool = False) -> None:
-        self._credit: dict[int, float] = {}
-        self._slowest = [0.0] * SLOWEST  # a heap
+        self._credit: dict[int, float] = {}  # by fused stage
+        self._slowest = [0.0] * SLOWEST  # a heap of the longest calls that this worker has told of
         self._queued = linux.queue_clock() if whole_process else None
         self._ended = self._sending = 0.0
 
-    def measure(self, task: Task, progress: MutableSequence[int], execute: Callable[[Any], Any]) -> tuple[Any, Usage]:
+    def measure(self, task: Task, progress: MutableSequence[int], execute: Callable[[Any], T]) -> tuple[T, Usage]:
         """The result of `execute(progress)`, and what it used."""
         stage = -1 if isinstance(task, Read) else task.stage
         credit = self._credit.get(stage, _ADVANCE)
@@ -92,9 +104,11 @@ class TaskTimer:
         return result, Usage._make((seconds, now, cpu, queued, self._sending, *calls))
 
     def sent(self) -> None:
+        """The last result has left the worker."""
         self._sending = time.perf_counter() - self._ended
 
     def _calls(self, log: Any, context: TaskContext, overlapped: dict[int, float]) -> tuple[Any, Any]:
+        """`Usage.stages` and `Usage.slowest`, from a log with a row for each mark and one for the end."""
         marks, origins, seconds = log[:-1, 0], log[:-1, 1], np.diff(log[:, 2]) / 1e9
         seconds -= 0.9 * min(seconds.min(), _CALL_COST)  # the stopwatch's own part, which shows in very short calls
         spans = np.searchsorted([span.first for span in context.spans], marks, side="right") - 1
