@@ -226,6 +226,43 @@ def test_what_a_worker_changes_is_forgotten(check):
     check("import tally; assert through(tally.count) == [(1, 1, False)]", tally=tally)
 
 
+def test_each_change_to_code_is_noticed_by_itself(check):
+    """Unchanged code is not looked at again, so each of these must be seen with no other change to help it."""
+    code = """
+        import copy
+        def make(k): return lambda: k
+        class Box:
+            size = 1
+            def get(self, k=1, *, j=1): return k, j
+            inner = staticmethod(make(1))
+        def helper(): return 1
+        def look(_): return Box.size, Box().get(), Box.inner(), helper(), vars(helper), user.call()
+        def spoil(_):
+            seen = copy.deepcopy(look(0))
+            Box.size, Box.get.__kwdefaults__["j"], helper.spoiled, user.helper = -1, -1, True, None
+            return seen
+        import user
+    """
+    source = """
+        import boxes, user
+        Box = boxes.Box
+        changes = [
+            "Box.size = 1000", "Box.size = 1001", "Box.get.__defaults__ = (2,)", "Box.get.__kwdefaults__['j'] = 2",
+            "Box.inner.__closure__[0].cell_contents = 2", "boxes.helper.a = 1",
+            "boxes.helper.b = 1; del boxes.helper.a",
+            "boxes.helper.__code__ = (lambda: 2).__code__", "boxes.helper = boxes.make(3)",
+            "user.helper = boxes.helper",
+            "Box.size = []", "Box.size.append(1)",
+        ]
+        for function, steps in [(boxes.spoil, [""] * 3), (boxes.look, ["", "", *changes])]:
+            with fl.Loader(fl.source([0]).map(function), workers=1) as loader:
+                for change in steps:
+                    exec(change)
+                    assert list(loader) == list(loader) == [boxes.look(0)], change
+    """
+    check(source, boxes=code, user="from boxes import helper\ndef call(): return helper()")
+
+
 def test_a_generator_in_a_closure_is_reseeded(check):
     noise = """
         import numpy as np

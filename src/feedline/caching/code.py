@@ -10,8 +10,9 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from feedline.caching.reach import closure_of, is_own_code, is_own_module, reached_by
+from feedline.caching.reach import is_own_code, is_own_module, reached_by
 from feedline.errors import private
+from feedline.introspection.code import closure_of
 from feedline.introspection.objects import attributes
 from feedline.snapshot.patches import Place
 

@@ -27,7 +27,7 @@ from feedline.caching.code import code_parts, library_settings
 from feedline.caching.named_files import NamedFiles, looks_like_file
 from feedline.introspection.objects import attributes
 from feedline.ops.base import Operator
-from feedline.randomness.kinds import global_generators, has_random_state, is_jax_key
+from feedline.randomness import global_generators, has_random_state, is_jax_key
 from feedline.snapshot import patches
 from feedline.snapshot.handles import is_shared, reduce_handle, reduce_memmap
 from feedline.tensors import as_array, dtype_name, is_tensor

@@ -4,7 +4,6 @@
 that another learning rate beside them leaves a cache alone. A value that is used in any other way is reached whole.
 """
 
-import contextlib
 import dis
 import functools
 import importlib
@@ -17,6 +16,7 @@ import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from feedline.introspection.code import closure_of, nested_code
 from feedline.introspection.modules import is_own_path
 from feedline.introspection.objects import attributes
 
@@ -101,20 +101,10 @@ def reached_by(function: types.FunctionType, *bound: Any, keywords: Mapping[str,
     return found
 
 
-def closure_of(function: types.FunctionType) -> dict[str, Any]:
-    variables = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        with contextlib.suppress(ValueError):  # it has not been assigned yet
-            variables[name] = cell.cell_contents
-    return variables
-
-
 @functools.lru_cache(maxsize=4096)
 def _survey(outermost: types.CodeType) -> _Survey:
     survey = _Survey([], [], set(), [])
-    codes = [outermost]
-    for code in codes:
-        codes += (constant for constant in code.co_consts if type(constant) is types.CodeType)
+    for code in nested_code(outermost):
         survey.names.update(code.co_names)
         survey.strings.extend(
             constant for constant in code.co_consts if type(constant) is str and constant.isidentifier()

@@ -4,12 +4,15 @@ import contextlib
 import functools
 import gc
 import itertools
+import sys
 import types
-from collections import deque
-from collections.abc import Container, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+from feedline.errors import ShippingError
 from feedline.introspection.code import closure_of, global_names
+
+Label = TypeVar("Label")
 
 _MANY = 10_000  # frozen objects; some releases of Python begin with a few
 
@@ -51,6 +54,39 @@ def parts(obj: Any, most_items: int | None = None, but: Container[type] = ()) ->
     return found
 
 
+def walk(
+    roots: Iterable[tuple[Label, Any]],
+    parts_of: Callable[[Label, Any], Iterable[tuple[Label, Any]]],
+    most: int = sys.maxsize,
+) -> Iterator[tuple[Label, Any]]:
+    """Give the roots and all that lies in them, nearest first.
+
+    An object is given for each place where it is met, but is entered only once, and only after it was given.
+
+    Args:
+        roots: Objects, each with a label, such as its path.
+        parts_of: Gives the labelled parts of a labelled object. It decides how far the walk goes.
+        most: How many objects may be entered.
+    """
+    pending, entered = list(roots), set[int]()  # `pending` keeps them alive, so no id is used twice
+    for label, obj in pending:
+        yield label, obj
+        if id(obj) not in entered and len(entered) < most:
+            entered.add(id(obj))
+            pending += parts_of(label, obj)
+
+
+def reachable(roots: Iterable[Any], parts_of: Callable[[Any], Iterable[Any]], most: int = sys.maxsize) -> Iterator[Any]:
+    """As `walk`, for those who need no labels. Each object is given once, and no more than `most` are."""
+    given = set[int]()
+    for _, obj in walk(enumerate(roots), lambda _, holder: enumerate(parts_of(holder))):
+        if len(given) == most:
+            return
+        if id(obj) not in given:
+            given.add(id(obj))
+            yield obj
+
+
 def _captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """The variables that a function reaches outside itself."""
     yield from closure_of(function).items()
@@ -77,17 +113,18 @@ def _routes(path: str, obj: Any) -> Iterator[tuple[str, Any]]:
 
 
 def find_path(roots: Iterable[tuple[str, Any]], suspects: list[Any], most: int = 2_000_000) -> tuple[str, Any] | None:
-    """The shortest path to the first of the suspects that can be reached, and that suspect."""
+    """The shortest path to the first of the suspects that can be reached, and that suspect. It is for errors."""
+
+    def routes(path: str, obj: Any) -> Iterator[tuple[str, Any]]:
+        return (route for route in _routes(path, obj) if type(route[1]) not in (str, int, float, bytes))
+
     ranks = {id(suspect): rank for rank, suspect in reversed(list(enumerate(suspects)))}
     found: dict[int, tuple[str, Any]] = {}
-    queue, seen = deque(roots), dict[int, Any]()
-    while queue and len(seen) < most and 0 not in found:
-        path, obj = queue.popleft()
-        if id(obj) not in seen and type(obj) not in (str, int, float, bytes):
-            seen[id(obj)] = obj
-            if id(obj) in ranks:
-                found[ranks[id(obj)]] = path, obj
-            queue += _routes(path, obj)
+    for path, obj in walk(roots, routes, most):
+        if id(obj) in ranks:
+            found.setdefault(ranks[id(obj)], (path, obj))
+        if 0 in found:
+            break
     return found[min(found)] if found else None
 
 
@@ -100,3 +137,18 @@ def holders_of(*objects: object) -> list[Any]:
         return gc.get_referrers(*objects)
     finally:
         gc.freeze()
+
+
+def assign(root: Any, path: Sequence[Hop], value: object) -> None:
+    """Put a value at the end of a path, past any `__setattr__`. It does nothing if there is no such place."""
+    holder = root
+    with contextlib.suppress(AttributeError, LookupError, TypeError, ShippingError):  # the last is a `Missing`'s
+        for name, subscript in path[:-1]:
+            holder = holder[name] if subscript else getattr(holder, name)
+        name, subscript = path[-1]
+        if subscript:
+            holder[name] = value
+        elif isinstance(holder, type):
+            type.__setattr__(holder, name, value)
+        else:
+            object.__setattr__(holder, name, value)

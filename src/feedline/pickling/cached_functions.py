@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.randomness.kinds import has_random_state
+from feedline.introspection.objects import reachable
+from feedline.randomness import has_random_state
 
 CACHED_FUNCTION = type(functools.cache(int))
 
@@ -70,24 +71,20 @@ def _call_of(key: Any, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def _is_small_and_portable(value: Any) -> bool:
-    pending, seen = [value], set()
-    for obj in pending:
-        kind = type(obj)
-        if kind in _ATOMS or id(obj) in seen or issubclass(kind, _WHOLE) or has_random_state(obj):
-            continue
-        seen.add(id(obj))
-        if kind is np.ndarray:
-            if obj.nbytes > _MOST_BYTES or obj.dtype.hasobject:
-                return False
-        elif kind in (dict, list, tuple, set):
-            if len(obj) > _MOST_OBJECTS:
-                return False
-        elif not _is_record(obj):
-            return False
-        pending += gc.get_referents(obj)
-        if len(pending) > _MOST_OBJECTS:
-            return False
-    return True
+    found = reachable([value], lambda obj: () if _is_leaf(obj) else gc.get_referents(obj))
+    return all(count < _MOST_OBJECTS and _may_travel(obj) for count, obj in enumerate(found))
+
+
+def _is_leaf(obj: object) -> bool:
+    return type(obj) in _ATOMS or issubclass(type(obj), _WHOLE) or has_random_state(obj)
+
+
+def _may_travel(obj: Any) -> bool:
+    if type(obj) is np.ndarray:
+        return obj.nbytes <= _MOST_BYTES and not obj.dtype.hasobject
+    if type(obj) in (dict, list, tuple, set):
+        return len(obj) <= _MOST_OBJECTS
+    return _is_leaf(obj) or _is_record(obj)
 
 
 def _is_record(obj: Any) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from feedline.introspection import modules
-from feedline.introspection.objects import attributes, parts
+from feedline.introspection.objects import attributes, parts, reachable
 
 _SAVEABLE = "keras.src.saving.keras_saveable"
 
@@ -26,21 +26,24 @@ def reduce_saveable(saveable: Any) -> tuple[Any, ...]:
 
 def _custom_objects(saveable: Any) -> Iterator[Any]:
     """The user's classes and functions in a layer, in its layers, and in their initializers and the like."""
-    pending, seen = [saveable], {id(saveable)}
-    for obj in pending:
-        if issubclass(type(obj), types.ModuleType):
-            continue
-        # `hasattr` would run a `__getattr__`. A wrapper of a function has that one's name among its attributes.
-        is_named = issubclass(type(obj), (type, types.FunctionType)) or "__qualname__" in attributes(obj)
-        code = obj if is_named else type(obj)
-        home = str(getattr(code, "__module__", ""))
-        is_users = modules.is_users_module(home)
-        if is_users:
-            yield code
-        if not is_named and (is_users or home.partition(".")[0] in ("keras", "builtins")):
-            fresh = {id(part): part for _, part in parts(obj) if id(part) not in seen}
-            seen.update(fresh)
-            pending += fresh.values()
+    return (
+        code for code in map(_code_of, reachable([saveable], _parts_of)) if modules.is_users_module(code.__module__)
+    )
+
+
+def _code_of(obj: Any) -> Any:
+    """What Keras saves the name of: a class or function itself, and any other object's class."""
+    # `hasattr` would run a `__getattr__`. A wrapper of a function has that one's name among its attributes.
+    is_named = issubclass(type(obj), (type, types.FunctionType)) or "__qualname__" in attributes(obj)
+    return obj if is_named else type(obj)
+
+
+def _parts_of(obj: Any) -> list[Any]:
+    home = str(type(obj).__module__)
+    is_searched = modules.is_users_module(home) or home.partition(".")[0] in ("keras", "builtins")
+    if not is_searched or _code_of(obj) is obj or issubclass(type(obj), types.ModuleType):
+        return []
+    return [part for _, part in parts(obj)]
 
 
 def _load(load: Callable[..., Any], arguments: tuple[Any, ...], custom: dict[str, Any]) -> Any:

@@ -18,7 +18,7 @@ import numpy as np
 from feedline.errors import FeedlineError
 from feedline.introspection import modules
 from feedline.introspection.code import global_names
-from feedline.introspection.objects import attributes, find_path
+from feedline.introspection.objects import attributes, find_path, reachable
 from feedline.order.seeds import derive
 from feedline.randomness.kinds import has_random_state, is_generator
 from feedline.randomness.state import fingerprint, follows, holder_of_state, seeder
@@ -39,22 +39,20 @@ _mentioned: set[str] = set()
 
 def _users_objects(program: "Program") -> list[tuple[str, Any]]:
     """What the program's nodes hold, each with a name for errors. `program.roots` doesn't reach a worker."""
-    found, pending, seen = [], list[Any](program.stages), set[int]()
-    for obj in pending:
-        kind = type(obj)
-        if kind is int or kind in _BARREN or id(obj) in seen:
-            continue
-        seen.add(id(obj))
-        if _is_feedlines(obj):
-            pending += attributes(obj).values()
-        elif kind in (list, tuple) and obj and _is_feedlines(obj[0]):
-            pending += obj[:_MOST_PARTS]
-        else:
-            found.append((kind.__name__, obj))
-    return found
+
+    def parts_of(obj: Any) -> Iterable[Any]:
+        if not _is_feedlines(obj):
+            return ()
+        return obj[:_MOST_PARTS] if type(obj) in (list, tuple) else attributes(obj).values()
+
+    held = (obj for obj in reachable(program.stages, parts_of) if type(obj) is not int and type(obj) not in _BARREN)
+    return [(type(obj).__name__, obj) for obj in held if not _is_feedlines(obj)]
 
 
 def _is_feedlines(obj: Any) -> bool:
+    """Whether this is a node or the like, or a list of them."""
+    if type(obj) in (list, tuple) and obj:
+        obj = obj[0]
     return type(obj).__module__.startswith("feedline.") and type(obj).__name__ != "PerWorker"
 
 
@@ -92,20 +90,16 @@ def _parts(obj: Any) -> Sequence[Any]:
 
 def _search(roots: Iterable[Any]) -> tuple[dict[int, Any], set[int]]:
     """The generators near these objects, by id, and the numbers that could be seeds."""
-    generators, numbers, seen = {}, set(), set[int]()
-    pending = list(roots)
-    for obj in pending:
-        kind = type(obj)
-        if kind is int:
-            numbers.add(obj)
-        elif kind not in _BARREN and id(obj) not in seen:
-            seen.add(id(obj))
-            if len(seen) > _MOST_OBJECTS:
-                break
-            if kind is tuple or kind is dict or not has_random_state(obj):
-                pending += _parts(obj)
-            elif is_generator(obj) or issubclass(kind, np.random.BitGenerator):
-                generators[id(holder_of_state(obj))] = obj
+    generators, numbers = {}, set[int]()
+
+    def parts_of(obj: object) -> list[Any]:
+        found = () if has_random_state(obj) else _parts(obj)
+        numbers.update(part for part in found if type(part) is int)
+        return [part for part in found if type(part) is not int and type(part) not in _BARREN]
+
+    for obj in reachable(roots, parts_of, _MOST_OBJECTS):
+        if is_generator(obj) or issubclass(type(obj), np.random.BitGenerator):
+            generators[id(holder_of_state(obj))] = obj
     return generators, numbers
 
 

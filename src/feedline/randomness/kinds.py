@@ -9,7 +9,8 @@ import numpy as np
 
 _LARGEST_KEY_ARRAY = 4096  # items; a larger array of unsigned integers is data
 _BARE = (np.random.BitGenerator, np.random.SeedSequence)
-_KINDS = (*_BARE, random.Random, np.random.Generator, np.random.RandomState)
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+_KINDS = (*_BARE, *_GENERATORS)
 _OTHER_KINDS = ("Generator", "PRNGKeyArray", "ArrayImpl")  # torch's and JAX's
 _USUAL_IN_A_CLASS = frozenset(
     {str, int, bool, tuple, dict, type(None), property, staticmethod, classmethod, types.FunctionType}
@@ -30,11 +31,14 @@ def global_generators() -> tuple[Any, ...]:
     return random.random.__self__, np.random.rand.__self__, torch  # type: ignore[attr-defined]
 
 
-def is_generator(obj: Any) -> bool:
-    """Whether this is a random generator of the user's own."""
-    torch_generator = getattr(sys.modules.get("torch"), "Generator", random.Random)
-    kinds = random.Random, np.random.Generator, np.random.RandomState, torch_generator
-    if not issubclass(type(obj), kinds) or isinstance(obj, random.SystemRandom):
+def is_of_torch(obj: object) -> bool:
+    """Whether this is a `torch.Generator`."""
+    return issubclass(type(obj), getattr(sys.modules.get("torch"), "Generator", ()))
+
+
+def is_generator(obj: object) -> bool:
+    """Whether this is a random generator of the user's own, and so not one of the global ones."""
+    if not (issubclass(type(obj), _GENERATORS) or is_of_torch(obj)) or isinstance(obj, random.SystemRandom):
         return False
     return not any(obj is shared for shared in global_generators())
 
@@ -58,7 +62,7 @@ def has_random_state(obj: Any) -> bool:
 
 
 def random_state_of(obj: Any) -> list[Any]:
-    """What a walk over the user's objects is to note on meeting this one, for `workers.generators`."""
+    """What a walk over the user's objects is to note on meeting this one, for `seeding.py`."""
     if not issubclass(type(obj), type):
         return [obj] if has_random_state(obj) else []
     found = []

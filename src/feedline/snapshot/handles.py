@@ -1,6 +1,5 @@
 """What can't be copied to a worker. Read-only things are opened again, and what processes share stays shared."""
 
-import contextlib
 import ctypes
 import functools
 import gc
@@ -20,8 +19,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.introspection.objects import assign
 from feedline.pickling.pickler import Reduced
-from feedline.randomness.kinds import is_generator
+from feedline.randomness import is_generator
 from feedline.randomness.search import generators_in
 from feedline.snapshot import lending, mappings, storages
 from feedline.tensors import as_array, is_plain_tensor, is_tensor
@@ -118,12 +118,7 @@ def _set_state_but_generators(obj: Any, state: dict[str, Any]) -> None:
     sent = list(generators_in(state))
     obj.__setstate__(state)
     for path, generator in sent:
-        with contextlib.suppress(AttributeError, LookupError, TypeError):  # it has rearranged itself
-            holder = vars(obj)
-            for name, is_item in path[:-1]:
-                holder = holder[name] if is_item else getattr(holder, name)
-            name, is_item = path[-1]
-            (holder if is_item else vars(holder))[name] = generator
+        assign(vars(obj), path, generator)
 
 
 class _Call:

@@ -25,13 +25,10 @@ class PackedList:
         self._data = np.frombuffer("".join(pieces).encode() if self._text else b"".join(pieces), np.uint8)
         self._ends = np.cumsum(np.fromiter(itertools.chain([0], map(len, pieces)), np.int64, len(pieces) + 1))
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        data, ends = self._data.data, self._ends.data
-        # Indexing a range gives a list's own rules for negative and missing indices.
-        rows = map(range(len(ends) - 1).__getitem__, indices)
-        if self._text:
-            return [str(data[ends[row] : ends[row + 1]], "ascii") for row in rows]
-        return [pickle.loads(data[ends[row] : ends[row + 1]]) for row in rows]
+    def __getitem__(self, index: int) -> Any:
+        row = range(len(self._ends) - 1)[index]  # which gives a list's own rules for negative and missing indices
+        piece = self._data.data[self._ends.item(row) : self._ends.item(row + 1)]
+        return str(piece, "ascii") if self._text else pickle.loads(piece)
 
 
 def _dumps(item: Any) -> bytes:

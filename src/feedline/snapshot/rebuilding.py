@@ -11,9 +11,8 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from feedline.introspection import modules, origins
+from feedline.introspection import modules, objects, origins
 from feedline.pickling.pickler import received_classes
-from feedline.randomness import search
 from feedline.snapshot import log_settings, module_restorer, patches
 from feedline.snapshot.capture import Contents, NamedGenerators
 from feedline.snapshot.missing import Missing
@@ -180,7 +179,7 @@ class Rebuilder:
         """For those in objects that stayed as they were imported."""
         for name in filter(sys.modules.__contains__, names):
             for path, number in self._contents.generator_places.get(name, ()):
-                search.assign(sys.modules[name], path, self._generators[number][1])
+                objects.assign(sys.modules[name], path, self._generators[number][1])
 
 
 def _with_packages(name: str) -> Iterator[str]:

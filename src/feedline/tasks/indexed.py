@@ -116,10 +116,6 @@ class Source(IndexedNode):
     def __init__(self, name: str, data: Any, length: Length, lent: bool = False) -> None:
         self.name, self.length = name, length
         self._lent = lent
-        self.hold(data)
-
-    def hold(self, data: Any) -> None:
-        """Read this from now on. A snapshot calls it to put a shared form of the same data in its place."""
         self.data, self.tabular = data, isinstance(data, Table)
         self.runs_user_code, self.blocks = (data.runs_user_code, data.blocks) if self.tabular else (True, None)
         self.row_bytes = data.row_bytes if self.tabular else None
@@ -127,6 +123,12 @@ class Source(IndexedNode):
         self._stores = self.separable and isinstance(data, (list, tuple, dict, np.ndarray))
         # A subclass may make its samples in any way.
         self.stable = self.tabular or type(data) in (list, tuple, dict, range, np.ndarray, np.memmap)
+
+    def reading(self, data: object, is_fresh: bool = False) -> "Source":
+        """A copy that reads another form of the same data. With `is_fresh`, that form makes each sample anew."""
+        twin = copy.copy(self)
+        twin.data, twin._lent = data, self._lent or is_fresh
+        return twin
 
     def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         return self.read(positions.tolist(), context)

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple, Protocol
 from torch.utils import data
 
 from feedline.lookahead import Received
-from feedline.torch import pipelines, randomness, sampler_states, stock
+from feedline.randomness import stored
+from feedline.torch import pipelines, sampler_states, stock
 from feedline.torch.checkpoint import BETWEEN, Checkpoint, PassRecord, SavePoint, Seed, outline_of
 from feedline.torch.dataset_state import OwnState
 from feedline.torch.pipelines import PipelineDataset
@@ -136,7 +137,7 @@ class Checkpointer:
         """Two ranks' generators are alike if they were so when the loader first met them."""
         if self._origins is None:
             generators = sampler_states.all_generators_of(loader).items()
-            self._origins = {path: randomness.digest(randomness.origin_of(each)) for path, each in generators}
+            self._origins = {path: stored.digest(stored.origin_of(each)) for path, each in generators}
         return self._origins
 
     def follow_epochs(self, loader: data.DataLoader[Any]) -> None:

@@ -18,8 +18,7 @@ import numpy as np
 from feedline.errors import private
 from feedline.introspection.objects import attributes
 from feedline.lookahead import is_stateful
-from feedline.randomness.kinds import global_generators
-from feedline.torch import randomness
+from feedline.randomness import global_generators, stored
 from feedline.torch.fetching import Fetcher
 from feedline.torch.survey import survey
 
@@ -110,14 +109,12 @@ class DatasetState:
         ]
 
     def _generator_states(self) -> State:
-        return {path: randomness.state_of(generator) for path, generator in self._generators.items()}
+        return {path: stored.state_of(generator) for path, generator in self._generators.items()}
 
     def changes(self) -> State:
         """What differs from the last call."""
         last = self._last
-        changes = {
-            path: now for path, now in self._generator_states().items() if not randomness.same(now, last.get(path))
-        }
+        changes = {path: now for path, now in self._generator_states().items() if not stored.same(now, last.get(path))}
         self.last_own = self.own.save(self._fetcher.iterator)
         if self.last_own != last.get(OWN):
             changes[OWN] = self.last_own
@@ -135,7 +132,7 @@ class DatasetState:
     def set_generators(self, state: State) -> None:
         for path, generator in self._generators.items():
             if (saved := state.get(path, self._as_set_up.get(path))) is not None:
-                randomness.set_state(generator, saved)
+                stored.set_state(generator, saved)
         self.forget_what_was_told()
 
     def forget_what_was_told(self) -> None:
@@ -145,12 +142,12 @@ class DatasetState:
 
 def _outline(holder: Any) -> dict[str, Any]:
     """Plain data that differs if an attribute was replaced or, where that is quick to see, changed in place."""
-    return {name: _glance(value, 2) for name, value in attributes(holder).items() if name not in randomness.EPOCH_NAMES}
+    return {name: _glance(value, 2) for name, value in attributes(holder).items() if name not in stored.EPOCH_NAMES}
 
 
 def _counters(holder: Any) -> dict[str, Any]:
     found = attributes(holder).items()
-    return {name: value for name, value in found if type(value) is int and name not in randomness.EPOCH_NAMES}
+    return {name: value for name, value in found if type(value) is int and name not in stored.EPOCH_NAMES}
 
 
 def _glance(value: Any, depth: int) -> Any:
@@ -182,4 +179,4 @@ class _Same:
 
 def generators_are_same(one: State, other: State) -> bool:
     paths = (one.keys() | other.keys()) - NOT_GENERATORS
-    return all(randomness.same(one.get(path), other.get(path)) for path in paths)
+    return all(stored.same(one.get(path), other.get(path)) for path in paths)

@@ -2,7 +2,7 @@
 
 import warnings
 
-from feedline.torch import randomness
+from feedline.randomness import stored
 from feedline.torch.dataset_state import NOT_GENERATORS
 from feedline.torch.fetching import FetchSpec
 from feedline.torch.messages import StateUpdate
@@ -40,7 +40,7 @@ def _same_batch(update: StateUpdate, others: list[StateUpdate], spec: FetchSpec)
 def _same_draws(update: StateUpdate, others: list[StateUpdate]) -> str | None:
     for path, state in (update.changes or {}).items():
         is_generator = path not in NOT_GENERATORS and type(state) is not int
-        if is_generator and any(randomness.same(state, (other.changes or {}).get(path)) for other in others):
+        if is_generator and any(stored.same(state, (other.changes or {}).get(path)) for other in others):
             return (
                 f"the workers draw the same random numbers from `{_GLOBALS.get(path, path)}`. As in torch, each has a "
                 "copy of it in the same state. For fresh draws in every worker and epoch, use "

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from feedline.order.seeds import HashedSeed, derive
-from feedline.randomness.kinds import global_generators
-from feedline.torch import randomness, stock
+from feedline.randomness import global_generators, stored
+from feedline.torch import stock
 from feedline.torch.checkpoint import PassRecord
 from feedline.torch.duplicates import DuplicateWatch
 from feedline.torch.fetching import FetchSpec
@@ -53,7 +53,7 @@ class _WorkerSetup(WorkerSetup):
 
 def _seed_anew(generators: Iterable[Any], number: int) -> None:
     for generator in generators:
-        seed = derive(number) ^ derive(randomness.digest(randomness.state_of(generator)))
+        seed = derive(number) ^ derive(stored.digest(stored.state_of(generator)))
         if isinstance(generator, random.Random):
             generator.seed(seed)
         elif isinstance(generator, np.random.RandomState):

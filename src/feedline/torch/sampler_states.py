@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from torch.utils import data
 
 from feedline.lookahead import is_stateful
-from feedline.randomness.kinds import global_generators
-from feedline.torch import randomness, stock
+from feedline.randomness import global_generators, stored
+from feedline.torch import stock
 from feedline.torch.dataset_state import GLOBAL_NAMES, State
 from feedline.torch.pipelines import PipelineDataset
 from feedline.torch.survey import survey
@@ -52,19 +52,19 @@ def _is_users_code(sampler: Any) -> bool:
 
 
 def _is_own_generator(value: Any) -> bool:
-    return randomness.can_save(value) and not any(value is shared for shared in global_generators())
+    return stored.can_save(value) and not any(value is shared for shared in global_generators())
 
 
 class Generators(dict[str, Any]):
     """By their paths."""
 
     def states(self) -> State:
-        return {path: randomness.state_of(generator) for path, generator in self.items()}
+        return {path: stored.state_of(generator) for path, generator in self.items()}
 
     def set_states(self, states: State) -> None:
         """Those that it doesn't name stay as they are."""
         for path in states.keys() & self.keys():
-            randomness.set_state(self[path], states[path])
+            stored.set_state(self[path], states[path])
 
     @contextlib.contextmanager
     def borrowed(self, states: State) -> Iterator[None]:
@@ -114,9 +114,7 @@ def seeds_from(loader: data.DataLoader[Any]) -> str:
 def _epoch_counters(loader: data.DataLoader[Any]) -> Generators:
     """Those that the script sets: of the dataset itself and of the samplers."""
     parts = {"dataset": loader.dataset, **samplers_of(loader)}.items()
-    return Generators(
-        {f"{path}.{name}": each for path, part in parts for name, each in randomness.epoch_counters(part)}
-    )
+    return Generators({f"{path}.{name}": each for path, part in parts for name, each in stored.epoch_counters(part)})
 
 
 def epochs_of(loader: data.DataLoader[Any]) -> dict[str, int]:

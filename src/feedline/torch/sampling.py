@@ -15,7 +15,7 @@ from torch.utils import data
 
 from feedline.data.structure import copy_value
 from feedline.errors import CheckpointError, UsageError
-from feedline.torch import randomness
+from feedline.randomness import stored
 
 _READ_AHEAD = 32  # batches that a prefetcher may hold, whose keys a state still has
 
@@ -127,7 +127,7 @@ class KeyQueue:
             self._before_first()
         keys = next(self._keys)
         if not key_log.drawn:
-            key_log.first = randomness.digest(keys)
+            key_log.first = stored.digest(keys)
         if not self._settled:
             keys = copy_value(keys)  # a sampler may fill one list again and again
             key_log.latest.append(keys)

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline.engine import check_format, damaged, saved_count
-from feedline.torch import randomness
+from feedline.randomness import stored
 from feedline.torch.checkpoint import Checkpoint, InlineLog, PassRecord, SavePoint, Seed
 from feedline.torch.dataset_state import OWN, OWN_BEFORE, State
 from feedline.torch.replay import RestorePoint, WorkerRecord
@@ -45,7 +45,7 @@ def to_json(saved: Checkpoint) -> dict[str, Any]:
         "origins": dict(saved.origins),
         # The states of one generator are much alike, so together they pack to little more than one.
         "generators": {
-            path: randomness.pack([sampler_state.generators.get(path) for sampler_state in times])
+            path: stored.pack([sampler_state.generators.get(path) for sampler_state in times])
             for path in saved.now.generators
         },
         "dataset": _own_to_json(point.own),
@@ -81,7 +81,7 @@ def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
     pass_record = state["pass"] and {
         **state["pass"],
         "of_format_1": is_stream,
-        "inline": randomness.pack([None, [], []]),
+        "inline": stored.pack([None, [], []]),
     }
     return {**state, "pass": pass_record, "skipped": 0, "dataset": None, "workers": None, "turn": 0}
 
@@ -95,21 +95,21 @@ def _pass_to_json(pass_record: PassRecord, position: int) -> dict[str, Any]:
         "number": pass_record.number,
         "of_format_1": pass_record.is_of_format_1,
         "split": pass_record.split,
-        "keys": [key_log.drawn, key_log.ended, key_log.first, randomness.pack(key_log.ahead_of(position))],
-        "inline": randomness.pack([log.first, log.starts, read_ahead]),
+        "keys": [key_log.drawn, key_log.ended, key_log.first, stored.pack(key_log.ahead_of(position))],
+        "inline": stored.pack([log.first, log.starts, read_ahead]),
     }
 
 
 def _pass_from_json(saved: Mapping[str, Any], opened: SamplerState, begun: SamplerState | None = None) -> PassRecord:
     drawn, ended, first_keys, ahead = saved["keys"]
-    first_batch, starts, read_ahead = randomness.unpack(saved["inline"])
+    first_batch, starts, read_ahead = stored.unpack(saved["inline"])
     return PassRecord(
         workers=saved_count(saved["workers"]),
         new_seed=saved["new_seed"],
         opened=opened,
         begun=begun,
         number=saved["number"],
-        key_log=KeyLog(saved_count(drawn), ended, first_keys, randomness.unpack(ahead)),
+        key_log=KeyLog(saved_count(drawn), ended, first_keys, stored.unpack(ahead)),
         inline=InlineLog(first_batch, starts, dict(read_ahead)),
         is_of_format_1=saved["of_format_1"],
         split=saved["split"],
@@ -120,7 +120,7 @@ def _sampler_states_from_json(state: Mapping[str, Any]) -> list[SamplerState]:
     times = zip(state["epochs"], copy.deepcopy(state["samplers"]), strict=True)
     found = [SamplerState({}, dict(epochs), dict(samplers)) for epochs, samplers in times]
     for path, text in state["generators"].items():
-        for sampler_state, generator in zip(found, randomness.unpack(text), strict=True):
+        for sampler_state, generator in zip(found, stored.unpack(text), strict=True):
             if generator is not None:  # a sampler may make its generator when it is first read
                 sampler_state.generators[path] = generator
     return found
@@ -136,13 +136,13 @@ def _record_to_json(record: WorkerRecord, is_stream: bool) -> dict[str, Any]:
         "digest": None if restore_point.made == record.made else record.digest,
         "lost": record.lost,
         "anchor": restore_point.made,
-        "generators": randomness.pack([_without_own(state) for state in states]),
+        "generators": stored.pack([_without_own(state) for state in states]),
         "dataset": [[_own_to_json(state.get(name)) for name in _OWNS] for state in states],
     }
 
 
 def _record_from_json(saved: Mapping[str, Any]) -> WorkerRecord:
-    pairs = zip(randomness.unpack(saved["generators"]), saved["dataset"], strict=True)
+    pairs = zip(stored.unpack(saved["generators"]), saved["dataset"], strict=True)
     states = [generators | dict(zip(_OWNS, map(_own_from_json, owns))) for generators, owns in pairs]
     restore_point, lost = RestorePoint(saved_count(saved["anchor"]), states[0]), saved["lost"]
     made, has_ended = saved_count(saved["made"]), bool(saved["ended"])

@@ -17,9 +17,8 @@ import torch
 from torch.utils import data
 
 from feedline.introspection import modules
-from feedline.introspection.objects import attributes
-from feedline.randomness.kinds import global_generators
-from feedline.torch import randomness
+from feedline.introspection.objects import attributes, walk
+from feedline.randomness import global_generators, stored
 
 _MOST_OBJECTS, _MOST_ITEMS, _GLANCE = 5000, 1024, 8
 _CONTAINERS = (dict, OrderedDict, list, tuple, deque)
@@ -33,18 +32,19 @@ class Survey(NamedTuple):
     generators: dict[str, Any]
     holders: dict[str, Any]  # datasets, and objects of the user's own classes
     others: dict[str, Any]  # the objects of libraries
-    epochs: dict[str, randomness.EpochCounter]
+    epochs: dict[str, stored.EpochCounter]
 
 
 def survey(**roots: Any) -> Survey:
-    found, queue = Survey({}, {}, {}, {}), deque(roots.items())
+    found = Survey({}, {}, {}, {})
     seen = {id(shared) for shared in global_generators()}
-    while queue and len(seen) < _MOST_OBJECTS:
-        path, obj = queue.popleft()
+    for path, obj in walk(roots.items(), _parts_worth_a_look):
+        if len(seen) >= _MOST_OBJECTS:
+            break
         if id(obj) in seen:
             continue
         seen.add(id(obj))
-        if randomness.can_save(obj):
+        if stored.can_save(obj):
             found.generators[path] = obj
             continue
         kind = type(obj)
@@ -53,9 +53,13 @@ def survey(**roots: Any) -> Survey:
         elif kind.__module__ != "builtins" and not issubclass(kind, type):
             found.others[path] = obj
         if path in found.holders or path in found.others:
-            found.epochs.update({f"{path}.{name}": each for name, each in randomness.epoch_counters(obj)})
-        queue += (part for part in _parts(path, obj) if not issubclass(type(part[1]), _DEAD_ENDS))
+            found.epochs.update({f"{path}.{name}": each for name, each in stored.epoch_counters(obj)})
     return found
+
+
+def _parts_worth_a_look(path: str, obj: Any) -> Iterator[tuple[str, Any]]:
+    if not stored.can_save(obj):
+        yield from (part for part in _parts(path, obj) if not issubclass(type(part[1]), _DEAD_ENDS))
 
 
 def _parts(path: str, obj: Any) -> Iterator[tuple[str, Any]]:
@@ -87,9 +91,7 @@ def _of_class(kind: type) -> list[tuple[str, Any]]:
         if _is_users(base):
             found.append((base.__name__, base))
         else:
-            found += (
-                (f"{base.__name__}.{name}", part) for name, part in vars(base).items() if randomness.can_save(part)
-            )
+            found += ((f"{base.__name__}.{name}", part) for name, part in vars(base).items() if stored.can_save(part))
     return found
 
 

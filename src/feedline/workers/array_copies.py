@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from feedline import linux
 from feedline.data.copying import copy_value
 from feedline.tasks.program import Program
+from feedline.tasks.substitution import with_sources
 
 _WORTH_ASKING = 64 << 20  # bytes, from which on it asks how much memory is free
 
@@ -21,14 +22,13 @@ class ArrayCopies:
         self._spare: list[NDArray[Any]] = []
         self._copies: dict[int, tuple[NDArray[Any], NDArray[Any]]] = {}  # each original and its copy, by id
 
-    def put_into(self, program: Program, settle: Callable[[], None]) -> None:
-        """`settle` returns when nothing reads the last copies any more."""
+    def take(self, program: Program, settle: Callable[[], None]) -> Program:
+        """The program over copies of its arrays. `settle` returns when nothing reads the last copies any more."""
         if self._spare:
             settle()
         try:
-            for source in program.sources:
-                if source.tabular:
-                    source.hold(source.data.with_arrays(self._snapshot))
+            tables = [source for source in program.sources if source.tabular]
+            return with_sources(program, {each: each.reading(each.data.with_arrays(self._snapshot)) for each in tables})
         finally:
             self._spare, self._copies = [copy for _, copy in self._copies.values()], {}
 

@@ -16,6 +16,7 @@ import socket
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable
 from typing import NoReturn
 
@@ -25,8 +26,7 @@ from feedline.ipc.channel import keep_from_forks
 from feedline.ipc.connection import Connection
 from feedline.ipc.memory import Handle, SharedMemory, release
 from feedline.pickling import pickler
-from feedline.randomness.kept import KeptGenerators
-from feedline.randomness.seeding import Generators
+from feedline.randomness import Generators, KeptGenerators
 from feedline.snapshot.capture import survey
 from feedline.tasks.program import Program
 from feedline.tasks.task import Task
@@ -67,7 +67,10 @@ class _Moment(Snapshot):
         try:
             with posix.supervision() as (self._control, self._lifeline, control, lifeline):
                 keep_from_forks(self._control, self._lifeline)
-                if not (pid := os.fork()):
+                # Python warns that a fork of a process with threads may deadlock. That is what `deadlocks.py` is for.
+                with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                    pid = os.fork()
+                if not pid:
                     server(control, lifeline)
                 self._pid = pid
         finally:

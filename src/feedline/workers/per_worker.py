@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from feedline.arguments import function_name
-from feedline.randomness.seeding import Generators, LateGenerators
+from feedline.randomness import Generators, LateGenerators
 
 T = TypeVar("T")
 

@@ -18,8 +18,7 @@ from feedline.errors import ShippingError
 from feedline.introspection.modules import ImportWatcher
 from feedline.ipc.connection import Connection, Message
 from feedline.ipc.memory import Handle, attach, release
-from feedline.randomness.kept import KeptGenerators
-from feedline.randomness.seeding import Generators
+from feedline.randomness import Generators, KeptGenerators
 from feedline.snapshot import missing
 from feedline.snapshot.rebuilding import Rebuilder
 from feedline.snapshot.sealed import mapped_here

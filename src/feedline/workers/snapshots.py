@@ -14,6 +14,7 @@ from feedline.snapshot.lending import Lender
 from feedline.snapshot.packed import Packer
 from feedline.snapshot.shared_arrays import SharedArrays
 from feedline.tasks.program import Program
+from feedline.tasks.substitution import with_sources
 from feedline.workers import serve
 from feedline.workers.environment import Environment
 from feedline.workers.per_worker import PerWorker
@@ -47,9 +48,7 @@ class Snapshots:
     def take(self, program: Program, settle: Callable[[], None], prelude: object = None) -> PickledSnapshot:
         """A worker unpickles `prelude` before anything of the user's."""
         with self._lender.lending():
-            for source, data in zip(program.sources, self._packer.pack([source.data for source in program.sources])):
-                source.hold(data)
-            captured = capture.pack(program, program.roots)
+            captured = capture.pack(self._with_packed_lists(program), program.roots)
         arrays = self._arrays
         # What `per_worker` made outlives its pass, and may hold views of the shelf.
         layout = arrays.store(captured.arrays, None if PerWorker.__module__ in captured.homes else settle)
@@ -61,6 +60,11 @@ class Snapshots:
         parts.append(self._part_for(pickle.dumps((prelude, captured.contents, layout), pickle.HIGHEST_PROTOCOL)))
         overlap = ["feedline.workers.overlap"] * program.starts_calls_ahead
         return PickledSnapshot(program, captured.classes, Environment.current(), captured.imports + overlap, parts)
+
+    def _with_packed_lists(self, program: Program) -> Program:
+        pairs = zip(program.sources, self._packer.pack([source.data for source in program.sources]))
+        packed = {source: source.reading(data, is_fresh=True) for source, data in pairs if data is not source.data}
+        return with_sources(program, packed)
 
     def _part_for(self, pickled: bytes) -> Part:
         last = self._pickle

@@ -53,7 +53,7 @@ class ThreadPool(ParallelPool):
 
     def snapshot(self, program: Program, settle: Callable[[], None]) -> Snapshot:
         if self._copies is not None:
-            self._copies.put_into(program, settle)
+            program = self._copies.take(program, settle)
         return Snapshot(program)
 
     def start(self, slot: int, snapshot: Snapshot) -> Worker:
