@@ -9,6 +9,7 @@ from feedline.errors import (
     FeedlineError,
     ShippingError,
     StallError,
+    StoreError,
     StructureError,
     WorkerCrashError,
 )
@@ -76,6 +77,7 @@ __all__ = [
     "ShippingError",
     "StallError",
     "Stats",
+    "StoreError",
     "StructureError",
     "Threads",
     "WorkerCrashError",

@@ -36,6 +36,10 @@ class DataError(FeedlineError):
     """The data is truncated, corrupt, empty, or not what was declared."""
 
 
+class StoreError(FeedlineError, ConnectionError):
+    """A remote store stayed out of reach, or refused a file in the middle of a pass. It is never a bad sample."""
+
+
 class CheckpointError(FeedlineError):
     """A saved state doesn't belong to this loader."""
 

@@ -1,13 +1,14 @@
 """Files on an S3 server and a web server, both started here on loopback."""
 
-import functools
 import gzip
-import http.server
+import itertools
+import json
 import os
-import threading
 
 import pytest
-from record_files import KINDS, STREAMABLE, read
+from record_files import KINDS, STREAMABLE, parquet_bytes, read
+from support import error_text, fingerprint
+from website import Site
 
 import feedline as fl
 
@@ -45,14 +46,15 @@ def upload(options):
 
 
 @pytest.fixture
-def website(tmp_path):
-    """Serves `tmp_path`, and like many simple servers, no ranges."""
-    pytest.importorskip("aiohttp")
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+def site():
+    with Site() as site:
+        yield site
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("feedline.sources.retries.FIRST_PAUSE", 0.0005)
+    monkeypatch.setattr("feedline.sources.retries.LONGEST_PAUSE", 0.01)
 
 
 def test_every_format_from_s3_in_workers(options, upload):
@@ -111,13 +113,91 @@ def test_an_image_folder_on_s3(options, upload):
     assert read(folder) == [("s3://bucket/images/cat/2.png", 0), ("s3://bucket/images/dog/1.JPG", 1)]
 
 
-def test_a_web_server_without_ranges(website, tmp_path):
-    kind = KINDS["csv"]
-    kind.write(tmp_path / "data.csv", range(20))
-    url = f"{website}/data.csv?token=secret"
+def test_a_web_server_without_ranges(site, tmp_path):
+    kind, site.serves_ranges = KINDS["csv"], False
+    site.put("data.csv", kind.content(range(20)))
+    url = f"{site.url}/data.csv?token=secret"
     assert kind.numbers(read(fl.csv(url, stream=True))) == list(range(20))
-    with pytest.raises(fl.DataError, match=r"data\.csv gave .* stream=True") as caught:
+    with pytest.raises(fl.StoreError, match=r"data\.csv gave .* stream=True") as caught:
         read(fl.csv(url))
-    assert "secret" not in str(caught.value)
+    assert "secret" not in error_text(caught.value)
     cached = fl.csv(f"simplecache::{url}", storage_options={"simplecache": {"cache_storage": str(tmp_path / "cache")}})
     assert kind.numbers(read(cached)) == list(range(20))
+
+
+@pytest.mark.parametrize(("name", "stream"), [("tar", False), ("parquet", False), ("csv", False), ("tfrecord", True)])
+def test_batches_are_unchanged_by_refusals_cuts_and_an_outage(name, stream, site):
+    kind = KINDS[name]
+    urls = [site.put(f"{start}.data", kind.content(range(start, start + 20))) for start in range(0, 200, 20)]
+
+    def batches():
+        return fingerprint(read(kind.source(urls, **({"stream": True} if stream else {})).shuffle(50).batch(25)))
+
+    expected = batches()
+    faults = [each for fault in (503, "cut", "reset", 429, "short", 500) for each in (fault, None, None, None, None)]
+    site.faults = itertools.chain([None] * 25, [503] * 40, itertools.cycle(faults))
+    assert batches() == expected
+
+
+@pytest.mark.parametrize("serves_ranges", [True, False])
+def test_a_cut_body_goes_on_from_the_byte_reached(serves_ranges, site):
+    content, site.serves_ranges = b"".join(b"%d\n" % number for number in range(20_000)), serves_ranges
+    loader = fl.Loader(fl.jsonl(site.put("a.jsonl", content), stream=True).batch(20_000), workers=0)
+    site.faults = iter([None, "short", "short" if serves_ranges else None])
+    assert next(iter(loader)).tolist() == list(range(20_000))
+    assert site.bytes_sent == len(content) + (0 if serves_ranges else len(content) // 2)
+
+
+def test_a_body_that_always_ends_early_is_an_error(site):
+    source, site.serves_ranges = fl.jsonl(site.put("a.jsonl", b"12\n" * 100), stream=True), False
+    site.faults = itertools.repeat("short")
+    with pytest.raises(fl.StoreError, match="ended at byte 150 of 300"):
+        read(source)
+
+
+def test_a_change_of_equal_size_is_seen_and_a_mirror_s_other_etag_is_none(site):
+    loader = fl.Loader(fl.jsonl(site.put("a.jsonl", b"1\n234\n")), workers=0)
+    assert list(loader) == [1, 234]
+    site.put("a.jsonl", b"345\n6\n")
+    assert list(loader) == [345, 6]
+    rows = iter(fl.Loader(fl.csv(site.put("a.csv", b"n\n1\n2\n")), workers=0))
+    next(rows)
+    site.put("a.csv", b"n\n3\n4\n")
+    with pytest.raises(fl.DataError, match=r"a\.csv has changed"):
+        next(rows)
+
+
+def test_a_silent_server_is_asked_again_and_then_given_up(site):
+    source = fl.jsonl(site.put("a.jsonl", b"1\n"), stream=True)
+    site.faults = iter(["silence", None, "silence"])
+    assert read(source, timeout=2) == [1]
+    site.faults = itertools.repeat("silence")
+    with pytest.raises(fl.StoreError, match=r"no answer in time.*timeout"):
+        read(source, timeout=0.2)
+
+
+@pytest.mark.parametrize("fault", [503, 403, 404, "reset"])
+@pytest.mark.parametrize("name", ["tar", "parquet"])
+def test_a_fault_of_the_store_is_no_bad_sample_and_tells_no_secret(name, fault, site, caplog):
+    url = site.put("a.data", KINDS[name].content(range(40)))
+    loader = fl.Loader(KINDS[name].source(f"{url}?X-Signature=hush").batch(4), workers=0, max_errors=99, timeout=0.5)
+    state = loader.state_dict()
+    site.get_faults = itertools.repeat(fault)
+    with pytest.raises(fl.StoreError, match=r"a\.data") as caught:
+        list(loader)
+    assert not loader.errors
+    assert "hush" not in error_text(caught.value) + caplog.text + json.dumps(state) + repr(loader)
+
+
+def test_many_objects_are_listed_and_not_asked_for_one_by_one(options, upload, monkeypatch):
+    upload({f"bucket/many/{number:02}.parquet": parquet_bytes({"id": [number]}) for number in range(32)})
+    calls, call = [], fsspec.get_filesystem_class("s3")._call_s3
+
+    def counted(system, method, *arguments, **named):
+        calls.append(method)
+        return call(system, method, *arguments, **named)
+
+    monkeypatch.setattr("s3fs.S3FileSystem._call_s3", counted)
+    assert len(fl.Loader(fl.files("s3://bucket/many/*.parquet", storage_options=options))) == 32
+    assert not read(fl.jsonl("s3://bucket/many/*.parquet", stream=True, storage_options=options).take(0))
+    assert 0 < len(calls) < 10

@@ -22,6 +22,7 @@ from feedline.plan.pipeline import Pipeline
 from feedline.plan.resharding import remainder_of
 from feedline.tasks.bookmarks import BEGINNING
 from feedline.tasks.observing import Observer
+from feedline.tasks.timeout import waiting_at_most
 
 
 class Loader:
@@ -66,7 +67,7 @@ class Loader:
         self._engine = Engine(workers, timeout, prefetch_bytes, max_errors, progress)
         if setup is not None and not callable(setup):
             raise TypeError(f"setup takes a function of no arguments, not {setup!r}")
-        self._setup = setup
+        self._setup, self._timeout = setup, timeout
         self._options = dict(  # noqa: C408
             workers=workers, timeout=timeout, max_errors=max_errors, frozen=frozen, prefetch_bytes=prefetch_bytes,
             setup=setup,
@@ -156,7 +157,8 @@ class Loader:
         self.close()
 
     def _compile(self, pipeline: Pipeline) -> Plan:
-        return compile_plan(pipeline, not self._max_errors, observer=self._observer)
+        with waiting_at_most(self._timeout):
+            return compile_plan(pipeline, not self._max_errors, observer=self._observer)
 
     def _plan(self) -> Plan:
         return self._prepared.plan if self._prepared else self._compile(self.pipeline)

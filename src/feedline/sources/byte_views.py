@@ -2,17 +2,17 @@
 
 import codecs
 import contextlib
-import functools
 import importlib
 import itertools
 import re
 import sys
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from feedline.errors import require
-from feedline.sources.files import REMOTE_BLOCK, File, LocalFile
+from feedline.sources.files import File, LocalFile
+from feedline.sources.stores import REQUEST_BYTES
 
 BLOCK = 1 << 20
 
@@ -77,7 +77,7 @@ class Seeking:
     def __init__(self, file: File) -> None:
         assert file.size is not None
         self._file, self._size = file, file.size
-        self._least = 16 << 10 if isinstance(file, LocalFile) else REMOTE_BLOCK
+        self._least = 16 << 10 if isinstance(file, LocalFile) else REQUEST_BYTES
         self._start, self._held = 0, b""
 
     def at(self, offset: int, size: int) -> bytes:
@@ -117,20 +117,9 @@ class Streaming:
 @contextlib.contextmanager
 def streaming(file: File, compression: str | None, recode_from: str | None = None) -> Iterator[Streaming]:
     """The file's content. With `recode_from`, text in that encoding comes as UTF-8."""
-    with contextlib.closing(_stored(file)) as stored:
+    with contextlib.closing(file.pieces()) as stored:
         pieces = stored if compression is None else _decompressed(stored, compression)
         yield Streaming(pieces if recode_from is None else _recoded(pieces, recode_from))
-
-
-def _stored(file: File) -> Generator[bytes, None, None]:
-    local = isinstance(file, LocalFile)
-    with file.open() as opened:
-        file.check_unchanged()
-        for piece in iter(functools.partial(opened.read, BLOCK // 4), b""):
-            if local:
-                file.check_unchanged()
-            yield piece
-    file.check_unchanged()
 
 
 def _decompressed(pieces: Iterator[bytes], compression: str) -> Iterator[bytes]:

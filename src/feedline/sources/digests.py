@@ -189,21 +189,12 @@ def _mapped_files(sources: Sequence[Any]) -> list[File]:
 def _sample(file: File, sampling: Sampling) -> int:
     _, pieces, piece_bytes = sampling
     if pieces == 1 or not file.size:
-        return xxhash.xxh3_64_intdigest(_head(file, piece_bytes))
+        return xxhash.xxh3_64_intdigest(file.beginning(piece_bytes))
     if file.size <= pieces * piece_bytes:
         starts, sizes = [0], [file.size]
     else:
         starts, sizes = _evenly(file.size - piece_bytes + 1, pieces), [piece_bytes] * pieces
     return xxhash.xxh3_64_intdigest(b"".join(file.read(starts, sizes)))
-
-
-def _head(file: File, size: int) -> bytes:
-    head = b""
-    with file.open(reading_ahead=False) as opened:
-        while len(head) < size and (piece := opened.read(size - len(head))):
-            head += piece
-    file.check_unchanged()
-    return head
 
 
 def _evenly(count: int, most: int) -> list[int]:

@@ -1,6 +1,11 @@
-"""Paths, globs and URLs become files that can be read in ranges, and that tell when they have changed."""
+"""Paths, globs and URLs become files that can be read in ranges, and that tell when they have changed.
+
+A `File` is a value: a path, with the size and version that it had when it was looked at. Reading it raises if they are
+no longer so. `stores.py` makes the requests for remote ones.
+"""
 
 import abc
+import collections
 import contextlib
 import errno
 import glob
@@ -8,28 +13,29 @@ import itertools
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import IO, Any, ClassVar, Self, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self, TypeVar
 
-from feedline.errors import DataError, require
+from feedline.errors import DataError, StoreError
+from feedline.sources.retries import scrubbed
+from feedline.sources.stores import REQUEST_BYTES, Status, Store, changed, open_store
+from feedline.sources.stores import Options as Options
+from feedline.tasks.timeout import TIMEOUT
 
 Location = str | os.PathLike[str]
 Locations = Location | Iterable[Location]
-Options = Mapping[str, Any] | None
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-REMOTE_BLOCK = 8 << 20
+INDEX_NAME = "_feedline.index"
+REQUESTS_AT_ONCE = 16
 
-_REQUESTS_AT_ONCE = 16
+_WORTH_A_LISTING = 32  # files of one folder
 _WEB = ("http://", "https://")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
-_SECRETS = re.compile(r"(?<=://)[^/@]*:[^/@]*@|\?.*=.*")  # a password, or the query of a signed URL
-# Each fsspec file system has its own word for a file's version.
-_VERSIONS = ("ETag", "etag", "generation", "blob_id", "CRC", "mtime", "LastModified", "last_modified", "created")
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class File(abc.ABC):
     """A file as it was at one moment."""
 
     name: str  # for messages
-    path: str
+    path: str = field(repr=False)  # a URL may hold a secret
     size: int | None  # a web server may not tell
     version: Any
 
@@ -48,7 +54,12 @@ class File(abc.ABC):
         """This file as it is now."""
 
     @abc.abstractmethod
-    def open(self, reading_ahead: bool = True) -> IO[bytes]: ...
+    def pieces(self) -> Generator[bytes, None, None]:
+        """All of this version of the file, a piece at a time."""
+
+    @abc.abstractmethod
+    def beginning(self, size: int) -> bytes:
+        """The first `size` bytes, or all of a shorter file. Its server needn't serve ranges."""
 
     @abc.abstractmethod
     def _fetch(self, starts: list[int], sizes: list[int]) -> list[bytes]:
@@ -57,17 +68,14 @@ class File(abc.ABC):
     def read(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         """These ranges, in rising order, of this version of the file."""
         first, span = starts[0], starts[-1] + sizes[-1] - starts[0]
-        if span >= min(sum(sizes) + self.request_bytes * (len(sizes) - 1), REMOTE_BLOCK):
+        if span >= min(sum(sizes) + self.request_bytes * (len(sizes) - 1), REQUEST_BYTES):
             return self._fetch(starts, sizes)
         [joined] = self._fetch([first], [span])
         return [joined[start - first : start - first + size] for start, size in zip(starts, sizes)]
 
     def check_unchanged(self) -> None:
         if self.now() != self:
-            raise self._changed()
-
-    def _changed(self) -> DataError:
-        return DataError(f"{self.name} has changed since this pass began. Change files only between passes.")
+            raise changed(self.name)
 
 
 @dataclass(frozen=True)
@@ -81,13 +89,24 @@ class LocalFile(File):
             raise _folder_error(path)
         if not stat.S_ISREG(status.st_mode):
             raise ValueError(f"{path} is a pipe or a device, which can't be read again. Read it with fl.stream.")
-        return cls(path, os.path.join(os.getcwd(), path), status.st_size, status.st_mtime_ns)
+        whole_path = path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
+        return cls(path, whole_path, status.st_size, status.st_mtime_ns)
 
     def now(self) -> Self:
+        status = os.stat(self.path)
+        if (status.st_size, status.st_mtime_ns) == (self.size, self.version):
+            return self
         return replace(self.at(self.path), name=self.name)
 
-    def open(self, reading_ahead: bool = True) -> IO[bytes]:
-        return open(self.path, "rb")
+    def pieces(self) -> Generator[bytes, None, None]:
+        with open(self.path, "rb") as opened:
+            while piece := opened.read(1 << 18):
+                self.check_unchanged()
+                yield piece
+        self.check_unchanged()
+
+    def beginning(self, size: int) -> bytes:
+        return self._fetch([0], [min(size, self.size or 0)])[0]
 
     def _fetch(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         # Opening costs microseconds, and leaves no descriptor to run out of or to close.
@@ -98,7 +117,7 @@ class LocalFile(File):
         finally:
             os.close(descriptor)
         if (status.st_size, status.st_mtime_ns) != (self.size, self.version) or sum(map(len, pieces)) != sum(sizes):
-            raise self._changed()
+            raise changed(self.name)
         return pieces
 
 
@@ -112,41 +131,67 @@ _pread: Callable[[int, int, int], bytes] = getattr(os, "pread", _seek_and_read)
 
 @dataclass(frozen=True)
 class RemoteFile(File):
-    system: Any  # of fsspec; it travels as its options, and each process connects anew
+    store: Store = field(compare=False, repr=False)
+    is_from_index: bool = False  # the store was not asked: the size is an index's, and there is no version
 
     request_bytes = 64 << 10
 
     @classmethod
-    def at(cls, system: Any, path: str) -> Self:
-        system.invalidate_cache(path)
-        info, name = system.info(path), without_secrets(system.unstrip_protocol(path))
-        if info["type"] == "directory":
-            raise _folder_error(name)
-        return cls(name, path, info["size"], next((info[word] for word in _VERSIONS if info.get(word)), None), system)
+    def at(cls, store: Store, path: str, status: Status | None = None) -> Self:
+        """The store is asked, unless a listing has told the `status`."""
+        size, version, is_folder = status or store.status(path)
+        if is_folder:
+            raise _folder_error(store.name_of(path))
+        return cls(store.name_of(path), path, size, version, store)
 
     def now(self) -> Self:
-        return self.at(self.system, self.path)
+        return self.at(self.store, self.path)
 
-    def open(self, reading_ahead: bool = True) -> IO[bytes]:
-        block = REMOTE_BLOCK if reading_ahead else 1 << 10
-        if self.path.startswith(_WEB):
-            block = 0  # one request for all of it, so that the server needn't serve ranges
-        opened: IO[bytes] = self.system.open(self.path, "rb", block_size=block)
-        return opened
+    def check_unchanged(self) -> None:
+        with self._reading():
+            self.store.expect(self.path, Status(self.size, self.version))
+
+    def pieces(self, start: int = 0, stop: int | None = None) -> Generator[bytes, None, None]:
+        with self._reading():
+            yield from self.store.pieces(self.path, Status(self.size, self.version), start, stop)
+
+    def beginning(self, size: int) -> bytes:
+        if self.size is not None:
+            return b"".join(self.pieces(0, min(size, self.size)))
+        found = b""
+        with contextlib.closing(self.pieces()) as pieces:
+            while len(found) < size and (piece := next(pieces, None)) is not None:
+                found += piece
+        return found[:size]
 
     def _fetch(self, starts: list[int], sizes: list[int]) -> list[bytes]:
-        ends = [start + size for start, size in zip(starts, sizes)]
-        pieces: list[Any] = self.system.cat_ranges([self.path] * len(starts), starts, ends, on_error="return")
-        self.check_unchanged()
-        for piece, size in zip(pieces, sizes):
-            if isinstance(piece, Exception):
-                raise piece
-            if len(piece) != size:
-                raise DataError(
-                    f"the server of {self.name} gave {len(piece):,} bytes for a range of {size:,}. If it serves no "
-                    'ranges, pass stream=True, or put "simplecache::" before the URL to download the file.'
-                )
-        return pieces
+        def fetch(span: tuple[int, int]) -> bytes:
+            start, size = span
+            if size < 2 * REQUEST_BYTES:
+                return b"".join(self.pieces(start, start + size))
+            parts = range(start, start + size, REQUEST_BYTES)  # one connection is slower than several
+            return b"".join(self._fetch(list(parts), [min(REQUEST_BYTES, parts.stop - begin) for begin in parts]))
+
+        return each(fetch, list(zip(starts, sizes)), at_once=True)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        """A file that is gone or refused in the middle of a pass is the store's fault, and no bad sample."""
+        try:
+            yield
+        except (FileNotFoundError, PermissionError) as error:
+            raise StoreError(f"{self.name} can't be read: {error.strerror}") from None
+        except DataError:
+            if self.is_from_index:
+                raise unlike_index(self, "its size differs") from None
+            raise
+
+
+def unlike_index(file: File, how: str) -> DataError:
+    return DataError(
+        f"{file.name} is not as it was when it was indexed: {how}. It is damaged, or has changed since. "
+        "Restore it, or run `feedline index` again."
+    )
 
 
 def is_url(location: str) -> bool:
@@ -154,14 +199,21 @@ def is_url(location: str) -> bool:
 
 
 def without_secrets(location: str) -> str:
-    return _SECRETS.sub("", location) if is_url(location) else location
+    return scrubbed(location) if is_url(location) else location
 
 
-def file_system(url: str, options: Options) -> tuple[Any, str]:
-    """The fsspec file system of a URL, with nothing remembered of its listings, and the path within it."""
-    system, path = require("fsspec", "remote").url_to_fs(url, **(options or {}))
-    system.invalidate_cache()
-    return system, path
+def read_bytes(location: str, options: Options = None) -> bytes:
+    """All of a small file. Over HTTP that takes one request.
+
+    Args:
+        location: A path or a URL.
+        options: The `storage_options` for a URL.
+    """
+    if not is_url(location):
+        with open(os.path.expanduser(location), "rb") as opened:
+            return opened.read()
+    store, path = open_store(location, options)
+    return b"".join(store.pieces(path, Status(None, None), 0, None))
 
 
 def find_files(locations: Locations, options: Options) -> list[File]:
@@ -171,32 +223,36 @@ def find_files(locations: Locations, options: Options) -> list[File]:
 
 def find_each(locations: Locations, find: Callable[[str], Sequence[Result]]) -> list[Result]:
     """What `find` gives for each path, glob or URL, once ranges are expanded."""
+    patterns = patterns_in(locations)
+    found = each(find, patterns, any(map(is_url, patterns)))
+    return list(itertools.chain.from_iterable(found))
+
+
+def patterns_in(locations: Locations) -> list[str]:
+    """The user's `files` as a list of paths, globs and URLs, with ranges expanded."""
     if isinstance(locations, (str, os.PathLike)):
         locations = [locations]
     given: list[Any] = (
         list(locations) if isinstance(locations, Iterable) and not hasattr(locations, "read") else [locations]
     )
     if not all(isinstance(location, (str, os.PathLike)) for location in given):
-        raise TypeError(f"files must be a path, a glob, a URL or a list of them, not {locations!r:.200}")
+        raise TypeError(f"files must be a path, a glob, a URL or a list of them, not {scrubbed(repr(locations)):.200}")
     if not given:
         raise ValueError("the list of files is empty")
     names = list(map(os.fspath, given))
     if isinstance(locations, (set, frozenset)):  # its order differs from run to run
         names.sort()
-    patterns = [pattern for name in names for pattern in _expand_ranges(name)]
-    found = each(find, patterns, any(map(is_url, patterns)))
-    return list(itertools.chain.from_iterable(found))
+    return [pattern for name in names for pattern in _expand_ranges(name)]
 
 
-def _expand_ranges(pattern: str) -> Iterator[str]:
+def _expand_ranges(pattern: str) -> list[str]:
     """`shard-{08..10}.tar`, as a shell and WebDataset read it."""
     if (found := _RANGE.search(pattern)) is None or os.path.exists(pattern):
-        yield pattern
-        return
+        return [pattern]
     first, last = int(found[1]), int(found[2])
     step, width = 1 if first <= last else -1, min(len(found[1]), len(found[2]))
-    for number in range(first, last + step, step):
-        yield from _expand_ranges(f"{pattern[: found.start()]}{number:0{width}}{pattern[found.end() :]}")
+    before, endings = pattern[: found.start()], _expand_ranges(pattern[found.end() :])
+    return [f"{before}{number:0{width}}{ending}" for number in range(first, last + step, step) for ending in endings]
 
 
 def matches(pattern: str, options: Options) -> Sequence[File]:
@@ -207,24 +263,22 @@ def matches(pattern: str, options: Options) -> Sequence[File]:
 
 
 def _local_matches(pattern: str) -> Sequence[File]:
-    if os.path.exists(pattern) or not glob.has_magic(pattern):  # a real name may hold brackets
+    if not glob.has_magic(pattern) or os.path.exists(pattern):  # a real name may hold brackets
         return [LocalFile.at(pattern)]
-    return [LocalFile.at(path) for path in sorted(glob.glob(pattern, recursive=True)) if not os.path.isdir(path)]
+    paths = sorted(glob.glob(pattern, recursive=True))
+    return [LocalFile.at(path) for path in paths if not (path.endswith(INDEX_NAME) or os.path.isdir(path))]
 
 
 def _remote_matches(url: str, options: Options) -> Sequence[File]:
-    system, pattern = file_system(url, options)
+    store, pattern = open_store(url, options)
     if not glob.has_magic(without_secrets(pattern) if pattern.startswith(_WEB) else pattern):
-        return [RemoteFile.at(system, pattern)]
+        return [RemoteFile.at(store, pattern)]
     if "*" not in pattern:
         with contextlib.suppress(FileNotFoundError):
-            return [RemoteFile.at(system, pattern)]
-    paths = [
-        path
-        for path, info in sorted(system.glob(pattern, detail=True).items())
-        if info["type"] != "directory" and _hidden_parts(path) <= _hidden_parts(pattern)
-    ]
-    return each(lambda path: RemoteFile.at(system, path), paths, at_once=True)
+            return [RemoteFile.at(store, pattern)]
+    found = store.glob(pattern)
+    paths = [path for path in found if _hidden_parts(path) <= _hidden_parts(pattern) and not path.endswith(INDEX_NAME)]
+    return each(lambda path: RemoteFile.at(store, path, found[path]), sorted(paths), None in found.values())
 
 
 def _hidden_parts(path: str) -> int:
@@ -245,14 +299,34 @@ def any_remote(files: Iterable[File]) -> bool:
 
 
 def as_of_now(files: Sequence[File]) -> list[File]:
-    return each(lambda file: file.now(), files, any_remote(files))
+    """The files as a pass begins. Those that an index tells of are taken on trust, and checked as they are read."""
+    timeout = TIMEOUT.get()
+    folders: dict[str, list[RemoteFile]] = collections.defaultdict(list)
+    for file in files:
+        if isinstance(file, RemoteFile):
+            file.store.timeout = timeout
+            if not file.is_from_index:
+                folders[file.name.rpartition("/")[0]].append(file)
+    current: dict[File, File] = {}
+    unlisted = []
+    for members in folders.values():
+        store, listing = members[0].store, {}
+        if len(members) >= _WORTH_A_LISTING or store.lists_folders:
+            listing = store.listing(members[0].path.rpartition("/")[0])
+        for file in members:
+            if file.path in listing:
+                current[file] = RemoteFile.at(file.store, file.path, listing[file.path])
+            else:
+                unlisted.append(file)
+    current.update(zip(unlisted, each(RemoteFile.now, unlisted, at_once=True)))
+    return [file.now() if isinstance(file, LocalFile) else current.get(file, file) for file in files]
 
 
 def each(function: Callable[[Item], Result], items: Sequence[Item], at_once: bool) -> list[Result]:
     """`at_once` overlaps the calls, for those that wait on a network."""
     if not at_once or len(items) < 2:
         return list(map(function, items))
-    threads = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
+    threads = ThreadPoolExecutor(REQUESTS_AT_ONCE)
     try:
         return list(threads.map(function, items))
     finally:

@@ -3,9 +3,9 @@
 import errno
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from feedline.errors import DataError
+from feedline.sources.stores import Status, Store, listed_status
 
 
 def is_folder(path: str) -> bool:
@@ -32,20 +32,20 @@ def walk(folder: str, counts: Callable[[str], bool], above: tuple[str, ...] = ()
             yield folder, entry.name
 
 
-def walk_remote(system: Any, top: str, counts: Callable[[str], bool]) -> tuple[list[str], list[str]]:
-    """The folders and the files under `top` in an fsspec file system, as paths within `top`."""
-    found = system.find(top, withdirs=True, detail=True)
+def walk_remote(store: Store, top: str, counts: Callable[[str], bool]) -> tuple[list[str], dict[str, Status | None]]:
+    """The folders and the files under `top`, as paths within it. Each file has its status, if the listing tells it."""
+    found = store.search(top, lambda system: system.find(top, withdirs=True, detail=True))
     if not found:
         raise FileNotFoundError(errno.ENOENT, "No files under", top)
-    folders, files = [], []
+    folders, files = [], {}
     for path, info in found.items():
         inner = path.removeprefix(top).strip("/")
         if not inner or not all(map(counts, inner.split("/"))):
             continue
         if info["type"] == "directory" or path.endswith("/"):  # on S3, an empty object may mark a folder
             folders.append(inner)
-        elif info.get("islink") and info["type"] != "file" and not system.isfile(path):
+        elif info.get("islink") and info["type"] != "file" and not store.system.isfile(path):
             raise DataError(f"{path} is a link that can't be followed through a URL. Mend it, or use a local path.")
         else:
-            files.append(inner)
+            files[inner] = listed_status(info)
     return folders, files

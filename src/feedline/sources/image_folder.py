@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from feedline.errors import DataError
 from feedline.plan.pipeline import Pipeline
-from feedline.sources.files import Location, Options, file_system, is_url
+from feedline.sources.files import Location, Options, is_url
 from feedline.sources.folders import is_folder, walk, walk_remote
 from feedline.sources.listing import ListedFiles, Listing, split_chain
+from feedline.sources.stores import open_store
 
 EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 _NOT_DATA = (".", "__MACOSX", "@eaDir")  # hidden, or what a zip tool or a NAS has added
@@ -88,8 +89,8 @@ def _local_images(root: str) -> dict[str, list[str]]:
 
 
 def _remote_images(root: str, options: Options) -> dict[str, list[str]]:
-    system, top = file_system(root, options)
-    folders, files = walk_remote(system, top, _counts)
+    store, top = open_store(root, options)
+    folders, files = walk_remote(store, top, _counts)
     before, after = split_chain(root)
     found: dict[str, list[str]] = {folder: [] for folder in folders if "/" not in folder}
     for path in sorted(files, key=lambda path: path.rpartition("/")):

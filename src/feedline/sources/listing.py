@@ -8,7 +8,8 @@ import numpy as np
 
 from feedline.ops.source import IndexedSource
 from feedline.plan.pipeline import Pipeline
-from feedline.sources.files import Locations, Options, file_system, find_each, is_url, matches
+from feedline.sources.files import Locations, Options, find_each, is_url, matches
+from feedline.sources.stores import open_store
 from feedline.tasks.provenance import DataFiles
 
 
@@ -31,7 +32,7 @@ def _paths(pattern: str, options: Options) -> list[str]:
         return found
     # fsspec's paths lack the protocol and may lack the host, so the pattern's own are put back.
     link, rest = split_chain(pattern)
-    inner = file_system(pattern, options)[1]
+    inner = open_store(pattern, options)[1]
     shared = len(os.path.commonprefix([link[::-1], inner[::-1]]))  # noqa: RUF071  # it is their ends that agree
     return [link[: len(link) - shared] + path[len(inner) - shared :] + rest for path in found]
 

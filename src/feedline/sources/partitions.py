@@ -18,13 +18,13 @@ from feedline.sources.files import (
     Options,
     RemoteFile,
     each,
-    file_system,
     find_each,
     is_url,
     matches,
     without_secrets,
 )
 from feedline.sources.folders import walk, walk_remote
+from feedline.sources.stores import open_store
 
 PartitionValue = int | str | None
 
@@ -69,9 +69,10 @@ def _folder_files(folder: str, options: Options) -> list[TableFile]:
 
     files: Sequence[File]
     if is_url(folder):
-        system, top = file_system(folder, options)
-        inner = _with_rows(walk_remote(system, top, counts)[1])
-        files = each(lambda path: RemoteFile.at(system, f"{top.rstrip('/')}/{path}"), inner, at_once=True)
+        store, top = open_store(folder, options)
+        listed = walk_remote(store, top, counts)[1]
+        inner, top = _with_rows(list(listed)), top.rstrip("/")
+        files = each(lambda path: RemoteFile.at(store, f"{top}/{path}", listed[path]), inner, None in listed.values())
     else:
         top = os.path.expanduser(folder)
         inner = _with_rows([os.path.relpath(os.path.join(*found), top) for found in walk(top, counts)])

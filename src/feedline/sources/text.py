@@ -92,7 +92,7 @@ class Text(Format):
         place = super().place(file, number, offset)
         if not isinstance(file, LocalFile) or offset > _COUNTED_BYTES or self.recode_from or self.compression(file):
             return place
-        with file.open() as opened:
+        with open(file.path, "rb") as opened:
             before, record = opened.read(offset), opened.read(4096)
         before += record[: len(record) - len(record.lstrip())]
         breaks = before.count(b"\n") + before.count(b"\r") - before.count(b"\r\n")

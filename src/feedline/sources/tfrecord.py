@@ -75,8 +75,7 @@ class TFRecord(Format):
 
     def compression(self, file: File) -> str | None:
         """By content, as TensorFlow gives compressed files no suffix. A length may look like a magic number."""
-        with file.open(reading_ahead=False) as opened:
-            header = opened.read(_HEADER.size)
+        header = file.beginning(_HEADER.size)
         if _length(header) is not None:
             return None
         if compression := compression_by_content(header):

@@ -38,8 +38,7 @@ class Shard(Format):
         """By content, as tar tells it. For thousands of remote shards that would be too dear, so their names tell."""
         if not isinstance(file, LocalFile):
             return super().compression(file)
-        with file.open() as opened:
-            return compression_by_content(opened.read(SIGNATURE_BYTES))
+        return compression_by_content(file.beginning(SIGNATURE_BYTES))
 
     def head(self, window: Window, file: File) -> tuple[int, Any]:
         check_not_compressed(window.at(0, SIGNATURE_BYTES))

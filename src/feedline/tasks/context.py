@@ -9,7 +9,7 @@ import numpy as np
 
 from feedline.data.failures import NOTHING, Failed, Failure, Incomplete
 from feedline.data.stacking import Allocate
-from feedline.errors import StallError, WorkerCrashError
+from feedline.errors import StallError, StoreError, WorkerCrashError
 
 # Two integers tell where a task is, and cost one store for each call of the user's code. Another process can read
 # them after a crash, and turn them into a stage and a sample by laying out the same task without running it.
@@ -105,7 +105,7 @@ class TaskContext:
 
     def failure(self, error: BaseException, skippable: bool = True) -> Failure:
         """Of the call under way."""
-        if isinstance(error, KeyboardInterrupt):
+        if isinstance(error, (KeyboardInterrupt, StoreError)):  # these are no sample's fault
             raise error
         return Failure.of(error, *self.locate(self.progress[MARK], self.progress[ORIGIN]), skippable)
 
