@@ -32,7 +32,7 @@ _HOMES = {
         for name in ("arrays", "csv", "image_folder", "jsonl", "parquet", "tfrecord", "webdataset")
     },
 }
-_SUBPACKAGES = ("image", "jax", "keras", "ray", "tensorflow", "torch")
+_SUBPACKAGES = ("audio", "image", "jax", "keras", "ray", "tensorflow", "torch", "video")
 
 if TYPE_CHECKING:
     from feedline.caching.load import load

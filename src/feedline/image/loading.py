@@ -1,11 +1,7 @@
 """From whatever the user passes as an image or a mask to pixels, decoded as late as possible."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 
-import fsspec
 import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
@@ -13,17 +9,16 @@ from PIL import Image
 from feedline.errors import DataError
 from feedline.image import formats, jpeg, resampling
 from feedline.image.orientation import Orientation
+from feedline.image.resampling import Interpolation
 from feedline.image.shapes import Array, Box, Shape
-from feedline.sources.files import is_url, without_secrets
+from feedline.media.opening import ENCODED_TYPES, Encoded, blaming, open_encoded, size_of
 
 # 240 MB as RGB, and below the size at which Pillow starts to warn.
 MAX_PIXELS = 80_000_000
 # A larger file has its header checked before it is read into memory.
 _LARGE_FILE_BYTES = 32 << 20
 
-Encoded = str | os.PathLike[str] | bytes | bytearray | memoryview
 ImageLike = Encoded | Image.Image | ArrayLike
-_ENCODED = (str, os.PathLike, bytes, bytearray, memoryview)
 _AS_STORED = Orientation()
 
 
@@ -39,8 +34,8 @@ class Decoded:
     def pixels(self) -> Array:
         return self.array
 
-    def resample(self, box: Box, shape: Shape, antialias: bool) -> Array:
-        return resampling.bilinear(self.array, box, shape, antialias)
+    def resample(self, box: Box, shape: Shape, antialias: bool, interpolation: Interpolation) -> Array:
+        return resampling.resample(self.array, box, shape, antialias, interpolation)
 
 
 @dataclass(frozen=True)
@@ -57,37 +52,44 @@ class UndecodedJpeg:
     def pixels(self) -> Array:
         return self.orientation.upright(self._decode(1))
 
-    def resample(self, box: Box, shape: Shape, antialias: bool) -> Array:
+    def resample(self, box: Box, shape: Shape, antialias: bool, interpolation: Interpolation) -> Array:
         """Works as the pixels are stored, and turns only the small result."""
         box = self.orientation.stored_box(box, self.shape)
         shape = self.orientation.turn_shape(shape)
         reduction = jpeg.best_reduction(box, shape)
         box = Box(*(edge / reduction for edge in box))
-        return self.orientation.upright(resampling.bilinear(self._decode(reduction), box, shape, antialias))
+        resized = resampling.resample(self._decode(reduction), box, shape, antialias, interpolation)
+        return self.orientation.upright(resized)
 
     def _decode(self, reduction: int) -> Array:
-        with _blaming(self.name):
+        with blaming(self.name):
             return jpeg.decode(self.data, self.stored, reduction)
+
+
+Source = Decoded | UndecodedJpeg
 
 
 def decode(path_or_bytes: Encoded, *, upright: bool = True, max_pixels: int = MAX_PIXELS) -> Array:
     """Decode a file, a URL or encoded bytes into a uint8 RGB array of shape (height, width, 3).
 
-    upright: turn it as its EXIF orientation says. False gives the pixels as they are stored, as `PIL.Image.open` does:
-    use that for masks, boxes and points that were drawn on the stored pixels.
+    A truncated or corrupt image is a `DataError`.
 
-    A truncated or corrupt image, or one of more than `max_pixels`, is a `DataError`.
+    Args:
+        path_or_bytes: A path, an fsspec URL, or the content of a file.
+        upright: Turn it as its EXIF orientation says. False gives the pixels as they are stored, as `PIL.Image.open`
+            does: use that for masks, boxes and points that were drawn on the stored pixels.
+        max_pixels: A larger image is a `DataError`, raised from its header.
     """
-    if not isinstance(path_or_bytes, _ENCODED):
+    if not isinstance(path_or_bytes, ENCODED_TYPES):
         raise TypeError(f"decode takes a path, a URL or bytes, not {type(path_or_bytes).__name__}")
     return open_image(path_or_bytes, max_pixels, upright).pixels()
 
 
-def open_image(image: ImageLike, max_pixels: int = MAX_PIXELS, upright: bool = True) -> Decoded | UndecodedJpeg:
-    if not isinstance(image, _ENCODED):
+def open_image(image: ImageLike, max_pixels: int = MAX_PIXELS, upright: bool = True) -> Source:
+    if not isinstance(image, ENCODED_TYPES):
         return Decoded(formats.to_rgb(image) if isinstance(image, Image.Image) else _checked(np.asarray(image)))
     name, data = _read(image, max_pixels)
-    with _blaming(name):
+    with blaming(name):
         if stored := jpeg.stored_shape(data):
             formats.check_pixels(*stored, max_pixels)
             return UndecodedJpeg(name, data, stored, jpeg.orientation(data) if upright else _AS_STORED)
@@ -95,12 +97,12 @@ def open_image(image: ImageLike, max_pixels: int = MAX_PIXELS, upright: bool = T
         return Decoded(formats.to_rgb(loaded), turn)
 
 
-def open_mask(mask: ImageLike, image: Decoded | UndecodedJpeg, max_pixels: int = MAX_PIXELS) -> Array:
+def open_mask(mask: ImageLike, image: Source, max_pixels: int = MAX_PIXELS) -> Array:
     """An encoded mask keeps its stored values: a palette gives indices, not colours."""
     turn = _AS_STORED
-    if isinstance(mask, _ENCODED):
+    if isinstance(mask, ENCODED_TYPES):
         name, data = _read(mask, max_pixels)
-        with _blaming(name):
+        with blaming(name):
             mask, turn = formats.load(data, max_pixels)
     labels = np.asarray(mask)
     fits = labels.shape[:2] == image.shape
@@ -132,28 +134,11 @@ def _checked(array: Array) -> Array:
 
 
 def _read(source: Encoded, max_pixels: int) -> tuple[str, bytes]:
-    """A name for errors, and the content. A failure to read keeps its own type, since the data may be sound."""
-    if isinstance(source, bytes | bytearray | memoryview):
-        data = bytes(source)
-        return f"an image of {len(data):,} bytes", data
-    path = os.fspath(source)
-    if is_url(path):
-        filesystem, location = fsspec.url_to_fs(path)
-        return without_secrets(path), filesystem.cat_file(location)
-    with open(os.path.expanduser(path), "rb", buffering=0) as file:
-        if os.fstat(file.fileno()).st_size > _LARGE_FILE_BYTES:
-            with _blaming(path):
+    """A name for errors, and the content."""
+    name, file = open_encoded(source, "an image")
+    with file:
+        if size_of(file) > _LARGE_FILE_BYTES:
+            with blaming(name):
                 formats.identify(file, max_pixels)
             file.seek(0)
-        return path, file.read()
-
-
-@contextmanager
-def _blaming(name: str) -> Iterator[None]:
-    """On damaged input, Pillow's plugins raise nearly every type of exception."""
-    try:
-        yield
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise DataError(f"Can't decode {name}: {error}") from error
+        return name, file.read()

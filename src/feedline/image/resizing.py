@@ -1,91 +1,84 @@
 """Operations that resize. Given a JPEG, they decode it at the smallest scale that serves."""
 
-import math
-from typing import overload
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from feedline.errors import DataError
-from feedline.image.loading import MAX_PIXELS, ImageLike, open_image, open_mask
-from feedline.image.resampling import nearest
-from feedline.image.shapes import Array, Box, Shape, Size, as_shape
+from feedline.image.annotations import Annotated, Annotations, open_annotations
+from feedline.image.loading import MAX_PIXELS, ImageLike, open_image
+from feedline.image.resampling import Interpolation, nearest
+from feedline.image.shapes import Box, Range, Shape, Size, as_shape, check_box_ranges, random_crop_box, resized_shape
 
-Range = tuple[float, float]
 
-
-@overload
 def resize(
-    image: ImageLike, size: Size, antialias: bool = True, *, mask: None = None, max_pixels: int = MAX_PIXELS
-) -> Array: ...
-@overload
-def resize(
-    image: ImageLike, size: Size, antialias: bool = True, *, mask: ImageLike, max_pixels: int = MAX_PIXELS
-) -> tuple[Array, Array]: ...
-def resize(
-    image: ImageLike, size: Size, antialias: bool = True, *, mask: ImageLike | None = None, max_pixels: int = MAX_PIXELS
-) -> Array | tuple[Array, Array]:
-    """Resize bilinearly to (height, width), or so that the shorter side is `size`, if that is one number.
-
-    With a `mask`, returns `(image, mask)`.
-    """
-    shape = as_shape(size)
-    source = open_image(image, max_pixels)
-    if np.size(size) == 1:
-        shorter = min(source.shape)
-        shape = shape[0] * source.shape[0] // shorter, shape[1] * source.shape[1] // shorter
-        _check_growth(source.shape, shape, max_pixels)
-    box = Box(0, 0, *source.shape)
-    result = source.resample(box, shape, antialias)
-    return result if mask is None else (result, nearest(open_mask(mask, source, max_pixels), box, shape))
-
-
-@overload
-def random_resized_crop(
     image: ImageLike,
-    rng: np.random.Generator,
-    size: Size = 224,
+    size: Size,
     antialias: bool = True,
     *,
-    mask: None = None,
-    scale: Range = (0.08, 1.0),
-    ratio: Range = (3 / 4, 4 / 3),
-    max_pixels: int = MAX_PIXELS,
-) -> Array: ...
-@overload
-def random_resized_crop(
-    image: ImageLike,
-    rng: np.random.Generator,
-    size: Size = 224,
-    antialias: bool = True,
-    *,
-    mask: ImageLike,
-    scale: Range = (0.08, 1.0),
-    ratio: Range = (3 / 4, 4 / 3),
-    max_pixels: int = MAX_PIXELS,
-) -> tuple[Array, Array]: ...
-def random_resized_crop(
-    image: ImageLike,
-    rng: np.random.Generator,
-    size: Size = 224,
-    antialias: bool = True,
-    *,
+    interpolation: Interpolation = "bilinear",
     mask: ImageLike | None = None,
+    boxes: ArrayLike | None = None,
+    keypoints: ArrayLike | None = None,
+    max_pixels: int = MAX_PIXELS,
+) -> Annotated:
+    """Resize the whole image.
+
+    Args:
+        image: An array, a path, a URL, encoded bytes or a Pillow image.
+        size: (height, width), or one number for the shorter side.
+        antialias: Widen the filter as the image shrinks, as Pillow does.
+        interpolation: "nearest", "bilinear" or "bicubic".
+        mask, boxes, keypoints: They move with the image. Those that are given follow it in a tuple, in this order.
+        max_pixels: A larger file is a `DataError`.
+    """
+    source = open_image(image, max_pixels)
+    shape = resized_shape(source.shape, size)
+    if np.size(size) == 1:
+        _check_growth(source.shape, shape, max_pixels)
+    annotations = open_annotations(source, mask, boxes, keypoints, max_pixels)
+    box = Box(0, 0, *source.shape)
+    return _stretched(annotations, box, shape).after(source.resample(box, shape, antialias, interpolation))
+
+
+def random_resized_crop(
+    image: ImageLike,
+    rng: np.random.Generator,
+    size: Size = 224,
+    antialias: bool = True,
+    *,
     scale: Range = (0.08, 1.0),
     ratio: Range = (3 / 4, 4 / 3),
+    interpolation: Interpolation = "bilinear",
+    mask: ImageLike | None = None,
+    boxes: ArrayLike | None = None,
+    keypoints: ArrayLike | None = None,
     max_pixels: int = MAX_PIXELS,
-) -> Array | tuple[Array, Array]:
-    """Resize a random part of the image to `size`: a square's side, or (height, width).
+) -> Annotated:
+    """Resize a random part of the image. The part is drawn as torchvision draws it.
 
-    The part is drawn as torchvision draws it: `scale` bounds its share of the area, and `ratio` its width over its
-    height. With a `mask`, returns `(image, mask)`.
+    Args:
+        image: An array, a path, a URL, encoded bytes or a Pillow image.
+        rng: The source of the draws.
+        size: A square's side, or (height, width).
+        antialias: Widen the filter as the image shrinks, as Pillow does.
+        scale: The least and the greatest share of the image's area.
+        ratio: The least and the greatest width over height.
+        interpolation: "nearest", "bilinear" or "bicubic".
+        mask, boxes, keypoints: They move with the image. Those that are given follow it in a tuple, in this order.
+        max_pixels: A larger file is a `DataError`.
     """
     shape = as_shape(size)
-    if not (0 <= scale[0] <= scale[1] and 0 < ratio[0] <= ratio[1]):
-        raise ValueError(f"scale and ratio must each be a positive (least, most), not {scale} and {ratio}")
+    check_box_ranges(scale, ratio)
     source = open_image(image, max_pixels)
-    box = _random_box(source.shape, rng, scale, ratio)
-    result = source.resample(box, shape, antialias)
-    return result if mask is None else (result, nearest(open_mask(mask, source, max_pixels), box, shape))
+    annotations = open_annotations(source, mask, boxes, keypoints, max_pixels)
+    box = random_crop_box(source.shape, rng, scale, ratio)
+    return _stretched(annotations, box, shape).after(source.resample(box, shape, antialias, interpolation))
+
+
+def _stretched(annotations: Annotations, box: Box, shape: Shape) -> Annotations:
+    zoom_y, zoom_x = shape[0] / (box.bottom - box.top), shape[1] / (box.right - box.left)
+    matrix = (zoom_x, 0, -box.left * zoom_x), (0, zoom_y, -box.top * zoom_y)
+    return annotations.moved(matrix, shape, lambda mask: nearest(mask, box, shape))
 
 
 def _check_growth(old: Shape, new: Shape, max_pixels: int) -> None:
@@ -95,20 +88,3 @@ def _check_growth(old: Shape, new: Shape, max_pixels: int) -> None:
             f"Resizing an image of shape {old} to {new} would pass the limit of {max_pixels:,} pixels. "
             "Give size as (height, width), or pass a higher max_pixels"
         )
-
-
-def _random_box(shape: Shape, rng: np.random.Generator, scale: Range, ratio: Range) -> Box:
-    """Ten tries at a box that fits; failing that, the largest central one of an allowed ratio."""
-    rows, columns = shape
-    for _ in range(10):
-        area = rows * columns * (scale[0] + (scale[1] - scale[0]) * rng.random())
-        aspect = ratio[0] * (ratio[1] / ratio[0]) ** rng.random()
-        height, width = round(math.sqrt(area / aspect)), round(math.sqrt(area * aspect))
-        if 0 < height <= rows and 0 < width <= columns:
-            top, left = int(rng.random() * (rows - height + 1)), int(rng.random() * (columns - width + 1))
-            break
-    else:
-        height = max(1, min(rows, round(columns / ratio[0])))
-        width = max(1, min(columns, round(rows * ratio[1])))
-        top, left = (rows - height) // 2, (columns - width) // 2
-    return Box(top, left, top + height, left + width)

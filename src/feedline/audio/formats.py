@@ -1,0 +1,176 @@
+"""Reads a range of samples from a file: WAV and FLAC through libsndfile, and MP3, Ogg and M4A through FFmpeg.
+
+A range is exactly that part of the whole sound. libsndfile seeks to the sample. A lossy decoder carries state from one
+packet to the next, so FFmpeg decodes from the start; only MP3's state is known to be short enough to skip ahead.
+"""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from typing import IO, NamedTuple, Protocol, TypeAlias, cast
+
+import av
+import numpy as np
+import soundfile
+from av.container import InputContainer
+from numpy.typing import NDArray
+
+from feedline.media import ffmpeg
+from feedline.media.integrity import check_whole
+
+Samples = NDArray[np.float32]
+Packet: TypeAlias = "av.Packet[av.AudioStream]"
+
+# What libsndfile gives as the length of a FLAC file whose header has none.
+_UNKNOWN_LENGTH = 2**63 - 1
+# An MP3 frame may keep up to 511 bytes in earlier frames. At the lowest bit rate, these span less than this.
+_MP3_WARM_UP_SECONDS = 3
+_MP3_TAG_BYTES = 4096
+
+
+class Info(NamedTuple):
+    """What a file's header says."""
+
+    rate: int  # samples a second
+    channels: int
+    samples: int  # of each channel
+
+    @property
+    def seconds(self) -> float:
+        return self.samples / self.rate
+
+
+class Sound(Protocol):
+    def info(self) -> Info: ...
+
+    def read(self, start: int, stop: int) -> Samples:
+        """Of shape (samples, channels). It has fewer only if the sound really ends before `stop`."""
+
+
+@contextmanager
+def open_sound(file: IO[bytes]) -> Iterator[Sound]:
+    """A sound that can be read once."""
+    check_whole(file)
+    signature = file.read(4)
+    file.seek(0)
+    if signature in (b"RIFF", b"RIFX", b"RF64", b"fLaC"):
+        with soundfile.SoundFile(file) as opened:
+            if opened.frames != _UNKNOWN_LENGTH:
+                yield _Lossless(opened)
+                return
+    with ffmpeg.open_container(file, "mp3,ogg,mov,flac", "WAV, FLAC, MP3, Ogg or M4A") as container:
+        yield _Packets(container)
+
+
+def _check_length(found: int, stated: int) -> None:
+    if found < stated:
+        raise ValueError(f"it is cut off or damaged: it ends after {found:,} of its {stated:,} samples")
+
+
+class _Lossless:
+    def __init__(self, file: soundfile.SoundFile) -> None:
+        self._file = file
+
+    def info(self) -> Info:
+        return Info(self._file.samplerate, self._file.channels, self._file.frames)
+
+    def read(self, start: int, stop: int) -> Samples:
+        stop = min(stop, self._file.frames)
+        start = min(start, stop)
+        if start and self._file.seekable():
+            self._file.seek(start)
+        elif start:  # some telephone codecs in WAV
+            self._file.read(start, "int16")
+        samples: Samples = self._file.read(stop - start, "float32", always_2d=True)
+        _check_length(start + len(samples), stop)
+        return samples
+
+
+class _Packets:
+    def __init__(self, container: InputContainer) -> None:
+        if not container.streams.audio:
+            raise ValueError("it has no sound")
+        self._stream = container.streams.audio[0]
+        ffmpeg.prepare_decoder(self._stream)
+        decoder = self._stream.codec_context
+        self._rate, self._channels = decoder.sample_rate, decoder.channels
+        if not (self._rate and self._channels):
+            raise ValueError("its header gives no sample rate or no channels")
+        self._format, self._codec = container.format.name, decoder.codec.canonical_name
+        self._samples_a_tick = Fraction(
+            self._stream.time_base.numerator * self._rate, self._stream.time_base.denominator
+        )
+        self._packets = ffmpeg.all_packets(container, self._stream)
+        self._origin = self._stream.start_time or 0
+        stated = self._stream.duration if container.duration_estimation_method != "bitrate" else None
+        if self._format == "mp3":
+            self._packets = _without_trailer(self._packets, stated)
+        if stated:
+            self._length = self._in_samples(stated)
+            if (self._format, self._codec) == ("ogg", "opus"):  # Its length includes the encoder's delay.
+                self._length -= decoder.initial_padding
+        else:  # The header has no length, and FFmpeg's guess from the bit rate can be far off.
+            packets = list(self._packets)
+            self._length = self._in_samples(sum(packet.duration or 0 for packet in packets) - self._origin)
+            self._packets = iter(packets)
+
+    def info(self) -> Info:
+        return Info(self._rate, self._channels, self._length)
+
+    def read(self, start: int, stop: int) -> Samples:
+        position = 0
+        if self._codec == "vorbis":
+            # FFmpeg trims too much from the end of a sound that fits in one page. So do the trimming here.
+            self._packets, stop = map(_untrimmed, self._packets), min(stop, self._length)
+        if self._format == "mp3" and start > 2 * _MP3_WARM_UP_SECONDS * self._rate:
+            position = self._skip_to(start - _MP3_WARM_UP_SECONDS * self._rate)
+        pieces = [np.zeros((self._channels, 0), np.float32)]
+        for frame in self._frames():
+            if position + frame.samples > start:
+                pieces.append(np.asarray(frame.to_ndarray()[:, max(start - position, 0) :], np.float32))
+            position += frame.samples
+            if position >= stop:
+                break
+        else:
+            if self._format in ("mp3", "flac"):  # The others have an index or checksums, and less exact lengths.
+                _check_length(position, self._length)
+        return np.concatenate(pieces, axis=1)[:, : max(stop - start, 0)].T
+
+    def _in_samples(self, ticks: int) -> int:
+        return round(ticks * self._samples_a_tick)
+
+    def _skip_to(self, sample: int) -> int:
+        """Passes over the MP3 frames before this sample without decoding them, and gives the position reached."""
+        end, target = self._origin, self._origin + int(sample / self._samples_a_tick)
+        for packet in self._packets:
+            end = (packet.pts or 0) + (packet.duration or 0)
+            if end >= target:
+                break
+        return self._in_samples(end - self._origin)
+
+    def _frames(self) -> Iterator[av.AudioFrame]:
+        """In floats, with a row for each channel."""
+        to_floats = av.AudioResampler("fltp", threads=1)
+        for packet in itertools.chain(self._packets, [None]):
+            for frame in self._stream.decode(packet):
+                if (frame.sample_rate, frame.layout.nb_channels) != (self._rate, self._channels):
+                    raise ValueError("its sample rate or its channels change on the way")
+                yield from to_floats.resample(frame)
+
+
+def _without_trailer(packets: Iterator[Packet], stated_ticks: int | None) -> Iterator[Packet]:
+    """Tags and padding may follow an MP3's frames. Anywhere else, what is not a frame is damage."""
+    for packet in packets:
+        if memoryview(packet)[0] == 0xFF:
+            yield packet
+        elif stated_ticks and (packet.pts or 0) >= stated_ticks:
+            return
+        elif packet.size > _MP3_TAG_BYTES or next(packets, None) is not None:
+            raise ValueError(f"it is damaged near byte {packet.pos}")
+
+
+def _untrimmed(packet: Packet) -> Packet:
+    if packet.has_sidedata("skip_samples") and (packet.pts or 0) >= 0:
+        return cast("Packet", av.Packet(bytes(packet)))
+    return packet

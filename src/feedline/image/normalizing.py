@@ -1,0 +1,69 @@
+"""The last step of a recipe: from pixels to the floats that a model takes."""
+
+import cv2
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from feedline.image.adjustments import white_of
+from feedline.image.shapes import Array
+
+
+def normalize(
+    image: ArrayLike, mean: ArrayLike, std: ArrayLike, *, channels_first: bool = False
+) -> NDArray[np.float32]:
+    """`(image - mean) / std` in float32, after scaling uint8 or uint16 to the range 0 to 1.
+
+    Args:
+        image: An array with its channels last. A batch or a video clip works too.
+        mean: A number, or one for each channel.
+        std: A number, or one for each channel.
+        channels_first: Give (..., channels, height, width), as torch's layers take it.
+    """
+    pixels = np.asarray(image)
+    white = white_of(pixels)
+    mean, std = _per_channel(mean, "mean", pixels), _per_channel(std, "std", pixels)
+    if not (std > 0).all():
+        raise ValueError(f"std must be positive, not {std}")
+    if white > 1 and max(mean.max(), std.max()) > 1:
+        raise ValueError(
+            f"{pixels.dtype} pixels are scaled to the range 0 to 1 first, so mean and std can't be over 1. "
+            f"Divide them by {white}, or pass a float image"
+        )
+    offset, factor = mean * white, 1 / (std * white)
+    if not channels_first:
+        return _interleaved(pixels, offset, factor)
+    pixels = np.atleast_3d(pixels)
+    if pixels.dtype == np.uint8 and pixels.size and pixels.shape[-1] <= 4:
+        return _planar(pixels, offset, factor)
+    return np.ascontiguousarray(np.moveaxis(_interleaved(pixels, offset, factor), -1, -3))
+
+
+def _interleaved(pixels: Array, offset: Array, factor: Array) -> NDArray[np.float32]:
+    result = pixels.astype(np.float32, order="C")
+    # NumPy is several times faster along whole rows than along three channels.
+    rows = result.reshape(-1, int(np.prod(result.shape[-2:])))
+    rows -= np.tile(offset.astype(np.float32), rows.shape[1] // offset.size)
+    rows *= np.tile(factor.astype(np.float32), rows.shape[1] // factor.size)
+    return result
+
+
+def _planar(pixels: Array, offset: Array, factor: Array) -> NDArray[np.float32]:
+    """Parts the channels while they are still bytes, and writes each float once."""
+    *leading, height, width, channels = pixels.shape
+    result = np.empty((*leading, channels, height, width), np.float32)
+    factors, shifts = np.full(channels, factor).tolist(), np.full(channels, -offset * factor).tolist()
+    for image, places in zip(pixels.reshape(-1, height, width, channels), result.reshape(-1, channels, height, width)):
+        for plane, place, times, plus in zip(cv2.split(image), places, factors, shifts):
+            cv2.addWeighted(plane, times, plane, 0, plus, place, cv2.CV_32F)
+    return result
+
+
+def _per_channel(values: ArrayLike, name: str, pixels: NDArray[np.generic]) -> NDArray[np.float64]:
+    numbers = np.asarray(values, np.float64).ravel()
+    channels = pixels.shape[-1] if pixels.ndim > 2 else 1
+    if numbers.size not in (1, channels):
+        raise ValueError(
+            f"{name} has {numbers.size} values, but an image of shape {pixels.shape} has {channels} channels "
+            "(they come last)"
+        )
+    return numbers
