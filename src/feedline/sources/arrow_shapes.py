@@ -33,6 +33,11 @@ def is_list(kind: Any) -> bool:
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
+def is_text(kind: Any) -> bool:
+    """Strings or bytes of any length."""
+    return str(kind) in ("string", "large_string", "binary", "large_binary")
+
+
 def has_dtype(kind: Any) -> bool:
     """Whether NumPy has a dtype for values of this type."""
     types = require("pyarrow", "parquet").types

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline.data.columns import Column, take
 from feedline.data.tables import is_sparse, library_of
 from feedline.errors import StructureError, require
 from feedline.order.permutation import Positions
@@ -28,13 +29,16 @@ class ArrowColumn:
         return ArrowColumn, (self._column, self._field)
 
     @functools.cached_property
-    def _taker(self) -> Any:
-        from feedline.sources.arrow import taker  # few need it, and importing feedline must be quick
+    def _rows(self) -> Column:
+        from feedline.sources.arrow_columns import from_arrow  # few need it, and importing feedline must be quick
 
-        return taker(self._column, self._field)
+        return from_arrow(self._column, self._field)
 
-    def take(self, rows: Positions) -> Any:
-        return self._taker(rows)
+    def take(self, rows: Positions) -> Column:
+        taken = take(self._rows, rows)
+        if isinstance(taken, np.ndarray) and not taken.dtype.hasobject:
+            return taken
+        return list(taken)
 
 
 def columns_of(table: Any) -> Any:

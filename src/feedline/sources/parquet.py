@@ -1,98 +1,206 @@
-"""Parquet files: their columns, and the row groups that their footers list."""
+"""`fl.parquet`: a file's footer lists its row groups, and pyarrow decodes each as one block.
 
-import itertools
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+The footer also gives each group's size once decoded, from which a shuffle's window follows. So a change to `_size`
+changes the order, and needs a new version of `Order`. `_size_in_format_1` decides the members of splits, for ever.
+"""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from feedline.arguments import whole_number
 from feedline.errors import DataError, require
+from feedline.order.blocks import SHUFFLE_BYTES, Windows
 from feedline.plan.pipeline import Pipeline
-from feedline.sources.files import File, Locations, Options, any_remote, as_of_now, each, nothing_in
-from feedline.sources.partitions import TableFile, find_table_files, typed_partitions
-from feedline.sources.records import indexed
-from feedline.sources.row_groups import Group, RowGroups, reading
-from feedline.sources.rows import column_names
+from feedline.sources.arrow_shapes import is_text
+from feedline.sources.files import File, Locations, Options
+from feedline.sources.filters import Filters
+from feedline.sources.nulls import Fill
+from feedline.sources.partitions import PartitionValue
+from feedline.sources.row_groups import VALUE_BYTES, Group, GroupFormat, Request, RowGroups, opening, table_source
 
-_VALUE_BYTES = 8  # what a value takes at least once decoded, however well it was compressed
+_FOOTER_BYTES = 4 << 20  # as stored; parsed, they take several times that
+_NANOSECOND_RANGE = np.datetime64("1677-09-21T00:12:44"), np.datetime64("2262-04-11T23:47:15")
+_WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # in bytes; the other types take 8
+_INDEX_BYTES = 4  # at most, for a value that is stored as its place in a dictionary
+_OBJECT_BYTES = 56  # of a Python string, besides its text
 
 
 def parquet(
     files: Locations,
     columns: Sequence[str] | None = None,
     *,
-    shuffle_bytes: int = 256 << 20,
+    fill: Fill = None,
+    filters: Any = None,
+    shuffle_bytes: int = SHUFFLE_BYTES,
+    split_by: Literal["rows", "row_groups"] | None = None,
     max_row_group_bytes: int = 2 << 30,
     storage_options: Options = None,
 ) -> Pipeline:
-    """Each row as a dict of all its columns, or of those in `columns`.
+    """Each row of Parquet files, as a dict.
 
-    files: may also be a folder. The `key=value` folders under it give each row its partition columns.
-    shuffle_bytes: how much decoded data a worker holds. A shuffle mixes that much at a time, or two row groups.
+    Args:
+        files: A path, a glob, a URL, a list of these, or a folder, whose `key=value` folders are columns too.
+        columns: Those to read, in place of all.
+        fill: What replaces nulls: a dict with a value for some columns, or one value for all columns of its kind.
+        filters: The rows to keep, as pyarrow takes them: `[("year", ">=", 2020)]`, or an expression.
+        shuffle_bytes: How much decoded data a process holds. A shuffle mixes that much at a time, or two row groups.
+        split_by: Whether `.split` draws its parts from all "rows" at once, or from each of the "row_groups". Without
+            it, data over 256 MiB is split by row groups.
+        max_row_group_bytes: A larger row group is refused before it is read.
+        storage_options: For fsspec.
     """
     require("pyarrow.parquet", "parquet")
+    if split_by not in (None, "rows", "row_groups"):
+        raise ValueError(f'split_by must be "rows" or "row_groups", not {split_by!r}')
     budget = whole_number("shuffle_bytes", shuffle_bytes)
-    limit = whole_number("max_row_group_bytes", max_row_group_bytes)
-    catalogue = _Catalogue(find_table_files(files, storage_options), column_names(columns), budget, limit)
-    return indexed("parquet", catalogue.files, catalogue.current, max(1, budget))
+    kind = Parquet(budget, split_by, whole_number("max_row_group_bytes", max_row_group_bytes))
+    return table_source("parquet", kind, files, columns, fill, filters, budget, storage_options)
 
 
-class _Catalogue:
-    """Keeps the files' row groups from pass to pass, for as long as each file stays the same."""
+@contextlib.contextmanager
+def reading(file: File, place: str, metadata: Any = None, **options: Any) -> Iterator[Any]:
+    """pyarrow's reader of the file. With the `metadata` of an earlier one, it needn't parse the footer again."""
+    reader = require("pyarrow.parquet", "parquet").ParquetFile
+    with opening(file, place, "Parquet") as opened:
+        yield reader(opened, metadata=metadata, pre_buffer=False, page_checksum_verification=True, **options)
 
-    def __init__(self, found: list[TableFile], columns: list[str] | None, budget: int, limit: int) -> None:
-        self.files = [entry.file for entry in found]
-        self.wants_all, self.budget, self.limit = columns is None, budget, limit
-        self._partitions = dict(zip((file.path for file in self.files), typed_partitions(found)))
-        first = self.files[0]
-        if columns is None:
-            with reading(first, "footer") as reader:
-                stored: list[str] = reader.schema_arrow.names
-            shown = dict.fromkeys(key for entry in found for key in entry.shown)
-            columns = stored + [key for key in shown if key not in stored]
-        self.columns = columns
-        self._groups = {first: self._read_groups(first)}
 
-    def current(self) -> RowGroups:
-        files, known = as_of_now(self.files), self._groups
-        found = each(lambda file: known.get(file) or self._read_groups(file), files, any_remote(files))
-        self._groups = dict(zip(files, found))
-        if not any(found):
-            raise nothing_in(files, "rows")
-        return RowGroups(list(itertools.chain.from_iterable(found)), self.columns, self.budget)
+class _Address(NamedTuple):
+    coded: list[str]  # the text columns that are stored as a dictionary, and are held as one
+    size_in_format_1: int
 
-    def _read_groups(self, file: File) -> list[Group]:
+
+class Parquet(GroupFormat):
+    def __init__(self, budget: int, split_by: str | None, limit: int) -> None:
+        self.budget, self.split_by, self.limit = budget, split_by, limit
+        self._footers: dict[File, Any] = {}  # or a shuffled pass would parse one for each of its row groups
+        self._footer_bytes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parquet, (self.budget, self.split_by, self.limit)
+
+    def schema(self, file: File) -> Any:
         with reading(file, "footer") as reader:
-            metadata, names = reader.metadata, reader.schema_arrow.names
-            # Some writers also keep a partition column in the file, with its own type.
-            partitions = {key: value for key, value in self._partitions[file.path].items() if key not in names}
-            self._check_columns(file, names, list(partitions))
-            wanted = set(self.columns)
-            leaves = [leaf for leaf, path in enumerate(reader.reader.column_paths) if path[0] in wanted]
+            return reader.schema_arrow
+
+    def groups(self, file: File, columns: list[str], partitions: dict[str, PartitionValue]) -> tuple[Any, list[Group]]:
+        with reading(file, "footer") as reader:
+            metadata, schema, wanted = reader.metadata, reader.schema_arrow, set(columns)
+            paths = {leaf: path for leaf, path in enumerate(reader.reader.column_paths) if path[0] in wanted}
             stored = list(map(metadata.row_group, range(metadata.num_row_groups)))
             if not _counts_are_sound(metadata, stored):
                 raise DataError(f"{file.name}, footer: it is corrupt, as its counts of rows don't add up")
-            partitions = {key: value for key, value in partitions.items() if key in wanted}
+            texts = {field.name for field in schema if is_text(field.type)}
+            from_path = len(wanted & (partitions.keys() - schema.names))
             groups = []
             for number, group in enumerate(stored):
-                size = _size(group, leaves) + _VALUE_BYTES * group.num_rows * len(partitions)
-                groups.append(Group(file, number, group.num_rows, size, partitions))
+                chunks = [(path, group.column(leaf)) for leaf, path in paths.items()]
+                coded = [path[0] for path, chunk in chunks if path[0] in texts and _is_coded(chunk)]
+                size = sum(_size(chunk, group.num_rows, path[0] in coded, len(path) > 1) for path, chunk in chunks)
+                old_size = sum(_size_in_format_1(chunk, group.num_rows) for _, chunk in chunks)
+                address = _Address(coded, old_size + VALUE_BYTES * group.num_rows * from_path)
+                gaps = tuple(path[0] for path, chunk in chunks if len(path) == 1 and _has_nulls(chunk))
+                groups.append(Group(file, number, group.num_rows, size, {}, gaps, address))
         for group in groups:
-            if group.size > self.limit:
+            if group.address.size_in_format_1 > self.limit:
                 raise DataError(
-                    f"{file.name}, row group {group.number}: its {group.size:,} bytes are over the limit of "
-                    f"{self.limit:,}. Choose fewer columns, write smaller row groups, or raise max_row_group_bytes."
+                    f"{file.name}, row group {group.number}: its {group.address.size_in_format_1:,} bytes are over the "
+                    f"limit of {self.limit:,}. Choose fewer columns, write smaller row groups, or raise "
+                    "max_row_group_bytes."
                 )
-        return [group for group in groups if group.rows]
+        return schema, groups
 
-    def _check_columns(self, file: File, stored: list[str], partitions: list[str]) -> None:
-        counts = Counter(stored + partitions)
-        has_more = self.wants_all and not set(stored) <= set(self.columns)
-        if has_more or any(counts[name] != 1 for name in self.columns):
-            raise DataError(
-                f"{file.name} has the columns {stored + partitions}, not one each of {self.columns}. "
-                "Choose some that every file has with columns=[...]."
+    def may_pass(self, groups: list[Group], schema: Any, filters: Filters) -> list[Group]:
+        """By the least and greatest values in the footer, and by the file's partition."""
+        datasets, file = require("pyarrow.dataset", "parquet"), groups[0].file
+        known = [datasets.field(key) == value for key, value in groups[0].partitions.items() if value is not None]
+        with opening(file, "footer", "Parquet") as opened:
+            partition = functools.reduce(operator.and_, known, datasets.scalar(True))
+            fragment = datasets.ParquetFileFormat().make_fragment(opened, partition_expression=partition)
+            numbers = {group.id for group in fragment.subset(filters.expression, schema).row_groups}
+        return [group for group in groups if group.number in numbers]
+
+    def read(self, group: Group, columns: list[str]) -> Any:
+        file = group.file
+        coded = [name for name in group.address.coded if name in columns]
+        with reading(file, f"row group {group.number}", self._footers.get(file), read_dictionary=coded) as reader:
+            self._keep_footer(file, reader.metadata)
+            table = reader.read_row_group(group.number, columns, use_threads=False)
+            table.validate(full=True)
+            _check_old_timestamps(group, reader, table)
+            return table
+
+    def _keep_footer(self, file: File, footer: Any) -> None:
+        if file not in self._footers:
+            if self._footer_bytes > _FOOTER_BYTES:
+                self._footers, self._footer_bytes = {}, 0
+            self._footers[file] = footer
+            self._footer_bytes += footer.serialized_size
+
+    def table(self, groups: list[Group], request: Request) -> RowGroups:
+        return _ParquetRows(self, groups, request)
+
+
+class _ParquetRows(RowGroups):
+    """Adds the windows that states of format 1 have, and that the members of a split follow from."""
+
+    def __init__(self, kind: Parquet, groups: list[Group], request: Request) -> None:
+        super().__init__(kind, groups, request)
+        sizes = [group.address.size_in_format_1 for group in groups]
+
+        def is_too_large(budget: int) -> bool:
+            return request.filters is None and sum(sizes) > budget and max(2, budget // max(sizes)) < len(sizes)
+
+        by_groups = kind.split_by == "row_groups" if kind.split_by else is_too_large(kind.budget)
+        self._is_in_doubt = kind.split_by is None and by_groups != is_too_large(SHUFFLE_BYTES)
+        if by_groups:
+            windows = Windows(self.blocks.edges, max(2, kind.budget // max(sizes)))
+            self.blocks = replace(self.blocks, format_1=windows)
+
+    def check_splittable(self) -> None:
+        if self._is_in_doubt:
+            own, usual = ("row_groups", "rows") if self.blocks.format_1 else ("rows", "row_groups")
+            raise ValueError(
+                f"the members of a .split() of {self.files[0].name} must not depend on shuffle_bytes. Pass "
+                f"split_by={own!r} to fl.parquet for those that feedline 0.3 chose with this shuffle_bytes, or "
+                f"split_by={usual!r} for those that the default gives."
             )
+
+
+def _is_coded(chunk: Any) -> bool:
+    """Whether its values are only places in a dictionary. A writer turns to plain values once that grows too large."""
+    return bool(chunk.has_dictionary_page) and _data_bytes(chunk) <= _INDEX_BYTES * chunk.num_values + 1024
+
+
+def _data_bytes(chunk: Any) -> int:
+    """As stored, without the dictionary."""
+    return int(chunk.total_compressed_size - (chunk.data_page_offset - chunk.dictionary_page_offset))
+
+
+def _size(chunk: Any, rows: int, is_coded: bool, is_nested: bool) -> int:
+    """About how many bytes one column of a row group takes once it is decoded."""
+    values, stored = max(chunk.num_values, rows), chunk.total_uncompressed_size
+    offsets = VALUE_BYTES * rows * is_nested
+    if is_coded:
+        dictionary = max(0, stored - _data_bytes(chunk))
+        return int(VALUE_BYTES * values + stored + _OBJECT_BYTES * min(values, dictionary // 8))
+    if chunk.physical_type.endswith("BYTE_ARRAY"):
+        return int(offsets + stored + 4 * values)
+    return int(offsets + _WIDTHS.get(chunk.physical_type, 8) * values)
+
+
+def _size_in_format_1(chunk: Any, rows: int) -> int:
+    return int(max(chunk.total_uncompressed_size, VALUE_BYTES * max(chunk.num_values, rows)))
+
+
+def _has_nulls(chunk: Any) -> bool:
+    return bool(chunk.is_stats_set and chunk.statistics.has_null_count and chunk.statistics.null_count)
 
 
 def _counts_are_sound(metadata: Any, groups: list[Any]) -> bool:
@@ -111,8 +219,23 @@ def _counts_are_sound(metadata: Any, groups: list[Any]) -> bool:
     return bool(groups)
 
 
-def _size(group: Any, leaves: list[int]) -> int:
-    chunks = map(group.column, leaves)
-    return sum(
-        max(chunk.total_uncompressed_size, _VALUE_BYTES * max(chunk.num_values, group.num_rows)) for chunk in chunks
-    )
+def _check_old_timestamps(group: Group, reader: Any, table: Any) -> None:
+    """pyarrow reads Spark's INT96 times as nanoseconds, and wraps those that don't fit: the year 9999 becomes 1816."""
+    suspects = {field.name for field in table.schema if str(field.type).startswith("timestamp[ns")}
+    if not suspects:
+        return
+    names = [leaf.path for leaf in reader.schema if leaf.physical_type == "INT96" and leaf.path in suspects]
+    if not names:
+        return
+    place = f"row group {group.number}"
+    with reading(group.file, place, reader.metadata, coerce_int96_timestamp_unit="s") as coarse_reader:
+        coarse = coarse_reader.read_row_group(group.number, names, use_threads=False)
+    for name in names:
+        seconds = coarse.column(name).to_numpy()
+        wrapped = seconds[(seconds < _NANOSECOND_RANGE[0]) | (seconds > _NANOSECOND_RANGE[1])]
+        if len(wrapped):
+            raise DataError(
+                f"{group.file.name}, {place}: column {name!r} has the time {wrapped[0]}, which doesn't fit the "
+                "nanoseconds that its type, INT96, counts. Choose the other columns with columns=[...], or write "
+                "microseconds, as Spark does with spark.sql.parquet.outputTimestampType=TIMESTAMP_MICROS."
+            )

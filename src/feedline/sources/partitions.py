@@ -32,6 +32,7 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")  # only what an int64 gives back as it was written
 _NOT_ROWS = (".md", ".txt", ".json", ".yaml", ".yml", ".crc", "_$folder$")
 _BOOKKEEPING = re.compile(r"_(?:SUCCESS|(?:common_)?metadata|(?:started|committed)_\w+)")
+_MAPPED = re.compile(r"cache-.*\.arrow")  # what `datasets` leaves beside the rows after a `.map` or a `.shuffle`
 # These keep files whose rows have been deleted or replaced, and only their log says which.
 _LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
@@ -63,6 +64,10 @@ def _folder_files(folder: str, options: Options) -> list[TableFile]:
                 f"{without_secrets(folder)} holds a {_LOGS[name]} table, whose files may keep rows that were deleted. "
                 "List its current files with that format's own library, and pass the list."
             )
+        if name == "dataset_dict.json":
+            raise DataError(f"{without_secrets(folder)} holds all splits of a dataset. Name the folder of one of them.")
+        if _MAPPED.fullmatch(name):
+            return False
         if name.startswith("_"):
             return "=" in name  # a partition column's name may begin so
         return not name.startswith(".")
@@ -78,7 +83,7 @@ def _folder_files(folder: str, options: Options) -> list[TableFile]:
         inner = _with_rows([os.path.relpath(os.path.join(*found), top) for found in walk(top, counts)])
         files = [LocalFile.at(os.path.join(top, path)) for path in inner]
     if not files:
-        raise DataError(f"there are no Parquet files in the folder {without_secrets(folder)}")
+        raise DataError(f"there are no Parquet files, nor Arrow files, in the folder {without_secrets(folder)}")
     return [TableFile(file, _partitions_in(file.path), list(_partitions_in(path))) for file, path in zip(files, inner)]
 
 

@@ -30,9 +30,11 @@ def _label(source: str, files: list[File]) -> str:
     return f"{source}({os.path.basename(files[0].name)!r}{more})"
 
 
-def indexed(source: str, files: list[File], current: Callable[[], FileTable], shuffle_bytes: int = 0) -> Pipeline:
+def indexed(
+    source: str, files: list[File], current: Callable[[], FileTable], shuffle_bytes: int = 0, portable: str = ""
+) -> Pipeline:
     """`current()` gives the table of the files as they are when a pass begins."""
-    return Pipeline(_IndexedFiles(_label(source, files), current, portable=source, budget=shuffle_bytes))
+    return Pipeline(_IndexedFiles(_label(source, files), current, portable=portable or source, budget=shuffle_bytes))
 
 
 @dataclass(frozen=True, eq=False)

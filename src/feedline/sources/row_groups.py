@@ -1,43 +1,54 @@
-"""The rows of Parquet files, decoded a row group at a time."""
+"""Files that Arrow decodes a group of rows at a time: what `fl.parquet` and `fl.arrow` have in common.
 
-import bisect
+A `GroupFormat` lists the groups of a file and decodes one. The `Catalogue` keeps those lists from pass to pass, and
+gives each pass a `RowGroups` table. That adds the partition columns to a decoded group, applies `filters` and `fill`,
+and leaves the rest to the block reader (`block_table.py`).
+"""
+
+import abc
 import contextlib
-import functools
 import itertools
 import logging
-import threading
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from feedline.data.columns import Column, Struct
 from feedline.errors import DataError, require
-from feedline.order.blocks import Blocks, Windows, edges_of, find
-from feedline.order.permutation import Positions
-from feedline.sources import arrow
-from feedline.sources.files import File, LocalFile, any_remote
-from feedline.sources.partitions import PartitionValue
-from feedline.sources.rows import Column, Decoded, FileTable, are_consecutive, joined, reordered, rising, runs
+from feedline.ops.base import Context
+from feedline.plan.pipeline import Pipeline
+from feedline.sources import nulls
+from feedline.sources.arrow_columns import from_arrow
+from feedline.sources.block_table import BlockTable
+from feedline.sources.files import File, LocalFile, Locations, Options, any_remote, as_of_now, each, nothing_in
+from feedline.sources.filters import Filters
+from feedline.sources.partitions import PartitionValue, TableFile, find_table_files, typed_partitions
+from feedline.sources.records import indexed
+from feedline.sources.rows import column_names
 
 logger = logging.getLogger("feedline")
 
-_FOOTER_BYTES = 4 << 20  # as stored; parsed, they take several times that
-_NANOSECOND_RANGE = np.datetime64("1677-09-21T00:12:44"), np.datetime64("2262-04-11T23:47:15")
+VALUE_BYTES = 8  # of a partition's value, or of a reference to a Python object
+
+_THRASHING = 100  # times that each group has been decoded, on average
 
 
 @contextlib.contextmanager
-def reading(file: File, place: str, metadata: Any = None, **options: Any) -> Iterator[Any]:
-    """The file as pyarrow reads it. No object of pyarrow's is ever sent to a worker: its import starts a thread."""
-    library, reader = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet").ParquetFile
+def opening(file: File, place: str, format_name: str) -> Iterator[Any]:
+    """The file as pyarrow reads it. What pyarrow raises on the way becomes a `DataError` that names the place."""
+    library = require("pyarrow", "parquet")
     local = isinstance(file, LocalFile)
     with library.OSFile(file.path) if local else library.PythonFile(_Ranges(file), "r") as opened:
         try:
-            yield reader(opened, metadata=metadata, pre_buffer=False, page_checksum_verification=True, **options)
+            yield opened
         except (library.ArrowException, OSError, UnicodeError, OverflowError) as error:
             if isinstance(error, (ConnectionError, TimeoutError, MemoryError)) or getattr(error, "errno", None):
                 raise
             file.check_unchanged()
-            raise DataError(f"{file.name}, {place}: it is truncated, corrupt or not Parquet ({error})") from error
+            raise DataError(f"{file.name}, {place}: it is truncated, corrupt or not {format_name} ({error})") from error
     file.check_unchanged()
 
 
@@ -68,164 +79,232 @@ class _Ranges:
 
 
 class Group(NamedTuple):
+    """Rows that are decoded together. It is plain data, as no object of pyarrow's is sent to a worker."""
+
     file: File
     number: int
     rows: int
     size: int  # about, of the wanted columns once decoded
-    partitions: dict[str, PartitionValue]  # the wanted columns that the file's path gives
+    partitions: dict[str, PartitionValue]  # the columns that the file's path gives
+    nulls: tuple[str, ...] = ()  # the wanted columns that are known to have some
+    address: Any = None  # whatever else its format needs to decode it
+    kept: int = -1  # how many rows pass the filters, once the catalogue has counted them
+    tested: Sequence[str] = ()  # the columns that the filters read
 
 
-class RowGroups(FileTable):
-    """Each process holds the row groups that it read last. They go with this object, which lasts for one pass."""
+@dataclass(frozen=True)
+class Request:
+    """The user's arguments that decide the samples."""
 
-    def __init__(self, groups: list[Group], columns: list[str], budget: int) -> None:
-        self.groups, self.names, self.budget = groups, columns, budget
+    columns: list[str] | None
+    fill: nulls.Fill
+    filters: Filters | None
+
+
+class GroupFormat(abc.ABC):
+    """It travels to the workers."""
+
+    @abc.abstractmethod
+    def schema(self, file: File) -> Any:
+        """As Arrow's."""
+
+    @abc.abstractmethod
+    def groups(self, file: File, columns: list[str], partitions: dict[str, PartitionValue]) -> tuple[Any, list[Group]]:
+        """The file's schema and its groups, with the sizes of those of `columns` that it stores."""
+
+    @abc.abstractmethod
+    def read(self, group: Group, columns: list[str]) -> Any:
+        """An Arrow table of these columns, whose values have been checked."""
+
+    def may_pass(self, groups: list[Group], schema: Any, filters: Filters) -> list[Group]:
+        """Without those groups of one file that are known to have no row which passes."""
+        return groups
+
+    def table(self, groups: list[Group], request: Request) -> "RowGroups":
+        return RowGroups(self, groups, request)
+
+
+def table_source(
+    name: str,
+    kind: GroupFormat,
+    files: Locations,
+    columns: Sequence[str] | None,
+    fill: nulls.Fill,
+    filters: Any,
+    shuffle_bytes: int,
+    options: Options,
+) -> Pipeline:
+    """The pipeline for the arguments of `fl.parquet` or `fl.arrow`."""
+    request = Request(column_names(columns), nulls.checked_fill(fill), None if filters is None else Filters(filters))
+    catalogue = Catalogue(kind, find_table_files(files, options), request)
+    portable = name if request.filters is None else f"{name}(filters={request.filters.text})"
+    return indexed(name, catalogue.files, catalogue.current, max(1, shuffle_bytes), portable)
+
+
+class Catalogue:
+    """Keeps the files' groups from pass to pass, for as long as each file stays the same."""
+
+    def __init__(self, kind: GroupFormat, found: list[TableFile], request: Request) -> None:
+        self.kind, self.files, self.wants_all = kind, [entry.file for entry in found], request.columns is None
+        self._partitions = dict(zip((file.path for file in self.files), typed_partitions(found)))
+        columns = request.columns
+        if columns is None:
+            stored: list[str] = kind.schema(self.files[0]).names
+            shown = dict.fromkeys(key for entry in found for key in entry.shown)
+            columns = stored + [key for key in shown if key not in stored]
+        if isinstance(request.fill, Mapping) and (unknown := request.fill.keys() - columns):
+            raise ValueError(f"fill names {sorted(unknown, key=str)}, but the columns are {columns}")
+        self.columns, self.request = columns, replace(request, columns=columns)
+        self._groups = {self.files[0]: self._read_groups(self.files[0])}
+        self._last: tuple[list[File], RowGroups] | None = None
+
+    def current(self) -> "RowGroups":
+        """The table of the files as they are now."""
+        files, known = as_of_now(self.files), self._groups
+        if self._last is None or self._last[0] != files:
+            found = each(
+                lambda file: known[file] if file in known else self._read_groups(file), files, any_remote(files)
+            )
+            self._groups = dict(zip(files, found))
+            if not any(found):
+                raise nothing_in(files, "rows that pass the filters" if self.request.filters else "rows")
+            self._last = files, self.kind.table(list(itertools.chain.from_iterable(found)), self.request)
+        return self._last[1]
+
+    def _read_groups(self, file: File) -> list[Group]:
+        schema, groups = self.kind.groups(file, self.columns, self._partitions[file.path])
+        # Some writers also keep a partition column in the file, with its own type.
+        partitions = {key: value for key, value in self._partitions[file.path].items() if key not in schema.names}
+        self._check_columns(file, schema.names, list(partitions))
+        wanted = len(partitions.keys() & self.columns)
+        groups = [
+            group._replace(partitions=partitions, size=group.size + VALUE_BYTES * group.rows * wanted, kept=group.rows)
+            for group in groups
+            if group.rows
+        ]
+        if self.request.filters is not None and groups:
+            groups = self._filtered(groups, schema, self.request.filters)
+        return self._with_gaps(groups, schema)
+
+    def _check_columns(self, file: File, stored: list[str], partitions: list[str]) -> None:
+        counts = Counter(stored + partitions)
+        has_more = self.wants_all and not set(stored) <= set(self.columns)
+        if has_more or any(counts[name] != 1 for name in self.columns):
+            raise DataError(
+                f"{file.name} has the columns {stored + partitions}, not one each of {self.columns}. "
+                "Choose some that every file has with columns=[...]."
+            )
+
+    def _filtered(self, groups: list[Group], schema: Any, filters: Filters) -> list[Group]:
+        """Counts the rows that pass, so that a position is still a number. It decodes few columns of few groups."""
+        for key, value in groups[0].partitions.items():
+            schema = schema.append(require("pyarrow", "parquet").field(key, _repeated(value, 1).type))
+        tested, counted = filters.columns_in(schema), []
+        for group in self.kind.may_pass(groups, schema, filters):
+            group = group._replace(tested=tested)
+            table = _read(self.kind, group, tested)
+            if kept := len(filters.rows(table, tested, group.rows)):
+                gaps = group.nulls if kept == group.rows else ()  # the nulls may be just what was left out
+                counted.append(group._replace(kept=kept, size=group.size * kept // group.rows, nulls=gaps))
+        return counted
+
+    def _with_gaps(self, groups: list[Group], schema: Any) -> list[Group]:
+        """Leaves in `nulls` only those that stay None. A fill that doesn't suit its column is refused now."""
+        library, gaps = require("pyarrow", "parquet"), set()
+        for name in {name for group in groups for name in group.nulls}:
+            field = schema.field(name)
+            if (value := nulls.fill_for(self.request.fill, field)) is not None:
+                nulls.filled(library.chunked_array([library.nulls(1, field.type)]), value, name)
+            elif library.types.is_integer(field.type) or library.types.is_boolean(field.type):
+                gaps.add(name)
+        return [group._replace(nulls=tuple(name for name in group.nulls if name in gaps)) for group in groups]
+
+
+def _read(kind: GroupFormat, group: Group, columns: Sequence[str]) -> dict[Any, Any]:
+    """A chunked array for each name. Under `None` is the schema of those that are stored."""
+    stored = [name for name in columns if name not in group.partitions]
+    arrays: dict[Any, Any] = {
+        name: _repeated(group.partitions[name], group.rows) for name in columns if name in group.partitions
+    }
+    if stored:
+        table = kind.read(group, stored)
+        if table.num_rows != group.rows:
+            raise DataError(f"{_place(group)}: it is corrupt, with {table.num_rows} rows of {group.rows}")
+        arrays |= {None: table.schema, **dict(zip(table.column_names, table.columns))}
+    return arrays
+
+
+def _repeated(value: PartitionValue, count: int) -> Any:
+    library = require("pyarrow", "parquet")
+    return library.chunked_array([library.repeat(value, count)])
+
+
+def _place(group: Group) -> str:
+    return f"{group.file.name}, row group {group.number}"
+
+
+class RowGroups(BlockTable):
+    """The rows of some groups, none of which is empty."""
+
+    def __init__(self, kind: GroupFormat, groups: list[Group], request: Request) -> None:
+        super().__init__([group.kept for group in groups], [group.size for group in groups])
+        self.kind, self.groups, self.request, self.names = kind, groups, request, request.columns or []
         self.files = list(dict.fromkeys(group.file for group in groups))
-        sizes = [group.size for group in groups]
-        window = len(groups) if sum(sizes) <= budget else max(2, budget // max(sizes))
-        self._all = Windows(edges_of([group.rows for group in groups]), window)
-        self._firsts: list[int] = self._all.edges.tolist()
-        self.blocks = (
-            Blocks(self._all.edges, max(sizes), sum(sizes), False, self._all) if window < len(groups) else None
-        )
         # With no function of the user's either, this keeps the work on threads, which share what is decoded.
-        self.runs_user_code = any_remote(group.file for group in groups)
-        self._held: dict[int, _Slot] = {}  # the least recently used first
-        self._lock = threading.Lock()
+        self.runs_user_code = any_remote(self.files)
         self._decodes = 0
-        self._footers: dict[File, Any] = {}  # or a shuffled pass would parse one for each of its row groups
-        self._footer_bytes = 0
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RowGroups, (self.groups, self.names, self.budget)
-
-    def __len__(self) -> int:
-        return self._firsts[-1]
+    def key_values(self) -> list[object]:
+        files = [(group.file.path, group.file.size, group.file.version, group.number) for group in self.groups]
+        return [files, self.names, self.request.fill, self.request.filters]
 
     def labels(self) -> list[Any]:
-        return [group.partitions for group in self.groups if group.partitions]
+        shown = ({key: value for key, value in group.partitions.items() if key in self.names} for group in self.groups)
+        return list(filter(None, shown))
 
-    def decode(self, rows: Positions) -> Decoded:
-        number = bisect.bisect_right(self._firsts, int(rows[0])) - 1
-        if len(rows) > 1 and rows[-1] < self._firsts[number + 1] and are_consecutive(rows):
-            inner = rows - self._firsts[number]
-            takers = self._takers(number, room=2, instead=range(number + 1, min(number + 2, len(self.groups))))
-            return {name: take(inner) for name, take in zip(self.names, takers)}
-        rows, back = rising(rows)
-        numbers = find(self._all.edges, rows)
-        inner, spans = rows - self._all.edges[numbers], {number: slice(*span) for number, *span in runs(numbers)}
-        parts: dict[int, list[Column]] = {}
-        # Those that are held come first, so that making room for the others can't push them out.
-        order = sorted(spans, key=lambda number: number not in self._held)
-        for done, number in enumerate(order, 1):
-            takers = self._takers(number, self._all.window, itertools.islice(order, done, None))
-            parts[number] = [take(inner[spans[number]]) for take in takers]
-        columns = zip(*map(parts.__getitem__, spans))
-        return {name: reordered(joined(column), back) for name, column in zip(self.names, columns)}
+    def file_of(self, number: int) -> File:
+        return self.groups[number].file
 
-    def _takers(self, number: int, room: int, instead: Iterable[int]) -> list[arrow.Take]:
-        """While another thread decodes this row group, this one decodes the first free one of `instead`."""
-        slot = self._slot(number, room)
-        if slot.takers is None:
-            for other in instead if slot.lock.locked() else ():
-                if not (spare := self._slot(other, room)).lock.locked() and spare.takers is None:
-                    self._fill(spare, other)
-                    break
-            self._fill(slot, number)
-        if slot.takers is None:
-            raise DataError(slot.damage)
-        return slot.takers
+    def opened(self, context: Context) -> Self:
+        """A null that is sure to stop a batch is named before the first one."""
+        if context.demand.read_only and context.demand.whole and context.demand.group > 1:
+            for group in self.groups:
+                if group.nulls:
+                    raise DataError(
+                        f"{_place(group)}: column {group.nulls[0]!r} has nulls, which a batch of its type can't hold. "
+                        f"Pass fill={{{group.nulls[0]!r}: 0}} or another value, leave those rows out with filters=, "
+                        "or replace None in a .map() before .batch()."
+                    )
+        return super().opened(context)
 
-    def _slot(self, number: int, room: int) -> "_Slot":
-        with self._lock:
-            slot = self._held.pop(number, None) or _Slot()
-            while len(self._held) > room:  # one more than asked, for a thread that is a little behind
-                del self._held[next(iter(self._held))]
-            self._held[number] = slot
-            return slot
+    def decode_block(self, number: int) -> Column:
+        group, filters = self.groups[number], self.request.filters
+        self._note_decode(group)
+        arrays = _read(self.kind, group, list(dict.fromkeys([*self.names, *group.tested])))
+        rows = None
+        if filters is not None and group.kept < group.rows:
+            rows = filters.rows(arrays, group.tested, group.rows)
+        return Struct([self._column(group, arrays, name, rows) for name in self.names], self.names)
 
-    def _fill(self, slot: "_Slot", number: int) -> None:
-        with slot.lock:
-            if slot.takers is None and slot.damage is None:
-                try:
-                    slot.takers = self._read(self.groups[number])
-                except DataError as error:  # kept, or each of its rows would be decoded to fail again
-                    slot.damage = str(error)
+    def _column(self, group: Group, arrays: dict[Any, Any], name: str, rows: Any) -> Column:
+        if name in group.partitions:
+            value = group.partitions[name]
+            if value is None:
+                fill = self.request.fill
+                value = fill.get(name) if isinstance(fill, Mapping) else None
+            return np.full(group.kept, value, np.int64 if isinstance(value, int) else object)
+        array, field = arrays.pop(name), arrays[None].field(name)
+        if rows is not None:
+            array = array.take(rows)
+        if self.request.fill is not None and (value := nulls.fill_for(self.request.fill, field)) is not None:
+            array = nulls.filled(array, value, name)
+        return from_arrow(array, field, f"{_place(group)}: column {name!r}")
 
-    def _read(self, group: Group) -> list[arrow.Take]:
+    def _note_decode(self, group: Group) -> None:
         self._decodes += 1
-        if self._decodes == 100 * len(self.groups) and self.blocks:
+        if self._decodes == _THRASHING * len(self.groups):
             logger.warning(
-                "each row group of %s is being decoded many times over. "
-                "Put .shuffle() right after fl.parquet(...), or raise shuffle_bytes.",
+                "each row group of %s has been decoded many times over. Unless it is repeated that often, "
+                "put .shuffle() right after the source, or raise shuffle_bytes.",
                 group.file.name,
             )
-        file, place = group.file, f"row group {group.number}"
-        with reading(file, place, self._footers.get(file)) as reader:
-            self._keep_footer(file, reader.metadata)
-            stored = [name for name in self.names if name not in group.partitions]
-            table = reader.read_row_group(group.number, stored, use_threads=False)
-            if table.num_rows != group.rows:
-                raise DataError(f"{file.name}, {place}: it is corrupt, with {table.num_rows} rows of {group.rows}")
-            table.validate(full=True)
-            _check_old_timestamps(group, reader, table)
-            return [_column_taker(group, table, name) for name in self.names]
-
-    def _keep_footer(self, file: File, footer: Any) -> None:
-        if file not in self._footers:
-            if self._footer_bytes > _FOOTER_BYTES:
-                self._footers, self._footer_bytes = {}, 0
-            self._footers[file] = footer
-            self._footer_bytes += footer.serialized_size
-
-
-def _column_taker(group: Group, table: Any, name: str) -> arrow.Take:
-    if name in group.partitions:
-        return functools.partial(_repeated, group.partitions[name])
-    place = f"{group.file.name}, row group {group.number}: column {name!r}"
-    return functools.partial(_take_or_explain, arrow.taker(table.column(name), table.field(name)), place)
-
-
-def _repeated(value: PartitionValue, rows: Positions) -> Column:
-    if isinstance(value, int):
-        return np.full(len(rows), value, np.int64)
-    return [value] * len(rows)
-
-
-def _take_or_explain(take: arrow.Take, place: str, rows: Positions) -> Column:
-    try:
-        return take(rows)
-    except (OverflowError, ValueError, KeyError, NotImplementedError) as error:
-        raise DataError(
-            f"{place} has a value that Python can't hold, such as a date past the year 9999 ({error}). "
-            "To leave the column out, choose the others with columns=[...]."
-        ) from error
-
-
-def _check_old_timestamps(group: Group, reader: Any, table: Any) -> None:
-    """pyarrow reads Spark's INT96 times as nanoseconds, and wraps those that don't fit: the year 9999 becomes 1816."""
-    suspects = {field.name for field in table.schema if str(field.type).startswith("timestamp[ns")}
-    if not suspects:
-        return
-    names = [leaf.path for leaf in reader.schema if leaf.physical_type == "INT96" and leaf.path in suspects]
-    if not names:
-        return
-    place = f"row group {group.number}"
-    with reading(group.file, place, reader.metadata, coerce_int96_timestamp_unit="s") as coarse_reader:
-        coarse = coarse_reader.read_row_group(group.number, names, use_threads=False)
-    for name in names:
-        seconds = coarse.column(name).to_numpy()
-        wrapped = seconds[(seconds < _NANOSECOND_RANGE[0]) | (seconds > _NANOSECOND_RANGE[1])]
-        if len(wrapped):
-            raise DataError(
-                f"{group.file.name}, {place}: column {name!r} has the time {wrapped[0]}, which doesn't fit the "
-                "nanoseconds that its type, INT96, counts. Choose the other columns with columns=[...], or write "
-                "microseconds, as Spark does with spark.sql.parquet.outputTimestampType=TIMESTAMP_MICROS."
-            )
-
-
-class _Slot:
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.takers: list[arrow.Take] | None = None
-        self.damage: str | None = None

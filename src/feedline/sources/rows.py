@@ -1,4 +1,8 @@
-"""Decoded rows, as a list of samples or as named columns, become samples or a batch."""
+"""What all tables over files have in common.
+
+A format decodes some records into a list of samples, or into a dict of named columns. A `FileTable` hands those on as
+samples, for the user's function, or as one column, for a batch.
+"""
 
 import abc
 import functools
@@ -31,6 +35,10 @@ def samples_of(decoded: Decoded) -> list[Any]:
     return [dict(zip(names, row)) for row in zip(*decoded.values())]
 
 
+def column_of(decoded: Decoded) -> Struct | list[Any]:
+    return decoded if isinstance(decoded, list) else Struct(decoded.values(), list(decoded))
+
+
 @functools.cache
 def recycle_freed_pages() -> None:
     """glibc gives freed pages back until it has once freed a block this large, and faulting them in again would
@@ -61,10 +69,9 @@ class FileTable(Table):
         recycle_freed_pages()
         return samples_of(self.decode(np.asarray(rows, np.int64)))
 
-    def columns(self, rows: Positions, allocate: Allocate) -> Struct | list[Any]:
+    def columns(self, rows: Positions, allocate: Allocate) -> Sequence[Any] | NDArray[Any]:
         recycle_freed_pages()
-        decoded = self.decode(rows)
-        return decoded if isinstance(decoded, list) else Struct(decoded.values(), list(decoded))
+        return column_of(self.decode(rows))
 
 
 def runs(values: NDArray[Any]) -> list[tuple[int, int, int]]:

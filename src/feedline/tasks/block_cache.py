@@ -42,6 +42,11 @@ class BlockCache:
         self.largest, self.total = max(self.largest, largest), self.total + total
 
     @property
+    def holds_all(self) -> bool:
+        """Whether no block is ever dropped."""
+        return self.total <= self.limit
+
+    @property
     def limit(self) -> int:
         """A window has at least two blocks. One more is for a thread that is a little behind."""
         return max(self.budget, 2 * self.largest * self.readers) + self.largest
