@@ -29,7 +29,7 @@ _HOMES = {
     **dict.fromkeys(("source", "stream"), "sources.objects"),
     **{
         name: f"sources.{name}"
-        for name in ("arrays", "csv", "image_folder", "jsonl", "parquet", "tfrecord", "webdataset")
+        for name in ("arrays", "arrow", "csv", "image_folder", "jsonl", "parquet", "tfrecord", "webdataset")
     },
 }
 _SUBPACKAGES = ("audio", "image", "jax", "keras", "ray", "tensorflow", "torch", "video")
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from feedline.plan.combining import zip as zip
     from feedline.plan.pipeline import Pipeline
     from feedline.sources.arrays import arrays
+    from feedline.sources.arrow import arrow
     from feedline.sources.csv import csv
     from feedline.sources.image_folder import image_folder
     from feedline.sources.jsonl import jsonl
@@ -82,6 +83,7 @@ __all__ = [
     "Threads",
     "WorkerCrashError",
     "arrays",
+    "arrow",
     "concat",
     "csv",
     "files",

@@ -21,7 +21,7 @@ def path(tmp_path):
 def large(path):
     """A source that can hold only four of its row groups."""
     path.write_bytes(parquet_bytes({"id": range(GROUPS * ROWS)}, row_group_size=ROWS, use_dictionary=False))
-    return fl.parquet(path, shuffle_bytes=4 * 950)
+    return fl.parquet(path, shuffle_bytes=4 * 950, split_by="row_groups")
 
 
 @pytest.fixture

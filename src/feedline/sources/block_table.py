@@ -191,7 +191,8 @@ class BlockTable(FileTable):
                 yield _Share(own, sheet.layout, take(sheet.body, rows.take(own) + shifts))
 
     def _in_order(self, shares: list[_Share], allocate: Allocate) -> Column:
-        layout, bodies = shares[0].layout, [share.body for share in shares]
+        layout = shares[0].layout
+        bodies: list[Column] = [share.body for share in shares]
         if len({(share.layout, _likeness(share.body)) for share in shares}) > 1:
             bodies = [self.as_samples(_by_columns(share.layout, share.body, np.empty)) for share in shares]
             layout = None

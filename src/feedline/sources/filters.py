@@ -24,10 +24,8 @@ class Filters:
             try:
                 clauses = [filters] if isinstance(filters[0][0], str) else filters
                 clauses = [[(name, sign, _in_order(value)) for name, sign, value in clause] for clause in clauses]
-                expression, self.text = (
-                    require("pyarrow.parquet", "parquet").filters_to_expression(clauses),
-                    repr(clauses),
-                )
+                expression = require("pyarrow.parquet", "parquet").filters_to_expression(clauses)
+                self.text = repr(clauses)
             except (TypeError, ValueError, LookupError) as error:
                 raise ValueError(f"{_FORM}, not {filters!r} ({error})") from None
         self._pickled = pickle.dumps(expression)
