@@ -176,9 +176,9 @@ def test_a_file_that_changed_between_passes_is_read_anew(kind, tmp_path):
 @pytest.mark.parametrize(("name", "options"), [*((name, {}) for name in KINDS), ("tfrecord", {"stream": True})])
 def test_a_file_that_changes_during_a_pass_is_an_error(name, options, tmp_path):
     kind = KINDS[name]
-    count = 40_000 if options else 100  # more than a stream reads at once
+    count, size = (40_000, 4000) if options else (600, 2)  # more than a stream, or one task, reads at once
     path = kind.write(tmp_path / "data", range(count, 2 * count))
-    samples = iter(fl.Loader(kind.source(path, **options).batch(count // 10), workers=0))
+    samples = iter(fl.Loader(kind.source(path, **options).batch(size), workers=0))
     next(samples)
     before = path.stat()
     kind.write(path, range(2 * count, 3 * count))

@@ -18,8 +18,8 @@ from feedline.order.blocks import Order, Windows
 from feedline.order.permutation import Positions, Tables, permute
 from feedline.order.seeds import derive, generator
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
-from feedline.tasks.context import Item
-from feedline.tasks.indexed import IndexedNode, Moved, Source, nodes_in
+from feedline.tasks.context import Item, TaskContext
+from feedline.tasks.indexed import Fetched, IndexedNode, Moved, Selection, Source, joined_selections, nodes_in
 from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream, detached
 
 
@@ -86,9 +86,29 @@ class IndexedShuffle(Moved):
     def in_blocks(self) -> IndexedNode:
         return self.child.in_blocks()
 
+    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+        runs = self._runs(positions, key)
+        if len(runs) == 1 or self.leads:
+            return super().fetch(positions, key, context)
+        parts = [Moved.fetch(self, run, key, context) for run in runs]
+        elements = itertools.chain.from_iterable(part.elements for part in parts)
+        return Fetched(elements, [sample for part in parts for sample in part.samples])
+
+    def select(self, positions: Positions, key: int) -> Selection | None:
+        runs = self._runs(positions, key)
+        parts = [part for run in runs if (part := Moved.select(self, run, key)) is not None]
+        return joined_selections(parts) if len(parts) == len(runs) else None
+
+    def _runs(self, positions: Positions, key: int) -> list[Positions]:
+        """One window is finished before the next begins, whose blocks would push out some that are still wanted."""
+        return [positions] if self.windows is None else self.windows.runs(positions, self._own_key(key))
+
+    def _own_key(self, key: int) -> int:
+        return _shuffle_key(key, self.number) if self.fixed is None else self.fixed
+
     def move(self, positions: Positions, key: int) -> Positions:
         assert isinstance(self.length, int)
-        key = _shuffle_key(key, self.number) if self.fixed is None else self.fixed
+        key = self._own_key(key)
         if self.windows is not None:
             return self.windows.shuffled(positions, key)
         return permute(positions, self.length, key, self._tables)

@@ -47,6 +47,18 @@ class Windows:
         mixed += shifts.take(find(edges, mixed))
         return mixed
 
+    def runs(self, positions: Positions, key: int) -> list[Positions]:
+        """Rising positions, cut wherever a window ends. Others are left whole."""
+        if len(positions) < 2:
+            return [positions]
+        window_edges = self._laid_out(key)[2]
+        first, last = find(window_edges, positions[[0, -1]]).tolist()
+        if first >= last or (positions[1:] < positions[:-1]).any():
+            return [positions]
+        return [
+            run for run in np.split(positions, positions.searchsorted(window_edges[first + 1 : last + 1])) if len(run)
+        ]
+
     def _laid_out(self, key: int) -> tuple[Positions, Positions, Positions]:
         """With the blocks in their new order: how far each is from its old place, their edges, and the windows'."""
         layout = self._layout

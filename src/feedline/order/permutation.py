@@ -55,6 +55,13 @@ def permute(positions: Positions, length: int, key: int, tables: Tables = _share
     return moved
 
 
+def inverse(permutation: Positions) -> Positions:
+    """Where each number is in the permutation."""
+    places = np.empty_like(permutation)
+    places[permutation] = np.arange(len(permutation))
+    return places
+
+
 @functools.lru_cache(maxsize=64)
 def _round_keys(key: int) -> list[np.uint64]:
     return list(HashedSeed(key).generate_state(_ROUNDS, np.uint64))

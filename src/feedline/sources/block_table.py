@@ -22,7 +22,7 @@ from feedline.data.memory import Allocate
 from feedline.errors import DataError
 from feedline.ops.base import Context
 from feedline.order.blocks import Blocks, edges_of, find, grouped
-from feedline.order.permutation import Positions
+from feedline.order.permutation import Positions, inverse
 from feedline.sources.files import File, LocalFile
 from feedline.sources.row_major import Layout, from_row_major, to_row_major
 from feedline.sources.rows import FileTable, are_consecutive, recycle_freed_pages
@@ -149,10 +149,7 @@ class BlockTable(FileTable):
         if len(rows) >= _RUN and not self.cache.holds_all and are_consecutive(rows):
             self.cache.drop(self._owner, before=first - 1)
         numbers -= first
-        # In the order of their last use, so that the cache is left with those that the next rows will want.
-        last_use = np.zeros(int(numbers.max()) + 1, np.int64)
-        last_use[numbers] = np.arange(1, len(rows) + 1)
-        wanted = (numbers[np.sort(last_use[last_use > 0]) - 1] + first).tolist()
+        wanted = (np.flatnonzero(np.bincount(numbers)) + first).tolist()
         bundles = self.cache.bundles_for(self._owner, wanted, self._bundled)
         if not {number for bundle in bundles for number in bundle.numbers}.issuperset(wanted):
             return self.read_scattered(rows)
@@ -167,11 +164,11 @@ class BlockTable(FileTable):
         size = 0
         for number, own_size in zip(missing, self.sizes[missing].tolist()):
             if numbers and size + own_size > self.cache.budget // _BUNDLES:
-                yield Bundle(self._owner, sorted(numbers), size)
+                yield Bundle(self._owner, numbers, size)
                 numbers, size = [], 0
             numbers.append(number)
             size += own_size
-        yield Bundle(self._owner, sorted(numbers), size)
+        yield Bundle(self._owner, numbers, size)
 
     def _shares(self, rows: Positions, numbers: Positions, first: int, bundles: list[Bundle]) -> Iterator[_Share]:
         """`numbers` are those of the rows' blocks, less `first`. Each bundle is let go once it has given its rows."""
@@ -196,11 +193,9 @@ class BlockTable(FileTable):
         if len({(share.layout, _likeness(share.body)) for share in shares}) > 1:
             bodies = [self.as_samples(_by_columns(share.layout, share.body, np.empty)) for share in shares]
             layout = None
-        body = concat(bodies)
+        body: Column = concat(bodies)
         if len(shares) > 1:
-            places = np.concatenate([share.places for share in shares])
-            back = np.empty_like(places)
-            back[places] = np.arange(len(places))
+            back = inverse(np.concatenate([share.places for share in shares]))
             body = take(body, back, allocate if layout is None else np.empty)
         return _by_columns(layout, body, allocate)
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from feedline.data.columns import Struct
 from feedline.data.stacking import Allocate
 from feedline.ops.base import Context
-from feedline.order.permutation import Positions
+from feedline.order.permutation import Positions, inverse
 from feedline.sources.files import File
 from feedline.tasks.indexed import Table
 
@@ -90,9 +90,7 @@ def rising(rows: Positions) -> tuple[Positions, Positions | None]:
     if (rows[1:] >= rows[:-1]).all():
         return rows, None
     order = rows.argsort()
-    back = np.empty_like(order)
-    back[order] = np.arange(len(order))
-    return rows[order], back
+    return rows[order], inverse(order)
 
 
 def reordered(column: AnyColumn, back: Positions | None) -> AnyColumn:

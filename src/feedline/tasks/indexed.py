@@ -24,8 +24,8 @@ from feedline.data.copying import copy_stored, copy_value
 from feedline.data.failures import Failed
 from feedline.data.stacking import Allocate
 from feedline.errors import DataError
-from feedline.order.blocks import Blocks
-from feedline.order.permutation import Positions
+from feedline.order.blocks import Blocks, grouped
+from feedline.order.permutation import Positions, inverse
 from feedline.tasks.context import MARK, TaskContext
 
 ENDLESS = math.inf
@@ -308,18 +308,25 @@ class Joined(IndexedNode):
         return Fetched((next(elements[number]) for number in order), [next(samples[number]) for number in order])
 
     def select(self, positions: Positions, key: int) -> Selection | None:
-        order, routes = self._routes(positions, key)
-        found = [node.select(inner, part_key) for node, inner, part_key in routes.values()]
-        parts = [part for part in found if part is not None]
-        if len(parts) < len(found):
-            return None
-        if len(parts) == 1:
-            return parts[0]
-        numbers = np.array(order)
-        back = np.concatenate([np.flatnonzero(numbers == number) for number in routes]).argsort()
+        numbers, inner = self.split(positions, key)
+        parts, places = [], []
+        for number, own in grouped(numbers):
+            node, part_key = self.part(number, key)
+            if (part := node.select(inner[own], part_key)) is None:
+                return None
+            parts.append(part)
+            places.append(own)
+        return joined_selections(parts, inverse(np.concatenate(places)))
 
-        def read(allocate: Allocate) -> Column:
-            return take(concat([part.read(np.empty) for part in parts]), back, allocate)
 
-        samples = np.concatenate([part.samples for part in parts])[back]
-        return Selection(samples, read, all(part.together for part in parts))
+def joined_selections(parts: Sequence[Selection], back: Positions | None = None) -> Selection:
+    """The parts are read one after another. Their rows come in that order, or in the one that `back` gives."""
+    if len(parts) == 1:
+        return parts[0]
+
+    def read(allocate: Allocate) -> Column:
+        columns = [part.read(np.empty) for part in parts]
+        return concat(columns, allocate) if back is None else take(concat(columns), back, allocate)
+
+    samples = np.concatenate([part.samples for part in parts])
+    return Selection(samples if back is None else samples[back], read, all(part.together for part in parts))
