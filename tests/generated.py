@@ -73,6 +73,26 @@ OPERATORS = {
         ),
         None,
     ),
+    "map many": (
+        lambda p, n: p.map(lambda xs: [x * 2 + n for x in xs], batch=2 * n),
+        lambda xs, n: [x * 2 + n for x in xs],
+    ),
+    "failing many": (lambda p, n: p.map(lambda xs: [x + 1 // ((x - n) % 11) for x in xs], batch=n + 2), None),
+    "budget": (lambda p, n: p.bucket(lambda x: x % 7 / 2, [1][: n % 2], budget=2.5 + n).map(total), None),
+    "static": (
+        lambda p, n: (
+            p.map(lambda x: np.full(x % 7, x))
+            .bucket(len, [2, 6], budget=5 + n, pad=-1, pad_to="boundary", pad_last=True, mask=True)
+            .map(lambda pair: total(pair[0][pair[1]]) + pair[0].size)
+        ),
+        None,
+    ),
+    "best fit": (
+        lambda p, n: (
+            p.map(lambda x: np.full(x % 9, x)).pack(n + 4, window=2 * n).batch(2).map(lambda b: total(b["tokens"]))
+        ),
+        None,
+    ),
     "mix": (lambda p, n: fl.mix([p, fl.source(range(4 * n))], [3, 1], until=("first", "all")[n % 2]), None),
     "failing": (lambda p, n: p.map(lambda x: x + 1 // ((x - n) % 11)), None),
 }

@@ -66,6 +66,14 @@ class Ring:
         return write(self.shape, self.objects[self.calls % len(self.objects)], number)
 
 
+class Refilling:
+    def __init__(self, shape):
+        self.shape, self.objects = shape, [SHAPES[shape][0]() for _ in range(4)]
+
+    def __call__(self, samples):
+        return [write(self.shape, own, read(self.shape, sample) + 1) for own, sample in zip(self.objects, samples)]
+
+
 class Dataset:
     def __init__(self, count, ring):
         self.count, self.ring = count, ring
@@ -122,6 +130,10 @@ OPERATORS = {
     "map in place": (
         lambda p, n, shape, fill: p.map(lambda s: write(shape, s, 2 * read(shape, s) + n)),
         lambda xs, n: [2 * x + n for x in xs],
+    ),
+    "map many": (  # the list's objects are distinct, but the next call fills them again
+        lambda p, n, shape, fill: p.map(Refilling(shape), batch=n),
+        lambda xs, n: [x + 1 for x in xs],
     ),
     "overlapping map": (
         lambda p, n, shape, fill: p.map(lambda s: write(shape, s, read(shape, s) + 1), concurrency=n + 1),

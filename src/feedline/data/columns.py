@@ -19,13 +19,13 @@ import contextlib
 import itertools
 import operator
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.data.copying import copy_value
+from feedline.data.copying import Policy, copy_object, copy_value
 from feedline.data.failures import Failed
 from feedline.data.memory import LARGE, Allocate, adopt
 from feedline.data.structure import rebuild, size_of
@@ -217,6 +217,16 @@ class Strings(Ragged):
         return super().concat(parts)
 
 
+class Unread:
+    """Elements that a node will make all at once, as a column, when `read` is called or they are iterated."""
+
+    def __init__(self, read: Callable[[], Column]) -> None:
+        self.read = read
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self.read()
+
+
 def _pieces(values: Any, offsets: list[int]) -> Iterator[Any]:
     return map(values.__getitem__, map(slice, offsets, offsets[1:]))
 
@@ -320,23 +330,24 @@ def interleaved(columns: Sequence[Sequence[Any]]) -> Sequence[Any]:
     return _as_sequence(take(concat(columns), order))
 
 
-def copied(column: Column, arrays: bool = True) -> Column:
+def copied(column: Column, arrays: bool = True, policy: Policy = copy_object) -> Column:
     """The same rows, sharing nothing with the column that could be changed.
 
     Args:
         column: Any column.
         arrays: False if its arrays were made for it, so that only the objects in its lists need a copy.
+        policy: As for `copy_value`.
     """
     if type(column) is Struct:
-        return column.with_fields(copied(field, arrays) for field in column.fields)
+        return column.with_fields(copied(field, arrays, policy) for field in column.fields)
     if isinstance(column, Ragged):
-        return column.with_values(copied(column.flat, arrays), column.offsets - column.offsets[0])
+        return column.with_values(copied(column.flat, arrays, policy), column.offsets - column.offsets[0])
     if isinstance(column, Columnar):
         return column.take(np.arange(len(column)))
     if isinstance(column, np.ndarray) and column.dtype == object and column.ndim == 1:
         column = column.tolist()
     if arrays or type(column) is list:
-        column = copy_value(column)
+        column = copy_value(column, policy)
     return column
 
 

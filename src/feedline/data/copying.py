@@ -1,4 +1,15 @@
-"""Copies of samples. The user's code may change an object after handing it over, so whatever keeps one copies it."""
+"""Copies of samples. The user's code may change an object after handing it over, so whatever keeps one copies it.
+
+`copy_value` is the one function for that. It copies arrays and the built-in containers itself, as those are most of
+all samples. What becomes of any other object is up to a *policy*:
+
+    `copy_object`          a deep copy. This is the default.
+    `copy_unless_common`   the same, but what many samples point to stays shared. For samples that a list holds.
+    `copy_only_tensors`    no copy. For letting go of a buffer, where nobody else has the sample.
+
+A deep copy is made by pickling, so that it is what a worker process would have sent. Only handles stay shared:
+objects that can't be pickled, or that release something in `__del__`. `uncopied.py` watches those.
+"""
 
 import copy
 import copyreg
@@ -11,7 +22,7 @@ import pickle
 import sys
 import types
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import PurePath
 from typing import Any
 
@@ -33,8 +44,35 @@ _HUGE = 16 << 20  # bytes
 _ndarray = np.ndarray
 
 
-def copy_value(value: Any) -> Any:
-    """A deep copy. Only handles stay shared: objects that can't be pickled, or that release something in `__del__`."""
+Policy = Callable[[Any], Any]
+
+
+def copy_object(value: Any) -> Any:
+    """The policy that shares nothing but handles and constants."""
+    if (twin := _direct_copy(value)) is not NotImplemented:
+        return twin
+    return _Copier(()).copy(value)
+
+
+def copy_unless_common(value: Any) -> Any:
+    """The policy that leaves alone what many samples point to, such as the video that they are clips of."""
+    if sys.getrefcount(value) > _MANY_HOLDERS and not is_plain_tensor(value):
+        return value
+    return _copy_own_attributes(value)
+
+
+def copy_only_tensors(value: Any) -> Any:
+    """The policy that copies no object but a tensor, which like an array may be a row of a larger one."""
+    return value.clone() if is_plain_tensor(value) else value
+
+
+def copy_value(value: Any, policy: Policy = copy_object) -> Any:
+    """A copy that later changes to the value can't reach.
+
+    Args:
+        value: A sample, or any part of one.
+        policy: Copies each object in it that is neither an array nor a built-in container.
+    """
     kind = type(value)
     if kind is tuple:
         # Most samples are small tuples or dicts, so their usual leaves are dealt with here, without a call.
@@ -44,7 +82,7 @@ def copy_value(value: Any) -> Any:
             if kind is _ndarray and not item.dtype.hasobject:
                 item = item.copy()
             elif kind not in IMMUTABLE:
-                item = copy_value(item)
+                item = copy_value(item, policy)
             items.append(item)
         return tuple(items)
     if kind in IMMUTABLE:
@@ -56,48 +94,34 @@ def copy_value(value: Any) -> Any:
             if kind is _ndarray and not item.dtype.hasobject:
                 twin[key] = item.copy()
             elif kind not in IMMUTABLE:
-                twin[key] = copy_value(item)
+                twin[key] = copy_value(item, policy)
         return twin
-    if kind is _ndarray and not value.dtype.hasobject:
-        return value.copy()
+    if kind is _ndarray:
+        return copy_object(value) if value.dtype.hasobject else value.copy()
     if kind is list:
         if IMMUTABLE.issuperset(map(type, value)):
             return value.copy()
-        return [copy_value(item) for item in value]
+        return [copy_value(item, policy) for item in value]
     if isinstance(value, tuple) and hasattr(kind, "_make") and not hasattr(value, "__dict__"):
-        return kind._make(copy_value(tuple(value)))
-    if (twin := _direct_copy(value)) is not NotImplemented:
-        return twin
-    return _Copier(()).copy(value)
+        return kind._make(copy_value(tuple(value), policy))
+    return policy(value)
 
 
 def copy_stored(sample: Any) -> Any:
-    """The same for a sample that a list holds. What many samples point to, such as their video, is not copied."""
-    kind = type(sample)
-    if kind in IMMUTABLE:
-        return sample
-    if kind is dict:
-        return {key: _copy_stored_part(item) for key, item in sample.items()}
-    if (kind is tuple or kind is list) and not IMMUTABLE.issuperset(map(type, sample)):
-        return kind(map(_copy_stored_part, sample))
-    attributes = getattr(sample, "__dict__", None)
-    if not attributes or _is_constant(sample):
-        return copy_value(sample)
+    """The copy of a sample that a list holds. The sample itself is copied however often the list has it."""
+    if type(sample) in (tuple, dict, list):
+        return copy_value(sample, copy_unless_common)
+    return copy_value(sample, _copy_own_attributes)
+
+
+def _copy_own_attributes(value: Any) -> Any:
+    attributes = getattr(value, "__dict__", None)
+    if not attributes or _is_constant(value):
+        return copy_object(value)
     common = [each for each in attributes.values() if sys.getrefcount(each) > _MANY_HOLDERS]
     if IMMUTABLE.issuperset(map(type, common)):
-        return copy_value(sample)
-    return _Copier(common).copy(sample)
-
-
-def _copy_stored_part(item: Any) -> Any:
-    kind = type(item)
-    if kind in IMMUTABLE:
-        return item
-    if kind is _ndarray or is_plain_tensor(item):
-        return copy_value(item)
-    if kind not in (tuple, list, dict) and sys.getrefcount(item) > _MANY_HOLDERS:
-        return item
-    return copy_stored(item)
+        return copy_object(value)
+    return _Copier(common).copy(value)
 
 
 def _is_constant(value: Any) -> bool:

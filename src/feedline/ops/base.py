@@ -78,7 +78,7 @@ class Context(NamedTuple):
 
     def stage(self, node: IndexedNode, named: bool = True) -> FusedStage:
         """The tasks that compute a node's elements. With `named`, results say which samples they are."""
-        size = self.group if node.single else node.per_task
+        size = max(self.group if node.single else node.per_task, node.least_positions)
         return FusedStage(node, size, named=named, regrouped=self.group > 1, shard_spec=self.shard_spec)
 
     def aligned(self, node: Node) -> IndexedNode:

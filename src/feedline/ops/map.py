@@ -2,19 +2,27 @@
 
 `MapNode` is also the base of every other node that calls a function on each element. Before each call it stores a
 mark, by which a crash or a stall is traced to its sample, and it turns an exception into a `Failed` element.
+`ColumnMapNode` is for feedline's own functions, which can skip the rows of a table and work on its columns.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from feedline.data.columns import Column, Unread, copied
 from feedline.data.failures import NOTHING, Failed
 from feedline.ops.base import Context, FunctionOperator, Node, as_indexed
 from feedline.order.blocks import Blocks
 from feedline.order.permutation import Positions
+from feedline.tasks.batching import TASK_BYTES
 from feedline.tasks.context import MARK, TaskContext
 from feedline.tasks.indexed import Fetched, IndexedNode, over_blocks
 from feedline.tasks.stages import Function, Stage
+
+_MOST_ROWS = 4096  # of a table, in one task of a `ColumnMapNode`
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,3 +74,40 @@ class MapNode(Stage):
             except BaseException as error:
                 result = context.failed(error)
             yield result
+
+
+class ColumnMapNode(MapNode):
+    """Applies a function of feedline's own. It must end its fused stage, which then gives a column.
+
+    Args:
+        function: Of one element.
+        on_column: The same for all rows of a column. If it gives None or raises, `function` is tried on each.
+    """
+
+    def __init__(
+        self, child: IndexedNode, name: str, function: Function, on_column: Callable[[Column], Column | None]
+    ) -> None:
+        super().__init__(child, name, function, runs_user_code=False)
+        self.on_column = on_column
+        if child.tabular and child.row_bytes:  # nothing below draws, so the bounds of tasks are free
+            self.least_positions = min(_MOST_ROWS, TASK_BYTES // child.row_bytes)
+
+    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+        selection = self.child.select(positions, key) if self.child.tabular else None
+        if selection is None:
+            return super().fetch(positions, key, context)
+        samples = selection.samples.tolist()
+        [mark], marks = context.marks(self.name, [samples]), context.marks(self.name, samples)
+
+        def read() -> Column:
+            context.progress[MARK] = mark
+            try:
+                column = context.guarded(selection.read)(np.empty)
+            except Exception:  # reading them one by one finds the one at fault
+                return list(MapNode.fetch(self, positions, key, context).elements)
+            with contextlib.suppress(Exception):
+                if (results := self.on_column(column)) is not None:
+                    return results
+            return list(self.apply(self.function, copied(column), marks, context))
+
+        return Fetched(Unread(read), samples)

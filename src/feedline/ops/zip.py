@@ -95,6 +95,7 @@ class IndexedZip(IndexedNode):
         self.separable = all(child.separable for child in children)
         self.runs_user_code = any(child.runs_user_code for child in children)
         self.leads = tuple(map(max, itertools.zip_longest(*(child.leads for child in children), fillvalue=0)))
+        self.least_positions = max(child.least_positions for child in children)
         self.stable = children[-1].stable  # `fetch` copies the others' elements
         self.blocks = next((child.blocks for child in children if child.blocks and child.length == length), None)
 

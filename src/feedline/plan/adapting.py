@@ -37,7 +37,7 @@ def batchings_of(pipeline: Pipeline) -> list[Batching]:
     if isinstance(operator, Unbatch):
         return []
     if isinstance(operator, Batch | Bucket):
-        return [Batching(operator.collation.pad is not None, isinstance(operator, Batch) and operator.drop_last)]
+        return [Batching(operator.collation.pad_value is not None, isinstance(operator, Batch) and operator.drop_last)]
     return [batching for upstream in inputs_of(pipeline) for batching in batchings_of(upstream)]
 
 

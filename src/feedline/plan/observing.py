@@ -57,7 +57,9 @@ def as_observed(pipeline: Pipeline, inputs: Sequence[Node], observer: Observer[A
     if isinstance(operator, OrderedSource):
         return replace(operator, collation=replace(operator.collation, tap=Tap(observer, place)))
     if isinstance(operator, Batch | Bucket) and not _has(upstream[0], Batch, Bucket):
-        sizes = [operator.size] if isinstance(operator, Batch) else operator.sizes
+        sizes = [operator.size] if isinstance(operator, Batch) else operator.labeller.sizes
+        if isinstance(operator, Bucket) and operator.labeller.budget is not None:
+            sizes = []  # a batch of any size may be full
         tap = Tap(observer, place, sizes if operator.drop_last else ())
         return replace(operator, collation=replace(operator.collation, tap=tap), drop_last=False)
     return operator

@@ -10,11 +10,12 @@ one, which `_later` imports when they are called.
 
 import functools
 import importlib
+import inspect
 import itertools
 import math
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -26,9 +27,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from feedline.arguments import function_name, whole_number
 from feedline.data import spec as specs
+from feedline.data.padding import Padding
+from feedline.data.structure import leaves
 from feedline.ops.base import Operator
 from feedline.ops.batch import Batch
-from feedline.ops.bucket import Bucket, labeller
+from feedline.ops.bucket import Bucket, labeller_for, pads_to_boundary
 from feedline.ops.cache import Cache
 from feedline.ops.check import Check
 from feedline.ops.concurrent_map import ConcurrentMap
@@ -36,6 +39,7 @@ from feedline.ops.enumerate import Enumerate
 from feedline.ops.filter import Filter
 from feedline.ops.flat_map import FlatMap
 from feedline.ops.map import Map
+from feedline.ops.map_many import MapMany
 from feedline.ops.pack import Pack
 from feedline.ops.random_map import RandomMap
 from feedline.ops.repeat import Repeat
@@ -157,13 +161,20 @@ class Pipeline:
         """
         return _later("looking").spec_of(self, whole_number("spec's count", n, least=1))
 
-    def map(self, fn: Function, concurrency: int = 1) -> "Pipeline":
+    def map(self, fn: Function, concurrency: int = 1, *, batch: int | None = None) -> "Pipeline":
         """Replace each element with `fn(element)`. After `.batch`, the elements are batches.
 
         Args:
             fn: A function of one element. It may be `async def`.
             concurrency: How many calls may overlap in each worker: on threads, or on an event loop if `fn` is async.
+            batch: With it, `fn` takes a list of up to this many elements, as a fast tokenizer wants, and gives their
+                results: in a list, or as a batch that `unbatch` could take apart. They stay single elements.
         """
+        if batch is not None:
+            if concurrency != 1 or is_async(fn):
+                raise ValueError("batch= takes a plain function and no concurrency: a worker makes one call at a time")
+            size = whole_number("map's batch", batch, least=1)
+            return self._then(MapMany(f"{_labelled('map', fn)[:-1]}, batch={size})", fn, size))
         label, calls = _labelled("map", fn, may_be_async=True), whole_number("concurrency", concurrency, least=1)
         if calls > MOST_CALLS:
             raise ValueError(f"concurrency is at most {MOST_CALLS} in each worker, not {calls}: add workers for more")
@@ -177,7 +188,7 @@ class Pipeline:
         Args:
             fn: A function of an element and a NumPy generator, which is that element's own and new in each epoch.
         """
-        return self._then(RandomMap(_labelled("random_map", fn), fn), random=True)
+        return self._then(RandomMap(_labelled("random_map", fn, arguments=2), fn), random=True)
 
     def filter(self, fn: Function) -> "Pipeline":
         """Keep some of the elements.
@@ -203,65 +214,99 @@ class Pipeline:
         """
         return self._then(Check("check(spec)", functools.partial(specs.check, spec)))
 
-    def batch(self, n: int, drop_last: bool = False, collate: Function | None = None, pad: Any = None) -> "Pipeline":
+    def batch(
+        self,
+        n: int,
+        drop_last: bool = False,
+        collate: Function | None = None,
+        pad: Any = None,
+        *,
+        pad_to: Any = None,
+        pad_multiple: Any = None,
+        pad_last: bool = False,
+        mask: bool = False,
+    ) -> "Pipeline":
         """Stack each `n` elements, leaf by leaf.
 
         Args:
             n: The number of elements in a batch.
             drop_last: Leave out a last batch that has fewer.
             collate: A function that joins a list of elements, in place of stacking.
-            pad: The value with which arrays of unequal shapes are filled up.
+            pad: The value with which arrays of unequal shapes are filled up. Like the next two, it is one for all
+                leaves, or a structure like an element's with one for each.
+            pad_to: The length to fill a leaf's first axis up to, or a tuple for its first few. More is an error.
+            pad_multiple: The same for a number that the length is rounded up to.
+            pad_last: Fill a batch that has fewer elements up to `n` rows, with the pad or with 0.
+            mask: Give `(batch, mask)`. For each leaf, the mask is True where it holds data and not padding.
         """
         size = whole_number("the batch size", n, least=1)
+        if pads_to_boundary(pad_to):
+            raise ValueError("only .bucket() has boundaries to pad to: give a number, as in pad_to=512")
         label = f"batch({size}{', drop_last=True' if drop_last else ''})"
-        collation = _collation(collate, pad)
+        collation = _collation(collate, Padding(pad, pad_to, pad_multiple, size if pad_last else 0, bool(mask)))
         identity = label if collate is None else f"{label[:-1]}, collate={function_name(collate)})"
         return self._then(Batch(label, collation, size, drop_last, identity=identity))
 
     def bucket(
         self,
-        length_fn: Function,
-        boundaries: Sequence[int],
-        batch_size: int | Sequence[int],
+        length_fn: Function | str,
+        boundaries: Sequence[float] = (),
+        batch_size: int | Sequence[int] | None = None,
         drop_last: bool = False,
         collate: Function | None = None,
         pad: Any = None,
+        *,
+        budget: float | None = None,
+        pad_to: Any = None,
+        pad_multiple: Any = None,
+        pad_last: bool = False,
+        mask: bool = False,
     ) -> "Pipeline":
         """Batch elements of like length, so that little padding is needed.
 
         Args:
-            length_fn: A function that gives an element's length.
+            length_fn: A function that gives an element's length, or the name of the field whose `len` that is.
             boundaries: The least length of each bucket after the first, rising.
             batch_size: One for all buckets, or one for each.
             drop_last: Leave out the buckets that are not full at the end.
             collate: As for `batch`.
             pad: As for `batch`.
+            budget: The most that a batch's size times its greatest length may be, in tokens, seconds or whatever
+                `length_fn` counts. With it, `batch_size` is only a limit, and may be left out.
+            pad_to: As for `batch`, or "boundary". Then each boundary is the greatest length of its own bucket.
+            pad_multiple: As for `batch`.
+            pad_last: Fill the buckets that are not full at the end up to their batch size.
+            mask: As for `batch`.
         """
-        label, edges = _labelled("bucket", length_fn), list(boundaries)
-        if any(low >= high for low, high in itertools.pairwise(edges)):
-            raise ValueError(f"the boundaries must rise, as in [32, 64, 128], not {edges}")
-        given = batch_size if isinstance(batch_size, Iterable) else [batch_size] * (len(edges) + 1)
-        sizes = [whole_number("the batch size", size, least=1) for size in given]
-        if len(sizes) != len(edges) + 1:
-            raise ValueError(f"{len(edges)} boundaries make {len(edges) + 1} buckets: give a batch size for each")
-        identity = f"{label[:-1]}, {np.asarray(edges).tolist()}, {sizes}, drop_last={bool(drop_last)})"
-        return self._recounted(
-            Bucket(label, labeller(length_fn, edges), _collation(collate, pad), sizes, drop_last, identity=identity)
-        )
+        label = f"bucket({length_fn!r})" if isinstance(length_fn, str) else _labelled("bucket", length_fn)
+        padding = Padding(pad, pad_to, pad_multiple, int(bool(pad_last)), bool(mask))
+        collation = _collation(collate, padding)
+        labeller = labeller_for(length_fn, list(boundaries), batch_size, budget, padding)
+        identity = f"{label[:-1]}, {labeller.rule()}, drop_last={bool(drop_last)})"
+        return self._recounted(Bucket(label, labeller, collation, drop_last, identity=identity))
 
-    def pack(self, length: int, pad: Any = 0, split: Literal["long", "any"] = "long") -> "Pipeline":
-        """Pack token sequences, in order, into dicts of "tokens", "segment_ids" and "positions".
+    def pack(
+        self, length: int, pad: Any = 0, split: Literal["long", "any"] = "long", *, window: int | None = None
+    ) -> "Pipeline":
+        """Pack token sequences into dicts of "tokens", "segment_ids" and "positions".
 
         Args:
             length: The number of tokens in a row.
             pad: What fills the end of a row. For elements that are dicts of sequences, it may be a dict too.
             split: With "long", a sequence is split only if it is longer than a row; with "any", wherever a row ends.
+            window: Without it the sequences keep their order. With it, this many at a time are placed wherever they
+                fit best, which leaves far less padding.
         """
         size = whole_number("pack's length", length, least=1)
         if split not in ("long", "any"):
             raise ValueError(f'split must be "long" or "any", not {split!r}')
         identity = f"pack({size}, split={split!r})"
-        return self._recounted(Pack(f"pack({size})", size, pad, split_all=split == "any", identity=identity))
+        if window is not None:
+            if split == "any":
+                raise ValueError('with split="any" every row is full already: leave out either that or window=')
+            window = whole_number("pack's window", window, least=1)
+            identity = f"pack({size}, window={window})"
+        return self._recounted(Pack(f"pack({size})", size, pad, split == "any", window, identity=identity))
 
     def cache(self, path: str | os.PathLike[str] | None = None, version: str | int | None = None) -> "Pipeline":
         """Compute the elements once, at the start of the first pass, and keep them.
@@ -490,19 +535,42 @@ def _digest(array: NDArray[Any]) -> str:
     return xxhash.xxh3_64_hexdigest(array.tobytes())
 
 
-def _labelled(operator_name: str, fn: Any, may_be_async: bool = False) -> str:
+def _labelled(operator_name: str, fn: Any, may_be_async: bool = False, arguments: int = 1) -> str:
     if not callable(fn):
         raise TypeError(f"{operator_name} takes a function, not {fn!r}")
     if is_async(fn) and not may_be_async:
         raise TypeError(
             f"{operator_name} takes a plain function, not an `async def`: do the waiting in a .map() before it"
         )
+    if len(wanted := _required_parameters(fn)) > arguments:
+        rng = ", rng" * (arguments - 1)
+        raise TypeError(
+            f"{operator_name} gives its function each element whole, but {function_name(fn)} wants "
+            f"({', '.join(wanted)}). To spread a tuple, write `lambda element{rng}: fn(*element{rng})`, or take it "
+            "apart in the function. Bind other arguments with functools.partial."
+        )
     return f"{operator_name}({function_name(fn)})"
 
 
-def _collation(collate: Function | None, pad: Any) -> Collation:
+def _required_parameters(fn: Any) -> list[str]:
+    """The positional ones of a plain function. Of any other callable, only a call can tell."""
+    if not inspect.isfunction(fn):
+        return []
+    code = fn.__code__
+    return list(code.co_varnames[: code.co_argcount - len(fn.__defaults__ or ())])
+
+
+def _collation(collate: Function | None, padding: Padding) -> Collation:
+    static = padding.size is not None or padding.multiple is not None or padding.rows or padding.mask
     if collate is not None:
         _labelled("collate", collate)
-        if pad is not None:
+        if padding.value is not None or static:
             raise ValueError("give either pad or collate: a collate function does its own padding")
+    for name, setting in ("pad_to", padding.size), ("pad_multiple", padding.multiple):
+        if setting is not None and padding.value is None:
+            raise ValueError(f"{name} needs the value to fill up with: add pad=0")
+        for number in itertools.chain(*(each if type(each) is list else [each] for each in leaves(setting))):
+            if number is not None and not (name == "pad_to" and pads_to_boundary(number)):
+                whole_number(name, number, least=1)
+    pad = padding if static else padding.value
     return Collation(collate, pad)

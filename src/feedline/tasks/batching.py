@@ -9,6 +9,7 @@ a failure among them keeps its place and its name. There are two routes to the c
 """
 
 import contextlib
+import functools
 import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,6 +24,7 @@ from feedline.data.columns import Columnar
 from feedline.data.copying import copy_value
 from feedline.data.failures import NOTHING, Failed, Failure
 from feedline.data.memory import Allocate, BatchMemory
+from feedline.data.padding import Padding
 from feedline.data.stacking import Mismatch
 from feedline.data.unbatching import with_field_lists
 from feedline.errors import StructureError
@@ -30,7 +32,7 @@ from feedline.order.permutation import Positions
 from feedline.tasks.context import MARK, Abandoned, TaskContext, Watcher
 from feedline.tasks.indexed import ENDLESS, Fetched, IndexedNode, Length, Selection, Source
 from feedline.tasks.observing import Tap
-from feedline.tasks.stages import Function, Stage
+from feedline.tasks.stages import Function, Stage, made_ahead, settled
 
 logger = logging.getLogger("feedline")
 
@@ -50,9 +52,14 @@ class Collation:
         return [self.function, self.pad]
 
     @property
+    def pad_value(self) -> Any:
+        """What `pad=` was given."""
+        return self.pad.value if type(self.pad) is Padding else self.pad
+
+    @property
     def takes_columns(self) -> bool:
-        """Whether a batch may be made without its samples. A subclass joins in its own way, so it needs them."""
-        return type(self) is Collation and self.function is None and self.tap is None
+        """Whether a batch may be made without its samples."""
+        return self.function is None and self.tap is None
 
     def join(self, samples: Iterator[Any], capacity: int, allocate: Allocate, stable: bool) -> Any:
         """The batch of at least one and at most `capacity` samples. Unless `stable`, each is copied at once."""
@@ -81,27 +88,24 @@ class Batcher(Stage):
         """Only batches that leave the task are worth a shared buffer."""
         return context.allocate if context.output is self else np.empty
 
-    def batches(self, groups: Sequence[Fetched], context: TaskContext) -> Fetched:
-        """A batch for each group, which is known by the list of its samples."""
+    def batches(self, groups: Sequence[Fetched], context: TaskContext, collations: Iterable[Collation] = ()) -> Fetched:
+        """A batch for each group, which is known by the list of its samples. Each may have a collation of its own."""
         samples = [group.samples for group in groups]
-        marks = context.marks(self.name, samples)
-        return Fetched((self._batch(group, mark, context) for group, mark in zip(groups, marks)), samples)
+        marks, collations = context.marks(self.name, samples), collations or itertools.repeat(self.collation)
+        return Fetched(map(self._batch, collations, groups, marks, itertools.repeat(context)), samples)
 
-    def collation_of(self, group: Fetched) -> Collation:
-        return self.collation
-
-    def _batch(self, group: Fetched, mark: int, context: TaskContext) -> Any:
-        if (tap := self.collation.tap) is None:
-            return self._collate(group, mark, context)
+    def _batch(self, collation: Collation, group: Fetched, mark: int, context: TaskContext) -> Any:
+        if (tap := collation.tap) is None:
+            return self._collate(collation, group, mark, context)
 
         def join(values: list[Any], names: list[Any]) -> Any:
-            return self._collate(Fetched(values, names), mark, context)
+            return self._collate(collation, Fetched(values, names), mark, context)
 
-        is_stacked = self.collation.function is None
-        return tap.batch(self.name, group.samples, group.elements, is_stacked, self.collation.pad, join)
+        is_stacked = collation.function is None
+        return tap.batch(self.name, group.samples, group.elements, is_stacked, collation.pad_value, join)
 
-    def _collate(self, group: Fetched, mark: int, context: TaskContext) -> Any:
-        collation, elements = self.collation_of(group), group.elements
+    def _collate(self, collation: Collation, group: Fetched, mark: int, context: TaskContext) -> Any:
+        elements = group.elements
         if isinstance(elements, (Columnar, np.ndarray)) and collation.takes_columns and not self.is_unbatched:
             with contextlib.suppress(Exception):  # the route by samples finds out which one is at fault
                 context.progress[MARK] = mark
@@ -176,7 +180,8 @@ class Batch(Batcher):
         self.size, self.drop_last = size, drop_last
         self.length = batch_count(child.length, size, drop_last)
         self.grain = child.grain * size
-        self.separable = True
+        self.least_positions = -(-child.least_positions // size)
+        self.separable = self.least_positions == 1
         self.may_gather = child.tabular and collation.takes_columns
         if self.may_gather and child.row_bytes:
             self.per_task = max(1, min(_MOST_BATCHES, TASK_BYTES // (size * child.row_bytes)))
@@ -197,8 +202,21 @@ class Batch(Batcher):
                 return Fetched(self._gathered(selection, spans, numbers, marks, key, context), samples)
             return Fetched(self._gathered_singly(numbers, marks, key, context), samples)
         least = self.size if self.drop_last else 1
-        groups = [self.child.fetch(self._members(number), key, context) for number in numbers]
+        if self.separable:
+            groups = [self.child.fetch(self._members(number), key, context) for number in numbers]
+        else:
+            groups = self._fetched_together(numbers, key, context)
         return self.batches([group for group in groups if len(group.samples) >= least], context)
+
+    def _fetched_together(self, numbers: list[int], key: int, context: TaskContext) -> list[Fetched]:
+        """For a function below that takes more elements at once than one batch has."""
+        elements, samples = self.child.fetch(self._members_of(numbers), key, context)
+        made = functools.cache(lambda: made_ahead(elements, self.child.stable, context))
+
+        def members(span: slice) -> Iterator[Any]:
+            yield from settled(made()[span], context)
+
+        return [Fetched(members(span), samples[span]) for span in self._spans(numbers)]
 
     def _members_of(self, numbers: list[int]) -> Positions:
         if numbers == list(range(numbers[0], numbers[0] + len(numbers))):
@@ -239,7 +257,8 @@ class Batch(Batcher):
     def _by_samples(self, number: int, key: int, error: Exception, context: TaskContext) -> Any:
         """A batch whose gathering failed, made again to find the sample at fault. If none is, that failure stands."""
         failure = context.failure(error)
-        batch = self._batch(self.child.fetch(self._members(number), key, context), context.progress[MARK], context)
+        group = self.child.fetch(self._members(number), key, context)
+        batch = self._batch(self.collation, group, context.progress[MARK], context)
         if type(batch) is Failed:
             return batch
         failure.traceback += "\nThese samples could then be read one by one."

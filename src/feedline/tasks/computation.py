@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data.collecting import collect
-from feedline.data.columns import concat, from_samples, nbytes
+from feedline.data.columns import Unread, concat, from_samples, nbytes
 from feedline.data.structure import size_of
 from feedline.errors import DataError
 from feedline.tasks.context import MARK, ORIGIN, TaskContext
@@ -96,6 +96,8 @@ class Computation:
 
     def _all_of(self, elements: Iterable[Any]) -> Any:
         """A column of the elements, where nothing needs their size before the last is made."""
+        if type(elements) is Unread:
+            return elements.read()
         if self._keep is None:
             return list(elements)
         if self._stage.regrouped and self._stage.size >= _WORTH_STACKING:

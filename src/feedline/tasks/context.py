@@ -1,6 +1,7 @@
 """One execution of one task: what its nodes share, and the record of where it has got to."""
 
 import bisect
+import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
 from typing import Any, NamedTuple
@@ -113,6 +114,15 @@ class TaskContext:
         """What takes the place of the result of the call under way."""
         rest = vars(error).pop("rest", NOTHING) if isinstance(error, Incomplete) else NOTHING
         return self.settle(Failed(rest, [self.failure(error, skippable)]))
+
+    @contextlib.contextmanager
+    def going_on(self) -> Iterator[None]:
+        """Within it a failure is an element like any other, even while a batch is being filled."""
+        outer, self.abandoning = self.abandoning, False
+        try:
+            yield
+        finally:
+            self.abandoning = outer
 
     def settle(self, failed: Failed) -> Failed:
         if self.abandoning:

@@ -84,6 +84,7 @@ class IndexedNode(abc.ABC):
     runs_user_code = False
     row_bytes: int | None = None  # of that table
     per_task = 1  # positions, if its elements are not single samples
+    least_positions = 1  # in a task, for a function that takes many elements at once
     grain = 1  # behind `Given`: how many items one position uses up
     leads: tuple[int, ...] = ()  # for each stage whose calls overlap, from the source up: the tasks that fill it
     given: "Given | None" = None
@@ -239,6 +240,7 @@ class Moved(IndexedNode):
     def __init__(self, child: IndexedNode, length: Length) -> None:
         self.child, self.length = child, length
         self.single, self.runs_user_code = child.single, child.runs_user_code
+        self.least_positions = child.least_positions
         self.separable, self.tabular, self.leads = child.separable, child.tabular, child.leads
         self.row_bytes, self.stable = child.row_bytes, child.stable
 
@@ -275,6 +277,7 @@ class Joined(IndexedNode):
     def __init__(self, children: Sequence[IndexedNode], length: Length) -> None:
         self.children, self.length = children, length
         self.single = all(child.single for child in children)
+        self.least_positions = max((child.least_positions for child in children), default=1)
         self.separable = all(child.separable for child in children)
         self.stable = all(child.stable for child in children)
         self.tabular = all(child.tabular for child in children)

@@ -1,9 +1,12 @@
 """The base of the nodes that do work on the elements of one child, such as a map or a batch."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from feedline.data.copying import copy_value
+from feedline.data.failures import Failed
+from feedline.tasks.context import TaskContext
 from feedline.tasks.indexed import IndexedNode
 
 Function = Callable[..., Any]
@@ -22,3 +25,20 @@ class Stage(IndexedNode):
         self.grain, self.given, self.separable, self.leads = child.grain, child.given, child.separable, child.leads
         self.runs_user_code = runs_user_code or child.runs_user_code
         self.stable, self.expands = child.stable and not runs_user_code, child.expands
+        self.least_positions = child.least_positions
+
+
+def made_ahead(elements: Iterable[Any], stable: bool, context: TaskContext) -> list[Any]:
+    """Elements that are wanted before their turn, to be handed on through `settled`.
+
+    Each is copied unless it is `stable`. A failure among them waits for its turn, as it may belong to a later batch
+    than the one under way.
+    """
+    with context.going_on():
+        return list(elements if stable else map(copy_value, elements))
+
+
+def settled(elements: list[Any], context: TaskContext) -> Iterator[Any]:
+    """The elements, of which a failed one ends the batch under way if no sample may be skipped."""
+    for element in elements:
+        yield context.settle(element) if type(element) is Failed else element

@@ -15,17 +15,14 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Protocol
 
-import numpy as np
-
-from feedline.data.failures import copy_element
+from feedline.data.copying import Policy, copy_object, copy_only_tensors, copy_value
 from feedline.data.memory import LARGE
-from feedline.data.structure import IMMUTABLE, copy_value, size_of
+from feedline.data.structure import size_of
 from feedline.errors import CheckpointError, DataError
 from feedline.tasks.bookmarks import BEGINNING, Bookmark, ResumeLog
 from feedline.tasks.context import Item
 from feedline.tasks.indexed import Length
 from feedline.tasks.task import Read, Task
-from feedline.tensors import is_plain_tensor
 
 Chunks = Generator[Sequence[Item], None, None]
 
@@ -178,22 +175,12 @@ class SequentialStream(StreamNode):
 
 def detached(items: Sequence[Item]) -> list[Item]:
     """For items that will be held for long: the arrays of a chunk share a buffer, and one would pin them all."""
-    if items and size_of(items[0][1]) >= LARGE // 2:
-        return [(sample, copy_element(value)) for sample, value in items]
-    return [(sample, _unstacked(value)) for sample, value in items]
+    if not items:
+        return []
+    policy = policy_for_holding(items[0][1])
+    return [(sample, copy_value(value, policy)) for sample, value in items]
 
 
-def _unstacked(value: Any) -> Any:
-    """With copies of the rows that were stacked, which only those in built-in containers are."""
-    kind = type(value)
-    if kind in IMMUTABLE:
-        return value
-    if kind is tuple:
-        return tuple([_unstacked(item) for item in value])
-    if kind is dict:
-        return {key: _unstacked(item) for key, item in value.items()}
-    if kind is list and not IMMUTABLE.issuperset(map(type, value)):
-        return [_unstacked(item) for item in value]
-    if kind is np.ndarray or is_plain_tensor(value):
-        return copy_value(value)
-    return value
+def policy_for_holding(example: Any) -> Policy:
+    """How to copy values like this one out of their chunk. An object of another class pins it only if it is large."""
+    return copy_object if size_of(example) >= LARGE // 2 else copy_only_tensors
