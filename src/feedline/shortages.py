@@ -3,7 +3,7 @@
 import errno
 
 _MEMORY = (
-    "out of memory. Use fewer workers, smaller batches or a lower prefetch_bytes (in a DataLoader, prefetch_factor), "
+    "out of memory. Use fewer workers, smaller batches or a lower prefetch_bytes, "
     "keep fewer batches, or give the job more memory (see also `ulimit -v`)."
 )
 _DESCRIPTORS = "out of file descriptors. Close files that you have opened, use fewer workers, or raise `ulimit -n`."

@@ -12,6 +12,7 @@ from support import wait_until
 import feedline as fl
 from feedline.engine.metrics import Metrics, Position, Work
 from feedline.engine.stats import summarise
+from feedline.torch.advice import WORDING
 
 pytestmark = pytest.mark.usefixtures("warm_start")
 
@@ -113,7 +114,7 @@ def test_a_data_loader_is_advised_in_its_own_terms(totals, work, words):
     metrics = Metrics()
     metrics.began(received := Position())
     received.count = 1000
-    vars(metrics).update({"for_torch": True, "seconds": 10, "waited": 9, "workers": 1024, **totals})
+    vars(metrics).update({"wording": WORDING, "seconds": 10, "waited": 9, "workers": 1024, **totals})
     metrics.work["map(f)"] = Work(**{"seconds": 20, "cpu": 20, **work})
     advice = summarise(metrics, None, 0).advice
     assert words in advice and not any(other in advice for other in (".cache", "frozen", " workers=", ".map("))

@@ -281,6 +281,12 @@ class Wrapped(unittest.TestCase):
 
 
 class Pipelines(unittest.TestCase):
+    @keras_3_only
+    def test_a_bare_one_is_refused_with_what_to_write(self):
+        pipeline = fl.source(range(4)).map(sample).batch(2)
+        for call in (MODEL.fit, MODEL.predict):
+            self.assertRaisesRegex(AttributeError, r"feedline.keras.dataset\(pipeline\)", call, pipeline, verbose=0)
+
     def test_each_epoch_is_the_loaders_next_whatever_keras_peeks_at(self):
         for count in (1, 2, 5):
             pipeline = randomised(fl.source(range(count)).shuffle())

@@ -15,7 +15,7 @@ import numpy as np
 
 from feedline.data.collate import ROOT
 from feedline.data.columns import Struct
-from feedline.data.padding import pads_of
+from feedline.data.padding import Padding, pads_of
 from feedline.data.structure import NUMBERS, child, child_path, fields, is_list_of
 from feedline.pickling.pickler import Pickler
 from feedline.tensors import as_array, dtype_name, is_plain_tensor, is_tensor
@@ -83,7 +83,8 @@ def _leaves(value: Any, path: str, sizes: str, pad: Any) -> Iterator[tuple[str, 
     names = fields(value)
     # Where nothing stacks it, a list of like things, such as the boxes in an image, may have any length.
     if not names or (sizes != FIXED and type(value) is list and len(set(map(type, value))) == 1):
-        yield path, value, sizes if pad is None else FREE
+        fill = pad.value if isinstance(pad, Padding) else pad
+        yield path, value, sizes if fill is None else FREE
         return
     for name, own_pad in zip(names, pads_of(pad, Struct([], names, value), path)):
         yield from _leaves(child(value, name), child_path(path, value, name), sizes, own_pad)

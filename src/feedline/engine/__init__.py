@@ -20,6 +20,7 @@ from feedline.engine.machine import cpu_share
 from feedline.engine.reader import EVERY, Reader, ReaderPass, Reading, spread
 from feedline.engine.stateful import StatefulWorkers
 from feedline.engine.stats import Stats
+from feedline.engine.wording import Wording
 from feedline.plan.adapting import batches_of, batchings_of, map_over_feed, with_worker_setup
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.tree import traits_of
@@ -30,7 +31,7 @@ from feedline.workers.starting import FreshWorkers
 
 __all__ = [  # noqa: RUF022
     # Running
-    "Engine", "Workers", "FreshWorkers", "cpu_share", "Stats", "InlineCall",
+    "Engine", "Workers", "FreshWorkers", "cpu_share", "Stats", "InlineCall", "Wording",
     "Loader", "InnerLoader", "PlanFacts", "options_of",
     "Reader", "ReaderPass", "Reading", "EVERY", "spread",
     "StatefulWorkers", "BatchCounter",

@@ -33,7 +33,7 @@ class Dispatcher:
     def __init__(self, pool: WorkerPool, timeout: float, metrics: Metrics, tuned: bool) -> None:
         capacity = Capacity(pool.size, pool.size)
         self._pool, self._metrics = pool, metrics
-        self._scheduler = Scheduler(RetryPolicy(capacity, timeout, metrics.for_torch), timeout, pool.depth)
+        self._scheduler = Scheduler(RetryPolicy(capacity, timeout, metrics.wording), timeout, pool.depth)
         self.resources = Resources(self._scheduler, capacity, metrics, timeout)
         self.is_changing_pool = False  # which may take long, and has a deadline of its own
         self._autoscaler = Autoscaler(capacity, metrics, pool) if tuned else None
@@ -179,7 +179,7 @@ class Dispatcher:
                 if each.runner.submitter.serial == job.rank[0]:
                     each.finish(End(incidents.cannot_start_clean(cause, refusal)))
         else:
-            incidents.warn_of_clean_start(cause, self._metrics.for_torch)
+            incidents.warn_of_clean_start(cause, self._metrics.wording)
 
     # The end
 

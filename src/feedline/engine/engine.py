@@ -1,7 +1,11 @@
 """Owns a loader's workers, and runs passes on them. `Loader`, the adapters, caches and commands are built on this.
 
-`prepare` takes a snapshot of a plan's objects. `begin` is the one place where a pass over a snapshot starts: it gives
-an iterator, a `Consumer`, that knows its position.
+A pass takes two calls. `prepare` fills the plan's caches, which takes passes of its own, and has the workers' pool take
+a snapshot of the user's objects. `begin` is the one place where a pass over a snapshot starts: it hands a `Pass` to the
+`Driver`, and returns an iterator, a `Consumer`, that knows its position. One pass runs at a time, so either call ends
+the others. Only a frozen loader has a second: its next epoch, which runs ahead as the present one ends.
+
+The workers start with the first snapshot, and end with `close`, or when the engine is dropped.
 """
 
 import functools
@@ -23,6 +27,7 @@ from feedline.engine.metrics import Metrics, Position
 from feedline.engine.passes import Pass
 from feedline.engine.stats import Stats, summarise
 from feedline.engine.trace import Trace
+from feedline.engine.wording import FOR_LOADER, Wording
 from feedline.errors import UsageError
 from feedline.ipc.interrupts import uninterrupted
 from feedline.ops.cache import Cache
@@ -119,7 +124,11 @@ if hasattr(os, "register_at_fork"):
 
 
 class Engine:
-    """The arguments are those of `fl.Loader`."""
+    """Runs one pass at a time.
+
+    Args:
+        wording: How its advice names the user's options. The other arguments are those of `fl.Loader`.
+    """
 
     def __init__(
         self,
@@ -128,6 +137,7 @@ class Engine:
         prefetch_bytes: int | None = None,
         max_errors: int = 0,
         progress: bool = False,
+        wording: Wording = FOR_LOADER,
     ) -> None:
         if isinstance(workers, Forked):
             workers = FreshWorkers(workers.count, forks=True)
@@ -139,10 +149,11 @@ class Engine:
             raise ValueError(f"timeout must be a positive number of seconds, or None for no limit, not {timeout!r}")
         if prefetch_bytes is not None:
             prefetch_bytes = max(1, whole_number("prefetch_bytes", prefetch_bytes))
-        self._workers, self._budget = workers, prefetch_bytes
+        self._workers: int | Literal["auto"] | PoolMaker = workers
+        self._budget = prefetch_bytes
         self._timeout = math.inf if timeout is None else float(timeout)
         self._max_errors, self._progress = whole_number("max_errors", max_errors), progress
-        self.metrics = Metrics()
+        self.metrics = Metrics(wording)
         self._state = _State()
         self._direct_calls: DirectCalls | None = None
         _states.add(self._state)
@@ -150,14 +161,13 @@ class Engine:
         weakref.finalize(self, self._state.close, False)  # Ctrl-C during a collection lands in the first, and ends it
 
     def _driver_for(self, plan: Plan) -> Driver:
-        workers: Any = self._workers
-        if workers == "auto" and plan.program.runs_user_code:
-            return Driver(ProcessPool(cpu_share()), self._timeout, self.metrics, tuned=True)
-        if workers == "auto":
-            # Gathering arrays is bound by memory, which a few threads can keep busy.
-            pool: WorkerPool = ThreadPool(min(cpu_share(), 4))
-        elif isinstance(workers, PoolMaker):
+        workers = self._workers
+        if isinstance(workers, PoolMaker):
             pool = workers.pool()
+        elif workers == "auto" and plan.program.runs_user_code:
+            return Driver(ProcessPool(cpu_share()), self._timeout, self.metrics, tuned=True)
+        elif workers == "auto":
+            pool = ThreadPool(min(cpu_share(), 4))  # gathering arrays is bound by memory, which a few threads keep busy
         elif workers:
             pool = ProcessPool(workers)
         else:
@@ -232,6 +242,7 @@ class Engine:
         return self.metrics.waited
 
     def stats(self) -> Stats:
+        """Over all passes so far."""
         driver = self._state.driver
         ready = sum(each.ready_bytes for each in list(self._state.passes) if not each.revoked)
         return summarise(self.metrics, driver.memory() if driver else None, ready)
@@ -250,6 +261,7 @@ class Engine:
             self.metrics.skipped = skipped  # the pass over the cache counts them
 
     def end_passes(self) -> None:
+        """Their iterators raise from now on. The workers stay."""
         self._state.revoke_all(_SUPERSEDED)
 
     def begin(
@@ -269,14 +281,18 @@ class Engine:
     ) -> Consumer:
         """End the other passes, and begin one.
 
-        key: decides the pass's order and its random draws.
-        visit: the positions to compute, in place of all of them in order.
-        start: where a resumed pass goes on. With `exact`, that place is known to exist in the data.
-        skipped: how many samples the pass had skipped before it was resumed.
-        even: all ranks must take equal steps, so no element may be skipped whole.
-        keeps_failures: an element that lost samples is given as a `Failed`, even if nothing is left of it.
-        counted: its elements are the user's batches, for `stats()` and the progress bar.
-        next_key: that of the next epoch, which then runs ahead as this one ends.
+        Args:
+            prepared: What to run. If its plan was compiled for an observer, the elements are `Observed`.
+            key: Decides the pass's order and its random draws. It is derived from the seed and the epoch.
+            epoch: For the user's `order` function, and the progress bar.
+            visit: The positions to compute, in place of all of them in order.
+            start: Where a resumed pass goes on.
+            exact: That place is known to exist, so data that ends before it has changed.
+            skipped: How many samples the pass had skipped before it was resumed.
+            even: All ranks must take equal steps, so no element may be skipped whole.
+            keeps_failures: An element that lost samples is given as a `Failed`, even if nothing is left of it.
+            counted: Its elements are the user's batches, for `stats()` and the progress bar.
+            next_key: That of the next epoch, which then runs ahead as this one ends.
         """
         resources, current = prepared.driver.resources, self._running_ahead(key, epoch)
         self._state.revoke_all(_SUPERSEDED, but=current)
@@ -316,6 +332,7 @@ class Engine:
             self._state.close(True)
 
     def close(self) -> None:
+        """End the passes and the workers for good."""
         self._finalizer.detach()
         self._state.close(True)
         if isinstance(self._workers, FreshWorkers):

@@ -10,6 +10,7 @@ import warnings
 from feedline.data.columns import has_failure
 from feedline.data.failures import NOTHING, Failed, Failure, place
 from feedline.engine.jobs import Job
+from feedline.engine.wording import Wording
 from feedline.errors import FeedlineError, ShippingError, StallError, WorkerCrashError
 from feedline.tasks.task import Portion, Read
 from feedline.workers.pool import Answer, Death, Progress, Stall, Worker
@@ -25,11 +26,11 @@ _DEADLOCKED = "deadlocked in a forked worker"
 _WHY_FORKS_DEADLOCK = "A fork lacks the script's other threads, so it waits for ever for their locks and their pools."
 
 
-def stall(job: Job, event: Stall, timeout: float, is_last: bool, for_torch: bool) -> Loss:
+def stall(job: Job, event: Stall, timeout: float, is_last: bool, wording: Wording) -> Loss:
     """For a worker that was killed for being stuck in this job. With `is_last`, the job gets no other try."""
     how, remedy = _no_progress(max(timeout, event.progress.patience)), _IF_SLOW
     if event.deadlocked:
-        how, remedy = _DEADLOCKED, f"{_WHY_FORKS_DEADLOCK} {_use_clean_workers(for_torch)}"
+        how, remedy = _DEADLOCKED, f"{_WHY_FORKS_DEADLOCK} {_use_clean_workers(wording)}"
     if not is_last:
         rest = f". Replacing {event.name} and trying once more."
     elif _is_replayable(job):
@@ -46,13 +47,12 @@ def stalled_inline(culprit: tuple[str, object], seconds: float, stack: str) -> L
     return _loss(StallError, f"{place(*culprit)} {how}. {_IF_SLOW}", how, stack, culprit)
 
 
-def crash(job: Job, death: Death, is_last: bool, for_torch: bool) -> Loss:
+def crash(job: Job, death: Death, is_last: bool, wording: Wording) -> Loss:
     """For a worker that died in this job. With `is_last`, the job gets no other try."""
     if not is_last:
         rest = ". Replacing it."
     elif _is_replayable(job) or not death.progress.mark:
-        option = "num_workers" if for_torch else "workers"
-        rest = f", as were the workers that tried before. Run that with {option}=0 under a debugger, "
+        rest = f", as were the workers that tried before. Run that with {wording.workers}=0 under a debugger, "
         rest += "or leave the sample out."
     else:
         rest = ". A stream can't be replayed."
@@ -103,8 +103,8 @@ def log_split(job: Job, error: BaseException) -> None:
         logger.warning("%d tasks that ran together are run again one by one, after %r", len(job.parts), error)
 
 
-def warn_of_clean_start(cause: BaseException, for_torch: bool) -> None:
-    text = f"this loader now uses clean workers, as forked ones failed. {_use_clean_workers(for_torch)} The cause:"
+def warn_of_clean_start(cause: BaseException, wording: Wording) -> None:
+    text = f"this loader now uses clean workers, as forked ones failed. {_use_clean_workers(wording)} The cause:"
     warn(cause, f"{text} {cause}")
 
 
@@ -127,9 +127,8 @@ def warn(cause: BaseException | None, text: str = "") -> None:
         logger.warning("%s", text or str(cause))
 
 
-def _use_clean_workers(for_torch: bool) -> str:
-    option = 'multiprocessing_context="spawn"' if for_torch else "a plain number as workers="
-    return f"To start with clean workers, give {option}."
+def _use_clean_workers(wording: Wording) -> str:
+    return f"To start with clean workers, give {wording.clean_workers}."
 
 
 def _no_progress(seconds: float) -> str:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from feedline.engine.engine import Engine
 from feedline.engine.loader import Loader
+from feedline.engine.wording import FOR_LOADER, Wording
 from feedline.plan.compiler import Plan
 from feedline.plan.observing import may_be_endless
 from feedline.plan.pipeline import Pipeline
@@ -41,12 +42,20 @@ class InnerLoader(Loader):
     Args:
         pipeline: What to run.
         observer: With one, each pass goes over all the data once, and gives an `Observed` for each element.
+        wording: How advice names the user's options.
         **options: Those of `Loader`.
     """
 
-    def __init__(self, pipeline: Pipeline, *, observer: Observer[Any] | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        *,
+        observer: Observer[Any] | None = None,
+        wording: Wording = FOR_LOADER,
+        **options: Any,
+    ) -> None:
+        self._observer, self._wording = observer, wording
         super().__init__(pipeline, **options)
-        self._observer = observer
 
     @property
     def engine(self) -> Engine:

@@ -16,6 +16,7 @@ from feedline.data.failures import Failure
 from feedline.engine.checkpoint import Checkpoint, Identity, Underway
 from feedline.engine.engine import Engine, Prepared, Workers
 from feedline.engine.stats import Stats
+from feedline.engine.wording import FOR_LOADER
 from feedline.order.seeds import derive
 from feedline.plan.compiler import Plan, compile_plan
 from feedline.plan.pipeline import Pipeline
@@ -45,6 +46,10 @@ class Loader:
         errors: The samples that the latest pass has skipped, each with `stage`, `sample`, `error` and `traceback`.
     """
 
+    # Only an `InnerLoader` has others.
+    _wording = FOR_LOADER
+    _observer: Observer[Any] | None = None
+
     def __init__(
         self,
         pipeline: Pipeline,
@@ -64,7 +69,7 @@ class Loader:
         self.pipeline = pipeline
         self._max_errors, self._frozen = whole_number("max_errors", max_errors), frozen
         _expect_equal_steps(pipeline)
-        self._engine = Engine(workers, timeout, prefetch_bytes, max_errors, progress)
+        self._engine = Engine(workers, timeout, prefetch_bytes, max_errors, progress, self._wording)
         if setup is not None and not callable(setup):
             raise TypeError(f"setup takes a function of no arguments, not {setup!r}")
         self._setup, self._timeout = setup, timeout
@@ -72,7 +77,6 @@ class Loader:
             workers=workers, timeout=timeout, max_errors=max_errors, frozen=frozen, prefetch_bytes=prefetch_bytes,
             setup=setup,
         )  # fmt: skip
-        self._observer: Observer[Any] | None = None  # only an `InnerLoader` has one
         self.seed = _seed_for(pipeline) if seed is None else whole_number("seed", seed)
         if trace is not None:
             self._engine.trace(trace)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from feedline.engine.trace import Trace
+from feedline.engine.wording import FOR_LOADER, Wording
 from feedline.tasks.program import Program
 from feedline.tasks.task import Read, Task
 from feedline.workers.usage import SLOWEST, Usage, name_of
@@ -57,9 +58,9 @@ class Work(Effort):
 class Metrics:
     """All passes so far. `stats.py` turns it into what the user sees."""
 
-    def __init__(self) -> None:
+    def __init__(self, wording: Wording = FOR_LOADER) -> None:
         self.trace: Trace | None = None
-        self.for_torch = False  # its reader has a DataLoader's options, and not those of `fl.Loader`
+        self.wording = wording  # of the advice that is based on these
         # The consumer's side
         self.passes = self.skipped = 0
         self.seconds = self.waited = 0.0

@@ -20,6 +20,7 @@ from collections import Counter
 from feedline.engine import incidents
 from feedline.engine.capacity import Capacity
 from feedline.engine.jobs import Job
+from feedline.engine.wording import Wording
 from feedline.errors import StallError
 from feedline.tasks.context import SkippedCall
 from feedline.tasks.task import Compute, Read
@@ -40,8 +41,8 @@ class Verdict(enum.Enum):
 class RetryPolicy:
     """Keeps each job's record, and readies its task for the next try. The scheduler acts on the verdict."""
 
-    def __init__(self, capacity: Capacity, timeout: float, for_torch: bool) -> None:
-        self._capacity, self._timeout, self._for_torch = capacity, timeout, for_torch
+    def __init__(self, capacity: Capacity, timeout: float, wording: Wording) -> None:
+        self._capacity, self._timeout, self._wording = capacity, timeout, wording
         self._vain_doubts = 0
         self._told: set[tuple[str, type]] = set()  # the stages and errors whose second tries have been warned of
 
@@ -64,9 +65,9 @@ class RetryPolicy:
             return Verdict.RETRY, None
         is_last = self._uses_up_its_tries(job, event) and not job.is_merged
         if isinstance(event, Stall):
-            error = incidents.stall(job, event, self._timeout, is_last, self._for_torch)
+            error = incidents.stall(job, event, self._timeout, is_last, self._wording)
         else:
-            error = incidents.crash(job, event, is_last, self._for_torch)
+            error = incidents.crash(job, event, is_last, self._wording)
         if is_last:
             return Verdict.RETRY if _skips_call(job, event.progress.mark, error) else Verdict.FAIL, error
         incidents.warn(error)

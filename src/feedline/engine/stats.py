@@ -3,7 +3,7 @@
 import html
 from collections import Counter
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from feedline.engine.machine import cpu_share
 from feedline.engine.metrics import Metrics
@@ -102,36 +102,6 @@ def _stages(metrics: Metrics) -> tuple[StageTime, ...]:
     return tuple(StageTime(name, seconds, seconds / totals.total()) for name, seconds in totals.items() if seconds)
 
 
-class _Remedies(NamedTuple):
-    """What to do about each bottleneck, in terms of the options that the reader has."""
-
-    no_workers: str
-    slow_start: str
-    moving: str
-    stream: str
-    waiting: str
-    few_workers: str
-    computing: str
-
-
-_FOR_PIPELINES = _Remedies(
-    no_workers='use workers="auto"',
-    slow_start="if nothing changes between passes, give frozen=True",
-    moving="return a few arrays rather than many Python objects, and end the pipeline with .batch(n), for a large n",
-    stream="move what it does for each element into a .map(), or give the stream more shards",
-    waiting='move what waits into a .map(fn, concurrency=N), or use more workers, as workers="auto" does',
-    few_workers="make it cheaper, or use more workers",
-    computing="make it cheaper, or add machines with feedline.ray",
-)
-_FOR_TORCH = _Remedies(
-    no_workers="give num_workers, about one for each core",
-    slow_start="if the dataset doesn't change between passes, give persistent_workers=True",
-    moving="raise batch_size, and return a few tensors rather than many Python objects",
-    stream="raise num_workers, and have each worker read only its own part, by get_worker_info()",
-    waiting="raise num_workers, also beyond the number of cores, and prefetch_factor if some batches are much slower",
-    few_workers="make it cheaper, or raise num_workers",
-    computing="make it cheaper, or do it once beforehand and store the results",
-)
 _CACHING = (
     "If it draws nothing at random, you can also put it before any .shuffle, mix, .random_map or .repeat, "
     "with .cache() right after it."
@@ -143,7 +113,7 @@ def _advice(metrics: Metrics, waited: float, stages: tuple[StageTime, ...]) -> s
         return "Nothing has been loaded yet."
     if waited < 0.05:
         return "The loader keeps up: the bottleneck is your training step, so nothing here needs to change."
-    remedies = _FOR_TORCH if metrics.for_torch else _FOR_PIPELINES
+    remedies = metrics.wording
     top, works = max(stages, key=lambda stage: stage.seconds), dict(metrics.work)
     takes = f"The bottleneck is {top.name}, with {top.share:.0%} of the work"
     if not metrics.workers:
@@ -159,7 +129,7 @@ def _advice(metrics: Metrics, waited: float, stages: tuple[StageTime, ...]) -> s
     if top.name in works and works[top.name].is_stream:
         return f"{takes}: {remedies.stream}."
     work = max(works.values(), key=lambda work: work.stages[top.name])
-    is_map = top.name.startswith("map(") and not metrics.for_torch  # only a map takes `concurrency`
+    is_map = top.name.startswith("map(") and remedies.suggests_operators  # only a map takes `concurrency`
     if work.cpu and work.computing < 0.5:
         remedy = remedies.waiting
         if top.name in work.overlapped:
@@ -170,7 +140,7 @@ def _advice(metrics: Metrics, waited: float, stages: tuple[StageTime, ...]) -> s
     if not metrics.tuned and (not work.cpu or metrics.workers < cpu_share()):
         return f"{takes}: {remedies.few_workers}."
     advice = f"{takes}, and it needs more CPU: {remedies.computing}."
-    if is_map or (top.name.startswith("source(") and not metrics.for_torch):
+    if is_map or (top.name.startswith("source(") and remedies.suggests_operators):
         return f"{advice} {_CACHING}"
     return advice
 

@@ -170,7 +170,7 @@ class Program:
             where += f" or one of those after it: {list(range(task.start + 1, task.stop))[:1024]}"
         return ShippingError(
             f"the result of {where} can't be sent from its worker: {error}. Return arrays and plain data, "
-            "or keep the work in this process with workers=fl.Threads(n) or workers=0 (in a DataLoader, num_workers=0)."
+            "or keep the work in this process with workers=fl.Threads(n) or workers=0."
         )
 
     def detach(self, task: Task, result: Any) -> Any:

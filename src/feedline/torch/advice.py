@@ -1,13 +1,30 @@
-"""The engine's messages name the options of `fl.Loader`. A DataLoader's user is given the DataLoader's."""
+"""The engine's messages name the options of `fl.Loader`. A DataLoader's user is given the DataLoader's.
+
+Warnings and statistics take their phrases from `WORDING`. An error may be made anywhere, in a worker too, so `reword`
+changes it on its way out of the iterator.
+"""
 
 import re
 
+from feedline.engine import Wording
 from feedline.errors import FeedlineError
+
+WORDING = Wording(
+    workers="num_workers",
+    clean_workers='multiprocessing_context="spawn"',
+    suggests_operators=False,
+    no_workers="give num_workers, about one for each core",
+    slow_start="if the dataset doesn't change between passes, give persistent_workers=True",
+    moving="raise batch_size, and return a few tensors rather than many Python objects",
+    stream="raise num_workers, and have each worker read only its own part, by get_worker_info()",
+    waiting="raise num_workers, also beyond the number of cores, and prefetch_factor if some batches are much slower",
+    few_workers="make it cheaper, or raise num_workers",
+    computing="make it cheaper, or do it once beforehand and store the results",
+)
 
 _REWORDINGS = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r" \(in a DataLoader, num_workers=0\)", ""),
         (r"workers=fl\.Threads\(n\) or workers=0|workers=0 or (workers=)?fl\.Threads\(n\)", "workers=0"),
         (r"(workers=)?fl\.Forked\(n\)", 'multiprocessing_context="fork"'),
         (r"(?<![\w.])workers=", "num_workers="),

@@ -15,6 +15,7 @@ from feedline.data.failures import Failure
 from feedline.engine import Engine, FreshWorkers, InnerLoader, Pipeline, Workers
 from feedline.errors import UsageError
 from feedline.torch import stock
+from feedline.torch.advice import WORDING
 from feedline.torch.checkpointer import Checkpointer
 from feedline.torch.duplicates import DuplicateWatch
 from feedline.torch.options import Options
@@ -47,8 +48,7 @@ class WorkerLease:
             return self._loader.engine
         if self._engine is None:
             options = self.settings.options
-            self._engine = Engine(self._workers, self.settings.timeout, progress=options.progress)
-            self._engine.metrics.for_torch = True
+            self._engine = Engine(self._workers, self.settings.timeout, progress=options.progress, wording=WORDING)
             if options.trace is not None:
                 self._engine.trace(options.trace)
         return self._engine
@@ -57,8 +57,7 @@ class WorkerLease:
         if self._loader is None or self._loader.seed != seed:
             options: dict[str, Any] = self.settings.options._asdict()
             options |= {"timeout": self.settings.timeout, "frozen": frozen}
-            self._loader = InnerLoader(pipeline, workers=self._workers, seed=seed, **options)
-            self._loader.engine.metrics.for_torch = True
+            self._loader = InnerLoader(pipeline, workers=self._workers, seed=seed, wording=WORDING, **options)
         self._loader.pipeline = pipeline
         return self._loader
 
