@@ -48,7 +48,7 @@ class Dispatcher:
         pool, scheduler = self._pool, self._scheduler
         if pool.usable is not self._usable:
             self._leaving = {*self._leaving, *self._usable} - {*pool.usable}
-            self._usable, self._metrics.workers = pool.usable, min(len(pool.usable), pool.size)
+            self._usable, self._metrics.workers = pool.usable, len(pool.usable) if pool.size else 0
             scheduler.use(pool.usable)
         while commands := scheduler.commands():
             for command in commands:
