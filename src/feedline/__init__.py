@@ -29,7 +29,18 @@ _HOMES = {
     **dict.fromkeys(("source", "stream"), "sources.objects"),
     **{
         name: f"sources.{name}"
-        for name in ("arrays", "arrow", "csv", "image_folder", "jsonl", "parquet", "tfrecord", "webdataset")
+        for name in (
+            "arrays",
+            "arrow",
+            "csv",
+            "image_folder",
+            "jsonl",
+            "lines",
+            "parquet",
+            "tfrecord",
+            "webdataset",
+            "windows",
+        )
     },
 }
 _SUBPACKAGES = ("audio", "image", "jax", "keras", "ray", "tensorflow", "torch", "video")
@@ -46,11 +57,13 @@ if TYPE_CHECKING:
     from feedline.sources.csv import csv
     from feedline.sources.image_folder import image_folder
     from feedline.sources.jsonl import jsonl
+    from feedline.sources.lines import lines
     from feedline.sources.listing import files
     from feedline.sources.objects import source, stream
     from feedline.sources.parquet import parquet
     from feedline.sources.tfrecord import tfrecord
     from feedline.sources.webdataset import webdataset
+    from feedline.sources.windows import windows
     from feedline.workers.per_worker import per_worker
     from feedline.workers.starting import Forked
     from feedline.workers.threads import Threads
@@ -89,6 +102,7 @@ __all__ = [
     "files",
     "image_folder",
     "jsonl",
+    "lines",
     "load",
     "mix",
     "parquet",
@@ -97,4 +111,5 @@ __all__ = [
     "stream",
     "tfrecord",
     "webdataset",
+    "windows",
 ]

@@ -307,7 +307,7 @@ class Named:
 def files(folder, part):
     if not (folder / f"{part}.csv").exists():
         (folder / f"{part}.csv").write_text(f"n\n{part}\n")
-    return fl.csv(folder / f"{part}.csv", stream=part > 1)
+    return fl.lines(folder / f"{part}.csv", stream=part > 1)
 
 
 PARTS = {

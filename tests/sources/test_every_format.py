@@ -256,12 +256,12 @@ def test_format_libraries_are_imported_only_when_needed(run_script, tmp_path):
         libraries = "fsspec", "pyarrow", "msgspec", "google_crc32c", "google.protobuf"
         sys.modules.update(dict.fromkeys(libraries))  # as if they were not installed
         import feedline as fl
-        print(len(list(fl.Loader(fl.csv("data.csv"), workers=0))))
-        for source, files in (fl.parquet, "x"), (fl.jsonl, "x"), (fl.tfrecord, "x"), (fl.csv, "file://x"):
+        print(len(list(fl.Loader(fl.lines("data.csv"), workers=0))))
+        for source, files in (fl.parquet, "x"), (fl.csv, "x"), (fl.jsonl, "x"), (fl.tfrecord, "x"), (fl.lines, "file://x"):
             try:
                 source(files)
             except ModuleNotFoundError as error:
                 print(str(error).split()[-1])
     """)
-    extras = [f"'feedline[{extra}]'" for extra in ("parquet", "jsonl", "tfrecord", "remote")]
-    assert script.stdout.split() == ["3", *extras]
+    extras = [f"'feedline[{extra}]'" for extra in ("parquet", "csv", "jsonl", "tfrecord", "remote")]
+    assert script.stdout.split() == ["4", *extras]

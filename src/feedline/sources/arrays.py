@@ -1,4 +1,8 @@
-"""Aligned arrays, gathered a batch at a time."""
+"""`fl.arrays`: equally long arrays, whose rows are the samples.
+
+A batch is one gather from each array, straight into the batch's memory, so no sample is ever made for it. The tables of
+other libraries are first taken apart into such arrays by `frames.py`.
+"""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -24,17 +28,22 @@ _NAME = "arrays(...)"
 
 
 def arrays(*columns: Any) -> Pipeline:
-    """The rows of equally long arrays: `arrays(x, y)` gives tuples, `arrays({"x": x})` dicts, `arrays(x)` rows."""
+    """The rows of equally long arrays: `arrays(x, y)` gives tuples, `arrays({"x": x})` dicts, `arrays(x)` rows.
+
+    Args:
+        columns: Arrays, tensors, lists, h5py datasets, sparse matrices or data frames, or tuples and dicts of them.
+    """
     structure = columns[0] if len(columns) == 1 else columns
     Arrays(structure)  # refuses what is wrong now, not at the first batch
     return Pipeline(IndexedSource(_NAME, structure, convert=Arrays))
 
 
-def _map_columns(function: Callable[[Any], Any], structure: Any) -> Any:
+def map_columns(function: Callable[[Any], Any], structure: Any) -> Any:
+    """The structure with `function(column)` for each column. A list is one column."""
     names = None if isinstance(structure, list) else fields(structure)
     if names is None:
         return function(structure)
-    return rebuild(structure, names, [_map_columns(function, child(structure, name)) for name in names])
+    return rebuild(structure, names, [map_columns(function, child(structure, name)) for name in names])
 
 
 def _column(leaf: Any) -> Any:
@@ -61,8 +70,8 @@ def _column(leaf: Any) -> Any:
 
 class Arrays(Table):
     def __init__(self, structure: Any) -> None:
-        self.structure = _map_columns(_column, structure)
-        self.runs_user_code = not all(map(_is_plain, leaves(self.structure)))
+        self.structure = map_columns(_column, structure)
+        self.runs_user_code = not all(map(is_plain, leaves(self.structure)))
         lengths = [leaf.shape[0] for leaf in leaves(self.structure)]
         if len(set(lengths)) != 1:
             raise StructureError(f"arrays takes one or more arrays of one length, but their lengths are {lengths}")
@@ -81,8 +90,12 @@ class Arrays(Table):
             return replace(column) if type(column) is np.ndarray else column
 
         twin = copy.copy(self)
-        twin.structure = _map_columns(replaced, self.structure)
+        twin.structure = map_columns(replaced, self.structure)
         return twin
+
+    def rows(self) -> Any:
+        """The structure, with arrays whose first axis runs over the samples."""
+        return self.structure
 
     def __len__(self) -> int:
         return self._length
@@ -97,7 +110,7 @@ class Arrays(Table):
         if positions.dtype.kind not in "iu" or positions.min() < -self._length or positions.max() >= self._length:
             raise IndexError(f"rows are read by position, from 0 to {self._length - 1}, and not by {list(rows)!r}")
         positions = positions.astype(np.int64) % self._length
-        return _split(self.structure, lambda column: list(_gather(column, positions, np.empty)))
+        return _split(self.rows(), lambda column: list(_gather(column, positions, np.empty)))
 
     def columns(self, rows: Positions, allocate: Allocate) -> Column:
         def gathered(structure: Any) -> Any:
@@ -107,7 +120,7 @@ class Arrays(Table):
             template = rebuild(structure, names, [None] * len(names))
             return Struct([gathered(child(structure, name)) for name in names], names, template)
 
-        column: Column = gathered(self.structure)
+        column: Column = gathered(self.rows())
         return column
 
 
@@ -122,7 +135,7 @@ def _split(structure: Any, pieces_of: Callable[[Any], list[Any]]) -> list[Any]:
     )
 
 
-def _is_plain(column: Any) -> bool:
+def is_plain(column: Any) -> bool:
     return type(column) is np.ndarray or type(column) is np.memmap or is_plain_tensor(column)
 
 
@@ -133,7 +146,7 @@ def _gather(column: Any, rows: Positions, allocate: Allocate) -> Any:
             return list(map(copy_value, column[rows].tolist()))
         if column.dtype.hasobject:
             return copy_value(column[rows])
-        if not _is_plain(column):
+        if not is_plain(column):
             return column[rows]
         batch = allocate((len(rows), *column.shape[1:]), column.dtype)
         if column.flags.c_contiguous and column.flags.aligned:

@@ -134,13 +134,13 @@ class BlockTable(FileTable):
         return twin
 
     def decode(self, rows: Positions) -> list[Any]:
-        return list(copied(self.as_samples(self._gather(rows, np.empty)), arrays=False))
+        return list(copied(self.as_samples(self.gather(rows, np.empty)), arrays=False))
 
     def columns(self, rows: Positions, allocate: Allocate) -> Column:
         recycle_freed_pages()
-        return self._gather(rows, allocate)
+        return self.gather(rows, allocate)
 
-    def _gather(self, rows: Positions, allocate: Allocate) -> Column:
+    def gather(self, rows: Positions, allocate: Allocate) -> Column:
         """A copy of these rows, but for the objects in lists."""
         numbers = find(self.blocks.edges, rows)
         first = int(numbers.min())

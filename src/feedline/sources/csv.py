@@ -1,30 +1,41 @@
-"""Tables of delimited text, with the names of the columns in the first row.
+"""`fl.csv`: tables of delimited text, with the names of the columns in the first row.
 
-`layouts.py` and `column_types.py` decide what a file means. `dialects.py` splits rows, and `cells.py` converts cells.
+`layouts.py` and `column_types.py` decide what a file means, and `dialects.py` finds where its rows end. pyarrow then
+decodes them many at a time (`arrow_csv.py`). Rows that it can't be trusted with are split here and converted by
+`cells.py`, which is the definition of what is right, and the source of the messages.
 """
 
 import contextlib
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
+
 from feedline.arguments import whole_number
+from feedline.data.columns import Struct, concat
+from feedline.errors import require
+from feedline.order.blocks import SHUFFLE_BYTES
+from feedline.order.permutation import Positions
 from feedline.plan.pipeline import Pipeline
-from feedline.sources import column_types, layouts
+from feedline.sources import arrow_csv, column_types, layouts
 from feedline.sources.byte_views import Malformed, Window
 from feedline.sources.cells import Converter
-from feedline.sources.dialects import ROW_END, Dialect
+from feedline.sources.dialects import Dialect
 from feedline.sources.files import File, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES, naming
-from feedline.sources.layouts import INDEX_NAME, Beginning, EmptyRows, Hints, Row, StrayQuotes
+from feedline.sources.layouts import INDEX_NAME, Beginning, EmptyRows, Hints, Layout, Row, StrayQuotes
 from feedline.sources.records import records
-from feedline.sources.rows import LARGE, Column, Decoded, Record, column_names, joined
-from feedline.sources.text import Lines, Text, excerpt
+from feedline.sources.rows import LARGE, Column, Decoded, Record, column_names
+from feedline.sources.text import Lines, excerpt
+from feedline.sources.text_blocks import TextTable
 
 _SAMPLE_ROWS, _SAMPLE_BYTES = 10_000, 8 << 20
 _BEGINNING_BYTES, _WIDE_BEGINNING_BYTES = 64 << 10, 512 << 10
+_WORTH_ARROW = 32  # rows. Fewer are split sooner than pyarrow starts.
+_CELL_BYTES = 8
 _EXCEL_HINT = re.compile(rb'"?sep=([^\r\n])"?(?:\r\n?|\n)')
 _EMPTY_ROWS = {"auto": None, "skip": EmptyRows.SKIP, "keep": EmptyRows.KEEP}
 
@@ -41,21 +52,32 @@ def csv(
     decimal: str | None = None,
     empty_rows: Literal["auto", "skip", "keep"] = "auto",
     encoding: str = "utf-8",
+    shuffle_bytes: int = SHUFFLE_BYTES,
     stream: bool = False,
     shuffle_files: bool = False,
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
 ) -> Pipeline:
-    """Each row as a dict of all its columns, or of those in `columns`.
+    """Each row of CSV files, as a dict.
 
-    types: `int`, `float`, `bool`, `str` or a function of the text, by column. Others are told from the first rows.
-    names: the names of the columns, for files with no header.
-    skip_lines: how many lines come before the table. A plain title is passed over without it.
-    delimiter: None finds a comma, semicolon, tab or bar.
-    quote: what encloses a cell, or None. "auto" is the double quote, but refuses a pair that may be stray ones.
-    decimal: "." or ",". None finds a comma in files with semicolons, and is otherwise the point.
-    empty_rows: whether to "skip" or "keep" a line of bare delimiters. "auto" refuses one that may be a row of gaps.
+    Args:
+        files: A path, a glob, a URL, or a list of these. They may be compressed.
+        columns: Those to read, in place of all.
+        types: `int`, `float`, `bool`, `str` or a function of the text, by column. Others are told from the first rows.
+        names: The names of the columns, for files with no header.
+        skip_lines: How many lines come before the table. A plain title is passed over without it.
+        delimiter: None finds a comma, semicolon, tab or bar.
+        quote: What encloses a cell, or None. "auto" is the double quote, but refuses a pair that may be stray ones.
+        decimal: "." or ",". None finds a comma in files with semicolons, and is otherwise the point.
+        empty_rows: Whether to "skip" or "keep" a line of bare delimiters. "auto" refuses one that may be a row of gaps.
+        encoding: Of the files.
+        shuffle_bytes: How much decoded data a process holds. A shuffle mixes that much at a time.
+        stream: Read the files from start to end, with no scan before the first batch, and no `len`.
+        shuffle_files: Stream the files in a new order in each epoch.
+        max_record_bytes: A longer row is an error.
+        storage_options: For fsspec.
     """
+    require("pyarrow.csv", "csv")
     quote_mark = '"' if quote == "auto" else quote
     for option, mark in (("delimiter", delimiter), ("quote", quote_mark)):
         if mark is not None and not (len(mark) == 1 and mark.isascii() and mark not in "\r\n"):
@@ -77,6 +99,7 @@ def csv(
         empty_rows=_EMPTY_ROWS[empty_rows],
     )
     kind, found = Csv(settings, encoding, max_record_bytes), find_files(files, storage_options)
+    kind.shuffle_bytes = max(1, whole_number("shuffle_bytes", shuffle_bytes))
     kind.choose_types(found, types)
     return records("csv", kind, found, stream, shuffle_files)
 
@@ -93,20 +116,7 @@ class Settings:
     empty_rows: EmptyRows | None
 
 
-@dataclass(frozen=True)
-class Layout:
-    """Of a file."""
-
-    dialect: Dialect
-    names: list[str]  # a column with no name has ""
-    places: list[int]  # of the wanted columns
-    unnamed: list[int]  # must be empty, as they are left out
-    has_row_numbers: bool  # the first column is left out, so it may hold nothing but digits
-    is_all_text: bool
-    stray_quotes: StrayQuotes | None
-
-
-class Csv(Text):
+class Csv(TextTable):
     """The first file and the first rows settle all that follows, so that no column ever changes its meaning."""
 
     def __init__(self, settings: Settings, encoding: str, max_record_bytes: int) -> None:
@@ -232,37 +242,38 @@ class Csv(Text):
         if self.empty_rows is EmptyRows.REFUSE and _has_empty_row(self.text(window.at(start, LARGE)), head):
             raise layouts.empty_row_error("last")
 
+    def key_values(self) -> list[object]:
+        settings, types = self.settings, [(each.name, each.kind, each.inferred) for each in self.converters]
+        rules = [
+            settings.skip_lines,
+            settings.doubts_quotes,
+            settings.decimal,
+            self.empty_rows and self.empty_rows.name,
+        ]
+        return ["csv", types, settings.columns, *settings.hints, *rules, self.recode_from or self.encoding]
+
+    def decoded_bytes(self, rows: Positions, text_bytes: Positions) -> Positions:
+        has_text = any(each.kind is str for each in self.converters)
+        return _CELL_BYTES * len(self.columns) * rows + text_bytes * has_text
+
+    def parse(self, data: bytes, count: int, head: Layout) -> Struct | None:
+        text = self.as_utf8(data)
+        fields = text and arrow_csv.parse(text, count, head, self.converters, self._decimal(head))
+        return Struct(fields, self.columns) if fields else None
+
     def decode(self, records: Sequence[Record], heads: Sequence[Layout]) -> Decoded:
-        are_alike = heads.count(heads[0]) == len(heads)
-        if not are_alike and len(set(map(self._decimal, heads))) > 1:
-            rows = [self._converted([record], [head], are_alike=True) for record, head in zip(records, heads)]
-            return dict(zip(self.columns, map(joined, zip(*rows))))
-        return dict(zip(self.columns, self._converted(records, heads, are_alike)))
+        if len(records) >= _WORTH_ARROW and heads.count(heads[0]) == len(heads):
+            parsed = self.parse(b"\n".join(records), len(records), heads[0])  # a file's last row may have no line end
+            if parsed is not None:
+                return dict(zip(self.columns, map(_made, parsed.fields)))
+        if len(set(map(self._decimal, heads))) == 1:
+            return dict(zip(self.columns, self._converted(records, heads)))
+        rows = [self._converted([record], [head]) for record, head in zip(records, heads)]
+        return dict(zip(self.columns, map(_made, map(concat, zip(*rows)))))
 
-    def _converted(self, records: Sequence[Record], heads: Sequence[Layout], are_alike: bool) -> list[Column]:
-        cells: Iterable[Sequence[str]] | None = self._columns(records, heads[0]) if are_alike else None
-        if cells is None:
-            cells = zip(*map(self._checked_row, records, heads))
-        decimal = self._decimal(heads[0])
+    def _converted(self, records: Sequence[Record], heads: Sequence[Layout]) -> list[Column]:
+        cells, decimal = zip(*map(self._checked_row, records, heads)), self._decimal(heads[0])
         return [converter.convert(column, decimal) for converter, column in zip(self.converters, cells)]
-
-    def _columns(self, records: Sequence[Record], layout: Layout) -> list[list[str]] | None:
-        """None if the rows are better read one by one, which also says what is wrong with one."""
-        if len(records) == 1 or len(records[0]) > LARGE:
-            return None
-        text = self.text(ROW_END.encode().join([*records, b""]))
-        columns = layout.dialect.columns(text, len(records), len(layout.names))
-        if columns is None or any(any(columns[place]) for place in layout.unnamed):
-            return None
-        if layout.has_row_numbers and not _is_row_number("".join(columns[0])):
-            return None
-        last = layout.places[-1]
-        if layout.is_all_text and layout.names[last] in columns[last]:  # the header may have come again
-            return None
-        if layout.stray_quotes and layout.stray_quotes.may_be_in(text):
-            for record in text.split(ROW_END):
-                layout.stray_quotes.check(record)
-        return [columns[place] for place in layout.places]
 
     def _checked_row(self, record: Record, layout: Layout) -> Row:
         """As `_row`, but it refuses a row that can be read in two ways."""
@@ -301,6 +312,11 @@ class Csv(Text):
                 f"with types={{{INDEX_NAME!r}: str}}, or choose the others with columns=[...]."
             )
         return [cells[place] for place in layout.places]
+
+
+def _made(column: Any) -> Column:
+    """An array or a list, of what may be a lazy column."""
+    return column if isinstance(column, np.ndarray) else list(column)
 
 
 def _is_row_number(cell: str) -> bool:

@@ -1,16 +1,16 @@
-"""The grammar of delimited text.
+"""The grammar of delimited text: where a row ends, and for the rows that pyarrow isn't given, its cells.
 
 The `csv` module can't say at which byte a row ends, and its limit on a cell's size is shared by the whole process.
 """
 
-import itertools
 import re
-from collections.abc import Iterator
 
+import numpy as np
+from numpy.typing import NDArray
+
+from feedline.order.permutation import Positions
 from feedline.sources.byte_views import Malformed
-from feedline.sources.text import LINE_END, Lines, excerpt
-
-ROW_END = "\0"  # follows each of the records that are split together
+from feedline.sources.text import LINE_END, Lines, excerpt, line_ends
 
 
 class Dialect(Lines):
@@ -33,11 +33,29 @@ class Dialect(Lines):
             self.record, self._last = re.compile(f"{row}{LINE_END}".encode()), re.compile(f"{row}{LINE_END}?".encode())
             self._pieces = re.compile(f"{row}{LINE_END}|(?s:.+)".encode())
             self._cell = re.compile(f"(?:{opening}({inside}){q}{gap}|(?!{opening})({bare})){mark}|((?s:.+))")
+        self._beside_quote = np.zeros(256, np.bool_)
+        self._beside_quote[list(f"{delimiter}\r\n{quote or ''}".encode())] = True
 
-    def split(self, block: bytes) -> list[bytes]:
+    def ends(self, block: bytes) -> Positions:
         if self.quote is None or self.quote.encode() not in block:
-            return super().split(block)
-        return self._pieces.findall(block)
+            return line_ends(block)
+        quotes = self.regular_quotes(np.frombuffer(block, np.uint8))
+        if quotes is None:
+            return np.cumsum(list(map(len, self._pieces.findall(block))), dtype=np.int64)
+        ends = line_ends(block)
+        is_outside = quotes.searchsorted(ends) % 2 == 0
+        is_outside[-1] = True
+        rows: Positions = ends[is_outside]
+        return rows
+
+    def regular_quotes(self, codes: NDArray[np.uint8]) -> Positions | None:
+        """Where the quotes are, if each opens a cell, closes one or is doubled. Then they need only be counted."""
+        if self.quote is None:
+            return np.empty(0, np.int64)
+        quotes = np.flatnonzero(codes == ord(self.quote))
+        neighbours = quotes + 1
+        neighbours[::2] -= 2
+        return quotes if self._beside_quote[codes.take(neighbours, mode="clip")].all() else None
 
     def check_last(self, piece: bytes) -> None:
         if self.quote is not None and not self._last.fullmatch(piece):
@@ -64,31 +82,3 @@ class Dialect(Lines):
                 "A quote inside a quoted cell must be written twice; if quotes are plain text, pass quote=None."
             )
         return [quoted.replace(2 * self.quote, self.quote) or bare.strip(" ") for quoted, bare, _ in found]
-
-    def columns(self, records: str, rows: int, width: int) -> list[list[str]] | None:
-        """The same cells for many records in a few calls, or None if any has a blank line or anything amiss."""
-        mark, quote = self.delimiter, self.quote
-        if records.count(ROW_END) != rows:
-            return None
-        pieces = records.split(quote) if quote and quote in records else [records]
-        bare = (quote or "").join(pieces[::2])  # one quote stands for each quoted stretch
-        if "\r" in bare:
-            bare = bare.replace("\r\n", "\n")
-        flat = bare.replace("\n" + ROW_END, mark + ROW_END + mark)
-        cells, are_lines = flat.split(mark)[:-1], len(flat) - len(bare) == rows and not ("\n" in flat or "\r" in flat)
-        if not are_lines or cells[width :: width + 1] != [ROW_END] * rows:
-            return None
-        if " " in bare:
-            cells = list(map(str.strip, cells, itertools.repeat(" ")))
-        if quote and len(pieces) > 1:
-            quoted = iter(pieces[1::2])
-            cells = [next(quoted) if cell == quote else _unquoted(cell, quote, quoted) if quote in cell else cell
-                     for cell in cells]  # fmt: skip
-            if next(quoted, None) is not None:
-                return None
-        return [cells[place :: width + 1] for place in range(width)]
-
-
-def _unquoted(cell: str, quote: str, quoted: Iterator[str]) -> str:
-    """A cell with doubled quotes. One with text outside its quotes takes no stretch, so some are left over."""
-    return cell if cell.strip(quote) else quote.join(itertools.islice(quoted, len(cell)))

@@ -9,7 +9,7 @@ from feedline.arguments import whole_number
 from feedline.errors import DataError
 from feedline.sources.byte_views import Malformed, Window, compression_by_name, streaming
 from feedline.sources.files import File
-from feedline.sources.rows import Decoded, Record
+from feedline.sources.rows import Decoded, FileTable, Record
 
 MAX_RECORD_BYTES = 128 << 20
 
@@ -20,6 +20,7 @@ class Format(abc.ABC):
     recode_from: str | None = None  # an encoding in which the ends of records can't be found byte by byte
     mostly_copies = False  # decoding a large record takes less time than sending it to another process
     may_draw = False  # decoding calls the user's code, which must run under the seed of its own batch
+    shuffle_bytes = 0  # for a format that is decoded in blocks: how much of them a process may hold
 
     def __init__(self, max_record_bytes: int) -> None:
         self.limit = whole_number("max_record_bytes", max_record_bytes, least=1)
@@ -38,6 +39,11 @@ class Format(abc.ABC):
     @abc.abstractmethod
     def decode(self, records: Sequence[Record], heads: Sequence[Any]) -> Decoded:
         """The samples in these records, each of which comes with the head of its file."""
+
+    def table(self, index: Any) -> FileTable:
+        """What a pass reads, given the table of the files' records."""
+        table: FileTable = index
+        return table
 
     def place(self, file: File, number: int, offset: int) -> str:
         inflated = " once decompressed" if self.compression(file) else ""

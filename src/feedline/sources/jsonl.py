@@ -1,4 +1,8 @@
-"""JSON Lines: a JSON value on each line."""
+"""`fl.jsonl`: a JSON value on each line.
+
+Lines are decoded by msgspec, and by `json` where that refuses one. With named columns, pyarrow decodes whole blocks of
+them (`arrow_json.py`).
+"""
 
 import functools
 import json
@@ -6,14 +10,20 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from feedline.arguments import whole_number
+from feedline.data.columns import Column, Struct
 from feedline.errors import require
+from feedline.order.blocks import SHUFFLE_BYTES
+from feedline.order.permutation import Positions
 from feedline.plan.pipeline import Pipeline
+from feedline.sources import arrow_json
 from feedline.sources.byte_views import Malformed, Window
 from feedline.sources.files import File, Locations, Options, find_files
 from feedline.sources.framing import MAX_RECORD_BYTES
 from feedline.sources.records import records
 from feedline.sources.rows import Decoded, Record, column_names
-from feedline.sources.text import Lines, Text, excerpt
+from feedline.sources.text import Lines, excerpt
+from feedline.sources.text_blocks import TextTable
 
 # How a JSON document begins. Read by lines, it would be one sample, or a few stray ones among errors.
 _INDENTED = re.compile(rb"\s*(?:[\[{][ \t\[{]*|\[[^\r\n]*,[ \t]*)[\r\n]")
@@ -30,15 +40,30 @@ def jsonl(
     columns: Sequence[str] | None = None,
     *,
     encoding: str = "utf-8",
+    shuffle_bytes: int = SHUFFLE_BYTES,
     stream: bool = False,
     shuffle_files: bool = False,
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
 ) -> Pipeline:
-    """The value on each line, as `json.loads` gives it, or with `columns`, only those keys of it."""
+    """The value on each line, as `json.loads` gives it.
+
+    Args:
+        files: A path, a glob, a URL, or a list of these. They may be compressed.
+        columns: The keys to read, which every line must have. Batches of numbers are much quicker with them.
+        encoding: Of the files.
+        shuffle_bytes: With `columns`: how much decoded data a process holds. A shuffle mixes that much at a time.
+        stream: Read the files from start to end, with no scan before the first batch, and no `len`.
+        shuffle_files: Stream the files in a new order in each epoch.
+        max_record_bytes: A longer line is an error.
+        storage_options: For fsspec.
+    """
     _quick_loads()
     names, found = column_names(columns), find_files(files, storage_options)
     kind = JsonLines(names, encoding, max_record_bytes, is_one_file=len(found) == 1)
+    if names is not None:
+        require("pyarrow.json", "jsonl")
+        kind.shuffle_bytes = max(1, whole_number("shuffle_bytes", shuffle_bytes))
     return records("jsonl", kind, found, stream, shuffle_files)
 
 
@@ -48,7 +73,7 @@ def _quick_loads() -> Callable[[Record], Any]:
     return loads
 
 
-class JsonLines(Text):
+class JsonLines(TextTable):
     mostly_copies = True
 
     def __init__(self, columns: list[str] | None, encoding: str, max_record_bytes: int, is_one_file: bool) -> None:
@@ -76,6 +101,19 @@ class JsonLines(Text):
                 raise Malformed(f"the file is {document}, {_LOAD_IT}")
             document = None
             yield ends
+
+    def key_values(self) -> list[object]:
+        return ["jsonl", self.columns, self.recode_from or self.encoding]
+
+    def decoded_bytes(self, rows: Positions, text_bytes: Positions) -> Positions:
+        return 2 * text_bytes  # a token is written in about four bytes, and held in eight
+
+    def parse(self, data: bytes, count: int, head: Any) -> Struct | None:
+        text = self.as_utf8(data)
+        return arrow_json.parse(text, count, self.columns) if text and self.columns else None
+
+    def as_samples(self, column: Column) -> Column:
+        return arrow_json.as_python(column)
 
     def decode(self, records: Sequence[Record], heads: Sequence[Any]) -> Decoded:
         values = self._values(records)

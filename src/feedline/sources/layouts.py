@@ -7,11 +7,12 @@ raises with the option that settles it.
 import enum
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from feedline.sources.byte_views import Malformed
 from feedline.sources.column_types import WHOLE, is_flag, is_missing, is_number
-from feedline.sources.dialects import ROW_END, Dialect
+from feedline.sources.dialects import Dialect
 from feedline.sources.text import excerpt
 
 Row = list[str]
@@ -277,18 +278,12 @@ class StrayQuotes:
         else:
             no_space = "" if delimiter == "\t" else "(?! )"
             cells = rf"{cell}(?:{mark}{no_space}{cell}){{{width - 1}}}"
-        row = rf"(?![{ROW_END}\r\n]){cells}(?![^\r\n])"
+        row = rf"(?![\r\n]){cells}(?![^\r\n])"
         self._after_lf, self._after_cr = re.compile("\n" + row), re.compile("\r" + row)
 
-    def may_be_in(self, records: str) -> bool:
-        """A quick look at one record, or at many with `ROW_END` after each."""
-        if '"' not in records or self.width < 2:
-            return False
-        inner_row = self._after_lf if "\n" in records else self._after_cr
-        return inner_row.search(records) is not None
-
     def check(self, record: str) -> None:
-        if not self.may_be_in(record) or record.count('"') != 2:
+        inner_row = self._after_lf if "\n" in record else self._after_cr
+        if record.count('"') != 2 or self.width < 2 or not inner_row.search(record):
             return
         rows = [line.split(self.delimiter) for line in re.split(r"[\r\n]+", record) if line.strip()]
         if len(rows) > 1 and all(len(row) == self.width for row in rows) and self._are_rows(rows):
@@ -308,3 +303,16 @@ class StrayQuotes:
 
 def _is_given(cell: str) -> bool:
     return is_number(cell) or is_flag(cell)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the table lies in one file."""
+
+    dialect: Dialect
+    names: list[str]  # a column with no name has ""
+    places: list[int]  # of the wanted columns
+    unnamed: list[int]  # must be empty, as they are left out
+    has_row_numbers: bool  # the first column is left out, so it may hold nothing but digits
+    is_all_text: bool
+    stray_quotes: StrayQuotes | None

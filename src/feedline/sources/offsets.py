@@ -52,6 +52,10 @@ class Offsets:
         totals = self.sizes.reshape(-1, _STRIDE).sum(axis=1, dtype=np.int64)
         self._starts = totals.cumsum() - totals
 
+    def rows_every(self, size: int) -> Positions:
+        """A row soon after each multiple of `size` bytes."""
+        return (np.flatnonzero(np.diff(self._starts // size)) + 1) * _STRIDE
+
     def __getitem__(self, rows: Positions) -> Positions:
         strides, places = np.divmod(rows, _STRIDE)
         earlier = np.einsum("ij,ij->i", self.sizes.reshape(-1, _STRIDE).take(strides, 0), _EARLIER.take(places, 0))
@@ -69,17 +73,17 @@ class Index(FileTable):
         known.update(zip(unknown, each(lambda file: _scan(kind, file), unknown, any_remote(unknown))))
         self._starts, self._heads, sizes = zip(*map(known.__getitem__, files))
         self._firsts = list(itertools.accumulate(map(len, sizes), initial=0))
-        self._edges = np.array(self._firsts, np.int64)
+        self.edges = np.array(self._firsts, np.int64)
         if not len(self):
             raise nothing_in(files, "records")
-        self._offsets, self._remote = Offsets(sizes), any_remote(files)
-        laid_out = self._offsets[self._edges]
+        self._offsets, self.is_remote = Offsets(sizes), any_remote(files)
+        laid_out = self._offsets[self.edges]
         self._shifts = np.array(self._starts, np.int64) - laid_out[:-1]
-        self._large = bool(laid_out[-1] >= LARGE * len(self)) and not self._remote
+        self._large = bool(laid_out[-1] >= LARGE * len(self)) and not self.is_remote
         # With no function of the user's either, this keeps the work on threads.
         self.runs_user_code = not (self._large and kind.mostly_copies)
         self.reads_together = not (self._large or kind.may_draw)
-        is_small = laid_out[-1] <= _HELD_BYTES and not (self._large or self._remote)
+        is_small = laid_out[-1] <= _HELD_BYTES and not (self._large or self.is_remote)
         self._held = self._read_all(np.diff(laid_out).tolist()) if is_small else None
 
     def _read_all(self, sizes: list[int]) -> NDArray[np.uint8]:
@@ -93,6 +97,20 @@ class Index(FileTable):
 
     def __len__(self) -> int:
         return self._firsts[-1]
+
+    def key_values(self) -> list[object]:
+        return [self.kind, [(file.path, file.size, file.version) for file in self.files]]
+
+    def stretches(self, size: int) -> tuple[Positions, Positions]:
+        """The edges of runs of records that are about `size` bytes long and lie in one file, and their bytes."""
+        edges = np.union1d(self.edges, np.minimum(self._offsets.rows_every(size), len(self)))
+        return edges, np.diff(self._offsets[edges])
+
+    def read_stretch(self, start: int, stop: int) -> tuple[bytes, Any]:
+        """The bytes of these neighbouring records of one file, and its head."""
+        number = bisect.bisect_right(self._firsts, start) - 1
+        begin, end = (self._offsets[np.array([start, stop])] + self._shifts[number]).tolist()
+        return self.files[number].read([begin], [end - begin])[0], self._heads[number]
 
     def decode(self, rows: Positions) -> Decoded:
         first, last = int(rows[0]), int(rows[-1])
@@ -118,7 +136,7 @@ class Index(FileTable):
         return [view[begin:end] for begin, end in itertools.pairwise(edges)]
 
     def _decode_scattered(self, rows: Positions) -> Decoded:
-        numbers: list[int] = find(self._edges, rows).tolist()
+        numbers: list[int] = find(self.edges, rows).tolist()
         if self._held is None:
             records = self._read_scattered(rows)
         else:
@@ -131,14 +149,14 @@ class Index(FileTable):
 
     def _read_scattered(self, rows: Positions) -> list[bytes]:
         rows, back = rising(rows)
-        numbers = find(self._edges, rows)
+        numbers = find(self.edges, rows)
         starts, sizes = (self._offsets[rows] + self._shifts[numbers]).tolist(), self._offsets.sizes[rows].tolist()
 
         def read_file(run: tuple[int, int, int]) -> list[bytes]:
             number, begin, end = run
             return self.files[number].read(starts[begin:end], sizes[begin:end])
 
-        return reordered(list(itertools.chain.from_iterable(each(read_file, runs(numbers), self._remote))), back)
+        return reordered(list(itertools.chain.from_iterable(each(read_file, runs(numbers), self.is_remote))), back)
 
 
 def _warn_of_download(files: list[File]) -> None:

@@ -64,7 +64,7 @@ def records(source: str, kind: Format, files: list[File], stream: bool, shuffle_
     if stream or any(each(kind.compression, files, any_remote(files))):
         name, traits = _label(source, files), Traits(indexed=False, shuffled=shuffle_files, random=shuffle_files)
         return Pipeline(_StreamedFiles(name, kind, files, shuffle_files, portable=source), _traits=traits)
-    return indexed(source, files, _Indexer(kind, files).current)
+    return indexed(source, files, _Indexer(kind, files).current, kind.shuffle_bytes)
 
 
 class _Indexer:
@@ -73,12 +73,14 @@ class _Indexer:
     def __init__(self, kind: Format, files: list[File]) -> None:
         self.kind, self.files = kind, files
         self._index: Index | None = None
+        self._table: FileTable | None = None
 
-    def current(self) -> Index:
+    def current(self) -> FileTable:
         files, index = as_of_now(self.files), self._index
-        if index is None or index.files != files:
-            index = self._index = Index(self.kind, files, index)
-        return index
+        if index is None or self._table is None or index.files != files:
+            self._index = Index(self.kind, files, index)
+            self._table = self.kind.table(self._index)
+        return self._table
 
 
 @dataclass(frozen=True, eq=False)

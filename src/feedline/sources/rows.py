@@ -6,7 +6,6 @@ samples, for the user's function, or as one column, for a batch.
 
 import abc
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -97,16 +96,6 @@ def reordered(column: AnyColumn, back: Positions | None) -> AnyColumn:
     if back is None:
         return column
     return list(map(column.__getitem__, back.tolist())) if isinstance(column, list) else column[back]
-
-
-def joined(parts: Sequence[Column]) -> Column:
-    """The parts of a column, end to end."""
-    if len(parts) == 1:
-        return parts[0]
-    layouts = {(part.dtype, part.shape[1:]) if isinstance(part, np.ndarray) else None for part in parts}
-    if len(layouts) == 1 and None not in layouts:
-        return np.concatenate(parts)
-    return list(itertools.chain.from_iterable(parts))
 
 
 def column_names(columns: Any) -> list[str] | None:

@@ -1,13 +1,15 @@
-"""What the formats with a record to a line have in common."""
+"""What the formats with a record to a line have in common: their encoding, and finding where each record ends."""
 
 import codecs
-import io
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from feedline.order.permutation import Positions
 from feedline.sources.byte_views import BLOCK, Malformed, Window, check_not_compressed
 from feedline.sources.files import File, LocalFile
 from feedline.sources.framing import Format
@@ -17,15 +19,39 @@ LINE_END = r"(?:\r\n?|\n)"
 _COUNTED_BYTES = 16 << 20  # an error further into a file isn't worth reading all before it to number its line
 
 
+def line_ends(block: bytes) -> Positions:
+    """Where each line ends, after its LF, CRLF or CR. What follows the last of them counts as a line."""
+    codes = np.frombuffer(block, np.uint8)
+    is_last = codes == ord("\n")
+    if b"\r" in block:
+        is_last[:-1] |= (codes[:-1] == ord("\r")) & ~is_last[1:]
+    is_last[-1:] = True
+    return np.flatnonzero(is_last) + 1
+
+
 class Lines:
     """How a text falls into records. Those that hold nothing but the bytes in `filler` are blank."""
 
     filler = b" \t\r\n"
     record = re.compile(rf"[^\r\n]*+{LINE_END}".encode())
 
+    def ends(self, block: bytes) -> Positions:
+        """Of pieces that add up to the block. The last may be unfinished."""
+        return line_ends(block)
+
     def split(self, block: bytes) -> list[bytes]:
-        """Pieces that add up to the block. The last may be unfinished."""
-        return block.splitlines(keepends=True) if b"\r" in block else io.BytesIO(block).readlines()  # far quicker
+        """Those pieces."""
+        return [block[start:stop] for start, stop in itertools.pairwise([0, *self.ends(block).tolist()])]
+
+    def are_filled(self, block: bytes, ends: Positions) -> NDArray[np.bool_]:
+        """Which pieces aren't blank. Most show it by their first byte."""
+        starts, is_filler = np.concatenate([[0], ends[:-1]]), np.zeros(256, np.bool_)
+        is_filler[list(self.filler)] = True
+        filled: NDArray[np.bool_] = ~is_filler[np.frombuffer(block, np.uint8)[starts]]
+        doubtful = np.flatnonzero(~filled)
+        spans = zip(starts[doubtful].tolist(), ends[doubtful].tolist())
+        filled[doubtful] = [bool(block[start:stop].lstrip(self.filler)) for start, stop in spans]
+        return filled
 
     def check_last(self, piece: bytes) -> None:
         """Raises if the file can't end like this."""
@@ -50,6 +76,16 @@ class Text(Format):
                 'encoding, such as encoding="cp1252" (Excel\'s plain CSV) or encoding="utf-16" ("Unicode" on Windows).'
             ) from None
 
+    def as_utf8(self, data: bytes) -> bytes | None:
+        """For pyarrow. None if it is not text in this encoding."""
+        if self.encoding == "utf-8" and data.isascii():
+            return data
+        try:
+            text = str(data, self.encoding)
+            return data if self.encoding == "utf-8" else text.encode()
+        except UnicodeError:
+            return None
+
     def head(self, window: Window, file: File) -> tuple[int, Any]:
         beginning = window.at(0, 64)
         check_not_compressed(beginning)
@@ -61,16 +97,16 @@ class Text(Format):
     def scan_lines(self, window: Window, start: int, lines: Lines) -> Iterator[list[int]]:
         at, size = start, min(BLOCK // 2, self.limit)
         while block := window.at(at, size):
-            pieces = lines.split(block)
-            if len(block) == size or len(pieces) > 1:
-                pieces.pop()
+            ends = lines.ends(block)
+            if len(block) == size or len(ends) > 1:
+                ends = ends[:-1]
             else:
                 lines.check_last(block)
-            pieces = pieces or [self.record_at(window, at, lines)]
-            ends = at + np.cumsum(np.fromiter(map(len, pieces), np.int64, len(pieces)))
-            at = int(ends[-1])
-            filler = lines.filler
-            found = ends[[piece[0] not in filler or bool(piece.lstrip(filler)) for piece in pieces]].tolist()
+            if not len(ends):
+                block = self.record_at(window, at, lines)
+                ends = np.array([len(block)])
+            found = (at + ends[lines.are_filled(block, ends)]).tolist()
+            at += int(ends[-1])
             if (found[0] if found else at) - start > self.limit:
                 raise self.too_large()
             yield found
@@ -81,7 +117,8 @@ class Text(Format):
         while size <= self.limit:
             size = min(max(2 * size, BLOCK), self.limit + 1)
             block = window.at(start, size)
-            if found := lines.record.match(block):
+            found = lines.record.match(block)
+            if found and not (found.end() == size and block.endswith(b"\r")):  # its LF may be yet to come
                 return found[0]
             if len(block) < size:
                 lines.check_last(block)

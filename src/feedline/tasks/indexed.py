@@ -281,6 +281,8 @@ class Joined(IndexedNode):
         self.separable = all(child.separable for child in children)
         self.stable = all(child.stable for child in children)
         self.tabular = all(child.tabular for child in children)
+        if all(child.row_bytes for child in children):
+            self.row_bytes = max(child.row_bytes or 0 for child in children)
         self.leads = tuple(map(max, itertools.zip_longest(*(child.leads for child in children), fillvalue=0)))
         self.runs_user_code = any(child.runs_user_code for child in children)
 
