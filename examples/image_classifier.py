@@ -1,5 +1,8 @@
 """Train a small classifier on a folder of images: `python image_classifier.py [ROOT]`, with ROOT/<class>/*.jpg.
 
+It follows the usual ImageNet recipe: a random crop, a flip, RandAugment and erasing for each image, and mixup or cutmix
+for each batch. The images are resized once, into a cache.
+
 Needs feedline[image,torch,demo]. Without ROOT it cuts two classes from the photographs that scikit-learn ships.
 """
 
@@ -16,6 +19,7 @@ from feedline import image
 from feedline.demo import photographs, random_square
 
 SIZE = 32
+MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 def make_folder(root):
@@ -35,16 +39,26 @@ def shrink(sample):
 
 def augment(sample, rng):
     pixels, label = sample
-    return image.random_flip(image.random_resized_crop(pixels, rng, SIZE, scale=(0.5, 1)), rng), label
+    pixels = image.random_resized_crop(pixels, rng, SIZE, scale=(0.5, 1), interpolation="bicubic")
+    pixels = image.rand_augment(image.random_flip(pixels, rng), rng)
+    pixels = image.normalize(pixels, MEAN, STD, channels_first=True)
+    return image.random_erase(pixels, rng, 0.25, fill="noise", channels_first=True), label
+
+
+def mix(batch, rng):
+    if rng.random() < 0.5:
+        return image.mixup(*batch, rng, len(folder.classes), alpha=0.2)
+    return image.cutmix(*batch, rng, len(folder.classes), channels_first=True)
 
 
 def centre(sample):
     pixels, label = sample
-    return image.center_crop(image.resize(pixels, SIZE), SIZE), label
+    pixels = image.center_crop(image.resize(pixels, SIZE, interpolation="bicubic"), SIZE)
+    return image.normalize(pixels, MEAN, STD, channels_first=True), label
 
 
 def logits(model, pixels):
-    return model(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 127.5 - 1)
+    return model(torch.from_numpy(pixels))
 
 
 with tempfile.TemporaryDirectory() as scratch:
@@ -57,7 +71,7 @@ with tempfile.TemporaryDirectory() as scratch:
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
 
     with (
-        fl.Loader(training.shuffle().random_map(augment).batch(16), seed=0) as training_batches,
+        fl.Loader(training.shuffle().random_map(augment).batch(16).random_map(mix), seed=0) as training_batches,
         fl.Loader(validation.map(centre).batch(16)) as validation_batches,
     ):
         for epoch in range(5):

@@ -23,6 +23,13 @@ def test_the_image_classifier_learns(run_script):
     assert float(lines[-1].split()[-1]) > 0.9
 
 
+@pytest.mark.timeout(240)
+@pytest.mark.parametrize(("name", "least"), [("object_detector.py", 0.7), ("speech_classifier.py", 0.9)])
+def test_the_detector_and_the_speech_classifier_learn(run_script, name, least):
+    first, *_, last = run_script(source_of(name), deadline=200).stdout.splitlines()
+    assert float(first.split()[-1]) < least < float(last.split()[-1])
+
+
 def field(number, payload):
     """A length-delimited protobuf field."""
     size, length = len(payload), b""

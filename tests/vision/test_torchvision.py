@@ -79,6 +79,8 @@ def test_each_operation_of_a_policy_at_each_strength(policy, number):
         else:
             ours.append(fi.trivial_augment(photo, Draws((magnitude + 0.5) / 31, *draws)))
         strength = 0 if strengths is None else float(strengths[magnitude]) * (sign if is_signed else 1)
+        # In float32, a shift of 16 is 15.999999 and is cut to 15. Likewise, a threshold of 17 becomes one of 18.
+        strength *= {"TranslateX": 1 + 1e-6, "TranslateY": 1 + 1e-6, "Solarize": 1 - 1e-6}.get(name, 1)
         arguments = name, strength, policy.interpolation, policy._fill
         theirs.append(np.asarray(policy._apply_image_or_video_transform(Image.fromarray(photo), *arguments)))
     apart = distance(name, np.stack(ours), np.stack(theirs))
@@ -165,9 +167,9 @@ def test_draws_that_show_in_the_pixels(rng, ours, theirs):
     small = np.ascontiguousarray(PHOTO[::8, ::8] // 4 * 3 + 20)
 
     def summary(image):
-        # Where we round, torchvision cuts off. The noise is wider than that, which is no matter of the draws.
+        # The noise hides differences in rounding, which are no matter of the draws.
         numbers = [*image.mean(axis=(0, 1)), image.std(), image[:9].mean(), image[:, :9].mean(), image[-9:].mean()]
-        return numbers + rng.normal(0, 8, len(numbers))
+        return numbers + rng.normal(0, 3, len(numbers))
 
     assert_same_distribution(lambda: summary(ours(small, rng)), lambda: summary(array(theirs(Image.fromarray(small)))))
 

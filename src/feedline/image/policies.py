@@ -161,7 +161,7 @@ def _recolor(step: Step, limits: Limits, colors: Array) -> Array:
         case "posterize":
             return adjustments.posterize(colors, round(8 - abs(step.strength) * limits.lost_bits))
         case "solarize":
-            return adjustments.solarize(colors, 255 * (1 - abs(step.strength)))
+            return adjustments.solarize(colors, round(255 * (1 - abs(step.strength)), 6))
         case "autocontrast":
             return adjustments.autocontrast(colors)
         case "equalize":
