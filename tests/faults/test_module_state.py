@@ -263,6 +263,36 @@ def test_each_change_to_code_is_noticed_by_itself(check):
     check(source, boxes=code, user="from boxes import helper\ndef call(): return helper()")
 
 
+def test_a_module_that_is_reached_by_a_computed_name(check):
+    far = """
+        import datetime, types, numpy as np
+        class Box: pass
+        box, array, days = Box(), np.zeros(2), [datetime.date(2000, 1, 1)]
+        holder = types.SimpleNamespace(box=box, raw=bytearray(1))
+        def make(rng): return lambda: int(rng.integers(1 << 60))
+        draw = make(np.random.default_rng())
+        def look(seen=[]): return vars(box), holder.box is box, holder.raw[0], array[0], len(days), seen
+    """
+    source = """
+        import importlib
+        name = "raf"[::-1]
+        def get(): return importlib.import_module(name)
+        changes = [
+            "", "box.k = 1", "box.k = [1]", "box.k.append(2)", "holder.raw[0] = 3", "array[0] = 4", "days.pop()",
+            "look.__defaults__[0].append(5)", "holder.box = Box()", "box = holder.box",
+        ]
+        with fl.Loader(fl.source([0]).map(lambda _: get().look()), workers=1) as loader:
+            for change in changes:
+                exec(change, vars(get()))
+                assert list(loader) == list(loader) == [get().look()], change
+        def draws(workers):
+            loader = fl.Loader(fl.source(range(4)).map(lambda _: get().draw()), workers=workers, seed=0)
+            return [*loader, *loader]
+        assert draws(0) == draws(2) and len(set(draws(0))) == 8
+    """
+    check(source, far=far)
+
+
 def test_a_generator_in_a_closure_is_reseeded(check):
     noise = """
         import numpy as np

@@ -1,7 +1,7 @@
 """Tells cheaply that code has not changed since the last pass, so that what was worked out from it can be used again.
 
 A program has thousands of functions and classes, and with a framework 300,000 attributes. Hardly any of them change
-between two passes, and looking at each from Python would cost more than a short epoch does. Both stamps here leave the
+between two passes, and looking at each from Python would cost more than a short epoch does. The stamps here leave the
 looking to C. A false alarm only costs time.
 """
 
@@ -25,33 +25,43 @@ def namespace_of_class(cls: type) -> Namespace:
     return namespace
 
 
-class CodeStamp:
-    """Remembers some globals of a module, and all that some functions and classes refer to directly.
+class Stamp:
+    """Remembers what some objects refer to directly.
 
-    It keeps those objects alive, since a new object may take the address of one that was freed. So it is for code, and
-    not for data that the program may want to be rid of.
+    It keeps all that alive, since a new object may take the address of one that was freed. So it is for code and for
+    small things, and not for data that the program may want to be rid of.
     """
 
-    def __init__(self, module: types.ModuleType, names: Iterable[str], code: Iterable[Any]) -> None:
-        self._namespace, self.names = vars(module), dict.fromkeys(names)
-        self._dicts: list[Namespace] = []
-        self._others: list[object] = []
-        for each in code:
-            if type(each) is types.FunctionType:
-                self._dicts += vars(each), each.__kwdefaults__ or {}
-                self._others += each, *(each.__closure__ or ())
-            elif issubclass(type(each), type):
-                self._dicts.append(namespace_of_class(each))
+    def __init__(self, holders: Iterable[Any]) -> None:
+        self._holders = list(holders)
+        self._dicts = [holder for holder in self._holders if issubclass(type(holder), dict)]
         self._seen = self._look()
 
     def _look(self) -> list[object]:
-        keys = itertools.chain.from_iterable(self._dicts)  # the collector is not shown keys that are strings
-        return [*map(self._namespace.get, self.names), *keys, *gc.get_referents(*self._dicts, *self._others)]
+        keys = itertools.chain.from_iterable(map(dict.keys, self._dicts))  # the collector is not shown strings
+        return [*keys, *gc.get_referents(*self._holders)]
 
     def is_current(self) -> bool:
         """Whether every one of those references still leads to the same object."""
         now = self._look()
         return len(now) == len(self._seen) and all(map(operator.is_, now, self._seen))
+
+
+class CodeStamp(Stamp):
+    """Remembers some globals of a module, and the attributes, defaults and closures of some functions and classes."""
+
+    def __init__(self, module: types.ModuleType, names: Iterable[str], code: Iterable[Any]) -> None:
+        self._namespace, self.names = vars(module), dict.fromkeys(names)
+        holders: list[object] = []
+        for each in code:
+            if type(each) is types.FunctionType:
+                holders += each, vars(each), each.__kwdefaults__, *(each.__closure__ or ())
+            elif issubclass(type(each), type):
+                holders.append(namespace_of_class(each))
+        super().__init__(holders)
+
+    def _look(self) -> list[object]:
+        return [*map(self._namespace.get, self.names), *super()._look()]
 
 
 def stamper(namespaces: list[Namespace]) -> Callable[[], bytes]:

@@ -74,6 +74,13 @@ def look_up(module_name: str, qualified_name: str) -> Any:
     return found
 
 
+def has_own_name(obj: Any) -> bool:
+    """Whether this is a class or a function that stands in its module under its own name."""
+    if not issubclass(type(obj), _CODE) or type(obj.__module__) is not str:
+        return False
+    return look_up(obj.__module__, obj.__qualname__) is obj
+
+
 def own_modules() -> dict[str, types.ModuleType]:
     """The loaded modules that are neither the script, nor installed, nor Python's."""
     loaded, found = _last_look

@@ -145,8 +145,18 @@ def _mentioned(codes: list[types.CodeType], own: Own, reached: set[str]) -> set[
     return modules.reached([name for name in own if name.rpartition(".")[2] in words], own)
 
 
-def survey(value: Any) -> NamedGenerators:
-    """The generators that `pack` would find, under the same names."""
+def survey(value: object, exact: bool = False) -> NamedGenerators:
+    """The generators that `pack` would find, under the same names, for workers that need no pickle.
+
+    A generator's name is its place in the order in which a pickler meets them. So this runs one too, into a file that
+    keeps nothing.
+
+    Args:
+        value: The pipeline's program.
+        exact: Look into every module again. Otherwise, one that the pipeline's code doesn't lead to, and that held no
+            generator, is passed over until one of its globals is assigned. Forks need this, since a generator that is
+            overlooked repeats itself in each; in the user's own process it just goes on drawing.
+    """
     with _unimportable_by_value(modules.own_modules()) as own:
         surveyor = _Surveyor(Discard(), SnapshotContext(Sentinels(own), {}))
         with contextlib.suppress(Exception):  # what no worker could be sent has no bytes to agree with
@@ -154,7 +164,7 @@ def survey(value: Any) -> NamedGenerators:
         found = _Modules(surveyor, own)
         finder = GeneratorFinder(surveyor.context, own, found.generators.number_of)
         for name, is_distant in found.is_distant.items():
-            finder.data_in(name, is_distant)
+            finder.search(name, is_distant, exact)
         return found.generators.named
 
 

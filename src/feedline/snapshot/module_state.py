@@ -18,6 +18,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Container
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from feedline.introspection import modules, origins
@@ -25,7 +26,7 @@ from feedline.introspection.changes import CodeStamp
 from feedline.introspection.objects import parts
 from feedline.pickling.pickler import Reduced
 from feedline.randomness.kinds import has_random_state, is_jax_key, random_state_of
-from feedline.snapshot import handles, members, sentinels
+from feedline.snapshot import handles, members, sentinels, unchanged
 from feedline.snapshot.first_use import is_filled_on_first_use
 from feedline.snapshot.left_out import settings_left_out
 from feedline.snapshot.pickler import SnapshotContext, SnapshotPickler, has_borrowed_name
@@ -232,7 +233,7 @@ class _Describer(abc.ABC):
 
     def __init__(self, own: Own, known: sentinels.Sentinels) -> None:
         self._own, self._sentinels = own, known
-        self.described: dict[int, tuple[str, int]] = {}  # by id, the fields of a `Same`
+        self.described: dict[int, str] = {}  # by id, the module that has the object's node
         self._alive: list[object] = []  # so that no id is used twice
         self._module = ""  # the one that is being described
 
@@ -250,8 +251,8 @@ class _Describer(abc.ABC):
         kind = type(value)
         if kind in ATOMS:
             return value
-        if (same := self.described.get(id(value))) is not None:
-            return Same(*same)
+        if id(value) in self.described:
+            return Same(self.described[id(value)], id(value))
         if (named := self._named(value, spot)) is not None:
             return named
         if kind in (staticmethod, classmethod, property) or (kind is tuple and len(value) <= _LONGEST_TUPLE):
@@ -266,10 +267,10 @@ class _Describer(abc.ABC):
         return self._data(value, spot)
 
     def _enter(self, value: Any) -> int:
+        """Note that the value has a node. Gives that node's number, which is the value's id."""
         self._alive.append(value)
-        number = len(self.described)
-        self.described[id(value)] = self._module, number
-        return number
+        self.described[id(value)] = self._module
+        return id(value)
 
     def _named(self, value: Any, spot: _Spot) -> Named | None:
         kind = type(value)
@@ -309,6 +310,25 @@ class _Describer(abc.ABC):
         return nodes
 
 
+@dataclass
+class _Needs:
+    """What a snapshot must hold for the node of one global to be restored."""
+
+    classes: dict[int, type] = field(default_factory=dict)  # that travel by value
+    homes: set[str] = field(default_factory=set)
+    generators: list[tuple[object, str, int]] = field(default_factory=list)  # each with its name and its number
+
+
+class _Remembered(NamedTuple):
+    """The node of a global in a distant module, with all that describing it relied on and did."""
+
+    fingerprint: unchanged.Fingerprint
+    node: Node
+    earlier: dict[int, str]  # the objects under it that other globals had described
+    entered: list[object]  # those that it described
+    needs: _Needs
+
+
 class _HoldsData(Exception):
     """What looked like code holds something that can change without a sign."""
 
@@ -320,6 +340,9 @@ class _Code(_Describer):
         super().__init__(own, known)
         self.pickles: dict[str, bytes] = {}
         self.stamps: dict[str, CodeStamp] = {}
+        # These are about the data in distant modules, whose nodes refer to those of the code.
+        self.remembered: dict[tuple[type, str, str], tuple[int, _Remembered | None]] = {}  # with the value's id
+        self.without_generators: dict[str, list[int]] = {}  # by module, the ids of its globals when it had none
         self._imports: dict[Named, object] = {}  # what each name led to
         for self._module, module in own.items():
             self._alive = []
@@ -337,7 +360,7 @@ class _Code(_Describer):
         nodes = {}
         for name, value in members.globals_of(module).items():
             # Code under no name of its own belongs to the module nearest to the pipeline, which varies.
-            if not (type(value) is types.ModuleType or _has_its_own_name(value)):
+            if not (type(value) is types.ModuleType or modules.has_own_name(value)):
                 continue
             count = len(self._alive)
             try:
@@ -360,12 +383,6 @@ class _Code(_Describer):
         raise _HoldsData
 
 
-def _has_its_own_name(value: Any) -> bool:
-    if not issubclass(type(value), _CODE) or type(value.__module__) is not str:
-        return False
-    return modules.look_up(value.__module__, value.__qualname__) is value
-
-
 _last_code: list[_Code] = []
 atexit.register(_last_code.clear)  # or the modules would outlive the objects that need them for `__del__`
 
@@ -381,8 +398,10 @@ class Describer(_Describer):
 
     def __init__(self, context: SnapshotContext, own: Own, number_of: Callable[[Any, str, bool], int]) -> None:
         super().__init__(own, context.sentinels)
-        self._context, self._number_of = context, number_of
+        self._context, self._enter_generator = context, number_of
+        self._generators_met = 0
         self._is_distant = False
+        self._needs = _Needs()  # those of the global that is being described
         if not _last_code or not _last_code[0].is_current(own):
             _last_code[:] = [_Code(own, sentinels.Sentinels(own))]
         self._code = _last_code[0]
@@ -399,7 +418,54 @@ class Describer(_Describer):
         found = members.globals_of(self._own[name], but=self._code.stamps[name].names)
         # Sentinels first, since a value that was defined before one may have come to hold it.
         in_order = sorted(found, key=lambda key: self._sentinels.name_of(found[key]) is None)
-        return {key: self._global(key, found[key]) for key in in_order}
+        describe = self._distant_global if is_distant else self._global
+        return {key: describe(key, found[key]) for key in in_order}
+
+    def _distant_global(self, name: str, value: object) -> Node:
+        """As `_global`, but it uses the node of an earlier pass if that still holds."""
+        if type(value) in ATOMS or id(value) in self.described:
+            return self._global(name, value)
+        key = type(self), self._module, name
+        last_id, last = self._code.remembered.get(key, (0, None))
+        if last_id == id(value):
+            if last is None:  # it can't have a fingerprint
+                return self._global(name, value)
+            if self._use_again(last):
+                return last.node
+        count, self._needs = len(self._alive), _Needs()
+        node = self._global(name, value)
+        self._code.remembered[key] = id(value), self._remember(value, node, self._alive[count:])
+        self._needs = _Needs()
+        return node
+
+    def _remember(self, value: object, node: Node, entered: list[object]) -> _Remembered | None:
+        if type(node) in (Literal, Named):  # which take no longer to make than to check
+            return None
+        entered_ids = set(map(id, entered))
+        fingerprint = unchanged.fingerprint(value, self._own, entered_ids)
+        if fingerprint is None:
+            return None
+        earlier = self._described_among(fingerprint.ids - entered_ids)
+        return _Remembered(fingerprint, node, earlier, entered, self._needs)
+
+    def _use_again(self, last: _Remembered) -> bool:
+        """Do what describing the value would do, unless its node would now be another."""
+        if not last.fingerprint.is_current() or last.earlier != self._described_among(last.fingerprint.ids):
+            return False
+        if any(self._number_of(generator, name, True) != number for generator, name, number in last.needs.generators):
+            return False
+        for obj in last.entered:
+            self._enter(obj)
+        self._context.classes.update(last.needs.classes)
+        self._context.homes |= last.needs.homes
+        return True
+
+    def _number_of(self, generator: object, name: str, is_distant: bool) -> int:
+        self._generators_met += 1
+        return self._enter_generator(generator, name, is_distant)
+
+    def _described_among(self, ids: set[int]) -> dict[int, str]:
+        return {each: self.described[each] for each in self.described.keys() & ids}
 
     def pickled(self, value: Any, path: str) -> Pickled:
         """For a value that stands in no module of the user's. It may raise anything."""
@@ -444,13 +510,16 @@ class Describer(_Describer):
         try:
             data = pickler.pickle(value)
             references: list[Same | bytes | int] = []
-            for index, obj in enumerate(pickler.outside):
+            for obj in pickler.outside:
                 if id(obj) in described:
-                    references.append(Same(*self.described[id(obj)]))
+                    references.append(Same(self.described[id(obj)], id(obj)))
                 elif type(obj) is types.CodeType:
                     references.append(marshal.dumps(obj))
                 else:
-                    references.append(self._number_of(obj, f"{path} {index}", self._is_distant))
+                    # Only generators are counted, so that its name doesn't depend on what else has a node.
+                    name = f"{path} {sum(type(each) is int for each in references)}"
+                    references.append(place := self._number_of(obj, name, self._is_distant))
+                    self._needs.generators.append((obj, name, place))
         except Exception as error:
             del context.arrays[first:]
             if pickler.holds_shared and not self._can_take_apart(value):  # the worker's import makes a private one
@@ -458,6 +527,8 @@ class Describer(_Describer):
             raise
         context.classes.update(pickler.classes)
         context.homes |= pickler.homes
+        self._needs.classes.update(pickler.classes)
+        self._needs.homes |= pickler.homes
         if not self._is_distant:
             for index, state in enumerate(pickler.generators):  # those that libraries' classes hold, and JAX's keys
                 self._number_of(state, f"{path} state {index}", False)
@@ -471,9 +542,19 @@ class Describer(_Describer):
 class GeneratorFinder(Describer):
     """Takes the same walk only for the generators that it meets, so it passes over what can't hold one."""
 
+    def search(self, name: str, is_distant: bool, exact: bool) -> None:
+        """Enter one module's generators. `capture.survey` says what `exact` means."""
+        ids = list(map(id, vars(self._own[name]).copy().values()))
+        if is_distant and not exact and self._code.without_generators.get(name) == ids:
+            return
+        count = self._generators_met
+        self.data_in(name, is_distant)
+        if is_distant and self._generators_met == count:
+            self._code.without_generators[name] = ids
+
     def _data(self, value: Any, spot: _Spot) -> Node:
         if type(value) in (logging.Logger, re.Pattern) or is_plain(value):
-            return self._enter(value)
+            return Literal(self._enter(value), b"")
         return super()._data(value, spot)
 
 

@@ -53,7 +53,7 @@ class _Moment(Snapshot):
         self.inherited = descriptors.take_stock()
         generators = None
         if program.reseeds and program.runs_user_code:
-            generators = Generators(survey(program), kept=KeptGenerators(program))
+            generators = Generators(survey(program, exact=True), kept=KeptGenerators(program))
         for stream in (sys.stdout, sys.stderr):  # or each worker would write what they hold once more
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
