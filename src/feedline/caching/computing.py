@@ -1,4 +1,8 @@
-"""The passes that a cache makes over the plan before it: to fill itself, or to compute a few elements again."""
+"""The passes that a cache makes over the plan before it: to fill itself, or to compute a few elements again.
+
+Each is an ordinary pass of the loader's engine, over a copy of that plan in which one more stream node chooses the
+elements and the seed. Its tasks record what they read, and its failures are handed back and not raised.
+"""
 
 import contextlib
 import dataclasses
@@ -13,9 +17,9 @@ import numpy as np
 
 from feedline.caching.fingerprint import Fingerprinter
 from feedline.caching.named_files import NamedFiles
-from feedline.caching.reads import Collector, Reads, recording
+from feedline.caching.reads import Reads, ReadsCollector, recording
 from feedline.caching.records import checksum
-from feedline.caching.table import Hole
+from feedline.caching.table import MissingRow
 from feedline.data.failures import Failed
 from feedline.data.structure import child, copy_value, fields
 from feedline.errors import FeedlineError
@@ -26,7 +30,7 @@ from feedline.tasks.parallel_map import ParallelMap
 from feedline.tasks.streams import Chunks, Runner, StreamNode
 from feedline.tensors import is_tensor
 
-Run = Callable[[Plan], Iterable[Any]]  # makes a pass on the loader's workers, with each skipped sample in its place
+RunPass = Callable[[Plan], Iterable[Any]]  # makes a pass on the loader's workers, with each skipped sample in its place
 Choice = Callable[[StreamNode, Runner], Chunks]  # some of a stream node's items
 
 MOST_SPOTS = 8  # elements that are computed again as a check
@@ -57,13 +61,13 @@ class RandomCacheError(FeedlineError, ValueError):
 class Upstream:
     """The plan before a cache."""
 
-    def __init__(self, plan: Plan, run: Run) -> None:
+    def __init__(self, plan: Plan, run: RunPass) -> None:
         self.plan, self._run = plan, run
         self.has_run = False
         self.reads = Reads()
 
-    def elements(self, holes: dict[int, Hole], has_version: bool) -> Iterator[Any]:
-        """All of them, to be stored. One that failed is None, and is noted in `holes`. Raises if they are random.
+    def elements(self, missing_rows: dict[int, MissingRow], has_version: bool) -> Iterator[Any]:
+        """All of them, to be stored. One that failed is None, and goes into `missing_rows`. Raises if they draw.
 
         That a generator moved proves nothing, since a function may seed it from the sample, or draw only the delay of
         a retry. So from the first draw on, the elements are computed under two seeds, and must come out the same.
@@ -74,9 +78,9 @@ class Upstream:
         spots, kept = set(self.spots(length, min(length, MOST_SPOTS))), {}
         for row, element in enumerate(self._stable_elements(bookmarks)):
             if type(element) is Failed:
-                holes[row] = Hole(len(element.failures), bookmarks[row], element)
+                missing_rows[row] = MissingRow(len(element.failures), bookmarks[row], element)
                 element = None
-            elif row in spots and (self.plan.seekable or not holes):
+            elif row in spots and (self.plan.seekable or not missing_rows):
                 kept[row] = copy_value(element)
             yield element
         if (place := self._first_unlike(kept)) is not None:
@@ -118,15 +122,15 @@ class Upstream:
         if not all(itertools.starmap(_agree, itertools.pairwise(trials))):
             raise RandomCacheError(_RANDOM)
 
-    def retry(self, holes: dict[int, Hole]) -> dict[int, Any]:
+    def retry(self, missing_rows: dict[int, MissingRow]) -> dict[int, Any]:
         """What is computed now in the place of each. Some may be missing, if the data has become shorter."""
         if not self.plan.seekable:
-            return dict(zip(holes, self._pass(functools.partial(_at_bookmarks, list(holes.values())))))
-        found = dict(zip(holes, self._pass(functools.partial(_at_rows, list(holes), _SEED))))
-        mended = [row for row, element in found.items() if type(element) is not Failed]
-        if mended:
-            expected = self._checksums(functools.partial(_at_rows, mended, _OTHER_SEED))
-            if not _agree(expected, [_checksum(found[row]) for row in mended]):
+            return dict(zip(missing_rows, self._pass(functools.partial(_at_bookmarks, list(missing_rows.values())))))
+        found = dict(zip(missing_rows, self._pass(functools.partial(_at_rows, list(missing_rows), _SEED))))
+        recovered = [row for row, element in found.items() if type(element) is not Failed]
+        if recovered:
+            expected = self._checksums(functools.partial(_at_rows, recovered, _OTHER_SEED))
+            if not _agree(expected, [_checksum(found[row]) for row in recovered]):
                 raise RandomCacheError(_RANDOM)
         return found
 
@@ -213,7 +217,7 @@ class _Chosen(StreamNode):
 
 
 def _collecting(reads: Reads, choice: Choice, stream: StreamNode, runner: Runner) -> Chunks:
-    return choice(stream, cast(Runner, Collector(runner, reads)))
+    return choice(stream, cast(Runner, ReadsCollector(runner, reads)))
 
 
 def _stretch(start: int, count: int | None, seed: int, stream: StreamNode, runner: Runner) -> Chunks:
@@ -244,9 +248,9 @@ def _at_rows(rows: Sequence[int], seed: int, stream: StreamNode, runner: Runner)
     return stream.visit(runner, seed, rows)
 
 
-def _at_bookmarks(holes: Sequence[Hole], stream: StreamNode, runner: Runner) -> Chunks:
-    for hole in holes:
-        yield from _first(1, stream.resume(runner, _SEED, hole.bookmark))
+def _at_bookmarks(missing_rows: Sequence[MissingRow], stream: StreamNode, runner: Runner) -> Chunks:
+    for missing in missing_rows:
+        yield from _first(1, stream.resume(runner, _SEED, missing.bookmark))
 
 
 def _boxed(choice: Choice, stream: StreamNode, runner: Runner) -> Chunks:

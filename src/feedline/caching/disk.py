@@ -24,8 +24,8 @@ from numpy.typing import NDArray
 
 from feedline import linux
 from feedline.caching.inputs import Inputs
-from feedline.caching.records import Writer, field_names
-from feedline.caching.table import Cached, Hole
+from feedline.caching.records import RecordWriter, field_names
+from feedline.caching.table import CacheTable, MissingRow
 from feedline.errors import DataError
 from feedline.ipc.interrupts import uninterrupted
 from feedline.shortages import explain
@@ -45,7 +45,7 @@ class Draft:
 
     def __init__(self, folder: Path, file: BinaryIO, finish: Callable[[], Path]) -> None:
         self._folder, self._file, self._finish = folder, file, finish
-        self._writer, self._index = Writer(may_pickle=False), array.array("q")
+        self._writer, self._index = RecordWriter(may_pickle=False), array.array("q")
 
     def write(self, elements: Iterable[Any]) -> str:
         """Gives a digest of the contents."""
@@ -133,7 +133,7 @@ def _damaged(path: Path, how: str) -> DataError:
     return DataError(f"the cache {path} is damaged: {how}. Delete it, and it will be filled again.")
 
 
-class DiskCache(Cached):
+class DiskCache(CacheTable):
     def __init__(self, path: Path) -> None:
         self.path = path
         self._data, self._index, about = _opened(path)
@@ -141,7 +141,9 @@ class DiskCache(Cached):
         self.contents = about.get("contents")
         self._edition = f"{self.id} {path.stat().st_mtime_ns}"
         self.classes = [self._loaded_class(*described) for described in about["classes"]]
-        self.holes = {row: Hole(count, Bookmark.from_json(at)) for row, count, at in about.get("missing", ())}
+        self.missing_rows = {
+            row: MissingRow(count, Bookmark.from_json(at)) for row, count, at in about.get("missing", ())
+        }
         if "inputs" in about:
             self.inputs = Inputs(*about["inputs"])
 

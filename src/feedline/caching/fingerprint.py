@@ -32,8 +32,6 @@ from feedline.snapshot import patches
 from feedline.snapshot.handles import is_shared, reduce_handle, reduce_memmap
 from feedline.tensors import as_array, dtype_name, is_tensor
 
-Chunks = dict[bytes, tuple[list[Any], set[str]]]  # for stretches of long lists: their parts, and the files they name
-
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 _CONTAINERS: dict[type, str] = {list: "list", tuple: "tuple", dict: "dict"}
 _NUMPY_NUMBERS = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefd")
@@ -63,9 +61,7 @@ class Fingerprinter:
     Feedline reseeds random generators, so their states count only with `keeps_random_state`, as in a stream.
     """
 
-    def __init__(self, files: NamedFiles, keeps_random_state: bool, earlier: Chunks | None = None) -> None:
-        self.chunks: Chunks = {}  # as the `earlier` of the next pass, they spare it most of the work on a long list
-        self._earlier = earlier or {}
+    def __init__(self, files: NamedFiles, keeps_random_state: bool) -> None:
         self.opaque: list[type] = []
         self._files, self._keeps_random_state = files, keeps_random_state
         self._digests: dict[object, bytes] = {}
@@ -133,21 +129,8 @@ class Fingerprinter:
     def _sequence_parts(self, name: str, items: Sequence[Any]) -> Iterator[Any]:
         """A dataset may have millions of rows, so their containers are opened together, a level at a time."""
         yield name
-        is_plain = len(items) > _CHUNK_ITEMS
         for start in range(0, len(items), _CHUNK_ITEMS):
-            chunk = items[start : start + _CHUNK_ITEMS]
-            if not is_plain or (glance := _glance(chunk)) is None:
-                is_plain = False
-                yield from self._chunk_parts(chunk, len(items))
-                continue
-            if (known := self._earlier.get(glance)) is None:
-                alone = Fingerprinter(NamedFiles(), self._keeps_random_state)
-                known = list(alone._chunk_parts(chunk, len(items))), alone._files.names
-            parts, names = known
-            self._files.names |= names
-            if is_plain := all(type(part) is bytes for part in parts):
-                self.chunks[glance] = known
-            yield from parts
+            yield from self._chunk_parts(items[start : start + _CHUNK_ITEMS], len(items))
 
     def _chunk_parts(self, level: Sequence[Any], total: int) -> Iterator[Any]:
         for _ in range(_DEEPEST_LEVEL):
@@ -245,21 +228,6 @@ class Fingerprinter:
         if not (found := attributes(value)):
             self.opaque.append(kind)
         return [kind, found]
-
-
-class _PlainPickler(pickle.Pickler):
-    def reducer_override(self, obj: Any) -> Any:
-        raise TypeError("it is not plain data")
-
-
-def _glance(rows: Sequence[Any]) -> bytes | None:
-    """A quick digest of plain data, which may differ for equal values but never agrees for unequal ones."""
-    file = io.BytesIO()
-    try:
-        _PlainPickler(file, 4).dump(rows)
-    except (TypeError, RecursionError):
-        return None
-    return xxhash.xxh3_128_digest(file.getbuffer())
 
 
 def _identity(value: Any) -> object:

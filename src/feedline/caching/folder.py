@@ -20,7 +20,7 @@ from feedline.caching.inputs import Inputs
 from feedline.caching.key import Key, differences
 from feedline.caching.named_files import Versions
 from feedline.caching.records import checksum
-from feedline.caching.table import Hole
+from feedline.caching.table import MissingRow
 from feedline.data.failures import Failed
 from feedline.errors import DataError
 
@@ -30,7 +30,7 @@ _MOST_COMPARED = 50  # files, to find the one that is most like a new key
 logger = logging.getLogger("feedline")
 
 
-class Folder:
+class CacheFolder:
     """As one key sees it."""
 
     def __init__(self, path: Path, key: Key) -> None:
@@ -55,7 +55,7 @@ class Folder:
             if (change := inputs.change(versions)) is None:
                 table = DiskCache(file)
                 table.inputs = inputs
-                return _veto(table, upstream) or table
+                return _spot_check(table, upstream) or table
             changes.append(change)
         if changes:
             return changes[0]
@@ -86,19 +86,19 @@ class Folder:
         return None
 
     def write(
-        self, elements: Iterable[Any], holes: dict[int, Hole], finish: Callable[[], Inputs], may_link: bool
+        self, elements: Iterable[Any], missing_rows: dict[int, MissingRow], finish: Callable[[], Inputs], may_link: bool
     ) -> tuple[DiskCache, bool]:
-        """The table, and whether the folder had it already. `holes` may be filled in as the elements are made."""
+        """The table, and whether the folder had it already. `missing_rows` may grow as the elements are made."""
         with disk.draft_in(self._path) as draft:
             contents, inputs = draft.write(elements), finish()
             about: dict[str, Any] = {"parts": self._key.parts, "inputs": inputs}
-            missing = [[row, hole.failure_count, hole.bookmark.to_json()] for row, hole in holes.items()]
+            missing = [[row, hole.failure_count, hole.bookmark.to_json()] for row, hole in missing_rows.items()]
             held = {"contents": contents, "missing": missing}
             stem = f"{self._key.digest}-{self._generation}-{inputs.digest[:12]}"
             twin = next((path for path, other in self._footers() if held.items() <= other.items()), None)
             if twin is None or twin.stem == stem:  # the latter is from a job that filled it at the same time
                 name = f"{stem}.feedline"
-                if holes:  # another job's file of this generation may lack other samples
+                if missing_rows:  # another job's file of this generation may lack other samples
                     name = f"{self._key.digest}-{self._generation}-{os.urandom(6).hex()}.incomplete"
                 return DiskCache(draft.publish(name, {**about, **held})), False
         if may_link:
@@ -116,7 +116,7 @@ def _age(path: Path) -> float:
         return 0
 
 
-def _veto(table: DiskCache, upstream: Upstream) -> str | None:
+def _spot_check(table: DiskCache, upstream: Upstream) -> str | None:
     """Computes a few elements again, in case they depend on something that the key can't see."""
     if upstream.plan.caches:  # an earlier cache would have to be filled first
         return None
@@ -136,7 +136,7 @@ def _recomputed(table: DiskCache, rows: list[int], upstream: Upstream) -> dict[i
     found = {}
     with contextlib.suppress(Exception):  # a failure now says nothing against what was stored
         for row, element in zip(rows, upstream.some(rows)):
-            if type(element) is not Failed and row not in table.holes:
+            if type(element) is not Failed and row not in table.missing_rows:
                 found[row] = checksum(element, table.classes, may_pickle=False)
             elif not upstream.plan.seekable:  # the rest may have shifted
                 break

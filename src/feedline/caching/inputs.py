@@ -1,4 +1,8 @@
-"""What a filled cache depends on besides its key: the files that its values name, and what its code really read."""
+"""What a filled cache depends on besides its key: the files that its values name, and what its code really read.
+
+These can't be in the key, since only filling the cache shows what they are. So they are stored with the table, each
+with its size and time or with a digest, and are compared with the present before the table is used.
+"""
 
 import importlib
 import os
@@ -36,7 +40,7 @@ class Inputs(NamedTuple):
         return "one of the files that it names or reads is new or has changed"
 
 
-class Watch:
+class InputWatch:
     """Begins before a cache is filled, and says afterwards what its inputs were."""
 
     def __init__(self, files: NamedFiles) -> None:

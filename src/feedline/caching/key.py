@@ -1,13 +1,17 @@
-"""The key of a cache: a digest of all that comes before it."""
+"""The key of a cache: a digest of all that comes before it.
+
+Each operator gives one *part*, from its stable name and the user's arguments. The parts are stored beside the digest,
+so that a message can say why a cache is filled anew. Stored caches are found by this key, so it must stay the same
+from release to release; tests/engine/test_pinned_order.py pins it.
+"""
 
 import functools
 import types
-import weakref
 from typing import Any, NamedTuple
 
 import xxhash
 
-from feedline.caching.fingerprint import Chunks, Fingerprinter
+from feedline.caching.fingerprint import Fingerprinter
 from feedline.caching.named_files import NamedFiles
 from feedline.caching.reach import as_called, is_own_code, reached_by
 from feedline.ops.cache import Cache
@@ -17,8 +21,6 @@ from feedline.tasks.provenance import OperatorRecord
 Parts = dict[str, str]  # a digest for each thing that went into a key, by words for it
 
 _MOST_PARTS = 500
-
-_chunks: weakref.WeakKeyDictionary[Cache, Chunks] = weakref.WeakKeyDictionary()
 
 
 class Key(NamedTuple):
@@ -32,7 +34,7 @@ def key_of(cache: Cache, upstream: Plan, setup: object) -> Key:
     files = NamedFiles()
     for listing in upstream.files.listings:
         files.note([listing[row][0] for row in range(len(listing))], are_few=False)
-    plain = Fingerprinter(files, keeps_random_state=False, earlier=_chunks.get(cache))
+    plain = Fingerprinter(files, keeps_random_state=False)
     of_streams = Fingerprinter(files, keeps_random_state=True)
     parts = {
         "the version": plain.digest(cache.version),
@@ -51,7 +53,6 @@ def key_of(cache: Cache, upstream: Plan, setup: object) -> Key:
             details[f"`{variable}` in {name}"] = fingerprinter.digest(value)
     for file in [*upstream.files.indexed, *upstream.files.streamed][:_MOST_PARTS]:
         details[file.name] = plain.digest([file.size, file.version])
-    _chunks[cache] = plain.chunks
     digest = xxhash.xxh3_128_hexdigest(ascii(parts).encode())[:24]
     return Key(digest, {**details, **parts}, files, plain.opaque + of_streams.opaque)
 

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from feedline.caching.disk import DiskCache
-from feedline.caching.table import Cached, WithFailures
+from feedline.caching.table import CacheTable, WithFailures
 from feedline.data.failures import NOTHING, Failed, Failure
 from feedline.errors import DataError
 from feedline.ops.source import IndexedSource
@@ -15,7 +15,8 @@ from feedline.plan.pipeline import Pipeline
 def load(path: str | os.PathLike[str]) -> Pipeline:
     """The elements in a file that `.cache(folder)` wrote, in this release or an earlier one.
 
-    `path` is the file, or a folder that has only one.
+    Args:
+        path: The file, or a folder that has only one.
     """
     file = _only_file(Path(path).expanduser().absolute())
     name = f"load({file.name!r})"
@@ -34,12 +35,12 @@ def _only_file(path: Path) -> Path:
     return files[0]
 
 
-def _table(name: str, file: Path) -> Cached:
-    table: Cached = DiskCache(file)
-    if table.holes:
+def _table(name: str, file: Path) -> CacheTable:
+    table: CacheTable = DiskCache(file)
+    if table.missing_rows:
         failed_elements = {}
-        for row, hole in table.holes.items():
+        for row, missing in table.missing_rows.items():
             error = DataError(f"{file} lacks element {row}, which failed. Run the pipeline that filled it to mend it.")
-            failed_elements[row] = Failed(NOTHING, [Failure.of(error, name, row)] * hole.failure_count)
+            failed_elements[row] = Failed(NOTHING, [Failure.of(error, name, row)] * missing.failure_count)
         table = WithFailures(table, failed_elements)
     return table

@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from feedline.caching.records import Writer
-from feedline.caching.table import Cached
+from feedline.caching.records import RecordWriter
+from feedline.caching.table import CacheTable
 from feedline.snapshot.sealed import Sealed
 
 _FIRST_PART, _LARGEST_PART = 4 << 20, 4 << 30
 
 
-class MemoryCache(Cached):
+class MemoryCache(CacheTable):
     may_unpickle = True
 
     def __init__(self, elements: Iterable[Any]) -> None:
-        writer = Writer(may_pickle=True)
+        writer = RecordWriter(may_pickle=True)
         self._parts: list[Sealed] = []  # shared memory can't grow on every system, so it comes in growing parts
         places, end = array.array("q"), 0
         hasher = xxhash.xxh3_128()

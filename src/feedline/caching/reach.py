@@ -47,7 +47,7 @@ class _Import(NamedTuple):
     names: tuple[str, ...]
 
 
-class _Survey(NamedTuple):
+class _References(NamedTuple):
     uses: list[_Use]
     imports: list[_Import]
     names: set[str]  # of globals and attributes
@@ -76,7 +76,7 @@ def _lies_in_own_folder(file: str | None, folders: Iterable[str] | None) -> bool
 
 def reached_by(function: types.FunctionType, *bound: Any, keywords: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The values by the names that the code gives them. A method or a partial has some arguments already."""
-    code, survey = function.__code__, _survey(function.__code__)
+    code, survey = function.__code__, _references_in(function.__code__)
     variables = closure_of(function)
     found: dict[str, Any] = {}
     keywords = keywords or {}
@@ -102,8 +102,8 @@ def reached_by(function: types.FunctionType, *bound: Any, keywords: Mapping[str,
 
 
 @functools.lru_cache(maxsize=4096)
-def _survey(outermost: types.CodeType) -> _Survey:
-    survey = _Survey([], [], set(), [])
+def _references_in(outermost: types.CodeType) -> _References:
+    survey = _References([], [], set(), [])
     for code in nested_code(outermost):
         survey.names.update(code.co_names)
         survey.strings.extend(

@@ -186,7 +186,7 @@ def _fields(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
-class Collector:
+class ReadsCollector:
     """Stands for a pass's runner, and adds up the `reads` of the results that go through it."""
 
     def __init__(self, runner: Any, total: Reads) -> None:

@@ -43,7 +43,7 @@ def field_names(kind: type) -> list[str] | None:
     return [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else None
 
 
-class Writer:
+class RecordWriter:
     """`classes` collects those that the records refer to by number. Only a cache in memory may hold pickles."""
 
     def __init__(self, may_pickle: bool) -> None:
@@ -108,7 +108,7 @@ class Writer:
 
 def checksum(element: Any, classes: list[Any], may_pickle: bool) -> int:
     """Of the record that the element would have in a table with these classes."""
-    writer, total = Writer(may_pickle), 0
+    writer, total = RecordWriter(may_pickle), 0
     writer.classes += classes
     for piece in writer.pieces(element):
         total = zlib.crc32(piece, total)
@@ -134,7 +134,7 @@ def opened(records: list[memoryview]) -> tuple[list[Any], list[int]]:
 
 
 @dataclasses.dataclass(slots=True)
-class Reading:
+class RecordReader:
     """Of one record. Its arrays are views of the record unless `copy` is set."""
 
     record: memoryview

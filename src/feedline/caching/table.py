@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.caching.inputs import Inputs
-from feedline.caching.records import Reading, opened, padded
+from feedline.caching.records import RecordReader, opened, padded
 from feedline.data.columns import Column, Struct
 from feedline.data.failures import Failed, replica
 from feedline.data.stacking import Allocate
@@ -21,7 +21,7 @@ from feedline.tasks.indexed import Table
 _NUMBERS = [np.dtype(code).str for code in "?bBhHiIqQefdFD"]
 
 
-class Hole(NamedTuple):
+class MissingRow(NamedTuple):
     """A row that holds nothing, because its sample failed, or some samples of its batch did."""
 
     failure_count: int
@@ -29,9 +29,9 @@ class Hole(NamedTuple):
     failed: Failed | None = None  # while the cache is being filled
 
 
-class Cached(Table):
+class CacheTable(Table):
     classes: list[Any]
-    holes: dict[int, Hole]
+    missing_rows: dict[int, MissingRow]
     inputs: Inputs
     contents: str | None = None  # a digest of the records
     may_unpickle = False
@@ -48,7 +48,9 @@ class Cached(Table):
 
     def __getitem__(self, row: int) -> Any:
         [record] = self.records([row])
-        return Reading(record, 0, self.classes, self.may_unpickle, copy=True).element()  # the user's code may change it
+        return RecordReader(
+            record, 0, self.classes, self.may_unpickle, copy=True
+        ).element()  # the user's code may change it
 
     def columns(self, rows: Positions, allocate: Allocate) -> Column:
         records = self.records(rows.tolist())
@@ -56,10 +58,10 @@ class Cached(Table):
         return _Gathering(self, records, positions, allocate).column(outlines)
 
 
-class WithFailures(Cached):
-    """A table with holes, as one pass sees it: each has what came of trying its samples again."""
+class WithFailures(CacheTable):
+    """A table with missing rows, as one pass sees it: each has what came of trying its samples again."""
 
-    def __init__(self, table: Cached, failed_elements: dict[int, Failed]) -> None:
+    def __init__(self, table: CacheTable, failed_elements: dict[int, Failed]) -> None:
         self._table, self._failed_elements = table, {row: _copied(failed) for row, failed in failed_elements.items()}
         self.classes, self.may_unpickle = table.classes, table.may_unpickle
 
@@ -90,7 +92,7 @@ def _copied(failed: Failed) -> Failed:
 class _Gathering:
     """Reads records side by side, a leaf at a time, which spares making each element."""
 
-    def __init__(self, table: Cached, records: list[memoryview], positions: list[int], allocate: Allocate) -> None:
+    def __init__(self, table: CacheTable, records: list[memoryview], positions: list[int], allocate: Allocate) -> None:
         self._table, self._records, self._positions, self._allocate = table, records, positions, allocate
 
     def column(self, outlines: Sequence[Any]) -> Column:
@@ -122,8 +124,8 @@ class _Gathering:
 
     def _values(self, outlines: Sequence[Any]) -> list[Any]:
         classes, may_unpickle = self._table.classes, self._table.may_unpickle
-        readings = [Reading(*place, classes, may_unpickle) for place in zip(self._records, self._positions)]
-        values = list(map(Reading.value, readings, outlines))
+        readings = [RecordReader(*place, classes, may_unpickle) for place in zip(self._records, self._positions)]
+        values = list(map(RecordReader.value, readings, outlines))
         self._positions = [reading.position for reading in readings]
         return values
 

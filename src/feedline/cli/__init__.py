@@ -1,4 +1,9 @@
-"""The `feedline` command. Workers import this package too, so the commands load only when they run."""
+"""The `feedline` command.
+
+`run` becomes the user's program. For `check` and `profile`, `targets.py` loads the object that was named, the module of
+the command's name runs it and returns a report, and that is printed here. Workers import this package too, so the
+commands load only when they run.
+"""
 
 import argparse
 import importlib

@@ -8,12 +8,13 @@ import gc
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from feedline.data.failures import NOTHING, Failed
 from feedline.engine.checkpoint import Checkpoint
 from feedline.engine.consumer import Consumer
+from feedline.engine.driver import Driver
 from feedline.engine.inner import InnerLoader, PlanFacts
 from feedline.errors import CheckpointError
 from feedline.order.seeds import derive
@@ -26,12 +27,28 @@ EVERY = range(1 << 62)
 class ReaderPass:
     """A pass that can be read a position at a time, those of skipped elements included, and that can be fed."""
 
-    def __init__(self, consumer: Consumer, workers: Callable[[], int]) -> None:
-        self.consumer, self.workers = consumer, workers  # their number, which the tuner may change
+    def __init__(self, consumer: Consumer, driver: Driver) -> None:
+        self._consumer, self._driver = consumer, driver
+        self.feed = consumer.feed  # the input of a `map_over_feed`. Call `nudge` after adding to it.
+        self.nudge = consumer.nudge
 
     @property
     def position(self) -> int:
-        return self.consumer.position
+        return self._consumer.position
+
+    @property
+    def workers(self) -> int:
+        """How many there are now. The tuner may change that."""
+        return self._driver.workers
+
+    @property
+    def has_ready(self) -> bool:
+        return self._consumer.has_ready
+
+    @property
+    def is_revoked(self) -> bool:
+        """Whether a newer pass, or `close()`, has ended this one."""
+        return self._consumer.is_revoked
 
     def __iter__(self) -> Self:
         return self
@@ -43,7 +60,7 @@ class ReaderPass:
 
     def next_position(self) -> Any:
         """The element at the next position, or NOTHING if that is skipped."""
-        element = next(self.consumer)
+        element = next(self._consumer)
         return element.value if type(element) is Failed else element
 
 
@@ -126,7 +143,7 @@ class Reader(InnerLoader):
             keeps_failures=True,
         )
         self.errors = consumer.errors
-        return ReaderPass(consumer, lambda: prepared.driver.workers)
+        return ReaderPass(consumer, prepared.driver)
 
 
 def spread(facts: PlanFacts, count: int) -> Sequence[int]:
@@ -179,7 +196,7 @@ class Reading:
             raise
 
     def _seek_next(self) -> Any:
-        if self._pass is not None and self._pass.consumer.is_revoked:
+        if self._pass is not None and self._pass.is_revoked:
             self.pause()
         while self._pass is not None or self._positions:
             if self._pass is None:

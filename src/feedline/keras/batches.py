@@ -1,4 +1,8 @@
-"""The object that the user holds. Keras reads it through a `Call`; plain indexing and iteration work too."""
+"""The object that the user holds, which `feedline.keras.dataset` returns.
+
+Keras itself reads it through a `calls.Call`. The methods here serve everybody else: a callback that indexes it, a plain
+loop over it, and a script that sets its epoch or reads an attribute of the dataset that it wraps.
+"""
 
 import operator
 from collections.abc import Iterator
@@ -81,7 +85,11 @@ class Batches:
                 hook()
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass this epoch of the loader, and tell the dataset, if it has such a method too."""
+        """Make the next pass this epoch of the loader, and tell the dataset, if it has such a method too.
+
+        Args:
+            epoch: Its number, from 0.
+        """
         with self.reader.lock:
             self.reader.set_epoch(epoch)
             if callable(own := getattr(self.source, "set_epoch", None)):

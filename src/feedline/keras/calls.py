@@ -33,10 +33,12 @@ def shuffle_by_epoch(order: list[int], epoch: int) -> None:
 class Call:
     """A pass that follows a peek is the same epoch. If a stream was peeked at, it is the same pass too.
 
-    steps: the most batches in one epoch.
-    spans_epochs: whether an epoch of `fit` goes on where the last one stopped.
-    shuffle: how Keras would order a wrapped dataset's batches; None keeps any dataset's own order.
-    part: what Keras wants of each pass.
+    Args:
+        dataset: What Keras was given.
+        steps: The most batches in one epoch.
+        spans_epochs: Whether an epoch of `fit` goes on where the last one stopped.
+        shuffle: How Keras would order a wrapped dataset's batches. None keeps any dataset's own order.
+        part: What Keras wants of each pass.
     """
 
     def __init__(

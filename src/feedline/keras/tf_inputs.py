@@ -1,4 +1,8 @@
-"""Makes the datasets of `feedline.tensorflow` follow the epoch that `fit` is in, also behind other operators."""
+"""Makes the datasets of `feedline.tensorflow` follow the epoch that `fit` is in, also behind other operators.
+
+Their readers are found by walking the inputs of the `tf.data.Dataset` that Keras was given. A peek of Keras's then uses
+up no epoch, and a resumed `fit` begins with the pass that an unbroken one would have reached.
+"""
 
 import logging
 from typing import Any

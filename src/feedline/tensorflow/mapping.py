@@ -86,22 +86,22 @@ class _Results:
 
     def _feed(self, current: ReaderPass) -> None:
         """Keep every worker supplied. The rest is read in bursts, so that short tasks can share a message."""
-        feed, workers, before = current.consumer.feed, current.workers(), self._fed
+        feed, workers, before = current.feed, current.workers, self._fed
         least = max(1, 2 * workers)
         burst_end = time.monotonic() + _BURST_SECONDS * (self._fed - current.position <= self._window * 3 // 4)
         while not feed.ended and self._input_error is None:
             ahead = self._fed - current.position
-            is_wanted = current.consumer.has_ready and time.monotonic() >= burst_end
+            is_wanted = current.has_ready and time.monotonic() >= burst_end
             if ahead >= least and (ahead >= self._window or is_wanted or not workers):
                 break
             self._read_one(current)
             if ahead < least or feed.ended:
-                current.consumer.nudge()
+                current.nudge()
         if self._fed != before and feed.elements:
-            current.consumer.nudge()
+            current.nudge()
 
     def _read_one(self, current: ReaderPass) -> None:
-        feed = current.consumer.feed
+        feed = current.feed
         try:
             element = None if self._fed == self._limit else self._cursor.read()
         except tf.errors.OpError as error:

@@ -5,6 +5,7 @@ changes it on its way out of the iterator.
 """
 
 import re
+import warnings
 
 from feedline.engine import Wording
 from feedline.errors import FeedlineError
@@ -51,3 +52,16 @@ def _reworded(text: str) -> str:
     for pattern, replacement in _REWORDINGS:
         lines = [line if line.startswith(" ") else pattern.sub(replacement, line) for line in lines]  # not a stack's
     return "\n".join(lines)
+
+
+def unrepeatable(name: str, consequence: str) -> str:
+    """For an iterable dataset that had to be read again, to resume or to replace a worker."""
+    return (
+        f"{name} gave other batches when it was read again, so {consequence}. Seed its shuffling, or give it "
+        "state_dict() and load_state_dict()."
+    )
+
+
+def warn_of_other_batches(name: str) -> None:
+    text = unrepeatable(name, "this epoch may repeat or miss samples")
+    warnings.warn(f"feedline: {text}", RuntimeWarning, stacklevel=1)

@@ -1,7 +1,7 @@
 """torch's default collation, with quicker functions for the commonest leaves.
 
 torch's own code walks the samples, so whatever it accepts is accepted here and gets the same containers. Only the
-functions that join arrays, tensors and integers are replaced, and each hands back to torch's for anything unusual.
+functions that join arrays and tensors are replaced, and each hands back to torch's for anything unusual.
 """
 
 import abc
@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from feedline.data.stacking import Allocate, Mismatch, expect_alike, stack_same_arrays
 from feedline.data.structure import child, child_path, fields, rebuild
@@ -41,7 +40,7 @@ class DefaultCollation:
     def __init__(self, in_worker: bool) -> None:
         self.allocate: Allocate = np.empty  # where batches are to be made
         self._in_worker = in_worker
-        self._quicker = {stock.collate_arrays: self._join_arrays, stock.collate_integers: self._join_integers}
+        self._quicker: Collators = {stock.collate_arrays: self._join_arrays}
         if in_worker:
             self._quicker |= dict.fromkeys((stock.collate_tensors, stack_privately), self._join_tensors)
         self._theirs: Collators = {}
@@ -83,23 +82,14 @@ class DefaultCollation:
         if are_plain and first.ndim and first.dtype in SHARED_DTYPES and is_quicker and self._is_stock():
             with contextlib.suppress(TypeError, ValueError):  # they differ, and torch knows what to do
                 if (batch := stack_same_arrays(first, arrays, self.allocate)) is not None:
-                    return self._as_tensor(batch)
+                    # Without workers, torch's batches have memory of their own, which `resize_` needs.
+                    return torch.from_numpy(batch) if self._in_worker else torch.from_numpy(batch).clone()
         return stock.collate_arrays(arrays, collate_fn_map=collate_fn_map)
-
-    def _as_tensor(self, batch: NDArray[Any]) -> torch.Tensor:
-        """Without workers, torch's batches have memory of their own, which `resize_` needs."""
-        return torch.from_numpy(batch) if self._in_worker else torch.from_numpy(batch).clone()
 
     def _is_stock(self) -> bool:
         """Whether the user has left alone how arrays are joined, and tensors, which torch turns them into."""
         for_arrays, for_tensors = stock.collators.get(np.ndarray), stock.collators.get(torch.Tensor)
         return for_arrays is stock.collate_arrays and for_tensors in (stock.collate_tensors, stack_privately)
-
-    def _join_integers(self, numbers: Sequence[Any], *, collate_fn_map: Collators) -> Any:
-        if operator.countOf(map(type, numbers), int) == len(numbers):
-            with contextlib.suppress(OverflowError):
-                return self._as_tensor(np.array(numbers, np.int64))
-        return stock.collate_integers(numbers, collate_fn_map=collate_fn_map)
 
     def _join_tensors(self, tensors: Sequence[Any], *, collate_fn_map: Collators) -> Any:
         if self._early is not None and (joined := self._early.joined(tensors)) is not None:

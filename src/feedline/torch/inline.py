@@ -5,7 +5,6 @@ where a resume will have to read a stream again, or to make a batch again that a
 """
 
 import functools
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from feedline.data.failures import Failed
 from feedline.engine import Engine, TaskContext
 from feedline.errors import CheckpointError, UsageError
+from feedline.torch import advice
 from feedline.torch.checkpoint import SavePoint
 from feedline.torch.checkpointer import Opening
 from feedline.torch.dataset_state import OwnState
@@ -103,7 +103,7 @@ class InlineBatches:
                 if not number:
                     first = digest_of(batch)
         if self._log.first not in (None, first):
-            warnings.warn(_ANOTHER_ORDER.format(self._spec.name), RuntimeWarning, stacklevel=1)
+            advice.warn_of_other_batches(self._spec.name)
 
     def next(self) -> Any:
         """The next batch, a `Failed`, or END. Its keys must have been drawn."""
@@ -147,9 +147,3 @@ class InlineBatches:
 
     def _read(self, request: Any, context: TaskContext) -> Any:
         return self._fetcher.read(request, self._spec.marks(request, context), context)
-
-
-_ANOTHER_ORDER = (
-    "feedline: {} gave other batches when it was read again, so this epoch may repeat or miss samples. Seed its "
-    "shuffling, or give it state_dict() and load_state_dict()."
-)

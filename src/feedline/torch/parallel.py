@@ -12,7 +12,6 @@ which the tasks were submitted, and wait in their worker's queue until it is tha
 import itertools
 import sys
 import time
-import warnings
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -21,6 +20,7 @@ from typing import Any, NamedTuple
 
 from feedline.engine import Engine, StatefulWorkers
 from feedline.errors import CheckpointError, UsageError, WorkerCrashError
+from feedline.torch import advice
 from feedline.torch.checkpoint import SavePoint
 from feedline.torch.dataset_state import OWN
 from feedline.torch.duplicates import DuplicateWatch
@@ -277,16 +277,12 @@ class ParallelBatches:
         self._sizer.update(result, len(records), self._engine.seconds_waited)
 
     def _report_other_batch(self, result: TaskResult) -> None:
-        name, remedy = self._spec.name, "Seed its shuffling, or give it state_dict() and load_state_dict()."
         if result.worker not in self._resumed:
-            raise WorkerCrashError(
-                f"worker {result.worker} died, and {name} gave other batches when it was read again, so this pass "
-                f"can't go on without losing or repeating samples. {remedy}"
-            )
+            text = advice.unrepeatable(self._spec.name, "this pass can't go on without losing or repeating samples")
+            raise WorkerCrashError(f"worker {result.worker} died, and {text}")
         if result.caught_up is END:
             raise self._ends_too_soon()
-        text = f"feedline: {name} gave other batches when it was read again, so this epoch may repeat or miss samples."
-        warnings.warn(f"{text} {remedy}", RuntimeWarning, stacklevel=1)
+        advice.warn_of_other_batches(self._spec.name)
 
     def _ends_too_soon(self) -> CheckpointError:
         return CheckpointError(

@@ -18,7 +18,6 @@ collate_by_map = private(collate, "collate", "torch")
 collators: dict[Any, Any] = private(collate, "default_collate_fn_map", "torch")
 collate_tensors = private(collate, "collate_tensor_fn", "torch")
 collate_arrays = private(collate, "collate_numpy_array_fn", "torch")
-collate_integers = private(collate, "collate_int_fn", "torch")
 
 
 class TorchIterator(dataloader._BaseDataLoaderIter):
