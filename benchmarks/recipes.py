@@ -239,10 +239,10 @@ def peer(name: str, make: Callable[..., Recipe], best: Setting | None = None, **
 BACKENDS = ["pillow", "tensor"]
 SUPERVISED_PEERS = [
     peer("timm", supervised_with_timm),
-    peer("torchvision", supervised_with_torchvision, {"backend": "tensor"}, backend=BACKENDS),
+    peer("torchvision", supervised_with_torchvision, {"backend": "pillow"}, backend=BACKENDS),
 ]
 CACHED_PEER = peer(
-    "torchvision-cached", partial(supervised_with_torchvision, cached=True), {"backend": "tensor"}, backend=BACKENDS
+    "torchvision-cached", partial(supervised_with_torchvision, cached=True), {"backend": "pillow"}, backend=BACKENDS
 )
 
 
@@ -255,7 +255,7 @@ def speech_workload(extension: str, rate: int) -> Workload:
 
 
 def clip_workload(name: str, codec: str, height: int, seconds: int = 10) -> Workload:
-    best = {"seek": "approximate", "resize": "torchvision"}
+    best = {"seek": "exact", "resize": "decoder"}
     choices = {"seek": ["exact", "approximate"], "resize": ["torchvision", "decoder"]}
     contenders = [ours(clip), peer("torchcodec", clip_with_torchcodec, best, **choices)]
     title = f"16 frames at a stride of 4, from {seconds} s of {height}p"

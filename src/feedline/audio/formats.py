@@ -125,17 +125,20 @@ class _Packets:
             self._packets, stop = map(_untrimmed, self._packets), min(stop, self._length)
         if self._format == "mp3" and start > 2 * _MP3_WARM_UP_SECONDS * self._rate:
             position = self._skip_to(start - _MP3_WARM_UP_SECONDS * self._rate)
-        pieces = [np.zeros((self._channels, 0), np.float32)]
+        # Collecting frames in FFmpeg's queue costs a fraction of making an array of each. It refuses a change of format.
+        kept = av.AudioFifo()
         for frame in self._frames():
-            if position + frame.samples > start:
-                pieces.append(np.asarray(frame.to_ndarray()[:, max(start - position, 0) :], np.float32))
             position += frame.samples
+            if position > start:
+                frame.pts = None  # or the queue would want them to begin at 0
+                kept.write(frame)
             if position >= stop:
                 break
         else:
             if self._format in ("mp3", "flac"):  # The others have an index or checksums, and less exact lengths.
                 _check_length(position, self._length)
-        return np.concatenate(pieces, axis=1)[:, : max(stop - start, 0)].T
+        first = position - kept.samples
+        return self._as_floats(kept.read())[start - first : max(stop - first, 0)]
 
     def _in_samples(self, ticks: int) -> int:
         return round(ticks * self._samples_a_tick)
@@ -150,13 +153,16 @@ class _Packets:
         return self._in_samples(end - self._origin)
 
     def _frames(self) -> Iterator[av.AudioFrame]:
-        """In floats, with a row for each channel."""
-        to_floats = av.AudioResampler("fltp", threads=1)
         for packet in itertools.chain(self._packets, [None]):
-            for frame in self._stream.decode(packet):
-                if (frame.sample_rate, frame.layout.nb_channels) != (self._rate, self._channels):
-                    raise ValueError("its sample rate or its channels change on the way")
-                yield from to_floats.resample(frame)
+            yield from self._stream.decode(packet)
+
+    def _as_floats(self, frame: av.AudioFrame | None) -> Samples:
+        if frame is None:
+            return np.zeros((0, self._channels), np.float32)
+        if (frame.sample_rate, frame.layout.nb_channels) != (self._rate, self._channels):
+            raise ValueError("its sample rate or its channels are not those of its header")
+        [converted] = av.AudioResampler("fltp", threads=1).resample(frame)
+        return np.asarray(converted.to_ndarray(), np.float32).T
 
 
 def _without_trailer(packets: Iterator[Packet], stated_ticks: int | None) -> Iterator[Packet]:

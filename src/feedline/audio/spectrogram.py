@@ -42,9 +42,9 @@ def log_mel(samples: ArrayLike, rate: int, mels: int = 80) -> Floats:
     result = np.empty((mels, len(windows)), np.float32)
     for first in range(0, len(windows), _WINDOWS_AT_ONCE):
         part = slice(first, first + _WINDOWS_AT_ONCE)
-        # NumPy computes in float64 in any case.
-        spectra = np.fft.rfft(windows[part] * taper).astype(np.complex64)
-        result[:, part] = filters @ (np.square(spectra.real) + np.square(spectra.imag)).T
+        # Only with a `norm` does NumPy stay in float32, which is several times faster. The taper undoes its division.
+        amplitudes = np.abs(np.fft.rfft(windows[part] * taper, norm="forward"))
+        result[:, part] = filters @ np.square(amplitudes, dtype=np.float32).T
     np.log10(np.maximum(result, 1e-10, out=result), out=result)
     np.maximum(result, result.max() - 8, out=result)
     result += 4
@@ -53,7 +53,7 @@ def log_mel(samples: ArrayLike, rate: int, mels: int = 80) -> Floats:
 
 
 @functools.lru_cache(maxsize=8)
-def _constants(rate: int, width: int, mels: int) -> tuple[NDArray[np.float64], Floats]:
+def _constants(rate: int, width: int, mels: int) -> tuple[Floats, Floats]:
     """A Hann window, and for each band a triangle of equal area over the frequencies of a window's spectrum."""
     # Slaney's scale is linear up to 1,000 Hz, which is 15 mels. From there, 27 mels multiply the frequency by 6.4.
     top = np.where(rate < 2000, rate / 2 * 15 / 1000, 15 + 27 * np.log(rate / 2000) / np.log(6.4))
@@ -62,4 +62,5 @@ def _constants(rate: int, width: int, mels: int) -> tuple[NDArray[np.float64], F
     low, peak, high = corners[:-2], corners[1:-1], corners[2:]
     frequencies = np.fft.rfftfreq(width, 1 / rate)
     triangles = np.minimum((frequencies - low) / (peak - low), (high - frequencies) / (high - peak)).clip(0)
-    return np.hanning(width + 1)[:-1], (triangles * 2 / (high - low)).astype(np.float32)
+    taper = np.hanning(width + 1)[:-1] * width
+    return taper.astype(np.float32), (triangles * 2 / (high - low)).astype(np.float32)

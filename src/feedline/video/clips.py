@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import av
 import numpy as np
-from av.video.reformatter import Interpolation, VideoReformatter
+from av.video.reformatter import VideoReformatter
 from numpy.typing import ArrayLike, NDArray
 
 from feedline.arguments import whole_number
@@ -22,8 +22,6 @@ MAX_CLIP_PIXELS = 1_000_000_000
 
 # Matroska rounds times to milliseconds, and frame 2 of 30 a second must still be the one at 2 / 30.
 _TOLERANCE_SECONDS = 0.001
-# An anti-aliased bilinear filter, with colour at the full resolution of the result.
-_FILTER = Interpolation.BILINEAR | Interpolation.FULL_CHR_H_INT | Interpolation.ACCURATE_RND
 
 
 class Info(NamedTuple):
@@ -167,12 +165,10 @@ def _clip(video: Video, timeline: Timeline, numbers: list[int], box: Box, shape:
 
 def _to_rgb(frame: av.VideoFrame, box: Box, shape: Shape, scaler: VideoReformatter) -> Clip:
     """Crops and resizes first, so that only the few pixels of the result have their colour converted."""
-    if box == (0, 0, *shape) == (0, 0, frame.height, frame.width):
-        return np.asarray(scaler.reformat(frame, format="rgb24", threads=1).to_ndarray(), np.uint8)
     # Most videos store one colour for 2x2 pixels, so a crop begins at an even place.
     frame.crop_top, frame.crop_left = int(box.top) // 2 * 2, int(box.left) // 2 * 2
     frame.crop_bottom = frame.height - frame.crop_top - int(box.bottom - box.top)
     frame.crop_right = frame.width - frame.crop_left - int(box.right - box.left)
     frame.apply_cropping(unaligned=True)
-    resized = scaler.reformat(frame, shape[1], shape[0], "rgb24", interpolation=_FILTER, threads=1)
+    resized = scaler.reformat(frame, shape[1], shape[0], "rgb24", interpolation="BILINEAR", threads=1)
     return np.asarray(resized.to_ndarray(), np.uint8)
