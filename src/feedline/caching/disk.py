@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 
 from feedline import linux
 from feedline.caching.inputs import Inputs
-from feedline.caching.records import RecordWriter, field_names
+from feedline.caching.records import RecordWriter, defined_class, field_names
 from feedline.caching.table import CacheTable, MissingRow
 from feedline.errors import DataError
 from feedline.ipc.interrupts import uninterrupted
@@ -140,29 +140,12 @@ class DiskCache(CacheTable):
         self.id: str = about["id"]
         self.contents = about.get("contents")
         self._edition = f"{self.id} {path.stat().st_mtime_ns}"
-        self.classes = [self._loaded_class(*described) for described in about["classes"]]
+        self.classes = [defined_class(f"the cache {path}", *described) for described in about["classes"]]
         self.missing_rows = {
             row: MissingRow(count, Bookmark.from_json(at)) for row, count, at in about.get("missing", ())
         }
         if "inputs" in about:
             self.inputs = Inputs(*about["inputs"])
-
-    def _loaded_class(self, module: str, name: str, fields: list[str]) -> type:
-        """Among the classes that the program has defined: a cache never makes it import anything."""
-        kinds: list[type] = [object]
-        seen: set[int] = set()
-        for kind in kinds:
-            children: list[type] = type.__subclasses__(kind)
-            fresh = [child for child in children if id(child) not in seen]
-            seen.update(map(id, fresh))
-            kinds += fresh
-        # Of one defined again, as in a notebook, the latest. A script's class may since have moved to a module.
-        if alike := [kind for kind in reversed(kinds) if kind.__qualname__ == name and field_names(kind) == fields]:
-            return max(alike, key=lambda kind: kind.__module__ == module)
-        raise DataError(
-            f"the cache {self.path} holds instances of {name}({', '.join(fields)}), which this program has not "
-            "defined. Import that class before the cache is opened."
-        )
 
     def __len__(self) -> int:
         return len(self._index)

@@ -13,11 +13,14 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 from feedline.errors import private
 from feedline.introspection.modules import is_own_path, own_modules
+from feedline.plan.compiler import Plan
+from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.program import Program, Stream
+from feedline.tasks.streams import Chunks, Runner, StreamNode
 from feedline.tasks.task import Computed, Portion
 
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -180,6 +183,25 @@ def recording(program: Program) -> Program:
     """The same program, whose results have an attribute `reads`."""
     streams = [_Stream(**_fields(stream)) for stream in program.streams]
     return _Program(**{**_fields(program), "streams": streams})
+
+
+def recorded(plan: Plan, total: Reads) -> Plan:
+    """The same plan, whose passes add what they read to `total`. What fills a cache in it isn't counted."""
+    changed = dataclasses.replace(plan, program=recording(plan.program), stream=_Collected(plan.stream, total))
+    if (with_tables := plan.with_tables) is None:
+        return changed
+    return dataclasses.replace(changed, with_tables=lambda tables: recorded(with_tables(tables), total))
+
+
+class _Collected(StreamNode):
+    def __init__(self, stream: StreamNode, total: Reads) -> None:
+        self.inputs, self.length, self.finite, self._total = [stream], stream.length, stream.finite, total
+
+    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+        return self.inputs[0].bookmark(log, key, count)
+
+    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        return self.inputs[0].chunks(cast(Runner, ReadsCollector(runner, self._total)), key, at)
 
 
 def _fields(value: Any) -> dict[str, Any]:

@@ -43,6 +43,24 @@ def field_names(kind: type) -> list[str] | None:
     return [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else None
 
 
+def defined_class(holder: str, module: str, name: str, fields: list[str]) -> type:
+    """Among the classes that the program has defined: stored data never makes it import anything."""
+    kinds: list[type] = [object]
+    seen: set[int] = set()
+    for kind in kinds:
+        children: list[type] = type.__subclasses__(kind)
+        fresh = [child for child in children if id(child) not in seen]
+        seen.update(map(id, fresh))
+        kinds += fresh
+    # Of one defined again, as in a notebook, the latest. A script's class may since have moved to a module.
+    if alike := [kind for kind in reversed(kinds) if kind.__qualname__ == name and field_names(kind) == fields]:
+        return max(alike, key=lambda kind: kind.__module__ == module)
+    raise DataError(
+        f"{holder} holds instances of {name}({', '.join(fields)}), which this program has not "
+        "defined. Import that class first."
+    )
+
+
 class RecordWriter:
     """`classes` collects those that the records refer to by number. Only a cache in memory may hold pickles."""
 
@@ -177,7 +195,7 @@ class RecordReader:
         if kind == "path":
             return pathlib.Path(parts[0])
         if kind == "record":
-            return _instance(self.classes[parts[0]], list(map(self.value, parts[1:])))
+            return instance_of(self.classes[parts[0]], list(map(self.value, parts[1:])))
         if kind == "pickle" and self.may_unpickle:
             return _Unpickler(self._blob(parts[0]), self.classes).load()
         if kind == "failure":  # only in format 1
@@ -203,8 +221,8 @@ def _dtype(description: Any) -> np.dtype[Any]:
     return dtype
 
 
-def _instance(kind: Any, values: list[Any]) -> Any:
-    """Without calling the class."""
+def instance_of(kind: Any, values: list[Any]) -> Any:
+    """A named tuple or a dataclass with these values in its fields, made without calling the class."""
     if issubclass(kind, tuple):
         return tuple.__new__(kind, values)
     instance = object.__new__(kind)

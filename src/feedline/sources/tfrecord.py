@@ -58,6 +58,12 @@ def _masked(crc: Any) -> Any:
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
+def framed(payload: bytes) -> bytes:
+    """One record, as a file holds it."""
+    header = _HEADER.pack(len(payload), _masked(_crc32c()(len(payload).to_bytes(8, "little"))))
+    return header + payload + struct.pack("<I", _masked(_crc32c()(payload)))
+
+
 def _length(header: bytes) -> int | None:
     """The length in a header that is whole and sound."""
     if len(header) < _HEADER.size:
