@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data.structure import child, fields, rebuild
-from feedline.engine.engine import Engine
+from feedline.engine import Engine
 from feedline.errors import DataError
 from feedline.order.seeds import derive
 from feedline.plan.compiler import Plan, compile_plan
@@ -30,11 +30,11 @@ def element_at(pipeline: Pipeline, index: int) -> Any:
             f"{pipeline!r} can only be read in order, so its elements have no index. Look at the first ones with "
             ".peek(n), or give them an index with .cache()."
         )
-    plan, position = compile_plan(pipeline), operator.index(index)
-    if position < 0:
-        position += len(pipeline)
-    with _prepared(plan) as (filled, begin):
-        length = filled.stream.length or 0
+    position = operator.index(index)
+    with _prepared(compile_plan(pipeline)) as (plan, begin):
+        length = plan.stream.length or 0
+        if position < 0:
+            position += length if isinstance(length, int) else len(pipeline)  # which says why there is no end
         if not 0 <= position < length:
             raise IndexError(f"{pipeline!r} has {length:,} elements, so it has none at {index}")
         return next(begin([position]))

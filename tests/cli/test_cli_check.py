@@ -296,3 +296,15 @@ def test_it_reports_what_a_worker_lacks_and_runs_the_loaders_setup(cli, check, t
     assert "library.LIMIT is 2 in the script, and 1 in a worker" in text
     assert "library.CODECS is {'b': ...} in the script, and {} in a worker" in text and "SAME" not in text
     assert check(source, name="loader", code=0)["mismatches"] == []
+
+
+def test_all_of_a_zips_parts_and_of_a_samples_input_is_checked_once():
+    def bad_at(count, number):
+        return fl.source(range(count)).map(lambda x: x + 0 // (x - number))
+
+    for pipeline in (
+        fl.zip(fl.source(range(3)), bad_at(9, 7).repeat()),
+        fl.zip(fl.source(range(3)).repeat(3), bad_at(9, 7)),
+        bad_at(9, 7).sample([1] * 9, 1),
+    ):
+        assert list(checked(pipeline.batch(2), workers=0)[1].values()) == [[7]]

@@ -85,6 +85,25 @@ def test_draws_follow_the_weights_and_are_independent():
         assert (abs(found - expected) <= 4 * np.sqrt(expected)).all()
 
 
+def test_large_files_are_sampled_zipped_and_stratified_a_few_row_groups_at_a_time(tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    ids = np.arange(4000)
+    parquet.write_table(pyarrow.table({"id": ids}), tmp_path / "ids.parquet", row_group_size=100)
+    rows = fl.parquet(tmp_path / "ids.parquet", shuffle_bytes=2000).map(lambda row: row["id"])
+
+    def found(pipeline):
+        batches = run(pipeline.batch(20))
+        assert max(len(set(batch // 100)) for batch in batches) <= 6
+        return np.concatenate(batches)
+
+    weights = (ids % 2) * (ids // 1000 % 3)
+    drawn = found(rows.sample(weights, 9000))
+    assert weights[drawn].all() and abs((weights[drawn] == 2).sum() - 6000) < 200 and len(set(drawn)) > 990
+    assert sorted(found(fl.zip(numbers(4000), rows).shuffle().map(lambda pair: sum(pair) // 2))) == ids.tolist()
+    parts = rows.split([0.5, 0.5], stratify=ids % 3)
+    assert sorted(np.concatenate([found(part.shuffle()) for part in parts])) == ids.tolist()
+
+
 def test_ranks_share_out_the_draws():
     sampled = numbers(20).sample(range(20))
     parts = [run(sampled.shard(rank, 2, tail="drop")) for rank in range(2)]

@@ -11,6 +11,16 @@ first, into *nodes*, which are of two kinds:
 stage*: a tree of fused nodes that the workers run as tasks.
 
 Lowering is a pure function of the operator, its lowered inputs and a `Context`. It builds new nodes, and changes none.
+
+To add an operator (`sample.py` is a short one with one input, and `zip.py` has several and both kinds of node):
+
+1. Write its file here. Its indexed node subclasses `Moved` if it only picks positions, or `MapNode` if it calls a
+   function on each element. Its stream node subclasses `UnaryStream`, and says in `bookmark` how it resumes.
+2. Go through the members of `Operator`. A random one needs `series`, and one that drops elements needs `cuts`.
+3. Add a method to `Pipeline`, which checks the arguments and says how the `Traits` change.
+4. If it repeats or hides elements, or needs its input's exact length, give it a rule in `plan/observing.py`, since
+   `feedline check` passes over the operators of that kind.
+5. Add it to tests/generated.py. It is then tested with workers, shards and resumes, and in the soak.
 """
 
 import abc
@@ -56,13 +66,18 @@ class Context(NamedTuple):
     block_cache: BlockCache | None = None  # for all the sources of the plan
 
     def stream(self, node: Node) -> StreamNode:
-        """The operator's one input, or a node that it has built on that, as a stream node."""
+        """A stream node with the same elements. An indexed node becomes a fused stage, which the workers compute.
+
+        Args:
+            node: The operator's one input, or a node that it has built on that.
+        """
         return self.streams([node])[0]
 
     def streams(self, nodes: Sequence[Node]) -> list[StreamNode]:
-        """All of the operator's inputs as stream nodes.
+        """As `stream`, for an operator with several inputs.
 
-        They come in one call, so that each new fused stage has its own number.
+        Args:
+            nodes: All of them. They come in one call, so that each new fused stage gets its own number.
         """
         number = self.first_stage
         for node in nodes:
@@ -77,14 +92,20 @@ class Context(NamedTuple):
         return streams
 
     def stage(self, node: IndexedNode, named: bool = True) -> FusedStage:
-        """The tasks that compute a node's elements. With `named`, results say which samples they are."""
+        """The tasks that compute a node's elements.
+
+        Args:
+            node: The last of those that are fused.
+            named: Results say which samples they are, for a later stage to name in its errors.
+        """
         size = max(self.group if node.single else node.per_task, node.least_positions)
         return FusedStage(node, size, named=named, regrouped=self.group > 1, shard_spec=self.shard_spec)
 
     def aligned(self, node: Node) -> IndexedNode:
-        """The input as a node with one element for each position.
+        """An indexed node with one element for each position. After a filter, a stream node has to count them first.
 
-        After a filter, that takes a stream node to count them.
+        Args:
+            node: The operator's one input.
         """
         indexed = as_indexed(node)
         return indexed if indexed.aligned else Given(self.stream(indexed))
@@ -110,10 +131,19 @@ class Operator:
 
     @abc.abstractmethod
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        """The node that gives this operator's elements."""
+        """The node that gives this operator's elements.
+
+        Args:
+            inputs: The node of each pipeline that it reads. `seekable_nodes` tells if they can be read by position.
+            context: What it may know of the rest of the pipeline.
+        """
 
     def state_name(self, portable: bool = True) -> str:
-        """Saved states and cache keys hold this, so it must stay the same from release to release."""
+        """Saved states and cache keys hold this, so it must stay the same from release to release.
+
+        Args:
+            portable: Leave out the names of files. Only a state of format 1 has them.
+        """
         if portable and self.portable is not None:
             return self.portable
         return self.identity or self.label
@@ -127,7 +157,11 @@ class Operator:
         return [value for field, value in vars(self).items() if field not in ("label", "identity", "portable")]
 
     def demand(self, downstream: Demand) -> Demand:
-        """What it asks of its inputs, given what is asked of it."""
+        """What it asks of its inputs.
+
+        Args:
+            downstream: What the next operator asks of it.
+        """
         if downstream.read_only and not self.only_moves:
             return Demand(downstream.group, False, downstream.unbatches)
         return downstream
@@ -136,11 +170,18 @@ class Operator:
         """For a random operator, the name of its kind. It then gets a `Context.number` to seed itself with.
 
         Each kind is counted apart, so that adding an operator of one kind leaves the draws of the others alone.
+
+        Args:
+            inputs: As for `lower`.
         """
         return None
 
     def shard_spec(self, of_inputs: ShardSpec) -> ShardSpec:
-        """This rank's share of the operator's elements."""
+        """This rank's share of the operator's elements.
+
+        Args:
+            of_inputs: Its share of the inputs' elements.
+        """
         return of_inputs
 
     def takes(self) -> int | None:
@@ -159,7 +200,11 @@ class Operator:
         return 0
 
     def readers(self, of_inputs: Sequence[int]) -> int:
-        """In how many places blocks are being read at one time, which then share the memory."""
+        """In how many places blocks are being read at one time, which then share the memory.
+
+        Args:
+            of_inputs: That number for each input.
+        """
         return sum(of_inputs) + (self.shuffle_bytes() > 0)
 
     def owner(self) -> object:
@@ -167,7 +212,11 @@ class Operator:
         return None
 
     def user_objects(self, name: str) -> Sequence[UserObject]:
-        """The user's functions that its nodes hold. `name` is its `Context.name`."""
+        """The user's functions that its nodes hold, so that an error can name one that can't be sent to a worker.
+
+        Args:
+            name: Its `Context.name`.
+        """
         return ()
 
     def overlaps_calls(self) -> bool:
@@ -181,7 +230,11 @@ class Operator:
 
 @dataclass(frozen=True, eq=False)
 class FunctionOperator(Operator):
-    """An operator that calls one function of the user's on each element."""
+    """An operator that calls one function of the user's on each element.
+
+    Args:
+        function: That function. Statistics tell two lambdas apart by it.
+    """
 
     function: Function
 
@@ -207,7 +260,11 @@ class SourceOperator(Operator):
 
     @abc.abstractmethod
     def open(self, context: Context) -> Opened:
-        """The data as it is now."""
+        """The data as it is now.
+
+        Args:
+            context: As for `lower`.
+        """
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         return self.open(context).node
@@ -218,18 +275,30 @@ class SourceOperator(Operator):
 
 
 def as_indexed(node: Node) -> IndexedNode:
-    """The node as an indexed one. The elements of a stream node are sent along with each task."""
+    """An indexed node with the same elements, onto which a map or the like can be fused.
+
+    Args:
+        node: If it is a stream node, its elements are sent along with each task, and so can be fetched only in order.
+    """
     return node if isinstance(node, IndexedNode) else Given(node)
 
 
 def seekable_nodes(nodes: Sequence[Node]) -> list[IndexedNode]:
-    """The nodes, if every element of each can be computed from its position alone. Otherwise the list is empty."""
+    """The nodes, if every element of each can be computed from its position alone. Otherwise the list is empty.
+
+    Args:
+        nodes: An operator's inputs. They are all seekable if their pipelines have the trait `indexed`.
+    """
     seekable = [node for node in nodes if isinstance(node, IndexedNode) and node.aligned and node.given is None]
     return seekable if len(seekable) == len(nodes) else []
 
 
 def streams_in(node: Node) -> Iterator[StreamNode]:
-    """Every stream node that the node reads, at any depth, and the node itself if it is one."""
+    """Every stream node that the node reads, at any depth, and the node itself if it is one.
+
+    Args:
+        node: Of either kind.
+    """
     if isinstance(node, StreamNode):
         for stream in node.inputs:
             yield from streams_in(stream)

@@ -11,6 +11,8 @@ from feedline.tasks.overlapping import OverlappedMap
 
 @dataclass(frozen=True, eq=False)
 class ConcurrentMap(Map):
+    """Up to `concurrency` calls overlap in each worker. That changes no element, so it is no part of a cache's key."""
+
     concurrency: int
 
     def overlaps_calls(self) -> bool:

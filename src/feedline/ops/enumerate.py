@@ -13,11 +13,15 @@ from feedline.tasks.stages import Function
 
 @dataclass(frozen=True, eq=False)
 class Enumerate(Operator):
+    """Counts from 0 in each epoch and lap. After a shard, it counts this rank's elements."""
+
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         return EnumerateNode(context.aligned(inputs[0]))
 
 
 class EnumerateNode(MapNode):
+    """A map that finds each element's position by the mark of its call."""
+
     def __init__(self, child: IndexedNode) -> None:
         super().__init__(child, "enumerate", tuple, runs_user_code=False)
 

@@ -23,8 +23,15 @@ _KEYS_PER_READ = 64
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class OrderedSource(IndexedSource):
+    """It has no index, since only running the function tells which key comes at a position.
+
+    Args:
+        order: A function of the epoch and a NumPy generator, which gives keys, or lists of keys.
+        collation: Joins the samples of each list into a batch.
+    """
+
     order: Function
-    collation: Collation = field(default_factory=Collation)  # for an order that gives lists of keys
+    collation: Collation = field(default_factory=Collation)
 
     def user_objects(self, name: str) -> Sequence[UserObject]:
         return [("order", self.order), ("collate_fn", self.collation.function)]
@@ -45,7 +52,14 @@ class OrderedSource(IndexedSource):
 
 
 def looked_up(keys: StreamNode, source: Source, collation: Collation, context: Context) -> Lookup:
-    """The node that reads the source at these keys."""
+    """The indexed node that reads a source at some keys. A shard calls this too, with its rank's keys.
+
+    Args:
+        keys: The stream node that gives them.
+        source: Holds the data.
+        collation: As for `OrderedSource`.
+        context: Of the operator that is being lowered.
+    """
     node = Lookup(Given(keys), source, collation)
     node.is_unbatched = context.demand.unbatches > 0
     return node

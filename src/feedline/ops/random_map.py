@@ -20,6 +20,8 @@ from feedline.tasks.stages import Function
 
 @dataclass(frozen=True, eq=False)
 class RandomMap(Map):
+    """Its function takes an element and a NumPy generator."""
+
     def series(self, inputs: Sequence[Node]) -> str:
         return "random_map"
 
@@ -28,6 +30,13 @@ class RandomMap(Map):
 
 
 class RandomMapNode(MapNode):
+    """Makes each element's generator as the call begins.
+
+    Args:
+        number: Which of the pipeline's random maps it is.
+        shard_spec: Turns this rank's positions into those of the whole job.
+    """
+
     def __init__(self, child: IndexedNode, name: str, function: Function, number: int, shard_spec: ShardSpec) -> None:
         super().__init__(child, name, function)
         self.number, self.shard_spec = number, shard_spec

@@ -2,6 +2,9 @@
 
 The weights are laid end to end from 0 to 1. A hash of each position picks a point on that line, and the element there
 is drawn. So any draw can be made on its own, as a shard and a resume need.
+
+Over files that don't fit in memory, such draws would decode a block for each sample. There the number of draws from
+each block is drawn first, and the draws then go by windows of a few blocks, as the rows of a shuffle do.
 """
 
 from collections.abc import Sequence
@@ -12,8 +15,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from feedline.errors import DataError
 from feedline.ops.base import Context, Node, Operator, seekable_nodes
+from feedline.order.blocks import Windows, edges_of, find
 from feedline.order.permutation import Positions, permute
-from feedline.order.seeds import derive
+from feedline.order.seeds import derive, generator
 from feedline.tasks.indexed import IndexedNode, Moved
 
 _POINTS = 1 << 52  # on the line; a float64 tells them all apart
@@ -21,10 +25,20 @@ _POINTS = 1 << 52  # on the line; a float64 tells them all apart
 
 @dataclass(frozen=True, eq=False)
 class Sample(Operator):
-    edges: NDArray[np.float64]  # as `edges_of` gives them
+    """Of a finite input whose elements have fixed positions.
+
+    Args:
+        edges: The weights, as `line_of` gives them.
+        count: The number of draws.
+    """
+
+    edges: NDArray[np.float64]
     count: int
 
     only_moves = True
+
+    def cuts(self) -> bool:
+        return True
 
     def series(self, inputs: Sequence[Node]) -> str:
         return "sample"
@@ -36,10 +50,12 @@ class Sample(Operator):
                 f".sample() has {len(self.edges) - 1:,} weights for {node.length:,} elements. Give one for each "
                 "element; for a weight for each class, write class_weights[labels]."
             )
+        if node.blocks and (windows := node.blocks.under(context.order)):
+            return BlockSample(node, self.edges, self.count, context.number, windows)
         return IndexedSample(node, self.edges, self.count, context.number)
 
 
-def edges_of(weights: ArrayLike) -> NDArray[np.float64]:
+def line_of(weights: ArrayLike) -> NDArray[np.float64]:
     """Where each element's stretch of the line begins, and then 1. It checks the user's weights."""
     try:
         shares = np.asarray(weights, np.float64)
@@ -60,5 +76,38 @@ class IndexedSample(Moved):
         self.edges, self.number = edges, number
 
     def move(self, positions: Positions, key: int) -> Positions:
-        points = permute(positions, _POINTS, derive(key, "sample", self.number)) / _POINTS
+        points = self.points(positions, derive(key, "sample", self.number))
         return np.searchsorted(self.edges, points, side="right") - 1
+
+    def points(self, positions: Positions, key: int) -> NDArray[np.float64]:
+        """For each position, a point on the line: at least 0, and below 1."""
+        return permute(positions, _POINTS, key) / _POINTS
+
+
+class BlockSample(IndexedSample):
+    """The same chances, with neighbouring draws from one window of blocks."""
+
+    def __init__(
+        self, child: IndexedNode, edges: NDArray[np.float64], count: int, number: int, windows: Windows
+    ) -> None:
+        super().__init__(child, edges, count, number)
+        self.count, self.window = count, windows.window
+        self.block_edges = np.unique(edges[windows.edges])  # on the line, without the blocks that have no weight
+        self._latest: tuple[int, Windows] | None = None
+
+    def points(self, positions: Positions, key: int) -> NDArray[np.float64]:
+        draws = self._draws(key)
+        blocks = find(draws.edges, draws.shuffled(positions, derive(key, "blocks")))
+        low, high = self.block_edges[blocks], self.block_edges[blocks + 1]
+        points: NDArray[np.float64] = low + (high - low) * super().points(positions, key)
+        return np.minimum(points, np.nextafter(high, 0))  # rounding may have reached the next block
+
+    def _draws(self, key: int) -> Windows:
+        """The draws of one epoch, block by block."""
+        latest = self._latest
+        if latest is None or latest[0] != key:
+            # RandomState, because NumPy promises never to change its algorithms.
+            rng = np.random.RandomState(generator(key, "counts").bit_generator)
+            counts = rng.multinomial(self.count, np.diff(self.block_edges))
+            latest = self._latest = key, Windows(edges_of(counts), self.window)
+        return latest[1]

@@ -12,6 +12,8 @@ from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream
 
 @dataclass(frozen=True, eq=False)
 class Skip(Operator):
+    """Leaves out the first `count` elements."""
+
     count: int
 
     only_moves = True
@@ -22,8 +24,8 @@ class Skip(Operator):
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         [node] = inputs
         length = None if node.length is None else max(node.length - self.count, 0)
-        if nodes := seekable_nodes(inputs):
-            return Slice(nodes[0], self.count, length)
+        if seekable := seekable_nodes(inputs):
+            return Slice(seekable[0], self.count, length)
         return StreamSkip(context.stream(node), self.count, length)
 
 

@@ -11,15 +11,26 @@ from feedline.tasks.provenance import DataFiles
 
 @dataclass(frozen=True, eq=False)
 class IndexedSource(SourceOperator):
-    data: Any  # the user's own object
-    convert: Callable[[Any], Any] | None = None  # makes something with `len()` and `[]` of it, anew for each pass
+    """A subclass may make its data in `current`, and name its files in `files_of`.
+
+    Args:
+        data: The user's own object.
+        convert: Makes something with `len()` and `[]` of it, anew for each pass.
+    """
+
+    data: Any
+    convert: Callable[[Any], Any] | None = None
 
     def current(self) -> Any:
         """What this pass reads."""
         return self.data if self.convert is None else self.convert(self.data)
 
     def files_of(self, data: Any) -> DataFiles | None:
-        """The files behind what `current` gave."""
+        """The files that are read, so that saved states and caches notice when they change.
+
+        Args:
+            data: What `current` gave.
+        """
         return None
 
     def owner(self) -> object:

@@ -44,6 +44,8 @@ class IndexedRows(Moved):
     def __init__(self, child: IndexedNode, members: Positions) -> None:
         super().__init__(child, len(members))
         self.members = members
+        if child.blocks and len(members):
+            self.blocks = child.blocks.moved(lambda edges: np.unique(np.searchsorted(members, edges)))
 
     def move(self, positions: Positions, key: int) -> Positions:
         return self.members[positions]

@@ -38,12 +38,17 @@ class ZipPart(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Zip(Operator):
+    """It has one of `parts` for each input."""
+
     parts: tuple[ZipPart, ...]
     gives_dicts: bool
+    stretches: bool = False  # only for an observer: an input that has ended gives its last element again
 
     only_moves = True
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        if self.stretches:
+            return StreamZip(context.streams(inputs), self, None)
         lengths = {part.name: node.length for part, node in zip(self.parts, inputs) if not part.endless}
         known = {name: length for name, length in lengths.items() if length is not None}
         if len(set(known.values())) > 1 and not context.guessed:
@@ -52,6 +57,9 @@ class Zip(Operator):
         if nodes := seekable_nodes(inputs):
             return IndexedZip(nodes, self, length)
         return StreamZip(context.streams(inputs), self, length)
+
+    def cuts(self) -> bool:
+        return any(part.endless for part in self.parts)
 
     def key_values(self) -> list[object]:
         return []  # its identity has the keys of its dicts
@@ -97,7 +105,14 @@ class IndexedZip(IndexedNode):
         self.leads = tuple(map(max, itertools.zip_longest(*(child.leads for child in children), fillvalue=0)))
         self.least_positions = max(child.least_positions for child in children)
         self.stable = children[-1].stable  # `fetch` copies the others' elements
-        self.blocks = next((child.blocks for child in children if child.blocks and child.length == length), None)
+        # A shuffle keeps to a few blocks of the first child that has any, and so to a few of each of the others.
+        if stored := [child.blocks for child in children if child.blocks and child.length == length]:
+            self.blocks = replace(
+                stored[0],
+                largest_bytes=sum(blocks.largest_bytes for blocks in stored),
+                total_bytes=sum(blocks.total_bytes for blocks in stored),
+                dear=any(blocks.dear for blocks in stored),
+            )
 
     def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         fetched = [child.fetch(positions, key, context) for child in self.children]
@@ -120,6 +135,7 @@ class StreamZip(StreamNode):
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         parts, made = self.operator.parts, at.start
+        latest: Sequence[Item] = ()
         held = [deque[Item]() for _ in self.inputs]
         ended: set[int] = set()
         with contextlib.ExitStack() as stack:
@@ -136,15 +152,21 @@ class StreamZip(StreamNode):
                     else:
                         held[number] += chunk
                 longer = [part.name for part, items in zip(parts, held) if items and not part.endless]
-                if ended and longer:
+                if ended and longer and self.operator.stretches and latest:
+                    for number in ended:
+                        name, value = latest[number]
+                        held[number] = deque([(name, copy_element(value))])
+                elif ended and longer:
                     raise DataError(
                         f"the parts of a zip must be equally long, but part {parts[min(ended)].name!r} ended after "
                         f"{made:,} elements and part {longer[0]!r} has more. {_REMEDY}"
                     )
-                count = min(map(len, held))
-                made += count
-                yield [self._next_item(held) for _ in range(count)]
+                rows = [[items.popleft() for items in held] for _ in range(min(map(len, held)))]
+                if rows and self.operator.stretches:
+                    latest = [(name, copy_element(value)) for name, value in rows[-1]]
+                made += len(rows)
+                yield list(map(self._joined, rows))
 
-    def _next_item(self, held: Sequence[deque[Item]]) -> Item:
-        names, values = zip(*[items.popleft() for items in held])
+    def _joined(self, row: Sequence[Item]) -> Item:
+        names, values = zip(*row)
         return names[0], self.operator.join(values)

@@ -42,7 +42,13 @@ def batchings_of(pipeline: Pipeline) -> list[Batching]:
 
 
 def with_worker_setup(pipeline: Pipeline, label: str, setup: Callable[[int], None] | None) -> Pipeline:
-    """The same elements, from workers that have each run `setup` with their number. Saved states hold the label."""
+    """The same elements, from workers that have each run `setup` with their number. Saved states hold the label.
+
+    Args:
+        pipeline: What to compute.
+        label: Of the operator that this adds.
+        setup: A function of a worker's number, or None for no set-up.
+    """
     return followed_by(pipeline, _WorkerSetup(label, setup))
 
 
@@ -61,7 +67,13 @@ class _WorkerSetup(Operator):
 
 
 def map_over_feed(label: str, function: Function, call: Function) -> Pipeline:
-    """The result of `call`, which wraps the user's `function`, for each element that a pass is fed."""
+    """A pipeline that maps the elements which the consumer feeds to its pass.
+
+    Args:
+        label: For errors and statistics.
+        function: The user's own, to be named if it can't be sent to a worker.
+        call: Wraps it, and is called on each element.
+    """
     return Pipeline(_MapOverFeed(label, function, call), _traits=Traits(indexed=False))
 
 

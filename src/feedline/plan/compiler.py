@@ -1,5 +1,4 @@
-"""Makes the `Plan` for one pass over a pipeline: the program that workers run, and the stream node that gives the
-results.
+"""Makes the `Plan` for one pass over a pipeline: a program for the workers, and a stream node for the consumer.
 
 `_lower` walks the tree of operators. A `Demand` goes down towards the sources, and nodes come back up. Operators are
 met inputs first and from left to right, and whatever has a number gets it in that order: random operators, fused stages
@@ -70,7 +69,11 @@ class Plan:
         return isinstance(stream, ParallelMap) and stream.length is not None and bool(seekable_nodes([stream.node]))
 
     def with_program(self, **settings: Any) -> "Plan":
-        """A copy whose program has these fields changed, also once its caches are filled."""
+        """A copy whose program has these fields changed, also once its caches are filled.
+
+        Args:
+            **settings: Fields of `Program`.
+        """
         changed, with_tables = replace(self, program=replace(self.program, **settings)), self.with_tables
         if with_tables is None:
             return changed
@@ -118,7 +121,11 @@ def _share_memory(pipeline: Pipeline, order: Order) -> tuple[Order, BlockCache]:
 
 
 def plan_of_node(node: IndexedNode) -> Plan:
-    """The plan that runs one node, for an adapter that has no pipeline."""
+    """The plan that runs one node, for an adapter that has no pipeline.
+
+    Args:
+        node: It becomes the plan's only fused stage.
+    """
     return _assemble(_Lowered(node, WHOLE, False, {}), _Walk(True, {}, [], {}), None)
 
 
@@ -257,7 +264,7 @@ def _lower_cache(pipeline: Pipeline, cache: Cache, before: _Numbers, walk: _Walk
 
 
 def _stages_and_sources(node: Node) -> tuple[list[ParallelMap], list[Interleave]]:
-    """The stream nodes in a node that ask for tasks."""
+    """The stream nodes under this node that ask for tasks: those of fused stages, and those that read a stream."""
     stages, sources = [], []
     for stream in streams_in(node):
         if isinstance(stream, ParallelMap):

@@ -19,10 +19,12 @@ from feedline.ops.map import MapNode
 from feedline.ops.mix import Mix
 from feedline.ops.ordered_source import OrderedSource
 from feedline.ops.repeat import Repeat
+from feedline.ops.sample import Sample
 from feedline.ops.shard import Shard
 from feedline.ops.shuffle import Shuffle
 from feedline.ops.split import Split
 from feedline.ops.take import Take
+from feedline.ops.zip import Zip
 from feedline.order.permutation import Positions
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.tree import followed_by, inputs_of, operator_of, operators_in, traits_of
@@ -46,7 +48,7 @@ def as_observed(pipeline: Pipeline, inputs: Sequence[Node], observer: Observer[A
     """
     operator, traits, upstream = operator_of(pipeline), traits_of(pipeline), inputs_of(pipeline)
     is_finite = not any(map(may_be_endless, upstream))
-    if isinstance(operator, Repeat | Shard | Cache):
+    if isinstance(operator, Repeat | Sample | Shard | Cache):
         return None
     if isinstance(operator, Take) and (traits.shuffled or traits.sharded) and is_finite:
         return None
@@ -54,6 +56,9 @@ def as_observed(pipeline: Pipeline, inputs: Sequence[Node], observer: Observer[A
         return None
     if isinstance(operator, Mix) and (traits.endless or is_finite):
         return replace(operator, until_first=False)
+    if isinstance(operator, Zip) and _has(pipeline, Repeat, Sample, Take, Mix, Batch, Bucket):
+        # These rules may have changed the lengths of its inputs.
+        return replace(operator, parts=tuple(part._replace(endless=False) for part in operator.parts), stretches=True)
     if isinstance(operator, OrderedSource):
         return replace(operator, collation=replace(operator.collation, tap=Tap(observer, place)))
     if isinstance(operator, Batch | Bucket) and not _has(upstream[0], Batch, Bucket):
@@ -93,7 +98,12 @@ def _read_until_broken(stream: Stream, shard: int, epoch: int, key: int) -> Iter
 
 
 def with_observed_output(pipeline: Pipeline, observer: Observer[Any]) -> Pipeline:
-    """The pipeline, ending in the operator that gives an `Observed` for each of its elements."""
+    """The pipeline, ending in the operator that gives an `Observed` for each of its elements.
+
+    Args:
+        pipeline: What is observed.
+        observer: Is shown each element, in the worker that made it.
+    """
     return followed_by(pipeline, _Output("the output", observer, _has(pipeline, Batch, Bucket, OrderedSource)))
 
 

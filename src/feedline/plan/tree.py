@@ -26,20 +26,32 @@ def traits_of(pipeline: Pipeline) -> Traits:
 
 
 def operators_in(pipeline: Pipeline) -> Iterator[Operator]:
-    """All of them, each after its inputs."""
+    """All of the pipeline's operators, each after its inputs."""
     for each in pipeline._inputs:
         yield from operators_in(each)
     yield pipeline._operator
 
 
 def followed_by(pipeline: Pipeline, operator: Operator) -> Pipeline:
-    """With one more operator, which leaves the traits as they are."""
+    """A pipeline with one more operator.
+
+    Args:
+        pipeline: The operator's input.
+        operator: It must leave the traits as they are.
+    """
     return pipeline._then(operator)
 
 
 def rebuilt(
     pipeline: Pipeline, operator: Operator | None = None, inputs: Sequence[Pipeline] | None = None, **traits: bool
 ) -> Pipeline:
-    """A copy with another last operator, other inputs or other traits. What isn't given stays."""
+    """A copy with another last operator, other inputs or other traits. What isn't given stays.
+
+    Args:
+        pipeline: The original.
+        operator: In the place of its last one.
+        inputs: In the place of those that its last operator reads.
+        **traits: The fields of `Traits` to change.
+    """
     inputs = pipeline._inputs if inputs is None else inputs
     return Pipeline(operator or pipeline._operator, tuple(inputs), pipeline._traits.changed(**traits))
