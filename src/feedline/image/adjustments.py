@@ -4,6 +4,8 @@ Each takes grey or RGB pixels of shape (height, width, channels), leaves them un
 dtype. Each is one or two passes of OpenCV over the pixels as they are: a look-up table, a matrix or a weighted sum.
 """
 
+import math
+import operator
 from collections.abc import Callable
 
 import cv2
@@ -11,9 +13,8 @@ import numpy as np
 
 from feedline.image.shapes import Array
 
-_LUMA = np.array([0.299, 0.587, 0.114])
-_LEVELS = np.arange(256, dtype=np.uint8)
-_SMOOTHING = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
+_LUMA = (0.299, 0.587, 0.114)
+_TO_GREY, _UNCHANGED = np.array([_LUMA] * 3), np.eye(3)
 
 
 def white_of(pixels: Array) -> int:
@@ -62,14 +63,15 @@ def brightness(colors: Array, factor: float) -> Array:
 
 
 def contrast(colors: Array, factor: float) -> Array:
-    mean = np.dot(cv2.mean(colors)[:3], _LUMA) if colors.shape[2] == 3 else cv2.mean(colors)[0]
+    means = cv2.mean(colors)
+    mean = sum(map(operator.mul, means, _LUMA)) if colors.shape[2] == 3 else means[0]
     return _in_range(cv2.addWeighted(colors, factor, colors, 0, (1 - factor) * mean), colors)
 
 
 def saturation(colors: Array, factor: float) -> Array:
     if colors.shape[2] == 1:
         return colors
-    return _in_range(cv2.transform(colors, factor * np.eye(3) + (1 - factor) * _LUMA), colors)
+    return _in_range(cv2.transform(colors, factor * _UNCHANGED + (1 - factor) * _TO_GREY), colors)
 
 
 def hue(colors: Array, turns: float) -> Array:
@@ -90,16 +92,17 @@ def hue(colors: Array, turns: float) -> Array:
 
 def sharpness(colors: Array, factor: float) -> Array:
     """Away from a smoothed image, or towards it. The outermost pixels stay as they are."""
-    kernel = (1 - factor) * _SMOOTHING
-    kernel[1, 1] += factor
-    result = _in_range(cv2.filter2D(colors, -1, kernel), colors)
-    result[[0, -1]], result[:, [0, -1]] = colors[[0, -1]], colors[:, [0, -1]]
+    # The smoothed image is 9 parts of the mean of 3x3 pixels, and 4 more of the middle one.
+    weight = (1 - factor) * 9 / 13
+    result = _in_range(cv2.addWeighted(cv2.blur(colors, (3, 3)), weight, colors, 1 - weight, 0), colors)
+    result[0], result[-1], result[:, 0], result[:, -1] = colors[0], colors[-1], colors[:, 0], colors[:, -1]
     return result
 
 
 def solarize(colors: Array, threshold: float) -> Array:
-    if colors.dtype == np.uint8:
-        return _look_up(colors, np.where(threshold <= _LEVELS, 255 - _LEVELS, _LEVELS))
+    if colors.dtype == np.uint8:  # To invert a byte is to flip all its bits.
+        _, flips = cv2.threshold(colors, math.ceil(threshold) - 1, 255, cv2.THRESH_BINARY)
+        return np.bitwise_xor(colors, flips.reshape(colors.shape))
     return np.where(colors >= threshold, white_of(colors) - colors, colors)
 
 
@@ -126,12 +129,8 @@ def equalize(colors: Array) -> Array:
         counts = cv2.calcHist([plane], [0], None, [256], [0, 256]).ravel().astype(np.int64)
         darker = counts.cumsum() - counts
         if step := darker[counts.nonzero()[0][-1]] // 255:
-            planes[number] = _look_up(plane, np.minimum((darker + step // 2) // step, 255))
+            planes[number] = cv2.LUT(plane, np.minimum((darker + step // 2) // step, 255).astype(np.uint8))
     return cv2.merge(planes).reshape(colors.shape)
-
-
-def _look_up(colors: Array, table: Array) -> Array:
-    return cv2.LUT(colors, table.astype(np.uint8)).reshape(colors.shape)
 
 
 def _in_range(result: Array, colors: Array) -> Array:

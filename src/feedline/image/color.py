@@ -40,9 +40,8 @@ def color_jitter(
     ]
 
     def jitter(colors: Array) -> Array:
-        for number in rng.permutation(len(steps)):
-            change, neutral, (least, most) = steps[number]
-            amount = rng.uniform(least, most)
+        for change, neutral, (least, most) in sorted(steps, key=lambda _: rng.random()):
+            amount = least + (most - least) * rng.random()
             if amount != neutral:
                 colors = change(colors, amount)
         return colors

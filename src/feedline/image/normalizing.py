@@ -21,49 +21,49 @@ def normalize(
     """
     pixels = np.asarray(image)
     white = white_of(pixels)
-    mean, std = _per_channel(mean, "mean", pixels), _per_channel(std, "std", pixels)
-    if not (std > 0).all():
+    means, stds = _per_channel(mean, "mean", pixels), _per_channel(std, "std", pixels)
+    if not all(each > 0 for each in stds):
         raise ValueError(f"std must be positive, not {std}")
-    if white > 1 and max(mean.max(), std.max()) > 1:
+    if white > 1 and max(means + stds) > 1:
         raise ValueError(
             f"{pixels.dtype} pixels are scaled to the range 0 to 1 first, so mean and std can't be over 1. "
             f"Divide them by {white}, or pass a float image"
         )
-    offset, factor = mean * white, 1 / (std * white)
+    offsets, factors = [each * white for each in means], [1 / (each * white) for each in stds]
     if not channels_first:
-        return _interleaved(pixels, offset, factor)
+        return _interleaved(pixels, offsets, factors)
     pixels = np.atleast_3d(pixels)
     if pixels.dtype == np.uint8 and pixels.size and pixels.shape[-1] <= 4:
-        return _planar(pixels, offset, factor)
-    return np.ascontiguousarray(np.moveaxis(_interleaved(pixels, offset, factor), -1, -3))
+        return _planar(pixels, offsets, factors)
+    return np.ascontiguousarray(np.moveaxis(_interleaved(pixels, offsets, factors), -1, -3))
 
 
-def _interleaved(pixels: Array, offset: Array, factor: Array) -> NDArray[np.float32]:
+def _interleaved(pixels: Array, offsets: list[float], factors: list[float]) -> NDArray[np.float32]:
     result = pixels.astype(np.float32, order="C")
     # NumPy is several times faster along whole rows than along three channels.
     rows = result.reshape(-1, int(np.prod(result.shape[-2:])))
-    rows -= np.tile(offset.astype(np.float32), rows.shape[1] // offset.size)
-    rows *= np.tile(factor.astype(np.float32), rows.shape[1] // factor.size)
+    rows -= np.tile(np.array(offsets, np.float32), rows.shape[1] // len(offsets))
+    rows *= np.tile(np.array(factors, np.float32), rows.shape[1] // len(factors))
     return result
 
 
-def _planar(pixels: Array, offset: Array, factor: Array) -> NDArray[np.float32]:
+def _planar(pixels: Array, offsets: list[float], factors: list[float]) -> NDArray[np.float32]:
     """Parts the channels while they are still bytes, and writes each float once."""
     *leading, height, width, channels = pixels.shape
     result = np.empty((*leading, channels, height, width), np.float32)
-    factors, shifts = np.full(channels, factor).tolist(), np.full(channels, -offset * factor).tolist()
     for image, places in zip(pixels.reshape(-1, height, width, channels), result.reshape(-1, channels, height, width)):
-        for plane, place, times, plus in zip(cv2.split(image), places, factors, shifts):
-            cv2.addWeighted(plane, times, plane, 0, plus, place, cv2.CV_32F)
+        for plane, place, offset, factor in zip(cv2.split(image), places, offsets, factors):
+            cv2.addWeighted(plane, factor, plane, 0, -offset * factor, place, cv2.CV_32F)
     return result
 
 
-def _per_channel(values: ArrayLike, name: str, pixels: NDArray[np.generic]) -> NDArray[np.float64]:
-    numbers = np.asarray(values, np.float64).ravel()
+def _per_channel(values: ArrayLike, name: str, pixels: Array) -> list[float]:
+    """A list, since on so few numbers NumPy would take nearly as long as it does on the pixels."""
+    numbers: list[float] = np.asarray(values, np.float64).ravel().tolist()
     channels = pixels.shape[-1] if pixels.ndim > 2 else 1
-    if numbers.size not in (1, channels):
+    if len(numbers) not in (1, channels):
         raise ValueError(
-            f"{name} has {numbers.size} values, but an image of shape {pixels.shape} has {channels} channels "
+            f"{name} has {len(numbers)} values, but an image of shape {pixels.shape} has {channels} channels "
             "(they come last)"
         )
-    return numbers
+    return numbers * (channels // len(numbers))
