@@ -115,11 +115,13 @@ def sequence(i):
     [
         lambda samples: samples.batch(8, pad=0),
         lambda samples: samples.map(lambda sample: sample["features"]).batch(8, pad=np.nan),
+        lambda samples: samples.batch(8, pad=0, pad_to=8, pad_last=True, mask=True),
+        lambda samples: samples.bucket("tokens", [3, 7], 4, pad=0, pad_to={"features": 5}, pad_last=True),
         lambda samples: samples.bucket(lambda sample: len(sample["tokens"]), [3], 4, drop_last=True, pad=0),
         lambda samples: samples.map(lambda sample: [sample] * len(sample["tokens"])).batch(8, collate=list),
         lambda samples: samples.map(lambda sample: sample["tokens"]),
     ],
-    ids=["padded", "padded with NaN", "bucketed", "collated", "unbatched"],
+    ids=["padded", "padded with NaN", "static", "static buckets", "bucketed", "collated", "unbatched"],
 )
 def test_ragged_data_is_not_flagged(join):
     report, found = checked(join(fl.source(range(50)).map(sequence)), once=False)
@@ -158,6 +160,11 @@ def test_all_the_data_is_read_once_and_no_cache_is_written(tmp_path):
     report, found = checked(mixed.shard(1, 4, tail="drop").batch(4).take(2))
     assert (found, report.samples, report.complete) == ({"error": [0, 9, 18]}, 25, True)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_batches_may_be_zipped():
+    values = fl.arrays(np.where(np.arange(8) == 5, np.nan, 0))
+    assert checked(fl.zip(values.batch(4), fl.source(range(8)).batch(4)))[1] == {"nonfinite": [5]}
 
 
 def test_a_shard_that_breaks_leaves_the_others_to_be_checked():

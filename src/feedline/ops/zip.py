@@ -19,6 +19,7 @@ from feedline.order.permutation import Positions
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.context import Item, TaskContext
 from feedline.tasks.indexed import ENDLESS, Fetched, IndexedNode, Length
+from feedline.tasks.observing import Observation
 from feedline.tasks.streams import Chunks, Runner, StreamNode
 
 _REMEDY = "Cut the longer with .take(n), or let the shorter go round with .repeat()."
@@ -91,6 +92,8 @@ class Zip(Operator):
 
 
 def _unskippable(failure: Failure) -> Failure:
+    if isinstance(failure, Observation):
+        return failure
     return replace(failure, skippable=False, traceback=f"{failure.traceback}\n{_UNSKIPPABLE}")
 
 
