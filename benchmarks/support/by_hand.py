@@ -74,9 +74,15 @@ def bucket(data: Rows, *share: int) -> Iterator[Any]:
 
 
 def pack(data: Rows, *share: int) -> Iterator[Any]:
+    return packed(_shuffled(data, *share))
+
+
+def packed(documents: Iterable[np.ndarray]) -> Iterator[Any]:
+    """Batches of eight rows. No document is longer than a row."""
+
     def rows() -> Iterator[dict[str, np.ndarray]]:
         row, used, segment = None, ROW, 0
-        for tokens in _shuffled(data, *share):
+        for tokens in documents:
             if used + len(tokens) > ROW:
                 yield from [row] if row else ()
                 row = {name: np.zeros(ROW, np.int32) for name in ("tokens", "segment_ids", "positions")}

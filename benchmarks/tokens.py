@@ -1,0 +1,245 @@
+"""Documents to batches of 8 x 2,048 packed tokens, as a language model trains on. The figures count documents.
+
+Every contender shuffles, and gives "tokens", "segment_ids" and "positions". The files are in the page cache. The
+tokenizer is GPT-2's, which is downloaded from Hugging Face on first use.
+"""
+
+import functools
+import gzip
+import json
+import os
+import random
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import CORES, Contender, Epochs, Probe, Target, Workload, grid
+from benchmarks.peers import by_hand
+from benchmarks.support.by_hand import ROW, packed
+from benchmarks.support.ours import feedline
+
+SHARDS = 4
+ROW_GROUP = 10_000
+WINDOW = 1000  # of the contenders that shuffle text through a buffer
+AT_ONCE = 256  # texts for one call of the tokenizer
+
+
+class Files:
+    def __init__(self, count: int, suffix: str) -> None:
+        self.count, self.folder = count, tempfile.TemporaryDirectory()
+        self.paths = [os.path.join(self.folder.name, f"{shard}.{suffix}") for shard in range(SHARDS)]
+
+    def __len__(self) -> int:
+        return self.count
+
+
+class Tokenised(Files):
+    """Parquet. Lengths are log-normal about a median, and a document's first token is its number."""
+
+    def __init__(self, count: int, median: int) -> None:
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        super().__init__(count, "parquet")
+        rng = np.random.default_rng(0)
+        for path, numbers in zip(self.paths, np.array_split(np.arange(count), SHARDS)):
+            sizes = rng.lognormal(np.log(median), 0.8, len(numbers)).astype(int).clip(1, ROW)
+            offsets = np.concatenate([[0], sizes.cumsum()])
+            tokens = (rng.zipf(1.2, 1 << 20) % 50_257).astype(np.int32)[rng.integers(1 << 20, size=offsets[-1])]
+            tokens[offsets[:-1]] = numbers
+            table = pa.table({"tokens": pa.ListArray.from_arrays(offsets.astype(np.int32), tokens)})
+            pq.write_table(table, path, row_group_size=ROW_GROUP)
+
+
+class Compressed(Files):
+    """Gzipped JSON Lines. A text is 200 to 2,000 characters of Python's own manual."""
+
+    def __init__(self, count: int) -> None:
+        from pydoc_data.topics import topics
+
+        super().__init__(count, "jsonl.gz")
+        manual, rng = " ".join(" ".join(topics.values()).split()), random.Random(0)
+        for path in self.paths:
+            starts = [rng.randrange(len(manual) - 2000) for _ in range(count // SHARDS)]
+            lines = [json.dumps({"text": manual[start : start + rng.randrange(200, 2000)]}) for start in starts]
+            Path(path).write_bytes(gzip.compress("\n".join(lines).encode(), 1))
+
+
+@functools.cache
+def tokenizer() -> Any:
+    """Each contender has a process for each core, so the tokenizer's own threads would only compete with those."""
+    os.environ["TOKENIZERS_PARALLELISM"], os.environ["HF_HUB_DISABLE_TELEMETRY"] = "false", "1"
+    from tokenizers import Tokenizer
+
+    return Tokenizer.from_pretrained("openai-community/gpt2")
+
+
+def encode(texts: list[str]) -> list[list[int]]:
+    return [encoding.ids for encoding in tokenizer().encode_batch_fast(texts)]
+
+
+def encode_rows(rows: list[dict[str, str]]) -> list[list[int]]:
+    return encode([row["text"] for row in rows])
+
+
+def row_groups_by_hand(data: Tokenised, worker: int, workers: int) -> Iterator[Any]:
+    """Shuffles the row groups, and the rows within each."""
+    import pyarrow.parquet as pq
+
+    def documents() -> Iterator[np.ndarray]:
+        files = [pq.ParquetFile(path) for path in data.paths[worker::workers]]
+        groups = [(file, number) for file in files for number in range(file.num_row_groups)]
+        for file, number in random.sample(groups, len(groups)):
+            lists = file.read_row_group(number, use_threads=False)["tokens"].chunk(0)
+            values, offsets = lists.values.to_numpy(), lists.offsets.to_pylist()
+            for row in np.random.default_rng().permutation(len(lists)).tolist():
+                yield values[offsets[row] : offsets[row + 1]]
+
+    return packed(documents())
+
+
+def with_datasets(data: Compressed, *, workers: int) -> Iterable[Any]:
+    os.environ["HF_DATASETS_CACHE"] = data.folder.name
+    os.environ["HF_DATASETS_OFFLINE"], os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "1", "0"
+    import datasets
+
+    from benchmarks.peers.torch import stream
+
+    texts = datasets.load_dataset("json", data_files=data.paths, split="train", streaming=True)
+    texts = texts.shuffle(0, buffer_size=WINDOW)
+    tokens = texts.map(
+        lambda batch: {"ids": encode(batch["text"])}, batched=True, batch_size=AT_ONCE, remove_columns="text"
+    )
+    # Inside a worker of torch's, it reads only that worker's files.
+    return stream(lambda *_: packed(row["ids"] for row in tokens), workers)
+
+
+def read_texts(path: str) -> Iterator[str]:
+    with gzip.open(path) as file:
+        for line in file:
+            yield json.loads(line)["text"]
+
+
+def with_grain(data: Compressed, *, workers: int) -> Iterable[Any]:
+    """Grain has no reader for JSON Lines. One endless iterator, as it starts its workers again for each."""
+    import grain
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()
+
+    class Over(grain.DatasetIterator):
+        def __init__(self, elements: Iterator[Any]) -> None:
+            super().__init__()
+            self.elements = elements
+
+        def __next__(self) -> Any:
+            return next(self.elements)
+
+        def get_state(self) -> dict[str, Any]:
+            return {}
+
+        def set_state(self, state: dict[str, Any]) -> None:
+            """Nothing is resumed here."""
+
+    class Texts(grain.IterDataset):
+        def __init__(self, paths: list[str]) -> None:
+            super().__init__()
+            self.paths = paths
+
+        def set_slice(self, share: slice, sequential_slice: bool = False) -> None:
+            self.paths = self.paths[share]
+
+        def __iter__(self) -> Any:
+            return Over(text for _ in iter(int, 1) for path in self.paths for text in read_texts(path))
+
+    texts = grain.experimental.WindowShuffleIterDataset(Texts(data.paths), window_size=WINDOW, seed=0)
+    tokens = texts.map(lambda text: {"tokens": np.array(encode([text])[0], np.int32)})
+    rows = grain.experimental.FirstFitPackIterDataset(tokens, length_struct={"tokens": ROW}, num_packing_bins=8)
+    batches = iter(rows.batch(8).mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=16)))
+
+    def epoch() -> Iterator[Any]:
+        """As many documents as the files have, to which the last batch is cut."""
+        left = len(data)
+        while left > 0:
+            batch = next(batches)
+            batch = {name.removeprefix("tokens_"): array for name, array in batch.items()}
+            count = len(one_for_each_document(batch))
+            if count > left:
+                batch = {name: np.full((left, 1), name == "segment_ids") for name in batch}
+            left -= count
+            yield batch
+
+    return Epochs(epoch)
+
+
+def first_tokens(batch: dict[str, np.ndarray]) -> np.ndarray:
+    return batch["tokens"][(batch["positions"] == 0) & (batch["segment_ids"] > 0)]
+
+
+def one_for_each_document(batch: dict[str, np.ndarray]) -> np.ndarray:
+    return np.zeros(batch["segment_ids"].max(axis=1).sum(), int)
+
+
+def from_parquet(fl: Any, data: Tokenised, **options: Any) -> Any:
+    return fl.parquet(data.paths).shuffle().pack(ROW, **options).batch(8)
+
+
+def from_text(fl: Any, data: Compressed) -> Any:
+    return fl.jsonl(data.paths).shuffle(WINDOW).map(encode_rows, batch=AT_ONCE).pack(ROW).batch(8)
+
+
+def parquet(name: str, title: str, count: int, median: int) -> Workload:
+    contenders = [feedline(from_parquet), *by_hand(row_groups_by_hand)]
+    return Workload(name, title, partial(Tokenised, count, median), contenders, [Target(2, "torch")], first_tokens)
+
+
+WORKLOADS = [
+    parquet("parquet", "Parquet, 120,000 documents of about 300 tokens", 120_000, 220),
+    parquet("parquet-short", "The same, 400,000 of about 40", 400_000, 30),
+    parquet("parquet-large", "The same, 1,200,000 of about 300", 1_200_000, 220),
+    Workload(
+        "text",
+        "Gzipped JSON Lines, through GPT-2's tokenizer",
+        partial(Compressed, 12_000),
+        [
+            feedline(from_text),
+            Contender("datasets", with_datasets, imports=["datasets", "torch"], best=grid(workers=[CORES])),
+            Contender("grain", with_grain, imports=["grain"], best=grid(workers=[CORES]), works_ahead=True),
+        ],
+        [Target(1)],
+        ids=one_for_each_document,
+        expected=lambda data: np.zeros(len(data), int),
+    ),
+]
+
+
+def trainer_microseconds() -> float:
+    """The CPU time of this process, for each document, when worker processes read the files."""
+    import feedline as fl
+
+    data = Tokenised(120_000, 220)
+    with fl.Loader(from_parquet(fl, data), seed=0, workers=CORES) as loader:
+        sum(1 for _ in loader)
+        began = time.process_time()
+        sum(1 for _ in loader)
+        return (time.process_time() - began) / len(data) * 1e6
+
+
+def padding(**options: Any) -> float:
+    import feedline as fl
+
+    data = Tokenised(20_000, 220)
+    with fl.Loader(from_parquet(fl, data, **options), seed=0, workers=0) as loader:
+        return 100 * np.concatenate([batch["segment_ids"] == 0 for batch in loader]).mean()
+
+
+PROBES = [
+    Probe("trainer", "CPU time in the trainer's process, for each document", trainer_microseconds, "µs", 2),
+    Probe("padding", "Padding, in order", padding, "%"),
+    Probe("best-fit", "Padding, with `window=1000`", partial(padding, window=1000), "%", 2),
+]
