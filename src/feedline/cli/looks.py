@@ -86,7 +86,7 @@ def _leaves(value: Any, path: str, sizes: str, pad: Any) -> Iterator[tuple[str, 
         fill = pad.value if isinstance(pad, Padding) else pad
         yield path, value, sizes if fill is None else FREE
         return
-    for name, own_pad in zip(names, pads_of(pad, Struct([], names, value), path)):
+    for name, own_pad in zip(names, pads_of(pad, Struct([()] * len(names), names, value), path)):
         yield from _leaves(child(value, name), child_path(path, value, name), sizes, own_pad)
 
 

@@ -5,13 +5,15 @@ cache. It walks down the structure, which for a list of samples means transposin
 array of each leaf. A leaf that is an array already costs one copy, or none if it was gathered into the batch's memory.
 """
 
+import itertools
+import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from feedline.data.columns import Column, Columnar, Ragged, Struct
+from feedline.data.columns import Column, Columnar, Ragged, Strings, Struct
 from feedline.data.memory import Allocate, BatchMemory, is_from
 from feedline.data.padding import Padding, mask_leaf, pad_leaf, pads_of
 from feedline.data.stacking import expect_alike, type_name
@@ -20,8 +22,10 @@ from feedline.data.structure import child_path, fields, is_subscripted, sample_f
 ROOT = "sample"  # how the path to a leaf begins, in an error
 
 _TO_KEEP = "Make each list one array and use .batch(n, pad=0), or keep the lists with .batch(n, collate=list)."
+_KNOWN = (list, Struct, Ragged, Strings)  # the kinds of column that need not be `built`
 _FEW = 64  # for more samples, zip's iterator for each would set off the garbage collector
 _ALIGNMENT = 64  # bytes. JAX and TensorFlow copy an array that begins anywhere else.
+_start = operator.attrgetter("start")
 
 _Leaf = Callable[[Column, str, Any, Allocate], Any]  # of a leaf's column, its path and its pad
 
@@ -58,28 +62,29 @@ def collate_spans(column: Column, spans: Sequence[slice], pad: Any, allocate: Al
         return list(column.with_fields(batches))
     if type(column) is np.ndarray and column.dtype.kind in "biufc" and type(pad) is not Padding:
         row_bytes = column.nbytes // len(column)
-        if is_from(allocate, column) and not any(span.start * row_bytes % _ALIGNMENT for span in spans):
+        if is_from(allocate, column) and not math.gcd(*map(_start, spans)) * row_bytes % _ALIGNMENT:
             return list(map(column.__getitem__, spans))
     return [collate_column(column[span], pad, allocate, path) for span in spans]
 
 
 def _walk(column: Column, path: str, pad: Any, allocate: Allocate, leaf: _Leaf) -> Any:
-    if type(column) is np.ndarray and column.dtype == object and column.ndim == 1:
-        column = column.tolist()
-    elif type(column) is not list and isinstance(column, Columnar) and not isinstance(column, (Struct, Ragged)):
+    if type(column) is np.ndarray:
+        if column.dtype.kind == "O" and column.ndim == 1:
+            column = column.tolist()
+    elif type(column) not in _KNOWN and isinstance(column, Columnar):
         column = column.built(allocate)
     if type(column) is list:
         column = _by_field(column, path)
     if type(column) is not Struct:
         return leaf(column, path, pad, allocate)
-    return column.container([_walk(*each, allocate, leaf) for each in _children(column, path, pad)])
+    return column.container([_walk(field, at, own, allocate, leaf) for field, at, own in _children(column, path, pad)])
 
 
-def _children(struct: Struct, path: str, pad: Any) -> list[tuple[Column, str, Any]]:
+def _children(struct: Struct, path: str, pad: Any) -> Iterator[tuple[Column, str, Any]]:
     """The column, the path and the pad of each field."""
     like = () if struct.template is None else struct.template
     paths = [child_path(path, like, name) for name in struct.names]
-    return list(zip(struct.fields, paths, pads_of(pad, struct, path)))
+    return zip(struct.fields, paths, itertools.repeat(None) if pad is None else pads_of(pad, struct, path))
 
 
 def _by_field(samples: list[Any], path: str) -> Column:

@@ -15,10 +15,10 @@ For cheap samples this loop is most of the cost of loading, and a call for each 
 `dataclasses` does for `__init__`, it is written out for the structure at hand and compiled once. For `(array, label)`:
 
     def loop(samples, constants):
-        (kind0, names0, dtype1, shape1, append1, add1, append2) = constants
+        [kind0, names0, count0, dtype1, append1, add1, append2] = constants
         for value0 in samples:
-            if type(value0) is not kind0 or len(value0) != 2: return [value0]
-            (value1, value2) = value0
+            if type(value0) is not kind0 or len(value0) != count0: return [value0]
+            [value1, value2] = value0
             if type(value1) is ndarray and value1.dtype is dtype1 and value1.ndim == 1: append1(value1.tobytes())
             else: add1(value1)
             append2(value2 if type(value2) in IMMUTABLE else copy_value(value2))
@@ -30,6 +30,7 @@ Nothing of the user's goes into that text: keys and dtypes are passed as constan
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -56,9 +57,10 @@ def collect(samples: Iterable[Any], capacity: int = 0, allocate: Allocate = np.e
     """
     remaining = iter(samples)
     for first in remaining:
-        loop = _Loop(capacity, allocate)
-        sink = loop.sink_for(first)
-        unlike = loop.run(itertools.chain([first], remaining))
+        plan = _Plan(capacity, allocate)
+        sink = plan.sink_for(first)
+        loop = _loop_for(tuple(plan.steps))
+        unlike = loop([first], plan.constants) or loop(remaining, plan.constants)
         if unlike:
             return [*sink.column(), *map(copy_value, itertools.chain(unlike, remaining))]
         return sink.column()
@@ -87,93 +89,107 @@ class _Sink(Protocol):
         """What it has been given."""
 
 
-class _Loop:
-    """Writes the loop for samples like the first. Each value in a sample has a number, which ends its variables."""
+# The loop's lines for each kind of value, where `n` is the value's number in the sample: its constants, and what it
+# does. Every container is checked and unpacked before any leaf is kept, so that all sinks stay equally long.
+_CONTAINERS = {
+    "tuple": ("len(value{n}) != count{n}", "value{n}"),
+    "dict": ("[*value{n}] != names{n}", "value{n}.values()"),
+    "other": ("sample_fields(value{n}) != names{n}", "[child(value{n}, name) for name in names{n}]"),
+}
+_IF_SMALL = "if type(value{n}) is ndarray and value{n}.dtype is dtype{n} and %s: append{n}(value{n}.tobytes())"
+_LEAVES = {
+    "object": ("append{n}", ["append{n}(value{n} if type(value{n}) in IMMUTABLE else copy_value(value{n}))"]),
+    "vector": ("dtype{n}, append{n}, add{n}", [_IF_SMALL % "value{n}.ndim == 1", "else: add{n}(value{n})"]),
+    "small": (
+        "dtype{n}, shape{n}, append{n}, add{n}",
+        [_IF_SMALL % "value{n}.shape == shape{n}", "else: add{n}(value{n})"],
+    ),
+    "large": ("add{n}", ["add{n}(value{n})"]),
+}
+
+_Step = tuple[str, int, range]  # a value's kind, its number, and the numbers of its fields
+_LEAF = range(0)
+
+
+class _Plan:
+    """Chooses the sinks for samples like the first, and notes what the loop must do to fill them."""
 
     def __init__(self, capacity: int, allocate: Allocate) -> None:
         self._capacity, self._allocate = capacity, allocate
-        self._count = 1
-        self._constants: dict[str, Any] = {}
-        # The whole structure is checked before any leaf is kept, so that all sinks stay equally long.
-        self._unpacking: list[str] = []
-        self._keeping: list[str] = []
+        self._count = 1  # values that have a number
+        self.steps: list[_Step] = []
+        self.constants: list[Any] = []  # of each step in turn
 
     def sink_for(self, value: Any, n: int = 0) -> _Sink:
-        """Adds the lines for value number `n`."""
         kind = type(value)
         if kind in IMMUTABLE:
             return self._objects(n)
         if kind is np.ndarray and value.ndim and value.dtype.kind in "biuf" and value.nbytes <= _SMALL:
             return self._small_arrays(value, n)
-        if kind is tuple or kind is dict:
-            return self._fields(value, list(value) if kind is dict else range(len(value)), n)
+        if kind is tuple:
+            return self._fields("tuple", value, range(len(value)), n)
+        if kind is dict:
+            return self._fields("dict", value, list(value), n)
         if self._capacity and _bytes_of_array(value) > _SMALL:
             sink = _BatchRows(value, self._capacity, self._allocate)
-            self._constants[f"add{n}"] = sink.add
-            self._keeping.append(f"add{n}(value{n})")
+            self.steps.append(("large", n, _LEAF))
+            self.constants.append(sink.add)
             return sink
         if self._capacity and has_large_leaves(value):  # such as a dataclass with an image
-            return self._fields(value, sample_fields(value) or (), n)
+            return self._fields("other", value, sample_fields(value) or (), n)
         return self._objects(n)
 
     def _objects(self, n: int) -> _Sink:
         sink = _Objects()
-        self._constants[f"append{n}"] = sink.copies.append
-        self._keeping.append(f"append{n}(value{n} if type(value{n}) in IMMUTABLE else copy_value(value{n}))")
+        self.steps.append(("object", n, _LEAF))
+        self.constants.append(sink.copies.append)
         return sink
 
     def _small_arrays(self, first: NDArray[Any], n: int) -> _Sink:
         sink = _SmallArrays(first)
-        self._constants |= {f"dtype{n}": first.dtype, f"shape{n}": first.shape}
-        self._constants |= {f"append{n}": sink.rows.append, f"add{n}": sink.add}
-        fits = f"value{n}.ndim == 1" if first.ndim == 1 else f"value{n}.shape == shape{n}"
-        self._keeping += [
-            f"if type(value{n}) is ndarray and value{n}.dtype is dtype{n} and {fits}: append{n}(value{n}.tobytes())",
-            f"else: add{n}(value{n})",
-        ]
+        if first.ndim == 1:
+            self.steps.append(("vector", n, _LEAF))
+            self.constants += first.dtype, sink.rows.append, sink.add
+        else:
+            self.steps.append(("small", n, _LEAF))
+            self.constants += first.dtype, first.shape, sink.rows.append, sink.add
         return sink
 
-    def _fields(self, first: Any, names: Sequence[Any], n: int) -> _Sink:
+    def _fields(self, kind: str, first: Any, names: Sequence[Any], n: int) -> _Sink:
         if not names or self._count + len(names) > _MOST_VALUES:
             return self._objects(n)
         numbers = range(self._count, self._count + len(names))
         self._count = numbers.stop
-        keys, template = None, None
-        if type(first) is tuple:
-            differs, values = f"len(value{n}) != {len(names)}", f"value{n}"
-        elif type(first) is dict:
-            keys = names
-            differs, values = f"list(value{n}) != names{n}", f"value{n}.values()"
-        else:
-            keys, template = names, first
-            differs, values = f"sample_fields(value{n}) != names{n}", f"[child(value{n}, name) for name in names{n}]"
-        self._constants |= {f"kind{n}": type(first), f"names{n}": names}
-        self._unpacking += [
-            f"if type(value{n}) is not kind{n} or {differs}: return [value0]",
-            f"({''.join([f'value{number}, ' for number in numbers])}) = {values}",
-        ]
+        self.steps.append((kind, n, numbers))
+        self.constants += type(first), names, len(names)
         sinks = [self.sink_for(child(first, name), number) for name, number in zip(names, numbers)]
-        return _Fields(sinks, keys, template)
-
-    def run(self, samples: Iterable[Any]) -> list[Any]:
-        """Stops at a sample of another structure, and returns that in a list."""
-        loop = _compiled(tuple(self._constants), (*self._unpacking, *self._keeping))
-        return loop(samples, self._constants.values())
+        return _Fields(sinks, None if kind == "tuple" else names, first if kind == "other" else None)
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(constants: tuple[str, ...], body: tuple[str, ...]) -> Callable[[Iterable[Any], Iterable[Any]], list[Any]]:
-    lines = [
+def _loop_for(steps: tuple[_Step, ...]) -> Callable[[Iterable[Any], list[Any]], list[Any]]:
+    """The loop. It stops at a sample of another structure, and returns that in a list."""
+    constants, unpacking, keeping = [], [], []
+    for kind, n, numbers in steps:
+        if kind in _LEAVES:
+            names, lines = _LEAVES[kind]
+            keeping += [line.format(n=n) for line in lines]
+        else:
+            names, (differs, values) = "kind{n}, names{n}, count{n}", _CONTAINERS[kind]
+            unpacking.append(f"if type(value{n}) is not kind{n} or {differs.format(n=n)}: return [value0]")
+            unpacking.append(f"[{', '.join(f'value{number}' for number in numbers)}] = {values.format(n=n)}")
+        constants.append(names.format(n=n))
+    text = [
         "def loop(samples, constants):",
-        f"    ({', '.join(constants)},) = constants",
+        f"    [{', '.join(constants)}] = constants",
         "    for value0 in samples:",
-        *(f"        {line}" for line in body),
+        *(f"        {line}" for line in unpacking + keeping),
         "    return []",
     ]
     scope: dict[str, Any] = {"ndarray": np.ndarray, "IMMUTABLE": IMMUTABLE, "__name__": __name__}
     scope |= {"copy_value": copy_value, "sample_fields": sample_fields, "child": child}
-    exec(compile("\n".join(lines), __file__ + " (loop)", "exec"), scope)
-    loop: Callable[[Iterable[Any], Iterable[Any]], list[Any]] = scope["loop"]
+    exec(compile("\n".join(text), f"{__file__} (loop)", "exec"), scope)
+    loop: Callable[[Iterable[Any], list[Any]], list[Any]] = scope["loop"]
     return loop
 
 
@@ -210,15 +226,14 @@ class _SmallArrays:
             self.rows.append(b"")
 
     def column(self) -> Column:
-        values = np.frombuffer(bytearray().join(self.rows), self._dtype)
-        sizes = list(map(len, self.rows))
-        if self._misfits or sizes.count(math.prod(self._shape) * values.itemsize) < len(sizes):
-            ragged = Ragged(values, offsets_of(sizes) // values.itemsize)
-            if not self._misfits:
-                return ragged
-            shape = self._shape if len(self._shape) > 1 else -1
-            return [self._misfits[row] if row in self._misfits else a.reshape(shape) for row, a in enumerate(ragged)]
-        return values.reshape(len(sizes), *self._shape)
+        data, rows = bytearray().join(self.rows), self.rows
+        if not self._misfits and operator.countOf(map(len, rows), len(rows[0])) == len(rows):
+            return np.ndarray((len(rows), *self._shape), self._dtype, data)
+        ragged = Ragged(np.frombuffer(data, self._dtype), offsets_of(list(map(len, rows))) // self._dtype.itemsize)
+        if not self._misfits:
+            return ragged
+        shape = self._shape if len(self._shape) > 1 else -1
+        return [self._misfits[row] if row in self._misfits else flat.reshape(shape) for row, flat in enumerate(ragged)]
 
 
 class _BatchRows:

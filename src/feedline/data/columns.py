@@ -35,7 +35,7 @@ Column = Sequence[Any] | NDArray[Any]
 Integers = NDArray[np.integer[Any]]
 
 _FEW = 4  # samples that are not worth stacking
-_LONG = 64  # items in a row, from which on a slice for each row costs less than an index for each item
+_LONG = 32  # items in a row, from which on a slice for each row costs less than an index for each item
 _layout = operator.attrgetter("shape", "dtype")
 
 
@@ -64,12 +64,13 @@ class Columnar(Sequence[Any]):
         return list(self)
 
     def __getitem__(self, index: Any) -> Any:
-        rows = range(len(self))[index]
-        if isinstance(rows, int):
-            return next(iter(self.slice(rows, rows + 1)))
-        if rows.step != 1:
-            return self.take(np.array(rows, np.int64))
-        return self.slice(rows.start, max(rows.start, rows.stop))
+        if type(index) is not slice:
+            row = range(len(self))[index]
+            return next(iter(self.slice(row, row + 1)))
+        start, stop, step = index.indices(len(self))
+        if step != 1:
+            return self.take(np.arange(start, stop, step))
+        return self.slice(start, max(start, stop))
 
 
 class Struct(Columnar):
@@ -83,6 +84,10 @@ class Struct(Columnar):
 
     def __init__(self, fields: Iterable[Column], keys: Sequence[Any] | None = None, template: object = None) -> None:
         self.fields, self.keys, self.template = list(fields), keys, template
+        if type(template) is tuple:  # plain rows are quicker to make without one
+            self.keys = self.template = None
+        elif type(template) is dict:
+            self.template = None
 
     @property
     def names(self) -> Sequence[Any]:
@@ -172,12 +177,15 @@ class Ragged(Columnar):
         starts, stops = self.offsets[rows], self.offsets[1:][rows]
         sizes = stops - starts
         offsets = offsets_of(sizes)
-        if type(self.values) is np.ndarray and offsets[-1] > _LONG * len(rows):
-            pieces = list(map(self.values.__getitem__, map(slice, starts.tolist(), stops.tolist())))
-            return self.with_values(np.concatenate(pieces, dtype=self.values.dtype), offsets)
+        values = self.values
+        is_plain = type(values) is np.ndarray and values.dtype.kind in "biuf" and values.flags.c_contiguous
+        if is_plain and offsets[-1] > _LONG * len(rows):
+            # Slices of a memoryview cost half of what those of an array do, and joining them keeps the GIL.
+            data = bytearray().join(map(values.data.__getitem__, map(slice, starts.tolist(), stops.tolist())))
+            return self.with_values(np.ndarray((offsets[-1], *values.shape[1:]), values.dtype, data), offsets)
         items = (starts - offsets[:-1]).repeat(sizes)
         items += np.arange(len(items))
-        return self.with_values(take(self.values, items), offsets)
+        return self.with_values(take(values, items), offsets)
 
     def concat(self, parts: Sequence[Self]) -> Column | None:
         flats = [part.flat for part in parts]

@@ -24,7 +24,7 @@ from feedline.data.tables import library_of
 from feedline.tensors import as_array, is_tensor
 
 _TINY = 1024  # bytes of an array that is quicker to join as bytes
-_SHORT = 256  # items in a row, up to which padding through a mask is quicker than row by row
+_SHORT = 1024  # items in a row, up to which padding through a mask is quicker than row by row
 _EXACT_FLOATS = 2**53  # up to here, a float64 holds every integer
 _shape, _dtype, _ndim = map(operator.attrgetter, ("shape", "dtype", "ndim"))
 

@@ -12,8 +12,9 @@ Packing is three steps, of which only the first and the last touch a token:
 import bisect
 import functools
 import itertools
+import math
 import operator
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -97,6 +98,16 @@ class _Layout(NamedTuple):
     pad: Any
 
 
+class _Run(NamedTuple):
+    """Consecutive sequences that lie end to end in the same arrays: most often a whole chunk."""
+
+    samples: Sequence[Any]  # the name of each
+    arrays: Sequences | None  # None for one sample that has failed
+    offsets: list[int]
+    sizes: list[int]
+    failures: Sequence[Failure] = ()
+
+
 class _Row:
     """Which stretches of which arrays make a row."""
 
@@ -105,16 +116,18 @@ class _Row:
     def __init__(self) -> None:
         self.samples: list[Any] = []  # the name of each segment's sample
         self.sizes: list[int] = []  # and its length
-        self.stretches: list[Any] = []  # each is [arrays, start, stop], for one segment or several neighbours
-        self.failures: list[Failure] = []  # of the samples that would have been in it
+        self.stretches: list[tuple[Any, int, int]] = []  # arrays, start and stop, of one segment or several
+        self.failures: Sequence[Failure] = ()  # of the samples that would have been in it
 
-    def add(self, sample: Any, arrays: Sequences, start: int, size: int) -> None:
-        self.samples.append(sample)
-        self.sizes.append(size)
-        if self.stretches and (last := self.stretches[-1])[2] == start and last[0] is arrays:
-            last[2] += size
-        else:
-            self.stretches.append([arrays, start, start + size])
+    def add(self, run: _Run, first: int, start: int, stop: int) -> None:
+        """The run's tokens from `start`, which lies in sequence `first`, up to `stop`."""
+        end = bisect.bisect_left(run.offsets, stop, first)
+        samples, sizes = run.samples[first:end], run.sizes[first:end]
+        sizes[0] -= start - run.offsets[first]
+        sizes[-1] -= run.offsets[end] - stop
+        self.samples += itertools.compress(samples, sizes)  # an empty sequence is no segment
+        self.sizes += filter(None, sizes)
+        self.stretches.append((run.arrays, start, stop))
 
     def pieces(self, name: str) -> list[NDArray[Any]]:
         return [arrays[name][start:stop] for arrays, start, stop in self.stretches]
@@ -122,7 +135,7 @@ class _Row:
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         """It travels without the tokens of other rows."""
         stretches = [
-            [{name: array[start:stop] for name, array in arrays.items()}, 0, stop - start]
+            ({name: array[start:stop] for name, array in arrays.items()}, 0, stop - start)
             for arrays, start, stop in self.stretches
         ]
         return None, {"sizes": self.sizes, "stretches": stretches}
@@ -167,41 +180,39 @@ class PackedRows(Columnar):
 
 
 def _build(rows: list[_Row], layout: _Layout, allocate: Allocate, shape: tuple[int, ...]) -> Sequences:
-    """Each field of these rows as one array of this shape."""
-    rooms = [layout.length - sum(row.sizes) for row in rows]
+    """Each field of these rows as one array of this shape. If there are several rows, their dtypes are alike."""
+    ids: list[int] = []  # of all segments, where the padding of each row is one more, with the id 0
+    sizes: list[int] = []
+    filled = [sum(row.sizes) for row in rows]
+    for row, count in zip(rows, filled):
+        ids += range(1, len(row.sizes) + 1)
+        ids.append(0)
+        sizes += row.sizes
+        sizes.append(layout.length - count)
     built = {}
     for name in rows[0].stretches[0][0]:
-        pieces = [row.pieces(name) for row in rows]
-        dtype = _dtype_of(pieces[0], name)
-        if any(rooms):
+        array = built[name] = allocate(shape, _dtype_of(rows[0].pieces(name), name))
+        if min(filled) < layout.length:
             pad = layout.pad.get(name, 0) if isinstance(layout.pad, Mapping) else layout.pad
-            padding = np.full(max(rooms), exact_pad(pad, dtype, name))
-            for own, room in zip(pieces, rooms):
-                own.append(padding[:room])
-        built[name] = _joined(itertools.chain.from_iterable(pieces), allocate(shape, dtype))
-    # Each segment is a slice of one of a few constant arrays. Padding is a last segment, of zeros.
-    ids: list[int] = []
-    sizes: list[int] = []
-    positions: list[NDArray[Any]] = []
-    counting, zeros = _counting(layout.length)
-    for row, room in zip(rows, rooms):
-        ids += [*range(1, len(row.sizes) + 1), 0]
-        sizes += [*row.sizes, room]
-        positions += [counting[:size] for size in row.sizes]
-        positions.append(zeros[:room])
-    built["segment_ids"] = _joined([np.array(ids, _INT32).repeat(sizes)], allocate(shape, _INT32))
-    built["positions"] = _joined(positions, allocate(shape, _INT32))
+            array[...] = exact_pad(pad, array.dtype, name)
+        flat = array.reshape(-1)
+        for at, row in zip(itertools.count(0, layout.length), rows):
+            for arrays, start, stop in row.stretches:
+                flat[at : at + stop - start] = arrays[name][start:stop]
+                at += stop - start
+    counts = np.array(sizes)
+    built["segment_ids"], built["positions"] = allocate(shape, _INT32), allocate(shape, _INT32)
+    built["segment_ids"].reshape(-1)[:] = np.array(ids, _INT32).repeat(counts)
+    starts = (counts.cumsum() - counts).astype(_INT32)
+    positions = np.subtract(_counting(math.prod(shape)), starts.repeat(counts), out=built["positions"].reshape(-1))
+    for row_start, count in zip(itertools.count(0, layout.length), filled):
+        positions[row_start + count : row_start + layout.length] = 0
     return built
 
 
 @functools.lru_cache(maxsize=4)
-def _counting(length: int) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
-    return np.arange(length, dtype=np.int32), np.zeros(length, np.int32)
-
-
-def _joined(pieces: Iterable[NDArray[Any]], array: NDArray[Any]) -> NDArray[Any]:
-    np.concatenate(list(pieces), out=array.reshape(-1), casting="unsafe")  # `common_dtype` has looked at the values
-    return array
+def _counting(length: int) -> NDArray[np.int32]:
+    return np.arange(length, dtype=np.int32)
 
 
 def _dtype_of(pieces: list[NDArray[Any]], name: str) -> np.dtype[Any]:
@@ -213,10 +224,6 @@ def _dtype_of(pieces: list[NDArray[Any]], name: str) -> np.dtype[Any]:
         ) from None
 
 
-# A sample's name; the arrays that hold its sequence, or None; where it lies in them; and its failures.
-_Sequence = tuple[Any, Sequences | None, int, int, Sequence[Failure]]
-
-
 class _Packer(UnaryStream):
     """What the two ways of packing share: how sequences come in, and how rows go out."""
 
@@ -224,23 +231,22 @@ class _Packer(UnaryStream):
         super().__init__(child, None)
         self.layout, self.is_batched = layout, is_batched
 
-    def sequences(self, chunks: Chunks, runner: Runner) -> Iterator[list[_Sequence]]:
+    def runs(self, chunks: Chunks, runner: Runner) -> Iterator[list[_Run]]:
         """Those of each chunk. They all have the same names."""
         names = None
         for chunk in chunks:
-            sequences = _sequences_in(chunk)
-            for row, (sample, arrays, _, _, _) in enumerate(sequences):
-                if arrays is not None:
-                    names = names or arrays.keys()
-                    if arrays.keys() != names:
-                        yield sequences[:row]
-                        raise StructureError(f"sample {sample!r} has keys {list(arrays)}, the first had {list(names)}")
-                if type(chunk) is Struct:  # its rows are all alike
-                    break
-            if sequences and not self.finite:
-                has_any = any(size or failures for _, _, _, size, failures in sequences)
-                runner.note_output(f"pack({self.layout.length})", has_any)
-            yield sequences
+            runs = _runs_in(chunk)
+            for number, run in enumerate(runs):
+                if run.arrays is not None:
+                    names = names or run.arrays.keys()
+                    if run.arrays.keys() != names:
+                        yield runs[:number]
+                        raise StructureError(
+                            f"sample {run.samples[0]!r} has keys {list(run.arrays)}, the first had {list(names)}"
+                        )
+            if runs and not self.finite:
+                runner.note_output(f"pack({self.layout.length})", any(run.offsets[-1] or run.failures for run in runs))
+            yield runs
 
     def items(self, rows: list[_Row]) -> Sequence[Item]:
         names = [row.samples for row in rows]
@@ -250,24 +256,24 @@ class _Packer(UnaryStream):
         return paired(names, [Failed(v, row.failures) if row.failures else v for v, row in zip(values, rows)])
 
 
-def _sequences_in(chunk: Sequence[Item]) -> list[_Sequence]:
+def _runs_in(chunk: Sequence[Item]) -> list[_Run]:
     samples, column = unpaired(chunk)
-    ragged = _column_as_sequences(column) if type(column) is Struct else None
+    ragged = _column_as_sequences(column) if type(column) is Struct and len(column) else None
     if ragged is not None:
         fields: list[Any] = ragged.fields
         flat = {name: field.flat for name, field in zip(ragged.names, fields)}
-        starts, sizes = (fields[0].offsets - fields[0].offsets[0]).tolist(), fields[0].sizes.tolist()
-        return list(zip(samples, itertools.repeat(flat), starts, sizes, itertools.repeat(())))
-    sequences: list[_Sequence] = []
+        return [_Run(samples, flat, (fields[0].offsets - fields[0].offsets[0]).tolist(), fields[0].sizes.tolist())]
+    runs = []
     for sample, arrays in zip(samples, column):
         failures = ()
         if type(arrays) is Failed:
             arrays, failures = arrays.value, arrays.failures
         if arrays is NOTHING:
-            sequences.append((sample, None, 0, 0, failures))
+            runs.append(_Run([sample], None, [0, 0], [0], failures))
         else:
-            sequences.append((sample, arrays, 0, len(next(iter(arrays.values()))), failures))
-    return sequences
+            size = len(next(iter(arrays.values())))
+            runs.append(_Run([sample], arrays, [0, size], [size], failures))
+    return runs
 
 
 class StreamPack(_Packer):
@@ -284,34 +290,40 @@ class StreamPack(_Packer):
         length, made = self.layout.length, at.start
         position, offset = at.mark or (0, 0)
         row, room = _Row(), length
-        for sequences in self.sequences(chunks, runner):
+        for runs in self.runs(chunks, runner):
             rows: list[_Row] = []
-            for sample, arrays, start, size, failures in sequences:
-                position += 1
-                row.failures += failures
-                if arrays is None:
-                    if len(row.failures) >= length:  # or an endless run of failures would never surface
+            for run in runs:
+                if run.failures:
+                    row.failures = [*row.failures, *run.failures]
+                start, offset, offsets = offset, 0, run.offsets
+                while start < offsets[-1]:
+                    first = bisect.bisect_right(offsets, start) - 1
+                    if room == length and not (row.failures or run.failures):
+                        runner.resume_log.record(self, key, made + len(rows), position + first, start - offsets[first])
+                    stop = self._stop(run, start + room)
+                    if stop > start:
+                        row.add(run, first, start, stop)
+                    room, start = room - (stop - start), stop
+                    if not room or stop < offsets[-1]:
                         rows.append(row)
                         row, room = _Row(), length
-                    continue
-                if room < size <= length and not self.split_all:
+                if run.arrays is None and len(row.failures) >= length:  # or an endless run of them would never surface
                     rows.append(row)
                     row, room = _Row(), length
-                done, offset = offset, 0
-                while done < size:
-                    if room == length and not (row.failures or failures):
-                        runner.resume_log.record(self, key, made + len(rows), position - 1, done)
-                    part = min(room, size - done)
-                    row.add(sample, arrays, start + done, part)
-                    done += part
-                    room -= part
-                    if not room:
-                        rows.append(row)
-                        row, room = _Row(), length
+                position += len(run.sizes)
             made += len(rows)
             yield self.items(rows)
         if row.sizes or row.failures:
             yield self.items([row])
+
+    def _stop(self, run: _Run, limit: int) -> int:
+        """Where in the run a row ends that has room up to `limit`: there, unless it would split what needs no split."""
+        if limit >= run.offsets[-1]:
+            return run.offsets[-1]
+        last = bisect.bisect_right(run.offsets, limit) - 1
+        if self.split_all or run.sizes[last] > self.layout.length:
+            return limit
+        return run.offsets[last]
 
 
 class StreamPackWindows(_Packer):
@@ -323,9 +335,10 @@ class StreamPackWindows(_Packer):
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
         [position], made = at.mark or [0], at.start
-        held: list[_Sequence] = []
-        for sequences in self.sequences(chunks, runner):
-            held += sequences
+        held: list[tuple[_Run, int]] = []  # each sequence by its run, and its number in that
+        for runs in self.runs(chunks, runner):
+            for run in runs:
+                held += zip(itertools.repeat(run), range(len(run.sizes)))
             rows: list[_Row] = []
             while len(held) >= self.window:
                 rows += _best_fit(held[: self.window], self.layout.length)
@@ -337,32 +350,32 @@ class StreamPackWindows(_Packer):
         yield self.items(_best_fit(held, self.layout.length))
 
 
-def _best_fit(sequences: list[_Sequence], length: int) -> list[_Row]:
+def _best_fit(sequences: list[tuple[_Run, int]], length: int) -> list[_Row]:
     """From the longest down, each goes into the fullest row that has room for it. An overlong one is cut first."""
     segments = []
-    for place, (sample, arrays, start, size, _) in enumerate(sequences):
-        for done in range(0, size, length):
-            segments.append((min(length, size - done), place, sample, arrays, start + done))
+    for place, (run, number) in enumerate(sequences):
+        start, stop = run.offsets[number : number + 2]
+        for cut in range(start, stop, length):
+            segments.append((min(length, stop - cut), place, cut))
     segments.sort(key=operator.itemgetter(0), reverse=True)
     placed: list[tuple[int, _Row]] = []  # each row with the place of its longest segment
     rooms: list[int] = []  # rising, of the rows that have any
     open_rows: list[_Row] = []  # in the same order
-    for size, place, sample, arrays, start in segments:
+    for size, place, start in segments:
         index = bisect.bisect_left(rooms, size)
         if index < len(rooms):
             row, room = open_rows.pop(index), rooms.pop(index) - size
         else:
             row, room = _Row(), length - size
             placed.append((place, row))
-        assert arrays is not None
-        row.add(sample, arrays, start, size)
+        row.add(*sequences[place], start, start + size)
         if room:
             index = bisect.bisect_right(rooms, room)
             rooms.insert(index, room)
             open_rows.insert(index, row)
     # In the order in which they were made, a model would see all the long sequences first.
     rows = [row for _, row in sorted(placed, key=operator.itemgetter(0))]
-    if failures := [failure for sequence in sequences for failure in sequence[4]]:
+    if failures := [failure for run, _ in sequences for failure in run.failures]:
         rows = rows or [_Row()]
         rows[0].failures = failures
     return rows

@@ -65,10 +65,11 @@ class Collation:
         """The batch of at least one and at most `capacity` samples. Unless `stable`, each is copied at once."""
         if self.function is not None:
             return self.function(list(samples if stable else map(copy_value, samples)))
-        first = next(samples)
-        samples = itertools.chain([first], samples)
-        if stable and (self.pad is not None or not has_large_leaves(first)):
-            return collate_column(list(samples), self.pad, allocate)
+        if stable:
+            made = list(samples)
+            if self.pad is not None or not has_large_leaves(made[0]):
+                return collate_column(made, self.pad, allocate)
+            samples = iter(made)
         memory = BatchMemory(allocate)
         return collate_column(collect(samples, capacity if self.pad is None else 0, memory), self.pad, memory)
 
