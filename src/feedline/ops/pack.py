@@ -36,6 +36,7 @@ Sequences = dict[str, NDArray[Any]]  # equally long, by name
 
 _ADDED = ("segment_ids", "positions")
 _PACKED_TOGETHER = 64  # sequences in one task. Tasks are seeded by their bounds, so this may not change.
+_TOKEN_BYTES = 12  # about: the token, its segment and its position
 _INT32 = np.dtype(np.int32)
 
 
@@ -51,11 +52,11 @@ class Pack(Operator):
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         checked = ColumnMapNode(as_indexed(inputs[0]), context.name, as_sequences, _column_as_sequences)
-        sequences, layout = context.stream(checked), _Layout(self.length, self.pad)
-        is_batched = context.demand.group > 1
+        layout = _Layout(self.length, self.pad, context.demand.group > 1, bool(checked.child.row_bytes))
+        sequences = context.stream(checked)
         if self.window is None:
-            return StreamPack(sequences, layout, is_batched, self.split_all)
-        return StreamPackWindows(sequences, layout, is_batched, self.window)
+            return StreamPack(sequences, layout, self.split_all)
+        return StreamPackWindows(sequences, layout, self.window)
 
     def key_values(self) -> list[object]:
         return [self.length, self.pad, self.split_all]  # its name has the window
@@ -96,6 +97,8 @@ def _column_as_sequences(column: Column) -> Struct | None:
 class _Layout(NamedTuple):
     length: int  # of a row
     pad: Any
+    is_batched: bool  # rows are wanted several at a time, so building them can wait
+    is_of_table: bool
 
 
 class _Run(NamedTuple):
@@ -117,7 +120,7 @@ class _Row:
         self.samples: list[Any] = []  # the name of each segment's sample
         self.sizes: list[int] = []  # and its length
         self.stretches: list[tuple[Any, int, int]] = []  # arrays, start and stop, of one segment or several
-        self.failures: Sequence[Failure] = ()  # of the samples that would have been in it
+        self.failures: list[Failure] = []  # of the samples that would have been in it
 
     def add(self, run: _Run, first: int, start: int, stop: int) -> None:
         """The run's tokens from `start`, which lies in sequence `first`, up to `stop`."""
@@ -227,9 +230,11 @@ def _dtype_of(pieces: list[NDArray[Any]], name: str) -> np.dtype[Any]:
 class _Packer(UnaryStream):
     """What the two ways of packing share: how sequences come in, and how rows go out."""
 
-    def __init__(self, child: StreamNode, layout: _Layout, is_batched: bool) -> None:
+    def __init__(self, child: StreamNode, layout: _Layout) -> None:
         super().__init__(child, None)
-        self.layout, self.is_batched = layout, is_batched
+        self.layout = layout
+        if layout.is_of_table:
+            self.row_bytes = _TOKEN_BYTES * layout.length
 
     def runs(self, chunks: Chunks, runner: Runner) -> Iterator[list[_Run]]:
         """Those of each chunk. They all have the same names."""
@@ -250,7 +255,7 @@ class _Packer(UnaryStream):
 
     def items(self, rows: list[_Row]) -> Sequence[Item]:
         names = [row.samples for row in rows]
-        if self.is_batched and rows and not any(row.failures for row in rows):
+        if self.layout.is_batched and rows and not any(row.failures for row in rows):
             return paired(names, PackedRows(rows, self.layout))
         values = [PackedRows([row], self.layout)[0] if row.sizes else NOTHING for row in rows]
         return paired(names, [Failed(v, row.failures) if row.failures else v for v, row in zip(values, rows)])
@@ -282,8 +287,8 @@ class StreamPack(_Packer):
     A resume point is the sequence, and the token in it, with which a row begins.
     """
 
-    def __init__(self, child: StreamNode, layout: _Layout, is_batched: bool, split_all: bool) -> None:
-        super().__init__(child, layout, is_batched)
+    def __init__(self, child: StreamNode, layout: _Layout, split_all: bool) -> None:
+        super().__init__(child, layout)
         self.split_all = split_all
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
@@ -293,8 +298,7 @@ class StreamPack(_Packer):
         for runs in self.runs(chunks, runner):
             rows: list[_Row] = []
             for run in runs:
-                if run.failures:
-                    row.failures = [*row.failures, *run.failures]
+                row.failures += run.failures
                 start, offset, offsets = offset, 0, run.offsets
                 while start < offsets[-1]:
                     first = bisect.bisect_right(offsets, start) - 1
@@ -329,8 +333,8 @@ class StreamPack(_Packer):
 class StreamPackWindows(_Packer):
     """Packs `window` sequences at a time, each window by itself. A resume point is where a window begins."""
 
-    def __init__(self, child: StreamNode, layout: _Layout, is_batched: bool, window: int) -> None:
-        super().__init__(child, layout, is_batched)
+    def __init__(self, child: StreamNode, layout: _Layout, window: int) -> None:
+        super().__init__(child, layout)
         self.window = window
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:

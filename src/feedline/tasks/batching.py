@@ -184,7 +184,7 @@ class Batch(Batcher):
         self.least_positions = -(-child.least_positions // size)
         self.separable = self.least_positions == 1
         self.may_gather = child.tabular and collation.takes_columns
-        if self.may_gather and child.row_bytes:
+        if collation.takes_columns and child.row_bytes:
             self.per_task = max(1, min(_MOST_BATCHES, TASK_BYTES // (size * child.row_bytes)))
 
     def _members(self, first: int, count: int = 1) -> Positions:

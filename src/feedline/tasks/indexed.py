@@ -200,7 +200,7 @@ class Given(IndexedNode):
 
     def __init__(self, stream: Any) -> None:
         self.stream = stream
-        self.length = stream.length
+        self.length, self.row_bytes = stream.length, stream.row_bytes
         self.given = self
 
     def __getstate__(self) -> dict[str, Any]:

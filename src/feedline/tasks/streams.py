@@ -67,6 +67,7 @@ class StreamNode(abc.ABC):
     inputs: Sequence["StreamNode"] = ()  # the stream nodes that it reads
     length: Length = None
     finite = False  # known to end
+    row_bytes: int | None = None  # of an item, if they come as quickly as a table's rows, so a task may wait for many
 
     @abc.abstractmethod
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
