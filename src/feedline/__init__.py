@@ -25,6 +25,8 @@ _HOMES = {
     "load": "caching.load",
     "files": "sources.listing",
     "Pipeline": "plan.pipeline",
+    "ShardCache": "sources.shard_cache",
+    "make_index": "sources.indexing",
     **dict.fromkeys(("concat", "mix", "zip"), "plan.combining"),
     **dict.fromkeys(("source", "stream"), "sources.objects"),
     **{
@@ -56,11 +58,13 @@ if TYPE_CHECKING:
     from feedline.sources.arrow import arrow
     from feedline.sources.csv import csv
     from feedline.sources.image_folder import image_folder
+    from feedline.sources.indexing import make_index
     from feedline.sources.jsonl import jsonl
     from feedline.sources.lines import lines
     from feedline.sources.listing import files
     from feedline.sources.objects import source, stream
     from feedline.sources.parquet import parquet
+    from feedline.sources.shard_cache import ShardCache
     from feedline.sources.tfrecord import tfrecord
     from feedline.sources.webdataset import webdataset
     from feedline.sources.windows import windows
@@ -88,6 +92,7 @@ __all__ = [
     "Forked",
     "Loader",
     "Pipeline",
+    "ShardCache",
     "ShippingError",
     "StallError",
     "Stats",
@@ -104,6 +109,7 @@ __all__ = [
     "jsonl",
     "lines",
     "load",
+    "make_index",
     "mix",
     "parquet",
     "per_worker",

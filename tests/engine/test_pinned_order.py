@@ -9,6 +9,7 @@ import itertools
 import json
 import operator
 import random
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -127,9 +128,16 @@ def cache_file(name, folder):
 def expect(pipeline, pinned):
     found = observed(pipeline)
     assert (found["epochs"], found["rest"]) == (pinned["epochs"], pinned["rest"])
-    for field in ("pipeline", "lengths", "position", "bookmark"):
+    for field in ("lengths", "position", "bookmark"):
         assert found["state"][field] == pinned["state"][field]
-    assert resumed(pipeline, pinned["state"]) == pinned["rest"]
+    assert without_sizes(found["state"]["pipeline"]) == without_sizes(pinned["state"]["pipeline"])
+    assert resumed(pipeline, pinned["state"]) == resumed(pipeline, found["state"]) == pinned["rest"]
+    return found["state"]
+
+
+def without_sizes(outline):
+    """Since format 2, those of the last batches and takes may change."""
+    return re.sub(r"(batch|take)\((\d+|n)", r"\1(", outline)
 
 
 def test_generated_pipelines_give_and_resume_as_they_did():
@@ -143,9 +151,9 @@ def test_generated_pipelines_give_and_resume_as_they_did():
 @pytest.mark.parametrize("name", SHARDED)
 def test_sharded_pipelines_give_and_resume_as_they_did(name, tail):
     pinned = pins()["sharded"][f"{name}, {tail}"]
-    expect(sharded(name, tail), pinned)
-    if name in SEEKABLE:
-        assert resumed(sharded(name, tail, 0, 2), pinned["state"]) == pinned["rest of two ranks"]
+    newest = expect(sharded(name, tail), pinned)
+    for state in (pinned["state"], newest) if name in SEEKABLE else ():
+        assert resumed(sharded(name, tail, 0, 2), state) == pinned["rest of two ranks"]
 
 
 @pytest.mark.parametrize("name", CACHED)

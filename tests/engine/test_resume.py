@@ -50,7 +50,7 @@ def test_generated_pipelines_resume_twice_in_a_row(source, count, operators, siz
     pipeline = build(source, count, operators)[0]
     pipeline = (pipeline.shard(1, 2, tail=shard) if shard else pipeline).batch(size)
     options = {"max_errors": 0 if shard == "drop" else 10**6}
-    if shard == "drop" and "failing" in dict(operators):
+    if shard == "drop" and any("failing" in name for name, _ in operators):
         return
     loader = fl.Loader(pipeline, workers=0, seed=5, **options)
     rest = [(None, saved(loader)), *recorded(loader)]
@@ -170,9 +170,10 @@ def test_a_batch_that_raised_is_tried_again_and_skipped_samples_stay_counted():
 @pytest.mark.parametrize(
     ("other", "change", "words"),
     [
-        (fl.source(range(20)).batch(5), {}, r"different pipeline(.|\n)*batch\(4\)\n.*batch\(5\)"),
+        (fl.source(range(20)).map(abs).batch(4), {}, r"different pipeline(.|\n)*batch\(n\)\n.*map\(abs\)"),
         (fl.source(range(21)).batch(4), {}, "length: 20 when it was saved, 21 now"),
         (None, {"format": 3}, "format 3.*upgrade"),
+        (None, {"order": {"version": 3, "window_bytes": 1, "dear": []}}, "version 3 of the order.*upgrade"),
         (None, {"position": -1}, "damaged"),
         (None, {"bookmark": [1]}, "damaged"),
         (None, {"kind": "other"}, "not a state of other"),

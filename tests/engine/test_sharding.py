@@ -15,7 +15,7 @@ N = 53
 
 
 class InBlocks(Table):
-    blocks = Blocks.of_sizes([20, 1, 2, 30], 2)
+    blocks = Blocks.of([20, 1, 2, 30], 1 << 30, 4 << 30)
 
     def __len__(self):
         return N
@@ -99,15 +99,94 @@ def test_an_endless_job_changes_its_size():
     assert samples(seen) == sorted([*range(12)] * 2)
 
 
+ENDS_IN_SHARD = ["stream", "two shards", "filtered", "order"]
+
+
 @pytest.mark.parametrize("name", OTHERS)
-def test_what_cannot_seek_resumes_from_any_rank_but_not_on_another_number(name):
+def test_what_cannot_seek_resumes_from_any_rank_and_with_any_batch_size(name):
     first = job(OTHERS[name], 3, "drop")
     whole, _ = read(job(OTHERS[name], 3, "drop")), read(first, 2)
     assert read(job(OTHERS[name], 3, "drop", first[0].state_dict())) == [batches[2:] for batches in whole]
-    with pytest.raises(fl.CheckpointError, match="3 ranks"):
-        job(OTHERS[name], 2, "drop", first[0].state_dict())
+    if name != "cached":
+        smaller = job(OTHERS[name], 3, "drop", first[0].state_dict(), size=3)
+        rest = [a + b for a, b in zip(read(smaller, 2), read(job(OTHERS[name], 3, "drop", smaller[1].state_dict(), 2)))]
+        assert [[*itertools.chain(*each)] for each in rest] == [[*itertools.chain(*each[2:])] for each in whole]
+    if name not in ENDS_IN_SHARD:
+        with pytest.raises(fl.CheckpointError, match="3 ranks"):
+            job(OTHERS[name], 2, "drop", first[0].state_dict())
     read(first)
     assert len(samples(read(job(OTHERS[name], 2, "drop", first[0].state_dict())))) == N - 1
+
+
+@pytest.mark.parametrize("name", [*ENDS_IN_SHARD, "shuffled", "concat"])
+def test_ranks_and_batch_size_change_again_and_again(name):
+    make, seen, state = {**SEEKABLE, **OTHERS}[name], [], None
+    for world, size, steps in [(3, 2, 2), (2, 3, 1), (2, 1, 3), (5, 1, 0), (5, 1, 1), (4, 2, None)]:
+        loaders = job(make, world, "drop", state, size)
+        seen += samples(read(loaders, steps))
+        state = loaders[-1].state_dict()
+    assert len(set(seen)) == len(seen) > N - (8 if name == "concat" else 4)
+
+
+def test_ranks_that_read_shards_of_their_own_cannot_be_resized():
+    for old, new in ((2, 4), (4, 2)):
+        first = job(OTHERS["two shards"], old, "keep")
+        read(first, 1)
+        with pytest.raises(fl.CheckpointError, match=f"{old} ranks"):
+            job(OTHERS["two shards"], new, "keep", first[0].state_dict())
+
+
+def test_packed_tokens_are_resized_without_being_made_again():
+    calls = []
+    rows = fl.source(range(999)).shuffle().repeat().map(lambda i: calls.append(i) or [i] * 7).pack(16, split="any")
+    expected = [row["tokens"].tolist() for row in one_pass(rows.take(1624), workers=0, seed=0)]
+    state = None
+    for world, size, steps, total in [(4, 4, 100, 100), (2, 4, 1, 999), (2, 8, 1, 102)]:
+        calls.clear()
+        loader = fl.Loader(rows.shard(0, world, tail="drop").batch(size).take(total), workers=0, seed=0)
+        if state is not None:
+            loader.load_state_dict(state)
+        last = list(itertools.islice(loader, steps))[-1]
+        state = json.loads(json.dumps(loader.state_dict()))
+    assert last["tokens"].tolist() == expected[1608::2]
+    assert len(calls) < 1000
+
+
+@pytest.mark.parametrize("source", [fl.source(range(99)).shuffle(), fl.stream(lambda: range(99))], ids=repr)
+def test_a_take_counts_from_the_start_of_the_epoch_and_may_change(source):
+    def loader(world, size, steps, state=None):
+        drawn = source.repeat().shard(0, world, tail="drop").map(lambda x: x + np.random.random())
+        made = fl.Loader(drawn.batch(size).take(steps), workers=0, seed=0)
+        if state is not None:
+            made.load_state_dict(state)
+        return made
+
+    read([first := loader(4, 4, 10)], 3)
+    assert read([loader(4, 4, 20, first.state_dict())])[0] == read([loader(4, 4, 20)])[0][3:]
+    [rest], [whole] = read([loader(2, 8, 10, first.state_dict())]), read([loader(2, 8, 10)])
+    assert np.floor(rest).tolist() == np.floor(whole[3:]).tolist()
+
+
+def test_an_endless_stream_favours_no_rank_s_shards():
+    stream = fl.stream(lambda shard: [shard] * 10, shards=5)
+    ranks = [stream.shard(rank, 4, tail="keep").repeat().batch(10).take(40) for rank in range(4)]
+    counts = np.bincount(np.concatenate([one_pass(pipeline, workers=0) for pipeline in ranks]).ravel())
+    assert counts.max() < 1.3 * counts.min()
+
+
+def test_a_replay_that_cannot_be_avoided_says_so(caplog, monkeypatch):
+    def make(part):
+        return part(fl.stream(lambda shard: range(shard, 90, 2), shards=2)).repeat()
+
+    first = job(make, 2, "keep")
+    read(first, 3)
+    own, other = job(make, 2, "keep", first[0].state_dict())
+    read([own], 1)
+    assert not caplog.text
+    monkeypatch.setattr("feedline.tasks.streams.QUIET_REPLAY_SECONDS", 0)
+    read([other], 1)
+    assert "the state that it saved itself" in caplog.text
+    assert "more elements must be made again" in caplog.text
 
 
 @pytest.mark.parametrize("source", [fl.source(range(12)), fl.stream(lambda: range(12))], ids=repr)
@@ -234,7 +313,7 @@ def test_a_failure_that_could_shift_a_rank_is_raised_on_whichever_sees_it(max_er
 
 
 def test_a_fixed_number_of_steps_is_a_promise_too():
-    steps = fl.stream(lambda shard: [shard], shards=4).shard(0, 2, tail="keep").repeat().batch(1).take(4)
+    steps = fl.stream(lambda shard: [shard // 2], shards=4).shard(0, 2, tail="keep").repeat().batch(1).take(4)
     with pytest.raises(ZeroDivisionError):
         one_pass(steps.map(lambda batch: 1 // int(batch[0])), workers=0, max_errors=5)
     assert len(one_pass(fl.concat([DROPPED.batch(1), steps]), workers=0)) == 8

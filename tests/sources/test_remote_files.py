@@ -77,14 +77,14 @@ def test_every_format_from_s3_in_workers(options, upload):
 @pytest.mark.parametrize("name", ["jsonl", "parquet"])
 def test_a_replaced_object_is_noticed(name, options, upload):
     kind = KINDS[name]
-    upload("bucket/changing", kind.content(range(100, 140)))
-    loader = fl.Loader(kind.source("s3://bucket/chang*", storage_options=options).batch(20), workers=0)
+    upload({"bucket/changing/a": kind.content(range(100, 110)), "bucket/changing/b": kind.content(range(110, 120))})
+    loader = fl.Loader(kind.source("s3://bucket/changing/*", storage_options=options).map(dict).batch(10), workers=0)
     assert next(iter(loader))["id"][0] == 100
-    upload("bucket/changing", kind.content(range(200, 240)))
+    upload("bucket/changing/a", kind.content(range(200, 210)))
     batches = iter(loader)
     assert next(batches)["id"][0] == 200
-    upload("bucket/changing", kind.content(range(300, 340)))
-    with pytest.raises(fl.DataError, match="s3://bucket/changing has changed"):
+    upload("bucket/changing/b", kind.content(range(310, 320)))
+    with pytest.raises(fl.DataError, match="s3://bucket/changing/b has changed"):
         next(batches)
 
 
@@ -160,10 +160,10 @@ def test_a_change_of_equal_size_is_seen_and_a_mirror_s_other_etag_is_none(site):
     assert list(loader) == [1, 234]
     site.put("a.jsonl", b"345\n6\n")
     assert list(loader) == [345, 6]
-    rows = iter(fl.Loader(fl.csv(site.put("a.csv", b"n\n1\n2\n")), workers=0))
+    rows = iter(fl.Loader(fl.jsonl([site.put(name, b"1\n") for name in ("b.jsonl", "c.jsonl")]), workers=0))
     next(rows)
-    site.put("a.csv", b"n\n3\n4\n")
-    with pytest.raises(fl.DataError, match=r"a\.csv has changed"):
+    site.put("c.jsonl", b"2\n")
+    with pytest.raises(fl.DataError, match=r"c\.jsonl has changed"):
         next(rows)
 
 

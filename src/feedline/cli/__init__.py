@@ -27,6 +27,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     given = list(sys.argv[1:] if arguments is None else arguments)
     if given[:1] == ["run"]:
         return _run(given[1:])
+    if given[:1] == ["index"]:
+        from feedline.cli import index
+
+        return index.main(given[1:])
     cut = given.index("--") if "--" in given else len(given)
     options = _parser().parse_args(given[:cut] or ["--help"])
     from feedline.cli import targets, terminal
@@ -78,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
         return add
 
     commands.add_parser("run", help=_RUN)
+    commands.add_parser("index", help="count the records of shards once, so that jobs needn't")
     add = command("profile", _PROFILE)
     add("--seconds", type=_seconds, default=4, help="for each worker count, after its first batch (default: 4)")
     add("--workers", type=_worker_counts, metavar="LIST", help="the counts to compare (default: 0,1,2,4,...,auto)")

@@ -1,7 +1,13 @@
-"""What `state_dict` saves, and whether it fits the loader that it is given to. docs/distributed.md has the format."""
+"""What `state_dict` saves, and whether it fits the loader that it is given to. docs/distributed.md has the format.
+
+A `Checkpoint` has three parts. Its `Identity` must match the loader's. Its `Order` is obeyed for the rest of the epoch,
+whatever this release would choose. Its position is in steps of one rank; if the loader's steps are of another size, or
+the job has other ranks, `fitted_to` turns it into a count of samples, from which `plan/resharding.py` goes on.
+"""
 
 import hashlib
 import itertools
+import logging
 import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -10,20 +16,24 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from feedline.engine.data_files import expect_splits_unchanged, files_of
 from feedline.engine.metrics import Position
 from feedline.errors import CheckpointError
-from feedline.ops.remainder import Remainder
+from feedline.ops.remainder import under_steps
+from feedline.order.blocks import NEWEST, Order
 from feedline.plan.compiler import Plan
 from feedline.plan.pipeline import Pipeline
-from feedline.plan.resharding import step_size
+from feedline.plan.resharding import Remainder, can_deal_anew, outline_of_samples, remainder_of, step_size
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.streams import StreamNode
 
 if TYPE_CHECKING:
     from feedline.sources.digests import Digest, FileSet
 
-FORMAT = 2  # format 1 has no digest of the files, and names them in its outline of the pipeline
+FORMAT = 2  # format 1 has no order and no digest of the files. Its outline names the files, and has all sizes.
 
 _KIND = "feedline.Loader"
 _LONGEST = 600  # characters of a description; the rest is a digest
+_FIRST_ORDER = Order(1, dear=())
+
+logger = logging.getLogger("feedline")
 
 
 def check_format(state: Any, kind: str, newest: int) -> None:
@@ -59,13 +69,15 @@ class Identity(NamedTuple):
     world: int
     files: "FileSet | Digest | None"  # the files themselves, or in a state that was loaded, their digest
     format: int
+    step: int = 1  # the samples in each of a rank's steps
 
     @classmethod
     def of(cls, pipeline: Pipeline, plan: Plan, state_format: int = FORMAT) -> Self:
         lengths = ", ".join("unknown" if length is None else str(length) for length in plan.lengths)
-        outline, files = pipeline._outline(portable=state_format > 1), files_of(plan)
+        outline = outline_of_samples(pipeline) if state_format > 1 else pipeline._outline(portable=False)
         expect_splits_unchanged(plan)
-        return cls(_short(outline), _short(lengths), plan.shard_spec.rank, plan.shard_spec.world, files, state_format)
+        rank, world, _ = plan.shard_spec
+        return cls(_short(outline), _short(lengths), rank, world, files_of(plan), state_format, step_size(pipeline))
 
     def expect(self, found: "Identity") -> None:
         remedy = "Build the loader as it was, or begin the epoch anew with set_epoch(state['epoch'])."
@@ -95,73 +107,129 @@ class Identity(NamedTuple):
 @dataclass(frozen=True)
 class Checkpoint:
     identity: Identity
+    order: Order
     seed: int
     epoch: int
-    position: int = 0  # in this rank's pass
+    position: int = 0  # in steps of this rank, since the `rest` began if there is one
     skipped: int = 0  # samples, which count towards `max_errors`
     bookmark: Bookmark | None = None  # only a quick way to the position
-    rest: Remainder | None = None  # if another number of ranks began the epoch
+    depth: int = 0  # at which the bookmark holds that of the samples
+    rest: Remainder | None = None  # if a job of other sizes began the epoch
+
+    @classmethod
+    def first(cls, pipeline: Pipeline, plan: Plan, seed: int, epoch: int) -> Self:
+        """That of an epoch's start."""
+        return cls(Identity.of(pipeline, plan), plan.order, seed, epoch)
 
     def to_json(self) -> dict[str, Any]:
         return {
             "kind": _KIND,
             **self.identity._asdict(),
             "files": None if self.identity.files is None else self.identity.files.to_json(),
+            "order": {**self.order._asdict(), "dear": list(self.order.dear or ())},
             "seed": self.seed,
             "epoch": self.epoch,
             "position": self.position,
             "skipped": self.skipped,
             "bookmark": self.bookmark and self.bookmark.to_json(),
-            "rest": self.rest and list(self.rest),
+            "depth": self.depth,
+            "rest": self.rest and self.rest.to_json(),
         }
 
     @classmethod
     def from_json(cls, state: Mapping[str, Any]) -> Self:
         check_format(state, _KIND, FORMAT)
         try:
-            files = None
-            if state["format"] > 1 and state["files"] is not None:
-                from feedline.sources.digests import Digest
+            files, order, step, depth = None, _FIRST_ORDER, 1, 0
+            if state["format"] > 1:
+                order, step, depth = (
+                    _order_from(state["order"]),
+                    saved_count(state["step"]),
+                    saved_count(state["depth"]),
+                )
+                if state["files"] is not None:
+                    from feedline.sources.digests import Digest
 
-                files = Digest.from_json(state["files"])
-            ranks = state["rank"], state["world"]
-            identity = Identity(str(state["pipeline"]), str(state["lengths"]), *ranks, files, state["format"])
-            numbers = [state[name] for name in ("seed", "epoch", "position", "skipped")]
-            bookmark, rest = state["bookmark"], state["rest"] and Remainder(*state["rest"])
-            for number in itertools.chain(ranks, numbers, rest or ()):
-                saved_count(number)
-            seed, epoch, position, skipped = numbers
-            return cls(identity, seed, epoch, position, skipped, bookmark and Bookmark.from_json(bookmark), rest)
+                    files = Digest.from_json(state["files"])
+            rank, world, seed, epoch, position, skipped = (
+                saved_count(state[name]) for name in ("rank", "world", "seed", "epoch", "position", "skipped")
+            )
+            identity = Identity(
+                str(state["pipeline"]), str(state["lengths"]), rank, world, files, state["format"], step
+            )
+            bookmark = state["bookmark"] and Bookmark.from_json(state["bookmark"])
+            rest = state["rest"] and Remainder.from_json(state["rest"])
+            return cls(identity, order, seed, epoch, position, skipped, bookmark, depth, rest)
         except (KeyError, TypeError, ValueError) as error:
             raise damaged(error) from None
 
     def fitted_to(self, pipeline: Pipeline, plan: Plan) -> "Checkpoint":
-        """The same point of the job, for this rank."""
+        """The same point of the job, for this rank and its steps."""
         saved, identity = self.identity, Identity.of(pipeline, plan)
-        saved.expect(Identity.of(pipeline, plan, saved.format))
-        if (saved.rank, saved.world) == (identity.rank, identity.world):
-            return replace(self, identity=identity)
-        if saved.world == identity.world or not (self.position or self.rest):
-            alike = pipeline._traits.alike and saved.world == identity.world
-            return replace(self, identity=identity, bookmark=self.bookmark if alike else None)
-        if not plan.seekable:
+        saved.expect(identity if saved.format == FORMAT else Identity.of(pipeline, plan, saved.format))
+        fitted = replace(self, identity=identity)
+        if not (self.position or self.rest):
+            return replace(fitted, order=plan.order, bookmark=None)
+        is_resized = saved.format > 1 and saved.step != identity.step
+        if is_resized and self.order.version == 1:
+            raise CheckpointError("feedline 0.3 began this epoch, so its batch size can change only once it has ended")
+        # Another rank's short cuts serve only where all ranks go through the same elements.
+        is_own_or_alike = saved.rank == identity.rank or pipeline._traits.alike
+        if saved.world == identity.world and not is_resized:
+            rest = self.rest and (
+                self.rest if is_own_or_alike or not self.rest.own else self.rest._replace(origin=None)
+            )
+            return replace(fitted, bookmark=self.bookmark if is_own_or_alike else None, rest=rest)
+        done = self.position * (saved.step if is_resized else step_size(pipeline, self.order))
+        rest = self.rest or Remainder(saved.world, 0)
+        if not rest.own and can_deal_anew(pipeline, plan, self.order, saved.world):
+            rest = rest.after(done, saved.world, identity.world)._replace(origin=self._origin(plan))
+        elif saved.world == identity.world:
+            origin = self._origin(plan) if is_own_or_alike else None
+            rest = Remainder(saved.world, rest.done + done, own=True, origin=origin)
+        else:
             raise CheckpointError(
                 f"the state is from the middle of an epoch of {saved.world} ranks, and this job has {identity.world}. "
-                "Only a pipeline that can seek (no stream, filter, window, bucket or pack) can deal the rest anew: "
+                "The rest can be dealt anew only if the pipeline can seek (no stream, filter, window, bucket or pack), "
+                'or if .shard(tail="drop") comes after all of those: '
                 f"resume with {saved.world} ranks, or from the end of an epoch."
             )
-        done = self.position * step_size(pipeline)
-        rest = (
-            self.rest._replace(offset=self.rest.offset + done * saved.world)
-            if self.rest
-            else Remainder(saved.world, done)
-        )
-        return replace(self, identity=identity, position=0, bookmark=None, rest=rest)
+        return replace(fitted, position=0, bookmark=None, rest=rest)
+
+    def _origin(self, plan: Plan) -> Bookmark | None:
+        """The latest bookmark that there is of the samples, before any shard."""
+        if plan.seekable:
+            return None
+        if self.bookmark is None or not self.position:
+            return self.rest and self.rest.origin
+        bookmark = self.bookmark
+        for _ in range(self.depth):
+            bookmark = bookmark.child()
+        return bookmark
+
+    def rest_of(self, pipeline: Pipeline, plan: Plan) -> Pipeline:
+        """The pipeline that `position` counts the steps of."""
+        return pipeline if self.rest is None else remainder_of(pipeline, self.rest, plan.shard_spec, self.order)
+
+    def warn_of_replay(self, plan: Plan) -> None:
+        has_short_cut = self.bookmark if self.position else self.rest and self.rest.origin
+        if not (plan.seekable or plan.caches or has_short_cut):
+            logger.warning(
+                "resuming: this rank must make all of its pass again up to the saved place, as the state has no short "
+                "cut for it. Where ranks read different data, give each the state that it saved itself."
+            )
 
     def start_in(self, plan: Plan, key: int) -> Bookmark:
         if self.bookmark is not None and self.bookmark.start + self.bookmark.skip == self.position:
             return self.bookmark
         return plan.stream.bookmark(ResumeLog(), key, self.position)
+
+
+def _order_from(value: Mapping[str, Any]) -> Order:
+    version, window_bytes = saved_count(value["version"]), value["window_bytes"]
+    if not 1 <= version <= NEWEST.version:
+        raise CheckpointError(f"this state has version {version} of the order, which is too new: upgrade feedline")
+    return Order(version, window_bytes and saved_count(window_bytes), tuple(map(saved_count, value["dear"])))
 
 
 class Underway:
@@ -190,4 +258,5 @@ class Underway:
         if position == self._begun.position:
             return self._begun
         bookmark = self._stream.bookmark(self._resume_log, self._key, position)
-        return replace(self._begun, position=position, skipped=self._received.skipped, bookmark=bookmark)
+        depth = len(under_steps(self._stream)) - 1
+        return replace(self._begun, position=position, skipped=self._received.skipped, bookmark=bookmark, depth=depth)

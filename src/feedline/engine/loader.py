@@ -13,14 +13,14 @@ import numpy as np
 
 from feedline.arguments import whole_number
 from feedline.data.failures import Failure
-from feedline.engine.checkpoint import Checkpoint, Identity, Underway
+from feedline.engine.checkpoint import Checkpoint, Underway
 from feedline.engine.engine import Engine, Prepared, Workers
 from feedline.engine.stats import Stats
 from feedline.engine.wording import FOR_LOADER
+from feedline.order.blocks import NEWEST, Order
 from feedline.order.seeds import derive
 from feedline.plan.compiler import Plan, compile_plan
 from feedline.plan.pipeline import Pipeline
-from feedline.plan.resharding import remainder_of
 from feedline.tasks.bookmarks import BEGINNING
 from feedline.tasks.observing import Observer
 from feedline.tasks.timeout import waiting_at_most
@@ -121,9 +121,7 @@ class Loader:
 
     def _own_state(self) -> dict[str, Any]:
         current = self._underway.checkpoint() if self._underway else None
-        current = (
-            current or self._resume or Checkpoint(Identity.of(self.pipeline, self._plan()), self.seed, self._epoch)
-        )
+        current = current or self._resume or Checkpoint.first(self.pipeline, self._plan(), self.seed, self._epoch)
         return current.to_json()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -136,8 +134,9 @@ class Loader:
             CheckpointError: It is damaged, or is of another pipeline or other data.
         """
         loaded, plan = Checkpoint.from_json(state), self._plan()
-        if (rest := loaded.fitted_to(self.pipeline, plan).rest) is not None:
-            compile_plan(remainder_of(self.pipeline, rest, plan.shard_spec))  # which raises if it can't be done
+        fitted = loaded.fitted_to(self.pipeline, plan)
+        if fitted.rest is not None:  # compiling raises if it can't be done
+            self._compile(fitted.rest_of(self.pipeline, plan), fitted.order)
         self._engine.end_passes()
         self.seed, self._epoch = loaded.seed, loaded.epoch
         self._resume = loaded if loaded.position or loaded.rest else None
@@ -160,9 +159,9 @@ class Loader:
     def __exit__(self, *details: object) -> None:
         self.close()
 
-    def _compile(self, pipeline: Pipeline) -> Plan:
+    def _compile(self, pipeline: Pipeline, order: Order = NEWEST) -> Plan:
         with waiting_at_most(self._timeout):
-            return compile_plan(pipeline, not self._max_errors, observer=self._observer)
+            return compile_plan(pipeline, not self._max_errors, order=order, observer=self._observer)
 
     def _plan(self) -> Plan:
         return self._prepared.plan if self._prepared else self._compile(self.pipeline)
@@ -179,17 +178,18 @@ class Loader:
     def _prepare_resume(self, resume: Checkpoint) -> tuple[Prepared, Checkpoint]:
         plan = self._plan()
         begun = resume.fitted_to(self.pipeline, plan)  # the data may have changed since the state was loaded
-        if begun.rest is None:
+        begun.warn_of_replay(plan)
+        if begun.rest is None and begun.order == plan.order:
             return self._prepare(), begun
         self._prepared = None
-        rest = remainder_of(self.pipeline, begun.rest, plan.shard_spec)
-        return self._engine.prepare(self._compile(rest), self._setup), begun
+        rest = self._compile(begun.rest_of(self.pipeline, plan), begun.order)
+        return self._engine.prepare(rest, self._setup), begun
 
     def _begin(self) -> Iterator[Any]:
         engine, epoch, key = self._engine, self._epoch, derive(self.seed, self._epoch)
         if self._resume is None:
             prepared = self._prepare()
-            begun, start = Checkpoint(Identity.of(self.pipeline, prepared.plan), self.seed, epoch), BEGINNING
+            begun, start = Checkpoint.first(self.pipeline, prepared.plan, self.seed, epoch), BEGINNING
         else:
             prepared, begun = self._prepare_resume(self._resume)
             start = begun.start_in(prepared.plan, key)

@@ -49,6 +49,8 @@ class Demand(NamedTuple):
     read_only: bool = False  # they are only read, so a source may hand out what it holds and not a copy
     unbatches: int = 0  # how many levels of batching are undone again
     whole: bool = False  # none is left out for its position, so their order doesn't decide which ones are seen
+    ranks: int = 1  # so many ranks each take every `ranks`th of them
+    repeated: bool = False  # they are read for several laps
 
 
 class Context(NamedTuple):
@@ -64,6 +66,7 @@ class Context(NamedTuple):
     first_stream: int = 0  # and of the first stream
     order: Order = Order()
     block_cache: BlockCache | None = None  # for all the sources of the plan
+    dear: bool | None = None  # for a source: whether it was read as dear blocks, if a state says
 
     def stream(self, node: Node) -> StreamNode:
         """A stream node with the same elements. An indexed node becomes a fused stage, which the workers compute.
@@ -128,6 +131,7 @@ class Operator:
 
     commutes: ClassVar[bool] = False  # a shuffle or a split may as well come before it
     only_moves: ClassVar[bool] = False  # it picks or reorders elements, and never looks at one
+    keeps_strides: ClassVar[bool] = False  # neighbours in an input stay neighbours
 
     @abc.abstractmethod
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
@@ -183,6 +187,14 @@ class Operator:
             of_inputs: Its share of the inputs' elements.
         """
         return of_inputs
+
+    def ranks(self, downstream: int) -> int:
+        """The `Demand.ranks` on its inputs. It passes that on if every so manyth of its elements is theirs too."""
+        return downstream if self.takes() == 1 or self.keeps_strides else 1
+
+    def with_index(self) -> "Operator | None":
+        """For a source that streams only to spare counting its elements: the same source with an index."""
+        return None
 
     def takes(self) -> int | None:
         """How many consecutive elements of its input make each of its own, if no other position matters.

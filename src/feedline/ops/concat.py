@@ -15,7 +15,7 @@ from feedline.tasks.streams import SequentialStream, StreamNode
 
 @dataclass(frozen=True, eq=False)
 class Concat(Operator):
-    only_moves = True
+    only_moves = keeps_strides = True
 
     def readers(self, of_inputs: Sequence[int]) -> int:
         return max(of_inputs)

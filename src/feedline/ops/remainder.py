@@ -1,25 +1,60 @@
-"""What is left of an epoch that another number of ranks began.
+"""What is left of an epoch that a job of another size, or with another batch size, began.
 
-No method of `Pipeline` makes this operator. `plan/resharding.py` does, when such a state is loaded.
+No method of `Pipeline` makes these operators. `plan/resharding.py` does, when such a state is loaded.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from feedline.ops.base import Context, Node, Operator, seekable_nodes
+from feedline.ops.shard import StreamShard
+from feedline.ops.take import StreamTake
 from feedline.order.permutation import Positions
-from feedline.tasks.indexed import ENDLESS, IndexedNode, Joined
+from feedline.order.ranks import ShardSpec
+from feedline.tasks.bookmarks import Bookmark
+from feedline.tasks.indexed import ENDLESS, IndexedNode, Joined, Slice
+from feedline.tasks.parallel_map import ParallelMap
+from feedline.tasks.streams import StreamNode
 
 
-class Remainder(NamedTuple):
-    """`world` ranks began the epoch and took `done` elements each. Later jobs took `offset` more between them."""
+@dataclass(frozen=True, eq=False)
+class Resumed(Operator):
+    """A rank's own elements, from `done` on. `origin` is a bookmark of them, at or before that."""
 
-    world: int
     done: int
-    offset: int = 0
+    origin: Bookmark | None
+
+    only_moves = True
+
+    def shard_spec(self, of_inputs: ShardSpec) -> ShardSpec:
+        """So that later draws go on, and don't begin again."""
+        return of_inputs._replace(offset=of_inputs.offset + self.done * of_inputs.world)
+
+    def lower(self, inputs: Sequence[Node], context: Context) -> Node:
+        if nodes := seekable_nodes(inputs):
+            assert nodes[0].length is not None
+            return Slice(nodes[0], self.done, max(0, nodes[0].length - self.done))
+        spec = context.shard_spec
+        stream = context._replace(shard_spec=spec._replace(offset=0)).stream(inputs[0])
+        origin = None if _makes_steps(stream) or isinstance(stream, StreamShard) else self.origin
+        return StreamShard(stream, ShardSpec(0, 1, self.done), even=False, fragile=False, origin=origin)
+
+
+def _makes_steps(stream: StreamNode) -> bool:
+    """Whether it is of the kind that the maps, batches and takes at the end of a pipeline become."""
+    if isinstance(stream, ParallelMap):
+        return stream.node.aligned and stream.node.given is not None
+    return isinstance(stream, StreamTake)
+
+
+def under_steps(stream: StreamNode) -> list[StreamNode]:
+    """The way from a plan's last stream node down to the one that gives the samples, past any shard."""
+    way = [stream]
+    while _makes_steps(way[-1]):
+        way.append(way[-1].inputs[0])
+    return [*way, way[-1].inputs[0]] if isinstance(way[-1], StreamShard) else way
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +76,7 @@ class IndexedRemaining(Joined):
         left = np.maximum(np.array([rank.length for rank in ranks]) - done, 0)
         endless = ranks[0].length == ENDLESS
         super().__init__(ranks, ENDLESS if endless else int(left.sum()))
+        self.copies = len(ranks)
         self.done, self.whole_rounds = done, 1 << 62 if endless else int(left.min())
         later = np.arange(self.whole_rounds, self.whole_rounds if endless else left.max())
         self.late_rounds, self.late_ranks = np.nonzero(later[:, None] < left)  # some ranks have run out by then

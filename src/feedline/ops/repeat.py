@@ -21,7 +21,7 @@ EMPTY_LAP = "a lap of .repeat() is empty. If it repeats a stream, its function m
 class Repeat(Operator):
     count: int | None  # None is without end
 
-    only_moves = True
+    only_moves = keeps_strides = True
 
     def series(self, inputs: Sequence[Node]) -> str | None:
         has_laps = self.count != 0 and inputs[0].length != ENDLESS

@@ -2,6 +2,7 @@
 
 A rank avoids making the others' elements where it can: by arithmetic on positions, by dealing out the keys of a custom
 order, or by reading only some of a stream's shards. Otherwise it reads everything and keeps its own.
+A shuffle of blocks before it is told the number of ranks, and puts every `world`th element in one stretch.
 """
 
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from feedline.data.failures import Failed
 from feedline.ops.base import Context, Node, Operator, seekable_nodes
 from feedline.ops.ordered_source import looked_up
+from feedline.ops.redealing import Job, redealt
 from feedline.ops.stream import Interleave
 from feedline.order.permutation import Positions
 from feedline.order.ranks import WHOLE, ShardSpec, find_shard_spec
@@ -21,7 +23,7 @@ from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream
 
 _UNSKIPPABLE = (
     "a failure before .shard() can't be skipped if the number of elements depends on the data, as the ranks might "
-    "then disagree. IndexedShard first, or catch the error in your function."
+    "then disagree. Shard first, or catch the error in your function."
 )
 
 
@@ -30,9 +32,15 @@ class Shard(Operator):
     given: ShardSpec | None  # without one, each pass asks the job
     even: bool  # the last elements are dropped, so that all ranks get equally many
     fragile: bool  # the number of elements in its input depends on the data
+    # For the rest of an epoch that a state has begun:
+    jobs: tuple[Job, ...] = ()  # those that have had a hand in it, if they differed in size
+    origin: Bookmark | None = None  # of the input, at or before the offset
 
     commutes = True
     only_moves = True
+
+    def ranks(self, downstream: int) -> int:
+        return self.jobs[0].world if self.jobs else self.shard_spec(WHOLE).world
 
     def key_values(self) -> list[object]:
         return [] if self.given is None else [self.given.rank, self.given.world]
@@ -43,21 +51,21 @@ class Shard(Operator):
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         [node], shard_spec = inputs, context.shard_spec
         if nodes := seekable_nodes(inputs):
-            return IndexedShard(nodes[0], shard_spec, self.even)
+            whole = redealt(nodes[0], self.jobs) if context.order.version > 1 else nodes[0]
+            return IndexedShard(whole, shard_spec, self.even)
         if isinstance(node, Lookup) and node.given is not None:
-            keys = StreamShard(node.given.stream, shard_spec, self.even, fragile=False)
+            keys = StreamShard(node.given.stream, shard_spec, self.even, False, self.origin)
             return looked_up(keys, node.source, node.collation, context)
-        if (
-            isinstance(node, Interleave)
-            and not self.even
-            and node.length is None
-            and len(node.shards) >= shard_spec.world
-        ):
-            return Interleave(
-                node.number, node.stream, node.size, None, node.shards[shard_spec.rank :: shard_spec.world]
-            )
-        whole = context._replace(shard_spec=WHOLE).stream(node)  # every rank must draw alike in what they all make
-        return StreamShard(whole, shard_spec, self.even, self.fragile)
+        if isinstance(node, Interleave) and deals_whole_shards(node, self.even, shard_spec.world):
+            rotates = context.demand.repeated and context.order.version > 1
+            return Interleave(node.number, node.stream, node.size, None, shard_spec, rotates)
+        stream = context._replace(shard_spec=WHOLE).stream(node)  # every rank must draw alike in what they all make
+        return StreamShard(stream, shard_spec, self.even, self.fragile, self.origin)
+
+
+def deals_whole_shards(node: Node, even: bool, world: int) -> bool:
+    """Whether each of so many ranks reads shards of its own of this node, and nothing of the others'."""
+    return isinstance(node, Interleave) and not even and node.length is None and node.stream.shard_count >= world
 
 
 def share_of(length: Length, shard_spec: ShardSpec, even: bool) -> Length:
@@ -89,16 +97,23 @@ class IndexedShard(Moved):
 class StreamShard(UnaryStream):
     """Reads all the items of its child, and keeps this rank's.
 
-    It is `fragile` behind a filter or the like, where a failure on one rank would shift what that rank takes.
+    It is `fragile` behind a filter or the like, where a failure on one rank would shift what that rank takes. If it
+    begins at an offset, `origin` is a short cut to there.
     """
 
-    def __init__(self, child: StreamNode, shard_spec: ShardSpec, even: bool, fragile: bool) -> None:
+    def __init__(
+        self, child: StreamNode, shard_spec: ShardSpec, even: bool, fragile: bool, origin: Bookmark | None = None
+    ) -> None:
         super().__init__(child, share_of(child.length, shard_spec, even))
         self.shard_spec, self.even, self.fragile = shard_spec, even, fragile and shard_spec.world > 1
+        self.origin = origin
 
     def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
         start = max(0, count - 1)  # the round after it may not exist
-        return self.over_child(log, key, Bookmark(start, count - start), start * self.shard_spec.world)
+        at, position = Bookmark(start, count - start), self.shard_spec.offset + start * self.shard_spec.world
+        if self.origin is not None and not start:
+            return at._replace(inner=[self.origin._replace(skip=position - self.origin.start)])
+        return self.over_child(log, key, at, position)
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
         rank, world, _ = self.shard_spec

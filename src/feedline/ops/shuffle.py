@@ -15,6 +15,7 @@ import numpy as np
 from feedline.ops.base import Context, Node, Operator, as_indexed
 from feedline.ops.mix import IndexedMix
 from feedline.order.blocks import Order, Windows
+from feedline.order.dealing import into_stretches
 from feedline.order.permutation import Positions, Tables, permute
 from feedline.order.seeds import derive, generator
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
@@ -38,15 +39,17 @@ class Shuffle(Operator):
         has_long_mix = any(isinstance(each, IndexedMix) and each.is_long for each in nodes_in(node))
         if order.version > 1 and (has_long_mix or needs_windows(node, order)):
             node = node.in_blocks()
-        return IndexedShuffle(node, context.number, windows_of(node, order))
+        windows = windows_of(node, order, context.demand.ranks)
+        shuffled = IndexedShuffle(node, context.number, windows)
+        return Stretches(shuffled, windows.ranks) if windows and windows.ranks > 1 else shuffled
 
     def readers(self, of_inputs: Sequence[int]) -> int:
         return min(1, *of_inputs)  # one window holds blocks of all that it reads
 
 
-def windows_of(node: IndexedNode, order: Order) -> Windows | None:
+def windows_of(node: IndexedNode, order: Order, ranks: int = 1) -> Windows | None:
     """What a shuffle of the node keeps to."""
-    return None if node.blocks is None else node.blocks.under(order)
+    return None if node.blocks is None else node.blocks.under(order, ranks)
 
 
 def needs_windows(node: IndexedNode, order: Order) -> bool:
@@ -82,6 +85,7 @@ class IndexedShuffle(Moved):
         super().__init__(child, child.length)
         self.number, self.windows, self.fixed = number, windows, fixed
         self._tables = Tables()
+        self._announced: dict[tuple[int, int], None] = {}  # the latest windows, with their keys
 
     def in_blocks(self) -> IndexedNode:
         return self.child.in_blocks()
@@ -101,7 +105,20 @@ class IndexedShuffle(Moved):
 
     def _runs(self, positions: Positions, key: int) -> list[Positions]:
         """One window is finished before the next begins, whose blocks would push out some that are still wanted."""
-        return [positions] if self.windows is None else self.windows.runs(positions, self._own_key(key))
+        if self.windows is None or not len(positions):
+            return [positions]
+        runs = self.windows.runs(positions, self._own_key(key))
+        if self.child.blocks and self.child.blocks.dear:
+            for run in runs:
+                self._announce(self.windows, int(run[-1]), key)
+        return runs
+
+    def _announce(self, windows: Windows, position: int, key: int) -> None:
+        """Tells the sources of the blocks that they are to fetch ahead, once for each window."""
+        for number in windows.in_use(position, self._own_key(key)):
+            if (key, number) not in self._announced:
+                self._announced = dict.fromkeys([*list(self._announced)[-7:], (key, number)])
+                self.child.expect(windows.rows_in(number, self._own_key(key)), key)
 
     def _own_key(self, key: int) -> int:
         return _shuffle_key(key, self.number) if self.fixed is None else self.fixed
@@ -112,6 +129,21 @@ class IndexedShuffle(Moved):
         if self.windows is not None:
             return self.windows.shuffled(positions, key)
         return permute(positions, self.length, key, self._tables)
+
+
+class Stretches(Moved):
+    """Arranges a shuffle so that the rank which takes every `ranks`th position gets one stretch of its windows."""
+
+    def __init__(self, child: IndexedShuffle, ranks: int) -> None:
+        super().__init__(child, child.length)
+        self.ranks = ranks
+
+    def in_blocks(self) -> IndexedNode:
+        return self.child.in_blocks()
+
+    def move(self, positions: Positions, key: int) -> Positions:
+        assert isinstance(self.length, int)
+        return into_stretches(positions, self.length, self.ranks)
 
 
 class StreamShuffle(UnaryStream):

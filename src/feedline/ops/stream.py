@@ -15,6 +15,8 @@ from typing import Any
 from feedline.data.columns import interleaved, paired
 from feedline.errors import DataError
 from feedline.ops.base import Context, Opened, SourceOperator, UserObject
+from feedline.order.ranks import WHOLE, ShardSpec
+from feedline.order.seeds import derive
 from feedline.tasks.bookmarks import Bookmark
 from feedline.tasks.context import Item
 from feedline.tasks.indexed import Length
@@ -66,21 +68,29 @@ class _Open:
 
 
 class Interleave(StreamNode):
-    """A stream's shards, `width` of them open at a time, giving one element each in turn.
+    """A stream's shards, up to `OPEN_SHARDS` of them open at a time, giving one element each in turn.
 
     A resume point is how many shards have been opened, then each open one and how much of it has been given.
     """
 
-    def __init__(self, number: int, stream: Stream, size: int, length: Length, shards: range | None = None) -> None:
-        """A task reads `size` elements. `shards` are those to read, if not all."""
+    def __init__(
+        self, number: int, stream: Stream, size: int, length: Length, part: ShardSpec = WHOLE, rotates: bool = False
+    ) -> None:
+        """A task reads `size` elements. With a `part`, a rank reads only its own shards: others in each lap, if it
+        `rotates`. Or those of the ranks that have fewer would come round more often."""
         self.number, self.stream, self.size, self.length = number, stream, size, length
-        self.shards = range(stream.shard_count) if shards is None else shards
-        self.width = min(OPEN_SHARDS, len(self.shards))
+        self.part, self.rotates = part, rotates
         self.finite = length is not None
 
+    def _shards(self, key: int) -> range:
+        rank, world, _ = self.part
+        if self.rotates:
+            rank = (rank + derive(key, "shards", self.number)) % world
+        return range(rank, self.stream.shard_count, world)
+
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        count = at.start
-        with runner.readers(self.width) as cursors, contextlib.closing(self._turns(runner, key, cursors, at)) as chunks:
+        count, width = at.start, min(OPEN_SHARDS, len(self._shards(key)))
+        with runner.readers(width) as cursors, contextlib.closing(self._turns(runner, key, cursors, at)) as chunks:
             for chunk in chunks:
                 count += len(chunk)
                 if self.length is not None and count > self.length:
@@ -92,21 +102,21 @@ class Interleave(StreamNode):
 
     def _turns(self, runner: Runner, key: int, cursors: list[int], at: Bookmark) -> Chunks:
         def open_shard(cursor: int, shard: int, given: int = 0) -> _Open:
-            return _Open(
-                shard, cursor, without_first(self._shard(runner, key, shard, cursor), given, runner.exact), given
-            )
+            chunks = self._shard(runner, key, shard, cursor, len(cursors))
+            return _Open(shard, cursor, without_first(chunks, given, runner.exact), given)
 
         def record_resume_point() -> None:
             places = (number for turn in turns for number in (turn.shard, turn.given))
             runner.resume_log.record(self, key, made, opened, *places)
 
-        if len(self.shards) == 1:
-            yield from self._shard(runner, key, self.shards[0], cursors[0])
+        shards = self._shards(key)
+        if len(shards) == 1:
+            yield from self._shard(runner, key, shards[0], cursors[0], 1)
             return
         if at.mark:
             opened, turns = at.mark[0], deque(map(open_shard, cursors, at.mark[1::2], at.mark[2::2]))
         else:
-            opened, turns = len(cursors), deque(map(open_shard, cursors, self.shards))
+            opened, turns = len(cursors), deque(map(open_shard, cursors, shards))
         made = at.start
         record_resume_point()
         try:
@@ -125,8 +135,8 @@ class Interleave(StreamNode):
                     if not chunk:
                         yield []
                     continue
-                if opened < len(self.shards):
-                    turns[0], opened = open_shard(turn.cursor, self.shards[opened]), opened + 1
+                if opened < len(shards):
+                    turns[0], opened = open_shard(turn.cursor, shards[opened]), opened + 1
                 else:
                     turns.popleft()
                 record_resume_point()
@@ -134,10 +144,10 @@ class Interleave(StreamNode):
             for turn in turns:
                 turn.chunks.close()
 
-    def _shard(self, runner: Runner, key: int, shard: int, cursor: int) -> Chunks:
+    def _shard(self, runner: Runner, key: int, shard: int, cursor: int, width: int) -> Chunks:
         first = Read(self.number, key, 0, self.size, runner.epoch, shard, cursor)
         tasks = (first._replace(start=start, stop=start + self.size) for start in itertools.count(0, self.size))
-        results = runner.results(tasks, ahead=max(3, 32 // self.width))
+        results = runner.results(tasks, ahead=max(3, 32 // width))
         position, ended = 0, False
         try:
             while not ended:

@@ -13,7 +13,7 @@ from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream
 class Take(Operator):
     count: int
 
-    only_moves = True
+    only_moves = keeps_strides = True
 
     def cuts(self) -> bool:
         return True

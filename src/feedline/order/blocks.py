@@ -5,14 +5,18 @@ of larger data permutes the blocks, and then the rows within each *window* of as
 
 `Blocks` says where a node's blocks lie and how large they are. `Order` says how much memory a shuffle may count on, and
 which version of these rules applies. Together they give `Windows`, which does the arithmetic.
+
+In a job, the shuffled blocks are first cut into a stretch for each rank, and no window reaches over the end of one.
 """
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
+from feedline.order.dealing import stretch_starts
 from feedline.order.permutation import Positions, Tables, permute
 from feedline.order.seeds import derive
 
@@ -26,17 +30,22 @@ class Order(NamedTuple):
     """What decides the order of a pass, besides the pipeline, the data and the seed. A saved state holds it.
 
     In version 1 only Parquet had windows, each source had a budget of its own, and sizes were guessed from above.
+    Ranks took turns within each window, and kept the same shards of a stream in every lap.
     """
 
     version: int = 2
     window_bytes: int | None = None  # for each shuffle. The compiler works it out, unless a state has it.
+    dear: tuple[int, ...] | None = None  # the sources that are read as dear blocks, by number. Likewise.
+
+
+NEWEST = Order()
 
 
 class Windows:
     """Block `i` holds the rows from `edges[i]` up to `edges[i + 1]`. A shuffle mixes `window` blocks at a time."""
 
-    def __init__(self, edges: Positions, window: int) -> None:
-        self.edges, self.window = edges, window
+    def __init__(self, edges: Positions, window: int, ranks: int = 1) -> None:
+        self.edges, self.window, self.ranks = edges, window, ranks
         self._layout: tuple[int, Positions, Positions, Positions] | None = None
         self._tables = Tables()
 
@@ -59,6 +68,31 @@ class Windows:
             run for run in np.split(positions, positions.searchsorted(window_edges[first + 1 : last + 1])) if len(run)
         ]
 
+    def in_use(self, position: int, key: int) -> range:
+        """The window that holds a position, and from a quarter of the way through it, the next of the same rank."""
+        window_edges = self._laid_out(key)[2]
+        number = int(window_edges.searchsorted(position, side="right")) - 1
+        start, stop = window_edges[number : number + 2].tolist()
+        has_next = position - start >= (stop - start) // 4 and stop not in self._stretch_ends
+        return range(number, number + 1 + has_next)
+
+    def rows_in(self, number: int, key: int) -> Positions:
+        """A row of each block of a window."""
+        shifts, edges, window_edges = self._laid_out(key)
+        start, stop = window_edges[number : number + 2].tolist()
+        places = np.arange(edges.searchsorted(start, side="right") - 1, edges.searchsorted(stop))
+        places = places[edges[places] < edges[places + 1]]
+        rows: Positions = edges[places] + shifts[places]
+        return rows
+
+    @functools.cached_property
+    def _stretches(self) -> Positions:
+        return stretch_starts(np.arange(self.ranks + 1), int(self.edges[-1]), self.ranks)
+
+    @functools.cached_property
+    def _stretch_ends(self) -> set[int]:
+        return set(self._stretches[1:].tolist())
+
     def _laid_out(self, key: int) -> tuple[Positions, Positions, Positions]:
         """With the blocks in their new order: how far each is from its old place, their edges, and the windows'."""
         layout = self._layout
@@ -66,10 +100,20 @@ class Windows:
             count = len(self.edges) - 1
             order = permute(np.arange(count, dtype=np.int64), count, key)
             edges = edges_of(np.diff(self.edges)[order])
-            windows = -(-count // self.window)
-            window_edges = edges[np.arange(windows + 1) * count // windows]
-            layout = self._layout = key, self.edges[order] - edges[:-1], edges, window_edges
+            layout = self._layout = key, self.edges[order] - edges[:-1], edges, self._window_edges(edges)
         return layout[1:]
+
+    def _window_edges(self, edges: Positions) -> Positions:
+        """The blocks that each stretch touches are divided evenly among as few windows as hold them."""
+        starts, stops = self._stretches[:-1], self._stretches[1:]
+        firsts, ends = find(edges, starts), edges.searchsorted(stops)
+        firsts[0], ends[-1] = 0, len(edges) - 1
+        blocks = np.maximum(ends - firsts, 0)
+        windows = -(-blocks // self.window)
+        ranks = np.repeat(np.arange(self.ranks), windows)
+        numbers = np.arange(len(ranks)) - edges_of(windows)[ranks]
+        inner = np.maximum(edges[firsts[ranks] + numbers * blocks[ranks] // windows[ranks]], starts[ranks])
+        return np.append(inner, edges[-1])
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,14 +148,14 @@ class Blocks:
             return None
         return max(2, budget // max(1, self.largest_bytes))
 
-    def under(self, order: Order) -> Windows | None:
+    def under(self, order: Order, ranks: int = 1) -> Windows | None:
         """The windows of a shuffle, or None if it makes a full permutation."""
         if order.version == 1:
             return self.format_1
         window = self.window(order)
         if window is None or (window >= len(self.edges) - 1 and not self.dear):
             return None
-        return Windows(self.edges, window)
+        return Windows(self.edges, window, ranks)
 
     def moved(self, move: Callable[[Positions], Positions]) -> "Blocks":
         """Those of a node that keeps some of these rows, in order. `move` gives its edges for these."""

@@ -17,8 +17,9 @@ from typing import Any
 from feedline.ops.base import Context, Demand, Node, Opened, Operator, SourceOperator, seekable_nodes, streams_in
 from feedline.ops.cache import Cache
 from feedline.ops.remainder import Remaining
+from feedline.ops.repeat import Repeat
 from feedline.ops.stream import Interleave, StreamSource
-from feedline.order.blocks import SHUFFLE_BYTES, Order
+from feedline.order.blocks import NEWEST, SHUFFLE_BYTES, Order
 from feedline.order.ranks import WHOLE, ShardSpec
 from feedline.plan.observing import as_observed, until_broken, with_observed_output
 from feedline.plan.pipeline import Pipeline
@@ -35,7 +36,6 @@ from feedline.tasks.streams import Chunks, Runner, StreamNode
 Tables = Mapping[Cache, Sized]
 
 _NUMBER = attrgetter("number")
-_NEWEST = Order()
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Plan:
     shard_spec: ShardSpec = WHOLE
     files: DataFiles = field(default_factory=DataFiles)
     entries: Sequence["_Entry"] = ()
-    order: Order = _NEWEST
+    order: Order = NEWEST
 
     @property
     def operators(self) -> list[OperatorRecord]:
@@ -84,7 +84,7 @@ def compile_plan(
     pipeline: Pipeline,
     stop_at_failure: bool = True,
     tables: Tables | None = None,
-    order: Order = _NEWEST,
+    order: Order = NEWEST,
     whole: bool = True,
     observer: Observer[Any] | None = None,
 ) -> Plan:
@@ -102,6 +102,8 @@ def compile_plan(
         pipeline, stop_at_failure = with_observed_output(pipeline, observer), False
     order, block_cache = _share_memory(pipeline, order)
     walk = _Walk(stop_at_failure, tables or {}, [], {}, observer=observer, order=order, block_cache=block_cache)
+    sources = dict.fromkeys(each for each in operators_in(pipeline) if isinstance(each, SourceOperator))
+    walk.sources = {source: number for number, source in enumerate(sources)}
     lowered = _lower(pipeline, Demand(whole=whole), _NONE_TAKEN, walk)
     again = functools.partial(compile_plan, pipeline, stop_at_failure, order=order, whole=whole)
     return _assemble(lowered, walk, again)
@@ -172,8 +174,9 @@ class _Walk:
     namesakes: dict[str, dict[int, int]]  # for each label, the number of each owner, by its id
     shared: dict[object, _Lowered] | None = None  # see `_lower_ranks`
     observer: Observer[Any] | None = None
-    order: Order = _NEWEST
+    order: Order = NEWEST
     block_cache: BlockCache | None = None
+    sources: Mapping[Operator, int] = field(default_factory=dict)  # their numbers, as in `Order.dear`
 
     def name_for(self, operator: Operator) -> str:
         """Its label, numbered from the second on, so that errors and statistics tell two lambdas apart."""
@@ -193,7 +196,12 @@ def _lower(pipeline: Pipeline, demand: Demand, before: _Numbers, walk: _Walk) ->
     # Its elements may wait in a stream node, so they must be copies.
     if demand.read_only and not pipeline._traits.indexed:
         demand = demand._replace(read_only=False)
-    own_demand = operator.demand(demand)._replace(whole=demand.whole and not operator.cuts())
+    own_demand = operator.demand(demand)._replace(
+        whole=demand.whole and not operator.cuts(),
+        # Behind a filter every rank makes all the elements, whose order must then be that of any number of ranks.
+        ranks=operator.ranks(demand.ranks) if all(each._traits.indexed for each in pipeline._inputs) else 1,
+        repeated=demand.repeated or isinstance(operator, Repeat),
+    )
 
     nodes: list[Node] = []
     series, shard_spec, guessed = before.series, WHOLE, False
@@ -217,6 +225,8 @@ def _lower(pipeline: Pipeline, demand: Demand, before: _Numbers, walk: _Walk) ->
     context = context._replace(order=walk.order, block_cache=walk.block_cache)
 
     if isinstance(operator, SourceOperator):
+        if walk.order.dear is not None:
+            context = context._replace(dear=walk.sources[operator] in walk.order.dear)
         opened = operator.open(context)
         node = opened.node
         walk.entries.append(_Entry(pipeline, name, opened, opened.source and opened.source.data))
@@ -309,7 +319,17 @@ def _assemble(lowered: _Lowered, walk: _Walk, with_tables: Callable[[Tables], Pl
                 program.roots.append(("dataset", opened.source.data))
         if isinstance(operator, Cache) and entry.upstream is not None:
             caches.append((operator, entry.upstream))
-    return Plan(program, stream, caches, with_tables, lengths, lowered.shard_spec, files, walk.entries, walk.order)
+    return Plan(program, stream, caches, with_tables, lengths, lowered.shard_spec, files, walk.entries, _order_of(walk))
+
+
+def _order_of(walk: _Walk) -> Order:
+    """With the sources that were found dear, so that a resume reads them alike wherever their files then lie."""
+    dear = set()
+    for entry in walk.entries:
+        source = entry.opened and entry.opened.source
+        if source and source.blocks and source.blocks.dear:
+            dear.add(walk.sources[entry.pipeline._operator])
+    return walk.order._replace(dear=tuple(sorted(dear)))
 
 
 def _record(entry: _Entry) -> OperatorRecord:

@@ -391,6 +391,8 @@ class Pipeline:
             return self._then(Shuffle("shuffle()"), shuffled=True, random=True)
         if size is not None:
             return self._then(WindowShuffle(f"shuffle({size})", size), indexed=False, shuffled=True, random=True)
+        if (indexed := self._operator.with_index()) is not None:
+            return Pipeline(indexed).shuffle()
         if self._operator.commutes:
             return self._over(self._inputs[0].shuffle())
         raise ValueError(

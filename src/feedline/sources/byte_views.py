@@ -1,4 +1,8 @@
-"""Views of a file's bytes for a reader that only moves forwards, through compression if there is any."""
+"""Views of a file's bytes for a format's scan, which only moves forwards, through compression if there is any.
+
+A scan asks a view for the bytes at an offset. `Seeking` reads only those, `Streaming` reads the file once from end to
+end, and `Held` has a block of it in memory. So each format writes its scan once.
+"""
 
 import codecs
 import contextlib
@@ -7,7 +11,7 @@ import itertools
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, Protocol
 
 from feedline.errors import require
@@ -90,6 +94,19 @@ class Seeking:
         return self._held[offset - self._start : offset - self._start + size]
 
 
+class Held:
+    """Bytes that are all in memory, and a few more that are taken to follow them."""
+
+    def __init__(self, data: bytes, trailer: bytes) -> None:
+        self._data, self._trailer = data, trailer
+
+    def at(self, offset: int, size: int) -> bytes:
+        found = self._data[offset : offset + size]
+        if len(found) < size:
+            found += self._trailer[max(0, offset - len(self._data)) :][: size - len(found)]
+        return found
+
+
 class Streaming:
     """Reads everything once, and holds what has not been taken."""
 
@@ -115,14 +132,16 @@ class Streaming:
 
 
 @contextlib.contextmanager
-def streaming(file: File, compression: str | None, recode_from: str | None = None) -> Iterator[Streaming]:
-    """The file's content. With `recode_from`, text in that encoding comes as UTF-8."""
-    with contextlib.closing(file.pieces()) as stored:
-        pieces = stored if compression is None else _decompressed(stored, compression)
+def streaming(
+    stored: Generator[bytes, None, None], compression: str | None, recode_from: str | None = None
+) -> Iterator[Streaming]:
+    """The content of a file, from its `stored` pieces. With `recode_from`, text in that encoding comes as UTF-8."""
+    with contextlib.closing(stored):
+        pieces = stored if compression is None else decompressed(stored, compression)
         yield Streaming(pieces if recode_from is None else _recoded(pieces, recode_from))
 
 
-def _decompressed(pieces: Iterator[bytes], compression: str) -> Iterator[bytes]:
+def decompressed(pieces: Iterator[bytes], compression: str) -> Iterator[bytes]:
     """Not `bz2.open` or `lzma.open`: they take a corrupt second stream for the end of the file."""
     decompressor = _DECOMPRESSORS[compression]()
     for piece in pieces:

@@ -9,14 +9,14 @@ import logging
 import os
 import platform
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeGuard
 
 import numpy as np
 import xxhash
 
 from feedline.data.structure import leaves
 from feedline.sources.arrays import Arrays
-from feedline.sources.files import File, LocalFile, any_remote, each, is_url
+from feedline.sources.files import File, LocalFile, RemoteFile, any_remote, each, is_url, without_secrets
 from feedline.sources.rows import FileTable
 from feedline.tasks.provenance import DataFiles
 
@@ -77,13 +77,15 @@ class FileSet:
             if self._versions() == saved.versions:
                 return None
             return "its files could not be read when it was saved, and their sizes or times have changed since"
-        contents = self._contents(saved.sampling)
+        known = _remembered.get(self._memo_key(saved.sampling)) if all(map(_is_from_index, files)) else None
+        contents = known or self._contents(saved.sampling)
         if len(contents) != len(saved.contents):
             return "it is of another number of files"
         for group, old, new in zip(self._groups(), saved.contents, contents):
             if old != new:
                 return f"{_name(files[group.start : group.stop])} is not as it was when the state was saved"
-        if self._is_thin(saved.sampling) and self._places() == saved.places and self._versions() != saved.versions:
+        versions = {saved.versions, self._versions()} - {""}
+        if self._is_thin(saved.sampling) and self._places() == saved.places and len(versions) > 1:
             return f"{_name(files)} has been written to since the state was saved"
         before, now = saved.in_place, self._in_place(saved.sampling)
         if before and now and now[0] == before[0] and now[1] != before[1]:
@@ -123,9 +125,12 @@ class FileSet:
         return Digest(sampling, contents, self._places(), self._versions(), self._in_place(sampling))
 
     def _places(self) -> str:
-        return _hash(file.path for file in self._files)
+        return _hash(without_secrets(file.path) for file in self._files)
 
     def _versions(self) -> str:
+        """It is empty if an index has told of the files, as their store was then not asked."""
+        if any(map(_is_from_index, self._files)):
+            return ""
         return _hash((file.size, file.version) for file in self._files)
 
     def _sampling(self) -> Sampling:
@@ -153,7 +158,11 @@ class FileSet:
         return list(itertools.starmap(range, itertools.pairwise(edges)))
 
     def _memo_key(self, sampling: Sampling) -> str:
-        return _hash([sampling, self._places(), self._versions(), *self._listed, *self._labels])
+        # An index is read when its source is made, so what it tells of counts as the same for as long as that lives.
+        stores = [file.store.token for file in self._files if _is_from_index(file)]
+        return _hash(
+            [sampling, *(file.path for file in self._files), *stores, self._versions(), *self._listed, *self._labels]
+        )
 
     def _contents(self, sampling: Sampling) -> list[str]:
         files = self._files
@@ -164,7 +173,7 @@ class FileSet:
         contents = [
             _hash([names, *((files[number].size, samples.get(number)) for number in group)]) for group in self._groups()
         ]
-        if all(file.version is not None for file in files):
+        if all(file.version is not None or _is_from_index(file) for file in files):
             if len(_remembered) >= _REMEMBERED:
                 _remembered.clear()
             _remembered[self._memo_key(sampling)] = contents
@@ -172,6 +181,10 @@ class FileSet:
 
 
 _remembered: dict[str, list[str]] = {}  # so that each epoch doesn't read the same bytes again
+
+
+def _is_from_index(file: File) -> TypeGuard[RemoteFile]:
+    return isinstance(file, RemoteFile) and file.is_from_index
 
 
 def _mapped_files(sources: Sequence[Any]) -> list[File]:

@@ -11,12 +11,15 @@ import errno
 import glob
 import itertools
 import os
+import pickle
 import re
 import stat
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
 
 from feedline.errors import DataError, StoreError
 from feedline.sources.retries import scrubbed
@@ -147,6 +150,20 @@ class RemoteFile(File):
     def now(self) -> Self:
         return self.at(self.store, self.path)
 
+    def with_version(self) -> Self:
+        """The file with what its store says of it, if that has not been asked yet."""
+        if not self.is_from_index:
+            return self
+        with self._reading():
+            current = self.now()
+        if current.size != self.size:
+            raise unlike_index(self, "its size differs")
+        return current
+
+    def identity(self) -> tuple[object, ...]:
+        """Tells its bytes from any others, if it has a version. A URL's query may name the file, so it counts too."""
+        return self.path, self.size, self.version
+
     def check_unchanged(self) -> None:
         with self._reading():
             self.store.expect(self.path, Status(self.size, self.version))
@@ -185,6 +202,47 @@ class RemoteFile(File):
             if self.is_from_index:
                 raise unlike_index(self, "its size differs") from None
             raise
+
+
+class FileList(Sequence[File]):
+    """Files that are quick to send to a worker, however many they are. The worker makes only those that it reads."""
+
+    def __init__(self, files: Sequence[File]) -> None:
+        self._files: Sequence[File] | None = files
+        self._count = len(files)
+        self._stores: list[Store] = []
+        self._packed: Any = None  # the pickled fields of all, in an array that the workers share
+        self._rows: list[tuple[Any, ...]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._packed is None:
+            numbers: dict[int, int] = {}  # of the stores, by their file systems
+
+            def row(file: File) -> tuple[Any, ...]:
+                if not isinstance(file, RemoteFile):
+                    return file.name, file.path, file.size, file.version, None, False
+                number = numbers.setdefault(id(file.store.system), len(numbers))
+                if number == len(self._stores):
+                    self._stores.append(file.store)
+                return file.name, file.path, file.size, file.version, number, file.is_from_index
+
+            self._packed = np.frombuffer(pickle.dumps(list(map(row, self))), np.uint8)
+        return {**vars(self), "_files": None, "_rows": []}
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[File]:
+        return iter(self._files) if self._files is not None else super().__iter__()
+
+    def __getitem__(self, number: Any) -> Any:
+        if self._files is not None:
+            return self._files[number]
+        self._rows = self._rows or pickle.loads(self._packed.data)
+        name, path, size, version, store, is_from_index = self._rows[number]
+        if store is None:
+            return LocalFile(name, path, size, version)
+        return RemoteFile(name, path, size, version, self._stores[store], is_from_index)
 
 
 def unlike_index(file: File, how: str) -> DataError:
@@ -303,7 +361,7 @@ def as_of_now(files: Sequence[File]) -> list[File]:
     timeout = TIMEOUT.get()
     folders: dict[str, list[RemoteFile]] = collections.defaultdict(list)
     for file in files:
-        if isinstance(file, RemoteFile):
+        if type(file) is RemoteFile:
             file.store.timeout = timeout
             if not file.is_from_index:
                 folders[file.name.rpartition("/")[0]].append(file)
@@ -319,7 +377,8 @@ def as_of_now(files: Sequence[File]) -> list[File]:
             else:
                 unlisted.append(file)
     current.update(zip(unlisted, each(RemoteFile.now, unlisted, at_once=True)))
-    return [file.now() if isinstance(file, LocalFile) else current.get(file, file) for file in files]
+    files = [current.get(file, file) for file in files] if current else files
+    return [file.now() if type(file) is LocalFile else file for file in files]
 
 
 def each(function: Callable[[Item], Result], items: Sequence[Item], at_once: bool) -> list[Result]:

@@ -1,4 +1,8 @@
-"""What a format must say for its files to be read as records, whether by index or as streams."""
+"""What a format must say for its files to be read as records: one by one, by blocks, or as streams.
+
+A `Format` finds where records end (`scan`), and turns records into samples (`decode`). It reads through a view from
+`byte_views.py`, and raises `Malformed`, to which this module adds the file and the place.
+"""
 
 import abc
 import contextlib
@@ -10,6 +14,7 @@ from feedline.errors import DataError
 from feedline.sources.byte_views import Malformed, Window, compression_by_name, streaming
 from feedline.sources.files import File
 from feedline.sources.rows import Decoded, FileTable, Record
+from feedline.sources.shard_cache import ShardCache
 
 MAX_RECORD_BYTES = 128 << 20
 
@@ -17,6 +22,8 @@ MAX_RECORD_BYTES = 128 << 20
 class Format(abc.ABC):
     """Its methods raise `Malformed`. It travels to the workers, so it holds only plain data."""
 
+    name: str | None = None  # in an index. A format that has one can be read by blocks.
+    trailer = b""  # what a whole file has after its last record
     recode_from: str | None = None  # an encoding in which the ends of records can't be found byte by byte
     mostly_copies = False  # decoding a large record takes less time than sending it to another process
     may_draw = False  # decoding calls the user's code, which must run under the seed of its own batch
@@ -31,6 +38,10 @@ class Format(abc.ABC):
     def head(self, window: Window, file: File) -> tuple[int, Any]:
         """Where the first record begins, and what `scan` and `decode` need to know of this file."""
         return 0, None
+
+    def block_head(self, file: File) -> Any:
+        """The head for a block of a file that has been scanned whole before."""
+        return None
 
     @abc.abstractmethod
     def scan(self, window: Window, start: int, head: Any) -> Iterator[list[int]]:
@@ -71,9 +82,10 @@ class Format(abc.ABC):
         except Malformed as cause:
             raise self.error(file, count, start, cause) from cause.__cause__
 
-    def streamed(self, file: File) -> Iterator[tuple[Any, list[int], list[bytes]]]:
+    def streamed(self, file: File, cache: ShardCache | None = None) -> Iterator[tuple[Any, list[int], list[bytes]]]:
         """The file's head, with the edges and the records of each block in turn."""
-        with streaming(file, self.compression(file), self.recode_from) as window:
+        stored = file.pieces() if cache is None else cache.pieces(file)
+        with streaming(stored, self.compression(file), self.recode_from) as window:
             start, head = self.read_head(window, file)
             for edges in self.edges(window, file, start, head):
                 yield head, edges, window.take(edges)

@@ -18,10 +18,12 @@ from feedline.order.permutation import Positions
 from feedline.plan.pipeline import Pipeline
 from feedline.sources import arrow_json
 from feedline.sources.byte_views import Malformed, Window
-from feedline.sources.files import File, Locations, Options, find_files
+from feedline.sources.catalog import find_catalog
+from feedline.sources.files import File, Location, Locations, Options
 from feedline.sources.framing import MAX_RECORD_BYTES
-from feedline.sources.records import records
+from feedline.sources.records import Reading, records
 from feedline.sources.rows import Decoded, Record, column_names
+from feedline.sources.shard_cache import ShardCache
 from feedline.sources.text import Lines, excerpt
 from feedline.sources.text_blocks import TextTable
 
@@ -45,6 +47,9 @@ def jsonl(
     shuffle_files: bool = False,
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
+    index: Location | None = None,
+    cache: ShardCache | None = None,
+    skip_damaged: bool = False,
 ) -> Pipeline:
     """The value on each line, as `json.loads` gives it.
 
@@ -52,19 +57,24 @@ def jsonl(
         files: A path, a glob, a URL, or a list of these. They may be compressed.
         columns: The keys to read, which every line must have. Batches of numbers are much quicker with them.
         encoding: Of the files.
-        shuffle_bytes: With `columns`: how much decoded data a process holds. A shuffle mixes that much at a time.
+        shuffle_bytes: With `columns`, or of remote or compressed files: how much a shuffle mixes at a time.
         stream: Read the files from start to end, with no scan before the first batch, and no `len`.
         shuffle_files: Stream the files in a new order in each epoch.
         max_record_bytes: A longer line is an error.
         storage_options: For fsspec.
+        index: The file that `feedline index` wrote, if it doesn't lie beside these.
+        cache: Keeps what is downloaded, for later epochs.
+        skip_damaged: Go on past a damaged shard, with a warning.
     """
     _quick_loads()
-    names, found = column_names(columns), find_files(files, storage_options)
-    kind = JsonLines(names, encoding, max_record_bytes, is_one_file=len(found) == 1)
+    names, catalog = column_names(columns), find_catalog(JsonLines.name, files, storage_options, index)
+    budget = max(1, whole_number("shuffle_bytes", shuffle_bytes))
+    kind = JsonLines(names, encoding, max_record_bytes, is_one_file=len(catalog.files) == 1)
     if names is not None:
         require("pyarrow.json", "jsonl")
-        kind.shuffle_bytes = max(1, whole_number("shuffle_bytes", shuffle_bytes))
-    return records("jsonl", kind, found, stream, shuffle_files)
+        kind.shuffle_bytes = budget
+    reading = Reading(cache, skip_damaged, None if budget == SHUFFLE_BYTES else budget)
+    return records("jsonl", kind, catalog, stream, shuffle_files, reading)
 
 
 @functools.cache
@@ -74,6 +84,7 @@ def _quick_loads() -> Callable[[Record], Any]:
 
 
 class JsonLines(TextTable):
+    name = "jsonl"
     mostly_copies = True
 
     def __init__(self, columns: list[str] | None, encoding: str, max_record_bytes: int, is_one_file: bool) -> None:

@@ -7,6 +7,7 @@ it must see their headers and keep the part of a body that came before a cut. Al
 import asyncio
 import contextlib
 import datetime
+import itertools
 import os
 import re
 import time
@@ -27,6 +28,7 @@ _VERSIONS = ("ETag", "etag", "generation", "blob_id", "CRC", "mtime", "LastModif
 _LISTING_STORES = {"hf", "gs", "gcs"}  # they list a whole folder to tell of one file in it
 _LISTING_SECONDS = 60
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-\d+/(\d+)?")
+_tokens = itertools.count()
 
 
 class Status(NamedTuple):
@@ -61,6 +63,7 @@ class Store:
 
     def __init__(self, system: Any) -> None:
         self.timeout = TIMEOUT.get()
+        self.token = next(_tokens)  # tells it from the other stores of this process
         protocols = {system.protocol} if isinstance(system.protocol, str) else set(system.protocol)
         self.lists_folders = bool(protocols & _LISTING_STORES)
         self._recipe = system.__reduce__()
@@ -125,8 +128,7 @@ class Store:
             return
         for begin in range(start, stop, REQUEST_BYTES):
             piece = self._range(path, known, begin, min(begin + REQUEST_BYTES, stop))
-            if known.version is not None:
-                self.expect(path, known)
+            self.expect(path, known)
             yield piece
 
     def expect(self, path: str, known: Status) -> None:

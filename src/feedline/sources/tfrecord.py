@@ -18,11 +18,13 @@ from feedline.sources.byte_views import (
     compression_by_content,
     compression_by_name,
 )
+from feedline.sources.catalog import find_catalog
 from feedline.sources.examples import Features
-from feedline.sources.files import File, Locations, Options, find_files
+from feedline.sources.files import File, Location, Locations, Options
 from feedline.sources.framing import MAX_RECORD_BYTES, Format
-from feedline.sources.records import records
+from feedline.sources.records import Reading, records
 from feedline.sources.rows import LARGE, Decoded, Record
+from feedline.sources.shard_cache import ShardCache
 
 _HEADER = struct.Struct("<QI")
 _FRAME = _HEADER.size + 4
@@ -38,14 +40,34 @@ def tfrecord(
     shuffle_files: bool = False,
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
+    index: Location | None = None,
+    cache: ShardCache | None = None,
+    skip_damaged: bool = False,
+    shuffle_bytes: int | None = None,
 ) -> Pipeline:
     """Records as bytes, or `tf.train.Example`s as dicts: `features={"image": bytes, "box": list[float]}`.
 
     A feature list of a `tf.train.SequenceExample` is declared as a list of lists: `{"frames": list[list[int]]}`.
+
+    Args:
+        files: A path, a glob, a range such as `"train-{000..146}.tfrecord"`, a URL, or a list of these.
+        features: The name and type of each feature to read. Without it, a sample is its record's bytes.
+        stream: Read each file from end to end, several at a time, and don't count their records first.
+        shuffle_files: Stream the files in a new order in each epoch.
+        max_record_bytes: A larger record is taken for damage.
+        storage_options: For fsspec, if the files are remote.
+        index: The file that `feedline index` wrote, if it doesn't lie beside these.
+        cache: Keeps what is downloaded, for later epochs.
+        skip_damaged: Go on past a damaged shard, with a warning.
+        shuffle_bytes: How much a shuffle of remote or compressed files mixes at a time: 256 MiB by default.
     """
     _crc32c()
     kind = TFRecord(None if features is None else Features(features), max_record_bytes)
-    return records("tfrecord", kind, find_files(files, storage_options), stream, shuffle_files)
+    reading, catalog = (
+        Reading(cache, skip_damaged, shuffle_bytes),
+        find_catalog(kind.name, files, storage_options, index),
+    )
+    return records("tfrecord", kind, catalog, stream, shuffle_files, reading)
 
 
 @functools.cache
@@ -73,11 +95,16 @@ def _length(header: bytes) -> int | None:
 
 
 class TFRecord(Format):
+    name = "tfrecord"
     mostly_copies = True
 
     def __init__(self, features: Features | None, max_record_bytes: int) -> None:
         super().__init__(max_record_bytes)
         self.features = features
+
+    def key_values(self) -> list[object]:
+        declared = self.features.features if self.features else []
+        return [self.name, [(name, kind.__name__, depth, optional) for name, kind, depth, optional in declared]]
 
     def compression(self, file: File) -> str | None:
         """By content, as TensorFlow gives compressed files no suffix. A length may look like a magic number."""

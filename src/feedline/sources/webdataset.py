@@ -7,10 +7,12 @@ from typing import Any
 from feedline.plan.pipeline import Pipeline
 from feedline.sources import tar
 from feedline.sources.byte_views import SIGNATURE_BYTES, Malformed, Window, check_not_compressed, compression_by_content
-from feedline.sources.files import File, LocalFile, Locations, Options, find_files
+from feedline.sources.catalog import find_catalog
+from feedline.sources.files import File, LocalFile, Location, Locations, Options
 from feedline.sources.framing import MAX_RECORD_BYTES, Format
-from feedline.sources.records import records
+from feedline.sources.records import Reading, records
 from feedline.sources.rows import Decoded, Record
+from feedline.sources.shard_cache import ShardCache
 
 # Leaves out hidden files, such as the ._x.jpg that macOS adds, and what is under a top name like __meta__.
 _NAME = re.compile(r"(?!(?:\./)?__[^/]*__(?:/|$))((?:.*/)?[^./]+)\.([^/]*)", re.DOTALL)
@@ -24,15 +26,40 @@ def webdataset(
     shuffle_files: bool = False,
     max_record_bytes: int = MAX_RECORD_BYTES,
     storage_options: Options = None,
+    index: Location | None = None,
+    cache: ShardCache | None = None,
+    skip_damaged: bool = False,
+    shuffle_bytes: int | None = None,
 ) -> Pipeline:
-    """Samples of tar shards: `1.jpg` and `1.cls` give `{"__key__": "1", "__url__": ..., "jpg": ..., "cls": ...}`."""
-    return records("webdataset", Shard(max_record_bytes), find_files(files, storage_options), stream, shuffle_files)
+    """Samples of tar shards: `1.jpg` and `1.cls` give `{"__key__": "1", "__url__": ..., "jpg": ..., "cls": ...}`.
+
+    Args:
+        files: A path, a glob, a range such as `"train-{000..146}.tar"`, a URL, or a list of these.
+        stream: Read each file from end to end, several at a time, and don't count their records first.
+        shuffle_files: Stream the files in a new order in each epoch.
+        max_record_bytes: A larger record is taken for damage.
+        storage_options: For fsspec, if the files are remote.
+        index: The file that `feedline index` wrote, if it doesn't lie beside these.
+        cache: Keeps what is downloaded, for later epochs.
+        skip_damaged: Go on past a damaged shard, with a warning.
+        shuffle_bytes: How much a shuffle of remote or compressed files mixes at a time: 256 MiB by default.
+    """
+    kind, reading = Tar(max_record_bytes), Reading(cache, skip_damaged, shuffle_bytes)
+    catalog = find_catalog(kind.name, files, storage_options, index)
+    return records("webdataset", kind, catalog, stream, shuffle_files, reading)
 
 
-class Shard(Format):
+class Tar(Format):
     """A record is the members of one sample, with any before or among them that belong to none."""
 
+    name, trailer = "tar", bytes(1024)
     mostly_copies = True
+
+    def key_values(self) -> list[object]:
+        return [self.name]
+
+    def block_head(self, file: File) -> str:
+        return file.name
 
     def compression(self, file: File) -> str | None:
         """By content, as tar tells it. For thousands of remote shards that would be too dear, so their names tell."""

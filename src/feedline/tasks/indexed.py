@@ -60,6 +60,9 @@ class Table(abc.ABC):
         The collator copies each of its arrays, unless that very array came from `allocate`.
         """
 
+    def expect(self, rows: Positions) -> None:  # noqa: B027
+        """The blocks that hold these rows will be read soon, so it may fetch them ahead."""
+
     def check_splittable(self) -> None:  # noqa: B027
         """Raises if it is in doubt which rows the parts of a `.split` should get."""
 
@@ -97,6 +100,11 @@ class IndexedNode(abc.ABC):
     def select(self, positions: Positions, key: int) -> Selection | None:
         """The elements at these positions as a column, if nothing but index arithmetic lies between it and tables."""
         return None
+
+    def expect(self, positions: Positions, key: int) -> None:
+        """Passes on to the tables that the blocks at these positions will be read soon."""
+        for part in getattr(self, "children", None) or ([self.child] if hasattr(self, "child") else []):
+            part.expect(positions, key)
 
     def in_blocks(self) -> "IndexedNode":
         """The same elements, in any order that has `blocks` if there is one. It is for a shuffle to read."""
@@ -139,6 +147,10 @@ class Source(IndexedNode):
             return None
         together = bool(self.data.reads_together or self.row_bytes)
         return Selection(positions, functools.partial(self.data.columns, positions), together)
+
+    def expect(self, positions: Positions, key: int) -> None:
+        if self.tabular:
+            self.data.expect(positions)
 
     def read(self, keys: list[Any], context: TaskContext) -> Fetched:
         marks = context.marks(self.name, keys)
@@ -254,6 +266,9 @@ class Moved(IndexedNode):
     def select(self, positions: Positions, key: int) -> Selection | None:
         return self.child.select(self.move(positions, key), key)
 
+    def expect(self, positions: Positions, key: int) -> None:
+        self.child.expect(self.move(positions, key), key)
+
 
 class Slice(Moved):
     """`length` elements of the child, from `start` on."""
@@ -293,6 +308,10 @@ class Joined(IndexedNode):
     def part(self, number: int, key: int) -> tuple[IndexedNode, int]:
         """A part's node, and the key to fetch it with."""
         return self.children[number], key
+
+    def expect(self, positions: Positions, key: int) -> None:
+        for node, inner, part_key in self._routes(positions, key)[1].values():
+            node.expect(inner, part_key)
 
     def _routes(self, positions: Positions, key: int) -> tuple[list[int], dict[int, Route]]:
         parts, inner = self.split(positions, key)

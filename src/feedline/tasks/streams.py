@@ -11,6 +11,8 @@ A stream node can begin in the middle of a pass: `bookmarks.py` says how.
 import abc
 import contextlib
 import itertools
+import logging
+import time
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any, Protocol
@@ -25,6 +27,10 @@ from feedline.tasks.indexed import Length
 from feedline.tasks.task import Read, Task
 
 Chunks = Generator[Sequence[Item], None, None]
+
+QUIET_REPLAY_SECONDS = 10.0
+
+logger = logging.getLogger("feedline")
 
 
 class Feed:
@@ -88,7 +94,11 @@ def without_first(chunks: Chunks, count: int, exact: bool) -> Chunks:
 
 def _dropping(chunks: Chunks, unwanted: int, exact: bool) -> Chunks:
     with contextlib.closing(chunks):
+        report_at = time.monotonic() + QUIET_REPLAY_SECONDS
         while unwanted > 0 and (chunk := next(chunks, None)) is not None:
+            if time.monotonic() >= report_at:
+                report_at += 60
+                logger.warning("resuming: %d more elements must be made again, as this stream can't seek", unwanted)
             yield chunk[unwanted:]
             unwanted -= len(chunk)
         if unwanted > 0 and exact:
