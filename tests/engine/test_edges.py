@@ -11,6 +11,7 @@ from support import descendants, fingerprint, one_pass, shared_memory, wait_unti
 
 import feedline as fl
 from feedline.engine.driver import Driver
+from feedline.errors import UsageError
 
 
 def listed(pipeline, **options):
@@ -164,3 +165,36 @@ def test_the_switches_of_pillow_and_torch_reach_a_worker_that_imports_them_late(
         print(in_worker[:2], inline == in_worker)
     """)
     assert script.stdout == "(True, torch.float64) True\n"
+
+
+def test_an_inline_task_that_ctrl_c_breaks_off_runs_again():
+    calls = []
+
+    def load(index):
+        calls.append(index)
+        if calls == [0, 1, 2, 3]:
+            raise KeyboardInterrupt
+        return index
+
+    batches = iter(fl.Loader(fl.source(range(6)).map(load).batch(2, collate=list), workers=0))
+    assert (next(batches), calls) == ([0, 1], [0, 1])
+    with pytest.raises(KeyboardInterrupt):
+        next(batches)
+    assert (list(batches), calls) == ([[2, 3], [4, 5]], [0, 1, 2, 3, 2, 3, 4, 5])
+
+
+def test_an_inline_pipeline_that_iterates_over_its_own_loader_is_an_error():
+    loader = fl.Loader(fl.source([0]).map(lambda _: list(loader)), workers=0)
+    with pytest.raises(UsageError):
+        list(loader)
+
+
+def test_resuming_a_bare_stream_that_has_shrunk_is_an_error():
+    data = list(range(10))
+    loader = fl.Loader(fl.stream(lambda: data), workers=0)
+    batches = iter(loader)
+    assert [next(batches) for _ in range(7)] == data[:7]
+    loader.load_state_dict(loader.state_dict())
+    del data[3:]
+    with pytest.raises(fl.CheckpointError, match="ends before"):
+        list(loader)

@@ -17,6 +17,7 @@ import pytest
 from support import fingerprint, one_pass, wait_until
 
 import feedline as fl
+from feedline.errors import UsageError
 
 pytestmark = pytest.mark.usefixtures("warm_start", "nothing_left")
 
@@ -76,6 +77,25 @@ def test_ctrl_c_anywhere_in_next_loses_no_batch_error_or_epoch(options, caplog):
         for _ in range(2):
             assert outcomes(loader, lambda batches: next_with_ctrl_c(batches, where, passed)) == outcomes(inline)
     assert len(passed) > 50
+
+
+@pytest.mark.parametrize("source", [fl.source(range(6)), fl.stream(lambda: range(6))], ids=["source", "stream"])
+def test_ctrl_c_anywhere_in_an_inline_turn_loses_nothing_or_breaks_the_pass_off(source):
+    where = in_files("driver.py", "dispatcher.py", "scheduler.py", "inline.py", "passes.py", "reorder_buffer.py")
+    loader, passed, ends = fl.Loader(source.map(abs).batch(2, collate=list), workers=0), set(), set()
+    expected, before = [[0, 1], [2, 3], [4, 5]], -1
+    while before < (before := len(passed)):
+        batches, found = iter(loader), []
+        while True:
+            try:
+                found.append(next_with_ctrl_c(batches, where, passed) if len(passed) == before else next(batches))
+            except KeyboardInterrupt:
+                continue
+            except (StopIteration, UsageError) as end:
+                assert found == (expected if type(end) is StopIteration else expected[: len(found)])
+                ends.add(type(end))
+                break
+    assert found == expected and len(passed) > 100 and len(ends) == 2
 
 
 @pytest.mark.parametrize("workers", [0, 1, fl.Threads(1)], ids=str)

@@ -1,4 +1,9 @@
-"""The consumer's end of a pass: takes batches in order, and raises or skips failed samples at their place."""
+"""The consumer's end of a pass: takes batches in order, and raises or skips failed samples at their place.
+
+This is what `next()` runs on the user's thread. If the pass has an element ready, it only takes it and counts it. That
+count is the position in a saved state. Otherwise it waits in `Driver.wait`. Ctrl-C may land anywhere here, so an
+element leaves the queue in the last step before it is returned.
+"""
 
 import copy
 import time

@@ -163,8 +163,8 @@ class Driver:
         """Only one pass at a time has jobs, so its end closes all that is open in the worker."""
         old.finish(End(reason))
         if old.after is None:  # or it had not begun
-            self._dispatcher.kill_all()
             self._dispatcher.forget()
+            self._dispatcher.kill_all()  # last, as it runs the user's code, which another Ctrl-C may break off
 
     # Turns on a thread of the driver's own
 

@@ -1,4 +1,15 @@
-"""Chooses the number of workers and the prefetch. A pure function of measurements: it reads no clock and no file."""
+"""Chooses the number of workers and the prefetch. A pure function of measurements: it reads no clock and no file.
+
+`tune` takes one stretch's measurements and gives the setting for the next, by three rules:
+
+- If the consumer waited and the workers were busy, the pool grows to the size that fills the cores. For workers that
+  compute, that is one for each core. For workers that mostly wait, it is many.
+- A step past the cores is a *trial*. If tasks then got slower, all were waiting for one thing, such as a disk, and only
+  the workers that paid are kept. Without that, a slow server would get the largest pool there can be.
+- If the consumer has not waited for a while, the pool shrinks to twice what it needs.
+
+Free memory bounds every step.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -46,6 +57,8 @@ class Measured(NamedTuple):
 
 @dataclass(frozen=True)
 class Setting:
+    """What the tuner has chosen, and its memory."""
+
     workers: int
     readers: int
     prefetch_bytes: int
@@ -53,14 +66,15 @@ class Setting:
     trial: tuple[int, float] | None = None  # the workers and the rate before a step past the cores
     ceiling: int = _MOST  # more than this didn't pay, as of `rested` seconds ago
     rested: float = 0
-    delay: float = _DELAY / 2
+    delay: float = _DELAY / 2  # after which the ceiling is lifted; each trial that fails doubles it
     calm: float = 0  # seconds since the consumer last waited
     worked: float = 0  # seconds of work that it took in that time
-    patience: float = _CALM
-    shrunk: bool = False
+    patience: float = _CALM  # the calm that it takes to shrink
+    shrunk: bool = False  # the last change was down
 
 
 def first_setting(machine: Machine) -> Setting:
+    """A worker for each core, if memory allows."""
     room = machine.free_bytes / _GUESSED_WORKER
     workers = int(max(1, min(machine.cores, room)))
     return Setting(workers, workers, int(max(1 << 20, min(PREFETCH, machine.free_bytes / 4))))
@@ -83,6 +97,7 @@ def _to_fill(cores: int, computing: float) -> int:
 
 
 def _most(setting: Setting, machine: Machine) -> int:
+    """The most workers that the machine has room for."""
     if machine.worker_bytes is None:
         by_memory = max(machine.cores, min(_STRIDE * machine.cores, 32))
     else:  # half of what is free may go to new workers, and all that is lacking comes from the old
@@ -128,6 +143,7 @@ def _shrunk(setting: Setting, measured: Measured) -> Setting:
 
 
 def _prefetch(setting: Setting, measured: Measured, machine: Machine) -> int:
+    """Doubled while it keeps workers idle and the consumer waiting; halved when memory runs out."""
     now = setting.prefetch_bytes
     if machine.free_bytes < 0:
         return max(1 << 20, now // 2)

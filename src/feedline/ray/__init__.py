@@ -4,7 +4,7 @@ The workers are feedline's ordinary worker processes, run by the ordinary schedu
 carries everything that crosses between machines, so feedline opens no port.
 
        the user's process         the broker process                     each node
-    RayCrew (pool.py)  <-------->  Relay (relay.py)  <------------>  Session (session.py)  <-->  worker processes
+    RayPool (pool.py)  <-------->  Relay (relay.py)  <------------>  Session (session.py)  <-->  worker processes
                   a local socket                     Ray's calls and     in the node's Actor (actor.py)
                   and shared memory                  object store
 

@@ -76,7 +76,7 @@ class Session:
         self._reports: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self._is_closing = False
         self._snapshot: Any = None  # this node's copy, which all the workers map
-        self._segments: dict[PartTag, SharedMemory] = {}
+        self._memories: dict[PartTag, SharedMemory] = {}
         self._pieces_written = 0
         self._numbers: dict[int, int] = {}  # of the worker in each slot
         self._reported: dict[int, Progress] = {}  # by slot
@@ -155,8 +155,8 @@ class Session:
         self, folder: str, path: list[str], argv: list[str], imports: list[str], tags: list[PartTag]
     ) -> None:
         """A part that the last snapshot had too is kept: only its changed pieces will come."""
-        self._segments = {tag: self._segments.get(tag) or SharedMemory(tag[1]) for tag in tags}
-        parts = [Part(tag, segment) for tag, segment in self._segments.items()]
+        self._memories = {tag: self._memories.get(tag) or SharedMemory(tag[1]) for tag in tags}
+        parts = [Part(tag, memory) for tag, memory in self._memories.items()]
         node = Environment.current()
         environment = Environment(node.variables, folder, list(dict.fromkeys([*node.path, *path])), argv)
         self._snapshot = PickledSnapshot(Program(), {}, environment, [own_code.__name__, *imports], parts)
@@ -164,7 +164,7 @@ class Session:
 
     def _write_piece(self, tag: PartTag, offset: int, payload: Payload) -> None:
         [piece] = payload.arrays
-        np.frombuffer(self._segments[tag].view, np.uint8, len(piece), offset)[:] = piece
+        np.frombuffer(self._memories[tag].view, np.uint8, len(piece), offset)[:] = piece
         self._pieces_written += 1
         self._report("uploading", self._pieces_written)
 

@@ -1,4 +1,10 @@
-"""One execution of one task: what its nodes share, and the record of where it has got to."""
+"""One execution of one task: what its nodes share, and the record of where it has got to.
+
+When a task is laid out, each node that will call the user's code reserves a range of numbers, one *mark* for each call.
+Before a call, the node stores its mark in `progress`, which for a worker process is shared memory. The layout is the
+same wherever it is made, so a mark is enough to name the stage and the sample: for an error here, and for a crash or a
+stall in the user's process.
+"""
 
 import bisect
 import contextlib
@@ -52,6 +58,15 @@ class Watcher:
 
 
 class TaskContext:
+    """What every node's `fetch` is given.
+
+    Args:
+        progress: two integers, at `MARK` and `ORIGIN`. Without it, nobody else sees the marks.
+        allocate: gives the arrays that will leave with the result.
+        items: the task's input, if its stage reads a stream node.
+        first_item: the position of the first of those in that stream.
+    """
+
     def __init__(
         self,
         progress: MutableSequence[int] | None = None,
@@ -125,6 +140,7 @@ class TaskContext:
             self.abandoning = outer
 
     def settle(self, failed: Failed) -> Failed:
+        """Gives the failure back, to take its sample's place, unless it ends the batch that is being filled."""
         if self.abandoning:
             raise Abandoned(failed)
         return failed

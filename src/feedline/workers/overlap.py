@@ -1,4 +1,9 @@
-"""Runs the overlapping calls of one stage: plain ones on threads, and `async def` ones on an event loop."""
+"""Runs the calls of `map(fn, concurrency=N)`: plain ones on threads, and `async def` ones on an event loop.
+
+Each such stage has a pool of N threads or coroutines in each worker. The task's own thread submits calls ahead, and
+takes their results in order, making a mark before each as for any call. So errors and stalls are put down to the call
+that is being waited for. That call's stack is not the worker's, so the waiting thread copies it to the progress page.
+"""
 
 import abc
 import asyncio
@@ -25,6 +30,8 @@ _GLANCE = 0.1  # seconds between notes of where a slow call is
 
 
 class _Call:
+    """One call, and its outcome. `done` is held until it has one."""
+
     __slots__ = ("awaited", "done", "error", "seconds", "task", "thread", "value", "wanted")
 
     def __init__(self, value: Any) -> None:
@@ -38,6 +45,7 @@ class _Call:
         self.done.acquire()
 
     def result(self, note: Callable[[str], None], took: Callable[[float], Any]) -> Any:
+        """Wait for it. `note` is told its stack meanwhile, and `took` how long it ran."""
         if not self.done.acquire(timeout=_GLANCE):
             try:
                 note(self._stack())
@@ -139,6 +147,8 @@ class _Threads(_Pool):
 
 
 class _Coroutines(_Pool):
+    """Up to `size` tasks on the event loop, each of which takes calls until none is left."""
+
     def __init__(self, function: Function, size: int) -> None:
         super().__init__(function, size)
         self._calls: deque[_Call] = deque()
@@ -199,6 +209,7 @@ class Overlap:
 
 
 def _alone(pool: _Pool, call: _Call, *reports: Any) -> Any:
+    """Begins the call only when its result is wanted, so that no other runs beside it."""
     call.task = getattr(seeding.current, "task", None)
     pool.submit([call])
     return call.result(*reports)
