@@ -87,6 +87,13 @@ assert found(data.DataLoader(Fatal(), 2, sampler=part, drop_last=True), workers=
 assert found(data.DataLoader(Split(), 2, num_workers=2), workers=None)[1] == 6
 assert found(data.DataLoader([0.0, float("inf")], None)) == ({"nonfinite": [1]}, 2)
 
+class Breaks(data.IterableDataset):
+    def __iter__(self):
+        yield from (0.0, 1.0, float("nan"))
+        raise ValueError
+
+assert found(data.DataLoader(Breaks(), 2)) == ({"nonfinite": [2], "error": [3]}, 4)
+
 class Stuck(Fatal):
     def __getitem__(self, i):
         return time.sleep(600 * (i == 3)) or i

@@ -150,6 +150,10 @@ class DiskCache(CacheTable):
     def __len__(self) -> int:
         return len(self._index)
 
+    def key_values(self) -> list[object]:
+        """For a later cache, if this file is a source. A file is never changed, so its id stands for its records."""
+        return [self.id]
+
     @property
     def checksums(self) -> Any:
         return self._index[:, 2]

@@ -65,6 +65,9 @@ class WithFailures(CacheTable):
         self._table, self._failed_elements = table, {row: _copied(failed) for row, failed in failed_elements.items()}
         self.classes, self.may_unpickle = table.classes, table.may_unpickle
 
+    def key_values(self) -> list[object]:
+        return [self._table]
+
     def __len__(self) -> int:
         return len(self._table)
 

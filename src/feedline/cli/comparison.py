@@ -20,6 +20,7 @@ Globals = dict[str, dict[str, str]]  # by module and name: each value as text
 _BOOKKEEPING = re.compile(r"^__|cache|count|pid|initiali[sz]ed|loaded|_time$|thread|lock|warn(ed|ing)", re.IGNORECASE)
 _INDENTED_IMPORT = re.compile(rb"^[ \t]+(?:from|import) +([\w.]+)", re.MULTILINE)
 _MOST_ITEMS = 1000
+_ADDRESSES = range(1 << 46, 1 << 47)  # of what a 64-bit process maps. torch keeps some as plain numbers.
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, range)
 
 _brief = reprlib.Repr()
@@ -70,6 +71,8 @@ def _read_globals() -> Globals:
 def _as_text(value: Any) -> str | None:
     """A line for each item of a container. Of an entry in a registry that is no plain value, only the key counts."""
     kind = type(value)
+    if kind is int and value in _ADDRESSES:
+        return None
     if kind in _ATOMS:
         return _brief.repr(value)
     if kind not in (dict, list, tuple, set) or len(value) > _MOST_ITEMS:

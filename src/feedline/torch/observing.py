@@ -18,15 +18,16 @@ class _ObservedFetcher(Fetcher):
     def __init__(self, spec: FetchSpec, in_worker: bool, tap: Tap) -> None:
         super().__init__(spec, in_worker)
         self._tap = tap
+        self._samples: list[Any] = []  # of the batch that is being read
 
     def read(self, request: Any, marks: Marks, context: TaskContext) -> Any:
         samples = super().read(request, marks, context)
         if samples is END:
             return END
         read = samples if type(samples) is Failed else Failed(samples, [])
-        if self.spec.is_stream:
+        if self.spec.is_stream and read.failures:  # the samples before its error are still shown
             broken = [BrokenShard(each.stage, each.sample, each.error, each.traceback) for each in read.failures]
-            read = Failed(read.value, list(broken))
+            read = Failed(self._samples or NOTHING, list(broken))
         if read.value is NOTHING:
             return read
 
@@ -53,8 +54,8 @@ class _ObservedFetcher(Fetcher):
         return None
 
     def _collector(self, marks: Marks, context: TaskContext) -> tuple[list[Any], Add]:
-        samples: list[Any] = []
-        return samples, samples.append
+        self._samples = []
+        return self._samples, self._samples.append
 
     def _collate(self, samples: Any, marks: Marks, context: TaskContext) -> Any:
         return samples

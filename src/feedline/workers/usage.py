@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from feedline import linux
-from feedline.data.failures import brief
+from feedline.data.failures import NOTHING, brief
 from feedline.tasks.context import MARK, ORIGIN, TaskContext, Watcher
 from feedline.tasks.task import Read, Task
 
@@ -133,8 +133,8 @@ def _cpu_seconds() -> float:
 
 
 def name_of(sample: Any) -> Any:
-    """A sample's index or key as a plain value, or None for a batch."""
-    if isinstance(sample, (list, np.ndarray)):
+    """A sample's index or key as a plain value, or None for a batch and for work on no sample."""
+    if sample is NOTHING or isinstance(sample, (list, np.ndarray)):
         return None
     is_pair = type(sample) is tuple and all(type(part) is int for part in sample)
     return sample if is_pair or type(sample) in (int, str) else brief(sample)
