@@ -1,4 +1,8 @@
-"""All that is particular to Linux. Elsewhere, and with FEEDLINE_PORTABLE=1, the portable POSIX path does without."""
+"""All that is particular to Linux. Elsewhere, and with FEEDLINE_PORTABLE=1, the portable POSIX path does without.
+
+Most functions here can be called on any system. Where Linux can't be asked, as in a sandbox without `/proc`, they do
+nothing or give the cautious answer.
+"""
 
 import contextlib
 import ctypes
@@ -27,6 +31,7 @@ _FUTEX_WAITS, _FUTEX_COMMAND, _FUTEX_PRIVATE = (0, 9), 0x7F, 0x80
 
 @functools.cache
 def libc() -> ctypes.CDLL:
+    """The C library, on any POSIX system."""
     return ctypes.CDLL(None, use_errno=True)
 
 
@@ -39,6 +44,7 @@ def memory_file() -> int:
 
 
 def die_with_parent() -> None:
+    """Have the kernel kill this process when its parent ends."""
     if AVAILABLE:
         libc().prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
@@ -113,6 +119,7 @@ def endless_waits(pid: int, counts_polling: bool) -> Waits | None:
 
 
 def post_semaphore(address: int) -> None:
+    """Release the POSIX semaphore at this address, whoever took it."""
     libc().sem_post(ctypes.c_void_p(address))
 
 
@@ -213,4 +220,5 @@ def unnamed_file(folder: Path) -> int | None:
 
 
 def give_name(unnamed: int, path: Path) -> None:
+    """Link a file from `unnamed_file` into its folder."""
     os.link(f"/proc/self/fd/{unnamed}", path, src_dir_fd=unnamed)  # the unused descriptor makes it follow the link

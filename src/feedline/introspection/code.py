@@ -19,6 +19,7 @@ def nested_code(code: types.CodeType) -> list[types.CodeType]:
 
 @functools.lru_cache(maxsize=4096)
 def global_names(code: types.CodeType) -> tuple[str, ...]:
+    """The globals that the code, or code nested in it, reads or writes. `co_names` has attributes too."""
     instructions = (instruction for each in nested_code(code) for instruction in dis.get_instructions(each))
     return tuple(dict.fromkeys(each.argval for each in instructions if each.opname in _GLOBAL_OPERATIONS))
 

@@ -1,6 +1,11 @@
-"""Tells the user's own modules from installed ones, and finds which installed ones their code needs."""
+"""Tells the user's own modules from installed ones, and finds which installed ones their code needs.
 
-import atexit
+A module is the user's *own* if its `.py` file is neither Python's, nor feedline's, nor under `site-packages` or
+`dist-packages`. The script is the user's too, but is kept apart, since no worker may import it. The distinction decides
+what a snapshot carries: all the state of an own module, and only the patches and well-known settings of an installed
+one.
+"""
+
 import functools
 import os
 import sys
@@ -14,16 +19,9 @@ _NOT_OWN = tuple(
     for folder in (os.path.dirname(os.__file__), os.path.dirname(os.path.dirname(__file__)))
 )
 MAIN = ("__main__", "__mp_main__")
-_CODE = (types.FunctionType, type, types.BuiltinFunctionType)
-_verdicts: dict[str, tuple[int, bool]] = {}
-_last_look: list[Any] = [[], {}]  # all modules, and the user's own by name
-_versions: dict[str, tuple[Any, int]] = {}
-
-
-@atexit.register
-def _let_go() -> None:
-    """Python empties the modules that are still held at its exit, and a `__del__` then finds its globals gone."""
-    _last_look[:] = [], {}
+CODE = (types.FunctionType, type, types.BuiltinFunctionType)
+_verdicts: dict[str, tuple[int, bool]] = {}  # by name: the id of a module, and whether it is the user's
+_versions: dict[str, tuple[ModuleSpec | None, int]] = {}  # a reload gives a module a new spec
 
 
 def namespace_of(module: Any) -> dict[str, Any]:
@@ -42,6 +40,7 @@ def is_own_path(path: str) -> bool:
 
 
 def is_own_file(file: object) -> bool:
+    """Whether this is the absolute path of a source file of the user's."""
     return isinstance(file, str) and _is_own_source(file)
 
 
@@ -76,28 +75,25 @@ def look_up(module_name: str, qualified_name: str) -> Any:
 
 def has_own_name(obj: Any) -> bool:
     """Whether this is a class or a function that stands in its module under its own name."""
-    if not issubclass(type(obj), _CODE) or type(obj.__module__) is not str:
+    if not issubclass(type(obj), CODE) or type(obj.__module__) is not str:
         return False
     return look_up(obj.__module__, obj.__qualname__) is obj
 
 
 def own_modules() -> dict[str, types.ModuleType]:
     """The loaded modules that are neither the script, nor installed, nor Python's."""
-    loaded, found = _last_look
-    if loaded == [list(sys.modules), list(sys.modules.values())]:  # by identity, and many times as fast as the loop
-        return dict(found)
-    loaded, found = sys.modules.copy(), {}
-    for name, module in loaded.items():
+    found = {}
+    for name, module in sys.modules.copy().items():
         verdict = _verdicts.get(name)
         if verdict is None or verdict[0] != id(module):
             verdict = _verdicts[name] = id(module), _is_own(name, module)
         if verdict[1]:
             found[name] = module
-    _last_look[:] = [list(loaded), list(loaded.values())], found
-    return dict(found)
+    return found
 
 
 def is_being_imported(name: str) -> bool:
+    """Whether the module's code has begun to run and has not ended."""
     return bool(getattr(namespace_of(sys.modules.get(name)).get("__spec__"), "_initializing", False))
 
 
@@ -111,6 +107,7 @@ def is_importable(name: str, module: types.ModuleType) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _origin(name: str, search_path: tuple[str, ...], folder: str) -> str | None:
+    """The file that importing this name would load now. The last two arguments only key the cache."""
     package = name.rpartition(".")[0]
     if package and _origin(package, search_path, folder) is None:
         return None
@@ -119,6 +116,7 @@ def _origin(name: str, search_path: tuple[str, ...], folder: str) -> str | None:
 
 
 def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    """What the import system would find, without any `ImportWatcher` hearing of it."""
     finders = (finder for finder in sys.meta_path if not isinstance(finder, ImportWatcher))
     return next(
         filter(None, (finder.find_spec(name, path) for finder in finders if hasattr(finder, "find_spec"))), None
@@ -128,7 +126,7 @@ def find_spec(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
 def home_of(obj: Any) -> str | None:
     """The name of the module that must be imported for this object to exist."""
     kind = type(obj)
-    if issubclass(kind, _CODE):
+    if issubclass(kind, CODE):
         name = obj.__module__
     elif issubclass(kind, types.ModuleType):
         name = namespace_of(obj).get("__name__")
@@ -162,11 +160,16 @@ def version_of(name: str, module: types.ModuleType) -> int:
 
 
 def installed(names: set[str], own: dict[str, types.ModuleType]) -> list[str]:
+    """Those of the names that are loaded modules with a file, and not the user's."""
     return sorted(name for name in names - own.keys() - {*MAIN} if namespace_of(sys.modules.get(name)).get("__file__"))
 
 
 class ImportWatcher:
-    """First in `sys.meta_path`, it hears of each import, and can act as soon as the module has run."""
+    """First in `sys.meta_path`, it hears of each import, and can act as soon as the module has run.
+
+    Args:
+        hook_for: Is given a module's name before the import. It gives what to call afterwards, or None.
+    """
 
     def __init__(self, hook_for: Callable[[str], Callable[[], None] | None]) -> None:
         self._hook_for = hook_for
@@ -180,6 +183,8 @@ class ImportWatcher:
 
 
 class _ThenCall:
+    """A loader that puts the real one back in its place, runs it, and then calls a hook."""
+
     def __init__(self, loader: Any, hook: Callable[[], None]) -> None:
         self._loader, self._hook = loader, hook
 

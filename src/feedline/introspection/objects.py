@@ -1,4 +1,11 @@
-"""Walks the user's objects by the names that the user would write, without running any of their code."""
+"""Walks the user's objects by the names that the user would write, without running any of their code.
+
+`walk` is the one traversal. It goes breadth first, so the first path to an object is the shortest, and a search that is
+cut off has seen what is nearest. Each search says for itself what an object's parts are, usually by way of `parts`.
+
+A walk that must see just what would travel to a worker is done by a pickler instead, since only the object's own
+`__reduce__` knows that.
+"""
 
 import contextlib
 import functools
@@ -28,6 +35,7 @@ class Hop(NamedTuple):
 
 
 def attributes(obj: Any) -> dict[str, Any]:
+    """What the object holds in its `__dict__` and its slots. For a class, that is without what it inherits."""
     kind = type(obj)
     if issubclass(kind, type):
         return dict(type.__getattribute__(obj, "__dict__"))
@@ -44,7 +52,13 @@ def attributes(obj: Any) -> dict[str, Any]:
 
 
 def parts(obj: Any, most_items: int | None = None, but: Container[type] = ()) -> list[tuple[Hop, Any]]:
-    """Its items and attributes, but for those of these types."""
+    """Its items and attributes, each with the step that leads there.
+
+    Args:
+        obj: Any object.
+        most_items: How many items of a dict, list or tuple to look at.
+        but: Types whose instances are left out.
+    """
     kind, found = type(obj), []
     if issubclass(kind, (dict, list, tuple)):
         items = itertools.islice(dict.items(obj) if issubclass(kind, dict) else enumerate(obj), most_items)
@@ -98,6 +112,7 @@ def _captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def _routes(path: str, obj: Any) -> Iterator[tuple[str, Any]]:
+    """All that an object leads to, with paths for an error message. A function's variables go by their bare names."""
     kind = type(obj)
     if kind is types.FunctionType:
         yield from _captured(obj)
@@ -129,7 +144,10 @@ def find_path(roots: Iterable[tuple[str, Any]], suspects: list[Any], most: int =
 
 
 def holders_of(*objects: object) -> list[Any]:
-    """Also among the objects that `gc.freeze` has hidden, as it has in many workers."""
+    """What refers to these objects, by the garbage collector's account. It takes tens of milliseconds.
+
+    It also looks among the objects that `gc.freeze` has hidden, as it has in many workers.
+    """
     if gc.get_freeze_count() < _MANY:
         return gc.get_referrers(*objects)
     gc.unfreeze()

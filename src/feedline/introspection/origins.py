@@ -20,6 +20,8 @@ from feedline.introspection import modules
 
 
 class Source(NamedTuple):
+    """A module's file, with the text that was imported."""
+
     file: str
     text: bytes
     folders: list[str] | None  # of a package
@@ -39,6 +41,7 @@ def text_of(file: str) -> bytes | None:
 
 
 def source_of(module: types.ModuleType) -> Source | None:
+    """What a worker needs to import the module as it was imported here, if it has a readable file."""
     spec = vars(module).get("__spec__")
     if spec is None or spec.origin is None or (text := text_of(spec.origin)) is None:
         return None
@@ -69,6 +72,8 @@ def _note_addresses(name: str) -> None:
 
 
 class _Loader(SourceFileLoader):
+    """Python's loader of source files, which also notes the text, or in a worker uses the one that was sent."""
+
     def get_code(self, fullname: str) -> types.CodeType | None:
         _texts.pop(self.path, None)
         text, source = text_of(self.path), served.get(fullname)
@@ -82,6 +87,8 @@ class _Loader(SourceFileLoader):
 
 
 class _Finder:
+    """Gives the user's modules a `_Loader`, and leaves all others to the finders after it."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if (source := served.get(name)) is not None:
             return importlib.util.spec_from_file_location(
@@ -100,6 +107,7 @@ FINDER = _Finder()
 
 
 def _watch() -> None:
+    """Install the finder, and note the modules that were imported before feedline was."""
     if PathFinder in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), FINDER)
     for name, module in modules.own_modules().items():

@@ -1,6 +1,29 @@
 """Recycled buffers for large arrays, since fresh pages cost more than filling them does.
 
-A buffer is lent to its reader and comes back only when the last view of it has died. Nobody ever waits for one.
+Theory of operation
+
+A shared buffer has one writer and one reader, which are the two ends of a connection. The writer makes it, gives it a
+number, and announces it once; from then on both have it mapped, and messages name it by that number. At any time it is
+in one of three states:
+
+1. Idle. It is in the writer's `Outgoing`, which may `take` it and fill it.
+2. Lent. A message has named it. The reader's `Incoming` makes one root array over it, and every array, slice or tensor
+   that the consumer gets keeps that root alive. The writer doesn't touch it.
+3. Returning. The root has died, which a weak reference reports. The number rides back on the next message that the
+   reader sends anyway, and the writer makes the buffer idle.
+
+The guarantees follow from that:
+
+- A batch is the user's to keep and to change. Its buffer is written again only after its last view has died.
+- Nobody ever waits for a buffer. A writer with none idle makes another, so a consumer that keeps every batch costs
+  memory and never a deadlock. The prefetch is bounded by the scheduler, and not here.
+- A batch outlives its worker, since the reader has a mapping of its own.
+
+The reader has a buffer dropped, and not reused, in two cases. One is that enough of its size are idle. The other is
+that this process forked while the buffer was lent: the child has the same shared pages and its own copy of the views,
+whose death can't be seen from here.
+
+`LocalBuffers` does the same for batches that never leave their process.
 """
 
 import math
@@ -40,10 +63,15 @@ def capacity_for(size: int) -> int:
 
 
 def _worth_keeping(idle: int, capacity: int) -> bool:
+    """Whether to keep one more buffer of this capacity, when `idle` of them are spare already."""
     return idle < min(max(_IDLE_LEAST, _IDLE_BYTES // capacity), _IDLE_MOST)
 
 
 class _Loan(weakref.ref[NDArray[np.uint8]]):
+    """A weak reference to the root array over a buffer, which remembers the buffer and how often the process had
+    forked.
+    """
+
     __slots__ = ("buffer", "forks")
     buffer: Any
     forks: int
@@ -60,6 +88,7 @@ class _Loans:
         return len(self._open)
 
     def lend(self, view: memoryview, buffer: Any) -> NDArray[np.uint8]:
+        """The root array over `view`. When it has died, `ended` gives `buffer`."""
         # Every array, tensor and slice made from this one keeps it alive.
         root = np.frombuffer(view, np.uint8)
         # The callback is C code: safe on any thread, and no Ctrl-C can get lost in it.
@@ -69,6 +98,7 @@ class _Loans:
         return root
 
     def buffers(self) -> set[Any]:
+        """Those that are lent now."""
         return {loan.buffer for loan in self._open.values()}
 
     def ended(self) -> Iterator[tuple[Any, bool]]:
@@ -87,6 +117,7 @@ class LocalBuffers:
         self._idle: defaultdict[int, list[memoryview]] = defaultdict(list)
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+        """An aligned, uninitialised array, whose memory is used again once nothing views it."""
         size = math.prod(shape) * dtype.itemsize
         if dtype.hasobject:
             return np.empty(shape, dtype)
@@ -101,7 +132,11 @@ class LocalBuffers:
 
 
 class Outgoing:
-    """The shared buffers that this end of a link writes."""
+    """The shared buffers that this end of a connection writes.
+
+    Args:
+        announce: Tells the reader of a new buffer and its number, before any message can name it.
+    """
 
     def __init__(self, announce: Callable[[int, SharedMemory], None]) -> None:
         self._announce = announce
@@ -111,6 +146,7 @@ class Outgoing:
         self._made = 0
 
     def take(self, size: int) -> tuple[int, memoryview]:
+        """The number and the memory of a buffer of at least this size. It is the caller's until `give_back`."""
         capacity = capacity_for(size)
         if idle := self._idle[capacity]:
             number = idle.pop()  # the newest, which is the likeliest to be in the cache
@@ -140,7 +176,10 @@ class Outgoing:
 
 
 class Incoming:
-    """The shared buffers that this end of a link reads."""
+    """The shared buffers that this end of a connection reads.
+
+    It also counts which of them the writer has idle, since it is the reader that decides when one is dropped.
+    """
 
     def __init__(self) -> None:
         self._views: dict[int, memoryview] = {}
@@ -149,9 +188,11 @@ class Incoming:
         self._idle_by_size = Counter[int]()
 
     def add(self, number: int, view: memoryview) -> None:
+        """Note a buffer that the writer has announced."""
         self._views[number] = view
 
     def adopt(self, views: Sequence[memoryview]) -> None:
+        """Begin with buffers of an earlier worker, in the order in which the new one gives them to `Outgoing.adopt`."""
         for number, view in enumerate(views, 1):
             self._views[number] = view
             self._idle.add(number)
@@ -164,6 +205,7 @@ class Incoming:
         return [view for number, view in views.items() if number not in lent]
 
     def borrow(self, number: int) -> NDArray[np.uint8]:
+        """The root array over a buffer that a message has named."""
         view = self._views[number]
         if number in self._idle:
             self._idle.remove(number)
@@ -172,6 +214,7 @@ class Incoming:
 
     @property
     def crowded(self) -> bool:
+        """Whether the consumer keeps so many batches that further ones should be copied out of their buffers."""
         return len(self._loans) > _MOST_LENT
 
     def returns(self) -> list[int]:

@@ -1,4 +1,12 @@
-"""Frames of bytes over a socket, each of which may carry a memory of shared memory."""
+"""Frames of bytes over a socket, each of which may carry the handle of some shared memory.
+
+A frame is a header with two lengths, the handle's name, and the bytes. On Windows the name is that of a mapping.
+Elsewhere it is one byte that stands for a descriptor, which travels beside the stream with the frame's first byte. So a
+descriptor has always arrived when its frame is whole, and descriptors and frames pair up in order.
+
+Sending is in two steps, `put` and `flush`, and so is receiving, `receive` and `frames`. The user's process uses a
+non-blocking socket, and calls the second step when its one wait says that the socket is ready.
+"""
 
 import array  # noqa: F401  # `send_fds` imports it, which would fail once descriptors have run out
 import contextlib
@@ -27,6 +35,7 @@ _private: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def keep_from_forks(*closeables: Any) -> None:
+    """Have each of these closed in every fork of this process, be it feedline's or the user's."""
     _private.update(closeables)
 
 
@@ -49,7 +58,11 @@ def _enlarge_buffers(connection: socket.socket) -> None:
 
 
 class Channel:
-    """On a non-blocking socket no call ever waits, so a stuck peer can't hold up this end."""
+    """One end of a socket. On a non-blocking one no call ever waits, so a stuck peer can't hold up this end.
+
+    Args:
+        connection: A connected stream socket, which `close` closes.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
@@ -63,6 +76,7 @@ class Channel:
 
     @property
     def backed_up(self) -> bool:
+        """Whether something waits for `flush`."""
         return bool(self._unsent)
 
     def put(self, payload: bytes, memory: SharedMemory | None = None) -> None:
@@ -135,6 +149,7 @@ class Channel:
             yield payload, handle
 
     def close(self) -> None:
+        """Drop what was not sent, and release the descriptors that were never read."""
         self.socket.close()
         self._unsent.clear()
         while self._descriptors:

@@ -1,4 +1,12 @@
-"""A value becomes a pickle and the arrays that were lifted out of it."""
+"""Turns a value into a pickle and the arrays that were lifted out of it, and back.
+
+An array's bytes never enter the pickle. It holds the array's shape and dtype and a placeholder, which pickle's protocol
+5 fills with the next of the buffers that `decode` is given. So the array that arrives is a view of wherever its bytes
+lie.
+
+An exception gets special care, since an error that is lost on its way is worse than any other. It travels in several
+forms, and the receiver uses the first that it can rebuild.
+"""
 
 import io
 import pickle
@@ -16,10 +24,12 @@ PLACEHOLDER = pickle.PickleBuffer(bytearray())  # stands in the pickle for the n
 
 
 def stays_in_band(buffer: pickle.PickleBuffer) -> bool:
+    """A pickler's `buffer_callback`: only the placeholder is left out of the pickle."""
     return buffer is not PLACEHOLDER
 
 
 def dtype_code(dtype: np.dtype[Any]) -> Any:
+    """A dtype in the form that pickles fastest."""
     return dtype.str if dtype.isbuiltin == 1 else dtype
 
 
@@ -43,9 +53,17 @@ class _Encoder(Pickler):
         return super().reducer_override(obj)
 
 
-def encode(value: Any, known: Container[int] = (), spool: Any = None) -> tuple[memoryview, list[NDArray[Any]]]:
-    """`spool` takes the place of a `BytesIO`."""
-    file = spool or io.BytesIO()
+def encode(value: Any, known: Container[int] = ()) -> tuple[memoryview, list[NDArray[Any]]]:
+    """The pickle of a value, and its arrays in the order in which the pickle asks for them.
+
+    Args:
+        value: A task's items, its result or an error.
+        known: The ids of the script's classes that the receiver has already, which then travel as tokens.
+
+    Raises:
+        ShippingError: Something in it can't be pickled. The message names that thing's type.
+    """
+    file = io.BytesIO()
     arrays: list[NDArray[Any]] = []
     encoder = _Encoder(file, known, arrays)
     try:
@@ -56,6 +74,7 @@ def encode(value: Any, known: Container[int] = (), spool: Any = None) -> tuple[m
 
 
 def decode(pickled: Any, arrays: Sequence[Any]) -> Any:
+    """Undo `encode`, given the bytes of each array. Any failure is a `ShippingError`."""
     try:
         return pickle.loads(pickled, buffers=arrays)
     except BaseException as error:

@@ -1,19 +1,29 @@
-"""Messages between two processes: a small tag, and a value whose large arrays lie in shared buffers."""
+"""Messages between two processes: a small tag, and a value whose large arrays lie in shared buffers.
+
+A message is one frame of the channel, with three parts: its tag, where its value lies, and the numbers of the buffers
+that the sender has finished reading. The value is a pickle and some arrays (`codec.py`), each of which goes one of
+three ways:
+
+- A small one is in the frame itself, and is copied on arrival.
+- A large one that `allocate` made is in a shared buffer already, so nothing is copied.
+- Any other large one is copied into a shared buffer.
+
+A frame without a tag announces a new buffer. `buffers.py` says who owns a buffer when.
+"""
 
 import contextlib
 import marshal
 import math
-import pickle
 import socket
 import time
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feedline.ipc import codec
-from feedline.ipc.buffers import SMALL, Incoming, Outgoing, capacity_for
+from feedline.ipc.buffers import SMALL, Incoming, Outgoing
 from feedline.ipc.channel import Channel
 from feedline.ipc.memory import Handle, SharedMemory, address_of, attach, private_copy, release, round_up
 
@@ -31,48 +41,37 @@ class Payload(NamedTuple):
     arrays: list[NDArray[np.uint8]]
 
     def open(self) -> Any:
+        """Unpickle it. The value's arrays are views of this payload's."""
         return codec.decode(self.pickled, self.arrays)
 
     @property
     def size(self) -> int:
+        """Its bytes, which count against the prefetch."""
         return len(self.pickled) + sum(map(len, self.arrays))
 
 
 class Message(NamedTuple):
+    """What `Connection.messages` gives: a tag, with a value if it was sent by `send`, or a handle if by `share`."""
+
     tag: Any
     payload: Payload | None
-    handle: Handle | None  # of a memory, which the receiver must release
-
-
-class _Spool:
-    """A file for a pickle, which goes straight to where it will be read, as long as it is no larger than the last."""
-
-    def __init__(self, allocate: Callable[[tuple[int], np.dtype[Any]], NDArray[Any]], expected: int) -> None:
-        self._allocate, self._expected = allocate, expected
-        # A short one needs no shared memory: it may be the error that says that there is none.
-        self._view, self.size = np.empty(_MOST_INLINE, _BYTE).data, 0
-
-    def write(self, data: Any) -> None:
-        piece = pickle.PickleBuffer(data).raw()
-        if (end := self.size + len(piece)) > len(self._view):
-            written = self.getbuffer()
-            self._view = self._allocate((capacity_for(max(end, self._expected)),), _BYTE).data
-            self._view[: self.size] = written
-        self._view[self.size : end], self.size = piece, end
-
-    def getbuffer(self) -> memoryview:
-        return self._view[: self.size]
+    handle: Handle | None  # of shared memory, which the receiver must release
 
 
 class Connection:
-    """Both ends are alike: each writes into buffers of its own and lends them to the other."""
+    """One end of a socket between two processes, for the use of one thread.
+
+    Both ends are alike: each writes into buffers of its own and lends them to the other.
+
+    Args:
+        stream: A connected socket. If it is non-blocking, no method ever waits.
+    """
 
     def __init__(self, stream: socket.socket) -> None:
         self.channel = Channel(stream)
         self.outgoing, self.incoming = Outgoing(self._announce), Incoming()
         self._prepared: dict[int, int] = {}  # buffers handed out by `allocate`, by their address
         self._blocking = stream.getblocking()
-        self._last_pickled = 0
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """An array that the next `send` can pass on without a copy, and that is not to be used after that."""
@@ -84,16 +83,20 @@ class Connection:
         return np.ndarray(shape, dtype, view)
 
     def share(self, tag: Any, memory: SharedMemory) -> None:
+        """Queue a message that hands over some shared memory."""
         self.channel.put(marshal.dumps((tag, None, ())), memory)
 
     def send(self, tag: Any, value: Any = None, known_classes: Container[int] = ()) -> None:
-        """Queue a message. The tag is made of numbers, strings and tuples."""
+        """Queue a message for `flush`.
+
+        Args:
+            tag: Made of numbers, strings and tuples, and not None.
+            value: Anything that pickles. With None, the message has no payload.
+            known_classes: The ids of the script's classes that the other end has already.
+        """
         if value is None:
             return self.forward(tag, None, ())
-        spool = _Spool(self.allocate, self._last_pickled) if self._last_pickled >= _MOST_INLINE else None
-        pickled, arrays = codec.encode(value, known_classes, spool)
-        self._last_pickled = len(pickled)
-        return self.forward(tag, pickled, arrays)
+        return self.forward(tag, *codec.encode(value, known_classes))
 
     def forward(self, tag: Any, pickled: Any, arrays: Sequence[NDArray[Any]]) -> None:
         """Queue a message whose value, if it has one, is encoded already."""
@@ -111,6 +114,7 @@ class Connection:
         self.channel.put(marshal.dumps((tag, contents, self.incoming.returns())))
 
     def flush(self) -> None:
+        """Send what is queued, or on a non-blocking socket as much as it takes. Raises EOFError if the peer has gone."""
         self.channel.flush()
         while self._blocking and self.channel.backed_up:  # the kernel had no room for a descriptor
             time.sleep(0.001)
@@ -122,6 +126,7 @@ class Connection:
             self.flush()  # at once, so that its descriptor can be closed
 
     def _locate(self, arrays: Sequence[NDArray[Any]]) -> list[Location]:
+        """Put each array where the other end can read it, and say where that is."""
         locations: list[Any] = [array.tobytes() if array.nbytes < SMALL else self._in_place(array) for array in arrays]
         loose = [index for index, location in enumerate(locations) if location is None]
         for group in [loose] if len(loose) > _MOST_LOOSE else [[index] for index in loose]:
@@ -136,6 +141,7 @@ class Connection:
         return locations
 
     def _in_place(self, array: NDArray[Any]) -> Location | None:
+        """Where the array lies, if that is the start of a buffer that `allocate` handed out."""
         if self._prepared and array.flags.c_contiguous:
             number = self._prepared.pop(array.__array_interface__["data"][0], None)
             if number is not None:
@@ -158,6 +164,7 @@ class Connection:
                 release(handle)
 
     def _payload(self, contents: Any) -> Payload:
+        """Undo `forward`. A tuple in place of bytes says in which buffer those lie."""
         if type(contents) is tuple:
             contents = self.incoming.borrow(contents[0])[: contents[1]]
         pickled, locations = marshal.loads(contents)

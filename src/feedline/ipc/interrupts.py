@@ -1,4 +1,8 @@
-"""Ctrl-C is raised at any call, also between making something and arranging for its release."""
+"""Keeps Ctrl-C from landing between making something and arranging for its release.
+
+Python may raise KeyboardInterrupt at any call on the main thread. If that is just after a descriptor was opened and
+before anything owns it, the descriptor leaks. A second Ctrl-C is never held back, so that the user can always get out.
+"""
 
 import contextlib
 import signal

@@ -1,4 +1,9 @@
-"""Shared memory that has no name in any file system, and so can't outlive the processes that use it."""
+"""Shared memory that has no name in any file system, and so can't outlive the processes that use it.
+
+It is a memfd on Linux, an unlinked temporary file on macOS, and a mapping of the paging file on Windows. Each system
+has the same three names: one process makes a `SharedMemory` and sends its handle; the other calls `attach`, and then
+`release` on the handle. A mapping lasts for as long as any view of it, whatever becomes of the handle.
+"""
 
 import ctypes
 import errno
@@ -26,16 +31,8 @@ _REFUSALS = (errno.ENOSYS, errno.EPERM, errno.EACCES, errno.EINVAL)  # of a syst
 
 
 def address_of(buffer: Any) -> int:
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(buffer))
-    except TypeError:  # that quick way takes no read-only buffer
-        return np.frombuffer(buffer, np.uint8).ctypes.data
-
-
-def byte_bounds(array: NDArray[Any]) -> tuple[int, int]:
-    """The addresses of an array's first byte and of the one after its last. NumPy 2 moved this function."""
-    low, high = getattr(np.lib, "array_utils", np).byte_bounds(array)
-    return low, high
+    """Where the first byte of an object with a buffer lies in this process."""
+    return np.frombuffer(buffer, np.uint8).ctypes.data
 
 
 def round_up(size: int) -> int:
@@ -46,11 +43,12 @@ def round_up(size: int) -> int:
 def aligned_bytes(size: int) -> NDArray[np.uint8]:
     """Private memory, uninitialised."""
     raw = np.empty(size + ALIGNMENT, np.uint8)
-    start = -address_of(raw) % ALIGNMENT
+    start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size]
 
 
 def private_copy(data: bytes | memoryview) -> NDArray[np.uint8]:
+    """An aligned, writable copy of the bytes."""
     copy = aligned_bytes(len(data))
     copy.data[:] = data
     return copy
@@ -81,7 +79,7 @@ if sys.platform == "win32":
             self.view = memoryview(mapping)[:size]
 
     def attach(handle: Handle, size: int, private: bool = False) -> memoryview:
-        """Map a segment. What this process writes to a private view, no other sees."""
+        """Map shared memory. What this process writes to a private view, no other sees."""
         access = _private_access(size) if private else mmap.ACCESS_WRITE
         mapping = mmap.mmap(-1, size + 1, str(handle), access)
         if not mapping[size]:  # its maker has died, and opening the name has made a blank one
@@ -132,7 +130,7 @@ else:
 
     @uninterrupted()
     def attach(handle: Handle, size: int, private: bool = False) -> memoryview:
-        """Map a segment, shared or copy-on-write. Not by `mmap.mmap`, which holds a descriptor for each mapping."""
+        """Map it, copy-on-write if `private`. Not by `mmap.mmap`, which holds a descriptor for each mapping."""
         libc = linux.libc()
         libc.mmap.restype = ctypes.c_void_p
         access, sharing = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED

@@ -29,10 +29,12 @@ _LIBRARIES_OF_VALUES = ("builtins", "collections", "datetime", "decimal", "re", 
 
 
 def reduce(cached: Any) -> tuple[Any, ...]:
+    """The function, the cache's parameters, and the results that are to travel."""
     return _make, (cached.__wrapped__, cached.cache_parameters()), settings_in(cached) or None, None, None, _fill
 
 
 def settings_in(cached: Any) -> list[Result]:
+    """The results in a cache that the program may have changed, and that are small enough to be settings."""
     if not 0 < cached.cache_info().currsize <= _MOST_RESULTS:
         return []
     found = []
@@ -71,6 +73,7 @@ def _call_of(key: Any, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def _is_small_and_portable(value: Any) -> bool:
+    """Whether all that the value refers to is of a kind that can be copied, and there is little of it."""
     found = reachable([value], lambda obj: () if _is_leaf(obj) else gc.get_referents(obj))
     return all(count < _MOST_OBJECTS and _may_travel(obj) for count, obj in enumerate(found))
 

@@ -1,6 +1,7 @@
 """Keeps a worker's copy of an object from running `__del__`, which may remove what the original still needs.
 
-An object that the user's code makes in the worker is finalized as usual.
+When such a copy is unpickled, its id is noted and its class's `__del__` is wrapped in a `Guard`, which does nothing for
+the ids that were noted. An object that the user's code makes in the worker is finalized as usual.
 """
 
 import types
@@ -50,6 +51,7 @@ def _make_copy(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
 
 
 def guard(kind: type) -> None:
+    """Wrap the `__del__` that instances of this class would run, unless that was done before."""
     owner = next(base for base in kind.__mro__ if "__del__" in vars(base))
     if not isinstance(vars(owner)["__del__"], Guard):
         type.__setattr__(owner, "__del__", Guard(vars(owner)["__del__"]))

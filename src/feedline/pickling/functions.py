@@ -39,7 +39,12 @@ class FunctionReducer:
         self._stand_ins: dict[int, tuple[Any, Any]] = {}
 
     def reduce(self, function: types.FunctionType, home: types.ModuleType | None) -> tuple[Any, ...]:
-        """With a `home`, the function uses that module's globals where it arrives. Without, it takes copies along."""
+        """What `__reduce__` would give: an empty function first, and then its state, which may refer back to it.
+
+        Args:
+            function: The function.
+            home: The module whose globals it is to use where it arrives. With None, it takes copies along.
+        """
         code, namespace, variables = function.__code__, function.__globals__, closure_of(function)
         cells = tuple(self._stand_in(cell, types.CellType()) for cell in function.__closure__ or ())
         used: dict[str, Any] = {}
@@ -56,12 +61,14 @@ class FunctionReducer:
         return make_function, (code, home, cells), state, None, None, _fill_function
 
     def _stand_in(self, original: Any, empty: Any) -> Any:
+        """The one object that stands in this pickle for a cell or a namespace."""
         return self._stand_ins.setdefault(id(original), (original, empty))[1]
 
 
 def make_function(
     code: types.CodeType, home: types.ModuleType | dict[str, Any], cells: tuple[types.CellType, ...]
 ) -> types.FunctionType:
+    """A function with this code and these cells, whose globals are a module's or a dict."""
     namespace = home if isinstance(home, dict) else vars(home)
     namespace.setdefault("__builtins__", vars(builtins))
     return types.FunctionType(code, namespace, closure=cells)

@@ -12,10 +12,12 @@ _SAVEABLE = "keras.src.saving.keras_saveable"
 
 
 def is_saveable(kind: type) -> bool:
+    """Whether instances pickle in Keras's way. It doesn't import Keras."""
     return getattr(kind.__reduce__, "__module__", None) == _SAVEABLE
 
 
 def reduce_saveable(saveable: Any) -> tuple[Any, ...]:
+    """Keras's own pickle, to be loaded with the user's classes and functions in scope."""
     saving = sys.modules["keras"].saving
     custom = {}
     for each in _custom_objects(saveable):

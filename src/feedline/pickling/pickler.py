@@ -1,4 +1,15 @@
-"""Cloudpickle, mended where a script's own classes would not survive the trip or would be damaged by the return."""
+"""Cloudpickle, mended where a script's own classes would not survive the trip or would be damaged by the return.
+
+A worker never runs the script, so the script's functions and classes travel by value. What a worker can import travels
+by name.
+
+A class that has travelled by value must not come back that way: cloudpickle would write the worker's copy of its
+methods over the original's. So a snapshot gives each such class a token, which is its id in the user's process, and
+from then on both sides name it by that. A fork needs no snapshot for this, since every class has the same id there.
+
+Everything here is done in `reducer_override`, the hook that pickle offers to subclasses. Nothing of cloudpickle's is
+replaced.
+"""
 
 import dataclasses
 import enum
@@ -36,8 +47,24 @@ _TF_FIELDS = "tensorflow.python.framework.extension_type_field"
 _SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY")}
 
 
+class Call:
+    """Unpickles as the result of calling a function with these arguments."""
+
+    def __init__(self, function: Callable[..., object], *arguments: object, **keywords: object) -> None:
+        self._reduced = functools.partial(function, **keywords), arguments
+
+    def __reduce__(self) -> Reduced:
+        return self._reduced
+
+
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """`known` holds the ids of the classes that the receiver has been sent before."""
+    """Pickles with protocol 5, by the rules of this package.
+
+    Args:
+        file: Where the pickle is written.
+        known: The ids of the classes that the receiver has been sent before.
+        buffer_callback: As for `pickle.Pickler`.
+    """
 
     issues_tokens = False
 
@@ -48,6 +75,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.functions = FunctionReducer()
 
     def reducer_override(self, obj: Any) -> Reduced:
+        """Pickle asks this about every object but built-in containers, numbers and strings."""
         kind = type(obj)
         if issubclass(kind, type):
             return self.reduce_class(obj)
@@ -72,6 +100,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.apply_rules(obj) or NotImplemented
 
     def reduce_function(self, function: types.FunctionType) -> Reduced:
+        """By name if the receiver can import it, and otherwise by value."""
         if self.goes_by_name(function):
             return NotImplemented
         if function.__code__ is _DISPATCHER:
@@ -94,12 +123,14 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return module
 
     def apply_rules(self, obj: Any) -> Reduced | None:
+        """What the first of `RULES` that knows this object makes of it."""
         for rule in RULES:
             if (reduced := rule(obj)) is not NotImplemented:
                 return reduced
         return None
 
     def reduce_class(self, cls: type) -> Reduced:
+        """By token if the receiver has it, by name if it can import it, and otherwise by value."""
         if cls is np.ndarray:
             return NotImplemented
         if id(cls) in self.known:
@@ -125,6 +156,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _member_attributes(enumeration: Any) -> dict[str, dict[str, Any]]:
+    """What an enum's `__init__` has set on each member, which cloudpickle leaves out."""
     return {
         name: {attribute: value for attribute, value in vars(member).items() if not attribute.endswith("_")}
         for name, member in enumeration.__members__.items()
@@ -132,6 +164,7 @@ def _member_attributes(enumeration: Any) -> dict[str, dict[str, Any]]:
 
 
 def _finish_class(cls: Any, parts: tuple[Any, Any, dict[str, dict[str, Any]], int | None]) -> None:
+    """Fill a class that came by value. Cloudpickle gives the same class object each time that one arrives."""
     set_state, state, members, token = parts
     if token is not None and cls in _received and not members:  # it is the class of an earlier pass, used again
         for name, value in list(vars(cls).items()):
@@ -155,6 +188,7 @@ def _class_of(token: int) -> type:
 
 
 def _class_at(address: int) -> type:
+    """The class with this id, among all that exist."""
     classes: list[type] = [object]
     for cls in classes:
         if id(cls) == address:
@@ -175,6 +209,7 @@ def known_tokens() -> Container[int]:
 
 
 def received_classes() -> list[type]:
+    """The classes that have come to this process by value."""
     return list(_received)
 
 

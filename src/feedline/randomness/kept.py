@@ -1,7 +1,12 @@
 """Generators that the user's code makes during a task and keeps, as in `if self.rng is None: self.rng = ...`.
 
-No snapshot holds one, so each worker would make the same one in every pass. Those that are found are reseeded from the
-next task on. That is too late for the first draws, so a seed that is known to be fixed is an error.
+No snapshot holds one, so each worker would make the same one in every pass. To find them, the objects near the pipeline
+are searched before the first task, and again after it and ever more seldom. What is new in a later search was made by a
+task, and is reseeded from the next task on.
+
+That is too late for the first draws. So for a few tasks a new generator is watched. If the user's code seeds it again
+each time, all is well. If it just goes on drawing, and its seed is a number that the program held all along, that is an
+error; if the seed is not known, a warning.
 """
 
 import copy
@@ -62,6 +67,7 @@ def _is_users(module_name: object) -> bool:
 
 
 def _used_by(function: types.FunctionType) -> list[Any]:
+    """What a function holds and, if it is the user's, the globals and constants that its code names."""
     found = [function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__]
     code, namespace = function.__code__, function.__globals__
     if _is_users(namespace.get("__name__")):
@@ -74,6 +80,7 @@ def _used_by(function: types.FunctionType) -> list[Any]:
 
 
 def _parts(obj: Any) -> Sequence[Any]:
+    """Where the search goes from this object. It leaves out libraries' classes, and containers that look like data."""
     kind = type(obj)
     if kind is types.FunctionType:
         return _used_by(obj)
@@ -104,6 +111,8 @@ def _search(roots: Iterable[Any]) -> tuple[dict[int, Any], set[int]]:
 
 
 class _Kept:
+    """One generator that a task has made, with copies that show what is done to it."""
+
     def __init__(self, found: Any, name: int) -> None:
         self.found, self.name = found, name
         self.generator = holder_of_state(found)
@@ -128,6 +137,7 @@ class _Kept:
         return follows(self.generator, self._as_seeded)
 
     def seed_among(self, numbers: set[int]) -> int | None:
+        """The number that the generator was made from, if it is one of these."""
         kind = type(self._as_found)
         for number in sorted(number for number in numbers if 0 <= number < 2**32)[:_MOST_PARTS]:
             start = kind().manual_seed(number) if hasattr(kind, "manual_seed") else kind(number)
@@ -136,6 +146,7 @@ class _Kept:
         return None
 
     def was_seeded_by_the_system(self) -> bool:
+        """Then it differs in each worker, and nothing repeats."""
         entropy = getattr(getattr(self._as_found, "seed_seq", None), "entropy", None)
         return isinstance(entropy, int) and entropy >= 2**64
 
@@ -151,7 +162,11 @@ def _copy(generator: Any) -> Any:
 
 
 class KeptGenerators:
-    """Serves one pass in one worker process."""
+    """Finds, reseeds and judges the kept generators of one pass in one worker process.
+
+    Args:
+        program: The pass's program, from whose nodes the search begins.
+    """
 
     def __init__(self, program: "Program") -> None:
         self._roots, self._has_streams = _users_objects(program), bool(program.streams)
@@ -167,6 +182,7 @@ class KeptGenerators:
         return [kept.generator for kept in self._kept]
 
     def begin_task(self, key: int) -> None:
+        """End the task before, if one is running, and seed those that are known for the next."""
         if self._is_running:
             self._end_task()
         self._tasks += 1
@@ -179,6 +195,7 @@ class KeptGenerators:
             kept.seed(key)
 
     def abandon_task(self) -> None:
+        """Forget a task that did not run to its end, since what it drew proves nothing."""
         self._is_running = False
 
     def finish(self) -> None:
@@ -201,6 +218,7 @@ class KeptGenerators:
         return _search(obj for _, obj in self._roots)
 
     def _adopt(self) -> None:
+        """Search again, and keep what is new."""
         found = self._search()[0]
         new = [generator for key, generator in found.items() if key not in self._known]
         self._known |= found

@@ -1,4 +1,9 @@
-"""Which objects are random generators, or hold random state in another form."""
+"""Which objects are random generators, or hold random state in another form.
+
+There are three tiers. *Generators* are what code draws from: Python's, NumPy's two kinds, and torch's. NumPy's bit
+generators and seed sequences are *bare* state, which can be reseeded too. A JAX key is state that can't be, since it is
+a value and not an object that changes. `has_random_state` is true of all three.
+"""
 
 import random
 import sys

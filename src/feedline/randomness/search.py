@@ -1,4 +1,9 @@
-"""Finds the random generators in the globals of the user's own modules, and says where each one stands."""
+"""Finds the random generators in the globals of the user's own modules, and says where each one stands.
+
+The path serves twice. It is the generator's name, from which its seeds are derived, so the order and the bounds of this
+search decide the draws. And a worker follows it to put the generator that travelled in the place of the one that its
+own import made.
+"""
 
 import enum
 import logging

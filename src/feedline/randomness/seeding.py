@@ -33,7 +33,11 @@ current = threading.local()  # its `task` is the `Seeding` that this thread work
 
 
 class OwnGenerators:
-    """Generators of the user's own, each once, and what can't be reseeded."""
+    """Generators of the user's own, each once, and what can't be reseeded.
+
+    Args:
+        found: All that a search noted, with the number for each name. It may hold one generator several times.
+    """
 
     def __init__(self, found: Named) -> None:
         self._names: dict[int, int] = {}  # by the id of what holds the state
@@ -87,7 +91,14 @@ def _is_legacy(generator: Any) -> bool:
 
 
 class Seeding:
-    """How one task, or one stream, is seeded."""
+    """How one task, or one stream, is seeded. It is for generators that the task reaches only later.
+
+    Args:
+        key: What every seed of the task is derived from.
+        names: The name of each set of twins, by the state that they began in.
+        looks: Where to note what can't be reseeded, as it was before the task.
+        is_stream: The user's own generators are to be as they were made, and not seeded.
+    """
 
     __slots__ = ("is_stream", "key", "late", "looks", "may_go_on", "names")
 
@@ -108,7 +119,14 @@ class Seeding:
 
 
 class LateGenerators:
-    """Those in an object that is made while tasks run. Each task seeds them when it first reaches for the object."""
+    """Those in an object that is made while tasks run, as `per_worker` makes one.
+
+    No snapshot knows them, so each task seeds them when it first reaches for the object.
+
+    Args:
+        name: The same in every process that makes this object.
+        holder: The object.
+    """
 
     uses = 0  # of all such objects in this process
 
@@ -121,6 +139,7 @@ class LateGenerators:
         self._needed = bool(found)
 
     def catch_up(self) -> None:
+        """Bring them to the state that this thread's task is to find them in. It is called at each use of the object."""
         if not self._needed:
             return
         LateGenerators.uses += 1
@@ -159,8 +178,14 @@ _CURRENT = _CurrentSeeding()
 class Generators:
     """The global generators, and those that were found in the user's objects.
 
-    OpenCV's can't be put back, so whoever must leave a running task's draws alone passes `opencv=False`.
-    `kept` is for a worker process, which forgets after each pass the generators that its tasks have made.
+    A worker calls `before_task`, then `reseed` for each task that was merged into the message, then `after_task`. For a
+    stream it calls `begin_stream` once. In the user's own process all that is done inside `borrowed`.
+
+    Args:
+        found: The user's own, by name, as `snapshot.capture` finds them.
+        opencv: Whether to seed OpenCV's. It can't be put back, so whoever must leave a running task's draws alone says
+            no.
+        kept: For a worker process, which forgets after each pass the generators that its tasks have made.
     """
 
     def __init__(self, found: list[tuple[str, Any]], opencv: bool = True, kept: KeptGenerators | None = None) -> None:
@@ -178,6 +203,7 @@ class Generators:
         self._has_torch = torch is not None
 
     def _refresh(self) -> None:
+        """The user's code may have imported torch since the last task."""
         if not self._has_torch and "torch" in sys.modules:
             self._list_globals()
 
@@ -189,6 +215,7 @@ class Generators:
         return save(self.own.all), names, seeders
 
     def before_task(self) -> None:
+        """Note the random state that can't be reseeded, for `after_task` to compare."""
         self._looks.clear()
         self._is_computing = True
         if self._kept is not None:
@@ -205,6 +232,7 @@ class Generators:
             unseeded.after_task(before)
 
     def reseed(self, *parts: int | str) -> None:
+        """Seed every generator for the task that these parts name."""
         _, names, seeders = self._at_first
         key = self._seed_globals(Seeding(derive(*parts), names, self._looks))
         for name, seed in seeders:
@@ -213,6 +241,7 @@ class Generators:
             self._kept.begin_task(key)
 
     def begin_stream(self, *parts: int | str) -> None:
+        """Seed the global generators for the stream that these parts name, and rewind the user's own."""
         states, names, _ = self._at_first
         self._seed_globals(Seeding(derive(*parts), names, {}, is_stream=True))
         restore(states)
@@ -244,6 +273,7 @@ class Generators:
         global_generators()[2].manual_seed(self._key ^ derive("torch"))
 
     def save(self) -> States:
+        """The state of them all, for `restore` to go back to when a stream or a paused task goes on."""
         self._refresh()
         kept = [] if self._kept is None else self._kept.all
         return save([*self._globals, *self.own.all, *kept, _CURRENT])

@@ -1,4 +1,8 @@
-"""Seeds, saves and restores each kind of random generator, as cheaply as its library allows."""
+"""Seeds, saves and restores each kind of random generator, as cheaply as its library allows.
+
+Seeding is done for every task, and always in place, since the user's code holds the generator itself or one of its
+bound methods. A state from here is for this process's memory only; `stored.py` has the form for checkpoints.
+"""
 
 import functools
 import random
@@ -18,10 +22,12 @@ _NUMPY_1 = np.__version__.startswith("1.")
 
 
 def holder_of_state(generator: Any) -> Any:
+    """A NumPy `Generator` is only a front for its bit generator, which several may share."""
     return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
 
 
 def seeder(generator: Any) -> Seeder:
+    """A function that seeds this generator with a 64-bit number. It takes what `holder_of_state` gives."""
     if isinstance(generator, random.Random):
         return generator.seed
     if isinstance(generator, np.random.BitGenerator):
@@ -57,6 +63,7 @@ def _seed_children(sequence: Any, state: tuple[Any, ...], seed: int) -> None:
 
 
 def state_of(generator: Any) -> Any:
+    """All that `restore` needs, including how many children a seed sequence has spawned."""
     if isinstance(generator, random.Random):
         return generator.getstate()
     if isinstance(generator, np.random.BitGenerator):
@@ -79,10 +86,12 @@ def _state_of_sequence(sequence: Any) -> tuple[Any, ...]:
 
 
 def save(generators: list[Any]) -> States:
+    """Each generator with its state."""
     return [(generator, state_of(generator)) for generator in generators]
 
 
 def restore(states: States) -> None:
+    """Put the generators back as `save` found them."""
     for generator, state in states:
         if isinstance(generator, random.Random):
             generator.setstate(state)
@@ -141,6 +150,7 @@ def _constant_part(generator: Any) -> Any:
 
 
 def _frozen(state: Any) -> Any:
+    """A state made of tuples and bytes, so that it can be a key."""
     if isinstance(state, dict):
         return _frozen(tuple(state.values()))
     if isinstance(state, (tuple, list)):
@@ -157,6 +167,7 @@ class OpenCV:
 
     @staticmethod
     def is_loaded() -> bool:
+        """Whether `cv2` has been imported, and to its end."""
         return hasattr(sys.modules.get("cv2"), "setRNGSeed")
 
     @staticmethod
@@ -165,4 +176,5 @@ class OpenCV:
 
     @staticmethod
     def draw() -> int:
+        """One number from it, which is the only way to learn anything of its state."""
         return int(sys.modules["cv2"].randu(np.zeros(1, np.int32), 0, 2**31 - 1).item())

@@ -31,12 +31,14 @@ class EpochCounter(NamedTuple):
 
 
 def epoch_counters(obj: object) -> Iterator[tuple[str, EpochCounter]]:
+    """The object's attributes that look like an epoch's number, by name."""
     with contextlib.suppress(AttributeError):
         attributes = object.__getattribute__(obj, "__dict__")
         yield from ((name, EpochCounter(attributes, name)) for name in EPOCH_NAMES if type(attributes.get(name)) is int)
 
 
 def can_save(obj: object) -> bool:
+    """Whether this is a generator that `state_of` knows."""
     return (issubclass(type(obj), _KINDS) or is_of_torch(obj)) and not issubclass(type(obj), random.SystemRandom)
 
 
@@ -57,6 +59,7 @@ def same(one: Any, other: Any) -> bool:
 
 
 def state_of(generator: Any) -> Any:
+    """The state of a generator or of an `EpochCounter`, made of numbers, arrays and containers."""
     if type(generator) is EpochCounter:
         return generator.attributes.get(generator.name)
     if isinstance(generator, np.random.BitGenerator):
@@ -96,8 +99,10 @@ def digest(value: Any) -> str:
 
 
 def pack(value: Any) -> str:
+    """A value as compressed JSON, in ASCII."""
     return base64.b64encode(zlib.compress(_text(value).encode(), 1)).decode()
 
 
 def unpack(text: str) -> Any:
+    """Undo `pack`. Arrays and tuples come back as lists."""
     return json.loads(zlib.decompress(base64.b64decode(text)))

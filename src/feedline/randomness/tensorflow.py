@@ -1,7 +1,11 @@
 """Makes the random ops of TensorFlow and Keras draw from the task that is running on this thread.
 
 Their state is spread over cached kernels, traced graphs and variables, where it can't be reseeded cheaply, or at all
-without harm to a model in the same process. So the few functions that they all draw through are diverted instead.
+without harm to a model in the same process. So the few functions that they all draw through are diverted instead:
+`DIVERSIONS` lists them. On a thread that runs no task, each does what it did before.
+
+This is not in `feedline.tensorflow`, since it must act for any function that uses TensorFlow, whichever loader runs it,
+and without importing TensorFlow first.
 """
 
 import functools
@@ -29,6 +33,8 @@ class _DrawInTrace(BaseException):
 
 
 class _Task:
+    """The draws of one task: its key, and a Python generator that makes seeds from that."""
+
     def __init__(self, key: int) -> None:
         self.key = key
         self.has_drawn = self.in_function = False
@@ -39,6 +45,7 @@ class _Task:
         return random.Random(self.key)
 
     def draws_for(self, generator: Any) -> bool:
+        """Note a draw from this generator, and say whether the task is to supply it."""
         self.note_draw()
         return not any(generator is own for own in self.own_generators)
 
@@ -66,6 +73,7 @@ def _op_seeds(task: _Task, original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _set_global_seed(task: _Task, original: Any, seed: Any) -> None:
+    """`tf.random.set_seed` inside a task seeds the rest of that task, and not the process."""
     task.note_draw()
     if seed is not None:
         _local.task = _Task(int(seed))
@@ -106,6 +114,7 @@ def _make_seed_generator(task: _Task, original: Any, generator: Any, /, *args: A
 
 
 def _skip(task: _Task, original: Any, generator: Any, delta: Any) -> Any:
+    """`tf.random.Generator` asks this for the state of each draw."""
     if not task.draws_for(generator):
         return original(generator, delta)
     state = [task.rng.getrandbits(63) for _ in range(generator.state.shape[0])]
@@ -113,6 +122,7 @@ def _skip(task: _Task, original: Any, generator: Any, delta: Any) -> Any:
 
 
 def _next_seed(task: _Task, original: Any, generator: Any, ordered: bool = True) -> Any:
+    """Keras's `SeedGenerator` asks this for the seed of each draw."""
     if not task.draws_for(generator):
         return original(generator, ordered)
     seed = [task.rng.getrandbits(30), task.rng.getrandbits(30)]
@@ -141,6 +151,8 @@ DIVERSIONS: dict[str, list[tuple[str, str, Callable[..., Any]]]] = {
 
 
 def _in_tasks(replacement: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
+    """A function that is `replacement` on a thread with a task, and `original` on any other."""
+
     @functools.wraps(original)
     def either(*args: Any, **kwargs: Any) -> Any:
         task = getattr(_local, "task", None)

@@ -68,7 +68,12 @@ def _places_of(keys: list[Any]) -> Iterator[_Place]:
 
 
 class Unseeded:
-    """Watches JAX's keys, and bit generators and seed sequences where there are too many to seed for each task."""
+    """Watches random state that is not reseeded, and raises if a task moves it.
+
+    Args:
+        keys: JAX's keys.
+        crowd: Bit generators and seed sequences, where there are too many to seed for each task.
+    """
 
     def __init__(self, keys: list[Any], crowd: list[Any]) -> None:
         self._places, self._crowd = list(_places_of(keys)), crowd
@@ -78,11 +83,13 @@ class Unseeded:
         return bool(self._places or self._crowd)
 
     def before_task(self) -> tuple[list[Any], list[Any]]:
+        """A look at them, for `after_task`."""
         self._tasks += 1
         is_due = self._tasks.bit_count() == 1  # ever more seldom, as a look at them all is dear
         return [place.read() for place in self._places], [_progress(each) for each in self._crowd if is_due]
 
     def after_task(self, before: tuple[list[Any], list[Any]]) -> None:
+        """Raise an error with the remedy if one has moved since that look."""
         keys, crowd = before
         for place, old in zip(self._places, keys):
             new = place.read()

@@ -1,5 +1,8 @@
 """Notices that a task has drawn random numbers, so that `.cache()` doesn't keep one epoch's draws for ever.
 
+A draw shows in one of three ways: a generator's state has moved, a count has gone up (TensorFlow's draws, and uses of a
+`per_worker` object with generators), or a new generator has taken entropy from the system.
+
 A false alarm does no harm, as the cache then compares the elements that other seeds give.
 """
 
@@ -67,7 +70,11 @@ def _glance(generator: Any) -> Any:
 
 
 class DrawWatch:
-    """Watches the global generators and `own`, from each `begin()` to the next `end()`."""
+    """Watches generators from each `begin` to the next `end`, so that reseeding in between is no draw.
+
+    Args:
+        own: The user's generators. The global ones are always watched.
+    """
 
     def __init__(self, own: list[Any]) -> None:
         self._own = own
@@ -85,6 +92,7 @@ class DrawWatch:
             raise Drew("the code before .cache() has drawn from a random generator")
 
     def begin(self) -> None:
+        """OpenCV's state can't be read, so it is given one whose next draw is known."""
         self._before = self._look()
         if OpenCV.is_loaded():
             seed = OpenCV.draw()

@@ -33,6 +33,7 @@ class AbsentTensor(torch.Tensor):
 
 
 def absent_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: str, is_parameter: bool) -> AbsentTensor:
+    """In a worker: make the stand-in for a tensor of this description."""
     tensor = torch.empty(0, device="meta").as_subclass(AbsentTensor)
     tensor.description = f"a {dtype} tensor of shape {shape} on {device}"
     vars(tensor)["_is_param"] = is_parameter  # for isinstance(tensor, Parameter)

@@ -13,7 +13,6 @@ from typing import Any
 from feedline.introspection import modules, origins
 
 _ASSIGNMENT = re.compile(rb"(?:^|[;:])[ \t]*(?!self\.)(\w+(?:\.\w+)+)[ \t]*=[ \t]*[A-Za-z_]", re.MULTILINE)
-_CODE = (type, types.FunctionType, types.BuiltinFunctionType)
 
 
 def to_libraries(users: set[str]) -> Iterator[tuple[Any, str]]:
@@ -25,7 +24,7 @@ def to_libraries(users: set[str]) -> Iterator[tuple[Any, str]]:
             holder = namespace.get(first, sys.modules.get(first))  # a function may import it for itself
             for name in middle:
                 holder = _attributes(holder).get(name)
-            if issubclass(type(_attributes(holder).get(last)), _CODE):
+            if issubclass(type(_attributes(holder).get(last)), modules.CODE):
                 yield holder, last
 
 

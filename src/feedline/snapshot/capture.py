@@ -1,4 +1,12 @@
-"""The user's objects, as they are at one moment, in a form that another process can rebuild."""
+"""Takes a snapshot: the user's objects, as they are at one moment, in a form that another process can rebuild.
+
+`pack` is for clean workers. `survey` is for forks and for `workers=0`, which have the objects already, and only need to
+know the generators among them by the same names.
+
+The pipeline is pickled first, because that shows which modules its code leads to. Those, and the ones that it may
+import when it runs, are *near*. The user's other modules are *distant*: they are described too, but with limits on
+size.
+"""
 
 import contextlib
 import io
@@ -24,7 +32,8 @@ from feedline.randomness import search
 from feedline.randomness.kinds import ClassAttribute, numbered
 from feedline.randomness.search import Path
 from feedline.snapshot import log_settings, patches, plugins, settings
-from feedline.snapshot.module_state import Describer, Description, GeneratorFinder, Own, Pickled
+from feedline.snapshot.descriptions import Description, Pickled
+from feedline.snapshot.module_state import Describer, GeneratorFinder, Own
 from feedline.snapshot.pickler import SnapshotContext, SnapshotPickler
 from feedline.snapshot.plain import Discard
 from feedline.snapshot.sealed import Sealed
@@ -37,7 +46,7 @@ _by_value_lock = threading.RLock()
 
 @dataclass
 class Contents:
-    """What travels. `unpacking.py` opens it."""
+    """What travels. `rebuilding.py` opens it."""
 
     main: tuple[bytes, range]  # the pipeline and then its generators, with the numbers of their lifted arrays
     modules: dict[str, Description]  # the user's own, as `module_state.py` describes them
@@ -111,6 +120,7 @@ class _Generators:
                 self.places.setdefault(name, []).append((path, number))
 
     def number_of(self, generator: Any, name: str, is_distant: bool) -> int:
+        """The generator's place in `named`. The first name that it is met under is the one that it keeps."""
         if _identity(generator) not in self._numbers:
             if is_distant and type(generator).__module__.startswith("torch"):
                 raise TypeError("it holds a generator for which every worker would have to import torch")
@@ -169,31 +179,33 @@ def survey(value: object, exact: bool = False) -> NamedGenerators:
 
 
 def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Capture:
-    """`roots` names the user's objects inside the value, for errors."""
+    """Take a snapshot. If it holds shared objects, this must be called inside `Lender.lending`.
+
+    Args:
+        value: The pipeline's program.
+        roots: The user's objects inside the value, by the names that errors use.
+
+    Raises:
+        ShippingError: Something in the value can't be pickled.
+    """
     file = io.BytesIO()
     everything = modules.own_modules()
     with _unimportable_by_value(everything) as own:
         context = SnapshotContext(Sentinels(own), patches.find())
         pickler = SnapshotPickler(file, context)
-        try:
-            pickler.dump(value)
-        except Exception as error:
-            raise _refusal(error, roots, list(reversed(pickler.trail))) from error
+        _dump(pickler, value, roots)
+        # The arrays of one pickle must be numbered in a row, and this pickle has a second part to come.
         main_arrays = context.arrays
         context.arrays = []
         states = _Modules(pickler, own)
         describer = Describer(context, own, states.generators.number_of)
         descriptions = {name: describer.describe(name, is_distant) for name, is_distant in states.is_distant.items()}
-        pickled = describer.pickled
         written = [(setting.module, _pack_setting(setting, found, describer)) for setting, found in settings.read_all()]
         patched = {place: _pack_patch(place, patch, describer) for place, patch in context.patches.items()}
-        logging, filters = log_settings.read_logging(pickled), log_settings.read_filters(pickled)
+        logging, filters = log_settings.read_logging(describer.pickled), log_settings.read_filters(describer.pickled)
         first = len(context.arrays)
         context.arrays += main_arrays
-        try:
-            pickler.dump(states.generators.named)  # the same pickler, so that they stay the same objects
-        except Exception as error:
-            raise _refusal(error, roots, list(reversed(pickler.trail))) from error
+        _dump(pickler, states.generators.named, roots)  # the same pickler, so that they stay the same objects
     files = {code.co_filename for code in pickler.codes}
     contents = Contents(
         main=(file.getvalue(), range(first, len(context.arrays))),
@@ -216,6 +228,7 @@ def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Capture:
 
 
 def _pack_setting(setting: settings.Setting, value: Any, describer: Describer) -> Pickled:
+    """A setting that can't travel is an error only in a worker that imports its library."""
     try:
         return describer.pickled((setting.write, (*setting.arguments, value)), setting.module)
     except Exception as error:
@@ -224,16 +237,22 @@ def _pack_setting(setting: settings.Setting, value: Any, describer: Describer) -
 
 
 def _pack_patch(place: patches.Place, patch: Any, describer: Describer) -> Pickled | str:
+    """The patch's pickle, or why it has none."""
     try:
         return describer.pickled(patch, str(place))
     except Exception as error:
         return f"your patch holds something that can't be pickled ({error})"
 
 
-def _refusal(error: Exception, roots: Sequence[tuple[str, Any]], suspects: list[Any]) -> ShippingError:
-    found = find_path(roots, suspects)
-    what = "something in the pipeline" if found is None else f"`{found[0]}` (a {type(found[1]).__qualname__})"
-    return ShippingError(
-        f"{what} can't be sent to a worker process: {error}. Have each worker make its own with "
-        "fl.per_worker(lambda: ...), or keep the work in this process with workers=fl.Threads(n) or workers=0."
-    )
+def _dump(pickler: SnapshotPickler, value: object, roots: Sequence[tuple[str, object]]) -> None:
+    """Pickle the value, or raise an error that names the object at fault as the user would write it."""
+    try:
+        pickler.dump(value)
+    except Exception as error:
+        what = "something in the pipeline"
+        if (found := find_path(roots, list(reversed(pickler.trail)))) is not None:
+            what = f"`{found[0]}` (a {type(found[1]).__qualname__})"
+        raise ShippingError(
+            f"{what} can't be sent to a worker process: {error}. Have each worker make its own with "
+            "fl.per_worker(lambda: ...), or keep the work in this process with workers=fl.Threads(n) or workers=0."
+        ) from error

@@ -1,4 +1,14 @@
-"""What can't be copied to a worker. Read-only things are opened again, and what processes share stays shared."""
+"""What can't be copied to a worker. Read-only things are opened again, and what processes share stays shared.
+
+- Files, gzip files, `.npz` archives, HDF5 nodes and SQLite connections are opened anew by name, at the same position. A
+  file that is open for writing is refused, since workers would write over each other.
+- A thread's lock and a `threading.local` arrive fresh.
+- Memory that is mapped or shared goes to `mappings.py` and `storages.py`, and the objects of `multiprocessing` to
+  `sharing.py`.
+
+A reducer refuses by raising TypeError with the reason, which the caller puts into an error that names the object. No
+library is imported for this: if it isn't loaded, no object can be of its types.
+"""
 
 import ctypes
 import functools
@@ -20,7 +30,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.introspection.objects import assign
-from feedline.pickling.pickler import Reduced
+from feedline.pickling.pickler import Call, Reduced
 from feedline.randomness import is_generator
 from feedline.randomness.search import generators_in
 from feedline.snapshot import lending, mappings, storages
@@ -40,11 +50,13 @@ _reducers: weakref.WeakKeyDictionary[type, Reducer | None] = weakref.WeakKeyDict
 
 
 def reduce_handle(obj: Any) -> Reduced:
+    """How this object travels, or NotImplemented if a plain pickle will do."""
     reducer = _reducer_of(type(obj))
     return NotImplemented if reducer is None else reducer(obj)
 
 
 def has_reducer(kind: type) -> bool:
+    """Whether `reduce_handle` may have something to say about instances of this class."""
     return _reducer_of(kind) is not None
 
 
@@ -97,7 +109,7 @@ def _reduce_fresh(obj: Any) -> Reduced:
 def _reduce_gzip(file: Any) -> Reduced:
     if not file.readable():
         return NotImplemented
-    return _at, (_Call(gzip.open, _path_of(file.fileobj)), file.tell())
+    return _at, (Call(gzip.open, _path_of(file.fileobj)), file.tell())
 
 
 def _reduce_cursor(cursor: Any) -> Reduced:
@@ -105,6 +117,7 @@ def _reduce_cursor(cursor: Any) -> Reduced:
 
 
 def _reduce_with_generators(obj: Any) -> Reduced:
+    """For an object with a `__setstate__`. See `_set_state_but_generators`."""
     if not any(map(is_generator, vars(obj).values())):
         return NotImplemented
     reduced = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
@@ -121,22 +134,13 @@ def _set_state_but_generators(obj: Any, state: dict[str, Any]) -> None:
         assign(vars(obj), path, generator)
 
 
-class _Call:
-    """Unpickles as the result of the call."""
-
-    def __init__(self, function: Any, *arguments: Any, **keywords: Any) -> None:
-        self._reduced = functools.partial(function, **keywords), arguments
-
-    def __reduce__(self) -> Reduced:
-        return self._reduced
-
-
 def _at(file: Any, position: int) -> Any:
     file.seek(position)
     return file
 
 
 def _path_of(file: Any) -> str:
+    """The absolute path under which a worker would find this very file."""
     name = getattr(file, "name", None)
     if not isinstance(name, (str, bytes, os.PathLike)) or not os.path.isfile(name):
         raise TypeError("it is not a file that can be opened again by its name")
@@ -154,10 +158,10 @@ def _reduce_file(file: Any) -> Reduced:
     if file.writable():
         raise TypeError("it is open for writing, and workers would write over each other")
     if not isinstance(file, io.TextIOWrapper):
-        return _at, (_Call(open, _path_of(file), "rb"), file.tell())
+        return _at, (Call(open, _path_of(file), "rb"), file.tell())
     _path_of(file)
     position = _text_position(file)
-    return _at, (_Call(io.TextIOWrapper, file.buffer, file.encoding, file.errors, _newline_mode(file)), position)
+    return _at, (Call(io.TextIOWrapper, file.buffer, file.encoding, file.errors, _newline_mode(file)), position)
 
 
 def _newline_mode(file: io.TextIOWrapper) -> str | None:
@@ -168,6 +172,7 @@ def _newline_mode(file: io.TextIOWrapper) -> str | None:
 
 
 def _text_position(file: io.TextIOWrapper) -> int:
+    """What `tell` would say. The file is left where it was."""
     try:
         return file.tell()
     except OSError:  # after `next(file)`, as when a header is skipped, only counting tells
@@ -180,6 +185,7 @@ def _text_position(file: io.TextIOWrapper) -> int:
 
 
 def _read_on(file: io.TextIOWrapper, most: int = sys.maxsize) -> int:
+    """Read up to `most` characters, and say how many there were."""
     count = 0
     while text := file.read(min(most - count, 1 << 20)):
         count += len(text)
@@ -193,6 +199,7 @@ def _closed_file() -> io.BytesIO:
 
 
 def _reduce_database(connection: Any) -> Reduced:
+    """A SQLite connection is opened again read-only, with the same factories."""
     cursor = connection.cursor()
     cursor.row_factory = None
     [(_, _, path), *attached] = [row for row in cursor.execute("PRAGMA database_list") if os.fsdecode(row[1]) != "temp"]
@@ -242,7 +249,7 @@ def _reduce_hdf5(node: Any) -> Reduced:
         raise TypeError("its HDF5 file is open for writing: close it, and open it with mode 'r'")
     if not os.path.isfile(file.filename):
         raise TypeError("its HDF5 file can't be opened again by its name")
-    reopened = _Call(sys.modules["h5py"].File, os.path.abspath(file.filename), "r", swmr=file.swmr_mode)
+    reopened = Call(sys.modules["h5py"].File, os.path.abspath(file.filename), "r", swmr=file.swmr_mode)
     return _hdf5_node, (reopened, None if isinstance(node, type(file)) else node.name)
 
 

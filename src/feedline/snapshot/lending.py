@@ -102,6 +102,7 @@ class Descriptor:
         return lent
 
     def prepare(self, borrower: "Borrower") -> None:
+        """Answer a worker's call: this is the descriptor that its next, empty request is for."""
         borrower.wanted = self._descriptor
 
     if sys.platform == "win32":
@@ -134,6 +135,7 @@ class Borrower:
             return True
 
     def serve(self, secret: bytes, lent: dict[int, Any]) -> None:
+        """Check the worker's secret, answer its calls until it goes, and then settle its debts."""
         from multiprocessing import AuthenticationError, connection, reduction
 
         with self._connection, contextlib.suppress(EOFError, OSError, AuthenticationError):
@@ -151,6 +153,7 @@ class Borrower:
                     settle(self)
 
     def _answer(self, lent: dict[int, Any], number: int, method: str, arguments: tuple[Any, ...]) -> bytes:
+        """The pickle of a call's result and its error, one of which is None."""
         try:
             if number not in lent:
                 raise ShippingError("this shared object belonged to an earlier pass")
@@ -201,7 +204,11 @@ def _start(function: Callable[..., None], *arguments: Any) -> None:
 
 
 class Lender:
-    """Serves the workers of one loader until it is dropped. With `remote`, they are on other machines, and it can't."""
+    """Serves the workers of one loader until it is dropped. A loan ends two snapshots after it was last made.
+
+    Args:
+        remote: The workers are on other machines, so whatever would have to be lent is refused.
+    """
 
     def __init__(self, remote: bool = False) -> None:
         self.remote = remote
@@ -227,6 +234,7 @@ class Lender:
             self._remembered.clear()
 
     def keep(self, obj: object) -> int:
+        """Keep the object alive for this snapshot's workers, and give its number."""
         if self.remote:
             raise TypeError("it is shared between the processes of this machine, and a copy on another would not be")
         if id(obj) not in self._loans:
@@ -234,6 +242,7 @@ class Lender:
         return self._loans[id(obj)][1]
 
     def lend(self, obj: object, serve: Callable[[], object]) -> Loan:
+        """As the function `lend`. The first loan starts the listener."""
         number = self.keep(obj)
         if self._server is None:
             self._server = _Server(self._lent)

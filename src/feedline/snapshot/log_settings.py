@@ -1,4 +1,11 @@
-"""Logging and warnings, as the user's process has set them up, for a worker to do likewise."""
+"""Logging and warnings, as the user's process has set them up, for a worker to do likewise.
+
+Handlers are not copied, since one that rotates a file, or opens it with mode "w", would destroy what others have
+written. A handler is described by its `Output`, and the worker makes a plain one that appends to the same place, with
+the same formatter and filters.
+
+The `read_` functions run in the user's process, and `Writer` and `write_loguru` in a worker.
+"""
 
 import contextlib
 import logging
@@ -12,7 +19,7 @@ from typing import Any, NamedTuple, cast
 from feedline.introspection import modules
 from feedline.snapshot.missing import obstacle_in
 
-Pack = Callable[[Any, str], Any]  # pickles a value that has this name, or raises
+Pack = Callable[[object, str], object]  # pickles a value that has this name, or raises
 Load = Callable[[Any], Any]
 
 _LOOKS_LIKE_MARKUP = re.compile(r"</?[^<>\s{}]*>")  # to loguru, whose formats travel without their colours
@@ -27,6 +34,7 @@ class Output(NamedTuple):
 
 
 def _output_of(stream: Any) -> Output | None:
+    """Where a stream leads, if a worker can write there too. A file is switched to appending."""
     for name in ("stderr", "stdout"):
         if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
             return Output(name)
@@ -60,6 +68,8 @@ class _Logger(NamedTuple):
 
 
 class Logging(NamedTuple):
+    """The whole set-up of the `logging` module. Loggers name their handlers by id, as several may share one."""
+
     loggers: dict[str, _Logger]
     handlers: dict[int, _Handler | None]  # None for one that writes nothing
     level_names: dict[str, int]
@@ -73,6 +83,7 @@ def _loggers() -> dict[str, logging.Logger]:
 
 
 def read_logging(pack: Pack) -> Logging:
+    """Describe the root logger, and every other that is not at its defaults."""
     loggers, handlers = {}, {}
     for name, logger in _loggers().items():
         if name and not (logger.level or logger.handlers or logger.filters or logger.disabled) and logger.propagate:
@@ -158,6 +169,8 @@ class _Deferred(logging.Handler):
 
 
 class _DeferredFilters:
+    """A logger's filters, which are unpickled for its first record."""
+
     def __init__(self, pickled: Any, load: Load) -> None:
         self._pickled, self._load = pickled, load
         self._real: logging.Filterer | None = None
@@ -181,6 +194,8 @@ def _setup_of(logger: logging.Logger) -> _Setup:
 
 
 class Filter(NamedTuple):
+    """An entry of `warnings.filters`."""
+
     action: str
     message: Any
     category: Any  # a library's class by its module and name, since a worker may never import it; or else a pickle
@@ -189,10 +204,12 @@ class Filter(NamedTuple):
 
     @property
     def library(self) -> str | None:
+        """The installed module that defines its category, if one does."""
         return self.category[0] if type(self.category) is tuple else None
 
 
 def read_filters(pack: Pack) -> list[Filter]:
+    """Describe the warning filters. One whose category can't travel is left out, as no worker could raise it."""
     found = []
     for action, message, category, module, line in list(warnings.filters):
         name = getattr(category, "__module__", ""), getattr(category, "__qualname__", "")
@@ -227,12 +244,14 @@ class Writer:
         self.write_loggers()
 
     def spare_changes(self) -> None:
+        """Note what tasks have changed so far, which is then left as it is."""
         for name, logger in _loggers().items():
             if _setup_of(logger) != self._written.get(name, _PLAIN):
                 self._spared.add(name)
         self._spared_filters = [each for each in warnings.filters if each not in self._written_filters]
 
     def write_loggers(self) -> None:
+        """Set each logger up as it was described."""
         for name, described in self._state.loggers.items():
             # absl must be the first to ask for its logger, which is of a class of its own.
             if name in self._spared or (name == "absl" and "absl.logging" not in sys.modules):
@@ -244,6 +263,7 @@ class Writer:
         logging.root.setLevel(logging.root.level)  # this clears every logger's memory of what is enabled
 
     def write_filters(self) -> None:
+        """Replace the warning filters. One whose category is not imported yet is added by a later call."""
         found = []
         for each in self._filters:
             category = self._load(each.category) if each.library is None else modules.look_up(*each.category)
@@ -254,6 +274,7 @@ class Writer:
         warnings.filters.extend([*self._spared_filters, *found])  # type: ignore[attr-defined]
 
     def close(self) -> None:
+        """Put the loggers back to their defaults, and close the files."""
         for name in self._written:
             _set_up(name, _PLAIN)
         for handler in self._handlers.values():

@@ -1,4 +1,12 @@
-"""Arrays and tensors that lie in a mapped file or in shared memory: a worker maps the same, and nothing is copied."""
+"""Arrays and tensors that lie in a mapped file or in shared memory: a worker maps the same, and nothing is copied.
+
+A copy would be wrong as well as slow, since the program may rely on seeing what other processes write.
+
+An array travels as a `Mapping` and its own place in that. To find the mapping, the chain of `base` objects is followed
+to the memory's owner. A memmap, a shared tensor and `multiprocessing`'s memory say themselves what they are. A bare
+`mmap` or a tensor from `from_numpy` doesn't, and is looked up by its address: in `/proc/self/maps` on Linux, and
+elsewhere among the owners that the garbage collector knows.
+"""
 
 import bisect
 import contextlib
@@ -17,6 +25,7 @@ from numpy.typing import NDArray
 
 from feedline import linux
 from feedline.introspection.objects import holders_of
+from feedline.ipc.memory import address_of
 from feedline.pickling.pickler import Reduced
 from feedline.snapshot import lending
 from feedline.snapshot.lending import Descriptor, Loan
@@ -45,6 +54,7 @@ class Mapping:
 
 
 def reduce_array(array: NDArray[Any]) -> Reduced:
+    """How the array travels if it is mapped or shared, or else NotImplemented."""
     mapping = mapping_of(array) if array.size and not array.dtype.hasobject else None
     if mapping is None:
         return NotImplemented
@@ -60,9 +70,10 @@ def _keep(obj: Any, mapping: Mapping) -> None:
 
 
 def _view_of(kind: Any, writeable: bool, shape: Any, dtype: Any, memory: Any, offset: int, strides: Any) -> Any:
+    """In a worker: the array, over the memory that its `Mapping` has become."""
     buffer = memory
     if writeable and memoryview(memory).readonly:  # it is a tensor's, and torch knows no read-only memory
-        buffer = _bytes_at(_address(memory), len(memory), memory)
+        buffer = _bytes_at(address_of(memory), len(memory), memory)
     array = np.ndarray.__new__(kind, shape, dtype, buffer, offset, strides)
     if kind is np.memmap:
         array.__array_finalize__(memory)
@@ -107,7 +118,7 @@ def mapping_of(obj: Any) -> Mapping | None:
 
 
 def _of_mmap(memory: mmap.mmap) -> Mapping | None:
-    mapping = _find(_address(memory), must_be_found=True)
+    mapping = _find(address_of(memory), must_be_found=True)
     # Only Linux tells a private mapping from a shared one. On Windows, which has no fork, batches lie in such memory.
     if mapping is None and not _kernel_tells() and sys.platform != "win32" and not memoryview(memory).readonly:
         raise TypeError(_UNREACHABLE)
@@ -145,11 +156,8 @@ def _once(key: Hashable, make: Callable[[], T]) -> T:
     return make() if lender is None else lender.remember(key, make)
 
 
-def _address(buffer: Any) -> int:
-    return np.frombuffer(buffer, np.uint8).ctypes.data
-
-
 def _bytes_at(address: int, size: int, owner: object) -> Any:
+    """A buffer over raw memory, which keeps that memory's owner alive."""
     memory = (ctypes.c_ubyte * size).from_address(address)
     memory.owner = owner  # type: ignore[attr-defined]
     return memory
@@ -160,10 +168,12 @@ def _bytes_of_storage(storage: Any) -> Any:
 
 
 def _of_arena(arena: Any) -> Mapping:
-    return _once(id(arena), lambda: Mapping(_address(arena.buffer), getattr, arena, "buffer"))
+    return _once(id(arena), lambda: Mapping(address_of(arena.buffer), getattr, arena, "buffer"))
 
 
 def _of_memmap(whole: Any) -> Mapping | None:
+    """The mapping of a whole memmap, if a worker that opens its file gets the same bytes."""
+
     def make() -> tuple[Any, Mapping | None]:
         if whole.mode == "c" or whole.filename is None or not _still_in_file(whole):
             return whole, None  # what it holds is not, or no longer, in a file of that name
@@ -229,7 +239,7 @@ def _regions_by_their_owners() -> Iterator[_Region]:
         elif kind is arena:
             mapping, size = _of_arena(owner), owner.size
         elif kind is shared_memory and owner.buf is not None:
-            mapping, size = Mapping(_address(owner.buf), _bytes_of_shared_memory, owner), owner.size
+            mapping, size = Mapping(address_of(owner.buf), _bytes_of_shared_memory, owner), owner.size
         if mapping is not None:
             yield _Region(mapping.start, mapping.start + size, functools.partial(_known, mapping))
 
@@ -239,10 +249,12 @@ def _known(mapping: Mapping, must_be_found: bool) -> Mapping:
 
 
 def _bytes_of_shared_memory(memory: Any) -> Any:
-    return _bytes_at(_address(memory.buf), memory.size, memory)
+    return _bytes_at(address_of(memory.buf), memory.size, memory)
 
 
 class _KernelMapping(NamedTuple):
+    """One line of `/proc/self/maps`, or several that continue each other."""
+
     start: int
     size: int
     writable: bool
@@ -272,6 +284,7 @@ def _continues(last: _KernelMapping, new: _KernelMapping) -> bool:
 
 
 def _describe(found: _KernelMapping, must_be_found: bool) -> Mapping | None:
+    """How a worker can map the same: by a file's name, or by a descriptor that is lent to it. None means a copy."""
     place = found.offset, found.size, found.writable
     has_name = _is_file_of(found, found.path)
     if has_name and not found.path.startswith(_SHARED_MEMORY_FOLDER):

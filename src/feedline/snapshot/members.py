@@ -1,4 +1,8 @@
-"""One way to read and write the parts of a module, class, function, container or object."""
+"""One way to read and write the parts of a module, class, function, container or object.
+
+`module_state.py` describes an object by its `members`, and `module_restorer.py` brings the worker's own up to date with
+`put` and `remove`. Neither runs a `__setattr__` of the user's, so a frozen dataclass is updated like any other object.
+"""
 
 import collections
 import contextvars
@@ -106,6 +110,7 @@ def _is_generated(method: Any) -> bool:
 
 
 def put(obj: Any, key: Any, value: Any) -> None:
+    """Set the member that `members` gives under this key. In a list, it may be the one after the last."""
     kind = type(obj)
     if kind is list:
         obj[key : key + 1] = [value]
@@ -124,6 +129,7 @@ def put(obj: Any, key: Any, value: Any) -> None:
 
 
 def remove(obj: Any, key: Any) -> None:
+    """Take a member away. A function's slot goes back to what its code implies."""
     kind = type(obj)
     if kind is list or kind in MAPPINGS:
         del obj[key]

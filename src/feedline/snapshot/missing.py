@@ -1,10 +1,14 @@
-"""What a worker is told about state that didn't reach it."""
+"""What a worker is told about state that didn't reach it.
+
+Most of a program's state is never used by a worker, so a value that can't travel must not stop the pass. Nor may the
+worker go on with the stale value of its own import. It gets a `Missing`, and the error comes only with a use.
+"""
 
 import re
 from typing import Any, NoReturn
 
 from feedline.errors import ShippingError
-from feedline.pickling.pickler import Pickler
+from feedline.pickling.pickler import Call, Pickler
 from feedline.snapshot import handles
 from feedline.snapshot.plain import Discard
 
@@ -20,7 +24,12 @@ _SOUNDS_LIKE_SETUP = re.compile(
 
 
 class Missing:
-    """Stands in a worker for a value that the program changed and that can't travel. Any use of it raises."""
+    """Stands in a worker for a value that the program changed and that can't travel. Any use of it raises.
+
+    Args:
+        name: Where it stands, as the user would write that.
+        reason: Why the value can't travel.
+    """
 
     __slots__ = ("_message",)
 
@@ -45,6 +54,8 @@ for _operation in _OPERATIONS.split():
 
 
 class _Trial(Pickler):
+    """Pickles only to see whether that works."""
+
     def reducer_override(self, obj: Any) -> Any:
         reduced = handles.reduce_handle(obj)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
@@ -59,18 +70,10 @@ def obstacle_in(value: Any) -> str | None:
     return None
 
 
-class _ArrivesMissing:
-    def __init__(self, name: str, reason: str) -> None:
-        self._arguments = name, reason
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Missing, self._arguments
-
-
 def or_missing(value: Any, name: str) -> Any:
     """The value if it can be pickled, and otherwise what unpickles as a `Missing`."""
     reason = obstacle_in(value)
-    return value if reason is None else _ArrivesMissing(name, reason)
+    return value if reason is None else Call(Missing, name, reason)
 
 
 def explain(error: BaseException) -> str:

@@ -1,7 +1,18 @@
 """In a worker: brings the user's own modules to the state that `module_state.py` described.
 
 What equals its description stays as it was imported, and so keeps its identity. Classes and functions are updated in
-place, since others refer to them. Any other value is replaced, or, if it couldn't travel, gives way to a `Missing`.
+place, since others refer to them. Any other value is replaced, or, if it couldn't travel, gives way to a `Missing`. The
+same comparison undoes what the last pass's tasks changed.
+
+Two things make this harder than it sounds:
+
+- A node may need a module that is still being imported, or a generator, which arrives with the pipeline. It then raises
+  `NotYet` and is passed over, and `is_incomplete` tells the caller to restore again later.
+- A task may import a module in mid-pass, and that import may change other modules, as by registering a class. Those
+  changes must be put right, but not the ones that tasks have made. So a *trial* run before the import notes what
+  differs already, and those places are spared.
+
+A place is known by its *path*, such as `config.SIZES['train']`.
 """
 
 import importlib
@@ -19,9 +30,9 @@ from feedline.introspection import modules
 from feedline.introspection.changes import CodeStamp
 from feedline.pickling.cached_functions import CACHED_FUNCTION, settings_in
 from feedline.pickling.functions import make_function
-from feedline.snapshot import members, module_state, sentinels
-from feedline.snapshot.missing import Missing
-from feedline.snapshot.module_state import (
+from feedline.snapshot import descriptions, members, sentinels
+from feedline.snapshot.descriptions import (
+    Atom,
     Description,
     Function,
     Holder,
@@ -37,6 +48,7 @@ from feedline.snapshot.module_state import (
     kind_of,
     looks_of,
 )
+from feedline.snapshot.missing import Missing
 from feedline.snapshot.pickler import SnapshotContext
 from feedline.snapshot.plain import ATOMS, is_plain, pickle_literal
 
@@ -47,11 +59,10 @@ _DIFFERS = object()  # what a trial run gives in place of a new value
 # and the program may go back to it.
 _imported: dict[str, Any] = {}
 _looks: dict[str, Looks] = {}  # of what can't be pickled, before the worker used it
-_codes: dict[bytes, types.CodeType] = {}  # by their marshalled form, as comparing them takes long
 _last_descriptions: dict[str, Description] = {}
 _restored_code: dict[str, "_RestoredCode"] = {}  # by module
 _known: set[str] = set()  # the modules that an earlier snapshot has restored
-_in_shared_arrays: set[str] = set()  # those that view a shelf, which the next snapshot may have written over
+_in_shared_arrays: set[str] = set()  # those that view shared arrays, which the next snapshot may write over
 
 
 class NotYet(Exception):
@@ -60,7 +71,7 @@ class NotYet(Exception):
 
 def forget() -> None:
     """The user's modules are about to be imported anew."""
-    for table in (_imported, _looks, _codes, _known, _restored_code, _in_shared_arrays):
+    for table in (_imported, _looks, _known, _restored_code, _in_shared_arrays):
         table.clear()
 
 
@@ -84,17 +95,22 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         self._need(module)
         found = super().find_class(module, name)
-        return self._outside.__getitem__ if found is module_state.outside else found
+        return self._outside.__getitem__ if found is descriptions.outside else found
 
 
 class Restorer:
-    """Serves one snapshot."""
+    """Restores the modules of one snapshot.
 
-    def __init__(self, descriptions: dict[str, Description], arrays: Sequence[memoryview]) -> None:
+    Args:
+        described: The user's modules by name, nearest to the pipeline first.
+        arrays: The bytes of the arrays that were lifted out of the snapshot's pickles.
+    """
+
+    def __init__(self, described: dict[str, Description], arrays: Sequence[memoryview]) -> None:
         self.generators: list[Any] | None = None
         self.imported: set[str] = set()  # modules that have run, though Python may not have marked them so yet
         self.begun: set[str] = set()  # those of the user's whose import has begun, and is not known to have ended
-        self._descriptions, self._arrays = descriptions, arrays
+        self._descriptions, self._arrays = described, arrays
         self._values: dict[int, Any] = {}  # by the number of their node
         self._claimed: dict[int, tuple[int, Any]] = {}  # by id: an object here can stand for only one object there
         self._restored: set[str] = set()
@@ -102,13 +118,13 @@ class Restorer:
         self._met: dict[str, list[tuple[Node, Any]]] = {}  # for each of those, its nodes so far and what they gave
         self._is_trial = False
         self._spared: set[str] = set()  # the paths that the user's code has changed here during this pass
-        self._fresh = descriptions.keys() - _known  # their values are still those of the import
+        self._fresh = described.keys() - _known  # their values are still those of the import
         self._sentinels: sentinels.Sentinels | None = None
         self.is_incomplete = False  # something had to wait
         self.has_replaced = False
-        self._program_has_changed = not _last_descriptions.items() <= descriptions.items()
+        self._program_has_changed = not _last_descriptions.items() <= described.items()
         _last_descriptions.clear()
-        _last_descriptions.update(descriptions)
+        _last_descriptions.update(described)
 
     @property
     def is_busy(self) -> bool:
@@ -116,9 +132,11 @@ class Restorer:
         return bool(self._active) or any(map(self.is_unfinished, self.begun))
 
     def is_unfinished(self, name: str) -> bool:
+        """Whether the module's own code is still running."""
         return name not in self.imported and modules.is_being_imported(name)
 
     def restore_loaded(self) -> None:
+        """Restore every module that this worker has imported, also those that were restored before."""
         self._restored.clear()
         self.is_incomplete = False
         for name in self._descriptions:
@@ -161,15 +179,15 @@ class Restorer:
         self._fill(module, nodes, name, {key: value for key, value in vars(module).copy().items() if key in nodes})
         if not (self.is_incomplete or self._is_trial or self._spared):
             met = self._met[name]
-            values = {node.number: value for node, value in met if type(node) in (Function, Holder)}
-            references = {node: value for node, value in met if type(node) in (Same, Named)}
-            references = {node: value for node, value in references.items() if node.module != name}
+            values = {node.number: value for node, value in met if isinstance(node, Function | Holder)}
+            references = {node: value for node, value in met if isinstance(node, Same | Named) and node.module != name}
             stamp = CodeStamp(module, nodes, values.values())
             _restored_code[name] = _RestoredCode(module, description, stamp, values, references)
         self.is_incomplete |= was_incomplete
         return nodes
 
     def _still_holds(self, last: _RestoredCode) -> bool:
+        """Whether tasks have left that code alone, and what it took from other modules is still theirs."""
         try:
             refers_alike = all(self._resolve(node, _ABSENT, "") is value for node, value in last.references.items())
         except NotYet:
@@ -177,6 +195,7 @@ class Restorer:
         return refers_alike and last.stamp.is_current()
 
     def load(self, node: Pickled) -> Any:
+        """Unpickle a node, with the user's modules restored before anything is taken from them. It may raise `NotYet`."""
         for home in node.homes:
             self._need(home)
         arrays = self._arrays[node.arrays.start : node.arrays.stop]
@@ -214,6 +233,7 @@ class Restorer:
                 self._set(holder, key, current[key], _ABSENT, label)
 
     def _set(self, holder: Any, key: Any, old: Any, new: Any, path: str) -> None:
+        """Make one change, or in a trial only note that it would be made."""
         if new is old:
             return
         if self._is_trial:
@@ -234,25 +254,25 @@ class Restorer:
         return value
 
     def _resolve(self, node: Node, old: Any, path: str) -> Any:
-        kind = type(node)
-        if kind in ATOMS:
+        """Do as the kind of node says. An object that already stands for another node can't stand for this one too."""
+        if isinstance(node, Atom):
             return old if _is_same_atom(node, old) else node
-        if kind is Same:
+        if isinstance(node, Same):
             return self._same(node)
-        if kind is Named:
+        if isinstance(node, Named):
             return self._named(node, path)
-        if kind is Wrapper:
+        if isinstance(node, Wrapper):
             return self._wrapper(node, old, path)
         if self._claimed.get(id(old), (node.number,))[0] != node.number:
             old = _ABSENT
-        if kind is Literal:
+        if isinstance(node, Literal):
             is_equal = old is not _ABSENT and pickle_literal(old) == node.data
             return self._enter(node.number, old if is_equal else pickle.loads(node.data))
-        if kind is Function:
+        if isinstance(node, Function):
             return self._function(node, old, path)
-        if kind is Holder:
+        if isinstance(node, Holder):
             return self._holder(node, old, path)
-        if kind is Opaque:
+        if isinstance(node, Opaque):
             return self._enter(node.number, self._opaque(node, old, path))
         value = self._pickled(node, old, path)
         if node.left_out and not self._is_trial and kind_of(value) == node.kind:
@@ -261,6 +281,7 @@ class Restorer:
         return self._enter(node.number, value)
 
     def _enter(self, number: int, value: Any) -> Any:
+        """Note what a node has come to, for each `Same` that refers to it."""
         if not self._is_trial:
             self._values[number] = value
             if value is not None and value is not _ABSENT:
@@ -286,6 +307,7 @@ class Restorer:
         return found
 
     def _wrapper(self, node: Wrapper, old: Any, path: str) -> Any:
+        """These can't be changed, so one is made anew unless each of its parts stays."""
         olds = members.parts_of_wrapper(old) if type(old) is node.kind else ()
         fits = type(old) is node.kind and len(olds) == len(node.parts)
         if not fits:
@@ -298,21 +320,22 @@ class Restorer:
         return next((new for new in news if type(new) is Missing), None) or node.kind(*news)
 
     def _function(self, node: Function, old: Any, path: str) -> Any:
-        code = _codes.get(node.code) or marshal.loads(node.code)
+        """Keep the worker's function if it has the same code and globals, and then bring its members up to date."""
+        code = marshal.loads(node.code)
         namespace = getattr(sys.modules.get(node.home), "__dict__", None)
         function = old
         is_at_home = type(old) is types.FunctionType and old.__globals__ is namespace
-        if not is_at_home or (old.__code__ is not code and old.__code__ != code):
+        if not is_at_home or old.__code__ != code:
             if self._is_trial:
                 return _DIFFERS
             self._need(node.home)
             function = make_function(code, sys.modules[node.home], tuple(types.CellType() for _ in code.co_freevars))
-        _codes[node.code] = function.__code__
         self._enter(node.number, function)
         self._fill(function, node.members, path, members.members(function))
         return function
 
     def _holder(self, node: Holder, old: Any, path: str) -> Any:
+        """Update the object that is there, or else the one that the import made."""
         for candidate in (old, _imported.get(path, _ABSENT)):
             if kind_of(candidate) == node.kind:
                 self._enter(node.number, candidate)
@@ -321,6 +344,7 @@ class Restorer:
         return self._enter(node.number, old if node.is_lazy else Missing(path, node.reason))
 
     def _opaque(self, node: Opaque, old: Any, path: str) -> Any:
+        """What the import made, if the user's object looks as that did before any task used it."""
         if node.is_lazy and type(old) is not Missing:
             return old
         imported = _imported.get(path, old)
@@ -331,6 +355,7 @@ class Restorer:
         return Missing(path, node.reason)
 
     def _pickled(self, node: Pickled, old: Any, path: str) -> Any:
+        """Keep the worker's value if it is equal and nothing speaks against that, and otherwise unpickle the user's."""
         if self._is_trial:
             return old if self._is_equal(node, old) else _DIFFERS
         if not node.always_travels and path not in _in_shared_arrays and self._is_equal(node, old):
@@ -351,6 +376,7 @@ class Restorer:
         return value
 
     def _outside(self, node: Pickled) -> list[Any]:
+        """The objects that were kept out of the node's pickle."""
         found = []
         for reference in node.outside:
             if isinstance(reference, Same):

@@ -1,7 +1,17 @@
 """Describes the user's own modules as they are now, so that a worker can bring its fresh import of them up to date.
 
-A description is a tree of the nodes below, in which a number, a string or None stands for itself. Nobody here knows
-what has changed: the worker compares each node with what it has (`module_restorer.py`), and replaces what differs.
+Nobody here knows what has changed since the import, and so everything is described, in the nodes of `descriptions.py`.
+The worker compares each node with what it has (`module_restorer.py`), and replaces what differs.
+
+That is done for every pass, so a description has two parts:
+
+- The *code*: imports, and functions and classes with no data in them. That is most of a module, and it seldom changes.
+  It is described for all modules at once, and used again for as long as every module's stamp holds.
+- The *data*: all other globals. They are described anew in each pass, except that in a distant module the last node is
+  used again if the value's fingerprint holds (`unchanged.py`).
+
+A value that can't be pickled is taken apart if it is a container or an object of the user's, so that the settings
+beside a connection still travel.
 """
 
 import abc
@@ -9,7 +19,6 @@ import argparse
 import atexit
 import contextvars
 import enum
-import io
 import logging
 import marshal
 import pickle
@@ -19,204 +28,37 @@ import threading
 import types
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from feedline.introspection import modules, origins
 from feedline.introspection.changes import CodeStamp
-from feedline.introspection.objects import parts
-from feedline.pickling.pickler import Reduced
-from feedline.randomness.kinds import has_random_state, is_jax_key, random_state_of
-from feedline.snapshot import handles, members, sentinels, unchanged
+from feedline.snapshot import members, sentinels, unchanged
+from feedline.snapshot.descriptions import (
+    Atom,
+    Description,
+    Function,
+    Holder,
+    Literal,
+    Named,
+    Node,
+    Opaque,
+    Pickled,
+    Refused,
+    Same,
+    ValuePickler,
+    Wrapper,
+    kind_of,
+    looks_of,
+)
 from feedline.snapshot.first_use import is_filled_on_first_use
 from feedline.snapshot.left_out import settings_left_out
-from feedline.snapshot.pickler import SnapshotContext, SnapshotPickler, has_borrowed_name
+from feedline.snapshot.pickler import SnapshotContext, has_borrowed_name
 from feedline.snapshot.plain import ATOMS, is_plain, pickle_literal
 
-Node = Any  # one of the classes below, or an atom
 Own = dict[str, types.ModuleType]  # the user's modules that a worker can import
 
 _LONGEST_TUPLE, _MOST_MEMBERS, _DEEPEST = 16, 1000, 8  # of what is described part by part
-# Of one global in a module that the pipeline's code doesn't lead to: a model there must not cost every pass.
-_MOST_DISTANT_OBJECTS, _MOST_DISTANT_BYTES = 2000, 1 << 20
-_CODE = (type, types.FunctionType, types.BuiltinFunctionType)
 _RECORDS = (object, argparse.Namespace, types.SimpleNamespace)
-
-
-class Description(NamedTuple):
-    """A module's globals, as two pickled dicts of nodes by name."""
-
-    code: bytes  # its imports, and its functions and classes that hold no data; the same from pass to pass
-    data: bytes  # all the others
-
-
-class Same(NamedTuple):
-    """The very object that an earlier node describes."""
-
-    module: str
-    number: int
-
-
-class Named(NamedTuple):
-    """What an import gives."""
-
-    module: str
-    name: str  # empty for the module itself
-
-
-class Function(NamedTuple):
-    number: int
-    home: str  # the module whose globals it uses
-    code: bytes
-    members: dict[Any, Node]
-
-
-class Holder(NamedTuple):
-    """A class, or an object that can't be pickled as a whole. The worker's own is updated in place."""
-
-    number: int
-    kind: str
-    members: dict[Any, Node]
-    reason: str  # why a worker that has none can't be sent one
-    is_lazy: bool = False  # the user's code makes one when it finds none
-
-
-class Wrapper(NamedTuple):
-    """A tuple, a property, a static method or a class method."""
-
-    kind: type
-    parts: list[Node]
-
-
-class Literal(NamedTuple):
-    """Data for which the standard pickler will do. See `plain.pickle_literal`."""
-
-    number: int
-    data: bytes
-
-
-class Pickled(NamedTuple):
-    """What wouldn't pickle to the same bytes in another process is kept outside, and compared apart."""
-
-    number: int
-    kind: str
-    data: bytes
-    arrays: range
-    outside: list["Same | bytes | int"]  # other nodes, marshalled code, and the numbers of random generators
-    homes: set[str]  # the modules that unpickling imports
-    always_travels: bool
-    left_out: dict[str, Any] | None = None  # attributes that are set after unpickling
-
-
-class Looks(NamedTuple):
-    """What can be compared of an object that can't be pickled."""
-
-    kind: str
-    items: dict[Any, "Looks"]
-    attributes: dict[str, "Looks"]
-
-    def matches(self, other: "Looks") -> bool:
-        """An attribute that only one has doesn't count, as many are made on first use."""
-        if self.kind != other.kind or self.items.keys() != other.items.keys():
-            return False
-        pairs = [(looks, other.items[key]) for key, looks in self.items.items()]
-        pairs += (
-            (looks, other.attributes[name]) for name, looks in self.attributes.items() if name in other.attributes
-        )
-        return all(mine.matches(theirs) for mine, theirs in pairs)
-
-
-class Opaque(NamedTuple):
-    """It can't be pickled, so only the worker's own will do, if that looks the same."""
-
-    number: int
-    looks: Looks | None  # None if it is known not to be the same
-    reason: str
-    is_lazy: bool
-
-
-def kind_of(value: Any) -> str:
-    if issubclass(type(value), type):
-        return f"class {value.__module__}.{value.__qualname__}"
-    return f"{type(value).__module__}.{type(value).__qualname__}"
-
-
-def looks_of(value: Any, depth: int = 3) -> Looks:
-    """Private attributes are left out: they hold caches and connections, which differ with use."""
-    if type(value) in ATOMS:
-        return Looks(repr(value), {}, {})
-    looks = Looks(kind_of(value), {}, {})
-    if depth and not issubclass(type(value), (types.ModuleType, *_CODE)):
-        for (name, is_item), part in parts(value, _MOST_MEMBERS):
-            if is_item and type(name) in (str, int):
-                looks.items[name] = looks_of(part, depth - 1)
-            elif not is_item and not str(name).startswith("_") and name not in ("pid", "fd"):
-                looks.attributes[name] = looks_of(part, depth - 1)
-    return looks
-
-
-def outside(index: int) -> Any:
-    """Stands in a pickle for an item of `Pickled.outside`. The worker's unpickler supplies its own."""
-    raise NotImplementedError
-
-
-class _Refused(Exception):
-    """The value can't travel, and the worker's own won't do in its place."""
-
-
-class ValuePickler(SnapshotPickler):
-    """Pickles one value, in the same way in the user's process and in a worker, whose pickles are compared."""
-
-    def __init__(
-        self, context: SnapshotContext, own: Container[str], described: Container[int], is_distant: bool = False
-    ) -> None:
-        self.file = io.BytesIO()
-        super().__init__(self.file, context)
-        self.outside: list[Any] = []
-        self.holds_shared = False
-        self._own, self._described, self._is_distant = own, described, is_distant
-        self._root: Any = None
-        self._objects = self._bytes = 0
-
-    def pickle(self, value: Any) -> bytes:
-        self._root = value
-        self.dump(value)
-        return self.file.getvalue()
-
-    def reducer_override(self, obj: Any) -> Reduced:
-        self._objects += 1
-        if self._is_distant and (self._objects > _MOST_DISTANT_OBJECTS or self._bytes > _MOST_DISTANT_BYTES):
-            raise _Refused("it is large, and the pipeline's code doesn't import its module by name")
-        if issubclass(type(obj), getattr(sys.modules.get("ctypes"), "CDLL", ())):
-            raise TypeError("it is a library that this process has loaded")  # and its pickle would hold an address
-        is_described = id(obj) in self._described and obj is not self._root
-        if is_described or type(obj) is types.CodeType or (has_random_state(obj) and not is_jax_key(obj)):
-            self.outside.append(obj)
-            if issubclass(type(obj), type):  # it may inherit a generator from a library's class
-                self.generators += random_state_of(obj)
-            return outside, (len(self.outside) - 1,)
-        self.holds_shared |= handles.is_shared(obj)
-        return super().reducer_override(obj)
-
-    def reduce_array(self, array: Any) -> Reduced:
-        self._bytes += array.nbytes
-        return super().reduce_array(array)
-
-    def sentinel_name(self, obj: Any) -> sentinels.Name | None:
-        name = super().sentinel_name(obj)
-        if name is not None and obj is self._root and name[0] in self._own:
-            return None
-        return name
-
-    def goes_by_name(self, function: Any) -> bool:
-        if function is self._root and function.__module__ in self._own:
-            return False  # its name leads to the place that is being described
-        return super().goes_by_name(function)
-
-    def home_for(self, function: types.FunctionType) -> types.ModuleType | None:
-        module = modules.module_of(function)
-        if module is not None and module.__name__ in self._own:
-            return module
-        return super().home_for(function)
 
 
 class _Spot(NamedTuple):
@@ -242,15 +84,17 @@ class _Describer(abc.ABC):
         """Describe a value that is neither code nor found by a name."""
 
     def _global(self, name: str, value: object) -> Node:
+        """The node of one global of the current module."""
         if type(value) in ATOMS:
-            return value
+            return cast(Atom, value)
         is_rebound = origins.was_rebound(self._module, name, value)
         return self._node(value, _Spot(f"{self._module}.{name}", 0, is_rebound, ((self._module, name),)))
 
     def _node(self, value: Any, spot: _Spot) -> Node:
+        """Choose the kind of node. Those that keep the worker's own object are tried first."""
         kind = type(value)
         if kind in ATOMS:
-            return value
+            return cast(Atom, value)
         if id(value) in self.described:
             return Same(self.described[id(value)], id(value))
         if (named := self._named(value, spot)) is not None:
@@ -273,10 +117,11 @@ class _Describer(abc.ABC):
         return id(value)
 
     def _named(self, value: Any, spot: _Spot) -> Named | None:
+        """The name under which an import gives this very object, unless that is the place being described."""
         kind = type(value)
         if kind is types.ModuleType:
             module, name = value.__name__, ""
-        elif issubclass(kind, _CODE) and not has_borrowed_name(value):
+        elif issubclass(kind, modules.CODE) and not has_borrowed_name(value):
             module, name = value.__module__, value.__qualname__
         elif (kind is dict or kind is list) and (name := _name_in_sys(value)):
             module = "sys"
@@ -293,14 +138,14 @@ class _Describer(abc.ABC):
         return Named(module, name)
 
     def _is_imported_class(self, cls: type, spot: _Spot) -> bool:
+        """Whether a worker's import makes this class, so that its own is to be updated in place."""
         if cls.__module__ not in self._own:
             return False
         return modules.look_up(cls.__module__, cls.__qualname__) is cls or not spot.is_rebound
 
     def _members(self, holder: Any, spot: _Spot) -> dict[Any, Node]:
+        """The nodes of the holder's parts."""
         nodes = members.members(holder)
-        if not nodes:
-            return nodes
         home = (holder if issubclass(type(holder), type) else type(holder)).__module__
         for key, value in nodes.items():
             if type(value) not in ATOMS:
@@ -357,6 +202,7 @@ class _Code(_Describer):
         return all(modules.look_up(*name) is value for name, value in self._imports.items())
 
     def _code_in(self, module: types.ModuleType) -> dict[str, Node]:
+        """The nodes of those globals that are code through and through."""
         nodes = {}
         for name, value in members.globals_of(module).items():
             # Code under no name of its own belongs to the module nearest to the pipeline, which varies.
@@ -374,7 +220,7 @@ class _Code(_Describer):
         named = super()._named(value, spot)
         if named is not None:
             # A worker may yet replace these: a sentinel that was changed, or code that comes later in this module.
-            if named.module == self._module or not issubclass(type(value), (types.ModuleType, *_CODE)):
+            if named.module == self._module or not issubclass(type(value), (types.ModuleType, *modules.CODE)):
                 raise _HoldsData
             self._imports[named] = value
         return named
@@ -473,6 +319,7 @@ class Describer(_Describer):
         return self._pickle(value, path, -1, (), False)
 
     def _data(self, value: Any, spot: _Spot) -> Node:
+        """Pickle the value if that can be done. Otherwise take it apart, or say what it looks like."""
         if (literal := pickle_literal(value)) is not None:
             return Literal(self._enter(value), literal)
         if type(value) in (contextvars.ContextVar, threading.local) or _is_enum_member_at_home(value, spot):
@@ -481,7 +328,7 @@ class Describer(_Describer):
         try:
             is_limited = self._is_distant and not is_plain(value)
             node = self._pickle(value, spot.path, 0, self.described, is_limited)
-        except _Refused as refusal:
+        except Refused as refusal:
             return Opaque(self._enter(value), None, str(refusal), False)
         except Exception as error:
             reason = f"it is a {type(value).__qualname__} ({error})"
@@ -494,16 +341,19 @@ class Describer(_Describer):
         return Opaque(self._enter(value), None if spot.is_rebound else looks_of(value), reason, is_lazy)
 
     def _is_lazy(self, module: str, name: str) -> bool:
+        """Whether the module fills this variable on first use, so that a worker will make its own."""
         source = origins.source_of(self._own[module])
         return source is not None and is_filled_on_first_use(source.text, name)
 
     def _can_take_apart(self, value: Any) -> bool:
+        """Whether its items or attributes are all that there is to it, which is not known of a library's object."""
         kind = type(value)
         if kind is list or kind in members.MAPPINGS:
             return len(value) <= _MOST_MEMBERS and (kind is list or all(type(key) in ATOMS for key in value))
         return all(base in _RECORDS or base.__module__ in ("abc", "typing", *self._own) for base in kind.__mro__)
 
     def _pickle(self, value: Any, path: str, number: int, described: Container[int], is_limited: bool) -> Pickled:
+        """Pickle one value, and add to the snapshot what that needs. If it raises, the snapshot has none of its arrays."""
         context = self._context
         first = len(context.arrays)
         pickler = ValuePickler(context, self._own, described, is_limited)
@@ -523,7 +373,7 @@ class Describer(_Describer):
         except Exception as error:
             del context.arrays[first:]
             if pickler.holds_shared and not self._can_take_apart(value):  # the worker's import makes a private one
-                raise _Refused(str(error)) from error
+                raise Refused(str(error)) from error
             raise
         context.classes.update(pickler.classes)
         context.homes |= pickler.homes

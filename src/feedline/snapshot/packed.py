@@ -1,4 +1,8 @@
-"""A long list as two arrays, so that workers share one copy of it and unpickle only the items that they read."""
+"""A long list as two arrays, so that workers share one copy of it and unpickle only the items that they read.
+
+Millions of paths or records would otherwise be unpickled by each worker in each pass, and be held by each. One array
+has the items' bytes end to end, and the other where each ends. Both are large, so they go to the shared arrays.
+"""
 
 import collections
 import itertools
@@ -19,6 +23,8 @@ _IMMUTABLE = (str, bytes, int, float, type(None), pathlib.PurePath, np.number)
 
 
 class PackedList:
+    """Reads as the list that it was made from, but makes each item anew. ASCII strings are stored bare."""
+
     def __init__(self, items: Sequence[Any]) -> None:
         self._text = set(map(type, items)) == {str} and all(map(str.isascii, items))
         pieces: Sequence[Any] = items if self._text else [_dumps(item) for item in items]
@@ -43,6 +49,8 @@ def _packs_well(items: Sequence[Any]) -> bool:
 
 
 class _ViewFinder(pickle.Pickler):
+    """Notes the arrays in a value that are views of another."""
+
     def __init__(self) -> None:
         super().__init__(Discard(), pickle.HIGHEST_PROTOCOL)
         self.sizes: dict[tuple[int, int], list[int]] = collections.defaultdict(list)  # by the owner's address and size
@@ -63,6 +71,7 @@ def _are_windows(sample: Sequence[Any], count: int) -> bool:
 
 
 def _is_immutable(items: Sequence[Any]) -> bool:
+    """Whether the same objects are sure to have the same values in the next pass."""
     kinds = set(map(type, items))
     if kinds == {tuple}:
         return _is_immutable(list(itertools.chain.from_iterable(items)))

@@ -1,4 +1,13 @@
-"""The user's patches: attributes of installed modules and of their classes whose code the user has replaced."""
+"""The user's patches: attributes of installed modules and of their classes whose code the user has replaced.
+
+A library's state can't be copied as a whole, since most of what differs from a fresh import is addresses and caches.
+But a function or class of the user's inside a library is there on purpose. So every installed module is searched for
+those, and in later passes only the modules whose stamp has moved. `assignments.py` adds the patches whose value is a
+library's own code.
+
+`original` and the functions after it are for a worker. It notes what each patch replaces, since a patch may call that,
+and since the next snapshot may no longer have the patch.
+"""
 
 import atexit
 import contextlib
@@ -21,6 +30,8 @@ _NEVER_PATCHES = frozenset(
 
 
 class Place(NamedTuple):
+    """Where a patch stands: in a module, or in a class of that module."""
+
     module: str
     cls: str | None  # the name of a class in it
     attribute: str
@@ -29,6 +40,7 @@ class Place(NamedTuple):
         return ".".join(filter(None, self))
 
     def holder(self) -> Any:
+        """The module or class, which must have been imported."""
         module = sys.modules[self.module]
         return module if self.cls is None else getattr(module, self.cls)
 
@@ -48,6 +60,7 @@ atexit.register(_searches.clear)  # or the modules would outlive the objects tha
 
 
 def find() -> dict[Place, Any]:
+    """Every patch in this process, by its place."""
     users = {*modules.own_modules(), *modules.MAIN}
     found = {}
     for name, module in sys.modules.copy().items():
@@ -69,6 +82,7 @@ def find() -> dict[Place, Any]:
 
 
 def _place_of(holder: Any, attribute: str) -> Place | None:
+    """The place of an attribute, if a worker can find its holder by name."""
     if issubclass(type(holder), type):
         place = Place(holder.__module__, holder.__name__, attribute)
     else:
@@ -97,6 +111,7 @@ def _search(name: str, module: object, users: set[str]) -> _Search:
 
 
 def _is_patch(value: Any, users: set[str]) -> bool:
+    """Whether the value's code is in one of these modules, also if it is wrapped as a method or a property."""
     kind = type(value)
     if kind is types.FunctionType:
         if value.__globals__.get("__name__") in users:
@@ -139,6 +154,7 @@ def place_of_original(obj: Any, patches: dict[Place, Any]) -> Place | None:
 
 
 def original(place: Place) -> Any:
+    """What stood in this place before any patch."""
     __import__(place.module)
     note_original(place)
     return _originals[place][1]
@@ -152,11 +168,13 @@ def note_original(place: Place) -> None:
 
 
 def apply(place: Place, patch: Any) -> None:
+    """Put a patch in its place."""
     note_original(place)
     setattr(place.holder(), place.attribute, patch)
 
 
 def undo_all() -> None:
+    """Take back the last snapshot's patches."""
     for place, (own, _) in _originals.items():
         if own is not _ABSENT:
             setattr(place.holder(), place.attribute, own)

@@ -1,11 +1,20 @@
-"""The pickler of snapshots, which knows what must not simply be copied on the way to a worker."""
+"""The pickler of snapshots, which knows what must not simply be copied on the way to a worker.
+
+For each object it tries, in this order:
+
+1. A name, if the worker has the same thing and a copy would not do: a global generator, `os.environ`, a sentinel.
+2. A rule of `handles.py`, if the object is open or shared.
+3. The rules of `pickling.Pickler`, and then pickle's own.
+
+On its way it notes what the rest of the snapshot needs to know: the generators, the modules that unpickling will
+import, and the large arrays, which it lifts out.
+"""
 
 import abc
 import os
 import pickle
 import types
 from collections import deque
-from collections.abc import Container
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -39,10 +48,17 @@ class SnapshotContext:
 
 
 class SnapshotPickler(Pickler):
+    """Pickles the pipeline, or one part of the user's state.
+
+    Args:
+        file: Where the pickle is written.
+        context: What it shares with the other pickles of the snapshot.
+    """
+
     issues_tokens = True
 
-    def __init__(self, file: Any, context: SnapshotContext, known: Container[int] = ()) -> None:
-        super().__init__(file, known, codec.stays_in_band)
+    def __init__(self, file: Any, context: SnapshotContext) -> None:
+        super().__init__(file, (), codec.stays_in_band)
         self.context = context
         self.generators: list[Any] = []
         self.codes: list[types.CodeType] = []  # of the functions that travel by value
@@ -93,6 +109,7 @@ class SnapshotPickler(Pickler):
         return reduced
 
     def _quicken(self, obj: Any) -> Reduced:
+        """Have the object's attributes set one by one where it arrives. See `_with_quick_attributes`."""
         if self._quickened == _MOST_QUICKENED:
             return NotImplemented
         self._quickened += 1
@@ -115,12 +132,14 @@ class SnapshotPickler(Pickler):
         return NotImplemented
 
     def sentinel_name(self, obj: Any) -> sentinels.Name | None:
+        """The global that this object is to travel as, if any."""
         return self.context.sentinels.name_of(obj)
 
     def goes_by_name(self, function: Any) -> bool:
         return super().goes_by_name(function) and not has_borrowed_name(function)
 
     def reduce_array(self, array: NDArray[Any]) -> Reduced:
+        """An array is mapped again, made a view of its owner, copied into the pickle, or else lifted out."""
         if (mapped := handles.reduce_memmap(array)) is not NotImplemented:
             return mapped
         if (shared := self._views.reduce(array)) is not NotImplemented:
@@ -153,6 +172,7 @@ def _is_record(obj: Any) -> bool:
 
 
 def _pickles_by_default(kind: Any) -> bool:
+    """Whether instances are pickled as their `__dict__`, with no say of the class's."""
     return (
         kind.__reduce_ex__ is object.__reduce_ex__
         and kind.__reduce__ is object.__reduce__
@@ -163,7 +183,11 @@ def _pickles_by_default(kind: Any) -> bool:
 
 
 def _with_quick_attributes(reduced: tuple[Any, ...]) -> Reduced:
-    """Unpickling fills `__dict__`, after which CPython takes a slow route to each attribute: a fifth of a hot loop."""
+    """Unpickling fills `__dict__`, after which CPython takes a slow route to each attribute and method.
+
+    That costs a dataset in pure Python up to a third of its speed. Setting them one by one, as `__init__` does, avoids
+    it.
+    """
     return (*reduced, _set_attributes) if len(reduced) == 5 and type(reduced[2]) is dict else reduced
 
 

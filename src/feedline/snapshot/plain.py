@@ -1,4 +1,8 @@
-"""Plain data: values that hold no behaviour and no resource, so that a copy is as good as the original."""
+"""Plain data: values that hold no behaviour and no resource, so that a copy is as good as the original.
+
+There are three degrees. An *atom* is a number, a string or None. A *literal* is built-in containers of those. *Plain*
+data may also hold arrays, paths, dates, enums and dataclasses.
+"""
 
 import collections
 import copyreg
@@ -27,8 +31,10 @@ _HOLDERS = (tuple, collections.OrderedDict, collections.defaultdict, collections
 
 
 class Discard:
+    """A file for a pickler that is run only for its walk."""
+
     def write(self, data: Any) -> None:
-        """A file for a pickler that is run only for its walk."""
+        """Keep nothing."""
 
 
 class _Inspector(pickle.Pickler):
@@ -57,7 +63,12 @@ class _Inspector(pickle.Pickler):
 
 
 def is_plain(value: Any, builtin_only: bool = False) -> bool:
-    """With `builtin_only`, the value must also be made of types that the standard pickler sends well."""
+    """Whether the value is plain data through and through.
+
+    Args:
+        value: Any object.
+        builtin_only: It must also be made of types that the standard pickler sends well.
+    """
     if type(value) in ATOMS:
         return True
     if issubclass(type(value), _BEHAVIOUR):

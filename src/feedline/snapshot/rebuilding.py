@@ -1,4 +1,10 @@
-"""In a worker: rebuilds a contents, and gives each module its state as soon as it is imported."""
+"""In a worker: rebuilds a snapshot, and gives each module its state as soon as it is imported.
+
+A worker imports only what the pipeline needs, and it can't know all of that beforehand, since a task may import more.
+So most of a snapshot is a list of *actions*, each of which waits for some modules: write this setting, apply this
+patch, import this plug-in. An `ImportWatcher` reports the end of each import, and whatever has become due is done then,
+before the importing code goes on.
+"""
 
 import contextlib
 import functools
@@ -15,9 +21,9 @@ from feedline.introspection import modules, objects, origins
 from feedline.pickling.pickler import received_classes
 from feedline.snapshot import log_settings, module_restorer, patches
 from feedline.snapshot.capture import Contents, NamedGenerators
+from feedline.snapshot.descriptions import Pickled
 from feedline.snapshot.missing import Missing
 from feedline.snapshot.module_restorer import NotYet, Restorer
-from feedline.snapshot.module_state import Pickled
 
 Action = tuple[frozenset[str], Callable[[], object]]  # the modules that it waits for, and what to do then
 
@@ -25,7 +31,12 @@ _imported_versions: dict[str, int] = {}
 
 
 class Rebuilder:
-    """Serves one snapshot, for as long as the worker runs its tasks."""
+    """Serves one snapshot, for as long as the worker runs its tasks.
+
+    Args:
+        contents: The snapshot.
+        arrays: The bytes of the arrays that were lifted out of its pickles.
+    """
 
     def __init__(self, contents: Contents, arrays: Sequence[memoryview]) -> None:
         self._contents, self._arrays = contents, arrays
@@ -43,6 +54,7 @@ class Rebuilder:
         self._watched = {*contents.modules, *awaited, *self._loud, *(name.partition(".")[0] for name in awaited)}
 
     def _actions(self) -> list[Action]:
+        """In order: what a patch replaces is noted before anything can change it."""
         contents = self._contents
         actions: list[Action] = []
         for place in contents.patches:
@@ -54,6 +66,10 @@ class Rebuilder:
         return actions
 
     def unpack(self) -> tuple[Any, NamedGenerators]:
+        """Give the pipeline's program and its generators. `hook_for` must be hearing of imports already.
+
+        The modules that the worker has from earlier passes are restored first, since unpickling may run their code.
+        """
         contents = self._contents
         self._forget_reloaded_modules()
         origins.served.update(contents.sources)
@@ -83,6 +99,7 @@ class Rebuilder:
         return value, self._generators
 
     def close(self) -> None:
+        """Undo the set-up of logging, and drop the actions that never came due."""
         self._logs.close()
         self._waiting.clear()
 
@@ -123,6 +140,7 @@ class Rebuilder:
         return functools.partial(self._imported, name)
 
     def _imported(self, name: str) -> None:
+        """A module that the snapshot has something for has just been run."""
         restorer = self._restorer
         restorer.imported.add(name)
         restorer.begun.discard(name)
@@ -155,6 +173,7 @@ class Rebuilder:
             self._is_acting = False
 
     def _is_due(self, action: Action) -> bool:
+        """Whether its modules, and the packages that they are in, have all been imported to their end."""
         return all(
             name in sys.modules and not any(map(self._restorer.is_unfinished, _with_packages(name)))
             for name in action[0]

@@ -1,4 +1,9 @@
-"""Objects that code compares by identity, as in `if label is MISSING`. They travel as the name of a global."""
+"""Objects that code compares by identity, as in `if label is MISSING`. They travel as the name of a global.
+
+A copy of one would be another object than the one that the worker's import made, and the comparison would silently be
+false. An object counts as one if it is a global of the module that defines its class and holds next to nothing, or if
+it is a bare `object()` that is a global anywhere.
+"""
 
 import enum
 import sys
@@ -14,7 +19,11 @@ Name = tuple[str, str]  # a module, and a global of it
 
 
 class Sentinels:
-    """Those of one snapshot."""
+    """Recognizes the sentinels of one snapshot. It looks at each module's globals once.
+
+    Args:
+        own: The user's modules that a worker can import.
+    """
 
     def __init__(self, own: Container[str]) -> None:
         self._own = own
@@ -22,6 +31,7 @@ class Sentinels:
         self._bare: dict[int, Name] | None = None
 
     def name_of(self, obj: Any) -> Name | None:
+        """The global that this object is to travel as, or None if it is no sentinel."""
         kind = type(obj)
         if kind in ATOMS or kind is types.FunctionType:
             return None
@@ -68,9 +78,11 @@ class Sentinels:
 
 
 def _holds_nothing(obj: Any) -> bool:
+    """Whether it has no attributes, and no base class in C that could hide some state."""
     return all(base is object or base.__dictoffset__ for base in type(obj).__mro__) and not attributes(obj)
 
 
 def find(module: str, name: str) -> Any:
+    """In a worker: the sentinel of this name."""
     __import__(module)
     return getattr(sys.modules[module], name)

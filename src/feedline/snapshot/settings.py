@@ -1,6 +1,10 @@
 """The well-known settings of installed libraries, in one table. Each is read here and written in a worker.
 
 A worker takes a library's settings when it imports that library, and imports none for their sake.
+
+To add one, put a line into `TABLE`. `_attributes`, `_pair`, `_keywords` and `_registry` make the usual kinds, and any
+other needs a function that reads it and one that writes it. Writing must also work in a worker that has the setting of
+an earlier pass.
 """
 
 import contextlib

@@ -1,4 +1,11 @@
-"""The large arrays inside the user's objects lie in one mapping, which every worker sees copy-on-write."""
+"""The large arrays inside the user's objects lie in one mapping, which every worker sees copy-on-write.
+
+So a dataset's arrays cost one copy, however many workers there are, and what a worker writes to them stays its own.
+
+A pass must see the arrays as they are when it begins, and nothing tells that an array was written to. So each pass
+hashes them piece by piece, and writes the pieces whose digest is new. That is done in place, once the last pass's tasks
+have ended. Only if the arrays no longer fit, or the old contents must stay, is there a new mapping.
+"""
 
 import contextlib
 import os
@@ -20,7 +27,7 @@ LARGE = 16 * 1024
 PIECE = 2 << 20
 _SLACK = 1 << 20
 
-Region = tuple[int, NDArray[np.uint8]]  # an offset on the shelf, and what belongs there
+Region = tuple[int, NDArray[np.uint8]]  # an offset in the mapping, and what belongs there
 
 
 def raw_bytes(array: NDArray[Any]) -> tuple[NDArray[np.uint8], int, tuple[int, ...]]:
@@ -51,7 +58,13 @@ class SharedArrays:
     def store(
         self, spans: Sequence[NDArray[np.uint8]], before_writing: Callable[[], None] | None
     ) -> list[tuple[int, int]]:
-        """Give the offset and size of each span. Without `before_writing`, what was stored is never written over."""
+        """Bring the mapping up to date, and give the offset and size of each span in it.
+
+        Args:
+            spans: The bytes of each array, from `raw_bytes`.
+            before_writing: Returns when no worker reads the old contents any more. With None, they are never written
+                over.
+        """
         regions, layout, end = _lay_out(spans)
         if not spans:
             self.memory = None
@@ -75,13 +88,15 @@ class SharedArrays:
         return layout
 
     def _changed(self, pieces: list[Region]) -> list[Region]:
-        """Forgets the digests of all that is about to be written over."""
+        """The pieces that differ from what is stored. It forgets the digests of all that is about to be written over."""
         digests = _each(lambda offset, piece: xxhash.xxh3_128_digest(piece.data), pieces)
         found = {(offset, len(piece)): digest for (offset, piece), digest in zip(pieces, digests)}
         self._digests = dict(self._digests.items() & found.items())
         return [(offset, piece) for offset, piece in pieces if (offset, len(piece)) not in self._digests]
 
     def _write(self, memory: SharedMemory, pieces: list[Region]) -> None:
+        """The digest is of what was stored, since another thread may be changing the array."""
+
         def write(offset: int, piece: NDArray[np.uint8]) -> None:
             stored = np.frombuffer(memory.view, np.uint8, len(piece), offset)
             stored[...] = piece
@@ -146,6 +161,7 @@ class SharedArraysView:
         self._version = 0
 
     def refresh(self, handle: Handle, size: int, version: int) -> memoryview:
+        """The arrays' bytes, without what this worker wrote to them in the last pass."""
         if version != self._version or not linux.is_unwritten(address_of(self._view), size):
             self._view, self._version = attach(handle, size, private=True), version
         return self._view

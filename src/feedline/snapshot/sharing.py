@@ -11,7 +11,7 @@ from multiprocessing import connection, heap, managers, queues, sharedctypes, sy
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
-from feedline.pickling.pickler import Reduced, received_classes
+from feedline.pickling.pickler import Call, Reduced, received_classes
 from feedline.snapshot import lending, synchronization
 from feedline.snapshot.lending import Descriptor, Loan
 
@@ -34,6 +34,7 @@ SHARED_KINDS = (*_LOCKS, *_QUEUES, *_CONNECTIONS, *_OTHERS)
 
 
 def reduce_shared(obj: Any) -> Reduced:
+    """How an object of `multiprocessing` travels, or NotImplemented if it is of no kind that is shared."""
     kind = type(obj)
     if issubclass(kind, (synchronize.Condition, _CONDITION)):
         return _reduce_served(obj, synchronization.Condition, synchronization.ServedCondition)
@@ -44,7 +45,8 @@ def reduce_shared(obj: Any) -> Reduced:
     if issubclass(kind, _QUEUES):
         return _reduce_served(obj, synchronization.Queue, synchronization.ServedQueue)
     if issubclass(kind, sharedctypes.SynchronizedBase):
-        return sharedctypes.synchronized, (obj.get_obj(), obj.get_lock(), _Context())
+        context = Call(multiprocessing.get_context, "spawn")  # without one, it would fix the worker's start method
+        return sharedctypes.synchronized, (obj.get_obj(), obj.get_lock(), context)
     if issubclass(kind, _CONNECTIONS):
         return _reduce_connection(obj)
     if issubclass(kind, heap.Arena):
@@ -56,23 +58,13 @@ def reduce_shared(obj: Any) -> Reduced:
     if issubclass(kind, managers.BaseManager):
         lending.keep(obj)
         is_started = obj._state.value == _STARTED
-        return _manager, (_Family(), kind, obj.address, bytes(obj._authkey), obj._serializer, is_started)
+        return _manager, (_family(), kind, obj.address, bytes(obj._authkey), obj._serializer, is_started)
     return NotImplemented
 
 
-class _Context:
-    """Unpickles as a context, for a function that would otherwise fix the worker's start method."""
-
-    def __reduce__(self) -> Reduced:
-        return multiprocessing.get_context, ("spawn",)
-
-
-class _Family:
-    """Unpickling it makes the worker what a child of `multiprocessing` would be to the user's other processes."""
-
-    def __reduce__(self) -> Reduced:
-        key = bytes(multiprocessing.current_process().authkey) if lending.current() else b""
-        return _join_family, (key,)
+def _family() -> Call:
+    """Unpickling this makes the worker what a child of `multiprocessing` would be to the user's other processes."""
+    return Call(_join_family, bytes(multiprocessing.current_process().authkey) if lending.current() else b"")
 
 
 def _join_family(key: bytes) -> None:
@@ -95,9 +87,10 @@ def _is_semaphore(lock: Any) -> bool:
 
 
 def _reduce_served(obj: Any, stand_in: type, served: type, *options: Any) -> Reduced:
+    """The real object stays here behind a `served`, and the worker gets a `stand_in` that calls it."""
     if not type(obj).__module__.startswith("multiprocessing."):
         raise TypeError("workers would get a stand-in, without what this subclass adds; hold the object in a class")
-    return _stand_in, (_Family(), stand_in, lending.lend(obj, lambda: served(obj, *options)))
+    return _stand_in, (_family(), stand_in, lending.lend(obj, lambda: served(obj, *options)))
 
 
 def _stand_in(family: None, kind: type, loan: Loan) -> Any:
@@ -105,8 +98,9 @@ def _stand_in(family: None, kind: type, loan: Loan) -> Any:
 
 
 def _reduce_connection(end: Any) -> Reduced:
+    """An end of a pipe. The worker gets a copy of its descriptor."""
     loan = None if end.closed else lending.lend(end, lambda: Descriptor.duplicate(end.fileno()))
-    return _connection, (_Family(), type(end), loan, end.readable, end.writable)
+    return _connection, (_family(), type(end), loan, end.readable, end.writable)
 
 
 def _connection(family: None, kind: Any, loan: Loan | None, readable: bool, writable: bool) -> Any:
@@ -157,7 +151,7 @@ def _reduce_proxy(proxy: Any) -> Reduced:
     lending.keep(proxy)
     rebuild, (kind, token, serializer, options) = proxy.__reduce__()
     options = {**options, "authkey": bytes(proxy._authkey), "incref": False}
-    return _proxy, (_Family(), rebuild, kind, token, serializer, options)
+    return _proxy, (_family(), rebuild, kind, token, serializer, options)
 
 
 def _proxy(family: None, rebuild: Any, *arguments: Any) -> Any:

@@ -1,4 +1,8 @@
-"""Torch's tensors that must not be copied to a worker: those in shared memory, and those on a GPU."""
+"""Torch's tensors that must not be copied to a worker: those in shared memory, and those on a GPU.
+
+A shared tensor travels as its storage and its layout in that. The storage goes by a lent descriptor or by a name,
+whichever torch's sharing strategy uses. A tensor on a GPU arrives as an `AbsentTensor`.
+"""
 
 import importlib
 import os
@@ -35,6 +39,7 @@ def is_shared(obj: Any) -> bool:
 
 
 def reduce_torch(obj: Any) -> Reduced:
+    """How a tensor or a storage travels, or NotImplemented if it is to be copied."""
     torch = sys.modules["torch"]
     if is_tensor(obj) and obj.is_cuda:
         from feedline.snapshot.absent_tensors import absent_tensor

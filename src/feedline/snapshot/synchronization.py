@@ -54,7 +54,7 @@ class StandIn:
 
 
 class ServedLock(Served):
-    """A lock or a semaphore."""
+    """A lock or a semaphore. It notes who holds it, so that what a dead worker held is given back."""
 
     def __init__(self, real: Any, is_semaphore: bool = False) -> None:
         super().__init__(real)
@@ -63,6 +63,7 @@ class ServedLock(Served):
         self._books = threading.Lock()
 
     def acquire(self, borrower: Borrower, timeout: float | None, in_with: bool) -> bool:
+        """Wait in slices, so that the wait ends if the worker does."""
         if not _wait(borrower, lambda seconds: self.real.acquire(True, seconds), timeout):
             return False
         # Outside of `with`, a semaphore may count things that are used up, which nobody is to give back.
@@ -88,6 +89,8 @@ class ServedLock(Served):
 
 
 class Lock(StandIn):
+    """Stands in for a `Lock`, an `RLock` or a semaphore."""
+
     def acquire(self, block: bool = True, timeout: float | None = None, *, blocking: bool = True) -> bool:
         """`blocking` is what a manager's locks call `block`."""
         return bool(self.loan.call("acquire", _timeout(block and blocking, timeout), False))
@@ -109,6 +112,8 @@ class Lock(StandIn):
 
 
 class ServedCondition(ServedLock):
+    """A condition. The thread that serves the worker holds its lock, and so can wait on it."""
+
     def wait(self, borrower: Borrower, timeout: float | None) -> bool:
         """In one piece, as a notification between two slices would be lost."""
         notified = bool(self.real.wait(timeout))
@@ -118,6 +123,8 @@ class ServedCondition(ServedLock):
 
 
 class Condition(Lock):
+    """Stands in for a `Condition`."""
+
     def wait(self, timeout: float | None = None) -> bool:
         return bool(self.loan.call("wait", timeout))
 
@@ -132,11 +139,15 @@ class Condition(Lock):
 
 
 class ServedEvent(Served):
+    """An event, of which only `wait` needs care."""
+
     def wait(self, borrower: Borrower, timeout: float | None) -> bool:
         return _wait(borrower, self.real.wait, timeout)
 
 
 class Event(StandIn):
+    """Stands in for an `Event`."""
+
     def is_set(self) -> bool:
         return bool(self.loan.call("forward", "is_set"))
 
@@ -165,6 +176,7 @@ class ServedQueue(Served):
         _served_queues.add(self)
 
     def put(self, borrower: Borrower, item: bytes, timeout: float | None) -> None:
+        """Take a place in the queue as its own `put` does, and have a thread write the item to the pipe."""
         room = self._room
         if room is not None and not _wait(borrower, lambda seconds: room.acquire(True, seconds), timeout):
             raise queue.Full
@@ -192,6 +204,7 @@ class ServedQueue(Served):
             return self._changed.wait_for(lambda: not self._unwritten, seconds)
 
     def get(self, borrower: Borrower, timeout: float | None) -> bytes:
+        """Read an item's pickle. The readers' lock is taken only when one is there, so a long wait holds up nobody."""
         found: list[bytes] = []
 
         def attempt(seconds: float) -> bool:
@@ -211,6 +224,8 @@ class ServedQueue(Served):
 
 
 class Queue(StandIn):
+    """Stands in for a `Queue`, a `JoinableQueue` or a `SimpleQueue`."""
+
     def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
         # Not by multiprocessing's pickler, which leaves a tensor's memory with its sender, who may end first.
         self.loan.call("put", pickle.dumps(obj), _timeout(block, timeout))

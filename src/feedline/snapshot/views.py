@@ -1,4 +1,8 @@
-"""Finds out when many views of one array, as sliding windows are, would together be larger than the array."""
+"""Finds out when many views of one array, as sliding windows are, would together be larger than the array.
+
+Pickle copies each view by itself. That is right for a small slice of a large array, and ruinous for a million windows
+over one series.
+"""
 
 import sys
 from typing import Any, NamedTuple
@@ -17,6 +21,7 @@ class Owner(NamedTuple):
     holder: Any
 
     def as_bytes(self) -> NDArray[np.uint8]:
+        """All of its memory, without a copy."""
         found: NDArray[np.uint8]
         if isinstance(self.holder, np.ndarray):
             found = np.asarray(self.holder).ravel("K").view(np.uint8)

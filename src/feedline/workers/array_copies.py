@@ -1,4 +1,8 @@
-"""The snapshot for threads that only gather arrays: a copy of each array that the user could change in mid-pass."""
+"""The snapshot for threads that only gather arrays: a copy of each array that the user could change in mid-pass.
+
+Threads see the user's live objects, but a pass is to see its data as it was when the pass began. Arrays that are
+read-only, or that lie in a file, are used as they are.
+"""
 
 import mmap
 from collections.abc import Callable
@@ -33,6 +37,7 @@ class ArrayCopies:
             self._spare, self._copies = [copy for _, copy in self._copies.values()], {}
 
     def _snapshot(self, array: NDArray[Any]) -> NDArray[Any]:
+        """The array itself if nothing can write to its memory, and otherwise a copy."""
         owner, is_writable = array, array.flags.writeable
         base: Any = array.base
         while base is not None and not isinstance(base, (mmap.mmap, bytes)):
@@ -58,6 +63,7 @@ class ArrayCopies:
         return self._copies[id(array)][1]
 
     def _room_for(self, array: NDArray[Any]) -> NDArray[Any]:
+        """One of the last pass's copies if its shape fits, or else new memory."""
         for index, spare in enumerate(self._spare):
             if (spare.shape, spare.dtype) == (array.shape, array.dtype):
                 return self._spare.pop(index)

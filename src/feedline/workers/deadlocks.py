@@ -3,6 +3,10 @@
 A fork copies locks and thread pools but not the threads that would release or serve them. On Linux that can be seen:
 every thread of the worker sits in a `futex` wait that has no time limit and that only the worker itself could end. A
 wait with a time limit, or for a file or a socket, proves nothing, and is left to the loader's timeout.
+
+There is a second way to wait for ever, for clean workers too: a worker is killed while it holds a lock of
+`multiprocessing`. The locks that are held at such a death are *suspects*. One that is ever seen free is cleared. If all
+busy workers then wait for another process, the remaining suspects are released.
 """
 
 import logging

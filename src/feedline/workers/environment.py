@@ -1,4 +1,9 @@
-"""What a worker process takes over from the user's process, and what it is denied."""
+"""What a worker process takes over from the user's process, and what it is denied.
+
+It gets the environment variables, the working folder, `sys.path` and `sys.argv`, as they are when a pass begins. It is
+denied the GPUs, of which each worker would reserve memory, and the thread pools of numerical libraries, since the
+workers fill the cores already.
+"""
 
 import contextlib
 import os
@@ -23,6 +28,8 @@ _UNLESS_SET = {"PYTHONHASHSEED": "0", "TF_CPP_MIN_LOG_LEVEL": "2"}
 
 
 class Environment(NamedTuple):
+    """The surroundings that a clean worker is to have."""
+
     variables: dict[str, str]
     folder: str
     path: list[str]
@@ -30,6 +37,7 @@ class Environment(NamedTuple):
 
     @classmethod
     def current(cls) -> "Environment":
+        """Those of this process, with the variables that workers are given besides."""
         path = [entry for entry in sys.path if isinstance(entry, str)]
         return cls({**_UNLESS_SET, **os.environ, **_FORCED}, os.getcwd(), path, list(map(str, sys.argv)))
 

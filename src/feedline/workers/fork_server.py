@@ -42,6 +42,8 @@ class Role(enum.Enum):
 
 
 class Request(NamedTuple):
+    """What the user's process asks the server to fork."""
+
     role: Role
     buffers_of: int | None = None  # the slot whose spare buffers it takes over
 
@@ -78,6 +80,7 @@ class _ForkServer(supervisor.Supervisor):
         return self.fork(channel, log, report, functools.partial(self._live, request, process))
 
     def _live(self, request: Request, process: multiprocessing.process.BaseProcess, channel: socket.socket) -> None:
+        """The life of one fork: it stops sharing what it must not, and then does its job."""
         self._inherited.make_positions_private()
         if request.role is not Role.SOLE_WORKER:
             self._inherited.cut_connections()
@@ -93,6 +96,7 @@ class _ForkServer(supervisor.Supervisor):
         serve(channel, None, self._executor, () if buffers_of is None else self._buffers[buffers_of])
 
     def _pickle(self, channel: socket.socket) -> None:
+        """Take a snapshot for clean workers, and hand its shared memory to the user's process."""
         connection, snapshots = Connection(channel), Snapshots()
         try:
             shipped = snapshots.take(self._executor.program, lambda: None)
@@ -125,6 +129,7 @@ def _reduce_inherited_class(obj: object) -> pickler.Reduced:
 
 @functools.cache
 def _is_inherited_and_unnamed(cls: type) -> bool:
+    """Whether the class existed before the fork, and no import would give it."""
     module = None if cls.__module__ == "__main__" else sys.modules.get(cls.__module__)
     if not gc.is_tracked(cls) or getattr(module, cls.__qualname__, None) is cls:
         return False

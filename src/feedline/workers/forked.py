@@ -1,9 +1,26 @@
 """Workers that are forks of the user's process. They see all of it, at no cost for its size.
 
-Each snapshot is one fork of the user's process: a fork server (`fork_server.py`), of which the workers are forks in
-turn. So a pass has workers of its own. A fork can fail where a clean process would work, by a deadlock (`deadlocks.py`)
-or because a library refuses to run in one. Before the loader's first batch, the pool then has the server pickle the
-snapshot, and goes on with clean workers, for good.
+Theory of operation
+
+When a pass begins, the user's process forks once, on the thread that asked for the pass. That copy is the *fork server*
+(`fork_server.py`). It is the pass's snapshot: it runs none of the user's code, so its objects stay as they were at that
+moment. Each worker is a fork of the server, and so is each replacement for one that died. A pass therefore has workers
+of its own, and they all start alike.
+
+A fork copies memory faithfully, and three other things badly:
+
+- Only the forking thread lives on. A lock that another thread held stays held, and a thread pool has no threads. A
+  worker that needs one waits for ever, which `deadlocks.py` can see on Linux.
+- Open files share one position with the user's process. Each worker opens them again (`descriptors.py`).
+- Connections to servers are shared, so workers would read each other's replies. Each worker has them cut, unless it is
+  the only one.
+
+If a worker deadlocks, or a library refuses to run in a fork, before the loader's first batch, the loader turns to clean
+workers for good. One more fork of the server then pickles the snapshot, so that they too see the moment at which the
+pass began. After the first batch the way of starting never changes.
+
+The server holds one end of a pipe to the user's process. When that closes, for whatever reason, it kills the workers
+and exits (`supervisor.py`).
 """
 
 import contextlib
@@ -45,7 +62,7 @@ _CONNECTION_ERROR = re.compile(r"Connection|BrokenPipe|Operational|Interface|OSE
 
 
 class _Moment(Snapshot):
-    """A snapshot that is a process."""
+    """A snapshot that is a process: the fork server, as the user's process sees it. Making one forks."""
 
     def __init__(self, program: Program, buffers: Buffers) -> None:
         super().__init__(program)
@@ -77,6 +94,7 @@ class _Moment(Snapshot):
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def launch(self, request: Request) -> posix.Child:
+        """Ask the server for a fork of itself."""
         if self._pid is None or posix.has_hung_up(self._control):
             raise WorkerCrashError(
                 "the process that held this pass's copy of your objects was killed, so no worker can be replaced. "
@@ -85,6 +103,7 @@ class _Moment(Snapshot):
         return posix.request_child(self._control, request, self.stop)
 
     def stop(self, wait: bool = True) -> None:
+        """Let go of the server, which then ends its workers and itself."""
         pid, self._pid = self._pid, None
         if pid is not None:
             self._control.close()
@@ -97,6 +116,7 @@ class _Moment(Snapshot):
 
 
 def _reap(pid: int) -> None:
+    """Wait briefly for the server to exit, and kill it if it doesn't."""
     with contextlib.suppress(ChildProcessError):  # the script reaps its children itself
         for _ in range(20):  # time for it to reap its workers
             if os.waitpid(pid, os.WNOHANG)[0]:
@@ -109,9 +129,11 @@ def _reap(pid: int) -> None:
 class ForkedPool(ProcessPool):
     """One pass's forked workers.
 
-    turn_clean: is told when clean workers take over, and gives the snapshot as they are to get it.
-    spares: where each pool of a loader leaves its shared buffers for the next, by process id. A fork has them mapped
-        already, and fresh pages would cost a large batch more than making it does.
+    Args:
+        size: How many there are.
+        turn_clean: Is told when clean workers take over, and gives the snapshot as they are to get it.
+        spares: Where each pool of a loader leaves its shared buffers for the next, by process id. A fork has them
+            mapped already, and fresh pages would cost a large batch more than making it does.
     """
 
     serves_one_snapshot = True
@@ -202,7 +224,7 @@ class ForkedPool(ProcessPool):
 
 
 class _Received(SharedMemory):
-    """A segment that another process made, held only to be handed on."""
+    """Shared memory that another process made, held only to be handed on."""
 
     def __init__(self, handle: Handle) -> None:
         self.handle = handle
@@ -212,6 +234,7 @@ class _Received(SharedMemory):
 
 
 def _receive_snapshot(pickler: posix.Child) -> PickledSnapshot:
+    """Wait for what a `Role.PICKLER` sends. Any way in which that fails is a `ShippingError`."""
     connection, parts = Connection(pickler.channel), []
     pickler.channel.settimeout(_PICKLING_SECONDS)  # pickling may deadlock as the worker did
     try:

@@ -1,4 +1,8 @@
-"""A proxy for something that can't travel: each process makes its own on first use."""
+"""A proxy for something that can't travel: each process makes its own on first use.
+
+Only the factory is pickled, with a token. A clean worker gets a new proxy with each snapshot, and finds by the token
+what it made in an earlier pass. What was made is kept by process id, so a fork doesn't use its parent's.
+"""
 
 import os
 import threading
@@ -15,13 +19,24 @@ built_here: dict[bytes, dict[int, Any]] = {}  # in a worker, what was made outli
 
 
 def per_worker(factory: Callable[[], T]) -> T:
-    """Stands for `factory()`, which each process calls once, when it first uses the result."""
+    """Stands for `factory()`, which each process calls once, when it first uses the result.
+
+    Use it for a connection, a native handle or anything else that can't be pickled or shared.
+
+    Args:
+        factory: A function without arguments that makes the object.
+
+    Returns:
+        A proxy that passes on attributes, calls, indexing, iteration and `with`.
+    """
     if not callable(factory):
         raise TypeError("per_worker takes a function that makes the object, as in fl.per_worker(lambda: connect())")
     return cast(T, PerWorker(factory))
 
 
 class PerWorker:
+    """The proxy. Its own attributes have a prefix, so that they hide none of the object's."""
+
     __slots__ = ("_feedline_by_process", "_feedline_factory", "_feedline_token")
 
     def __init__(self, factory: Callable[[], Any]) -> None:
@@ -36,6 +51,7 @@ class PerWorker:
         self._feedline_by_process = built_here.setdefault(state[1], {})
 
     def _feedline_value(self) -> Any:
+        """This process's object, with its generators seeded for the current task."""
         values, process = self._feedline_by_process, os.getpid()
         if process not in values:
             # Which task makes it depends on the workers, so making it must not move that task's draws.

@@ -1,4 +1,8 @@
-"""The user's side of starting and ending worker processes on POSIX systems, through a supervisor."""
+"""The user's side of starting and ending worker processes on POSIX systems, through a supervisor.
+
+`supervisor.py` is the other side, and describes the exchange. `Launcher` owns the supervisor of clean workers, the
+spawner. `Child` is one worker of any supervisor. `windows.py` has the same two classes.
+"""
 
 import contextlib
 import functools
@@ -33,11 +37,13 @@ class Launcher:
         self._worth_keeping = False
 
     def acquire(self) -> None:
+        """Count one more user, and start the spawner if it isn't running."""
         with self._lock:
             self._ensure_running()
             self._users += 1
 
     def release(self, for_good: bool) -> None:
+        """Count one user less. Without `for_good`, a spawner that has imported a framework waits a moment for the next."""
         with self._lock:
             self._users -= 1
             self._releases += 1
@@ -88,6 +94,7 @@ class Launcher:
             )
 
     def launch(self, environment: Environment, imports: list[str]) -> "Child":
+        """Ask for a clean worker in this environment, with these modules imported beforehand."""
         with self._lock:
             self._ensure_running()
             self._worth_keeping |= any(name.partition(".")[0] in _SLOW_IMPORTS for name in imports)
@@ -148,6 +155,7 @@ class Child:
 
     @property
     def pid(self) -> int | None:
+        """None until the supervisor has reported it."""
         self.poll()
         return self._reported[0] if self._reported else None
 
@@ -187,6 +195,7 @@ class Child:
         return data.decode(errors="replace")
 
     def dump_stack(self) -> str:
+        """Have faulthandler write the worker's stacks, which works even while it holds the interpreter lock."""
         self.log()
         if (pid := self.pid) is None or self._ended:
             return ""
@@ -201,12 +210,14 @@ class Child:
         return text
 
     def kill(self, stalled: bool = False) -> None:
+        """Kill it with all that it started. With `stalled`, a supervisor that never started it is stopped too."""
         if (pid := self.pid) is not None and len(self._reported) < 2:
             supervisor.kill_group(pid)
         elif pid is None and (stalled or self._ended):  # it never came to be, so the supervisor is stuck or dying
             self._stop_supervisor()
 
     def close(self) -> None:
+        """Let go of its descriptors. If it is still alive, the supervisor then kills it."""
         self._far_ends.close()
         self.channel.close()
         self._report.close()

@@ -1,4 +1,9 @@
-"""Workers in processes, each with a connection. They are clean, unless a subclass launches them otherwise."""
+"""Workers in processes, as the user's process sees them. They are clean, unless a subclass launches them otherwise.
+
+Each has three things: a `Child`, which is the process as the system knows it (`posix.py`, `windows.py`); a connection,
+for tasks and answers; and a progress page. No two workers share a queue or a lock, so the death of one can't hold up
+another. Nothing here waits for a worker, except for bounded times while closing.
+"""
 
 import contextlib
 import math
@@ -31,6 +36,13 @@ _NOTICE = 2.0  # seconds that a retired worker has to leave
 
 
 class ProcessPool(ParallelPool):
+    """Worker processes, each started when its slot is first sent a task.
+
+    Args:
+        size: How many there may be.
+        clean: Start the spawner at once. A pool of forks does that only if it turns to clean workers.
+    """
+
     protocol_type = TaskProtocol
 
     def __init__(self, size: int, clean: bool = True) -> None:
@@ -43,6 +55,7 @@ class ProcessPool(ParallelPool):
             self.use_spawner()  # it starts up while the first snapshot is taken
 
     def use_spawner(self) -> None:
+        """Hold on to the program's spawner until `close`, and start it if need be."""
         spawner = launcher()
         spawner.acquire()
         self._launcher = spawner
@@ -51,6 +64,7 @@ class ProcessPool(ParallelPool):
         return self._snapshots.take(program, settle)
 
     def launch(self, slot: int, snapshot: Snapshot) -> Child:
+        """Start the process for a slot, without waiting for it."""
         assert self._launcher is not None and isinstance(snapshot, PickledSnapshot)
         return self._launcher.launch(snapshot.environment, snapshot.imports)
 
@@ -138,6 +152,8 @@ class ProcessPool(ParallelPool):
 
 
 class ProcessWorker(Worker):
+    """One worker process. It is sent a snapshot just before the first task that needs it."""
+
     def __init__(self, protocol: TaskProtocol, child: Child, selector: selectors.BaseSelector) -> None:
         self.slot, self.protocol, self.child, self._selector = protocol.slot, protocol, child, selector
         child.channel.setblocking(False)
@@ -173,6 +189,7 @@ class ProcessWorker(Worker):
             self.protocol.send(self.connection, task, snapshot)
 
     def flush(self) -> None:
+        """Send what the socket takes, and have the pool's wait wake for the rest."""
         channel = self.connection.channel
         if channel.backed_up:
             with contextlib.suppress(EOFError):
@@ -196,6 +213,7 @@ class ProcessWorker(Worker):
         return not ended
 
     def death(self) -> Death:
+        """How it ended and where it was, once `hear` has said that it is dead."""
         cause, from_outside = self.child.fate()
         stack = stacks.from_fault_log(self.child.log())
         return Death(self.slot, self.progress(), f"{self.name} {cause}", from_outside, stack, cause)

@@ -1,4 +1,8 @@
-"""Turns tasks into messages for a worker process, and its messages into answers, wherever that process is."""
+"""Turns tasks into messages for a worker process, and its messages into answers, wherever that process is.
+
+This is the user's side; `serve.py` is the worker's, and lists the messages. A worker answers in order, so no message
+needs to say which task it belongs to.
+"""
 
 from collections import deque
 from collections.abc import Container
@@ -7,6 +11,7 @@ from typing import Any, Protocol
 from feedline.data.columns import from_samples
 from feedline.errors import ShippingError
 from feedline.ipc.connection import Message
+from feedline.tasks.program import Program
 from feedline.tasks.task import Read, Task
 from feedline.workers import serve
 from feedline.workers.pool import Answer
@@ -21,7 +26,7 @@ class Sender(Protocol):
 class TaskProtocol:
     def __init__(self, slot: int) -> None:
         self.slot, self.answered = slot, 0
-        self.unanswered: deque[Any] = deque()
+        self.unanswered: deque[tuple[Task, Program]] = deque()
 
     def send(self, connection: Sender, task: Task, snapshot: PickledSnapshot) -> None:
         self.unanswered.append((task, snapshot.program))

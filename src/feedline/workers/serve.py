@@ -1,4 +1,15 @@
-"""The life of a worker process."""
+"""The life of a worker process: it takes in a snapshot, and answers tasks one by one until its socket closes.
+
+The first number of a message's tag says what it is:
+
+- `PROGRESS_PAGE` comes once, with the page on which the worker shows where it is.
+- `ENTER` begins a snapshot, with the user's environment. The worker lets go of the last one.
+- `ARRAYS` and `SEALED` bring the snapshot's shared memory, and `LOAD` its pickle, which the worker then rebuilds.
+- `COMPUTE` and `READ` are tasks. Each gets one answer, in order: `RESULT`, `ERROR`, or `SKIPPED` if it was recalled.
+
+Nothing but a task is answered. So if a snapshot can't be rebuilt, that error is the answer to each of its tasks. A fork
+is sent no snapshot, since it was born with one.
+"""
 
 import atexit
 import contextlib
@@ -46,8 +57,11 @@ def serve(
 ) -> None:
     """Answer tasks until the other end closes.
 
-    `environment` is the one that this process is in. A fork of the user's process is sent no snapshot: it has
-    `inherited` its program, and may have `buffers` of an earlier pass's worker to write its results into.
+    Args:
+        channel: A blocking socket to the user's process.
+        environment: The one that this process is in, if that is known.
+        inherited: For a fork of the user's process, the program that it is to run.
+        buffers: Those of an earlier pass's worker, for a fork to write its results into.
     """
     atexit._clear()  # those of the spawner are not this process's to run
     linux.keep_freed_memory()
@@ -75,6 +89,8 @@ def _call_each(hooks: list[Callable[[], None]]) -> None:
 
 
 class _Server:
+    """The state of a worker process between messages."""
+
     def __init__(self, connection: Connection, environment: Environment | None, inherited: Executor | None) -> None:
         self._connection, self._environment = connection, environment
         self._page = progress_page.ProgressPage(memoryview(bytearray(progress_page.SIZE)))
@@ -108,6 +124,7 @@ class _Server:
                 del message  # it holds buffers, which the sender wants back
 
     def _importing(self, name: str) -> Callable[[], None] | None:
+        """Count an import as progress, and say what the snapshot and the generators want done after it."""
         if name not in self._imports:  # a loop that keeps trying one import is not progress
             self._imports.add(name)
             self._page.count_import()
@@ -135,6 +152,7 @@ class _Server:
         self._froze = False
 
     def _attach(self, handle: Handle, kind: int, size: int, number: int) -> None:
+        """Take in some shared memory. The snapshot's pickle comes last, and has it rebuilt."""
         if kind == PROGRESS_PAGE:
             self._page, self._slot = progress_page.ProgressPage(attach(handle, size)), number
             if self._is_forked:
@@ -166,6 +184,7 @@ class _Server:
         self._page.show_loading(False)
 
     def _adopt_inherited(self) -> None:
+        """What a fork does in place of loading a snapshot."""
         self._page.show_loading(True)
         if self._executor.generators is not None:
             self._hooks = [self._executor.generators.hook_for]
@@ -174,7 +193,7 @@ class _Server:
 
     @contextlib.contextmanager
     def _sparing_the_collector(self) -> Iterator[None]:
-        """Walking a million fresh objects again and again takes twice as long as unpickling them."""
+        """Walking a million fresh objects again and again takes several times as long as unpickling them."""
         gc.disable()
         try:
             yield
@@ -196,6 +215,7 @@ class _Server:
         self._executor = Executor(program, generators, replica)
 
     def _set_up(self) -> None:
+        """Run the loader's `setup`, and note which environment variables it changed."""
         if self._executor.program.setup is None:
             return
         variables = dict(os.environ)
@@ -206,6 +226,7 @@ class _Server:
         self._before_setup = {name: variables.get(name) for name, _ in os.environ.items() ^ variables.items()}
 
     def unload(self) -> None:
+        """Close the current snapshot's streams, and undo what it set up in this process."""
         self._executor.close()
         if self._rebuilder is not None:
             self._rebuilder.close()
@@ -219,6 +240,7 @@ class _Server:
         self._executor, self._hooks, self._load_error = Executor(Program(), None), [], None
 
     def _answer(self, message: Message) -> None:
+        """Run one task, and queue its answer."""
         self._serial += 1
         if not self._page.begin(self._serial):
             return self._connection.send((SKIPPED,))

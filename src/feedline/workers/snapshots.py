@@ -1,4 +1,8 @@
-"""Snapshots in the form in which worker processes take them: a few segments of shared memory."""
+"""Snapshots in the form in which worker processes take them: a few pieces of shared memory.
+
+`snapshot/` decides what travels. This puts that where every worker can map it, so that a snapshot is written once
+however many workers there are, and is still there for one that replaces another.
+"""
 
 import pickle
 from collections.abc import Callable
@@ -22,13 +26,25 @@ from feedline.workers.pool import Snapshot
 
 
 class Part(NamedTuple):
+    """One piece of a snapshot's shared memory."""
+
     tag: tuple[int, int, int]  # its kind, its size, and a number that no other memory of that kind has
     memory: SharedMemory
-    stamps: NDArray[np.int64] | None = None  # the shelf's; no other part is ever written over
+    stamps: NDArray[np.int64] | None = None  # of the shared arrays; no other part is ever written over
 
 
 @dataclass(eq=False)
 class PickledSnapshot(Snapshot):
+    """A snapshot for clean workers.
+
+    Attributes:
+        program: The original, by which the user's process lays out tasks and names errors.
+        classes: The script's classes that it holds, by token.
+        environment: What a worker enters before it unpickles anything.
+        imports: The installed modules that the spawner may as well import for all workers at once.
+        parts: Its shared memory.
+    """
+
     program: Program
     classes: dict[int, type]
     environment: Environment
@@ -46,17 +62,22 @@ class Snapshots:
         self._pickle: Part | None = None
 
     def take(self, program: Program, settle: Callable[[], None], prelude: object = None) -> PickledSnapshot:
-        """A worker unpickles `prelude` before anything of the user's."""
+        """Take the snapshot for one pass.
+
+        Args:
+            program: The pass's program.
+            settle: Returns when no task of an earlier snapshot is running any more.
+            prelude: What a worker is to unpickle before anything of the user's.
+        """
         with self._lender.lending():
             captured = capture.pack(self._with_packed_lists(program), program.roots)
         arrays = self._arrays
-        # What `per_worker` made outlives its pass, and may hold views of the shelf.
+        # What `per_worker` made outlives its pass, and may hold views of the shared arrays.
         layout = arrays.store(captured.arrays, None if PerWorker.__module__ in captured.homes else settle)
         parts = [Part((serve.SEALED, each.memory.size, each.number), each.memory) for each in captured.sealed]
         if arrays.memory is not None:
-            parts.insert(
-                0, Part((serve.ARRAYS, arrays.memory.size, arrays.version), arrays.memory, arrays.stamps.copy())
-            )
+            tag = serve.ARRAYS, arrays.memory.size, arrays.version
+            parts.insert(0, Part(tag, arrays.memory, arrays.stamps.copy()))
         parts.append(self._part_for(pickle.dumps((prelude, captured.contents, layout), pickle.HIGHEST_PROTOCOL)))
         overlap = ["feedline.workers.overlap"] * program.starts_calls_ahead
         return PickledSnapshot(program, captured.classes, Environment.current(), captured.imports + overlap, parts)
@@ -67,6 +88,7 @@ class Snapshots:
         return with_sources(program, packed)
 
     def _part_for(self, pickled: bytes) -> Part:
+        """The last pickle's memory serves again if the bytes are the same."""
         last = self._pickle
         if last is not None and last.memory.size == len(pickled) and pickled.startswith(last.memory.view):
             return last

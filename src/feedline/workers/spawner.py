@@ -1,7 +1,11 @@
 """The spawner: the supervisor of clean workers on POSIX systems.
 
-It imports installed modules and runs nothing else, so on Linux a fork of it is a clean worker in a few milliseconds.
-Where forking isn't safe it starts new interpreters.
+It is a new interpreter that imports installed modules and runs nothing else. So on Linux a fork of it is a clean worker
+in a few milliseconds, and a framework is imported once and not by each worker. Unlike the fork server, it holds nothing
+of the user's.
+
+Before each fork it checks that it has one thread and no open file, since an import may have left either. If it has, and
+on macOS always, it starts a new interpreter for the worker.
 """
 
 import contextlib
@@ -20,7 +24,8 @@ from feedline.workers.serve import serve
 
 
 def main(control: int, lifeline: int) -> NoReturn:
-    _Template(socket.socket(fileno=control), lifeline).run()
+    """Where the spawner's interpreter begins, with the descriptors that it has inherited."""
+    _Spawner(socket.socket(fileno=control), lifeline).run()
 
 
 def work(channel: int, log: int, parent: int) -> NoReturn:
@@ -28,7 +33,7 @@ def work(channel: int, log: int, parent: int) -> NoReturn:
     supervisor.run_worker(channel, log, parent, functools.partial(serve, environment=None))
 
 
-class _Template(supervisor.Supervisor):
+class _Spawner(supervisor.Supervisor):
     def __init__(self, control: socket.socket, lifeline: int) -> None:
         super().__init__(control, lifeline)
         self._environment: Environment | None = None
@@ -45,6 +50,7 @@ class _Template(supervisor.Supervisor):
         return self._spawn(channel, log, environment)
 
     def _import(self, names: list[str]) -> None:
+        """Import what workers will need. It can't watch the lifeline meanwhile, so the kernel does."""
         if fresh := [name for name in names if name not in self._tried]:
             self._tried.update(fresh)
             with linux.dying_on_hangup(self._lifeline):

@@ -1,4 +1,8 @@
-"""Stacks of stuck or dead workers, cut down to the user's code."""
+"""Stacks of stuck or dead workers, cut down to the user's code.
+
+A thread's stack is read directly. A process's is parsed from what faulthandler wrote to its log, on a crash or on
+request.
+"""
 
 import os
 import re
@@ -25,6 +29,7 @@ def with_source(stack: str) -> str:
 
 
 def of_thread(ident: int | None) -> str:
+    """Where a thread of this process is now, or nothing if it has ended."""
     frame = sys._current_frames().get(ident or 0)
     return "" if frame is None else _format(traceback.extract_stack(frame))
 

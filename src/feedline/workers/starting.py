@@ -1,4 +1,8 @@
-"""Workers that are started anew for each snapshot: by a fork of the user's process, or clean."""
+"""Workers that are started anew for each snapshot: by a fork of the user's process, or clean.
+
+That is how `fl.Forked` and torch's loader work. Each pass has a pool of its own, so what must outlast a pass is kept
+here: which way workers start, the spawner, and the spare buffers.
+"""
 
 import dataclasses
 import os
@@ -20,6 +24,9 @@ class Forked:
 
     They see everything that this process holds, and nothing is pickled. If a fork deadlocks before the loader's first
     batch, clean workers take over.
+
+    Args:
+        count: The number of processes, at least 1.
     """
 
     count: int
@@ -33,7 +40,10 @@ class Forked:
 class FreshWorkers:
     """Makes a loader's pools, one for each snapshot, and remembers which way they start.
 
-    With `sees_gpus`, clean workers keep the GPUs of the user's process, as torch's do.
+    Args:
+        count: The workers in each pool.
+        forks: Begin with forks. Once that has failed, all later pools are clean.
+        sees_gpus: Clean workers keep the GPUs of the user's process, as torch's do.
     """
 
     def __init__(self, count: int, forks: bool, sees_gpus: bool = False) -> None:
@@ -42,6 +52,7 @@ class FreshWorkers:
         self._spawner: weakref.finalize[..., FreshWorkers] | None = None
 
     def pool(self) -> WorkerPool:
+        """The pool for the next snapshot."""
         if self._forks:
             from feedline.workers.forked import ForkedPool  # which Windows can't import
 
@@ -62,6 +73,7 @@ class FreshWorkers:
         return dataclasses.replace(shipped, environment=shipped.environment._replace(variables=variables))
 
     def close(self) -> None:
+        """Let go of what was kept between passes."""
         self._spare_buffers.clear()
         if self._spawner is not None and self._spawner.detach():
             launcher().release(True)

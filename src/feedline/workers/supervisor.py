@@ -36,6 +36,7 @@ def _ignore(*_: Any) -> None:
 
 
 def leave_signals_to_the_user() -> None:
+    """Have this process outlive the signals that a terminal or a scheduler sends to a whole job."""
     for number in LEFT_TO_THE_USER:
         signal.signal(number, _ignore)
 
@@ -69,6 +70,13 @@ def run_worker(channel: int, log: int, parent: int, work: Callable[[socket.socke
 
 
 class Supervisor(abc.ABC):
+    """The loop of a supervising process, which has one thread. A subclass says how a worker is started.
+
+    Args:
+        control: The socket on which requests arrive.
+        lifeline: The reading end of a pipe to which nothing is ever written.
+    """
+
     def __init__(self, control: socket.socket, lifeline: int) -> None:
         leave_signals_to_the_user()
         self._control, self._lifeline = control, lifeline
@@ -85,6 +93,7 @@ class Supervisor(abc.ABC):
         """Start the process that the user's side has asked for, and give its id."""
 
     def run(self) -> NoReturn:
+        """Serve until the user's process lets go, then kill every worker and exit."""
         try:
             while self._handle_events():
                 pass
@@ -115,6 +124,7 @@ class Supervisor(abc.ABC):
         return True
 
     def _reap(self) -> None:
+        """Report the exit code of each worker that has ended."""
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
                 if (report := self._reports.pop(ended[0], None)) is not None:
@@ -130,6 +140,7 @@ class Supervisor(abc.ABC):
                 os.waitpid(pid, 0)
 
     def _launch(self) -> None:
+        """Take one request, start its worker, and report that one's id."""
         _, descriptors, _, _ = socket.recv_fds(self._control, 1, 3)
         if len(descriptors) != 3:
             raise EOFError
@@ -162,6 +173,7 @@ class Supervisor(abc.ABC):
 
 
 def kill_group(pid: int) -> None:
+    """Kill a worker, and the programs that it has started."""
     for kill in (os.killpg, os.kill):  # the second, in case the user's code has left the group
         with contextlib.suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)
