@@ -24,7 +24,7 @@ _verdicts: dict[str, tuple[int, bool]] = {}  # by name: the id of a module, and 
 _versions: dict[str, tuple[ModuleSpec | None, int]] = {}  # a reload gives a module a new spec
 
 
-def namespace_of(module: Any) -> dict[str, Any]:
+def namespace_of(module: object) -> dict[str, Any]:
     """Without waking a lazy module."""
     found: dict[str, Any] = (
         object.__getattribute__(module, "__dict__") if issubclass(type(module), types.ModuleType) else {}
@@ -49,7 +49,7 @@ def _is_own_source(file: str) -> bool:
     return file.endswith(".py") and os.path.isabs(file) and is_own_path(file)
 
 
-def _is_own(name: str, module: Any) -> bool:
+def _is_own(name: str, module: object) -> bool:
     return name not in MAIN and is_own_file(namespace_of(module).get("__file__"))
 
 
@@ -174,7 +174,7 @@ class ImportWatcher:
     def __init__(self, hook_for: Callable[[str], Callable[[], None] | None]) -> None:
         self._hook_for = hook_for
 
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         hook = self._hook_for(name)
         spec = None if hook is None else find_spec(name, path)
         if hook is not None and spec is not None and spec.loader is not None:

@@ -34,7 +34,7 @@ class Hop(NamedTuple):
         return f"[{self.name!r}]" if self.subscript else f".{self.name}"
 
 
-def attributes(obj: Any) -> dict[str, Any]:
+def attributes(obj: object) -> dict[str, Any]:
     """What the object holds in its `__dict__` and its slots. For a class, that is without what it inherits."""
     kind = type(obj)
     if issubclass(kind, type):
@@ -130,7 +130,7 @@ def _routes(path: str, obj: Any) -> Iterator[tuple[str, Any]]:
 def find_path(roots: Iterable[tuple[str, Any]], suspects: list[Any], most: int = 2_000_000) -> tuple[str, Any] | None:
     """The shortest path to the first of the suspects that can be reached, and that suspect. It is for errors."""
 
-    def routes(path: str, obj: Any) -> Iterator[tuple[str, Any]]:
+    def routes(path: str, obj: object) -> Iterator[tuple[str, Any]]:
         return (route for route in _routes(path, obj) if type(route[1]) not in (str, int, float, bytes))
 
     ranks = {id(suspect): rank for rank, suspect in reversed(list(enumerate(suspects)))}

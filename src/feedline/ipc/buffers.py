@@ -87,7 +87,7 @@ class _Loans:
     def __len__(self) -> int:
         return len(self._open)
 
-    def lend(self, view: memoryview, buffer: Any) -> NDArray[np.uint8]:
+    def lend(self, view: memoryview, buffer: object) -> NDArray[np.uint8]:
         """The root array over `view`. When it has died, `ended` gives `buffer`."""
         # Every array, tensor and slice made from this one keeps it alive.
         root = np.frombuffer(view, np.uint8)

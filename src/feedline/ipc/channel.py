@@ -34,7 +34,7 @@ _NO_ROOM = (errno.ETOOMANYREFS, errno.EMSGSIZE, errno.ENOBUFS)
 _private: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def keep_from_forks(*closeables: Any) -> None:
+def keep_from_forks(*closeables: object) -> None:
     """Have each of these closed in every fork of this process, be it feedline's or the user's."""
     _private.update(closeables)
 

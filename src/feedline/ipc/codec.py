@@ -34,7 +34,7 @@ def dtype_code(dtype: np.dtype[Any]) -> Any:
 
 
 class _Encoder(Pickler):
-    def __init__(self, file: Any, known: Container[int], arrays: list[NDArray[Any]] | None) -> None:
+    def __init__(self, file: object, known: Container[int], arrays: list[NDArray[Any]] | None) -> None:
         super().__init__(file, known, stays_in_band)
         self.arrays = arrays
         self.last: Any = None
@@ -53,7 +53,7 @@ class _Encoder(Pickler):
         return super().reducer_override(obj)
 
 
-def encode(value: Any, known: Container[int] = ()) -> tuple[memoryview, list[NDArray[Any]]]:
+def encode(value: object, known: Container[int] = ()) -> tuple[memoryview, list[NDArray[Any]]]:
     """The pickle of a value, and its arrays in the order in which the pickle asks for them.
 
     Args:
@@ -91,7 +91,7 @@ def _text(error: BaseException) -> str:
 def _exception_forms(error: BaseException, known: Container[int]) -> list[bytes]:
     """Pickles of an exception, from the whole of it down to its class and message."""
 
-    def pickled(value: Any) -> bytes | None:
+    def pickled(value: object) -> bytes | None:
         file = io.BytesIO()
         encoder = _Encoder(file, known, None)
         encoder.as_it_is = error

@@ -86,7 +86,7 @@ class Connection:
         """Queue a message that hands over some shared memory."""
         self.channel.put(marshal.dumps((tag, None, ())), memory)
 
-    def send(self, tag: Any, value: Any = None, known_classes: Container[int] = ()) -> None:
+    def send(self, tag: object, value: object = None, known_classes: Container[int] = ()) -> None:
         """Queue a message for `flush`.
 
         Args:
@@ -114,7 +114,7 @@ class Connection:
         self.channel.put(marshal.dumps((tag, contents, self.incoming.returns())))
 
     def flush(self) -> None:
-        """Send what is queued, or on a non-blocking socket as much as it takes. Raises EOFError if the peer has gone."""
+        """Send what is queued, or what a non-blocking socket takes. Raises EOFError if the peer has gone."""
         self.channel.flush()
         while self._blocking and self.channel.backed_up:  # the kernel had no room for a descriptor
             time.sleep(0.001)

@@ -72,7 +72,7 @@ def _call_of(key: Any, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]
     return tuple(arguments), dict(zip(keywords[::2], keywords[1::2]))
 
 
-def _is_small_and_portable(value: Any) -> bool:
+def _is_small_and_portable(value: object) -> bool:
     """Whether all that the value refers to is of a kind that can be copied, and there is little of it."""
     found = reachable([value], lambda obj: () if _is_leaf(obj) else gc.get_referents(obj))
     return all(count < _MOST_OBJECTS and _may_travel(obj) for count, obj in enumerate(found))
@@ -90,7 +90,7 @@ def _may_travel(obj: Any) -> bool:
     return _is_leaf(obj) or _is_record(obj)
 
 
-def _is_record(obj: Any) -> bool:
+def _is_record(obj: object) -> bool:
     """Whether it pickles, and holds nothing in native code."""
     kind = type(obj)
     if hasattr(kind, "__del__") or kind.__module__ == "ctypes":  # whose handles are plain numbers
@@ -110,7 +110,7 @@ def _make(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     ready: list[Any] = []
 
     @functools.wraps(function)
-    def compute(*arguments: Any, **keywords: Any) -> Any:
+    def compute(*arguments: object, **keywords: object) -> Any:
         return ready.pop() if ready else function(*arguments, **keywords)
 
     cached: Any = functools.lru_cache(**parameters)(compute)

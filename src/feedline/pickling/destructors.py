@@ -17,12 +17,12 @@ class Guard:
     def __init__(self, destructor: Callable[[Any], None]) -> None:
         self.destructor = destructor
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
         if instance is None:
             return self.destructor
         return types.MethodType(self._finalize, instance)
 
-    def _finalize(self, instance: Any) -> None:
+    def _finalize(self, instance: object) -> None:
         if id(instance) in _copies:
             _copies.discard(id(instance))
         else:

@@ -60,7 +60,7 @@ class FunctionReducer:
         state = submodules, used, variables, attributes, dict(vars(function))
         return make_function, (code, home, cells), state, None, None, _fill_function
 
-    def _stand_in(self, original: Any, empty: Any) -> Any:
+    def _stand_in(self, original: object, empty: object) -> Any:
         """The one object that stands in this pickle for a cell or a namespace."""
         return self._stand_ins.setdefault(id(original), (original, empty))[1]
 

@@ -26,21 +26,21 @@ def reduce_saveable(saveable: Any) -> tuple[Any, ...]:
     return _load, (load, arguments, custom)
 
 
-def _custom_objects(saveable: Any) -> Iterator[Any]:
+def _custom_objects(saveable: object) -> Iterator[Any]:
     """The user's classes and functions in a layer, in its layers, and in their initializers and the like."""
     return (
         code for code in map(_code_of, reachable([saveable], _parts_of)) if modules.is_users_module(code.__module__)
     )
 
 
-def _code_of(obj: Any) -> Any:
+def _code_of(obj: object) -> Any:
     """What Keras saves the name of: a class or function itself, and any other object's class."""
     # `hasattr` would run a `__getattr__`. A wrapper of a function has that one's name among its attributes.
     is_named = issubclass(type(obj), (type, types.FunctionType)) or "__qualname__" in attributes(obj)
     return obj if is_named else type(obj)
 
 
-def _parts_of(obj: Any) -> list[Any]:
+def _parts_of(obj: object) -> list[Any]:
     home = str(type(obj).__module__)
     is_searched = modules.is_users_module(home) or home.partition(".")[0] in ("keras", "builtins")
     if not is_searched or _code_of(obj) is obj or issubclass(type(obj), types.ModuleType):

@@ -68,7 +68,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     issues_tokens = False
 
-    def __init__(self, file: Any, known: Container[int], buffer_callback: Callable[[Any], Any] | None = None) -> None:
+    def __init__(
+        self, file: object, known: Container[int], buffer_callback: Callable[[Any], Any] | None = None
+    ) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback)
         self.known = known
         self.classes: dict[int, type] = {}
@@ -108,7 +110,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return functools.singledispatch, (parts["__wrapped__"],), dict(parts["registry"]), None, None, _register_all
         return self.functions.reduce(function, self.home_for(function))
 
-    def goes_by_name(self, function: Any) -> bool:
+    def goes_by_name(self, function: object) -> bool:
         """Whether the receiver gets this function by importing it."""
         name = function.__module__
         if not isinstance(name, str) or name == "__main__" or is_sent_by_value(name):
@@ -122,7 +124,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         return module
 
-    def apply_rules(self, obj: Any) -> Reduced | None:
+    def apply_rules(self, obj: object) -> Reduced | None:
         """What the first of `RULES` that knows this object makes of it."""
         for rule in RULES:
             if (reduced := rule(obj)) is not NotImplemented:

@@ -113,7 +113,7 @@ def _search(roots: Iterable[Any]) -> tuple[dict[int, Any], set[int]]:
 class _Kept:
     """One generator that a task has made, with copies that show what is done to it."""
 
-    def __init__(self, found: Any, name: int) -> None:
+    def __init__(self, found: object, name: int) -> None:
         self.found, self.name = found, name
         self.generator = holder_of_state(found)
         self.trials = _TRIALS

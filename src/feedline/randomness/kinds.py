@@ -58,7 +58,7 @@ def is_jax_key(obj: Any) -> bool:
     return False
 
 
-def has_random_state(obj: Any) -> bool:
+def has_random_state(obj: object) -> bool:
     """Whether this is a generator, one of NumPy's bit generators or seed sequences, or a JAX key."""
     kind = type(obj)
     if not issubclass(kind, _KINDS) and kind.__name__ not in _OTHER_KINDS and kind.__base__ in (object, None):

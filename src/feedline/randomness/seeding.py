@@ -53,7 +53,7 @@ class OwnGenerators:
         self.all = list(self._generators.values())
         self.unseeded = Unseeded([obj for _, obj in found if is_jax_key(obj)], crowd)
 
-    def _add(self, name: int, generator: Any) -> None:
+    def _add(self, name: int, generator: object) -> None:
         generator = holder_of_state(generator)
         self._names[id(generator)], self._generators[id(generator)] = name, generator
 
@@ -86,7 +86,7 @@ class OwnGenerators:
                 yield name, fingerprint(generator), seeder(generator)
 
 
-def _is_legacy(generator: Any) -> bool:
+def _is_legacy(generator: object) -> bool:
     return isinstance(generator, np.random.RandomState)
 
 
@@ -109,7 +109,7 @@ class Seeding:
         self.names = names  # by the state that each set of twins began in
         self.late: dict[LateGenerators, States | None] = {}  # those that it has reached, and what it put aside
 
-    def name_for(self, state: Any, name: int) -> int:
+    def name_for(self, state: object, name: int) -> int:
         """Twins that were made late take the name of the first that this task reaches, whichever was made first."""
         if state not in self.names:
             while name in self.names.values():  # one factory has made two that are not twins
@@ -130,7 +130,7 @@ class LateGenerators:
 
     uses = 0  # of all such objects in this process
 
-    def __init__(self, name: str, holder: Any) -> None:
+    def __init__(self, name: str, holder: object) -> None:
         found = [(derive(name, str(path)), generator) for path, generator in generators_in(holder)]
         self.own = OwnGenerators(found)
         self._seeders = list(self.own.as_they_are())
@@ -139,7 +139,7 @@ class LateGenerators:
         self._needed = bool(found)
 
     def catch_up(self) -> None:
-        """Bring them to the state that this thread's task is to find them in. It is called at each use of the object."""
+        """Bring them to the state that this thread's task is to find them in. Each use of the object calls it."""
         if not self._needed:
             return
         LateGenerators.uses += 1

@@ -21,7 +21,7 @@ _MOST_REFILLS = 16  # of a Mersenne Twister's 624 words, over which `follows` lo
 _NUMPY_1 = np.__version__.startswith("1.")
 
 
-def holder_of_state(generator: Any) -> Any:
+def holder_of_state(generator: object) -> Any:
     """A NumPy `Generator` is only a front for its bit generator, which several may share."""
     return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
 
@@ -113,7 +113,7 @@ def _restore_bits(bits: Any, state: dict[str, Any], sequence: Any, spawned: tupl
         bits.__setstate__((state, sequence))
 
 
-def fingerprint(generator: Any) -> Any:
+def fingerprint(generator: object) -> Any:
     """A hashable value that is equal for two generators if they will draw alike."""
     if isinstance(generator, np.random.BitGenerator):
         return _frozen(generator.state)
@@ -149,7 +149,7 @@ def _constant_part(generator: Any) -> Any:
     return _frozen(state["state"].get("inc", state["state"].get("key")))
 
 
-def _frozen(state: Any) -> Any:
+def _frozen(state: object) -> Any:
     """A state made of tuples and bytes, so that it can be a key."""
     if isinstance(state, dict):
         return _frozen(tuple(state.values()))

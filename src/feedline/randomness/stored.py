@@ -47,7 +47,7 @@ def origin_of(generator: Any) -> Any:
     return generator.initial_seed() if is_of_torch(generator) else state_of(generator)
 
 
-def same(one: Any, other: Any) -> bool:
+def same(one: object, other: object) -> bool:
     """Whether two states are equal. It is asked after every batch, so it is quick for those of `state_of`."""
     if type(one) is np.ndarray and type(other) is np.ndarray:
         return one.tobytes() == other.tobytes()
@@ -89,16 +89,16 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(sys.modules["torch"].from_numpy(np.array(state, np.uint32).view(np.uint8)))
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return json.dumps(value, skipkeys=True, default=lambda part: part.tolist() if hasattr(part, "tolist") else None)
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """Of the numbers and strings in a value, and so the same in every process."""
     return f"{derive(_text(value)):x}"
 
 
-def pack(value: Any) -> str:
+def pack(value: object) -> str:
     """A value as compressed JSON, in ASCII."""
     return base64.b64encode(zlib.compress(_text(value).encode(), 1)).decode()
 

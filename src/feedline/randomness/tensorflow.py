@@ -44,7 +44,7 @@ class _Task:
     def rng(self) -> random.Random:
         return random.Random(self.key)
 
-    def draws_for(self, generator: Any) -> bool:
+    def draws_for(self, generator: object) -> bool:
         """Note a draw from this generator, and say whether the task is to supply it."""
         self.note_draw()
         return not any(generator is own for own in self.own_generators)
@@ -55,7 +55,7 @@ class _Task:
             raise _DrawInTrace
 
 
-def _global_seed(task: _Task, original: Any) -> int:
+def _global_seed(task: _Task, original: object) -> int:
     return task.key
 
 
@@ -79,7 +79,7 @@ def _set_global_seed(task: _Task, original: Any, seed: Any) -> None:
         _local.task = _Task(int(seed))
 
 
-def _operation_seed(task: _Task, original: Any) -> int:
+def _operation_seed(task: _Task, original: object) -> int:
     return task.rng.randint(0, 2**31 - 1)
 
 
@@ -98,7 +98,7 @@ def _call_function(task: _Task, original: Any, function: Any, /, *args: Any, **k
     return function.python_function(*args, **kwargs)
 
 
-def _as_argument(value: Any) -> Any:
+def _as_argument(value: object) -> Any:
     return sys.modules["tensorflow"].constant(value) if isinstance(value, (np.ndarray, np.generic)) else value
 
 
@@ -154,7 +154,7 @@ def _in_tasks(replacement: Callable[..., Any], original: Callable[..., Any]) -> 
     """A function that is `replacement` on a thread with a task, and `original` on any other."""
 
     @functools.wraps(original)
-    def either(*args: Any, **kwargs: Any) -> Any:
+    def either(*args: object, **kwargs: object) -> Any:
         task = getattr(_local, "task", None)
         return original(*args, **kwargs) if task is None else replacement(task, original, *args, **kwargs)
 

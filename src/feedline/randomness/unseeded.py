@@ -108,7 +108,7 @@ class Unseeded:
                 )
 
 
-def _progress(generator: Any) -> Any:
+def _progress(generator: object) -> Any:
     if isinstance(generator, np.random.SeedSequence):
         return generator.n_children_spawned
     return fingerprint(generator)

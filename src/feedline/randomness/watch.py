@@ -47,7 +47,7 @@ class _Entropy:
     def _wrap(self, owner: object, name: str, package: str, takes_entropy: Callable[..., bool]) -> None:
         original = private(owner, name, package)
 
-        def counted(*arguments: Any, **keywords: Any) -> Any:
+        def counted(*arguments: object, **keywords: object) -> Any:
             self.count += takes_entropy(*arguments, **keywords)
             return original(*arguments, **keywords)
 
@@ -59,7 +59,7 @@ _ENTROPY = _Entropy()
 _MT19937_BYTES = 625 * 4
 
 
-def _glance(generator: Any) -> Any:
+def _glance(generator: object) -> Any:
     """As `fingerprint`, but quick for the global generators, which are looked at twice for each sample."""
     if type(generator) is random.Random:
         return generator.getstate()

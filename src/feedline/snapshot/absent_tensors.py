@@ -5,7 +5,7 @@ A collator often holds a whole model only to read its configuration. This is imp
 
 import pickle
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 
@@ -19,13 +19,13 @@ class AbsentTensor(torch.Tensor):
     description: str
 
     @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:
+    def __torch_function__(cls, function: object, types: object, args: object = (), kwargs: object = None) -> NoReturn:
         _refuse(next(_absent_in([args, kwargs])))
 
-    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
         _refuse(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"<{self.description}>"
 
     def __hash__(self) -> int:
@@ -40,7 +40,7 @@ def absent_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: str, is_pa
     return tensor
 
 
-def _absent_in(value: Any) -> Iterator[AbsentTensor]:
+def _absent_in(value: object) -> Iterator[AbsentTensor]:
     if isinstance(value, AbsentTensor):
         yield value
     elif isinstance(value, (list, tuple, dict)):

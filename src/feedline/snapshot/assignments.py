@@ -28,7 +28,7 @@ def to_libraries(users: set[str]) -> Iterator[tuple[Any, str]]:
                 yield holder, last
 
 
-def _attributes(holder: Any) -> Any:
+def _attributes(holder: object) -> Any:
     if issubclass(type(holder), type):
         return type.__getattribute__(holder, "__dict__")
     return modules.namespace_of(holder) if issubclass(type(holder), types.ModuleType) else {}

@@ -81,7 +81,7 @@ class _Surveyor(SnapshotPickler):
     def reduce_array(self, array: NDArray[Any]) -> Reduced:
         return array.__reduce__() if array.dtype.hasobject else (list, ())
 
-    def reducer_override(self, obj: Any) -> Reduced:
+    def reducer_override(self, obj: object) -> Reduced:
         try:
             reduced = super().reducer_override(obj)
             if reduced is NotImplemented and not issubclass(type(obj), (type, types.FunctionType)):
@@ -119,7 +119,7 @@ class _Generators:
                 number = self.number_of(generator, name + "".join(map(str, path)), False)
                 self.places.setdefault(name, []).append((path, number))
 
-    def number_of(self, generator: Any, name: str, is_distant: bool) -> int:
+    def number_of(self, generator: object, name: str, is_distant: bool) -> int:
         """The generator's place in `named`. The first name that it is met under is the one that it keeps."""
         if _identity(generator) not in self._numbers:
             if is_distant and type(generator).__module__.startswith("torch"):
@@ -129,7 +129,7 @@ class _Generators:
         return self._numbers[_identity(generator)]
 
 
-def _identity(generator: Any) -> object:
+def _identity(generator: object) -> object:
     return generator if isinstance(generator, ClassAttribute) else id(generator)
 
 
@@ -178,7 +178,7 @@ def survey(value: object, exact: bool = False) -> NamedGenerators:
         return found.generators.named
 
 
-def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Capture:
+def pack(value: object, roots: Sequence[tuple[str, Any]]) -> Capture:
     """Take a snapshot. If it holds shared objects, this must be called inside `Lender.lending`.
 
     Args:
@@ -227,7 +227,7 @@ def pack(value: Any, roots: Sequence[tuple[str, Any]]) -> Capture:
     return Capture(contents, context.arrays, classes, imports, context.sealed, pickler.homes | context.homes)
 
 
-def _pack_setting(setting: settings.Setting, value: Any, describer: Describer) -> Pickled:
+def _pack_setting(setting: settings.Setting, value: object, describer: Describer) -> Pickled:
     """A setting that can't travel is an error only in a worker that imports its library."""
     try:
         return describer.pickled((setting.write, (*setting.arguments, value)), setting.module)
@@ -236,7 +236,7 @@ def _pack_setting(setting: settings.Setting, value: Any, describer: Describer) -
         return describer.pickled((settings.refuse, (reason,)), setting.module)
 
 
-def _pack_patch(place: patches.Place, patch: Any, describer: Describer) -> Pickled | str:
+def _pack_patch(place: patches.Place, patch: object, describer: Describer) -> Pickled | str:
     """The patch's pickle, or why it has none."""
     try:
         return describer.pickled(patch, str(place))

@@ -137,7 +137,7 @@ def kind_of(value: Any) -> str:
     return f"{type(value).__module__}.{type(value).__qualname__}"
 
 
-def looks_of(value: Any, depth: int = 3) -> Looks:
+def looks_of(value: object, depth: int = 3) -> Looks:
     """Private attributes are left out: they hold caches and connections, which differ with use."""
     if type(value) in ATOMS:
         return Looks(repr(value), {}, {})
@@ -182,13 +182,13 @@ class ValuePickler(SnapshotPickler):
         self._root: Any = None
         self._objects = self._bytes = 0
 
-    def pickle(self, value: Any) -> bytes:
+    def pickle(self, value: object) -> bytes:
         """The value's pickle. Afterwards `outside` holds what was left out of it."""
         self._root = value
         self.dump(value)
         return self.file.getvalue()
 
-    def reducer_override(self, obj: Any) -> Reduced:
+    def reducer_override(self, obj: object) -> Reduced:
         self._objects += 1
         if self._is_distant and (self._objects > _MOST_DISTANT_OBJECTS or self._bytes > _MOST_DISTANT_BYTES):
             raise Refused("it is large, and the pipeline's code doesn't import its module by name")
@@ -207,14 +207,14 @@ class ValuePickler(SnapshotPickler):
         self._bytes += array.nbytes
         return super().reduce_array(array)
 
-    def sentinel_name(self, obj: Any) -> sentinels.Name | None:
+    def sentinel_name(self, obj: object) -> sentinels.Name | None:
         """A sentinel's own global can't be described as "what that global holds"."""
         name = super().sentinel_name(obj)
         if name is not None and obj is self._root and name[0] in self._own:
             return None
         return name
 
-    def goes_by_name(self, function: Any) -> bool:
+    def goes_by_name(self, function: object) -> bool:
         if function is self._root and function.__module__ in self._own:
             return False  # its name leads to the place that is being described
         return super().goes_by_name(function)

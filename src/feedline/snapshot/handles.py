@@ -49,7 +49,7 @@ Reducer = Callable[[Any], Reduced]
 _reducers: weakref.WeakKeyDictionary[type, Reducer | None] = weakref.WeakKeyDictionary()
 
 
-def reduce_handle(obj: Any) -> Reduced:
+def reduce_handle(obj: object) -> Reduced:
     """How this object travels, or NotImplemented if a plain pickle will do."""
     reducer = _reducer_of(type(obj))
     return NotImplemented if reducer is None else reducer(obj)
@@ -102,7 +102,7 @@ def _reducer_for(kind: type) -> Reducer | None:
     return None
 
 
-def _reduce_fresh(obj: Any) -> Reduced:
+def _reduce_fresh(obj: object) -> Reduced:
     return _FRESH[type(obj)], ()
 
 
@@ -116,7 +116,7 @@ def _reduce_cursor(cursor: Any) -> Reduced:
     return _cursor, (cursor.connection, cursor.row_factory)
 
 
-def _reduce_with_generators(obj: Any) -> Reduced:
+def _reduce_with_generators(obj: object) -> Reduced:
     """For an object with a `__setstate__`. See `_set_state_but_generators`."""
     if not any(map(is_generator, vars(obj).values())):
         return NotImplemented
@@ -301,7 +301,7 @@ def reduce_memmap(array: NDArray[Any]) -> Reduced:
     return mappings.reduce_array(array)
 
 
-def is_shared(obj: Any) -> bool:
+def is_shared(obj: object) -> bool:
     """Whether other processes see what is done to this object, so that a copy of it would not do."""
     kind = type(obj)
     if issubclass(kind, (np.ndarray, mappings.C_DATA)):

@@ -12,7 +12,7 @@ from feedline.snapshot.plain import ATOMS
 _MAKERS = ("__init__", "__post_init__", "__setstate__")
 
 
-def settings_left_out(obj: Any) -> dict[str, Any]:
+def settings_left_out(obj: object) -> dict[str, Any]:
     """Public numbers and strings that no method changes. What one does change, such as `is_open`, is each process's."""
     if type(getattr(type(obj), "__getstate__", None)) is not types.FunctionType:
         return {}

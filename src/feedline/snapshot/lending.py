@@ -42,7 +42,7 @@ class Loan(NamedTuple):
     secret: bytes
     number: int
 
-    def call(self, method: str, *arguments: Any) -> Any:
+    def call(self, method: str, *arguments: object) -> Any:
         """In a worker: call a method of what was lent. It gets the `Borrower` as its first argument."""
         with self._connection() as connection:
             connection.send((self.number, method, arguments))
@@ -199,7 +199,7 @@ class _Server:
 
 
 @uninterrupted()
-def _start(function: Callable[..., None], *arguments: Any) -> None:
+def _start(function: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=function, args=arguments, name="feedline-lender", daemon=True).start()
 
 

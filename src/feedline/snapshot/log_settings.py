@@ -98,7 +98,7 @@ def read_logging(pack: Pack) -> Logging:
     return Logging(loggers, handlers, logging.getLevelNamesMapping(), logging.root.manager.disable, captures)
 
 
-def _pack_if_possible(value: Any, pack: Pack) -> Any:
+def _pack_if_possible(value: object, pack: Pack) -> Any:
     try:
         return pack(value, "logging")
     except Exception:
@@ -171,7 +171,7 @@ class _Deferred(logging.Handler):
 class _DeferredFilters:
     """A logger's filters, which are unpickled for its first record."""
 
-    def __init__(self, pickled: Any, load: Load) -> None:
+    def __init__(self, pickled: object, load: Load) -> None:
         self._pickled, self._load = pickled, load
         self._real: logging.Filterer | None = None
 
@@ -341,7 +341,7 @@ def write_loguru(loguru: Any, state: dict[str, Any]) -> None:
     loguru.logger.configure(**state)
 
 
-def reduce_loguru(logger: Any) -> Any:
+def reduce_loguru(logger: object) -> Any:
     """Every logger that `bind` or `opt` makes shares the one core, which holds the sinks."""
     if logger is sys.modules["loguru"].logger._core:
         return _loguru_core, (sys.modules["loguru"],)

@@ -46,7 +46,7 @@ _UNREACHABLE = "it lies in an mmap that only a fork could share; use a multiproc
 class Mapping:
     """Memory that begins at `start` here. It unpickles as the same memory, in an object that has a buffer."""
 
-    def __init__(self, start: int, rebuild: Callable[..., Any], *arguments: Any, is_file: bool = False) -> None:
+    def __init__(self, start: int, rebuild: Callable[..., Any], *arguments: object, is_file: bool = False) -> None:
         self.start, self.is_file, self._reduced = start, is_file, (rebuild, arguments)
 
     def __reduce__(self) -> Reduced:
@@ -63,7 +63,7 @@ def reduce_array(array: NDArray[Any]) -> Reduced:
     return _view_of, (type(array), array.flags.writeable, *layout)
 
 
-def _keep(obj: Any, mapping: Mapping) -> None:
+def _keep(obj: object, mapping: Mapping) -> None:
     """Or `multiprocessing` might give the block to another value while workers use it."""
     if not mapping.is_file:
         lending.keep(getattr(_owner_of(obj), "_wrapper", mapping))
@@ -94,7 +94,7 @@ def _c_data(kind: Any, memory: Any, offset: int) -> Any:
     return kind.from_buffer(memory, offset)
 
 
-def mapping_of(obj: Any) -> Mapping | None:
+def mapping_of(obj: object) -> Mapping | None:
     """Where an array or one of ctypes' objects lies, unless that is in this process's private memory."""
     owner = _owner_of(obj)
     if type(owner) is np.ndarray:
@@ -125,7 +125,7 @@ def _of_mmap(memory: mmap.mmap) -> Mapping | None:
     return mapping
 
 
-def _owner_of(obj: Any) -> Any:
+def _owner_of(obj: object) -> Any:
     """The object whose memory this one views, through any number of other views."""
     while True:
         if isinstance(obj, np.memmap) and isinstance(obj.base, mmap.mmap):

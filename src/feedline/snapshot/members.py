@@ -86,19 +86,19 @@ def _is_special(name: object) -> bool:
     return type(name) is not str or name[:2] == "__" == name[-2:]
 
 
-def _is_state_of_module(module: types.ModuleType, name: str, value: Any) -> bool:
+def _is_state_of_module(module: types.ModuleType, name: str, value: object) -> bool:
     if type(value) is types.ModuleType and vars(value).get("__name__") == f"{module.__name__}.{name}":
         return False  # importing a submodule sets this, and a worker need not import it
     return not _is_special(name)
 
 
-def _is_state_of_class(name: str, value: Any) -> bool:
+def _is_state_of_class(name: str, value: object) -> bool:
     if _is_special(name):
         return type(value) in _METHODS and not _is_generated(value) and not name.startswith("__annotate")
     return name != "_abc_impl" and type(value) not in _LAYOUT
 
 
-def _is_generated(method: Any) -> bool:
+def _is_generated(method: object) -> bool:
     """As `dataclass` and `namedtuple` make them, from text."""
     if type(method) is staticmethod:
         method = method.__func__
@@ -149,7 +149,7 @@ def _cell(function: Any, variable: Variable) -> Any:
     return function.__closure__[function.__code__.co_freevars.index(variable.name)]
 
 
-def label(holder: Any, path: str, key: Any) -> str:
+def label(holder: object, path: str, key: object) -> str:
     """How the user would write this part of what is at `path`."""
     if type(holder) is list or type(holder) in MAPPINGS:
         return f"{path}[{key!r}]"

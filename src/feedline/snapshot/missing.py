@@ -45,7 +45,7 @@ class Missing:
         _refuse(self)
 
 
-def _refuse(missing: Missing, *_: Any, **__: Any) -> NoReturn:
+def _refuse(missing: Missing, *_: object, **__: object) -> NoReturn:
     raise ShippingError(object.__getattribute__(missing, "_message"))
 
 
@@ -56,12 +56,12 @@ for _operation in _OPERATIONS.split():
 class _Trial(Pickler):
     """Pickles only to see whether that works."""
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         reduced = handles.reduce_handle(obj)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 
 
-def obstacle_in(value: Any) -> str | None:
+def obstacle_in(value: object) -> str | None:
     """Why it can't be pickled, if it can't."""
     try:
         _Trial(Discard(), ()).dump(value)
@@ -70,7 +70,7 @@ def obstacle_in(value: Any) -> str | None:
     return None
 
 
-def or_missing(value: Any, name: str) -> Any:
+def or_missing(value: object, name: str) -> Any:
     """The value if it can be pickled, and otherwise what unpickles as a `Missing`."""
     reason = obstacle_in(value)
     return value if reason is None else Call(Missing, name, reason)

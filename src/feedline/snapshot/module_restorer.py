@@ -195,7 +195,7 @@ class Restorer:
         return refers_alike and last.stamp.is_current()
 
     def load(self, node: Pickled) -> Any:
-        """Unpickle a node, with the user's modules restored before anything is taken from them. It may raise `NotYet`."""
+        """Unpickle a node, restoring the user's modules before anything is taken from them. It may raise `NotYet`."""
         for home in node.homes:
             self._need(home)
         arrays = self._arrays[node.arrays.start : node.arrays.stop]
@@ -213,7 +213,7 @@ class Restorer:
             importlib.import_module(name)
         self.restore(name)
 
-    def _fill(self, holder: Any, nodes: dict[Any, Node], path: str, current: dict[Any, Any]) -> None:
+    def _fill(self, holder: object, nodes: dict[Any, Node], path: str, current: dict[Any, Any]) -> None:
         """Give the holder the members that `nodes` describe, in place of its `current` ones."""
         for key, node in nodes.items():
             old = current.get(key, _ABSENT)
@@ -232,7 +232,7 @@ class Restorer:
             if label not in self._spared:
                 self._set(holder, key, current[key], _ABSENT, label)
 
-    def _set(self, holder: Any, key: Any, old: Any, new: Any, path: str) -> None:
+    def _set(self, holder: object, key: object, old: object, new: object, path: str) -> None:
         """Make one change, or in a trial only note that it would be made."""
         if new is old:
             return
@@ -247,13 +247,13 @@ class Restorer:
         else:
             members.put(holder, key, new)
 
-    def _value(self, node: Node, old: Any, path: str) -> Any:
+    def _value(self, node: Node, old: object, path: str) -> Any:
         """What is to stand where `old` does."""
         value = self._resolve(node, old, path)
         self._met[self._active[-1]].append((node, value))
         return value
 
-    def _resolve(self, node: Node, old: Any, path: str) -> Any:
+    def _resolve(self, node: Node, old: object, path: str) -> Any:
         """Do as the kind of node says. An object that already stands for another node can't stand for this one too."""
         if isinstance(node, Atom):
             return old if _is_same_atom(node, old) else node
@@ -280,7 +280,7 @@ class Restorer:
                 members.put(value, name, setting)
         return self._enter(node.number, value)
 
-    def _enter(self, number: int, value: Any) -> Any:
+    def _enter(self, number: int, value: object) -> Any:
         """Note what a node has come to, for each `Same` that refers to it."""
         if not self._is_trial:
             self._values[number] = value
@@ -306,7 +306,7 @@ class Restorer:
             return Missing(path, f"importing {node.module} doesn't give {node.name}")
         return found
 
-    def _wrapper(self, node: Wrapper, old: Any, path: str) -> Any:
+    def _wrapper(self, node: Wrapper, old: object, path: str) -> Any:
         """These can't be changed, so one is made anew unless each of its parts stays."""
         olds = members.parts_of_wrapper(old) if type(old) is node.kind else ()
         fits = type(old) is node.kind and len(olds) == len(node.parts)
@@ -334,7 +334,7 @@ class Restorer:
         self._fill(function, node.members, path, members.members(function))
         return function
 
-    def _holder(self, node: Holder, old: Any, path: str) -> Any:
+    def _holder(self, node: Holder, old: object, path: str) -> Any:
         """Update the object that is there, or else the one that the import made."""
         for candidate in (old, _imported.get(path, _ABSENT)):
             if kind_of(candidate) == node.kind:
@@ -343,7 +343,7 @@ class Restorer:
                 return candidate
         return self._enter(node.number, old if node.is_lazy else Missing(path, node.reason))
 
-    def _opaque(self, node: Opaque, old: Any, path: str) -> Any:
+    def _opaque(self, node: Opaque, old: object, path: str) -> Any:
         """What the import made, if the user's object looks as that did before any task used it."""
         if node.is_lazy and type(old) is not Missing:
             return old
@@ -354,7 +354,7 @@ class Restorer:
             return imported
         return Missing(path, node.reason)
 
-    def _pickled(self, node: Pickled, old: Any, path: str) -> Any:
+    def _pickled(self, node: Pickled, old: object, path: str) -> Any:
         """Keep the worker's value if it is equal and nothing speaks against that, and otherwise unpickle the user's."""
         if self._is_trial:
             return old if self._is_equal(node, old) else _DIFFERS
@@ -389,7 +389,7 @@ class Restorer:
                 found.append(self.generators[reference])
         return found
 
-    def _is_equal(self, node: Pickled, old: Any) -> bool:
+    def _is_equal(self, node: Pickled, old: object) -> bool:
         """Whether it pickles as the user's value did. Where it doesn't by chance, a copy takes its place."""
         if old is _ABSENT or kind_of(old) != node.kind:
             return False
@@ -412,7 +412,7 @@ class Restorer:
         return all(digest(array.data) == digest(self._arrays[index]) for array, index in pairs)
 
 
-def _is_same_atom(atom: Any, old: Any) -> bool:
+def _is_same_atom(atom: object, old: object) -> bool:
     if type(atom) is not type(old):
         return False
     if type(atom) in (float, complex):  # for NaN and the sign of zero

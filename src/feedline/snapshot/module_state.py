@@ -80,7 +80,7 @@ class _Describer(abc.ABC):
         self._module = ""  # the one that is being described
 
     @abc.abstractmethod
-    def _data(self, value: Any, spot: _Spot) -> Node:
+    def _data(self, value: object, spot: _Spot) -> Node:
         """Describe a value that is neither code nor found by a name."""
 
     def _global(self, name: str, value: object) -> Node:
@@ -110,7 +110,7 @@ class _Describer(abc.ABC):
             return Holder(self._enter(value), kind_of(value), self._members(value, spot), reason)
         return self._data(value, spot)
 
-    def _enter(self, value: Any) -> int:
+    def _enter(self, value: object) -> int:
         """Note that the value has a node. Gives that node's number, which is the value's id."""
         self._alive.append(value)
         self.described[id(value)] = self._module
@@ -143,7 +143,7 @@ class _Describer(abc.ABC):
             return False
         return modules.look_up(cls.__module__, cls.__qualname__) is cls or not spot.is_rebound
 
-    def _members(self, holder: Any, spot: _Spot) -> dict[Any, Node]:
+    def _members(self, holder: object, spot: _Spot) -> dict[Any, Node]:
         """The nodes of the holder's parts."""
         nodes = members.members(holder)
         home = (holder if issubclass(type(holder), type) else type(holder)).__module__
@@ -216,7 +216,7 @@ class _Code(_Describer):
                     del self.described[id(self._alive.pop())]
         return nodes
 
-    def _named(self, value: Any, spot: _Spot) -> Named | None:
+    def _named(self, value: object, spot: _Spot) -> Named | None:
         named = super()._named(value, spot)
         if named is not None:
             # A worker may yet replace these: a sentinel that was changed, or code that comes later in this module.
@@ -225,7 +225,7 @@ class _Code(_Describer):
             self._imports[named] = value
         return named
 
-    def _data(self, value: Any, spot: _Spot) -> Node:
+    def _data(self, value: object, spot: _Spot) -> Node:
         raise _HoldsData
 
 
@@ -313,12 +313,12 @@ class Describer(_Describer):
     def _described_among(self, ids: set[int]) -> dict[int, str]:
         return {each: self.described[each] for each in self.described.keys() & ids}
 
-    def pickled(self, value: Any, path: str) -> Pickled:
+    def pickled(self, value: object, path: str) -> Pickled:
         """For a value that stands in no module of the user's. It may raise anything."""
         self._is_distant = True
         return self._pickle(value, path, -1, (), False)
 
-    def _data(self, value: Any, spot: _Spot) -> Node:
+    def _data(self, value: object, spot: _Spot) -> Node:
         """Pickle the value if that can be done. Otherwise take it apart, or say what it looks like."""
         if (literal := pickle_literal(value)) is not None:
             return Literal(self._enter(value), literal)
@@ -346,14 +346,14 @@ class Describer(_Describer):
         return source is not None and is_filled_on_first_use(source.text, name)
 
     def _can_take_apart(self, value: Any) -> bool:
-        """Whether its items or attributes are all that there is to it, which is not known of a library's object."""
+        """Whether its items or attributes are all there is to it, which is not known of a library's object."""
         kind = type(value)
         if kind is list or kind in members.MAPPINGS:
             return len(value) <= _MOST_MEMBERS and (kind is list or all(type(key) in ATOMS for key in value))
         return all(base in _RECORDS or base.__module__ in ("abc", "typing", *self._own) for base in kind.__mro__)
 
-    def _pickle(self, value: Any, path: str, number: int, described: Container[int], is_limited: bool) -> Pickled:
-        """Pickle one value, and add to the snapshot what that needs. If it raises, the snapshot has none of its arrays."""
+    def _pickle(self, value: object, path: str, number: int, described: Container[int], is_limited: bool) -> Pickled:
+        """Pickle one value, and add to the snapshot what that needs. If it raises, none of its arrays is added."""
         context = self._context
         first = len(context.arrays)
         pickler = ValuePickler(context, self._own, described, is_limited)
@@ -402,7 +402,7 @@ class GeneratorFinder(Describer):
         if is_distant and self._generators_met == count:
             self._code.without_generators[name] = ids
 
-    def _data(self, value: Any, spot: _Spot) -> Node:
+    def _data(self, value: object, spot: _Spot) -> Node:
         if type(value) in (logging.Logger, re.Pattern) or is_plain(value):
             return Literal(self._enter(value), b"")
         return super()._data(value, spot)
@@ -412,6 +412,6 @@ def _is_enum_member_at_home(value: Any, spot: _Spot) -> bool:
     return issubclass(type(value), enum.Enum) and spot.path == f"{kind_of(value)}.{value.name}"
 
 
-def _name_in_sys(value: Any) -> str:
+def _name_in_sys(value: object) -> str:
     """A worker has its own of these, which a copy must not hide."""
     return next((name for name in ("modules", "path", "argv") if getattr(sys, name) is value), "")

@@ -37,7 +37,7 @@ class PackedList:
         return str(piece, "ascii") if self._text else pickle.loads(piece)
 
 
-def _dumps(item: Any) -> bytes:
+def _dumps(item: object) -> bytes:
     return pickle.dumps(item, pickle.HIGHEST_PROTOCOL)
 
 
@@ -55,7 +55,7 @@ class _ViewFinder(pickle.Pickler):
         super().__init__(Discard(), pickle.HIGHEST_PROTOCOL)
         self.sizes: dict[tuple[int, int], list[int]] = collections.defaultdict(list)  # by the owner's address and size
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, np.ndarray) and (owner := owner_of(obj)) is not None:
             self.sizes[owner.address, owner.size].append(obj.nbytes)
         return NotImplemented

@@ -134,13 +134,13 @@ def _is_named(module_name: object, users: set[str]) -> bool:
     return type(module_name) is str and module_name in users
 
 
-def _under_its_name(function: Any) -> Any:
+def _under_its_name(function: object) -> Any:
     if not (isinstance(getattr(function, "__module__", None), str) and hasattr(function, "__qualname__")):
         return None
     return modules.look_up(function.__module__, function.__qualname__)
 
 
-def place_of_original(obj: Any, patches: dict[Place, Any]) -> Place | None:
+def place_of_original(obj: object, patches: dict[Place, Any]) -> Place | None:
     """A patch often calls the function or class that it replaced, which its name no longer leads to."""
     if not callable(obj) or modules.is_users_module(type(obj).__module__):
         return None
@@ -167,7 +167,7 @@ def note_original(place: Place) -> None:
         _originals[place] = vars(holder).get(place.attribute, _ABSENT), getattr(holder, place.attribute, None)
 
 
-def apply(place: Place, patch: Any) -> None:
+def apply(place: Place, patch: object) -> None:
     """Put a patch in its place."""
     note_original(place)
     setattr(place.holder(), place.attribute, patch)

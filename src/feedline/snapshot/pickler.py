@@ -57,7 +57,7 @@ class SnapshotPickler(Pickler):
 
     issues_tokens = True
 
-    def __init__(self, file: Any, context: SnapshotContext) -> None:
+    def __init__(self, file: object, context: SnapshotContext) -> None:
         super().__init__(file, (), codec.stays_in_band)
         self.context = context
         self.generators: list[Any] = []
@@ -101,7 +101,7 @@ class SnapshotPickler(Pickler):
             return destructors.without_destructor(reduced)
         return reduced
 
-    def _reduce_code(self, obj: Any) -> Reduced:
+    def _reduce_code(self, obj: object) -> Reduced:
         """For a function, a class or a module."""
         reduced = super().reducer_override(obj)
         if reduced is NotImplemented:
@@ -115,7 +115,7 @@ class SnapshotPickler(Pickler):
         self._quickened += 1
         return _with_quick_attributes(obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
 
-    def reduce_to_name(self, obj: Any) -> Reduced:
+    def reduce_to_name(self, obj: object) -> Reduced:
         """For an object that the worker has too, and whose copy would not do."""
         for number, shared in enumerate(global_generators()):
             if obj is shared:  # `from random import choice` holds it, and a copy would never be reseeded
@@ -131,11 +131,11 @@ class SnapshotPickler(Pickler):
             return patches.original, (place,)
         return NotImplemented
 
-    def sentinel_name(self, obj: Any) -> sentinels.Name | None:
+    def sentinel_name(self, obj: object) -> sentinels.Name | None:
         """The global that this object is to travel as, if any."""
         return self.context.sentinels.name_of(obj)
 
-    def goes_by_name(self, function: Any) -> bool:
+    def goes_by_name(self, function: object) -> bool:
         return super().goes_by_name(function) and not has_borrowed_name(function)
 
     def reduce_array(self, array: NDArray[Any]) -> Reduced:
@@ -151,7 +151,7 @@ class SnapshotPickler(Pickler):
         return np.ndarray, (array.shape, array.dtype, codec.PLACEHOLDER, offset, strides)
 
 
-def has_borrowed_name(function: Any) -> bool:
+def has_borrowed_name(function: object) -> bool:
     """Whether this is a patch that `functools.wraps` has named after a function which an import would give instead."""
     if type(function) is not types.FunctionType:
         return False
@@ -161,7 +161,7 @@ def has_borrowed_name(function: Any) -> bool:
     return modules.is_users_module(written_in) and not modules.is_users_module(function.__module__)
 
 
-def _is_record(obj: Any) -> bool:
+def _is_record(obj: object) -> bool:
     """Whether it is an instance of a class of the user's that stands on no library's, so that no rule can apply."""
     kind = type(obj)
     if not modules.is_users_module(kind.__module__) or callable(obj):
@@ -191,7 +191,7 @@ def _with_quick_attributes(reduced: tuple[Any, ...]) -> Reduced:
     return (*reduced, _set_attributes) if len(reduced) == 5 and type(reduced[2]) is dict else reduced
 
 
-def _set_attributes(obj: Any, state: dict[str, Any]) -> None:
+def _set_attributes(obj: object, state: dict[str, Any]) -> None:
     for name, value in state.items():
         if type(name) is str and not hasattr(type(obj), name):
             object.__setattr__(obj, name, value)

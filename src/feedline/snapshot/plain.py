@@ -33,7 +33,7 @@ _HOLDERS = (tuple, collections.OrderedDict, collections.defaultdict, collections
 class Discard:
     """A file for a pickler that is run only for its walk."""
 
-    def write(self, data: Any) -> None:
+    def write(self, data: object) -> None:
         """Keep nothing."""
 
 
@@ -62,7 +62,7 @@ class _Inspector(pickle.Pickler):
         raise pickle.PicklingError
 
 
-def is_plain(value: Any, builtin_only: bool = False) -> bool:
+def is_plain(value: object, builtin_only: bool = False) -> bool:
     """Whether the value is plain data through and through.
 
     Args:
@@ -85,7 +85,7 @@ def is_plain(value: Any, builtin_only: bool = False) -> bool:
 class _LiteralPickler(pickle.Pickler):
     """The C pickler asks about no built-in container, number or string. Of all else, this allows two kinds."""
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if type(obj) in (logging.Logger, re.Pattern) or obj is logging.getLogger or obj is _COMPILE_PATTERN:
             return NotImplemented
         raise pickle.PicklingError

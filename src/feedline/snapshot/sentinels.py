@@ -53,7 +53,7 @@ class Sentinels:
             is_sentinel = not modules.is_users_module(home) and _holds_nothing(obj)
         return (home, name) if is_sentinel else None
 
-    def may_be_one(self, instance: Any) -> bool:
+    def may_be_one(self, instance: object) -> bool:
         """A quick first test, for an instance of a class of the user's."""
         return id(instance) in self._names_in(type(instance).__module__)
 
@@ -77,7 +77,7 @@ class Sentinels:
         return self._bare
 
 
-def _holds_nothing(obj: Any) -> bool:
+def _holds_nothing(obj: object) -> bool:
     """Whether it has no attributes, and no base class in C that could hide some state."""
     return all(base is object or base.__dictoffset__ for base in type(obj).__mro__) and not attributes(obj)
 

@@ -34,7 +34,7 @@ def _attributes(module: str, *names: str) -> Setting:
     return Setting(module, lambda found: {name: vars(found)[name] for name in names if name in vars(found)}, _assign)
 
 
-def _assign(module: Any, values: dict[str, Any]) -> None:
+def _assign(module: object, values: dict[str, Any]) -> None:
     vars(module).update(values)
 
 
@@ -43,7 +43,7 @@ def _pair(module: str, getter: str, setter: str) -> Setting:
     return Setting(module, lambda _: _call(module, getter), _set_if_other, (getter, setter))
 
 
-def _call(module: str, path: str, *arguments: Any) -> Any:
+def _call(module: str, path: str, *arguments: object) -> Any:
     function = modules.look_up(module, path)
     if function is None:
         raise AttributeError(f"{module} has no {path}")
@@ -60,7 +60,7 @@ def _keywords(module: str, getter: str, setter: str) -> Setting:
     return Setting(module, lambda _: dict(_call(module, getter)), _set_keywords, (setter,))
 
 
-def _set_keywords(module: Any, setter: str, values: dict[str, Any]) -> None:
+def _set_keywords(module: object, setter: str, values: dict[str, Any]) -> None:
     getattr(module, setter)(**values)
 
 
@@ -110,10 +110,10 @@ def _write_decimal(decimal: Any, context: Any) -> None:
 _PILLOW_TABLES = ("OPEN", "MIME", "SAVE", "SAVE_ALL", "EXTENSION", "DECODERS", "ENCODERS")
 
 
-def _read_pillow(image: Any) -> dict[str, dict[str, Any]]:
+def _read_pillow(image: object) -> dict[str, dict[str, Any]]:
     """What plug-ins have registered. Pillow loads its own when it needs them."""
 
-    def is_foreign(entry: Any) -> bool:
+    def is_foreign(entry: object) -> bool:
         code = entry[0] if isinstance(entry, tuple) else entry
         return not getattr(code, "__module__", "PIL.").startswith("PIL.")
 
@@ -133,7 +133,7 @@ def _write_pillow(image: Any, tables: dict[str, dict[str, Any]]) -> None:
         getattr(image, name).update(entries)
 
 
-def _read_constants(module: Any) -> dict[str, Any]:
+def _read_constants(module: object) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name.isupper()}
 
 
@@ -191,7 +191,7 @@ def _write_policy(policies: Any, name: str | None) -> None:
         policies.set_dtype_policy(name)
 
 
-def _write_numpy_behavior(ops: Any, is_enabled: bool) -> None:
+def _write_numpy_behavior(ops: object, is_enabled: bool) -> None:
     if is_enabled:
         importlib.import_module("tensorflow").experimental.numpy.experimental_enable_numpy_behavior()
 
@@ -344,7 +344,7 @@ def read_all() -> Iterator[tuple[Setting, Any]]:
             ) from error
 
 
-def refuse(module: Any, reason: str) -> None:
+def refuse(module: object, reason: str) -> None:
     """Takes the place of `write` for a setting that can't travel."""
     raise ShippingError(f"{reason}. Keep the work in this process with workers=fl.Threads(n) or workers=0.")
 
@@ -363,7 +363,7 @@ def _version(package: str) -> str:
     return "(of an unknown version)"
 
 
-def reduce_singleton(obj: Any) -> Any:
+def reduce_singleton(obj: object) -> Any:
     """A library's object that holds its settings stands for the worker's own, to which the table gives them."""
     home = type(obj).__module__
     if home == "absl.flags._flagvalues" and obj is sys.modules[home].FLAGS:

@@ -88,7 +88,7 @@ class SharedArrays:
         return layout
 
     def _changed(self, pieces: list[Region]) -> list[Region]:
-        """The pieces that differ from what is stored. It forgets the digests of all that is about to be written over."""
+        """The pieces that differ from what is stored. It forgets the digests of all that will be written over."""
         digests = _each(lambda offset, piece: xxhash.xxh3_128_digest(piece.data), pieces)
         found = {(offset, len(piece)): digest for (offset, piece), digest in zip(pieces, digests)}
         self._digests = dict(self._digests.items() & found.items())

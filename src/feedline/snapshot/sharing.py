@@ -80,13 +80,13 @@ def _class_of_the_script(name: str) -> type:
     raise AttributeError(f"the pipeline doesn't use the script's `{name}`, so a worker doesn't have it")
 
 
-def _is_semaphore(lock: Any) -> bool:
+def _is_semaphore(lock: object) -> bool:
     if isinstance(lock, managers.BaseProxy):
         return "Semaphore" in lock._token.typeid  # type: ignore[attr-defined]
     return isinstance(lock, synchronize.Semaphore)
 
 
-def _reduce_served(obj: Any, stand_in: type, served: type, *options: Any) -> Reduced:
+def _reduce_served(obj: object, stand_in: type, served: type, *options: object) -> Reduced:
     """The real object stays here behind a `served`, and the worker gets a `stand_in` that calls it."""
     if not type(obj).__module__.startswith("multiprocessing."):
         raise TypeError("workers would get a stand-in, without what this subclass adds; hold the object in a class")

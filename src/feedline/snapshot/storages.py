@@ -83,10 +83,10 @@ def _storage_of_name(manager: bytes, name: bytes, size: int) -> Any:
     return torch.UntypedStorage._new_shared_filename_cpu(manager, name, size)
 
 
-def _typed_storage(storage: Any, dtype: Any) -> Any:
+def _typed_storage(storage: object, dtype: object) -> Any:
     return sys.modules["torch"].TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
 
 
-def _tensor(storage: Any, dtype: Any, offset: int, shape: Any, strides: Any, requires_grad: bool) -> Any:
+def _tensor(storage: object, dtype: object, offset: int, shape: object, strides: object, requires_grad: bool) -> Any:
     tensor = sys.modules["torch"].empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
     return tensor.requires_grad_(requires_grad)

@@ -41,7 +41,7 @@ class Served:
     def __init__(self, real: Any) -> None:
         self.real = real
 
-    def forward(self, borrower: Borrower, method: str, *arguments: Any) -> Any:
+    def forward(self, borrower: Borrower, method: str, *arguments: object) -> Any:
         """Call a method that doesn't wait."""
         return getattr(self.real, method)(*arguments)
 
@@ -226,14 +226,14 @@ class ServedQueue(Served):
 class Queue(StandIn):
     """Stands in for a `Queue`, a `JoinableQueue` or a `SimpleQueue`."""
 
-    def put(self, obj: Any, block: bool = True, timeout: float | None = None) -> None:
+    def put(self, obj: object, block: bool = True, timeout: float | None = None) -> None:
         # Not by multiprocessing's pickler, which leaves a tensor's memory with its sender, who may end first.
         self.loan.call("put", pickle.dumps(obj), _timeout(block, timeout))
 
     def get(self, block: bool = True, timeout: float | None = None) -> Any:
         return pickle.loads(self.loan.call("get", _timeout(block, timeout)))
 
-    def put_nowait(self, obj: Any) -> None:
+    def put_nowait(self, obj: object) -> None:
         self.put(obj, False)
 
     def get_nowait(self) -> Any:

@@ -76,17 +76,17 @@ def fingerprint(value: object, own: Container[str], described: Container[int]) -
     def is_by_value(module: object) -> bool:
         return module not in own and modules.is_users_module(module)
 
-    def is_named(obj: Any) -> bool:
+    def is_named(obj: object) -> bool:
         if not issubclass(type(obj), _CODE) or id(obj) in described:
             return False
         return modules.has_own_name(obj) and not is_by_value(obj.__module__)
 
-    def parts_of(obj: Any) -> list[object]:
+    def parts_of(obj: object) -> list[object]:
         if is_named(obj):
             return []
         return [part for part in _parts(obj) if type(part) not in ATOMS]
 
-    def is_too_much(obj: Any) -> bool:
+    def is_too_much(obj: object) -> bool:
         if type(obj) is types.FunctionType:  # it may take its globals along
             return is_by_value(obj.__globals__.get("__name__"))
         if type(obj) in _PER_THREAD:  # what it holds travels only if it has a node

@@ -43,7 +43,7 @@ class Launcher:
             self._users += 1
 
     def release(self, for_good: bool) -> None:
-        """Count one user less. Without `for_good`, a spawner that has imported a framework waits a moment for the next."""
+        """Count one user less. Without `for_good`, a spawner with a framework waits a moment for the next."""
         with self._lock:
             self._users -= 1
             self._releases += 1
