@@ -28,7 +28,7 @@ from packaging.requirements import Requirement
 from support import assert_gone, descendants, error_text, fingerprint, needs_fork, one_pass, wait_until
 
 import feedline as fl
-from feedline.ray import Workers, crew
+from feedline.ray import Workers, pool
 from feedline.ray.local import LocalNode
 
 pytestmark = [needs_fork, pytest.mark.filterwarnings("ignore:feedline:RuntimeWarning")]
@@ -430,7 +430,7 @@ def test_a_killed_worker_is_replayed(cluster, tmp_path):
 
 def test_a_node_that_falls_silent_is_given_up(cluster, tmp_path, monkeypatch):
     actor = psutil.Process(cluster.actor("far"))
-    monkeypatch.setattr(crew, "SILENCE_SECONDS", 2.5)
+    monkeypatch.setattr(pool, "SILENCE_SECONDS", 2.5)
     try:
         check_replay(tmp_path / "reached", actor.suspend)
     finally:
