@@ -1,6 +1,7 @@
 """What holds for all the file formats alike."""
 
 import bz2
+import copy
 import gzip
 import itertools
 import json
@@ -15,6 +16,7 @@ from record_files import KINDS, STREAMABLE, read, read_skipping, tar_bytes, tfre
 from support import fingerprint
 
 import feedline as fl
+from feedline.caching import code
 
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 streamable = pytest.mark.parametrize("kind", [KINDS[name] for name in STREAMABLE], ids=STREAMABLE)
@@ -265,3 +267,16 @@ def test_format_libraries_are_imported_only_when_needed(run_script, tmp_path):
     """)
     extras = [f"'feedline[{extra}]'" for extra in ("parquet", "csv", "jsonl", "tfrecord", "remote")]
     assert script.stdout.split() == ["4", *extras]
+
+
+@pytest.mark.parametrize(("name", "options"), [*((name, {}) for name in KINDS), ("jsonl", {"stream": True})])
+def test_a_caches_key_follows_the_files_and_names_nothing_inside_feedline(name, options, tmp_path, monkeypatch):
+    kind, named, installed = KINDS[name], [], code._installed
+    monkeypatch.setattr(code, "_installed", lambda *names: named.append(".".join(names)) or installed(*names))
+    for count in (3, 4):
+        path = kind.write(tmp_path / "a.data", range(count))
+        for _ in range(2):
+            cached = kind.source(path, **options).map(copy.copy).cache(tmp_path / "cache")
+            assert kind.numbers(read(cached)) == list(range(count))
+    assert len(list((tmp_path / "cache").iterdir())) == 2
+    assert [each for each in named if each.startswith("feedline")] == []
