@@ -6,7 +6,7 @@ Each runs a short pass in this process, of the first epoch of `Loader(p, seed=0)
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,10 @@ from feedline.order.seeds import derive
 from feedline.plan.compiler import Plan, compile_plan
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.tree import traits_of
+from feedline.tasks.bookmarks import BEGINNING, ResumeLog
 from feedline.tensors import dtype_name, is_tensor
+
+_KEY = derive(0, 0)  # of seed 0 and epoch 0
 
 
 def element_at(pipeline: Pipeline, index: int) -> Any:
@@ -31,39 +34,47 @@ def element_at(pipeline: Pipeline, index: int) -> Any:
             ".peek(n), or give them an index with .cache()."
         )
     position = operator.index(index)
-    with _prepared(compile_plan(pipeline)) as (plan, begin):
+    with _prepared(pipeline) as (plan, begin):
         length = plan.stream.length or 0
         if position < 0:
             position += length if isinstance(length, int) else len(pipeline)  # which says why there is no end
         if not 0 <= position < length:
             raise IndexError(f"{pipeline!r} has {length:,} elements, so it has none at {index}")
-        return next(begin([position]))
+        return next(begin(position))
 
 
 def first_elements(pipeline: Pipeline, count: int) -> list[Any]:
     """`pipeline.peek(count)`."""
-    with _prepared(compile_plan(pipeline)) as (_, begin):
-        return list(itertools.islice(begin(None), count))
+    with _prepared(pipeline) as (_, begin):
+        return list(itertools.islice(begin(0), count))
 
 
 def spec_of(pipeline: Pipeline, count: int) -> Any:
     """`pipeline.spec(count)`."""
-    with _prepared(compile_plan(pipeline)) as (plan, begin):
-        length, positions = plan.stream.length, None
+    with _prepared(pipeline) as (plan, begin):
+        length = plan.stream.length
         if plan.seekable and isinstance(length, int) and length > count:
-            positions = np.linspace(0, length - 1, count).astype(int).tolist()  # the last batch may be smaller
-        elements = list(itertools.islice(begin(positions), count))
+            # They end with the last, as the last batch may be smaller.
+            elements = [next(begin((length - 1) * step // max(1, count - 1))) for step in range(count)]
+        else:
+            elements = list(itertools.islice(begin(0), count))
     if not elements:
         raise DataError(f"{pipeline!r} has no elements to take a spec from")
     return _describe(elements)
 
 
 @contextlib.contextmanager
-def _prepared(plan: Plan) -> Iterator[tuple[Plan, Any]]:
-    """The plan with its caches filled, and a function that begins a pass over some positions, or over all."""
+def _prepared(pipeline: Pipeline) -> Iterator[tuple[Plan, Callable[[int], Iterator[Any]]]]:
+    """The plan with its caches filled, and a function that begins a pass at some position."""
+
+    def begin(position: int) -> Iterator[Any]:
+        # As a resume does, so that tasks have the bounds, and so the seeds, that they have in a whole pass.
+        start = prepared.plan.stream.bookmark(ResumeLog(), _KEY, position) if position else BEGINNING
+        return engine.begin(prepared, _KEY, 0, start=start)
+
     with contextlib.closing(Engine(workers=0)) as engine:
-        prepared = engine.prepare(plan)
-        yield prepared.plan, lambda positions: engine.begin(prepared, derive(0, 0), 0, visit=positions)
+        prepared = engine.prepare(compile_plan(pipeline))
+        yield prepared.plan, begin
 
 
 def _describe(values: Sequence[Any]) -> Any:

@@ -13,7 +13,7 @@ from support import fingerprint, one_pass
 import feedline as fl
 
 Pair = collections.namedtuple("Pair", "left right")
-SOUND = sorted(OPERATORS.keys() - {"failing"})
+SOUND = sorted(name for name in OPERATORS if "failing" not in name)
 
 
 @settings(max_examples=80, deadline=None, derandomize=True, database=None)

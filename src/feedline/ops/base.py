@@ -14,8 +14,9 @@ Lowering is a pure function of the operator, its lowered inputs and a `Context`.
 
 To add an operator (`sample.py` is a short one with one input, and `zip.py` has several and both kinds of node):
 
-1. Write its file here. Its indexed node subclasses `Moved` if it only picks positions, or `MapNode` if it calls a
-   function on each element. Its stream node subclasses `UnaryStream`, and says in `bookmark` how it resumes.
+1. Write its file here. Its indexed node subclasses `Moved` if it only picks positions, `MapNode` if it calls a
+   function on each element, or `Combined` if it has several inputs. Its stream node subclasses `UnaryStream` or
+   `StreamNode`, and says in `bookmark` how it resumes.
 2. Go through the members of `Operator`. A random one needs `series`, and one that drops elements needs `cuts`.
 3. Add a method to `Pipeline`, which checks the arguments and says how the `Traits` change.
 4. If it repeats or hides elements, or needs its input's exact length, give it a rule in `plan/observing.py`, since

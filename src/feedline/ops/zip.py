@@ -6,7 +6,6 @@ otherwise when the first input ends.
 """
 
 import contextlib
-import itertools
 from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +17,7 @@ from feedline.ops.base import Context, Node, Operator, seekable_nodes
 from feedline.order.permutation import Positions
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.context import Item, TaskContext
-from feedline.tasks.indexed import ENDLESS, Fetched, IndexedNode, Length
+from feedline.tasks.indexed import ENDLESS, Combined, Fetched, IndexedNode, Length
 from feedline.tasks.observing import Observation
 from feedline.tasks.streams import Chunks, Runner, StreamNode
 
@@ -97,16 +96,12 @@ def _unskippable(failure: Failure) -> Failure:
     return replace(failure, skippable=False, traceback=f"{failure.traceback}\n{_UNSKIPPABLE}")
 
 
-class IndexedZip(IndexedNode):
+class IndexedZip(Combined):
     """Errors name its samples as its first child does."""
 
     def __init__(self, children: Sequence[IndexedNode], operator: Zip, length: Length) -> None:
-        self.children, self.operator, self.length = children, operator, length
-        self.single = all(child.single for child in children)
-        self.separable = all(child.separable for child in children)
-        self.runs_user_code = any(child.runs_user_code for child in children)
-        self.leads = tuple(map(max, itertools.zip_longest(*(child.leads for child in children), fillvalue=0)))
-        self.least_positions = max(child.least_positions for child in children)
+        super().__init__(children, length)
+        self.operator = operator
         self.stable = children[-1].stable  # `fetch` copies the others' elements
         # A shuffle keeps to a few blocks of the first child that has any, and so to a few of each of the others.
         if stored := [child.blocks for child in children if child.blocks and child.length == length]:

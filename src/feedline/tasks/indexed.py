@@ -286,8 +286,8 @@ class Slice(Moved):
         return positions + self.start
 
 
-class Joined(IndexedNode):
-    """Elements drawn from several parts: laps, or pipelines."""
+class Combined(IndexedNode):
+    """The base of the nodes over several children. It has the facts that hold of all of them."""
 
     def __init__(self, children: Sequence[IndexedNode], length: Length) -> None:
         self.children, self.length = children, length
@@ -295,11 +295,18 @@ class Joined(IndexedNode):
         self.least_positions = max((child.least_positions for child in children), default=1)
         self.separable = all(child.separable for child in children)
         self.stable = all(child.stable for child in children)
+        self.leads = tuple(map(max, itertools.zip_longest(*(child.leads for child in children), fillvalue=0)))
+        self.runs_user_code = any(child.runs_user_code for child in children)
+
+
+class Joined(Combined):
+    """Elements drawn from several parts: laps, or pipelines."""
+
+    def __init__(self, children: Sequence[IndexedNode], length: Length) -> None:
+        super().__init__(children, length)
         self.tabular = all(child.tabular for child in children)
         if all(child.row_bytes for child in children):
             self.row_bytes = max(child.row_bytes or 0 for child in children)
-        self.leads = tuple(map(max, itertools.zip_longest(*(child.leads for child in children), fillvalue=0)))
-        self.runs_user_code = any(child.runs_user_code for child in children)
 
     @abc.abstractmethod
     def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
