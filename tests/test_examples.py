@@ -64,3 +64,10 @@ def test_the_language_model_stream_fills_every_row(run_script, tmp_path):
     assert re.findall(r"step (\d+): inputs \(8, 128\), attention \(8, 128, 128\), 32 documents", output) == [
         str(step) for step in range(20)
     ]
+
+
+def test_a_language_model_learns_from_written_shards(run_script, tmp_path):
+    lines = run_script(source_of("written_shards.py"), env={"OMP_NUM_THREADS": "1"}).stdout.splitlines()
+    before, after = (float(line.split()[-1]) for line in lines[-2:])
+    assert before > 5 and after < 2.8  # the frequencies of the bytes alone give over 3
+    assert len(list(tmp_path.glob("packed-tokens/*.parquet"))) > 2

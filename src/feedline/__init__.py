@@ -22,7 +22,7 @@ _HOMES = {
     "Forked": "workers.starting",
     "Threads": "workers.threads",
     "per_worker": "workers.per_worker",
-    "load": "caching.load",
+    "load": "writing.loading",
     "files": "sources.listing",
     "Pipeline": "plan.pipeline",
     "ShardCache": "sources.shard_cache",
@@ -48,7 +48,6 @@ _HOMES = {
 _SUBPACKAGES = ("audio", "image", "jax", "keras", "ray", "tensorflow", "torch", "video")
 
 if TYPE_CHECKING:
-    from feedline.caching.load import load
     from feedline.engine.loader import Loader
     from feedline.engine.stats import Stats
     from feedline.plan.combining import concat, mix
@@ -71,6 +70,7 @@ if TYPE_CHECKING:
     from feedline.workers.per_worker import per_worker
     from feedline.workers.starting import Forked
     from feedline.workers.threads import Threads
+    from feedline.writing.loading import load
 else:
 
     def __getattr__(name: str) -> object:

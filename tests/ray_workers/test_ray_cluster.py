@@ -180,6 +180,14 @@ def test_the_bytes_are_those_of_inline_loading(cluster, name):
     assert epochs(Workers(2)) == epochs(0)
 
 
+def test_the_nodes_write_the_shards(cluster, tmp_path):
+    pipeline = fl.source(range(40)).map(lambda x: (np.full(x, x), os.environ["TEST_NODE"]))
+    written = pipeline.write(tmp_path, "tar", shard_size=4, workers=Workers(2), progress=False)
+    arrays, nodes = zip(*one_pass(written, workers=0))
+    assert fingerprint(arrays) == fingerprint(tuple(np.full(x, x) for x in range(40)))
+    assert set(nodes) <= {"near", "far"}
+
+
 def test_batches_are_aligned_writable_and_the_users_to_keep(cluster):
     batches = one_pass(fl.source(range(64)).map(lambda x: (np.full(30_000, x), x)).batch(2), workers=Workers(2))
     for leaf in (leaf for batch in batches for leaf in batch):

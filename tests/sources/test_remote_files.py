@@ -57,6 +57,32 @@ def short_pauses(monkeypatch):
     monkeypatch.setattr("feedline.sources.retries.LONGEST_PAUSE", 0.01)
 
 
+def test_shards_are_written_to_a_store_and_go_on_after_an_error(options, tmp_path):
+    def sample(i):
+        if i == 25 and not os.path.isdir(os.path.join(tmp_path, "mended")):
+            raise ConnectionResetError
+        return {"i": i, "data": bytes(i)}
+
+    def write(url, **arguments):
+        return fl.source(range(40)).map(sample).write(url, shard_size=10, progress=False, **arguments)
+
+    store = fsspec.filesystem("s3", skip_instance_cache=True, use_listings_cache=False, **options)
+    store.pipe("bucket/written/notes.txt", b"mine")
+    with pytest.raises(ConnectionResetError):
+        write("s3://bucket/written/", workers=0, storage_options=options)
+    done = {name: store.info(name)["LastModified"] for name in store.glob("bucket/written/*.parquet")}
+    (tmp_path / "mended").mkdir()
+    write("s3://bucket/written/", workers=2, storage_options=options)
+    assert len(done) == 2 and done == {name: store.info(name)["LastModified"] for name in done}
+    assert len(store.ls("bucket/written")) == 4 + 3 + 1
+    expected = list(map(sample, range(40)))
+    assert read(fl.load("s3://bucket/written", storage_options=options)) == expected
+    assert read(write("s3://bucket/tars", format="tar", workers=0, storage_options=options)) == expected
+    assert read(write((tmp_path / "by/url").as_uri(), format="tfrecord", workers=0)) == expected
+    with pytest.raises(FileNotFoundError, match="it is no folder that"):
+        fl.load("s3://bucket/nothing", storage_options=options)
+
+
 def test_every_format_from_s3_in_workers(options, upload):
     pipelines = []
     for name, kind in KINDS.items():

@@ -2,8 +2,10 @@
 
 import dataclasses
 import gc
+import glob
 import importlib
 import os
+import tempfile
 import time
 import unittest
 from typing import NamedTuple
@@ -178,6 +180,30 @@ class Dataset(unittest.TestCase):
             self.assertEqual(
                 sorted(np.unique(batch).tolist() for batch in kept), [[n, n + 1] for n in range(0, 200, 2)]
             )
+
+
+class Written(unittest.TestCase):
+    def test_tensorflow_parses_the_shards(self):
+        def sample(i):
+            return {"image": np.full((2, i, 3), i, np.uint8), "ids": list(range(i)), "score": i / 4, "name": f"é{i}"}
+
+        features = {
+            "image": tf.io.FixedLenFeature([], tf.string),
+            "image.shape": tf.io.FixedLenFeature([3], tf.int64),
+            "ids": tf.io.RaggedFeature(tf.int64),
+            "score": tf.io.FixedLenFeature([], tf.float32),
+            "name": tf.io.FixedLenFeature([], tf.string),
+        }
+        with tempfile.TemporaryDirectory() as folder:
+            fl.source(range(5)).map(sample).write(folder, "tfrecord", shard_size=2, workers=0, progress=False)
+            records = list(tf.data.TFRecordDataset(sorted(glob.glob(f"{folder}/*.tfrecord"))))
+        self.assertEqual(len(records), 5)
+        for i, record in enumerate(records):
+            found = tf.io.parse_single_example(record, features)
+            image = tf.reshape(tf.io.decode_raw(found["image"], tf.uint8), found["image.shape"])
+            np.testing.assert_array_equal(image, sample(i)["image"], strict=True)
+            others = found["ids"].numpy().tolist(), float(found["score"]), found["name"].numpy().decode()
+            self.assertEqual(others, tuple(sample(i).values())[1:])
 
 
 class Map(unittest.TestCase):

@@ -12,7 +12,7 @@ from feedline.ops.source import IndexedSource
 from feedline.plan.pipeline import Pipeline
 
 
-def load(path: str | os.PathLike[str]) -> Pipeline:
+def load_cache(path: str | os.PathLike[str]) -> Pipeline:
     """The elements in a file that `.cache(folder)` wrote, in this release or an earlier one.
 
     Args:

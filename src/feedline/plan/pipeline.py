@@ -15,11 +15,11 @@ import itertools
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 import numpy as np
 import xxhash
@@ -43,7 +43,7 @@ from feedline.ops.map_many import MapMany
 from feedline.ops.pack import Pack
 from feedline.ops.random_map import RandomMap
 from feedline.ops.repeat import Repeat
-from feedline.ops.sample import Sample, edges_of
+from feedline.ops.sample import Sample, line_of
 from feedline.ops.shard import Shard
 from feedline.ops.shuffle import Shuffle, WindowShuffle
 from feedline.ops.skip import Skip
@@ -55,6 +55,9 @@ from feedline.order.ranks import ShardSpec
 from feedline.tasks.batching import Collation
 from feedline.tasks.overlapping import MOST_CALLS
 from feedline.tasks.stages import Function, is_async
+
+if TYPE_CHECKING:
+    from feedline.engine import Workers
 
 _NO_ARRAY = (
     "a Pipeline only describes the work. For Keras, write model.fit(feedline.keras.dataset(pipeline)); elsewhere, "
@@ -69,10 +72,10 @@ class Traits:
     indexed: bool = True  # any element can be computed from its position
     endless: bool = False
     shuffled: bool = False  # which elements come first differs from epoch to epoch
-    repeated: bool = False
-    random: bool = False
+    repeated: bool = False  # an element may come more than once
+    random: bool = False  # its order or its elements depend on the seed
     recounted: bool = False  # the number of its elements depends on the data
-    sharded: bool = False
+    sharded: bool = False  # it is one rank's part
     alike: bool = False  # every rank is at the same place in the data after the same number of steps
     even: bool = False  # every rank is to take the same number of steps
     uneven: str = ""  # what keeps them from it
@@ -83,6 +86,7 @@ class Traits:
         return self.sharded and (self.random or not self.indexed)
 
     def changed(self, **traits: bool | str) -> "Traits":
+        """A copy with these fields changed."""
         return Traits(**{**vars(self), **traits})
 
 
@@ -407,7 +411,7 @@ class Pipeline:
             weights: A number for each element, in order. An element's chance is its share of their sum.
             n: The number of draws. By default, as many as there are elements.
         """
-        traits, edges = self._traits, edges_of(weights)
+        traits, edges = self._traits, line_of(weights)
         if not traits.indexed or traits.endless or traits.shuffled or traits.sharded:
             raise ValueError(
                 f"the elements of {self!r} have no fixed positions for weights to belong to. Put .sample() before any "
@@ -454,12 +458,12 @@ class Pipeline:
             whole = SplitInput()
             if stratify is not None:
                 members = stratified_rows(stratify, fractions, seed)
+                total = sum(map(len, members))
                 for part, ((begin, end), rows) in enumerate(zip(ranges, members)):
                     label = f"split({list(fractions)}, seed={seed}, stratify=labels)[{part}]"
-                    total, identity = sum(map(len, members)), f"split({_digest(rows)})"
-                    parts.append(
-                        self._then(StratifiedSplit(label, begin, end, seed, whole, rows, total, identity=identity))
-                    )
+                    identity = f"split({_digest(rows)})"
+                    split = StratifiedSplit(label, begin, end, seed, whole, rows, total, identity=identity)
+                    parts.append(self._then(split))
                 return tuple(parts)
             for part, (begin, end) in enumerate(ranges):
                 label = f"split({list(fractions)}, seed={seed})[{part}]"
@@ -500,6 +504,46 @@ class Pipeline:
         label = identity if shard_spec is None else f"shard({shard_spec.rank}, {shard_spec.world}, tail={tail!r})"
         shard = Shard(label, shard_spec, even, fragile=self._traits.recounted, identity=identity)
         return self._then(shard, sharded=True, even=even, alike=even)
+
+    def write(
+        self,
+        folder: str | os.PathLike[str],
+        format: Literal["parquet", "tar", "tfrecord"] = "parquet",
+        *,
+        shard_size: int | None = None,
+        workers: "Workers" = "auto",
+        seed: int = 0,
+        timeout: float | None = 300,
+        max_errors: int = 0,
+        setup: Callable[[], object] | None = None,
+        progress: bool = True,
+        force: bool = False,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> "Pipeline":
+        """Compute one epoch in the workers, and store it as shards. Gives what `feedline.load(folder)` does.
+
+        If it is run again, it goes on where it stopped. It raises `FileExistsError` if the folder holds shards of
+        another pipeline or of other data.
+
+        Args:
+            folder: A path or a URL, which all workers can write to.
+            format: Of the shards. A "tar" is in WebDataset's convention.
+            shard_size: The number of samples in a shard. By default, as many as make about 64 MB.
+            workers: As for `Loader`, and so are the next four.
+            seed: Decides the order and the random draws.
+            timeout: The seconds that one call of your code, or storing one shard, may take.
+            max_errors: How many failing samples may be left out.
+            setup: Runs in each worker before its first sample.
+            progress: Shows a bar.
+            force: Go on with an unfinished write although the code or the files that it reads have changed. You
+                vouch that the shards which are done would come out the same.
+            storage_options: For fsspec, if the folder is a URL.
+        """
+        seed = whole_number("seed", seed)
+        options = {"workers": workers, "seed": seed, "timeout": timeout, "max_errors": max_errors, "setup": setup}
+        writer = _later("writing.writer")
+        written: Pipeline = writer.write(self, folder, format, shard_size, progress, force, storage_options, options)
+        return written
 
     def _then(self, operator: Operator, **traits: bool | str) -> "Pipeline":
         """With one more operator, which changes these traits."""
