@@ -52,19 +52,34 @@ def collate_column(column: Column, pad: Any, allocate: Allocate, path: str = ROO
 
 def collate_spans(column: Column, spans: Sequence[slice], pad: Any, allocate: Allocate, path: str = ROOT) -> list[Any]:
     """The batch of each span of the rows. Many small batches may be views of one array that `allocate` gave."""
-    if len(spans) == 1:
-        return [collate_column(column, pad, allocate, path)]
-    if type(column) is Struct and type(pad) is not Padding:
-        batches = [
-            collate_spans(field, spans, own_pad, allocate, own_path)
-            for field, own_path, own_pad in _children(column, path, pad)
-        ]
-        return list(column.with_fields(batches))
-    if type(column) is np.ndarray and column.dtype.kind in "biufc" and type(pad) is not Padding:
-        row_bytes = column.nbytes // len(column)
-        if is_from(allocate, column) and not math.gcd(*map(_start, spans)) * row_bytes % _ALIGNMENT:
-            return list(map(column.__getitem__, spans))
-    return [collate_column(column[span], pad, allocate, path) for span in spans]
+    if type(pad) is Padding:
+        return [collate_column(column[span], pad, allocate, path) for span in spans]
+    return _split(column, spans, math.gcd(*map(_start, spans)), pad, allocate, path)
+
+
+def _split(column: Any, spans: Sequence[slice], step: int, pad: Any, allocate: Allocate, path: str) -> list[Any]:
+    """Every span begins at a multiple of `step`."""
+    if type(column) is not Struct:
+        if _is_ready(column, step, allocate):
+            return [column[span] for span in spans]
+        parts = [column] if len(spans) == 1 else [column[span] for span in spans]
+        return [collate_column(part, pad, allocate, path) for part in parts]
+    like = () if column.template is None else column.template
+    pads = itertools.repeat(None) if pad is None else pads_of(pad, column, path)
+    batches = []
+    for name, field, own_pad in zip(column.names, column.fields, pads):
+        if _is_ready(field, step, allocate):  # asked here too, as a table may have hundreds of such fields
+            batches.append([field[span] for span in spans])
+        else:
+            batches.append(_split(field, spans, step, own_pad, allocate, child_path(path, like, name)))
+    return list(column.with_fields(batches))
+
+
+def _is_ready(column: Any, step: int, allocate: Allocate) -> bool:
+    """Whether its slices can be the batches' arrays."""
+    if type(column) is not np.ndarray or column.dtype.kind not in "biufc":
+        return False
+    return is_from(allocate, column) and not step * column.strides[0] % _ALIGNMENT
 
 
 def _walk(column: Column, path: str, pad: Any, allocate: Allocate, leaf: _Leaf) -> Any:

@@ -118,7 +118,10 @@ def _stack_list(column: list[Any], path: str, pad: Any, allocate: Allocate) -> A
     if "other" in kinds:
         remedy = "Give them one type in a .map(), which may fill in missing values, or use .batch(n, collate=list)."
         if any(value is None for value in column):
-            remedy += ' For the gaps in a table, use its fillna(-1), or astype("float64") to get NaN.'
+            remedy += (
+                " For the nulls of a Parquet or Arrow file, pass fill=. For the gaps in a DataFrame, use its "
+                'fillna(-1), or astype("float64") to get NaN.'
+            )
         expect_alike(column, path, lambda value: type_name(value) if _kind(value) == "other" else "numbers", remedy)
     if hasattr(first, "iloc") and (found := pandas_samples.reordered(column)) is not None:
         row, labels, usual = found

@@ -17,12 +17,11 @@ from feedline.data.failures import NOTHING, Failed
 from feedline.ops.base import Context, FunctionOperator, Node, as_indexed
 from feedline.order.blocks import Blocks
 from feedline.order.permutation import Positions
-from feedline.tasks.batching import TASK_BYTES
 from feedline.tasks.context import MARK, TaskContext
 from feedline.tasks.indexed import Fetched, IndexedNode, over_blocks
 from feedline.tasks.stages import Function, Stage
 
-_MOST_ROWS = 4096  # of a table, in one task of a `ColumnMapNode`
+_TASK_ROWS, _TASK_BYTES = 16_384, 4 << 20  # the most of a table, in one task of a `ColumnMapNode`
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +89,7 @@ class ColumnMapNode(MapNode):
         super().__init__(child, name, function, runs_user_code=False)
         self.on_column = on_column
         if child.tabular and child.row_bytes:  # nothing below draws, so the bounds of tasks are free
-            self.least_positions = min(_MOST_ROWS, TASK_BYTES // child.row_bytes)
+            self.least_positions = min(_TASK_ROWS, _TASK_BYTES // child.row_bytes)
 
     def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         selection = self.child.select(positions, key) if self.child.tabular else None

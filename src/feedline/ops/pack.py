@@ -12,8 +12,8 @@ Packing is three steps, of which only the first and the last touch a token:
 import bisect
 import functools
 import itertools
-import math
 import operator
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -38,6 +38,7 @@ _ADDED = ("segment_ids", "positions")
 _PACKED_TOGETHER = 64  # sequences in one task. Tasks are seeded by their bounds, so this may not change.
 _TOKEN_BYTES = 12  # about: the token, its segment and its position
 _INT32 = np.dtype(np.int32)
+_int32_bytes = struct.Struct("=i").pack
 
 
 @dataclass(frozen=True, eq=False)
@@ -183,39 +184,43 @@ class PackedRows(Columnar):
 
 
 def _build(rows: list[_Row], layout: _Layout, allocate: Allocate, shape: tuple[int, ...]) -> Sequences:
-    """Each field of these rows as one array of this shape. If there are several rows, their dtypes are alike."""
-    ids: list[int] = []  # of all segments, where the padding of each row is one more, with the id 0
-    sizes: list[int] = []
-    filled = [sum(row.sizes) for row in rows]
-    for row, count in zip(rows, filled):
-        ids += range(1, len(row.sizes) + 1)
-        ids.append(0)
-        sizes += row.sizes
-        sizes.append(layout.length - count)
+    """Each field of these rows as one array of this shape. If there are several rows, their dtypes are alike.
+
+    The pieces are joined as bytes. NumPy would let go of the GIL for each one, and then wait to get it back.
+    """
+    rooms = [layout.length - sum(row.sizes) for row in rows]
     built = {}
     for name in rows[0].stretches[0][0]:
-        array = built[name] = allocate(shape, _dtype_of(rows[0].pieces(name), name))
-        if min(filled) < layout.length:
-            pad = layout.pad.get(name, 0) if isinstance(layout.pad, Mapping) else layout.pad
-            array[...] = exact_pad(pad, array.dtype, name)
-        flat = array.reshape(-1)
-        for at, row in zip(itertools.count(0, layout.length), rows):
+        dtype = _dtype_of(rows[0].pieces(name), name)
+        pad = layout.pad.get(name, 0) if isinstance(layout.pad, Mapping) else layout.pad
+        padding = exact_pad(pad, dtype, name).tobytes() if any(rooms) else b""
+        pieces: list[Any] = []
+        for row, room in zip(rows, rooms):
             for arrays, start, stop in row.stretches:
-                flat[at : at + stop - start] = arrays[name][start:stop]
-                at += stop - start
-    counts = np.array(sizes)
-    built["segment_ids"], built["positions"] = allocate(shape, _INT32), allocate(shape, _INT32)
-    built["segment_ids"].reshape(-1)[:] = np.array(ids, _INT32).repeat(counts)
-    starts = (counts.cumsum() - counts).astype(_INT32)
-    positions = np.subtract(_counting(math.prod(shape)), starts.repeat(counts), out=built["positions"].reshape(-1))
-    for row_start, count in zip(itertools.count(0, layout.length), filled):
-        positions[row_start + count : row_start + layout.length] = 0
+                pieces.append(np.ascontiguousarray(arrays[name][start:stop], dtype))
+            pieces.append(padding * room)
+        built[name] = _filled(allocate(shape, dtype), pieces)
+    counting = _counting(layout.length)
+    ids: list[bytes] = []
+    positions: list[Any] = []
+    for row, room in zip(rows, rooms):
+        ids += map(operator.mul, map(_int32_bytes, itertools.count(1)), row.sizes)
+        positions += [counting[:size] for size in row.sizes]
+        ids.append(bytes(room * _INT32.itemsize))
+        positions.append(ids[-1])
+    built["segment_ids"] = _filled(allocate(shape, _INT32), ids)
+    built["positions"] = _filled(allocate(shape, _INT32), positions)
     return built
 
 
 @functools.lru_cache(maxsize=4)
-def _counting(length: int) -> NDArray[np.int32]:
-    return np.arange(length, dtype=np.int32)
+def _counting(length: int) -> memoryview:
+    return np.arange(length, dtype=_INT32).data
+
+
+def _filled(array: NDArray[Any], pieces: list[Any]) -> NDArray[Any]:
+    array.reshape(-1).view(np.uint8).data[:] = b"".join(pieces)
+    return array
 
 
 def _dtype_of(pieces: list[NDArray[Any]], name: str) -> np.dtype[Any]:

@@ -36,7 +36,7 @@ from feedline.tasks.stages import Function, Stage, made_ahead, settled
 
 logger = logging.getLogger("feedline")
 
-TASK_BYTES = 1 << 20  # of a table's rows. Fewer cost less to gather than to schedule.
+_TASK_BYTES = 1 << 20  # of a table's rows. Fewer cost less to gather than to schedule.
 _MOST_BATCHES = 256  # in one task
 
 
@@ -185,7 +185,7 @@ class Batch(Batcher):
         self.separable = self.least_positions == 1
         self.may_gather = child.tabular and collation.takes_columns
         if collation.takes_columns and child.row_bytes:
-            self.per_task = max(1, min(_MOST_BATCHES, TASK_BYTES // (size * child.row_bytes)))
+            self.per_task = max(1, min(_MOST_BATCHES, _TASK_BYTES // (size * child.row_bytes)))
 
     def _members(self, first: int, count: int = 1) -> Positions:
         """The child's positions, for `count` batches in a row."""
@@ -194,7 +194,7 @@ class Batch(Batcher):
 
     def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
         numbers: list[int] = positions.tolist()
-        selection = self.child.select(self._members_of(numbers), key) if self.may_gather else None
+        selection = self._select(numbers, key, context)
         if selection is not None:
             spans = self._spans(numbers)
             samples: list[Any] = [selection.samples[span] for span in spans]
@@ -208,6 +208,17 @@ class Batch(Batcher):
         else:
             groups = self._fetched_together(numbers, key, context)
         return self.batches([group for group in groups if len(group.samples) >= least], context)
+
+    def _select(self, numbers: list[int], key: int, context: TaskContext) -> Selection | None:
+        """The members of these batches as one column: rows of a table, or rows that were packed from one."""
+        if self.may_gather:
+            return self.child.select(self._members_of(numbers), key)
+        if self.per_task == 1 or self.is_unbatched:
+            return None
+        elements, samples = self.child.fetch(self._members_of(numbers), key, context)  # they came with the task
+        if not isinstance(elements, Columnar) or len(samples) < len(numbers) * self.size:
+            return None
+        return Selection(samples, elements.built, together=True)
 
     def _fetched_together(self, numbers: list[int], key: int, context: TaskContext) -> list[Fetched]:
         """For a function below that takes more elements at once than one batch has."""
@@ -251,7 +262,7 @@ class Batch(Batcher):
 
     def _gathered_singly(self, numbers: list[int], marks: range, key: int, context: TaskContext) -> Iterator[Any]:
         for index, number in enumerate(numbers):
-            selection = self.child.select(self._members(number), key)
+            selection = self._select([number], key, context)
             assert selection is not None
             yield from self._gathered(selection, self._spans([number]), [number], marks[index:], key, context)
 

@@ -40,7 +40,7 @@ class Fetched(NamedTuple):
 class Selection(NamedTuple):
     """Some rows of tables, which have yet to be read."""
 
-    samples: Positions  # the name of each, as `fetch` would give it
+    samples: Any  # the name of each, as `fetch` would give it
     read: Callable[[Allocate], Column]
     together: bool = False  # they may be read at once even if they are of several batches
 
