@@ -18,9 +18,7 @@ from feedline.data.failures import copy_element
 from feedline.data.stacking import Allocate
 from feedline.errors import WorkerCrashError
 from feedline.order.seeds import derive
-from feedline.randomness.seeding import TENSORFLOW, Generators
-from feedline.randomness.state import OpenCV, States, restore
-from feedline.randomness.watch import DrawWatch
+from feedline.randomness import TENSORFLOW, DrawWatch, Generators, OpenCV, States, restore
 from feedline.snapshot.capture import survey
 from feedline.tasks.brake import Brake
 from feedline.tasks.computation import Keep, Seed

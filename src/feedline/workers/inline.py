@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from feedline.ipc.buffers import LocalBuffers
-from feedline.randomness.seeding import Generators
+from feedline.randomness import Generators
 from feedline.snapshot.capture import survey
 from feedline.tasks.context import MARK, ORIGIN
 from feedline.tasks.program import Program
