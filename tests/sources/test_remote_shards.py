@@ -9,7 +9,7 @@ import tempfile
 
 import numpy as np
 import pytest
-from record_files import KINDS, read
+from record_files import KINDS, parquet_bytes, read
 from support import wait_until
 from website import Site
 
@@ -21,7 +21,7 @@ pytest.importorskip("aiohttp")
 
 FILES, EACH = 40, 25
 N = FILES * EACH
-RECORDS = [(name, compressed) for name in ("tar", "tfrecord", "jsonl") for compressed in (False, True)]
+FORMATS = [("parquet", False), *itertools.product(["tar", "tfrecord", "jsonl"], [False, True])]
 
 
 @pytest.fixture
@@ -30,11 +30,19 @@ def site():
         yield site
 
 
+def wide_parquet(numbers):
+    """Two row groups, whose footer is a small part of the file."""
+    noise = np.random.default_rng(0).random((5, len(numbers), 20)).tolist()
+    columns = {"id": numbers, **{f"x{number}": values for number, values in enumerate(noise)}}
+    return parquet_bytes(columns, row_group_size=-(-len(numbers) // 2))
+
+
 def publish(site, folder, name="tar", compressed=False, indexed=True, files=FILES, each=EACH):
     """The URLs of shards that hold `range(files * each)`, in order."""
     suffix = name + ".gz" * compressed
     for number in range(files):
-        content = KINDS[name].content(range(number * each, (number + 1) * each))
+        numbers = range(number * each, (number + 1) * each)
+        content = wide_parquet(numbers) if name == "parquet" else KINDS[name].content(numbers)
         (folder / f"{number:03}.{suffix}").write_bytes(gzip.compress(content) if compressed else content)
     if indexed:
         assert main(["index", f"{folder}/*.{suffix}"]) == 0
@@ -68,16 +76,16 @@ def together(ranks):
     return sorted(itertools.chain(*ranks))
 
 
-@pytest.mark.parametrize(("name", "compressed"), RECORDS)
+@pytest.mark.parametrize(("name", "compressed"), FORMATS)
 def test_eight_ranks_download_the_data_about_once(name, compressed, site, tmp_path):
-    source = KINDS[name].source(publish(site, tmp_path, name, compressed, each=23))
-    loaders = job(source, 8, name=name)
-    assert {len(loader) for loader in loaders} == {23}
+    source = KINDS[name].source(publish(site, tmp_path, name, compressed, each=230))
+    loaders = job(source, 8, size=25, name=name)
+    assert {len(loader) for loader in loaders} == {46}
     first = parts(loaders)
     assert sum(size for _, size in downloads(site)) <= 1.3 * data_bytes(site)
-    assert len(site.requests) <= 1.3 * FILES * (3 if name == "parquet" else 1)
+    assert len(site.requests) <= 1.3 * FILES * (6 if name == "parquet" else 1)
     second = parts(loaders)
-    assert together(first) == together(second) == list(range(FILES * 23))
+    assert together(first) == together(second) == list(range(FILES * 230))
     assert set(first[0]) != set(second[0])
 
 
@@ -289,3 +297,41 @@ def test_an_index_that_is_damaged_or_too_new_is_passed_over_unless_it_is_named(t
         assert words in caplog.text
         with pytest.raises(fl.DataError, match=words):
             fl.webdataset(path, index=index)
+
+
+def test_parquet_has_one_order_and_one_split_with_an_index_or_none_and_here_or_there(site, tmp_path):
+    urls = publish(site, tmp_path, "parquet", files=9)
+
+    def observed(files):
+        source = fl.parquet(files, ["id"], shuffle_bytes=8 << 20, split_by="rows")
+        begun = job(source, 3, name="parquet")
+        ranks = parts(begun, 4)
+        return ranks, sorted(KINDS["parquet"].numbers(read(source.split([0.8, 0.2])[1]))), begun[0].state_dict()
+
+    ranks, members, state = observed(urls)
+    rest = parts(job(fl.parquet(urls, ["id"]), 3, state, name="parquet"))
+    assert together([*ranks, *rest]) == list(range(225))
+    del site.files[INDEX_NAME]
+    assert observed(urls)[:2] == (ranks, members)
+    assert observed(tmp_path)[1] == members
+    assert parts(job(fl.parquet(tmp_path, ["id"]), 3, state, name="parquet")) == rest
+    kept = read(fl.parquet(urls, ["id"], filters=[("id", ">", 200)]).shuffle())
+    assert sorted(KINDS["parquet"].numbers(kept)) == list(range(201, 225))
+
+
+def test_parquet_is_cached_checked_against_its_index_and_made_up_for(site, tmp_path, caplog):
+    urls = publish(site, tmp_path, "parquet", files=4, each=500)
+    source = fl.parquet(urls, ["id", "x4"], cache=fl.ShardCache(tmp_path / "cache", 1 << 30))
+    with job(source, 1, size=100, name="parquet", workers=1)[0] as loader:
+        assert together(parts([loader])) == list(range(2000))
+    assert sum(size for _, size in downloads(site)) < 0.3 * data_bytes(site)
+    site.requests.clear()
+    assert together(parts(job(source, 2, size=100, name="parquet"))) == list(range(2000))
+    assert not downloads(site)
+    site.put("003.parquet", wide_parquet(range(7)))
+    with pytest.raises(fl.DataError, match=r"003\.parquet is not as it was when it was indexed"):
+        read(fl.parquet(urls))
+    assert len(together(parts(job(fl.parquet(urls, ["id"], skip_damaged=True), 2, name="parquet")))) == 2000
+    assert "003.parquet" in caplog.text
+    (tmp_path / "000.parquet").write_bytes(b"junk")
+    assert len(read(fl.parquet(tmp_path / "*.parquet", ["id"], skip_damaged=True))) == 1500

@@ -52,6 +52,7 @@ class Demand(NamedTuple):
     whole: bool = False  # none is left out for its position, so their order doesn't decide which ones are seen
     ranks: int = 1  # so many ranks each take every `ranks`th of them
     repeated: bool = False  # they are read for several laps
+    split: bool = False  # a split by position is drawn from them
 
 
 class Context(NamedTuple):

@@ -18,6 +18,7 @@ from feedline.ops.base import Context, Demand, Node, Opened, Operator, SourceOpe
 from feedline.ops.cache import Cache
 from feedline.ops.remainder import Remaining
 from feedline.ops.repeat import Repeat
+from feedline.ops.split import Split
 from feedline.ops.stream import Interleave, StreamSource
 from feedline.order.blocks import NEWEST, SHUFFLE_BYTES, Order
 from feedline.order.ranks import WHOLE, ShardSpec
@@ -201,6 +202,7 @@ def _lower(pipeline: Pipeline, demand: Demand, before: _Numbers, walk: _Walk) ->
         # Behind a filter every rank makes all the elements, whose order must then be that of any number of ranks.
         ranks=operator.ranks(demand.ranks) if all(each._traits.indexed for each in pipeline._inputs) else 1,
         repeated=demand.repeated or isinstance(operator, Repeat),
+        split=demand.split or isinstance(operator, Split),
     )
 
     nodes: list[Node] = []

@@ -66,8 +66,10 @@ class Catalog:
         self.files, self.index = files, index or Index.of([])
         self._numbers = numbers or [_UNKNOWN] * len(files)
 
-    def is_counted(self, place: int) -> bool:
-        return self._numbers[place] != _UNKNOWN
+    @property
+    def is_complete(self) -> bool:
+        """Whether `counted` would read no file."""
+        return _UNKNOWN not in self._numbers
 
     def compressions(self, compression_of: Callable[[File], str | None]) -> list[str | None]:
         """That of each file. `compression_of` is asked only for those that the index doesn't tell of."""

@@ -150,10 +150,7 @@ class RemoteFile(File):
     def now(self) -> Self:
         return self.at(self.store, self.path)
 
-    def with_version(self) -> Self:
-        """The file with what its store says of it, if that has not been asked yet."""
-        if not self.is_from_index:
-            return self
+    def _asked_for(self) -> Self:
         with self._reading():
             current = self.now()
         if current.size != self.size:
@@ -243,6 +240,11 @@ class FileList(Sequence[File]):
         if store is None:
             return LocalFile(name, path, size, version)
         return RemoteFile(name, path, size, version, self._stores[store], is_from_index)
+
+
+def with_version(file: File) -> File:
+    """The file with what its store says of it, if only an index has told of it so far."""
+    return file._asked_for() if isinstance(file, RemoteFile) and file.is_from_index else file
 
 
 def unlike_index(file: File, how: str) -> DataError:

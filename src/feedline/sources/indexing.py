@@ -9,9 +9,9 @@ from feedline.errors import DataError
 from feedline.sources.catalog import common_folder, count_each, folder_of
 from feedline.sources.files import File, Location, Locations, Options, find_files, patterns_in, without_secrets
 from feedline.sources.framing import MAX_RECORD_BYTES, Format
-from feedline.sources.index_file import Entry, index_in, load_index, parquet_entry, save_index
+from feedline.sources.index_file import Entry, index_in, load_index, save_index
 from feedline.sources.jsonl import JsonLines
-from feedline.sources.parquet import reading
+from feedline.sources.parquet import count_rows
 from feedline.sources.partitions import find_table_files
 from feedline.sources.record_blocks import count_records
 from feedline.sources.stores import open_store
@@ -44,9 +44,7 @@ def entry_of(file: File, kind: str, name: str, max_record_bytes: int = MAX_RECOR
         raise DataError(f"the server of {file.name} doesn't tell its size, so it can only be streamed")
     if kind != "parquet":
         return count_records(_FORMATS[kind](max_record_bytes), file)._replace(name=name)
-    with reading(file, "footer") as reader:
-        groups = map(reader.metadata.row_group, range(reader.metadata.num_row_groups))
-        return parquet_entry(name, file.size, [group.num_rows for group in groups])
+    return count_rows(file)._replace(name=name)
 
 
 def make_index(

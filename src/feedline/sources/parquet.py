@@ -8,21 +8,28 @@ import contextlib
 import functools
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from feedline.arguments import whole_number
 from feedline.errors import DataError, require
+from feedline.ops.base import Context
 from feedline.order.blocks import SHUFFLE_BYTES, Windows
 from feedline.plan.pipeline import Pipeline
 from feedline.sources.arrow_shapes import is_text
-from feedline.sources.files import File, Locations, Options
+from feedline.sources.catalog import Catalog, find_catalog
+from feedline.sources.fetched_groups import Fetched, FetchedGroups, Span
+from feedline.sources.files import File, Location, Locations, Options, RemoteFile, any_remote, nothing_in
 from feedline.sources.filters import Filters
+from feedline.sources.index_file import Entry, parquet_entry
 from feedline.sources.nulls import Fill
-from feedline.sources.partitions import PartitionValue
-from feedline.sources.row_groups import VALUE_BYTES, Group, GroupFormat, Request, RowGroups, opening, table_source
+from feedline.sources.partitions import PartitionValue, TableFile, partitions_in, table_files
+from feedline.sources.records import MOST_LOCAL_FILES, IndexedFiles, Reading, label_of
+from feedline.sources.row_groups import VALUE_BYTES, Catalogue, Group, GroupFormat, Request, RowGroups, opening
+from feedline.sources.rows import FileTable
+from feedline.sources.shard_cache import ShardCache
 
 _FOOTER_BYTES = 4 << 20  # as stored; parsed, they take several times that
 _NANOSECOND_RANGE = np.datetime64("1677-09-21T00:12:44"), np.datetime64("2262-04-11T23:47:15")
@@ -41,6 +48,9 @@ def parquet(
     split_by: Literal["rows", "row_groups"] | None = None,
     max_row_group_bytes: int = 2 << 30,
     storage_options: Options = None,
+    index: Location | None = None,
+    cache: ShardCache | None = None,
+    skip_damaged: bool = False,
 ) -> Pipeline:
     """Each row of Parquet files, as a dict.
 
@@ -54,19 +64,85 @@ def parquet(
             it, data over 256 MiB is split by row groups.
         max_row_group_bytes: A larger row group is refused before it is read.
         storage_options: For fsspec.
+        index: The file that `feedline index` wrote, if it doesn't lie beside these.
+        cache: Keeps what is downloaded, for later epochs.
+        skip_damaged: Go on past a damaged file or row group, with a warning.
     """
     require("pyarrow.parquet", "parquet")
     if split_by not in (None, "rows", "row_groups"):
         raise ValueError(f'split_by must be "rows" or "row_groups", not {split_by!r}')
     budget = whole_number("shuffle_bytes", shuffle_bytes)
     kind = Parquet(budget, split_by, whole_number("max_row_group_bytes", max_row_group_bytes))
-    return table_source("parquet", kind, files, columns, fill, filters, budget, storage_options)
+    request, how = Request.of(columns, fill, filters), Reading(cache, skip_damaged)
+    catalog, found = _find(files, storage_options, index, skip_damaged)
+    catalogue = Catalogue(kind, found, request)
+    label, portable = label_of("parquet", catalogue.files), request.state_name("parquet")
+    return Pipeline(
+        _ParquetFiles(
+            label,
+            catalogue.current,
+            portable=portable,
+            budget=max(1, budget),
+            groups=catalogue,
+            catalog=catalog,
+            how=how,
+        )
+    )
+
+
+def _find(files: Locations, options: Options, index: Location | None, skip: bool) -> tuple[Catalog, list[TableFile]]:
+    """The files, with what an index says of them. With `skip`, those that are damaged are left out."""
+    shown: dict[str, list[str]] = {}
+
+    def find(pattern: str, options: Options) -> list[File]:
+        found = table_files(pattern, options)
+        shown.update({each.file.path: each.shown for each in found})
+        return [each.file for each in found]
+
+    catalog = find_catalog("parquet", files, options, index, find)
+    if (skip or catalog.is_complete) and any(damages := catalog.counted(count_rows, skip).damages):
+        sound = [number for number, damage in enumerate(damages) if not damage]
+        if not sound:
+            raise nothing_in(catalog.files, "sound rows")
+        catalog = Catalog([catalog.files[number] for number in sound], catalog.index, sound)
+    return catalog, [TableFile(file, partitions_in(file.path), shown.get(file.path, [])) for file in catalog.files]
+
+
+def count_rows(file: File) -> Entry:
+    """Reads a file's footer, for its entry in an index. The entry has no name."""
+    with reading(file, "footer") as reader:
+        groups = map(reader.metadata.row_group, range(reader.metadata.num_row_groups))
+        return parquet_entry("", file.size or 0, [group.num_rows for group in groups])
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _ParquetFiles(IndexedFiles):
+    groups: Catalogue
+    catalog: Catalog
+    how: Reading
+
+    def table_for(self, context: Context) -> FileTable:
+        groups, catalog, kind = self.groups, self.catalog, self.groups.kind
+        assert isinstance(kind, Parquet)
+        is_remote = any_remote(groups.files)
+        dear = (is_remote or len(groups.files) > MOST_LOCAL_FILES) if context.dear is None else context.dear
+        if not (dear or is_remote or self.how.skip_damaged):
+            return super().table_for(context)
+        # Filters and the members of a split depend on more than an index has.
+        if dear and catalog.is_complete and groups.request.filters is None and not context.demand.split:
+            files = catalog.refresh()
+            index = catalog.counted(count_rows, self.how.skip_damaged)
+            if index.counts.any():
+                return FetchedGroups.of_index(groups, kind.spans, context, self.how, files, index)
+        return FetchedGroups.of_footers(groups, kind.spans, context, self.how, dear)
 
 
 @contextlib.contextmanager
 def reading(file: File, place: str, metadata: Any = None, **options: Any) -> Iterator[Any]:
     """pyarrow's reader of the file. With the `metadata` of an earlier one, it needn't parse the footer again."""
     reader = require("pyarrow.parquet", "parquet").ParquetFile
+    if isinstance(file, RemoteFile) and file.size is not None:
+        file = Fetched.of(file)
     with opening(file, place, "Parquet") as opened:
         yield reader(opened, metadata=metadata, pre_buffer=False, page_checksum_verification=True, **options)
 
@@ -136,11 +212,26 @@ class Parquet(GroupFormat):
             _check_old_timestamps(group, reader, table)
             return table
 
+    def spans(self, group: Group, columns: list[str]) -> list[Span]:
+        """Where the chunks of these columns lie."""
+        with reading(group.file, "footer", self._footers.get(group.file)) as reader:
+            self._keep_footer(group.file, reader.metadata)
+            stored, wanted, spans = reader.metadata.row_group(group.number), set(columns), []
+            for leaf, path in enumerate(reader.reader.column_paths):
+                if path[0] in wanted:
+                    chunk = stored.column(leaf)
+                    start = chunk.data_page_offset
+                    if chunk.has_dictionary_page and 0 < chunk.dictionary_page_offset < start:
+                        start = chunk.dictionary_page_offset
+                    spans.append((start, start + chunk.total_compressed_size))
+            return spans
+
     def _keep_footer(self, file: File, footer: Any) -> None:
         if file not in self._footers:
             if self._footer_bytes > _FOOTER_BYTES:
                 self._footers, self._footer_bytes = {}, 0
-            self._footers[file] = footer
+            # What is held of a fetched file is not to be kept alive with its footer.
+            self._footers[replace(file, held=()) if isinstance(file, Fetched) else file] = footer
             self._footer_bytes += footer.serialized_size
 
     def table(self, groups: list[Group], request: Request) -> RowGroups:

@@ -45,16 +45,16 @@ class TableFile(NamedTuple):
 
 def find_table_files(locations: Locations, options: Options) -> list[TableFile]:
     """As `find_files`, but a folder stands for the files of rows under it, in sorted order."""
-    return find_each(locations, lambda pattern: _table_files(pattern, options))
+    return find_each(locations, lambda pattern: table_files(pattern, options))
 
 
-def _table_files(pattern: str, options: Options) -> list[TableFile]:
+def table_files(pattern: str, options: Options) -> list[TableFile]:
     try:
         files = matches(pattern, options)
     except IsADirectoryError:
         return _folder_files(pattern, options)
     with_rows = [file for file in files if not _BOOKKEEPING.fullmatch(os.path.basename(file.path))]
-    return [TableFile(file, _partitions_in(file.path), []) for file in with_rows or files]
+    return [TableFile(file, partitions_in(file.path), []) for file in with_rows or files]
 
 
 def _folder_files(folder: str, options: Options) -> list[TableFile]:
@@ -84,7 +84,7 @@ def _folder_files(folder: str, options: Options) -> list[TableFile]:
         files = [LocalFile.at(os.path.join(top, path)) for path in inner]
     if not files:
         raise DataError(f"there are no Parquet files, nor Arrow files, in the folder {without_secrets(folder)}")
-    return [TableFile(file, _partitions_in(file.path), list(_partitions_in(path))) for file, path in zip(files, inner)]
+    return [TableFile(file, partitions_in(file.path), list(partitions_in(path))) for file, path in zip(files, inner)]
 
 
 def _with_rows(paths: list[str]) -> list[str]:
@@ -96,8 +96,11 @@ def _with_slashes(path: str) -> str:
     return path.replace(os.sep, "/")
 
 
-def _partitions_in(path: str) -> dict[str, str]:
-    found = {}
+def partitions_in(path: str) -> dict[str, str]:
+    """The `key=value` folders in a path."""
+    found: dict[str, str] = {}
+    if "=" not in path:
+        return found
     for folder in _with_slashes(without_secrets(path)).split("/")[:-1]:
         key, equals, value = folder.partition("=")
         if key and equals:

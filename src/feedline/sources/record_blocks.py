@@ -28,7 +28,7 @@ from feedline.tasks.timeout import TIMEOUT
 
 MOST_COMPRESSED_BYTES = 2 << 30  # of one file, once decompressed
 
-_MOST_STAND_INS = 8  # files that are tried in place of a damaged one
+MOST_STAND_INS = 8  # files that are tried in place of a damaged one
 
 logger = logging.getLogger("feedline")
 
@@ -224,7 +224,7 @@ class RecordBlocks(FileTable):
     def _stand_in(self, number: int, damage: str) -> tuple[int, _Block]:
         """The first block of a later file, whose rows are given again so that this rank takes all its steps."""
         firsts, other = self._loader.firsts, number
-        for _ in range(_MOST_STAND_INS if self._skip_damaged else 0):
+        for _ in range(MOST_STAND_INS if self._skip_damaged else 0):
             other = int(firsts[np.searchsorted(firsts, other, side="right")]) % self._loader.count
             if isinstance(block := self._blocks([other])[other], _Block):
                 if number not in self._reported:

@@ -26,7 +26,7 @@ from feedline.order.seeds import derive
 from feedline.plan.pipeline import Pipeline, Traits
 from feedline.sources.byte_views import Malformed
 from feedline.sources.catalog import Catalog
-from feedline.sources.files import File, FileList, RemoteFile, any_remote, as_of_now, each
+from feedline.sources.files import File, FileList, RemoteFile, any_remote, as_of_now, each, with_version
 from feedline.sources.framing import Format
 from feedline.sources.index_file import FORMAT, Entry
 from feedline.sources.offsets import Index
@@ -44,7 +44,7 @@ MOST_LOCAL_FILES, MOST_LOCAL_BYTES = 10_000, 16 << 30
 logger = logging.getLogger("feedline")
 
 
-def _label(source: str, files: list[File]) -> str:
+def label_of(source: str, files: list[File]) -> str:
     more = f" and {len(files) - 1} more" if len(files) > 1 else ""
     return f"{source}({os.path.basename(files[0].name)!r}{more})"
 
@@ -53,11 +53,11 @@ def indexed(
     source: str, files: list[File], current: Callable[[], FileTable], shuffle_bytes: int = 0, portable: str = ""
 ) -> Pipeline:
     """`current()` gives the table of the files as they are when a pass begins."""
-    return Pipeline(_IndexedFiles(_label(source, files), current, portable=portable or source, budget=shuffle_bytes))
+    return Pipeline(IndexedFiles(label_of(source, files), current, portable=portable or source, budget=shuffle_bytes))
 
 
 @dataclass(frozen=True, eq=False)
-class _IndexedFiles(IndexedSource):
+class IndexedFiles(IndexedSource):
     """Its `data` is a function that gives the table."""
 
     budget: int = 0
@@ -109,7 +109,7 @@ def records(
 ) -> Pipeline:
     """The pipeline of the source named `source`, over the files that it has `found`."""
     catalog = found if isinstance(found, Catalog) else Catalog(found)
-    files, label = catalog.files, _label(source, catalog.files)
+    files, label = catalog.files, label_of(source, catalog.files)
     counted = None
     if not (stream or shuffle_files or kind.recode_from or any(file.size is None for file in files)):
         is_compressed = any(catalog.compressions(kind.compression))
@@ -130,7 +130,7 @@ def records(
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class _CountedFiles(_IndexedFiles):
+class _CountedFiles(IndexedFiles):
     kind: Format
     catalog: Catalog
     reading: Reading
@@ -213,7 +213,7 @@ class _ShardOpener:
 
     def key_values(self) -> list[object]:
         """A file that only an index has told of is asked for its version here, as a cache must see any change."""
-        files = each(_with_version, self.files, any_remote(self.files))
+        files = each(with_version, self.files, any_remote(self.files))
         return [self.kind, [(file.path, file.size, file.version) for file in files], self.reading.skip_damaged]
 
     def __call__(self, shard: int, epoch: int, key: int) -> Iterator[Any]:
@@ -231,10 +231,6 @@ class _ShardOpener:
             if not self.reading.skip_damaged:
                 raise
             logger.warning("leaving out the rest of %s, which is damaged: %s", file.name, error)
-
-
-def _with_version(file: File) -> File:
-    return file.with_version() if isinstance(file, RemoteFile) else file
 
 
 class _Bad(NamedTuple):

@@ -7,6 +7,7 @@ and leaves the rest to the block reader (`block_table.py`).
 
 import abc
 import contextlib
+import copy
 import itertools
 import logging
 from collections import Counter
@@ -49,7 +50,8 @@ def opening(file: File, place: str, format_name: str) -> Iterator[Any]:
                 raise
             file.check_unchanged()
             raise DataError(f"{file.name}, {place}: it is truncated, corrupt or not {format_name} ({error})") from error
-    file.check_unchanged()
+    if local:  # each read of a remote file has been checked
+        file.check_unchanged()
 
 
 class _Ranges:
@@ -100,6 +102,13 @@ class Request:
     fill: nulls.Fill
     filters: Filters | None
 
+    @classmethod
+    def of(cls, columns: Sequence[str] | None, fill: nulls.Fill, filters: Any) -> Self:
+        return cls(column_names(columns), nulls.checked_fill(fill), None if filters is None else Filters(filters))
+
+    def state_name(self, source: str) -> str:
+        return source if self.filters is None else f"{source}(filters={self.filters.text})"
+
 
 class GroupFormat(abc.ABC):
     """It travels to the workers."""
@@ -134,11 +143,10 @@ def table_source(
     shuffle_bytes: int,
     options: Options,
 ) -> Pipeline:
-    """The pipeline for the arguments of `fl.parquet` or `fl.arrow`."""
-    request = Request(column_names(columns), nulls.checked_fill(fill), None if filters is None else Filters(filters))
+    """The pipeline for the arguments of `fl.arrow`."""
+    request = Request.of(columns, fill, filters)
     catalogue = Catalogue(kind, find_table_files(files, options), request)
-    portable = name if request.filters is None else f"{name}(filters={request.filters.text})"
-    return indexed(name, catalogue.files, catalogue.current, max(1, shuffle_bytes), portable)
+    return indexed(name, catalogue.files, catalogue.current, max(1, shuffle_bytes), request.state_name(name))
 
 
 class Catalogue:
@@ -146,7 +154,7 @@ class Catalogue:
 
     def __init__(self, kind: GroupFormat, found: list[TableFile], request: Request) -> None:
         self.kind, self.files, self.wants_all = kind, [entry.file for entry in found], request.columns is None
-        self._partitions = dict(zip((file.path for file in self.files), typed_partitions(found)))
+        self._partitions = {file.path: each for file, each in zip(self.files, typed_partitions(found)) if each}
         columns = request.columns
         if columns is None:
             stored: list[str] = kind.schema(self.files[0]).names
@@ -155,7 +163,8 @@ class Catalogue:
         if isinstance(request.fill, Mapping) and (unknown := request.fill.keys() - columns):
             raise ValueError(f"fill names {sorted(unknown, key=str)}, but the columns are {columns}")
         self.columns, self.request = columns, replace(request, columns=columns)
-        self._groups = {self.files[0]: self._read_groups(self.files[0])}
+        self.first_groups = self.read_groups(self.files[0])
+        self._groups = {self.files[0]: self.first_groups}
         self._last: tuple[list[File], RowGroups] | None = None
 
     def current(self) -> "RowGroups":
@@ -163,7 +172,7 @@ class Catalogue:
         files, known = as_of_now(self.files), self._groups
         if self._last is None or self._last[0] != files:
             found = each(
-                lambda file: known[file] if file in known else self._read_groups(file), files, any_remote(files)
+                lambda file: known[file] if file in known else self.read_groups(file), files, any_remote(files)
             )
             self._groups = dict(zip(files, found))
             if not any(found):
@@ -171,10 +180,24 @@ class Catalogue:
             self._last = files, self.kind.table(list(itertools.chain.from_iterable(found)), self.request)
         return self._last[1]
 
-    def _read_groups(self, file: File) -> list[Group]:
-        schema, groups = self.kind.groups(file, self.columns, self._partitions[file.path])
+    def without_files(self) -> Self:
+        """A small copy for the workers, which can only `read_groups`."""
+        twin = copy.copy(self)
+        twin.files, twin._groups, twin._last = [], {}, None
+        return twin
+
+    def labels_of(self, file: File) -> dict[str, PartitionValue]:
+        """The wanted columns that its path gives, if it stores the same ones as the first file."""
+        unstored = self.first_groups[0].partitions if self.first_groups else self.columns
+        from_path = self._partitions.get(file.path, {})
+        return {key: value for key, value in from_path.items() if key in unstored and key in self.columns}
+
+    def read_groups(self, file: File) -> list[Group]:
+        """Those that have rows."""
+        from_path = self._partitions.get(file.path, {})
+        schema, groups = self.kind.groups(file, self.columns, from_path)
         # Some writers also keep a partition column in the file, with its own type.
-        partitions = {key: value for key, value in self._partitions[file.path].items() if key not in schema.names}
+        partitions = {key: value for key, value in from_path.items() if key not in schema.names}
         self._check_columns(file, schema.names, list(partitions))
         wanted = len(partitions.keys() & self.columns)
         groups = [
@@ -243,6 +266,29 @@ def _place(group: Group) -> str:
     return f"{group.file.name}, row group {group.number}"
 
 
+def decode_group(kind: GroupFormat, group: Group, request: Request) -> Column:
+    """The rows that pass the filters, with their nulls filled."""
+    names, rows = request.columns or [], None
+    arrays = _read(kind, group, list(dict.fromkeys([*names, *group.tested])))
+    if request.filters is not None and group.kept < group.rows:
+        rows = request.filters.rows(arrays, group.tested, group.rows)
+    return Struct([_column(group, arrays, name, rows, request.fill) for name in names], names)
+
+
+def _column(group: Group, arrays: dict[Any, Any], name: str, rows: Any, fill: nulls.Fill) -> Column:
+    if name in group.partitions:
+        value = group.partitions[name]
+        if value is None:
+            value = fill.get(name) if isinstance(fill, Mapping) else None
+        return np.full(group.kept, value, np.int64 if isinstance(value, int) else object)
+    array, field = arrays.pop(name), arrays[None].field(name)
+    if rows is not None:
+        array = array.take(rows)
+    if fill is not None and (value := nulls.fill_for(fill, field)) is not None:
+        array = nulls.filled(array, value, name)
+    return from_arrow(array, field, f"{_place(group)}: column {name!r}")
+
+
 class RowGroups(BlockTable):
     """The rows of some groups, none of which is empty."""
 
@@ -266,6 +312,10 @@ class RowGroups(BlockTable):
         return self.groups[number].file
 
     def opened(self, context: Context) -> Self:
+        self.check_batchable(context)
+        return super().opened(context)
+
+    def check_batchable(self, context: Context) -> None:
         """A null that is sure to stop a batch is named before the first one."""
         if context.demand.read_only and context.demand.whole and context.demand.group > 1:
             for group in self.groups:
@@ -275,30 +325,10 @@ class RowGroups(BlockTable):
                         f"Pass fill={{{group.nulls[0]!r}: 0}} or another value, leave those rows out with filters=, "
                         "or replace None in a .map() before .batch()."
                     )
-        return super().opened(context)
 
     def decode_block(self, number: int) -> Column:
-        group, filters = self.groups[number], self.request.filters
-        self._note_decode(group)
-        arrays = _read(self.kind, group, list(dict.fromkeys([*self.names, *group.tested])))
-        rows = None
-        if filters is not None and group.kept < group.rows:
-            rows = filters.rows(arrays, group.tested, group.rows)
-        return Struct([self._column(group, arrays, name, rows) for name in self.names], self.names)
-
-    def _column(self, group: Group, arrays: dict[Any, Any], name: str, rows: Any) -> Column:
-        if name in group.partitions:
-            value = group.partitions[name]
-            if value is None:
-                fill = self.request.fill
-                value = fill.get(name) if isinstance(fill, Mapping) else None
-            return np.full(group.kept, value, np.int64 if isinstance(value, int) else object)
-        array, field = arrays.pop(name), arrays[None].field(name)
-        if rows is not None:
-            array = array.take(rows)
-        if self.request.fill is not None and (value := nulls.fill_for(self.request.fill, field)) is not None:
-            array = nulls.filled(array, value, name)
-        return from_arrow(array, field, f"{_place(group)}: column {name!r}")
+        self._note_decode(self.groups[number])
+        return decode_group(self.kind, self.groups[number], self.request)
 
     def _note_decode(self, group: Group) -> None:
         self._decodes += 1

@@ -25,7 +25,7 @@ import numpy as np
 import xxhash
 
 from feedline.arguments import whole_number
-from feedline.sources.files import File, Location, RemoteFile
+from feedline.sources.files import File, Location, RemoteFile, with_version
 from feedline.sources.stores import REQUEST_BYTES
 
 Parts = Sequence[bytes | memoryview]
@@ -86,7 +86,7 @@ class ShardCache:
 
     def pieces(self, file: File) -> Generator[bytes, None, None]:
         """As `file.pieces()`, for a file that is streamed."""
-        if isinstance(file, RemoteFile) and (remote := file.with_version()).version is not None and remote.size:
+        if isinstance(remote := with_version(file), RemoteFile) and remote.version is not None and remote.size:
             for start in range(0, remote.size, REQUEST_BYTES):
                 size = min(REQUEST_BYTES, remote.size - start)
                 key = *remote.identity(), start
