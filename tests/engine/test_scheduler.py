@@ -14,6 +14,7 @@ from feedline.engine import scheduler as s
 from feedline.engine.capacity import Capacity
 from feedline.engine.jobs import Job, State
 from feedline.engine.retries import RetryPolicy
+from feedline.engine.wording import FOR_LOADER
 from feedline.tasks.task import Compute, Computed, merge
 from feedline.workers.pool import Answer, Death, Progress, Snapshot, Stall
 from feedline.workers.usage import Usage
@@ -28,7 +29,7 @@ IN_A_CALL = Progress(1, 1, 0)
 
 
 def new_scheduler(workers):
-    scheduler = s.Scheduler(RetryPolicy(Capacity(workers, workers), TIMEOUT, False), TIMEOUT, 64)
+    scheduler = s.Scheduler(RetryPolicy(Capacity(workers, workers), TIMEOUT, FOR_LOADER), TIMEOUT, 64)
     scheduler.use(range(workers))
     return scheduler
 
