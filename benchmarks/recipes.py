@@ -52,11 +52,11 @@ class Photographs(Files):
 
 
 def sounds(extension: str, rate: int) -> Files:
-    return Files([recordings.sound(extension, rate)], length=256, batch_size=8)
+    return Files([recordings.sound(extension, rate)], length=192, batch_size=8)
 
 
 def films(codec: str, height: int, seconds: int = 10) -> Files:
-    return Files([recordings.film(codec, height, seconds)], length=32 if height > 360 else 96, batch_size=2)
+    return Files([recordings.film(codec, height, seconds)], length=24 if height > 360 else 64, batch_size=2)
 
 
 # feedline's recipes
@@ -255,7 +255,10 @@ def speech_workload(extension: str, rate: int) -> Workload:
 
 
 def clip_workload(name: str, codec: str, height: int, seconds: int = 10) -> Workload:
-    best = {"seek": "exact", "resize": "decoder"}
+    best = {
+        "seek": "exact" if codec == "libx265" else "approximate",
+        "resize": "decoder" if height > 360 else "torchvision",
+    }
     choices = {"seek": ["exact", "approximate"], "resize": ["torchvision", "decoder"]}
     contenders = [ours(clip), peer("torchcodec", clip_with_torchcodec, best, **choices)]
     title = f"16 frames at a stride of 4, from {seconds} s of {height}p"

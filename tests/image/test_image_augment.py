@@ -242,7 +242,8 @@ def test_channels_first(photo):
     for image in (photo, photo[::-1, ::2], photo * np.uint16(257), photo / 255, np.stack([photo[:9], photo[9:18]])):
         result = fi.normalize(image, mean, std, channels_first=True)
         expected = np.moveaxis(fi.normalize(image, mean, std), -1, -3)
-        np.testing.assert_allclose(result, expected, atol=1e-6, strict=True)
+        np.testing.assert_allclose(result, expected, atol=1e-6)
+        assert (result.shape, result.dtype) == (expected.shape, np.float32)
         assert result.flags.c_contiguous
     for image in odd_images(photo):
         expected = np.atleast_3d(image).transpose(2, 0, 1) / 127.5 - 1

@@ -108,6 +108,8 @@ def test_a_part_of_an_mp3_is_exact_at_the_lowest_bit_rates_and_without_a_header(
     whole = audio.decode(file.getvalue())
     assert audio.info(file.getvalue()).samples == len(whole) >= len(written)
     np.testing.assert_array_equal(audio.decode(file.getvalue(), start=7), whole[7 * rate :])
+    with pytest.raises(fl.DataError, match="cut off"):
+        audio.decode(file.getvalue()[:-10])
 
 
 @pytest.mark.parametrize(("old", "new"), [(8000, 16_000), (44_100, 16_000), (96_000, 8000), (11_025, 48_000)])
@@ -198,6 +200,14 @@ def test_a_hole_is_never_passed_over(files, kind, junk):
     except fl.DataError:
         return
     np.testing.assert_array_equal(late, audio.decode(files[kind], start=7))
+
+
+def test_a_damaged_index_is_never_a_short_sound(files):
+    data = bytearray(files["aac"])
+    place = data.rindex(b"stsz") + 400
+    data[place : place + 4] = b"\xff" * 4
+    with pytest.raises(fl.DataError, match=r"of its 8[.\d]* seconds"):
+        audio.decode(data)
 
 
 def test_a_playlist_is_not_followed(files, tmp_path, monkeypatch):

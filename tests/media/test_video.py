@@ -25,6 +25,7 @@ KINDS = {
     "b-frames": {},
     "variable rate": {"ticks": UNEVEN},
     "start offset": {"ticks": range(300, 300 + COUNT)},
+    "long last frames": {"ticks": (*range(COUNT - 2), 100, 300)},
     "edit list": {"ticks": range(-5, COUNT - 5)},
     "open gop": {"options": OPEN_GOP},
     "intra refresh": {"options": {"x264-params": "intra-refresh=1:keyint=12"}},
@@ -105,7 +106,7 @@ def test_frames_are_exactly_those_of_a_plain_decode(kind):
     times, about = (ticks - ticks[0]) / 30, video.info(data)
     assert (about.frames, about.height, about.width) == expected.shape[:3]
     np.testing.assert_allclose(about.times, times, atol=0.001)
-    assert times[-1] < about.seconds < times[-1] + 0.3
+    assert times[-1] < about.seconds <= times[-1] + np.diff(times).max() + 0.002
     np.testing.assert_array_equal(video.frames(data, times), expected, strict=True)
     rng = np.random.default_rng(0)
     for numbers in [[0], [11], [12], [23, 10], [-1, -1], *rng.integers(len(times), size=(5, 4))]:
@@ -121,16 +122,50 @@ def test_common_files_are_not_decoded_from_their_start(kind, monkeypatch):
     np.testing.assert_array_equal(video.frames(data, video.info(data).times[numbers]), expected[numbers])
 
 
-def test_a_stream_that_begins_between_key_frames():
-    whole, cut = made("transport stream")[0], io.BytesIO()
-    with av.open(io.BytesIO(whole)) as source, av.open(cut, "w", format="mpegts") as output:
+def remux(kind, container, first=0, change=lambda packet: None, sound_seconds=0, more=b""):
+    file = io.BytesIO()
+    with av.open(io.BytesIO(made(kind)[0] + more)) as source, av.open(file, "w", format=container) as output:
         stream = output.add_stream_from_template(source.streams.video[0])
-        for packet in list(source.demux())[5:-1]:
+        if sound_seconds:
+            sound = output.add_stream("aac", rate=8000, layout="mono")
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, sound_seconds * 8000), "f"), "fltp", "mono")
+            silence.sample_rate, silence.pts = 8000, 0
+            output.mux(sound.encode(silence) + sound.encode(None))
+        for packet in list(source.demux())[first:-1]:
             packet.stream = stream
+            change(packet)
             output.mux(packet)
-    expected = plain_decode(cut.getvalue())
-    assert len(expected) == COUNT - 12
-    np.testing.assert_array_equal(video.frames(cut.getvalue(), video.info(cut.getvalue()).times), expected)
+    return file.getvalue()
+
+
+def in_stored_order(packet):
+    packet.pts = packet.dts = packet.dts + 1024
+
+
+def as_key(packet):
+    packet.is_keyframe = True
+
+
+REMUXED = {
+    "begins between key frames": lambda: remux("transport stream", "mpegts", first=5),
+    "times are not reordered": lambda: remux("b-frames", "mp4", change=in_stored_order),
+    "hevc's times are not reordered": lambda: remux("hevc", "mp4", change=in_stored_order),
+    "false key frames": lambda: remux("b-frames", "mp4", change=as_key),
+    "false key frames in mpeg4": lambda: remux("mpeg4", "mp4", change=as_key),
+    "longer sound": lambda: remux("b-frames", "mp4", sound_seconds=3),
+    "longer sound in matroska": lambda: remux("b-frames", "matroska", sound_seconds=3),
+    "a title that is not UTF-8": lambda: made("b-frames")[0].replace(b"VideoHandler", b"Vid\xe9oHandler"),
+}
+
+
+@pytest.mark.parametrize("kind", REMUXED)
+def test_files_from_careless_tools(kind):
+    data = REMUXED[kind]()
+    expected, times = plain_decode(data), video.info(data).times
+    assert len(times) == len(expected) >= COUNT - 12
+    np.testing.assert_array_equal(video.frames(data, times), expected)
+    for number in range(0, len(times), 3):
+        np.testing.assert_array_equal(video.frames(data, times[[number]]), expected[[number]])
 
 
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
@@ -217,6 +252,22 @@ def test_a_hole_is_never_passed_over(kind, junk):
     data[place : place + len(junk)] = junk
     with pytest.raises(fl.DataError, match=f"a video of {len(data):,} bytes"):
         video.frames(data, video.info(made(kind)[0]).times)
+
+
+def test_a_damaged_index_and_a_cut_transport_stream_are_noticed():
+    data = bytearray(made("b-frames")[0])
+    place = data.rindex(b"stsz") + 60
+    data[place : place + 4] = b"\xff" * 4
+    for damaged in (data, made("transport stream")[0][:-1000]):
+        with pytest.raises(fl.DataError, match="damaged"):
+            video.info(damaged)
+
+
+def test_frames_that_change_in_size_are_refused():
+    larger = encode(container="mpegts", ticks=range(400, 410), shape=(80, 96))
+    joined = remux("transport stream", "mpegts", more=larger)
+    with pytest.raises(fl.DataError, match="change in size"):
+        video.frames(joined, video.info(joined).times)
 
 
 def test_limits_and_times_after_the_end():

@@ -148,6 +148,12 @@ def test_affine(arguments):
         np.testing.assert_allclose(mine, theirs.numpy(), atol=1e-3)
 
 
+def test_grid_takes_tensors():
+    batch = tensor(np.stack([PHOTO, PHOTO]))
+    np.testing.assert_array_equal(np.asarray(fi.grid([batch, torch.arange(2)]))[:, :280], PHOTO)
+    assert fi.grid(batch.to(torch.bfloat16).requires_grad_()).size == (562, 224)
+
+
 def test_mirrored_keypoints_differ_by_one_pixel(rng):
     _, points = fi.random_flip(PHOTO, rng, 1, keypoints=[[10, 20]])
     theirs = functional.horizontal_flip(tv_tensors.KeyPoints([[10.0, 20]], canvas_size=PHOTO.shape[:2]))

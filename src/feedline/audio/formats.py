@@ -135,7 +135,8 @@ class _Packets:
             if position >= stop:
                 break
         else:
-            if self._format in ("mp3", "flac"):  # The others have an index or checksums, and less exact lengths.
+            ffmpeg.check_duration(self._stream, (position + self._in_samples(max(self._origin, 0))) / self._rate)
+            if self._format in ("mp3", "flac"):  # Their lengths are exact.
                 _check_length(position, self._length)
         first = position - kept.samples
         return self._as_floats(kept.read())[start - first : max(stop - first, 0)]
@@ -167,8 +168,12 @@ class _Packets:
 
 def _without_trailer(packets: Iterator[Packet], stated_ticks: int | None) -> Iterator[Packet]:
     """Tags and padding may follow an MP3's frames. Anywhere else, what is not a frame is damage."""
+    sizes: dict[bytes, int] = {}  # The first three bytes of a frame decide its size.
     for packet in packets:
-        if memoryview(packet)[0] == 0xFF:
+        header = bytes(memoryview(packet)[:3])
+        if header[0] == 0xFF:
+            if packet.size < sizes.setdefault(header, packet.size):
+                raise ValueError("it is cut off in the middle of a frame")
             yield packet
         elif stated_ticks and (packet.pts or 0) >= stated_ticks:
             return

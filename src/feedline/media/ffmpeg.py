@@ -7,6 +7,9 @@ import av
 from av.container import InputContainer
 from av.stream import Stream
 
+# Even undamaged files differ a little from their header, by an encoder's delay or by rounding.
+_DURATION_SLACK_SECONDS = 0.5
+
 
 def open_container(file: IO[bytes], demuxers: str, formats: str, **options: str) -> InputContainer:
     """Reads the header. `demuxers` are those of FFmpeg that may be used, and `formats` says the same for people.
@@ -36,11 +39,14 @@ def prepare_decoder(stream: Stream, **options: str) -> None:
 
 def packets(container: InputContainer, stream: Stream) -> Iterator["av.Packet[Any]"]:
     """The stream's packets from where the container stands, without the empty one that PyAV adds at the end."""
-    for packet in container.demux(stream):
-        if packet.is_corrupt:
-            raise ValueError(f"it is cut off or damaged near byte {packet.pos}")
-        if packet.size:
-            yield packet
+    try:
+        for packet in container.demux(stream):
+            if packet.is_corrupt:
+                raise ValueError(f"it is cut off or damaged near byte {packet.pos}")
+            if packet.size:
+                yield packet
+    except av.error.MemoryError:
+        raise ValueError("it is damaged: a packet's size is more than can be held") from None
 
 
 def all_packets(container: InputContainer, stream: Stream) -> Iterator["av.Packet[Any]"]:
@@ -53,6 +59,14 @@ def all_packets(container: InputContainer, stream: Stream) -> Iterator["av.Packe
         listed = sum(entry.size > 0 for entry in stream.index_entries)
         if found < listed:
             raise ValueError(f"it is cut off or damaged: it has {found:,} of its {listed:,} packets")
+
+
+def check_duration(stream: Stream, found_seconds: float) -> None:
+    """FFmpeg reads an MP4's index only up to a damaged entry. The duration in the header then shows what is missing."""
+    if stream.container.format.name.startswith("mov"):
+        stated = (stream.duration or 0) * float(stream.time_base)
+        if found_seconds < stated - _DURATION_SLACK_SECONDS:
+            raise ValueError(f"it is damaged: it has {found_seconds:g} of its {stated:g} seconds")
 
 
 class _Nameless:

@@ -1,7 +1,7 @@
 """Finds the damage that libsndfile and FFmpeg pass over.
 
-Both are made for players. Given a WAV, AVI, Ogg or Matroska file that is cut off or has a hole, they return what is
-left and report nothing. These containers state the size of each of their parts, so walking the parts shows the damage.
+Both are made for players. Given a WAV, AVI, Ogg, Matroska or MPEG-TS file that is cut off or has a hole, they return
+what is left and report nothing. In these containers each part has a known size, so walking the parts shows the damage.
 """
 
 import struct
@@ -16,6 +16,8 @@ _PLACEHOLDER_SIZES = (range(0x7FFF0000, 0x80000001), range(0xFFFF0000, 0x1000000
 _OGG_PAGE = struct.Struct("<4sxB8xIIIB")  # signature, flags, stream, page number, checksum, count of segments
 _OGG_LAST_PAGE = 4
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
+
+_TS_BYTES, _TS_SYNC = 188, b"G"
 
 _MATROSKA_SEGMENT, _MATROSKA_CLUSTER = 0x18538067, 0x1F43B675
 # Two kinds of block, a time, a position, a previous size, silent tracks, a checksum and padding.
@@ -33,6 +35,8 @@ def check_whole(file: IO[bytes]) -> None:
         _check_ogg(file)
     elif signature == b"\x1a\x45\xdf\xa3":
         _check_matroska(file, size)
+    elif signature.startswith(_TS_SYNC):
+        _check_transport_stream(file)
     file.seek(position)
 
 
@@ -81,6 +85,16 @@ def _ogg_checksum(page: bytes) -> int:
     """Ogg's CRC is zlib's with the bits in the other order, and without its inversions."""
     mirrored = zlib.crc32(page.translate(_REVERSED_BITS), 0xFFFFFFFF) ^ 0xFFFFFFFF
     return int.from_bytes(mirrored.to_bytes(4, "little").translate(_REVERSED_BITS))
+
+
+def _check_transport_stream(file: IO[bytes]) -> None:
+    """MPEG-TS is packets of one size, which begin with the same byte."""
+    file.seek(0)
+    if file.read(3 * _TS_BYTES)[::_TS_BYTES] != 3 * _TS_SYNC:  # another format that happens to begin so
+        return
+    while block := file.read(4096 * _TS_BYTES):
+        if len(block) % _TS_BYTES or block[::_TS_BYTES].strip(_TS_SYNC):
+            raise ValueError(f"it is cut off or damaged before byte {file.tell():,}")
 
 
 def _check_matroska(file: IO[bytes], size: int) -> None:

@@ -37,7 +37,7 @@ class Video:
     """An open video. `shape` is (height, width) as it is shown: after `orientation` has turned the stored pixels."""
 
     def __init__(self, file: IO[bytes], max_seconds: float, max_pixels: int) -> None:
-        self._file, self._max_pixels = file, max_pixels
+        self._file, self._max_seconds, self._max_pixels = file, max_seconds, max_pixels
         self._open()
         decoder = self._stream.codec_context
         self.codec = decoder.codec.canonical_name
@@ -55,7 +55,7 @@ class Video:
 
     def list_frames(self) -> Timeline:
         check_whole(self._file)
-        packets = timeline.list_packets(self._container, self._stream)
+        packets = timeline.list_packets(self._container, self._stream, self._max_seconds)
         return timeline.from_packets(packets, self._stream) or timeline.from_frames(
             self._from_the_start(), packets, self._stream
         )
@@ -101,6 +101,8 @@ class Video:
             wanted = {int(frames.ticks[number]): number for _, number in group}
             self._container.seek(int(frames.seek_ticks[key]), stream=self._stream)
             for frame in self._from_key(int(frames.key_ticks[key]), set(wanted)):
+                if frame.pts == frames.key_ticks[key] and not frame.key_frame:
+                    raise ValueError("the container's key frame is none")
                 if (tick := _intact(frame).pts) is not None and tick in wanted:
                     receive(wanted.pop(tick), frame)
             if wanted:
@@ -128,7 +130,6 @@ def open_video(source: Encoded, max_seconds: float, max_pixels: int) -> Iterator
             frames = _kept_timeline(os.path.abspath(file.name), version, max_seconds, max_pixels)
         else:
             frames = video.list_frames()
-        timeline.check_seconds((frames.end - int(frames.ticks[0])) * video.tick, max_seconds)
         yield video, frames
 
 

@@ -55,7 +55,7 @@ def check_seconds(seconds: float, max_seconds: float) -> None:
         )
 
 
-def list_packets(container: InputContainer, stream: VideoStream) -> list[Packet]:
+def list_packets(container: InputContainer, stream: VideoStream, max_seconds: float) -> list[Packet]:
     packets = [
         Packet(packet.pts, packet.dts, packet.duration or 0, packet.is_keyframe, packet.is_discard)
         for packet in itertools.islice(ffmpeg.all_packets(container, stream), MAX_FRAMES + 1)
@@ -64,6 +64,10 @@ def list_packets(container: InputContainer, stream: VideoStream) -> list[Packet]
         raise ValueError(f"it has over {MAX_FRAMES:,} frames, which is the limit. Cut it into parts")
     if not packets:
         raise ValueError("it has no frames")
+    times = [packet.shown_at for packet in packets if packet.shown_at is not None and not packet.is_hidden] or [0]
+    check_seconds((max(times) - min(times)) * float(stream.time_base), max_seconds)  # The header may not have said.
+    longest = max(packet.duration for packet in packets)
+    ffmpeg.check_duration(stream, (max(times) - min(*times, 0) + 2 * longest) * float(stream.time_base))
     return packets
 
 
@@ -78,6 +82,9 @@ def from_packets(packets: list[Packet], stream: VideoStream) -> Timeline | None:
     # A stream that was cut out of a longer one may begin with frames that need what came before.
     if len(set(times)) < len(packets) or not packets[0].is_key or times[0] != min(times):
         return None
+    # Frames that are reordered, with times that are not: a bare stream was put into a container without them.
+    if decoder.has_b_frames and times == sorted(times):
+        return None
     shown = sorted((time, packet.duration) for time, packet in zip(times, packets) if not packet.is_hidden)
     keys = [(time, packet.decoded_at) for time, packet in zip(times, packets) if packet.is_key]
     key_ticks = np.array([time for time, _ in keys], np.int64)
@@ -89,8 +96,9 @@ def from_packets(packets: list[Packet], stream: VideoStream) -> Timeline | None:
 
 def from_frames(frames: Iterator[av.VideoFrame], packets: list[Packet], stream: VideoStream) -> Timeline:
     """By decoding all of the video."""
+    lacks_times = _lacks_times(stream)  # Ask now, since decoding opens the file anew.
     times: list[Any] = [frame.pts for frame in frames]
-    if _lacks_times(stream) or None in times:
+    if lacks_times or None in times:
         # Frames are shown at the pace at which packets are stored.
         stored = sorted(packet.decoded_at for packet in packets if packet.decoded_at is not None)
         if len(stored) < len(times):
