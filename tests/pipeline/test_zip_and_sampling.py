@@ -77,7 +77,7 @@ def test_a_star_import_leaves_pythons_zip():
 
 def test_draws_follow_the_weights_and_are_independent():
     weights, count = np.array([0, 1, 2, 0, 5, 2, 0]), 40_000
-    with fl.Loader(fl.arrays(np.arange(7)).sample(weights, count).batch(count), workers=0, seed=1) as loader:
+    with fl.Loader(fl.arrays(np.arange(7)).sample(weights / 7, count).batch(count), workers=0, seed=1) as loader:
         [first], [second] = list(loader), list(loader)
     chances = np.outer(weights, weights).ravel() / 100
     for one, other in (first[::2], first[1::2]), (first, second):

@@ -1,11 +1,12 @@
 """A write goes on where it stopped, never mixes unlike shards, and leaves the user's files alone."""
 
+import json
 import os
 import signal
 
 import numpy as np
 import pytest
-from support import needs_signals, one_pass
+from support import needs_signals, one_pass, wait_until
 
 import feedline as fl
 
@@ -96,6 +97,8 @@ def test_a_killed_script_leaves_only_whole_shards_and_goes_on(start_script, run_
         """
     script = start_script(source)
     script.wait_for("made 74")
+    journal = tmp_path / "out" / "_journal.feedline.json"
+    wait_until(lambda: json.loads(journal.read_bytes())["manifest"]["shards"], "a shard to be noted")
     os.killpg(script.process.pid, signal.SIGKILL)
     script.finish(-signal.SIGKILL)
     assert {parquet.read_table(path).num_rows for path in tmp_path.glob("out/*.parquet")} == {10}

@@ -35,7 +35,8 @@ _FEWEST_SAMPLES, _MOST_SAMPLES = 256, 100_000
 _STREAM_SAMPLES = 1024
 
 _TASK_SAMPLES = 64
-_SAVING_SHARE = 0.05  # of the time, at most, goes into saving the journal, which grows with the shards
+# The journal grows with the shards and the files read. It is saved after each shard only while that costs no more than:
+_SAVING_SECONDS, _SAVING_SHARE = 3, 0.05
 
 
 def write(
@@ -162,13 +163,14 @@ def _write_shards(
     pipeline: Pipeline, journal: Journal, folder: Folder, origin: Origin, options: Mapping[str, Any], progress: bool
 ) -> None:
     """Runs what is left of the pass. However it ends, the journal then holds each shard that has been reported."""
+    began, spent_saving = time.monotonic(), 0.0
 
-    def save() -> float:
-        """Gives the time at which to save next."""
-        began = time.monotonic()
+    def save() -> None:
+        nonlocal spent_saving
+        before = time.monotonic()
         origin.note_in(journal, folder)
         journal.save(folder)
-        return began + (time.monotonic() - began) / _SAVING_SHARE
+        spent_saving += time.monotonic() - before
 
     manifest = journal.manifest
     writer = ShardWriter(folder, manifest.format, journal.tag, journal.shard_size)
@@ -179,13 +181,13 @@ def _write_shards(
     with bar, _RecordingLoader(shards, origin.reads, options) as loader:
         if journal.state is not None:
             loader.load_state_dict(journal.state)
-        due = save()
+        save()
         try:
             for shard, layout, entry in loader:
                 journal.add(shard, layout, entry, loader.state_dict())
                 bar.update(shard.samples)
-                if time.monotonic() >= due:
-                    due = save()
+                if spent_saving < _SAVING_SECONDS + _SAVING_SHARE * (time.monotonic() - began):
+                    save()
         except BaseException:
             with contextlib.suppress(Exception):  # the first error is the one to tell
                 save()
