@@ -402,7 +402,7 @@ class Pipelines(unittest.TestCase):
         part = fl.source(range(12)).shard(0, 2, tail="drop").map(sample)
         with (
             mock.patch.object(strategy, "experimental_distribute_dataset", side_effect=as_one_of_two_workers),
-            mock.patch("feedline.tensorflow.bridge.steps_per_batch", return_value=2),
+            mock.patch("feedline.tf_data.bridge.steps_per_batch", return_value=2),
         ):
             whole = fit(feedline.keras.dataset(part.batch(2), workers=0), shuffle=False)
             endless = fit(feedline.keras.dataset(part.repeat().batch(2), workers=0), steps_per_epoch=2, epochs=2)
