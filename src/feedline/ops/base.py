@@ -53,6 +53,7 @@ class Demand(NamedTuple):
     ranks: int = 1  # so many ranks each take every `ranks`th of them
     repeated: bool = False  # they are read for several laps
     split: bool = False  # a split by position is drawn from them
+    outputs: int = 0  # before a flat_map: how many of its outputs are wanted together
 
 
 class Context(NamedTuple):

@@ -29,7 +29,9 @@ _STRETCH_OUTPUTS, _STRETCH_BYTES = 1 << 14, 4 << 20
 @dataclass(frozen=True, eq=False)
 class FlatMap(FunctionOperator):
     def demand(self, downstream: Demand) -> Demand:
-        return Demand(group=1, unbatches=downstream.unbatches)  # one element may give a whole batch
+        # One element may give a whole batch, so each is a task of its own.
+        outputs = max(downstream.group, downstream.outputs)
+        return Demand(group=1, unbatches=downstream.unbatches, outputs=outputs)
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         return FlatMapNode(as_indexed(inputs[0]), context.name, self.function)

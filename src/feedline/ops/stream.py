@@ -43,7 +43,7 @@ class StreamSource(SourceOperator):
     def open(self, context: Context) -> Opened:
         count = 1 if self.shards is None else len(self.shards)
         opener = functools.partial(_open_stream, self.function, self.shards)
-        stream = Stream(self.label, opener, count, regrouped=context.group > 1)
+        stream = Stream(self.label, opener, count, regrouped=context.group > 1, longest_read=context.demand.outputs)
         interleave = Interleave(context.first_stream, stream, context.group, self.length)
         return Opened(interleave, lengths=[count, self.length])
 
@@ -146,8 +146,17 @@ class Interleave(StreamNode):
 
     def _shard(self, runner: Runner, key: int, shard: int, cursor: int, width: int) -> Chunks:
         first = Read(self.number, key, 0, self.size, runner.epoch, shard, cursor)
-        tasks = (first._replace(start=start, stop=start + self.size) for start in itertools.count(0, self.size))
-        results = runner.results(tasks, ahead=max(3, 32 // width))
+        size, asked = self.size, deque[int]()
+
+        def reads() -> Iterator[Read]:
+            start = 0
+            while True:
+                asked.append(size)
+                read = first._replace(start=start, stop=start + size)
+                yield read
+                start = read.stop
+
+        results = runner.results(reads(), ahead=max(3, 32 // width))
         position, ended = 0, False
         try:
             while not ended:
@@ -155,7 +164,11 @@ class Interleave(StreamNode):
                 if portion is None:
                     yield []
                     continue
-                ended = len(portion.elements) < self.size
+                count = asked.popleft()
+                ended = len(portion.elements) < count
+                # Before a flat_map each element may be huge, so reads begin with one, and grow while they are light.
+                size = min(2 * count, self.stream.longest_read) if portion.is_light else count // 2
+                size = max(size, self.size)
                 positions = range(position, position + len(portion.elements))
                 yield paired(self.stream.samples(shard, positions), portion.elements)
                 position = positions.stop

@@ -196,7 +196,15 @@ class _StreamedFiles(SourceOperator):
     def open(self, context: Context) -> Opened:
         files, shuffle = as_of_now(self.files), context.number if self.shuffle else None
         opener = _ShardOpener(self.label, self.kind, FileList(files), shuffle, self.reading)
-        stream = Stream(self.label, opener, len(files), repeatable=True, fresh=True, regrouped=context.group > 1)
+        stream = Stream(
+            self.label,
+            opener,
+            len(files),
+            repeatable=True,
+            fresh=True,
+            regrouped=context.group > 1,
+            longest_read=context.demand.outputs,
+        )
         interleave = Interleave(context.first_stream, stream, context.group, None)
         return Opened(interleave, lengths=[len(files), None], files=DataFiles(streamed=files))
 

@@ -7,6 +7,7 @@ worker failed into the name of a stage and a sample.
 """
 
 import itertools
+import time
 from collections.abc import Callable, Generator, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -26,6 +27,8 @@ from feedline.tasks.fused_stage import FusedStage
 from feedline.tasks.indexed import Source
 from feedline.tasks.task import Compute, Computed, Portion, Read, Task
 
+_LIGHT_BYTES, _LIGHT_SECONDS = 32 << 10, 0.001  # of one read
+
 
 @dataclass
 class Stream:
@@ -38,6 +41,7 @@ class Stream:
     fresh: bool = False  # it never yields the same object twice, so its elements need no copy
     gives_keys: bool = False  # of a source, as a custom order does
     regrouped: bool = False
+    longest_read: int = 0  # if reads may grow while their elements prove light: up to how many
 
     def samples(self, shard: int, positions: Iterable[int]) -> list[Any]:
         """The names by which errors know these elements: their positions, with the shard if there are several."""
@@ -50,7 +54,7 @@ class Stream:
         """The task's elements, taken from its shard's iterator. An error of the iterator ends the portion."""
         found: list[Any] = []
         failure = None
-        progress[MARK] = 1
+        progress[MARK], began = 1, time.perf_counter()
         try:
             for element in itertools.islice(elements, task.stop - task.start):
                 progress[MARK] = len(found) + 2  # mark n is the making of the nth element, and the next is due
@@ -60,7 +64,9 @@ class Stream:
         except BaseException as error:
             failure = Failure.of(error, self.name, self.sample(task.shard, task.start + len(found)), skippable=False)
         column = from_samples(found) if self.regrouped else found
-        return Portion(column, failure, nbytes(column) if task.room else 0)
+        size = nbytes(column) if task.room or self.longest_read else 0
+        is_light = size < _LIGHT_BYTES and time.perf_counter() - began < _LIGHT_SECONDS
+        return Portion(column, failure, size if task.room else 0, is_light=is_light)
 
 
 class History(Protocol):

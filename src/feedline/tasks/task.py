@@ -67,6 +67,7 @@ class Portion(NamedTuple):
     size: int = 0  # as in `Computed`
     left: int = 0
     paused: bool = False
+    is_light: bool = False  # so small and so quickly found that twice as many would do no harm
 
 
 Task = Compute | Read

@@ -158,6 +158,7 @@ class Executor:
         if self.generators is not None:
             if OpenCV.is_loaded():
                 cursor.opencv_seed = OpenCV.draw()
+                portion = portion._replace(is_light=False)  # its draws follow the reads' bounds, so those stay fixed
             if not task.start and (task.epoch or task.shard) and not stream.gives_keys:
                 _mention_repeats(stream, self.generators)
         return portion
