@@ -26,7 +26,7 @@ from benchmarks.support.ours import feedline
 SHARDS = 4
 ROW_GROUP = 10_000
 WINDOW = 1000  # of the contenders that shuffle text through a buffer
-AT_ONCE = 256  # texts for one call of the tokenizer
+AT_ONCE = 128  # texts for one call of the tokenizer
 
 
 class Files:
@@ -205,7 +205,7 @@ WORKLOADS = [
     Workload(
         "text",
         "Gzipped JSON Lines, through GPT-2's tokenizer",
-        partial(Compressed, 12_000),
+        partial(Compressed, 24_000),
         [
             feedline(from_text),
             Contender("datasets", with_datasets, imports=["datasets", "torch"], best=grid(workers=[CORES])),

@@ -184,3 +184,13 @@ def test_a_failure_among_many_names_its_sample_and_costs_no_other():
     assert [batch["x"].tolist() for batch in run(pipeline, max_errors=1)] == [[12, 6], [4], [3, 2]]
     with pytest.raises(fl.StructureError, match="gave 0 for 1"):
         run(fl.source(range(4)).map(lambda numbers: numbers[1:], batch=4))
+
+
+def test_a_stream_s_reads_may_grow_before_a_flat_map_and_lose_nothing():
+    def numbers(shard):
+        yield from range(shard, 3000, 2)
+        yield np.zeros(100_000)  # so that they shrink again
+        yield from range(3000 + shard, 3300, 2)
+
+    pipeline = fl.stream(numbers, shards=2).flat_map(lambda n: [n] if np.isscalar(n) else []).batch(64)
+    assert np.concatenate(run(pipeline, workers=fl.Threads(2))).tolist() == list(range(3300))
