@@ -20,8 +20,9 @@ from feedline.caching.named_files import NamedFiles
 from feedline.caching.reads import Reads, ReadsCollector, recording
 from feedline.caching.records import checksum
 from feedline.caching.table import MissingRow
+from feedline.data.copying import copy_value
 from feedline.data.failures import Failed
-from feedline.data.structure import child, copy_value, fields
+from feedline.data.structure import child, fields
 from feedline.errors import FeedlineError
 from feedline.order.seeds import Drew
 from feedline.plan.compiler import Plan

@@ -11,8 +11,9 @@ import numpy as np
 from feedline.caching.inputs import Inputs
 from feedline.caching.records import RecordReader, opened, padded
 from feedline.data.columns import Column, Struct
-from feedline.data.failures import Failed, replica
-from feedline.data.stacking import Allocate
+from feedline.data.copying import copy_value
+from feedline.data.failures import Failed
+from feedline.data.memory import Allocate
 from feedline.errors import DataError
 from feedline.order.permutation import Positions
 from feedline.tasks.bookmarks import Bookmark
@@ -89,7 +90,7 @@ def _copied(failed: Failed) -> Failed:
         except Exception:
             error = DataError(repr(failure.error))
         failures.append(dataclasses.replace(failure, error=error))
-    return Failed(replica(failed.value), failures)
+    return Failed(copy_value(failed.value), failures)
 
 
 class _Gathering:

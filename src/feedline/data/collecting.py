@@ -219,7 +219,8 @@ class _SmallArrays:
 
     def add(self, leaf: Any) -> None:
         """For a leaf that failed the loop's quick test."""
-        if type(leaf) is np.ndarray and leaf.dtype == self._dtype and leaf.shape == self._shape:
+        is_like = type(leaf) is np.ndarray and leaf.dtype == self._dtype  # an unpickled dtype is equal, but another
+        if is_like and (leaf.shape == self._shape or leaf.ndim == len(self._shape) == 1):
             self.rows.append(leaf.tobytes())
         else:
             self._misfits[len(self.rows)] = copy_value(leaf)

@@ -1,4 +1,10 @@
-"""A sample that fails keeps its place in the order, so that its error surfaces there, or is skipped there."""
+"""A sample that fails keeps its place in the order, so that its error surfaces there, or is skipped there.
+
+An exception is caught right at the call of the user's code, and becomes a `Failure`, which knows the stage and the
+sample. A `Failed` then travels in the element's place, through workers, stream nodes and caches like any other value.
+Later stages don't call their function on it. A batch takes in the failures of its samples, and is itself a `Failed`,
+with the batch of the sound ones as its value. Only the consumer decides, by `max_errors`, to raise or to go on.
+"""
 
 import enum
 import reprlib
@@ -45,6 +51,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException, stage: str, sample: Any, skippable: bool = True) -> "Failure":
+        """The traceback is kept as text, since frames can't leave a worker."""
         text = "".join(traceback.format_exception(error)).rstrip()
         text += "".join(explainer(error) for explainer in EXPLAINERS)
         if isinstance(error, StopIteration) or not isinstance(error, Exception):
@@ -86,9 +93,6 @@ class Failed:
     def __deepcopy__(self, memo: object) -> "Failed":
         """The failures stay shared: an error may not survive a copy, and the user's code can't change it."""
         return Failed(copy_value(self.value), self.failures)
-
-
-copy_element = replica = copy_value  # being removed: use `copying.copy_value`
 
 
 class Incomplete(DataError):

@@ -17,8 +17,7 @@ from numpy.typing import NDArray
 from feedline.data import pandas_samples
 from feedline.data.columns import Column, Ragged, Strings, lengths, rows_between
 from feedline.data.copying import copy_value
-from feedline.data.memory import Allocate as Allocate
-from feedline.data.memory import is_from
+from feedline.data.memory import Allocate, is_from
 from feedline.data.structure import NUMBERS
 from feedline.data.tables import library_of
 from feedline.tensors import as_array, is_tensor

@@ -1,7 +1,12 @@
-"""The containers that samples are made of, and what counts as a leaf.
+"""The tree walk: which values are containers, and how to take one apart and put it together again.
 
-Mappings, tuples, named tuples, dataclasses and lists are containers. A list of numbers or of strings is a leaf. In a
-sample that is to be batched, so is any other list whose length is a matter of the data: see `sample_fields`.
+A sample is a tree. Mappings, tuples, named tuples, dataclasses and lists are its containers, and anything else is a
+leaf. A list of numbers or of strings is a leaf too, such as a text's tokens. In a sample that is to be batched, so is
+any other list whose length is a matter of the data: see `sample_fields`.
+
+Three functions define the tree, and every walk in the package is written with them: `fields` names a container's
+children, `child` gets one, and `rebuild` makes a container of the same class with others. `leaves` and `map_leaves` are
+the two commonest walks.
 """
 
 import contextlib
@@ -10,13 +15,12 @@ import dataclasses
 import gc
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from feedline.data.copying import IMMUTABLE as IMMUTABLE
-from feedline.data.copying import copy_value as copy_value
+from feedline.data.copying import IMMUTABLE
 from feedline.tensors import is_tensor
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
@@ -83,14 +87,17 @@ def _is_array(leaf: Any) -> bool:
 
 
 def is_subscripted(container: object) -> bool:
+    """Whether its children are items, and not attributes."""
     return isinstance(container, _SUBSCRIPTED)
 
 
 def child(container: Any, name: Any) -> Any:
+    """The child with one of the names that `fields` gave."""
     return container[name] if is_subscripted(container) else getattr(container, name)
 
 
 def child_path(path: str, container: object, name: Any) -> str:
+    """How an error spells the way to a child, as in `sample['image']`."""
     return f"{path}[{name!r}]" if is_subscripted(container) else f"{path}.{name}"
 
 
@@ -125,10 +132,7 @@ def rebuild(template: Any, names: Sequence[Any], children: Sequence[Any]) -> Any
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple([function(item) if type(item) in _ATOMS else map_leaves(function, item) for item in value])
-    if type(value) is dict:
-        return dict(zip(value, map_leaves(function, tuple(value.values()))))
+    """The same structure, with `function(leaf)` for each leaf."""
     names = fields(value)
     if names is None:
         return function(value)
@@ -136,23 +140,18 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def leaves(value: Any) -> list[Any]:
-    children = _children(value)
-    if children is None:
-        return [value]
-    if _ATOMS.issuperset(map(type, children)):
-        return list(children)
-    return [leaf for each in children for leaf in leaves(each)]
-
-
-def _children(value: Any) -> Collection[Any] | None:
-    if type(value) is tuple or type(value) is dict:
-        return value.values() if type(value) is dict else value
+    """In the order of the fields, depth first."""
     names = fields(value)
-    return None if names is None else [child(value, name) for name in names]
+    if names is None:
+        return [value]
+    return [leaf for name in names for leaf in leaves(child(value, name))]
 
 
 def size_of(value: Any, depth: int = 3) -> int:
-    """About how many bytes it holds. It looks into objects of other classes to this `depth`."""
+    """About how many bytes it holds. It looks into objects of other classes to this `depth`.
+
+    The engine weighs every element of some stages with this, so the usual leaves are counted without a call.
+    """
     kind = type(value)
     if kind is tuple:
         pass
@@ -196,8 +195,3 @@ def _size_of_object(value: Any, depth: int) -> int:
     if not depth or isinstance(value, (type, types.ModuleType, types.FunctionType)):
         return sys.getsizeof(value)
     return sys.getsizeof(value) + size_of(tuple(gc.get_referents(value)), depth - 1)
-
-
-def stable(elements: Iterable[Any]) -> Iterator[Any]:
-    """The elements, each copied as it comes, since the code that makes them may fill the same object again."""
-    return map(copy_value, elements)

@@ -1,4 +1,9 @@
-"""Tells the user when an object that can't be copied is handed out again with other contents."""
+"""Tells the user when an object that can't be copied is handed out again with other contents.
+
+Such an object, a handle, goes into samples as it is. That is right for a lock or an open file, and wrong for a frame
+that a reader fills again. So the first few times that a class is met, a digest of the object's contents is kept, and a
+warning is logged if the same object comes back with another.
+"""
 
 import contextlib
 import logging

@@ -1,4 +1,8 @@
-"""`.filter(fn)`: a node that gives one element or none for each position."""
+"""`.filter(fn)`: a node that gives one element or none for each position.
+
+The function gets the element itself, and what it changes in it goes on. So a table's rows become Python objects here,
+and its `filters=` is the quicker way to leave some out.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -9,8 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from feedline.data.copying import copy_value
 from feedline.data.failures import NOTHING, Failed, Failure
-from feedline.data.structure import copy_value, size_of
+from feedline.data.structure import size_of
 from feedline.errors import DataError
 from feedline.ops.base import Context, Demand, FunctionOperator, Node, as_indexed
 from feedline.ops.map import MapNode

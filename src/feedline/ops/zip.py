@@ -11,7 +11,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from feedline.data.failures import NOTHING, Failed, Failure, copy_element
+from feedline.data.copying import copy_value
+from feedline.data.failures import NOTHING, Failed, Failure
 from feedline.errors import DataError
 from feedline.ops.base import Context, Node, Operator, seekable_nodes
 from feedline.order.permutation import Positions
@@ -117,7 +118,7 @@ class IndexedZip(Combined):
         columns: list[Iterable[Any]] = [each.elements for each in fetched]
         for number, child in enumerate(self.children[:-1]):
             if not child.stable:  # a later child may run the same code, which may fill the same object again
-                columns[number] = map(copy_element, columns[number])
+                columns[number] = map(copy_value, columns[number])
         return Fetched(map(self.operator.join, zip(*columns)), fetched[0].samples)
 
 
@@ -153,7 +154,7 @@ class StreamZip(StreamNode):
                 if ended and longer and self.operator.stretches and latest:
                     for number in ended:
                         name, value = latest[number]
-                        held[number] = deque([(name, copy_element(value))])
+                        held[number] = deque([(name, copy_value(value))])
                 elif ended and longer:
                     raise DataError(
                         f"the parts of a zip must be equally long, but part {parts[min(ended)].name!r} ended after "
@@ -161,7 +162,7 @@ class StreamZip(StreamNode):
                     )
                 rows = [[items.popleft() for items in held] for _ in range(min(map(len, held)))]
                 if rows and self.operator.stretches:
-                    latest = [(name, copy_element(value)) for name, value in rows[-1]]
+                    latest = [(name, copy_value(value)) for name, value in rows[-1]]
                 made += len(rows)
                 yield list(map(self._joined, rows))
 

@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.data.columns import Column, Struct
-from feedline.data.memory import adopt
-from feedline.data.stacking import Allocate, exact_array
-from feedline.data.structure import NUMBERS, child, copy_value, fields, is_list_of, leaves, rebuild
+from feedline.data.copying import copy_value
+from feedline.data.memory import Allocate, adopt
+from feedline.data.stacking import exact_array
+from feedline.data.structure import NUMBERS, child, fields, is_list_of, leaves, rebuild
 from feedline.data.tables import is_sparse, is_table
 from feedline.errors import StructureError
 from feedline.ops.source import IndexedSource

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.data.columns import Struct
-from feedline.data.stacking import Allocate
+from feedline.data.memory import Allocate
 from feedline.ops.base import Context
 from feedline.order.permutation import Positions, inverse
 from feedline.sources.files import File

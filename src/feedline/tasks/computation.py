@@ -19,6 +19,7 @@ import numpy as np
 
 from feedline.data.collecting import collect
 from feedline.data.columns import Unread, concat, from_samples, nbytes
+from feedline.data.copying import copy_value
 from feedline.data.structure import size_of
 from feedline.errors import DataError
 from feedline.tasks.context import MARK, ORIGIN, TaskContext
@@ -26,7 +27,6 @@ from feedline.tasks.fused_stage import FusedStage, Layout
 from feedline.tasks.task import Compute, Computed
 
 Seed = Callable[..., object]  # seeds the random generators from some integers
-Keep = Callable[[Any], Any]  # copies an element
 
 _WORTH_STACKING = 32  # elements of one task; fewer wait for those of the tasks that it is merged with
 
@@ -34,9 +34,9 @@ _WORTH_STACKING = 32  # elements of one task; fewer wait for those of the tasks 
 class Computation:
     """One run of one `Compute`. `Program.compute` makes it, and explains the arguments."""
 
-    def __init__(self, stage: FusedStage, task: Compute, context: TaskContext, seed: Seed | None, keep: Keep) -> None:
+    def __init__(self, stage: FusedStage, task: Compute, context: TaskContext, seed: Seed | None) -> None:
         self._stage, self._task, self._context, self._seed = stage, task, context, seed
-        self._keep = keep if stage.copies_at_once(task) else None
+        self._copies = stage.copies_at_once(task)
         self._begun = 0  # of the tasks that it stands for
         self._expected = len(task.merged) or 1  # those that no earlier result has given back
         self._is_full = False  # so no other task may begin
@@ -89,8 +89,8 @@ class Computation:
     def _weighed(self, elements: Iterable[Any]) -> Iterator[Any]:
         """The elements, each copied and counted against the room before the next is made."""
         for element in elements:
-            if self._keep is not None:
-                element = self._keep(element)
+            if self._copies:
+                element = copy_value(element)
             self._add_size(size_of(element))
             yield element
 
@@ -98,11 +98,11 @@ class Computation:
         """A column of the elements, where nothing needs their size before the last is made."""
         if type(elements) is Unread:
             return elements.read()
-        if self._keep is None:
+        if not self._copies:
             return list(elements)
         if self._stage.regrouped and self._stage.size >= _WORTH_STACKING:
             return collect(elements)
-        return list(map(self._keep, elements))
+        return list(map(copy_value, elements))
 
     def _make_aligned(self, layout: Layout) -> None:
         """One element for each position."""

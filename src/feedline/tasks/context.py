@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.data.failures import NOTHING, Failed, Failure, Incomplete
-from feedline.data.stacking import Allocate
+from feedline.data.memory import Allocate
 from feedline.errors import StallError, StoreError, WorkerCrashError
 
 # Two integers tell where a task is, and cost one store for each call of the user's code. Another process can read

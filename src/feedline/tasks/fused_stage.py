@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.data.stacking import Allocate
+from feedline.data.memory import Allocate
 from feedline.order.ranks import WHOLE, ShardSpec
 from feedline.tasks.batching import Batch
 from feedline.tasks.context import TaskContext

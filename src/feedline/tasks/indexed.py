@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from feedline.data.columns import Column, concat, take, unpaired
 from feedline.data.copying import copy_stored, copy_value
 from feedline.data.failures import Failed
-from feedline.data.stacking import Allocate
+from feedline.data.memory import Allocate
 from feedline.errors import DataError
 from feedline.order.blocks import Blocks, grouped
 from feedline.order.permutation import Positions, inverse

@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
-from feedline.data.failures import NOTHING, Failed, copy_element
+from feedline.data.copying import copy_value
+from feedline.data.failures import NOTHING, Failed
 from feedline.order.permutation import Positions
 from feedline.tasks.context import MARK, ORIGIN, Call, TaskContext
 from feedline.tasks.indexed import Fetched, IndexedNode, over_blocks
@@ -34,7 +35,7 @@ class OverlappedMap(Stage):
 
         def start() -> None:
             assert context.begin_calls is not None
-            kept = elements if self.child.stable else map(copy_element, elements)
+            kept = elements if self.child.stable else map(copy_value, elements)
             inputs = [(context.progress[ORIGIN], element) for element in kept]
             values = [element.value if type(element) is Failed else element for _, element in inputs]
             begun = iter(context.begin_calls(self, [value for value in values if value is not NOTHING]))

@@ -15,13 +15,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from feedline.data.columns import copied, from_samples, nbytes
-from feedline.data.failures import NOTHING, Failure, copy_element, place
-from feedline.data.stacking import Allocate
-from feedline.data.structure import copy_value
+from feedline.data.copying import copy_value
+from feedline.data.failures import NOTHING, Failure, place
+from feedline.data.memory import Allocate
 from feedline.errors import DataError, ShippingError
 from feedline.shortages import remedy
 from feedline.tasks.brake import Brake
-from feedline.tasks.computation import Computation, Keep, Seed
+from feedline.tasks.computation import Computation, Seed
 from feedline.tasks.context import MARK, ORIGIN, BeginCalls
 from feedline.tasks.fused_stage import FusedStage
 from feedline.tasks.indexed import Source
@@ -111,7 +111,7 @@ class Program:
 
     def compute(
         self, task: Compute, progress: MutableSequence[int], allocate: Allocate, seed: Seed | None = None,
-        begin_calls: BeginCalls | None = None, keep: Keep = copy_element, brake: Brake | None = None,
+        begin_calls: BeginCalls | None = None, brake: Brake | None = None,
     ) -> Computed:  # fmt: skip
         """Run a task.
 
@@ -121,7 +121,6 @@ class Program:
             allocate: gives the arrays that will leave with the result.
             seed: is called as each task begins, with the numbers that decide its draws.
             begin_calls: runs the calls of stages with a `concurrency`.
-            keep: copies an element that later calls might change.
             brake: holds a long task between its parts. Without one, the task runs to its end.
         """
         if task.part and task.start == task.stop:  # nothing more is wanted of a task that may be paused here
@@ -137,7 +136,7 @@ class Program:
             stage = self.stages[task.stage]
             layouts, context = stage.lay_out(task, progress, allocate)
             context.stop_at_failure, context.begin_calls = self.stop_at_failure, begin_calls
-            return Computation(stage, task, context, seed, keep).results(layouts)
+            return Computation(stage, task, context, seed).results(layouts)
 
         if brake is None or not (task.part or task.done):
             return next(begin())

@@ -1,4 +1,8 @@
-"""The base of the nodes that do work on the elements of one child, such as a map or a batch."""
+"""The base of the nodes that do work on the elements of one child, such as a map or a batch.
+
+A stage passes its child's traits on, so that the nodes above it and the engine can take the same short cuts. It is
+`stable` only if it runs none of the user's code, which may fill one object again.
+"""
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator

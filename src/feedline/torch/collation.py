@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.data.stacking import Allocate, Mismatch, expect_alike, stack_same_arrays
+from feedline.data.memory import Allocate
+from feedline.data.stacking import Mismatch, expect_alike, stack_same_arrays
 from feedline.data.structure import child, child_path, fields, rebuild
 from feedline.errors import StructureError
 from feedline.tensors import is_plain_tensor

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from feedline.data.stacking import Allocate
+from feedline.data.memory import Allocate
 from feedline.tensors import is_plain_tensor
 
 NUMPY_DTYPES = {torch.from_numpy(np.empty(0, code)).dtype: np.dtype(code) for code in "?bBhiqefdFD"}

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
+from feedline.data.copying import copy_value
 from feedline.data.failures import NOTHING, Failed, Failure
-from feedline.data.structure import copy_value
 from feedline.engine import MARK, Tap, TaskContext
 from feedline.errors import StructureError
 from feedline.tensors import is_plain_tensor

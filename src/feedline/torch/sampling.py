@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils import data
 
-from feedline.data.structure import copy_value
+from feedline.data.copying import copy_value
 from feedline.errors import CheckpointError, UsageError
 from feedline.randomness import stored
 

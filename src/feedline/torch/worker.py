@@ -15,7 +15,8 @@ import numpy as np
 import torch
 from torch.utils import data
 
-from feedline.data.failures import NOTHING, Failed, replica
+from feedline.data.copying import copy_value
+from feedline.data.failures import NOTHING, Failed
 from feedline.data.structure import size_of
 from feedline.engine import MARK, ORIGIN, READERS, TaskContext
 from feedline.torch import stock
@@ -108,7 +109,7 @@ class Worker:
         for request, its_marks in zip(task.requests, marks):
             was_open = self._fetcher.iterator is not None
             batch = self._read(request, its_marks, context)
-            batches.append(replica(batch) if may_be_overwritten and batch is not END else batch)
+            batches.append(copy_value(batch) if may_be_overwritten and batch is not END else batch)
             updates.append(self._update(batch, was_open))
             if batch is END:
                 break

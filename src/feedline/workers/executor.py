@@ -14,14 +14,13 @@ from collections.abc import Callable, Iterator, MutableSequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from feedline.data.failures import copy_element
-from feedline.data.stacking import Allocate
+from feedline.data.memory import Allocate
 from feedline.errors import WorkerCrashError
 from feedline.order.seeds import derive
 from feedline.randomness import TENSORFLOW, DrawWatch, Generators, OpenCV, States, restore
 from feedline.snapshot.capture import survey
 from feedline.tasks.brake import Brake
-from feedline.tasks.computation import Keep, Seed
+from feedline.tasks.computation import Seed
 from feedline.tasks.context import MARK
 from feedline.tasks.program import Program, Stream
 from feedline.tasks.task import Compute, Portion, Read, Result, Task
@@ -64,8 +63,8 @@ def _mention_repeats(stream: Stream, generators: Generators) -> None:
 class Executor:
     """Without `generators` nothing is reseeded, as on threads, which share them with everybody."""
 
-    def __init__(self, program: Program, generators: Generators | None, keep: Keep = copy_element) -> None:
-        self.program, self.generators, self._keep = program, generators, keep
+    def __init__(self, program: Program, generators: Generators | None) -> None:
+        self.program, self.generators = program, generators
         self._cursors: dict[int, _Cursor] = {}
         self._drawing: _Cursor | None = None  # the one whose state the generators now have
         self._overlap: Overlap | None = None
@@ -115,9 +114,9 @@ class Executor:
             self.generators.before_task()
         if self.program.stages[task.stage].node.leads:
             with self._overlapping().task(task.serial, progress) as begin_calls:
-                result = self.program.compute(task, progress, allocate, seed, begin_calls, self._keep)
+                result = self.program.compute(task, progress, allocate, seed, begin_calls)
         else:
-            result = self.program.compute(task, progress, allocate, seed, None, self._keep, self._brake)
+            result = self.program.compute(task, progress, allocate, seed, None, self._brake)
         if self.generators is not None:
             self.generators.after_task()
         return result

@@ -37,7 +37,6 @@ import warnings
 from collections.abc import Callable
 from typing import NoReturn
 
-from feedline.data.failures import replica
 from feedline.errors import ShippingError, WorkerCrashError
 from feedline.ipc.channel import keep_from_forks
 from feedline.ipc.connection import Connection
@@ -75,7 +74,7 @@ class _Moment(Snapshot):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
         self._pid: int | None = None
-        inheritance = Inheritance(Executor(program, generators, replica), self.inherited, buffers)
+        inheritance = Inheritance(Executor(program, generators), self.inherited, buffers)
         self._fork(functools.partial(fork_server.main, inheritance))
 
     def _fork(self, server: Callable[[socket.socket, int], NoReturn]) -> None:

@@ -24,7 +24,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 
 from feedline import linux
-from feedline.data.failures import EXPLAINERS, NOTHING, Failure, replica
+from feedline.data.failures import EXPLAINERS, NOTHING, Failure
 from feedline.errors import ShippingError
 from feedline.introspection.modules import ImportWatcher
 from feedline.ipc.connection import Connection, Message
@@ -212,7 +212,7 @@ class _Server:
         generators = Generators(found, kept=KeptGenerators(program)) if program.reseeds else None
         if generators is not None:
             self._hooks.append(generators.hook_for)
-        self._executor = Executor(program, generators, replica)
+        self._executor = Executor(program, generators)
 
     def _set_up(self) -> None:
         """Run the loader's `setup`, and note which environment variables it changed."""
