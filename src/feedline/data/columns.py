@@ -278,7 +278,7 @@ def take(column: Column, rows: Integers, allocate: Allocate = np.empty) -> Colum
     if not isinstance(column, np.ndarray):
         return list(map(column.__getitem__, rows.tolist()))
     if column.dtype.hasobject or type(column) not in (np.ndarray, np.memmap):
-        return column[rows]
+        return column.take(rows, axis=0) if type(column) is np.ndarray else column[rows]
     taken = allocate((len(rows), *column.shape[1:]), column.dtype)
     if column.flags.c_contiguous and column.flags.aligned:
         column.take(rows, axis=0, out=taken, mode="clip")  # any other mode goes through a second buffer

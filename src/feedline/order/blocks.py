@@ -23,6 +23,7 @@ from feedline.order.seeds import derive
 SHUFFLE_BYTES = 256 << 20
 
 _GOLDEN = 0.6180339887498949
+_CELLS = 32  # for each stretch, in the table that `find` makes
 _MOST_BLOCKS = 1 << 20  # that the laps of a repeat may add up to
 
 
@@ -221,7 +222,18 @@ class Part:
 
 def find(edges: Positions, positions: Positions) -> Positions:
     """The number of the stretch that holds each position."""
-    return np.searchsorted(edges, positions, side="right") - 1
+    cells = _CELLS * len(edges)
+    if len(positions) < 2 * cells or len(edges) < 3:
+        return np.searchsorted(edges, positions, side="right") - 1
+    # A binary search of shuffled positions costs 20 to 50 ns each. A table of equal cells finds all but a few in 3.
+    shift = (int(edges[-1]) // cells).bit_length()
+    starts = np.arange(cells + 1) << shift
+    table = np.searchsorted(edges, starts, side="right") - 1
+    table[:-1][table[1:] != table[:-1]] = -1  # an edge runs through this cell
+    numbers = table.take(positions >> shift, mode="clip")
+    unsure = np.flatnonzero(numbers < 0)
+    numbers[unsure] = np.searchsorted(edges, positions[unsure], side="right") - 1
+    return numbers
 
 
 def edges_of(counts: Sequence[int] | Positions) -> Positions:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.data.columns import Column, Integers, Ragged, take
+from feedline.data.columns import Column, Integers, Ragged, concat, offsets_of, take
 from feedline.errors import DataError, require
 from feedline.order.permutation import Positions
 from feedline.sources import arrow_shapes
@@ -33,8 +33,8 @@ def from_arrow(column: Any, field: Any = None, place: str = "a column") -> Colum
     """
     library = require("pyarrow", "parquet")
     if library.types.is_dictionary(column.type):
-        if is_text(column.type.value_type) and column.num_chunks:
-            return np.concatenate(list(map(_shared_texts, column.chunks)))
+        if is_text(column.type.value_type) and len(column):
+            return concat(map(Coded.of, column.chunks))
         column, field = column.cast(column.type.value_type), None
     kind = column.type
     if _fits_dtype(column):
@@ -56,14 +56,30 @@ def from_arrow(column: Any, field: Any = None, place: str = "a column") -> Colum
     return _ByRow(len(array), _nested_taker(array, field), place)
 
 
-def _shared_texts(coded: Any) -> NDArray[Any]:
-    """One Python object for each distinct text, so that a long one which repeats is held once."""
-    texts = np.append(coded.dictionary.to_numpy(zero_copy_only=False), np.array([None]))
-    indices = coded.indices
-    if indices.null_count:
-        indices = indices.cast("int64").fill_null(len(texts) - 1)
-    rows: NDArray[Any] = texts.take(indices.to_numpy())
-    return rows
+class Coded(Lazy):
+    """Texts as places in a dictionary of Python objects, so that one which repeats is made and held once."""
+
+    def __init__(self, codes: Integers, texts: NDArray[Any]) -> None:
+        super().__init__(len(codes))
+        self._codes, self._texts = codes, texts
+
+    @classmethod
+    def of(cls, array: Any) -> "Coded":
+        texts, codes = np.append(array.dictionary.to_numpy(zero_copy_only=False), np.array([None])), array.indices
+        if codes.null_count:
+            codes = codes.cast("int32").fill_null(len(texts) - 1)
+        return cls(codes.to_numpy(), texts)
+
+    def take(self, rows: Integers) -> Column:
+        return self._texts.take(self._codes.take(rows))
+
+    def likeness(self) -> Hashable:
+        return Coded
+
+    def concat(self, parts: Sequence["Coded"]) -> "Coded":
+        firsts = offsets_of([len(part._texts) for part in parts]).tolist()
+        codes = [part._codes.astype(np.int32) + first for part, first in zip(parts, firsts)]
+        return Coded(np.concatenate(codes), np.concatenate([part._texts for part in parts]))
 
 
 class Texts(Lazy):

@@ -23,6 +23,7 @@ from feedline.sources.text import line_ends
 
 _TYPES: dict[Any, str] = {int: "int64", float: "float64", bool: "bool", str: "string"}
 _GAPS = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "None", "-", "?", "\\N"]  # the usual spellings
+_CACHED = 1 << 17  # bytes that are searched at a time
 _MOST_SPACES = 32  # around a cell
 
 Codes = NDArray[np.uint8]
@@ -139,10 +140,15 @@ def _extreme(floats: Any) -> NDArray[np.bool_]:
 
 def _has_leading_zero(codes: Codes, dialect: Dialect) -> bool:
     """Whether a cell of any column begins with 0, and goes on with a digit or an x."""
-    before, after = codes[:-2], codes[2:]
-    begins = (before <= ord('"')) | (before == ord(dialect.delimiter)) | (before == ord(dialect.quote or '"'))
-    goes_on = (after - np.uint8(ord("0")) < 10) | (after | 0x20 == ord("x"))
-    return bool((begins & goes_on & (codes[1:-1] == ord("0"))).any())
+    marks = ord(dialect.delimiter), ord(dialect.quote or '"')
+    for start in range(0, len(codes), _CACHED):
+        some = codes[start : start + _CACHED + 2]
+        before, after = some[:-2], some[2:]
+        begins = (before <= ord(" ")) | (before == marks[0]) | (before == marks[1])
+        goes_on = (after - np.uint8(ord("0")) < 10) | (after | 0x20 == ord("x"))
+        if (begins & goes_on & (some[1:-1] == ord("0"))).any():
+            return True
+    return False
 
 
 def _matching(texts: Any, pattern: str) -> NDArray[np.bool_]:

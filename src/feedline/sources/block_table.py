@@ -12,7 +12,7 @@ A block that can't be decoded is a `Damaged` column, so it is decoded once, and 
 import abc
 import copy
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -69,7 +69,7 @@ class Damaged(Lazy):
 
 class _Sheet(NamedTuple):
     numbers: list[int]  # of its blocks
-    shifts: Positions  # for each, from the number of a row in the table to that in `body`
+    shifts: list[int]  # for each, from the number of a row in the table to that in `body`
     layout: Layout | None
     body: Column
 
@@ -173,19 +173,25 @@ class BlockTable(FileTable):
     def _shares(self, rows: Positions, numbers: Positions, first: int, bundles: list[Bundle]) -> Iterator[_Share]:
         """`numbers` are those of the rows' blocks, less `first`. Each bundle is let go once it has given its rows."""
         homes = {number: place for place, bundle in enumerate(bundles) for number in bundle.numbers}
-        by_bundle = dict(_grouped_by(homes, numbers, first))
+        count = int(numbers.max()) + 1
+        by_bundle = {0: np.arange(len(rows))}
+        if len(bundles) > 1:
+            by_bundle = dict(grouped(_table(homes.items(), first, count).take(numbers)))
         for bundle in decoded(bundles, self._sheets):
             places, sheets = by_bundle[homes[bundle.numbers[0]]], bundle.content
-            sheet_of = {number: place for place, sheet in enumerate(sheets) for number in sheet.numbers}
             groups = [(0, places)]
             if len(sheets) > 1:
-                groups = [(place, places[inner]) for place, inner in _grouped_by(sheet_of, numbers[places], first)]
+                pairs = ((number, place) for place, sheet in enumerate(sheets) for number in sheet.numbers)
+                sheet_of = _table(pairs, first, count).take(numbers.take(places))
+                groups = [(place, places[own]) for place, own in grouped(sheet_of)]
             for place, own in groups:
                 sheet = sheets[place]
-                shifts = sheet.shifts
-                if len(shifts) > 1:
-                    shifts = shifts.take(np.searchsorted(sheet.numbers, numbers.take(own) + first))
-                yield _Share(own, sheet.layout, take(sheet.body, rows.take(own) + shifts))
+                inner = rows.take(own)
+                if len(sheet.numbers) == 1:
+                    inner += sheet.shifts[0]
+                else:
+                    inner += _table(zip(sheet.numbers, sheet.shifts), first, count).take(numbers.take(own))
+                yield _Share(own, sheet.layout, take(sheet.body, inner))
 
     def _in_order(self, shares: list[_Share], allocate: Allocate) -> Column:
         layout = shares[0].layout
@@ -213,19 +219,17 @@ class BlockTable(FileTable):
         sheets = []
         for (layout, _), bodies in alike.items():
             shifts = edges_of(list(map(len, bodies.values())))[:-1] - edges[list(bodies)]
-            sheets.append(_Sheet(list(bodies), shifts, layout, concat(bodies.values())))
+            sheets.append(_Sheet(list(bodies), shifts.tolist(), layout, concat(bodies.values())))
         return sheets
 
 
-def _grouped_by(homes: dict[int, int], numbers: Positions, first: int) -> Iterator[tuple[int, Positions]]:
-    """Each home of the blocks `numbers + first`, with the indices of those that it holds."""
-    if not any(homes.values()):
-        return iter([(0, np.arange(len(numbers)))])
-    table = np.zeros(int(numbers.max()) + 1, np.int64)
-    for number, home in homes.items():
-        if 0 <= number - first < len(table):
-            table[number - first] = home
-    return grouped(table.take(numbers))
+def _table(pairs: Iterable[tuple[int, int]], first: int, count: int) -> Positions:
+    """The value that is paired with each of `count` blocks from `first` on."""
+    table = np.zeros(count, np.int64)
+    for number, value in pairs:
+        if 0 <= number - first < count:
+            table[number - first] = value
+    return table
 
 
 def _by_columns(layout: Layout | None, body: Column, allocate: Allocate) -> Column:

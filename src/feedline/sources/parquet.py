@@ -35,7 +35,7 @@ _FOOTER_BYTES = 4 << 20  # as stored; parsed, they take several times that
 _NANOSECOND_RANGE = np.datetime64("1677-09-21T00:12:44"), np.datetime64("2262-04-11T23:47:15")
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # in bytes; the other types take 8
 _INDEX_BYTES = 4  # at most, for a value that is stored as its place in a dictionary
-_OBJECT_BYTES = 56  # of a Python string, besides its text
+_OBJECT_BYTES = 56  # of a Python string and a reference to it, besides its text
 
 
 def parquet(
@@ -280,7 +280,7 @@ def _size(chunk: Any, rows: int, is_coded: bool, is_nested: bool) -> int:
     offsets = VALUE_BYTES * rows * is_nested
     if is_coded:
         dictionary = max(0, stored - _data_bytes(chunk))
-        return int(VALUE_BYTES * values + stored + _OBJECT_BYTES * min(values, dictionary // 8))
+        return int(_INDEX_BYTES * values + stored + _OBJECT_BYTES * min(values, dictionary // 8))
     if chunk.physical_type.endswith("BYTE_ARRAY"):
         return int(offsets + stored + 4 * values)
     return int(offsets + _WIDTHS.get(chunk.physical_type, 8) * values)

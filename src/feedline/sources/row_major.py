@@ -11,11 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.data.columns import Column, Struct
-from feedline.data.memory import Allocate
+from feedline.data.memory import Allocate, adopt
 
 _FEWEST = 4  # columns that are worth a matrix
 _WIDEST = 256  # bytes in a row of one matrix, so that a batch of it fits in the cache
-_TILE = 4096  # rows that are turned at a time
+_LINE = 64  # bytes in a line of the cache, and the alignment that JAX and TensorFlow want of a batch
+# Bytes that are turned at a time, into rows and back into columns. These were the quickest.
+_IN, _OUT = 1 << 20, 40 << 10
 
 
 class Layout(NamedTuple):
@@ -54,19 +56,24 @@ def _matrix(arrays: list[NDArray[Any]]) -> NDArray[Any]:
     """Of their bits, since they have one width but may differ in dtype."""
     bits = [array.view(f"u{array.itemsize}") for array in arrays]
     matrix = np.empty((len(bits[0]), len(bits)), bits[0].dtype)
-    for start in range(0, len(matrix), _TILE):
-        for target, array in zip(matrix[start : start + _TILE].T, bits):
-            target[...] = array[start : start + _TILE]
+    rows = _IN // matrix[0].nbytes | 1  # a stride that is a power of two would map all columns to one set of the cache
+    for start in range(0, len(matrix), rows):
+        tile = np.concatenate([array[start : start + rows] for array in bits])
+        matrix[start : start + rows] = tile.reshape(len(bits), -1).T
     return matrix
 
 
 def from_row_major(layout: Layout, body: Column, allocate: Allocate) -> Struct:
-    """The columns again. Each has memory of its own, so that to keep one is not to keep the others."""
+    """The columns again. Those of one matrix lie in one piece of memory, each contiguous and aligned."""
     assert type(body) is Struct
     fields = dict(zip(layout.others, body.fields[len(layout.matrices) :]))
     for members, matrix in zip(layout.matrices, body.fields):
         assert isinstance(matrix, np.ndarray)
-        for (name, dtype), bits in zip(members, matrix.T):
-            fields[name] = array = allocate(bits.shape, dtype)
-            array[...] = bits.view(dtype)
+        count, rows = len(matrix), _OUT // matrix[0].nbytes
+        stride = (count * matrix.itemsize // _LINE + 1) * _LINE // matrix.itemsize
+        turned = allocate((len(members), stride), matrix.dtype)[:, :count]
+        for start in range(0, count, rows):
+            turned[:, start : start + rows] = matrix[start : start + rows].T
+        for (name, dtype), bits in zip(members, turned):
+            fields[name] = adopt(allocate, bits.view(dtype))
     return Struct(map(fields.__getitem__, layout.names), list(layout.names))
