@@ -26,7 +26,7 @@ from feedline.order.permutation import Positions, inverse
 from feedline.sources.files import File, LocalFile
 from feedline.sources.row_major import Layout, from_row_major, to_row_major
 from feedline.sources.rows import FileTable, are_consecutive, recycle_freed_pages
-from feedline.tasks.block_cache import BlockCache, Bundle, decoded
+from feedline.tasks.block_cache import BlockCache, Bundle
 
 _BUNDLES = 16  # that a full cache has, where blocks are small enough
 _RUN = 8  # consecutive rows, which show that a table is being read in order
@@ -122,13 +122,13 @@ class BlockTable(FileTable):
         return {**vars(self), "_caches": []}
 
     def opened(self, context: Context) -> Self:
-        """If all of a plan's data fits in memory, it takes over what the loader's last pass has decoded."""
+        """It takes over what the loader's last pass has left decoded."""
         twin, cache = copy.copy(self), context.block_cache or BlockCache(0)
         twin.cache = cache
         cache.expect(self.blocks.largest_bytes, self.blocks.total_bytes)
         earlier = [each for each in (reference() for reference in self._caches) if each is not None]
         for other in earlier:
-            if cache.holds_all and other.holds_all and other is not cache:
+            if other is not cache:
                 cache.adopt(other, self._owner)
         self._caches = [weakref.ref(each) for each in (*earlier, cache)]
         return twin
@@ -177,7 +177,7 @@ class BlockTable(FileTable):
         by_bundle = {0: np.arange(len(rows))}
         if len(bundles) > 1:
             by_bundle = dict(grouped(_table(homes.items(), first, count).take(numbers)))
-        for bundle in decoded(bundles, self._sheets):
+        for bundle in self.cache.decoded(bundles, self._sheets):
             places, sheets = by_bundle[homes[bundle.numbers[0]]], bundle.content
             groups = [(0, places)]
             if len(sheets) > 1:
@@ -194,16 +194,13 @@ class BlockTable(FileTable):
                 yield _Share(own, sheet.layout, take(sheet.body, inner))
 
     def _in_order(self, shares: list[_Share], allocate: Allocate) -> Column:
-        layout = shares[0].layout
-        bodies: list[Column] = [share.body for share in shares]
+        layout, bodies = shares[0].layout, [share.body for share in shares]
+        if len(shares) == 1:
+            return _joined(layout, bodies, None, allocate)
         if len({(share.layout, _likeness(share.body)) for share in shares}) > 1:
-            bodies = [self.as_samples(_by_columns(share.layout, share.body, np.empty)) for share in shares]
             layout = None
-        body: Column = concat(bodies)
-        if len(shares) > 1:
-            back = inverse(np.concatenate([share.places for share in shares]))
-            body = take(body, back, allocate if layout is None else np.empty)
-        return _by_columns(layout, body, allocate)
+            bodies = [self.as_samples(_joined(share.layout, [share.body], None, np.empty)) for share in shares]
+        return _joined(layout, bodies, inverse(np.concatenate([share.places for share in shares])), allocate)
 
     def _sheets(self, numbers: Sequence[int]) -> list[_Sheet]:
         edges = self.blocks.edges
@@ -232,8 +229,10 @@ def _table(pairs: Iterable[tuple[int, int]], first: int, count: int) -> Position
     return table
 
 
-def _by_columns(layout: Layout | None, body: Column, allocate: Allocate) -> Column:
-    return body if layout is None else from_row_major(layout, body, allocate)
+def _joined(layout: Layout | None, bodies: list[Column], order: Positions | None, allocate: Allocate) -> Column:
+    if layout is not None:
+        return from_row_major(layout, bodies, order, allocate)
+    return concat(bodies) if order is None else take(concat(bodies), order, allocate)
 
 
 def _likeness(column: Column) -> Hashable:

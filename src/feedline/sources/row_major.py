@@ -5,19 +5,22 @@ the numbers of one row next to each other, 40 columns cost three misses. The few
 back into columns while they are still in the cache.
 """
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.data.columns import Column, Struct
+from feedline.data.columns import Column, Struct, concat, take
 from feedline.data.memory import Allocate, adopt
+from feedline.order.permutation import Positions
 
 _FEWEST = 4  # columns that are worth a matrix
 _WIDEST = 256  # bytes in a row of one matrix, so that a batch of it fits in the cache
 _LINE = 64  # bytes in a line of the cache, and the alignment that JAX and TensorFlow want of a batch
 # Bytes that are turned at a time, into rows and back into columns. These were the quickest.
-_IN, _OUT = 1 << 20, 40 << 10
+_IN, _OUT = 1 << 20, 32 << 10
+_TILES = 16  # of `_OUT` bytes, in one call
 
 
 class Layout(NamedTuple):
@@ -63,17 +66,33 @@ def _matrix(arrays: list[NDArray[Any]]) -> NDArray[Any]:
     return matrix
 
 
-def from_row_major(layout: Layout, body: Column, allocate: Allocate) -> Struct:
-    """The columns again. Those of one matrix lie in one piece of memory, each contiguous and aligned."""
-    assert type(body) is Struct
-    fields = dict(zip(layout.others, body.fields[len(layout.matrices) :]))
-    for members, matrix in zip(layout.matrices, body.fields):
-        assert isinstance(matrix, np.ndarray)
-        count, rows = len(matrix), _OUT // matrix[0].nbytes
-        stride = (count * matrix.itemsize // _LINE + 1) * _LINE // matrix.itemsize
-        turned = allocate((len(members), stride), matrix.dtype)[:, :count]
-        for start in range(0, count, rows):
-            turned[:, start : start + rows] = matrix[start : start + rows].T
-        for (name, dtype), bits in zip(members, turned):
+def from_row_major(layout: Layout, bodies: Sequence[Column], order: Positions | None, allocate: Allocate) -> Struct:
+    """The columns of several bodies end to end, with their rows in this order.
+
+    The columns of one matrix lie in one piece of memory, each contiguous and aligned.
+    """
+    parts = list(zip(*(body.fields for body in bodies if isinstance(body, Struct))))
+    fields = {}
+    for name, pieces in zip(layout.others, parts[len(layout.matrices) :]):
+        fields[name] = concat(pieces) if order is None else take(concat(pieces), order, allocate)
+    for members, pieces in zip(layout.matrices, parts):
+        for (name, dtype), bits in zip(members, _turned(np.asarray(concat(pieces)), order, allocate)):
             fields[name] = adopt(allocate, bits.view(dtype))
     return Struct(map(fields.__getitem__, layout.names), list(layout.names))
+
+
+def _turned(matrix: NDArray[Any], order: Positions | None, allocate: Allocate) -> NDArray[Any]:
+    """Each tile is turned by itself, within the first-level cache, and then put in its place."""
+    (count, width), rows = matrix.shape, _OUT // matrix[0].nbytes
+    stride = (count * matrix.itemsize // _LINE + 1) * _LINE // matrix.itemsize
+    turned, whole = allocate((width, stride), matrix.dtype)[:, :count], count - count % rows
+
+    def part(span: slice) -> NDArray[Any]:
+        return matrix[span] if order is None else matrix.take(order[span], axis=0, mode="clip")
+
+    for start in range(0, whole, _TILES * rows):
+        span = slice(start, min(start + _TILES * rows, whole))
+        tiles = part(span).reshape(-1, rows, width).transpose(0, 2, 1).copy()
+        turned[:, span].reshape(width, -1, rows)[...] = tiles.transpose(1, 0, 2)
+    turned[:, whole:] = part(slice(whole, count)).T
+    return turned

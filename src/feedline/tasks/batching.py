@@ -30,13 +30,15 @@ from feedline.data.unbatching import with_field_lists
 from feedline.errors import StructureError
 from feedline.order.permutation import Positions
 from feedline.tasks.context import MARK, Abandoned, TaskContext, Watcher
-from feedline.tasks.indexed import ENDLESS, Fetched, IndexedNode, Length, Selection, Source
+from feedline.tasks.indexed import ENDLESS, Fetched, IndexedNode, Length, Selection, Source, nodes_in
 from feedline.tasks.observing import Tap
 from feedline.tasks.stages import Function, Stage, made_ahead, settled
 
 logger = logging.getLogger("feedline")
 
 _TASK_BYTES = 1 << 20  # of a table's rows. Fewer cost less to gather than to schedule.
+# A read from blocks makes some hundred calls whatever its size, and at each, threads hand over the interpreter lock.
+_BLOCK_TASK_BYTES = 8 << 20
 _MOST_BATCHES = 256  # in one task
 
 
@@ -185,7 +187,9 @@ class Batch(Batcher):
         self.separable = self.least_positions == 1
         self.may_gather = child.tabular and collation.takes_columns
         if collation.takes_columns and child.row_bytes:
-            self.per_task = max(1, min(_MOST_BATCHES, _TASK_BYTES // (size * child.row_bytes)))
+            reads_blocks = self.may_gather and any(node.blocks for node in nodes_in(child))
+            task_bytes = _BLOCK_TASK_BYTES if reads_blocks else _TASK_BYTES
+            self.per_task = max(1, min(_MOST_BATCHES, task_bytes // (size * child.row_bytes)))
 
     def _members(self, first: int, count: int = 1) -> Positions:
         """The child's positions, for `count` batches in a row."""

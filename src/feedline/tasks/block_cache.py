@@ -29,8 +29,8 @@ class BlockCache:
         """`readers` is the number of places in the plan that read blocks at one time."""
         self.budget, self.readers = budget, readers
         self.largest = self.total = 0  # bytes of the largest block, and of all
-        self._bundles: dict[Bundle, None] = {}  # the least recently used first
-        self._homes: dict[tuple[Hashable, int], Bundle] = {}  # of each table's blocks
+        self._bundles: dict[Bundle, None] = {}  # those that are decoded, the least recently used first
+        self._homes: dict[tuple[Hashable, int], Bundle] = {}  # of each table's blocks, also before decoding
         self._size = 0
         self._lock = threading.Lock()
 
@@ -64,10 +64,11 @@ class BlockCache:
                 else:
                     found[bundle] = None
             for bundle in found:
-                self._bundles[bundle] = self._bundles.pop(bundle)
+                if bundle in self._bundles:
+                    self._bundles[bundle] = self._bundles.pop(bundle)
             if missing:
                 for bundle in plan(missing):
-                    self._add(bundle)
+                    self._register(bundle)
                     found[bundle] = None
             return list(found)
 
@@ -82,14 +83,36 @@ class BlockCache:
         with self._lock:
             for bundle in other._bundles.copy():
                 is_new = not any((owner, number) in self._homes for number in bundle.numbers)
-                if bundle.owner is owner and bundle.content is not None and is_new:
-                    self._add(bundle)
+                # A bundle that a window wants only a part of would take the room of blocks that it wants.
+                suits = len(bundle.numbers) == 1 or (self.holds_all and other.holds_all)
+                if bundle.owner is owner and bundle.content is not None and is_new and suits:
+                    self._register(bundle)
+                    self._hold(bundle)
 
-    def _add(self, bundle: Bundle) -> None:
+    def decoded(self, bundles: list[Bundle], decode: Callable[[Sequence[int]], Any]) -> Iterator[Bundle]:
+        """Each bundle, once it has its content. The list is emptied on the way, so that it keeps none alive."""
+        while bundles:
+            ready = (bundle for bundle in bundles if bundle.content is not None)
+            free = (bundle for bundle in bundles if not bundle.lock.locked())
+            bundle = next(ready, None) or next(free, bundles[0])
+            if bundle.content is None:
+                with bundle.lock:
+                    if bundle.content is None:
+                        content = decode(bundle.numbers)
+                        with self._lock:
+                            self._hold(bundle)
+                        bundle.content = content
+            bundles.remove(bundle)
+            yield bundle
+
+    def _register(self, bundle: Bundle) -> None:
+        self._homes.update({(bundle.owner, number): bundle for number in bundle.numbers})
+
+    def _hold(self, bundle: Bundle) -> None:
+        """Room is made only once it is decoded, so a thread that is a little behind still finds the older ones."""
         while self._bundles and self._size + bundle.size > self.limit:
             self._remove(next(iter(self._bundles)))
         self._bundles[bundle] = None
-        self._homes.update({(bundle.owner, number): bundle for number in bundle.numbers})
         self._size += bundle.size
 
     def _remove(self, bundle: Bundle) -> None:
@@ -97,17 +120,3 @@ class BlockCache:
         for number in bundle.numbers:
             del self._homes[bundle.owner, number]
         self._size -= bundle.size
-
-
-def decoded(bundles: list[Bundle], decode: Callable[[Sequence[int]], Any]) -> Iterator[Bundle]:
-    """Each bundle, once it has its content. The list is emptied on the way, so that it keeps none alive."""
-    while bundles:
-        ready = (bundle for bundle in bundles if bundle.content is not None)
-        free = (bundle for bundle in bundles if not bundle.lock.locked())
-        bundle = next(ready, None) or next(free, bundles[0])
-        if bundle.content is None:
-            with bundle.lock:
-                if bundle.content is None:
-                    bundle.content = decode(bundle.numbers)
-        bundles.remove(bundle)
-        yield bundle
