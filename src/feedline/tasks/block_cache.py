@@ -9,6 +9,7 @@ when there is nothing left to begin. A bundle that has been dropped lives on for
 """
 
 import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ class BlockCache:
         self._bundles: dict[Bundle, None] = {}  # those that are decoded, the least recently used first
         self._homes: dict[tuple[Hashable, int], Bundle] = {}  # of each table's blocks, also before decoding
         self._size = 0
+        self._earlier: list[tuple[weakref.ref[BlockCache], Hashable]] = []  # whose blocks of a table it has taken over
         self._lock = threading.Lock()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,6 +58,8 @@ class BlockCache:
     ) -> list[Bundle]:
         """The bundles that hold these blocks. `plan` makes empty ones for the blocks that have none, if it likes."""
         with self._lock:
+            while self._earlier:
+                self._empty(*self._earlier.pop())
             found: dict[Bundle, None] = {}
             missing = []
             for number in numbers:
@@ -81,6 +85,7 @@ class BlockCache:
     def adopt(self, other: "BlockCache", owner: Hashable) -> None:
         """Keep what the cache of an earlier pass has decoded of a table."""
         with self._lock:
+            self._earlier.append((weakref.ref(other), owner))
             for bundle in other._bundles.copy():
                 is_new = not any((owner, number) in self._homes for number in bundle.numbers)
                 # A bundle that a window wants only a part of would take the room of blocks that it wants.
@@ -104,6 +109,16 @@ class BlockCache:
                         bundle.content = content
             bundles.remove(bundle)
             yield bundle
+
+    @staticmethod
+    def _empty(reference: "weakref.ref[BlockCache]", owner: Hashable) -> None:
+        """Once this pass reads, an earlier one must not keep blocks alive. It never waits: a fork may hold the lock."""
+        if (other := reference()) is not None and other._lock.acquire(blocking=False):
+            try:
+                for bundle in [each for each in other._bundles if each.owner is owner]:
+                    other._remove(bundle)
+            finally:
+                other._lock.release()
 
     def _register(self, bundle: Bundle) -> None:
         self._homes.update({(bundle.owner, number): bundle for number in bundle.numbers})
