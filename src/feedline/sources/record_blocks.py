@@ -23,7 +23,7 @@ from feedline.sources.framing import Format, naming
 from feedline.sources.index_file import LEAST_BLOCK_BYTES, Entry, Index, RecordCounter, checksum
 from feedline.sources.rows import LARGE, Decoded, FileTable, Record
 from feedline.sources.shard_cache import Parts, ShardCache
-from feedline.tasks.block_cache import BlockCache, Bundle, decoded
+from feedline.tasks.block_cache import BlockCache, Bundle
 from feedline.tasks.timeout import TIMEOUT
 
 MOST_COMPRESSED_BYTES = 2 << 30  # of one file, once decompressed
@@ -211,7 +211,7 @@ class RecordBlocks(FileTable):
 
         bundles = self._held.bundles_for(self._loader, dict.fromkeys(numbers), plan)
         self._fetcher.start(wanted)
-        return {bundle.numbers[0]: bundle.content for bundle in decoded(bundles, self._take)}
+        return {bundle.numbers[0]: bundle.content for bundle in self._held.decoded(bundles, self._take)}
 
     def _take(self, numbers: Sequence[int]) -> _Block | str:
         try:
