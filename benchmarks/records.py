@@ -1,11 +1,10 @@
-"""Files of each format to batches, beside the usual Python route for each.
+"""Files of records to batches, beside the usual Python route for each format. Tables are in `tables.py`.
 
 A record is an integer and a payload of 100 bytes or 100 kB. The files are in the page cache.
 """
 
 import base64
 import io
-import itertools
 import json
 import os
 import subprocess
@@ -30,7 +29,6 @@ SMALL, LARGE = 100, 100_000
 BATCH = {SMALL: 256, LARGE: 32}
 COUNT = {SMALL: 102_400, LARGE: 2048}
 WINDOW = {SMALL: 10_000, LARGE: 500}  # of the peers that can shuffle only through a buffer
-ROW_GROUP = {SMALL: 25_600, LARGE: 128}
 
 Records = Iterator[tuple[int, bytes]]
 
@@ -59,13 +57,6 @@ def write_tar(path: Path, records: Records, size: int) -> None:
                 archive.addfile(member, io.BytesIO(content))
 
 
-def write_parquet(path: Path, records: Records, size: int) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    pq.write_table(pa.table(list(map(list, zip(*records))), ["id", "data"]), path, row_group_size=ROW_GROUP[size])
-
-
 def as_text(data: bytes) -> str:
     return base64.b64encode(data)[: len(data)].decode()
 
@@ -76,19 +67,10 @@ def write_jsonl(path: Path, records: Records, size: int) -> None:
             print(json.dumps({"id": number, "data": as_text(data)}), file=file)
 
 
-def write_csv(path: Path, records: Records, size: int) -> None:
-    with path.open("w") as file:
-        print("id,data", file=file)
-        for number, data in records:
-            print(number, as_text(data), sep=",", file=file)
-
-
 WRITERS = {
     "tfrecord": write_tfrecord,
     "tar": write_tar,
-    "parquet": write_parquet,
     "jsonl": write_jsonl,
-    "csv": write_csv,
 }
 
 
@@ -108,11 +90,11 @@ class Shards:
         return self.count
 
 
-def pipeline(fl: Any, kind: str, paths: list[str], batch_size: int, shuffle: bool, **options: Any) -> Any:
+def pipeline(fl: Any, kind: str, paths: list[str], batch_size: int, shuffle: bool) -> Any:
     if kind == "tfrecord":
         source = fl.tfrecord(paths, {"id": int, "data": bytes})
     else:
-        source = getattr(fl, "webdataset" if kind == "tar" else kind)(paths, **options)
+        source = getattr(fl, "webdataset" if kind == "tar" else kind)(paths)
     return (source.shuffle() if shuffle else source).batch(batch_size)
 
 
@@ -148,29 +130,9 @@ def with_datasets(shards: Shards, shuffle: bool, streaming: bool) -> Epochs:
     import datasets
 
     datasets.disable_progress_bars()
-    builder = "json" if shards.kind == "jsonl" else shards.kind
-    dataset = datasets.load_dataset(builder, data_files=shards.paths, split="train", streaming=streaming)
+    dataset = datasets.load_dataset("json", data_files=shards.paths, split="train", streaming=streaming)
     options = {"buffer_size": WINDOW[shards.size]} if streaming else {"keep_in_memory": True}
     return Epochs(lambda: map(listed, (dataset.shuffle(**options) if shuffle else dataset).iter(shards.batch_size)))
-
-
-def with_pandas(shards: Shards, shuffle: bool, *, whole: bool) -> Epochs:
-    """Many batches are read at once, as a chunk costs pandas far more than a row. A shuffle mixes one such table."""
-    import pandas as pd
-
-    def tables(path: str) -> Any:
-        if whole:
-            return [pd.read_csv(path, engine="pyarrow" if shards.size == SMALL else "c")]
-        return pd.read_csv(path, chunksize=WINDOW[shards.size] // shards.batch_size * shards.batch_size)
-
-    def batches() -> Iterator[dict[str, Any]]:
-        for table in itertools.chain.from_iterable(map(tables, shards.paths)):
-            table = table.sample(frac=1) if shuffle else table
-            ids, data = table["id"].to_numpy(), table["data"].tolist()
-            for start in range(0, len(table), shards.batch_size):
-                yield {"id": ids[start : start + shards.batch_size], "data": data[start : start + shards.batch_size]}
-
-    return Epochs(batches)
 
 
 def peers(kind: str, size: int, shuffle: bool) -> list[Contender]:
@@ -183,10 +145,6 @@ def peers(kind: str, size: int, shuffle: bool) -> list[Contender]:
         search = grid(workers=[0, CORES])
         build = partial(with_webdataset, shuffle=shuffle)
         return [Contender("webdataset", build, imports=["torch", "webdataset"], best=search, search=search)]
-    if kind == "csv":
-        search = grid(whole=[False, True])
-        build = partial(with_pandas, shuffle=shuffle)
-        return [Contender("pandas", build, imports=["pandas"], best=search, search=search)]
     return [
         Contender(name, partial(with_datasets, shuffle=shuffle, streaming=streaming))
         for name, streaming in (("datasets-streaming", True), ("datasets-converted", False))
@@ -204,7 +162,7 @@ def workload(kind: str, size: int, shuffle: bool, times: int = 1) -> Workload:
         f"{kind}, {size:,}-byte records{more}, {'shuffled' if shuffle else 'in order'}",
         partial(Shards, kind, size, times),
         [feedline(lambda fl, shards: pipeline(fl, kind, shards.paths, shards.batch_size, shuffle)), *others],
-        [Target(1 if kind == "csv" else 2, over=peer.name) for peer in others],
+        [Target(2, over=peer.name) for peer in others],
         ids=tar_ids if kind == "tar" else itemgetter("id"),
     )
 
@@ -268,8 +226,8 @@ def peak_megabytes(kind: str, batch_size: int, paths: list[str]) -> float:
     """Of this process and its workers during a shuffled pass, with each shared page counted once."""
     import feedline as fl
 
-    peak, options = 0, {"shuffle_bytes": 32 << 20} if kind == "parquet" else {}  # so that even once overfills it
-    with fl.Loader(pipeline(fl, kind, paths, batch_size, shuffle=True, **options), seed=0) as loader:
+    peak = 0
+    with fl.Loader(pipeline(fl, kind, paths, batch_size, shuffle=True), seed=0) as loader:
         period = max(1, len(loader) // 20)
         for step, _ in enumerate(loader):
             if step % period == 0:
@@ -291,7 +249,7 @@ def memory_growth(kind: str, size: int) -> float:
 
 WORKLOADS = [workload(kind, size, shuffle) for kind in WRITERS for size in BATCH for shuffle in (False, True)]
 # Too many to be held in memory, or to lie close together.
-WORKLOADS += [workload(kind, SMALL, True, times=5) for kind in ("tfrecord", "jsonl", "csv")]
+WORKLOADS += [workload(kind, SMALL, True, times=5) for kind in ("tfrecord", "jsonl")]
 WORKLOADS += map(folder_workload, BATCH)
 PROBES = [
     Probe(f"{kind}-{name}-memory", f"Peak memory at ten times the size, {kind}, {size:,}-byte records",

@@ -48,8 +48,10 @@ def filled(column: Any, value: Any, name: str) -> Any:
         ValueError: It has a null, and its type can't hold the value exactly.
     """
     library = require("pyarrow", "parquet")
+    if not (column.null_count or (is_list(column.type) and len(column))):
+        return column
     try:
-        return library.chunked_array([_filled(chunk, value) for chunk in column.chunks]) if len(column) else column
+        return library.chunked_array([_filled(chunk, value) for chunk in column.chunks])
     except (library.ArrowException, OverflowError, TypeError) as error:
         raise ValueError(
             f"column {name!r}, of type {column.type}, can't be filled with {value!r} ({error}). "
@@ -61,11 +63,11 @@ def _filled(array: Any, value: Any) -> Any:
     library, kind = require("pyarrow", "parquet"), array.type
     if is_list(kind) and not isinstance(value, list):
         return _filled_lists(array, value)
-    if not array.null_count:
-        return array
-    if library.types.is_dictionary(kind):
+    if library.types.is_dictionary(kind):  # also without nulls, so that all chunks have one type
         texts = library.concat_arrays([array.dictionary, library.array([value], kind.value_type)])
         return library.DictionaryArray.from_arrays(array.indices.cast("int32").fill_null(len(texts) - 1), texts)
+    if not array.null_count:
+        return array
     if library.types.is_boolean(kind) and value in (0, 1):
         value = bool(value)
     if library.types.is_integer(kind):  # a cast refuses to drop a fraction

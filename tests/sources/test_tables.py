@@ -1,0 +1,305 @@
+"""Tables that are read by blocks: their values, their nulls and filters, and how often a block is decoded."""
+
+import collections
+import csv
+import importlib.util
+import itertools
+import json
+import random
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+from record_files import read, read_skipping
+from support import fingerprint
+
+import feedline as fl
+from feedline.sources.block_table import BlockTable
+
+ROWS = 2000
+TABLE = pa.table(
+    {
+        "id": range(ROWS),
+        **{f"n{place}": np.arange(ROWS) * place for place in range(2)},
+        "x": np.arange(ROWS) / 4,
+        "text": [f"é, {row % 7}" for row in range(ROWS)],
+        "tokens": [[row] * (1 + row % 3) for row in range(ROWS)],
+    }
+)
+KINDS = ["parquet", "arrow", "csv", "jsonl"]
+
+
+def write(kind, table, path, **options):
+    if kind == "parquet":
+        pq.write_table(table, path, row_group_size=50)
+    elif kind == "arrow":
+        with pa.ipc.new_stream(path, table.schema) as writer:
+            writer.write_table(table, max_chunksize=25)
+    elif kind == "jsonl":
+        path.write_text("".join(json.dumps(row) + "\n" for row in table.to_pylist()))
+        return fl.jsonl(path, table.column_names, **options)
+    else:
+        rows = table.drop_columns("tokens").to_pylist()
+        with path.open("w", encoding="utf-8", newline="") as file:
+            csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    return getattr(fl, kind)(path, **options)
+
+
+@pytest.fixture
+def large(tmp_path, monkeypatch):
+    """Makes a source of which about a tenth fits in memory."""
+    monkeypatch.setattr("feedline.sources.arrow._GROUP_BYTES", 2500)
+
+    def large(kind, name="a", table=TABLE):
+        options = {"split_by": "rows"} if kind == "parquet" else {}
+        return write(kind, table, tmp_path / name, shuffle_bytes=40_000 if kind == "jsonl" else 20_000, **options)
+
+    return large
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """How often each block of each file has been decoded."""
+    counts, original = collections.Counter(), BlockTable._sheets
+
+    def counting(self, numbers):
+        counts.update((self.files[0].name, number) for number in numbers)
+        return original(self, numbers)
+
+    monkeypatch.setattr(BlockTable, "_sheets", counting)
+    return counts
+
+
+def ids(pipeline, **options):
+    return np.concatenate([batch["id"] for batch in read(pipeline.batch(40, pad=0), **options)]).tolist()
+
+
+def plain(rows):
+    return [{name: np.asarray(value).tolist() for name, value in row.items()} for row in rows]
+
+
+SHAPES = {  # each with the number of laps that it makes
+    "concat": (lambda a, b: fl.concat([a, b]).shuffle(), 1),
+    "concat of shuffles": (lambda a, b: fl.concat([a.shuffle(), b.shuffle()]).shuffle(), 1),
+    "mix": (lambda a, b: fl.mix([a, b], [2, 1]).shuffle(), 1),
+    "mix of shuffles": (lambda a, b: fl.mix([a.shuffle(), b.shuffle()], [1, 1]), 1),
+    "repeat": (lambda a, b: a.repeat(2).shuffle(), 2),
+    "repeat of a shuffle": (lambda a, b: a.shuffle().repeat(2), 2),
+    "split": (lambda a, b: a.split([0.8, 0.2])[0].shuffle(), 1),
+    "split in order": (lambda a, b: fl.concat([a, b]).split([0.8, 0.2])[1], 1),
+    "split of a split": (lambda a, b: a.split([0.5, 0.5])[1].split([0.5, 0.5])[0].shuffle(), 1),
+    "shard": (lambda a, b: a.shard(1, 2, tail="drop").shuffle(), 1),
+    "shard of a shuffle": (lambda a, b: a.shuffle().shard(1, 2, tail="drop"), 1),
+    "shard of a mix": (lambda a, b: fl.mix([a, b], [1, 1]).shard(0, 2, tail="drop").shuffle(), 1),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_block_is_decoded_about_once_and_no_row_is_made(kind, large, decodes, monkeypatch):
+    a, b = large(kind, "a"), large(kind, "b")
+    monkeypatch.setattr(BlockTable, "decode", None)
+    monkeypatch.setattr("feedline.sources.offsets.Index.decode", None)
+    for name, (shape, laps) in SHAPES.items():
+        decodes.clear()
+        found = ids(shape(a, b))
+        assert len(decodes) > 10 and decodes.total() <= 1.25 * laps * len(decodes), name
+        if name != "shard of a shuffle" and name != "shard of a mix":
+            numbers = fl.arrays({"id": np.arange(ROWS)})
+            assert sorted(found) == sorted(ids(shape(numbers, numbers))), name
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_generated_pipelines_give_the_same_values_by_columns_as_by_rows(kind, large):
+    rng, small = random.Random(0), TABLE.slice(0, 500)
+    a, b = large(kind, "a", small), large(kind, "b", small)
+    written = small.drop_columns(["tokens"] * (kind == "csv")).to_pylist()
+    steps = [
+        lambda rows: rows.shuffle(),
+        lambda rows: rows.repeat(2),
+        lambda rows: rows.take(rng.randrange(100, 700)),
+        lambda rows: fl.concat([b, rows]),
+        lambda rows: fl.mix([rows, b], [3, 1], until=rng.choice(["first", "all"])),
+    ]
+    for _ in range(6):
+        rows = rng.choice([a, *a.split([0.6, 0.4])])
+        for step in rng.choices(steps, k=rng.randrange(4)):
+            rows = step(rows)
+        if rng.random() < 0.3:
+            rows = rows.shard(1, 3, tail="keep")
+        size = rng.choice([7, 64, 500])
+        assert fingerprint(read(rows.batch(size, pad=-1))) == fingerprint(read(rows.map(dict).batch(size, pad=-1)))
+        samples = plain(read(rows))
+        assert samples == [written[sample["id"]] for sample in samples]
+
+
+def test_data_that_fits_is_decoded_once_and_shuffled_in_full(tmp_path, decodes):
+    with fl.Loader(write("parquet", TABLE, tmp_path / "a").shuffle().batch(500, pad=0), workers=0, seed=0) as loader:
+        first = np.concatenate([batch["id"] for batch in loader]).tolist()
+    assert (first, set(decodes.values())) == (read(fl.source(range(ROWS)).shuffle()), {1})
+
+
+def test_a_split_by_row_groups_is_the_same_under_any_budget(tmp_path):
+    write("parquet", TABLE, tmp_path / "a")
+    sources = [fl.parquet(tmp_path / "a", shuffle_bytes=size, split_by="row_groups") for size in (1, 1 << 30)]
+    assert ids(sources[0].split([0.9, 0.1])[1]) == ids(sources[1].split([0.9, 0.1])[1])
+    with pytest.raises(ValueError, match="split_by='row_groups'"):
+        read(fl.parquet(tmp_path / "a", shuffle_bytes=1).split([0.9, 0.1])[1])
+
+
+def test_scattered_rows_of_text_are_read_one_by_one(large, decodes):
+    assert len(set(ids(large("csv").shuffle().take(1900).shuffle()))) == 1900
+    assert decodes.total() < 12 * len(decodes)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+def test_nulls_are_filled_or_named_before_the_first_batch(kind, tmp_path):
+    def table(**options):
+        columns = {"age": [1] * 99 + [None], "x": [0.5, None] * 50, "s": ["a", None] * 50, "l": [[1, None], None] * 50}
+        return write(kind, pa.table(columns), tmp_path / "a", **options)
+
+    with pytest.raises(fl.DataError, match=r"column 'age' has nulls.*fill="):
+        next(iter(fl.Loader(table().batch(2), workers=0)))
+    assert plain(read(table(fill=-1)))[-2:] == [
+        {"age": 1, "x": 0.5, "s": "a", "l": [1, -1]},
+        {"age": -1, "x": -1, "s": None, "l": []},
+    ]
+    [batch] = read(table(columns=["age", "s"], fill={"age": 0, "s": "?"}).batch(100))
+    assert (batch["age"].dtype, batch["age"][-1], batch["s"][:2]) == (np.int64, 0, ["a", "?"])
+    assert len(read(table(columns=["age"], filters=[("age", ">", 0)]).batch(100))[0]["age"]) == 99
+    with pytest.raises(ValueError, match=r"column 'age'.* can't be filled with 0\.5"):
+        table(fill=0.5)
+    with pytest.raises(ValueError, match=r"fill names \['z'\]"):
+        table(fill={"z": 0})
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+def test_filters_keep_the_rows_that_pyarrow_keeps(kind, tmp_path):
+    either = [[("x", "<", 30), ("text", "in", {"é, 1", "é, 2"})], [("id", "=", 1999)]]
+    for filters in [("id", ">=", 1890)], either, pc.field("n1") * 2 < pc.field("id") + 70:
+        expression = pq.filters_to_expression(filters)
+        source = write(kind, TABLE, tmp_path / "a", columns=["id", "tokens"], filters=filters)
+        assert plain(read(source)) == TABLE.filter(expression).select(["id", "tokens"]).to_pylist()
+    with pytest.raises(ValueError, match="doesn't fit the columns"):
+        write(kind, TABLE, tmp_path / "a", filters=[("nothing", "=", 1)])
+
+
+def test_filters_pass_over_row_groups_and_partitions_unread(tmp_path, monkeypatch):
+    pq.write_to_dataset(
+        TABLE.append_column("half", pa.array(np.arange(ROWS) % 2)), tmp_path, ["half"], row_group_size=50
+    )
+    seen, original = [], pq.ParquetFile.read_row_group
+    monkeypatch.setattr(
+        pq.ParquetFile, "read_row_group", lambda *given, **named: seen.append(1) or original(*given, **named)
+    )
+    source = fl.parquet(tmp_path, ["id"], filters=[("half", "=", 1), ("id", "<", 6)])
+    assert (ids(source), len(seen)) == ([1, 3, 5], 2)
+
+
+def test_arrow_files_in_both_forms_with_dictionaries(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.sources.arrow._GROUP_BYTES", 1)
+    batches = [
+        pa.record_batch({"word": pa.array(words).dictionary_encode()})
+        for words in (["a", "b"], ["b", "b"], ["b"], ["c"])
+    ]
+    table = pa.Table.from_batches(batches)
+    with pa.ipc.new_stream(tmp_path / "stream", table.schema) as writer:
+        writer.write_table(table)
+    with pa.ipc.new_file(tmp_path / "file", table.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+        writer.write_table(table.unify_dictionaries())
+    assert read(fl.arrow(tmp_path / "stream")) == read(fl.arrow(tmp_path / "file")) == table.to_pylist()
+    (tmp_path / "stream").write_bytes((tmp_path / "stream").read_bytes()[:-30])
+    with pytest.raises(fl.DataError, match=r"stream.*truncated"):
+        read(fl.arrow(tmp_path / "stream"))
+
+
+def test_a_folder_that_datasets_saved(run_script, tmp_path):
+    if not importlib.util.find_spec("datasets"):
+        pytest.skip("datasets is not installed")
+    script = """
+        import datasets, feedline as fl
+        rows = datasets.Dataset.from_dict({"n": range(2500), "tokens": [[1, 2], [3]] * 1250})
+        datasets.DatasetDict(train=rows).save_to_disk("saved", num_shards={"train": 2})
+        datasets.load_from_disk("saved/train").shuffle()  # which leaves a file of its own in the folder
+        [batch] = fl.Loader(fl.arrow("saved/train").batch(9999, pad=0), workers=0)
+        assert batch["n"].tolist() == list(range(2500)) and batch["tokens"][1].tolist() == [3, 0]
+        try:
+            fl.arrow("saved")
+        except fl.DataError as error:
+            print(error)
+    """
+    assert (
+        "holds all splits" in run_script(script, env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "home")}).stdout
+    )
+
+
+def test_pyarrow_never_reads_a_cell_in_its_own_way(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.sources.csv._SAMPLE_ROWS", 1)
+    cells = [
+        "007",
+        "0x1F",
+        "-0X1",
+        " 7 ",
+        "+7",
+        '"7"',
+        '"7"7',
+        ' "7"',
+        "",
+        "NA",
+        "nan(1)",
+        "inf",
+        "1e999",
+        "1_0",
+        "\t7",
+    ]
+    cells += ["9007199254740993", "TRUE", "tRue", "1.5", "\ufeff7", 'a"b', "1d5"]
+    for first, cell in itertools.product(["1", "1.5", "true", "some text"], cells):
+        (tmp_path / "a").write_text(f"v,n\n{first},1\n{cell},2\n", encoding="utf-8")
+        by_block, by_record = (read_skipping(fl.csv(tmp_path / "a", stream=stream)) for stream in (False, True))
+        assert (repr(by_block[0]), by_block[1]) == (repr(by_record[0]), by_record[1]), cell
+
+
+def test_pyarrow_never_reads_a_json_value_in_its_own_way(tmp_path):
+    values = [
+        "1",
+        "1.0",
+        "1.5",
+        "-0",
+        str(2**70),
+        "true",
+        '"1"',
+        '"2020-01-01"',
+        '"\\udc00"',
+        "null",
+        "[]",
+        "[1]",
+        "[1, 2.5]",
+    ]
+    for pair in itertools.product(values, repeat=2):
+        lines = [f'{{"v": {value}}}' for value in pair]
+        (tmp_path / "a").write_text("\n".join(lines))
+        assert repr(read(fl.jsonl(tmp_path / "a", ["v"]))) == repr(list(map(json.loads, lines)))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_lines(stream, tmp_path):
+    (tmp_path / "a").write_bytes("\ufeff one\r\n\n \t\ntwo\u2028é \rlast".encode())
+    assert read(fl.lines(tmp_path / "a", stream=stream)) == [" one", "", " \t", "two\u2028é ", "last"]
+    assert read(fl.lines(tmp_path / "a", skip_blank=True, stream=stream)) == [" one", "two\u2028é ", "last"]
+    (tmp_path / "a").write_bytes(b"one\n\xe9\n")
+    with pytest.raises(fl.DataError, match=r"line 2: it is not utf-8"):
+        read(fl.lines(tmp_path / "a", stream=stream))
+
+
+def test_windows_are_the_slices_of_an_array(tmp_path):
+    np.arange(1000, dtype=np.uint16).tofile(tmp_path / "tokens")
+    tokens, series = np.memmap(tmp_path / "tokens", np.uint16, "r"), np.arange(40.0).reshape(20, 2)
+    [batch] = read(fl.windows(tokens, 129, 128).batch(99), workers=1)
+    assert batch.tolist() == [list(range(start, start + 129)) for start in range(0, 872, 128)]
+    expected = [{"x": series[start : start + 6], "t": series[start : start + 6, 0]} for start in (0, 6, 12)]
+    assert fingerprint(read(fl.windows({"x": series, "t": series[:, 0]}, 6))) == fingerprint(expected)
+    huge = fl.windows(np.zeros(2_000_000, np.uint8), 1_000_000, 1)  # a terabyte, if it were copied
+    assert read(huge.shuffle().take(2).batch(2))[0].shape == (2, 1_000_000)
+    with pytest.raises(ValueError, match="doesn't fit"):
+        fl.windows(series, 21)
