@@ -125,7 +125,7 @@ class _Packets:
             self._packets, stop = map(_untrimmed, self._packets), min(stop, self._length)
         if self._format == "mp3" and start > 2 * _MP3_WARM_UP_SECONDS * self._rate:
             position = self._skip_to(start - _MP3_WARM_UP_SECONDS * self._rate)
-        # Collecting frames in FFmpeg's queue costs a fraction of making an array of each. It refuses a change of format.
+        # FFmpeg's queue is much cheaper than an array for each frame, and it refuses a change of format.
         kept = av.AudioFifo()
         for frame in self._frames():
             position += frame.samples

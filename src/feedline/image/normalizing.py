@@ -23,7 +23,7 @@ def normalize(
     white = white_of(pixels)
     means, stds = _per_channel(mean, "mean", pixels), _per_channel(std, "std", pixels)
     if not all(each > 0 for each in stds):
-        raise ValueError(f"std must be positive, not {std}")
+        raise ValueError(f"std must be positive, not {stds}")
     if white > 1 and max(means + stds) > 1:
         raise ValueError(
             f"{pixels.dtype} pixels are scaled to the range 0 to 1 first, so mean and std can't be over 1. "
