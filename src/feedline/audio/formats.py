@@ -54,7 +54,7 @@ def open_sound(file: IO[bytes]) -> Iterator[Sound]:
     check_whole(file)
     signature = file.read(4)
     file.seek(0)
-    if signature in (b"RIFF", b"RIFX", b"RF64", b"fLaC"):
+    if signature in (b"RIFF", b"RF64", b"fLaC"):
         with soundfile.SoundFile(file) as opened:
             if opened.frames != _UNKNOWN_LENGTH:
                 yield _Lossless(opened)
