@@ -8,7 +8,8 @@ import pytest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the soak reads /proc")
 
-ENV = {"PYTHONPATH": str(Path(__file__).parents[1])}
+ROOT = Path(__file__).parents[1]
+ENV = {"PYTHONPATH": f"{ROOT}:{ROOT / 'src'}"}
 
 PLANTED = """
     import os, runpy, threading
