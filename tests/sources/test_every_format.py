@@ -107,7 +107,11 @@ def test_shards_are_disjoint_and_resume_exactly(name, stream, tmp_path):
     whole, world = kind.numbers(read(source)), 7  # more ranks than files, and two samples left over
     for tail, kept in (("keep", 100), ("drop", 98)):
         parts = [kind.numbers(read(source.shard(rank, world, tail=tail))) for rank in range(world)]
-        assert parts == [whole[rank:kept:world] for rank in range(world)]
+        if name == "parquet":  # its row groups don't fit, so each rank has a stretch of them
+            assert list(map(len, parts)) == [len(range(rank, kept, world)) for rank in range(world)]
+            assert len(set(itertools.chain(*parts))) == kept
+        else:
+            assert parts == [whole[rank:kept:world] for rank in range(world)]
     if stream:  # with a file for each rank, whole files are dealt
         by_file = kind.source(files, shuffle_files=True)
         parts = [kind.numbers(read(by_file.shard(rank, 3, tail="keep"))) for rank in range(3)]

@@ -1,4 +1,7 @@
-"""`.take(n)`: a slice of the positions, or a stream node that stops after `n` elements."""
+"""`.take(n)`: a slice of the positions, or a stream node that stops after `n` elements.
+
+At the end of a pipeline its count may change between saving a state and loading it: see `plan/resharding.py`.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""`tf.train.Example` and `SequenceExample` messages become the columns that the user declared."""
+"""`tf.train.Example` and `SequenceExample` messages become the columns that the user declared.
+
+Many small records are parsed together, by `messages.py`. Large ones are parsed singly, and so is any batch in which
+something is amiss, as only that can say which record is at fault.
+"""
 
 import types
 import typing

@@ -170,6 +170,8 @@ class _Loader:
 class FetchedGroups(BlockTable):
     """The table of one plan. `of_footers` and `of_index` make one."""
 
+    runs_user_code = False  # so with no function of the user's, threads do the work, and share what is decoded
+
     def __init__(self, loader: _Loader, context: Context, reading: Reading, sizes: Positions, dear: bool) -> None:
         # Small groups count as larger, or a window would be thousands of requests.
         super().__init__(loader.counts, np.maximum(sizes, LEAST_BLOCK_BYTES) if dear else sizes, dear)

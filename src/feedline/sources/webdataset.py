@@ -1,4 +1,7 @@
-"""Tar files in which the neighbouring members that share a name up to its first dot are one sample."""
+"""Tar files in which the neighbouring members that share a name up to its first dot are one sample.
+
+`tar.py` reads the headers. The scan here groups the members into records, and decoding a record makes a dict of them.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
