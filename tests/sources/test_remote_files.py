@@ -227,3 +227,24 @@ def test_many_objects_are_listed_and_not_asked_for_one_by_one(options, upload, m
     assert len(fl.Loader(fl.files("s3://bucket/many/*.parquet", storage_options=options))) == 32
     assert not read(fl.jsonl("s3://bucket/many/*.parquet", stream=True, storage_options=options).take(0))
     assert 0 < len(calls) < 10
+
+
+def test_an_index_is_written_to_s3_and_found_there(options, upload):
+    kind, urls = KINDS["tar"], "s3://bucket/indexed/{0..3}.tar"
+    upload({f"bucket/indexed/{n}.tar": kind.content(range(5 * n, 5 * n + 5)) for n in range(4)})
+    assert fl.make_index("s3://bucket/indexed", storage_options=options)[0] == "s3://bucket/indexed/_feedline.index"
+    assert sorted(kind.numbers(read(fl.webdataset(urls, storage_options=options).shuffle()))) == list(range(20))
+    upload("bucket/indexed/3.tar", kind.content(range(15, 40)))  # its first records are the same
+    with pytest.raises(fl.DataError, match=r"3\.tar is not as it was when it was indexed"):
+        read(fl.webdataset(urls, storage_options=options))
+
+
+def test_a_store_that_lists_a_folder_to_tell_of_a_file_is_asked_once_in_a_pass(tmp_path, monkeypatch):
+    local, looks = fsspec.get_filesystem_class("file"), []
+    for number in range(6):
+        KINDS["parquet"].write(tmp_path / f"{number}.parquet", range(40))
+    monkeypatch.setattr("feedline.sources.stores._LISTING_STORES", {"file"})
+    source, listing = fl.parquet(f"{tmp_path.as_uri()}/*.parquet"), local.ls
+    monkeypatch.setattr(local, "ls", lambda *given, **named: looks.append(1) or listing(*given, **named))
+    assert len(read(source.shuffle())) == 240
+    assert len(looks) == 1

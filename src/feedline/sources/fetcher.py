@@ -5,25 +5,30 @@ until its table takes it: from then on the plan's `BlockCache` does. Worker proc
 user's or a temporary one, so that a block that all of them need is downloaded once.
 """
 
+import logging
 import os
 import threading
 import weakref
 from collections import deque
 from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, Protocol
 
 import xxhash
 
-from feedline.sources.files import REQUESTS_AT_ONCE
+from feedline.sources.files import REQUESTS_AT_ONCE, FileList
 from feedline.sources.shard_cache import Parts, ShardCache, TemporaryCache
 
 _IN_ORDER_BYTES = 64 << 20  # fetched ahead when blocks come in order
+_THRASHING = 20
+
+logger = logging.getLogger("feedline")
 
 
 class BlockLoader(Protocol):
     """The blocks of a table. It doesn't hold the table, so that dropping that ends the downloads."""
 
+    files: FileList
     count: int
     largest_bytes: int
     timeout: float
@@ -74,6 +79,7 @@ class Fetcher:
             self._add(wanted)
             self._queue.extendleft(reversed(wanted))
             self._taken += len(wanted)
+            self._check_for_thrashing(len(wanted))
             if wanted and not self._is_told and self._taken > 1:
                 ahead = min(2 * self._taken, REQUESTS_AT_ONCE, max(1, _IN_ORDER_BYTES // self._loader.largest_bytes))
                 self._add(range(max(wanted) + 1, min(max(wanted) + 1 + ahead, self._loader.count)))
@@ -87,7 +93,19 @@ class Fetcher:
             future = self._futures.pop(number, None)
         if future is None or future.cancel():
             return _fetch(self._loader, self._sharing(), number)
+        while not future.done():  # a wait with no limit would look like a deadlock to the watch on forked workers
+            wait([future], 1)
         return future.result()
+
+    def _check_for_thrashing(self, newly_taken: int) -> None:
+        """Blocks that nobody announced, and that have all been fetched several times, are being read at random."""
+        if not self._is_told and self._taken - newly_taken < _THRASHING * self._loader.count <= self._taken:
+            logger.warning(
+                "each block of %s has been fetched %d times on average. Unless the data is repeated that often, its "
+                "rows are being read in a scattered order: put .shuffle() right after the source or its .split().",
+                self._loader.files[0].name,
+                _THRASHING,
+            )
 
     def _add(self, numbers: Iterable[int]) -> None:
         fresh = [number for number in numbers if number not in self._futures]
