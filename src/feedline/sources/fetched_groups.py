@@ -136,7 +136,7 @@ class _Loader:
         groups: list[Group] = self._groups(replace(file, held=()))
         if [group.rows for group in groups] != self.counts[first:stop].tolist():
             raise unlike_index(file, "its row groups differ")
-        return groups[number - first]._replace(file=file)
+        return groups[number - int(first)]._replace(file=file)
 
     def key(self, number: int) -> Sequence[object] | None:
         file = self.file(number)

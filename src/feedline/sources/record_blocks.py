@@ -72,7 +72,7 @@ class _Loader:
         return f"{self.files[0].name} {self.files[-1].name} {self.count}"
 
     def place(self, number: int) -> _Place:
-        file = int(find(self.firsts, np.array(number)))
+        file = int(self.firsts.searchsorted(number, side="right")) - 1
         index, before = self.index, slice(self.firsts[file], number)
         offset = int(index.starts[file]) + int(index.sizes[before].sum())
         return _Place(self.files[file], index.compressions[file], offset, int(index.counts[before].sum()))
