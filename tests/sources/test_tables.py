@@ -6,6 +6,8 @@ import importlib.util
 import itertools
 import json
 import random
+import zlib
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -303,3 +305,26 @@ def test_windows_are_the_slices_of_an_array(tmp_path):
     assert read(huge.shuffle().take(2).batch(2))[0].shape == (2, 1_000_000)
     with pytest.raises(ValueError, match="doesn't fit"):
         fl.windows(series, 21)
+
+
+def test_states_and_splits_of_release_0_3_keep_their_samples(tmp_path):
+    """The file holds what that release gave: a state after five batches, and checksums of the rest and of all rows."""
+    pq.write_table(pa.table({"id": np.arange(3000, dtype="i4")}), tmp_path / "o.parquet", row_group_size=100)
+    (tmp_path / "o.csv").write_text("id\n" + "".join(f"{row}\n" for row in range(3000)))
+    large = fl.parquet(tmp_path / "o.parquet", shuffle_bytes=3800, split_by="row_groups")
+    text = fl.csv(tmp_path / "o.csv", shuffle_bytes=3000)
+    pipelines = {
+        "shuffle": large.shuffle(),
+        "mix": fl.mix([large, large], [1, 2]).shuffle(),
+        "repeat": large.repeat(2).shuffle(),
+        "split": large.split([0.7, 0.3])[1].shuffle(),
+        "csv": text.shuffle(),
+        "split of a split": text.split([0.5, 0.5])[0].split([0.5, 0.5])[1],
+        "split of a concat": fl.concat([large, fl.parquet(tmp_path / "o.parquet")]).split([0.5, 0.5])[0],
+    }
+    for name, saved in json.loads(Path(__file__).with_name("tables_format_1.json").read_text()).items():
+        with fl.Loader(pipelines[name].batch(32), workers=0) as loader:
+            loader.load_state_dict(saved["state"])
+            rest = np.concatenate([batch["id"] for batch in loader]).tolist()
+        assert zlib.crc32(repr(rest).encode()) == saved["rest"], name
+        assert zlib.crc32(repr(sorted(ids(pipelines[name]))).encode()) == saved["members"], name
