@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.data.columns import Column, Columnar, Integers, Ragged, Struct, as_ragged, paired, unpaired
+from feedline.data.columns import Column, Columnar, Integers, Ragged, Struct, as_ragged, concat, paired, unpaired
 from feedline.data.failures import NOTHING, Failed, Failure
 from feedline.data.memory import Allocate
 from feedline.data.stacking import Mismatch, common_dtype, exact_array, exact_pad
@@ -112,60 +112,97 @@ class _Run(NamedTuple):
     failures: Sequence[Failure] = ()
 
 
-class _Row:
-    """Which stretches of which arrays make a row."""
+# Of one row: the length of each segment; and for each stretch of one or more segments its arrays, start and stop.
+_Row = tuple[list[int], list[Sequences], list[int], list[int]]
 
-    __slots__ = ("failures", "samples", "sizes", "stretches")
+
+class _Plan:
+    """Rows that are being planned, of which the last is open.
+
+    All rows share a few flat lists. With objects for each row, the garbage collector took a fifth of the time.
+    """
 
     def __init__(self) -> None:
-        self.samples: list[Any] = []  # the name of each segment's sample
-        self.sizes: list[int] = []  # and its length
-        self.stretches: list[tuple[Any, int, int]] = []  # arrays, start and stop, of one segment or several
-        self.failures: list[Failure] = []  # of the samples that would have been in it
+        self.failures: dict[int, list[Failure]] = {}  # by row: of the samples that would have been in it
+        self._segments: tuple[list[Any], list[int]] = [], []  # the sample and the length of each
+        self._stretches: tuple[list[Any], list[int], list[int]] = [], [], []
+        self._segment_offsets, self._stretch_offsets = [0], [0]
+        self.closed = 0  # rows
 
     def add(self, run: _Run, first: int, start: int, stop: int) -> None:
-        """The run's tokens from `start`, which lies in sequence `first`, up to `stop`."""
+        """Gives the open row the run's tokens from `start`, which lies in sequence `first`, up to `stop`."""
         end = bisect.bisect_left(run.offsets, stop, first)
-        samples, sizes = run.samples[first:end], run.sizes[first:end]
-        sizes[0] -= start - run.offsets[first]
-        sizes[-1] -= run.offsets[end] - stop
-        self.samples += itertools.compress(samples, sizes)  # an empty sequence is no segment
-        self.sizes += filter(None, sizes)
-        self.stretches.append((run.arrays, start, stop))
+        own = run.sizes[first:end]
+        own[0] -= start - run.offsets[first]
+        own[-1] -= run.offsets[end] - stop
+        (samples, sizes), (arrays, starts, stops) = self._segments, self._stretches
+        samples += itertools.compress(run.samples[first:end], own)  # an empty sequence is no segment
+        sizes += filter(None, own)
+        arrays.append(run.arrays)
+        starts.append(start)
+        stops.append(stop)
 
-    def pieces(self, name: str) -> list[NDArray[Any]]:
-        return [arrays[name][start:stop] for arrays, start, stop in self.stretches]
+    def fail(self, failures: Sequence[Failure]) -> int:
+        """Gives the open row these failures, and says how many it has."""
+        if failures:
+            self.failures.setdefault(self.closed, []).extend(failures)
+        return len(self.failures.get(self.closed, ()))
 
-    def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        """It travels without the tokens of other rows."""
-        stretches = [
-            ({name: array[start:stop] for name, array in arrays.items()}, 0, stop - start)
-            for arrays, start, stop in self.stretches
-        ]
-        return None, {"sizes": self.sizes, "stretches": stretches}
+    def close_row(self) -> None:
+        self._segment_offsets.append(len(self._segments[0]))
+        self._stretch_offsets.append(len(self._stretches[0]))
+        self.closed += 1
+
+    def take_closed(self, layout: _Layout) -> Sequence[Item]:
+        """Takes the closed rows out, as the items of a chunk."""
+        if not self.closed:
+            return []
+        names, sizes = (_cut_off(values, self._segment_offsets) for values in self._segments)
+        stretches = [_cut_off(values, self._stretch_offsets) for values in self._stretches]
+        rows, failures = PackedRows(Struct([sizes, *stretches]), layout), self.failures
+        self.failures = {0: failures.pop(self.closed)} if self.closed in failures else {}
+        self._segment_offsets, self._stretch_offsets, self.closed = [0], [0], 0
+        if layout.is_batched and not failures:
+            return paired(names, rows)
+        values = list(rows)
+        for row, own in failures.items():
+            values[row] = Failed(values[row], own)
+        return paired(names, values)
+
+
+def _cut_off(values: list[Any], offsets: list[int]) -> Ragged:
+    rows = Ragged(values[: offsets[-1]], np.array(offsets))
+    del values[: offsets[-1]]
+    return rows
 
 
 class PackedRows(Columnar):
-    """Rows that are planned, and are built when they are collated or looked at."""
+    """Rows that are planned, and are built when they are collated or looked at. `plans` is a column of `_Row`."""
 
-    def __init__(self, rows: list[_Row], layout: _Layout) -> None:
-        self._rows, self._layout = rows, layout
+    def __init__(self, plans: Sequence[_Row], layout: _Layout) -> None:
+        self._plans, self._layout = plans, layout
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._plans)
 
     def __iter__(self) -> Iterator[Any]:
-        return (_build([row], self._layout, np.empty, (self._layout.length,)) for row in self._rows)
+        for row in self._plans:  # one without a segment holds nothing but failures
+            yield _build([row], self._layout, np.empty, (self._layout.length,)) if row[0] else NOTHING
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """They travel without the tokens of other rows."""
+        plans = []
+        for sizes, sources, starts, stops in self._plans:
+            own = [{name: array[a:b] for name, array in arrays.items()} for arrays, a, b in zip(sources, starts, stops)]
+            plans.append((sizes, own, [0] * len(own), list(map(operator.sub, stops, starts))))
+        return PackedRows, (plans, self._layout)
 
     @property
     def nbytes(self) -> int:
-        if not self._rows:
-            return 0
-        token_bytes = sum(array.itemsize for array in self._rows[0].stretches[0][0].values())
-        return int(token_bytes * self._layout.length * len(self))
+        return _TOKEN_BYTES * self._layout.length * len(self)
 
     def slice(self, start: int, stop: int) -> "PackedRows":
-        return PackedRows(self._rows[start:stop], self._layout)
+        return PackedRows(self._plans[start:stop], self._layout)
 
     def take(self, rows: Integers) -> Column:
         return [self[row] for row in rows.tolist()]
@@ -173,13 +210,14 @@ class PackedRows(Columnar):
     def concat(self, parts: Sequence["PackedRows"]) -> "PackedRows | None":
         if any(part._layout is not self._layout for part in parts):
             return None
-        return PackedRows([row for part in parts for row in part._rows], self._layout)
+        return PackedRows(concat(part._plans for part in parts), self._layout)
 
     def built(self, allocate: Allocate) -> Column:
-        sources = {id(arrays): arrays for row in self._rows for arrays, _, _ in row.stretches}.values()
+        rows = list(self._plans)
+        sources = {id(arrays): arrays for row in rows for arrays in row[1]}.values()
         if len({tuple((name, array.dtype) for name, array in arrays.items()) for arrays in sources}) > 1:
             return list(self)  # each row has a dtype of its own, which the batch then promotes
-        fields = _build(self._rows, self._layout, allocate, (len(self), self._layout.length))
+        fields = _build(rows, self._layout, allocate, (len(rows), self._layout.length))
         return Struct(fields.values(), list(fields))
 
 
@@ -188,24 +226,24 @@ def _build(rows: list[_Row], layout: _Layout, allocate: Allocate, shape: tuple[i
 
     The pieces are joined as bytes. NumPy would let go of the GIL for each one, and then wait to get it back.
     """
-    rooms = [layout.length - sum(row.sizes) for row in rows]
+    rooms = [layout.length - sum(row[0]) for row in rows]
     built = {}
-    for name in rows[0].stretches[0][0]:
-        dtype = _dtype_of(rows[0].pieces(name), name)
+    for name in rows[0][1][0]:
+        dtype = _dtype_of([arrays[name][start:stop] for arrays, start, stop in zip(*rows[0][1:])], name)
         pad = layout.pad.get(name, 0) if isinstance(layout.pad, Mapping) else layout.pad
         padding = exact_pad(pad, dtype, name).tobytes() if any(rooms) else b""
         pieces: list[Any] = []
-        for row, room in zip(rows, rooms):
-            for arrays, start, stop in row.stretches:
+        for (_, sources, starts, stops), room in zip(rows, rooms):
+            for arrays, start, stop in zip(sources, starts, stops):
                 pieces.append(np.ascontiguousarray(arrays[name][start:stop], dtype))
             pieces.append(padding * room)
         built[name] = _filled(allocate(shape, dtype), pieces)
     counting = _counting(layout.length)
     ids: list[bytes] = []
     positions: list[Any] = []
-    for row, room in zip(rows, rooms):
-        ids += map(operator.mul, map(_int32_bytes, itertools.count(1)), row.sizes)
-        positions += [counting[:size] for size in row.sizes]
+    for (sizes, _, _, _), room in zip(rows, rooms):
+        ids += map(operator.mul, map(_int32_bytes, itertools.count(1)), sizes)
+        positions += [counting[:size] for size in sizes]
         ids.append(bytes(room * _INT32.itemsize))
         positions.append(ids[-1])
     built["segment_ids"] = _filled(allocate(shape, _INT32), ids)
@@ -233,7 +271,7 @@ def _dtype_of(pieces: list[NDArray[Any]], name: str) -> np.dtype[Any]:
 
 
 class _Packer(UnaryStream):
-    """What the two ways of packing share: how sequences come in, and how rows go out."""
+    """What the two ways of packing share: how sequences come in."""
 
     def __init__(self, child: StreamNode, layout: _Layout) -> None:
         super().__init__(child, None)
@@ -257,13 +295,6 @@ class _Packer(UnaryStream):
             if runs and not self.finite:
                 runner.note_output(f"pack({self.layout.length})", any(run.offsets[-1] or run.failures for run in runs))
             yield runs
-
-    def items(self, rows: list[_Row]) -> Sequence[Item]:
-        names = [row.samples for row in rows]
-        if self.layout.is_batched and rows and not any(row.failures for row in rows):
-            return paired(names, PackedRows(rows, self.layout))
-        values = [PackedRows([row], self.layout)[0] if row.sizes else NOTHING for row in rows]
-        return paired(names, [Failed(v, row.failures) if row.failures else v for v, row in zip(values, rows)])
 
 
 def _runs_in(chunk: Sequence[Item]) -> list[_Run]:
@@ -299,31 +330,32 @@ class StreamPack(_Packer):
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
         length, made = self.layout.length, at.start
         position, offset = at.mark or (0, 0)
-        row, room = _Row(), length
+        plan, room = _Plan(), length
         for runs in self.runs(chunks, runner):
-            rows: list[_Row] = []
             for run in runs:
-                row.failures += run.failures
+                failures = plan.fail(run.failures)
                 start, offset, offsets = offset, 0, run.offsets
                 while start < offsets[-1]:
                     first = bisect.bisect_right(offsets, start) - 1
-                    if room == length and not (row.failures or run.failures):
-                        runner.resume_log.record(self, key, made + len(rows), position + first, start - offsets[first])
+                    if room == length and not (run.failures or plan.closed in plan.failures):
+                        point = position + first, start - offsets[first]
+                        runner.resume_log.record(self, key, made + plan.closed, *point)
                     stop = self._stop(run, start + room)
                     if stop > start:
-                        row.add(run, first, start, stop)
+                        plan.add(run, first, start, stop)
                     room, start = room - (stop - start), stop
                     if not room or stop < offsets[-1]:
-                        rows.append(row)
-                        row, room = _Row(), length
-                if run.arrays is None and len(row.failures) >= length:  # or an endless run of them would never surface
-                    rows.append(row)
-                    row, room = _Row(), length
+                        plan.close_row()
+                        room = length
+                if run.arrays is None and failures >= length:  # or an endless run of them would never surface
+                    plan.close_row()
+                    room = length
                 position += len(run.sizes)
-            made += len(rows)
-            yield self.items(rows)
-        if row.sizes or row.failures:
-            yield self.items([row])
+            made += plan.closed
+            yield plan.take_closed(self.layout)
+        if room < length or plan.failures:
+            plan.close_row()
+            yield plan.take_closed(self.layout)
 
     def _stop(self, run: _Run, limit: int) -> int:
         """Where in the run a row ends that has room up to `limit`: there, unless it would split what needs no split."""
@@ -343,48 +375,50 @@ class StreamPackWindows(_Packer):
         self.window = window
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        [position], made = at.mark or [0], at.start
+        [position], made, plan = at.mark or [0], at.start, _Plan()
         held: list[tuple[_Run, int]] = []  # each sequence by its run, and its number in that
         for runs in self.runs(chunks, runner):
             for run in runs:
                 held += zip(itertools.repeat(run), range(len(run.sizes)))
-            rows: list[_Row] = []
             while len(held) >= self.window:
-                rows += _best_fit(held[: self.window], self.layout.length)
+                _best_fit(held[: self.window], self.layout.length, plan)
                 del held[: self.window]
                 position += self.window
-                runner.resume_log.record(self, key, made + len(rows), position)
-            made += len(rows)
-            yield self.items(rows)
-        yield self.items(_best_fit(held, self.layout.length))
+                runner.resume_log.record(self, key, made + plan.closed, position)
+            made += plan.closed
+            yield plan.take_closed(self.layout)
+        _best_fit(held, self.layout.length, plan)
+        yield plan.take_closed(self.layout)
 
 
-def _best_fit(sequences: list[tuple[_Run, int]], length: int) -> list[_Row]:
+def _best_fit(sequences: list[tuple[_Run, int]], length: int, plan: _Plan) -> None:
     """From the longest down, each goes into the fullest row that has room for it. An overlong one is cut first."""
-    segments = []
+    segments = []  # the size of each, the place of its sequence, and its start
     for place, (run, number) in enumerate(sequences):
         start, stop = run.offsets[number : number + 2]
         for cut in range(start, stop, length):
             segments.append((min(length, stop - cut), place, cut))
     segments.sort(key=operator.itemgetter(0), reverse=True)
-    placed: list[tuple[int, _Row]] = []  # each row with the place of its longest segment
+    rows: list[list[tuple[int, int, int]]] = []
     rooms: list[int] = []  # rising, of the rows that have any
-    open_rows: list[_Row] = []  # in the same order
-    for size, place, start in segments:
-        index = bisect.bisect_left(rooms, size)
+    open_rows: list[list[tuple[int, int, int]]] = []  # in the same order
+    for segment in segments:
+        index = bisect.bisect_left(rooms, segment[0])
         if index < len(rooms):
-            row, room = open_rows.pop(index), rooms.pop(index) - size
+            row, room = open_rows.pop(index), rooms.pop(index) - segment[0]
         else:
-            row, room = _Row(), length - size
-            placed.append((place, row))
-        row.add(*sequences[place], start, start + size)
+            row, room = [], length - segment[0]
+            rows.append(row)
+        row.append(segment)
         if room:
             index = bisect.bisect_right(rooms, room)
             rooms.insert(index, room)
             open_rows.insert(index, row)
     # In the order in which they were made, a model would see all the long sequences first.
-    rows = [row for _, row in sorted(placed, key=operator.itemgetter(0))]
-    if failures := [failure for run, _ in sequences for failure in run.failures]:
-        rows = rows or [_Row()]
-        rows[0].failures = failures
-    return rows
+    rows.sort(key=lambda row: row[0][1])
+    if plan.fail([failure for run, _ in sequences for failure in run.failures]):
+        rows = rows or [[]]
+    for row in rows:
+        for size, place, start in row:
+            plan.add(*sequences[place], start, start + size)
+        plan.close_row()
