@@ -246,5 +246,5 @@ def test_a_store_that_lists_a_folder_to_tell_of_a_file_is_asked_once_in_a_pass(t
     monkeypatch.setattr("feedline.sources.stores._LISTING_STORES", {"file"})
     source, listing = fl.parquet(f"{tmp_path.as_uri()}/*.parquet"), local.ls
     monkeypatch.setattr(local, "ls", lambda *given, **named: looks.append(1) or listing(*given, **named))
-    assert len(read(source.shuffle())) == 240
+    assert sum(1 for _ in fl.Loader(source.shuffle(), workers=0)) == 240
     assert len(looks) == 1
