@@ -215,9 +215,9 @@ class StreamBucket(UnaryStream):
         self.drop_last = drop_last
 
     def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
-        if not (mark := log.find(self, key, count).mark):
+        if not (point := log.find(self, key, count).point):
             return Bookmark(0, count)
-        return self.over_child(log, key, Bookmark(mark[1], count - mark[1], mark), mark[0])
+        return self.over_child(log, key, Bookmark(point[1], count - point[1], point), point[0])
 
     def _state(self, buckets: list[_Waiting]) -> list[int]:
         counts = [bucket.count for bucket in buckets]
@@ -226,11 +226,11 @@ class StreamBucket(UnaryStream):
         return counts + [bucket.count and bucket.limit for bucket in buckets]
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        position, made, *state = at.mark or (0, 0, *[0] * self.bucket_count)
+        position, made, *state = at.point or (0, 0, *[0] * self.bucket_count)
         limits = state[self.bucket_count :] or [0] * self.bucket_count
         buckets = [_Waiting(count, limit or UNLIMITED) for count, limit in zip(state, limits)]
         # For each bucket that isn't empty, oldest first: the resume point from just before its first member.
-        begun = {number: tuple(at.mark) for number, bucket in enumerate(buckets) if bucket.count}
+        begun = {number: tuple(at.point) for number, bucket in enumerate(buckets) if bucket.count}
         batches: list[Item] = []
 
         def close(number: int) -> _Waiting:

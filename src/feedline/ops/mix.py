@@ -142,10 +142,10 @@ class StreamMix(StreamNode):
 
     def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
         at = log.find(self, key, count)
-        return at._replace(inner=[child.bookmark(log, key, taken) for child, taken in zip(self.inputs, at.mark[1:])])
+        return at._replace(inner=[child.bookmark(log, key, taken) for child, taken in zip(self.inputs, at.point[1:])])
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        first, *taken = at.mark or (0, *(0 for _ in self.inputs))
+        first, *taken = at.point or (0, *(0 for _ in self.inputs))
         with contextlib.ExitStack() as stack:
             sources = [
                 stack.enter_context(contextlib.closing(child.resume(runner, key, at.child(number))))

@@ -329,7 +329,7 @@ class StreamPack(_Packer):
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
         length, made = self.layout.length, at.start
-        position, offset = at.mark or (0, 0)
+        position, offset = at.point or (0, 0)
         plan, room = _Plan(), length
         for runs in self.runs(chunks, runner):
             for run in runs:
@@ -375,7 +375,7 @@ class StreamPackWindows(_Packer):
         self.window = window
 
     def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        [position], made, plan = at.mark or [0], at.start, _Plan()
+        [position], made, plan = at.point or [0], at.start, _Plan()
         held: list[tuple[_Run, int]] = []  # each sequence by its run, and its number in that
         for runs in self.runs(chunks, runner):
             for run in runs:

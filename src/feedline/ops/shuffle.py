@@ -158,9 +158,9 @@ class StreamShuffle(UnaryStream):
     def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
         """Its resume points give the oldest item held. It begins by taking that in, with stand-ins for all before."""
         at = log.find(self, key, count)
-        if not at.mark or (start := at.mark[0] - self.size) <= 0:
+        if not at.point or (start := at.point[0] - self.size) <= 0:
             return Bookmark(0, count)
-        return self.over_child(log, key, Bookmark(start, count - start), at.mark[0])
+        return self.over_child(log, key, Bookmark(start, count - start), at.point[0])
 
     def _slots(self, rng: np.random.Generator, log: ResumeLog, key: int, start: int) -> Iterator[list[int]]:
         """Drawn in fixed blocks, so that how the items were chunked can't matter."""

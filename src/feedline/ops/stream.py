@@ -113,8 +113,8 @@ class Interleave(StreamNode):
         if len(shards) == 1:
             yield from self._shard(runner, key, shards[0], cursors[0], 1)
             return
-        if at.mark:
-            opened, turns = at.mark[0], deque(map(open_shard, cursors, at.mark[1::2], at.mark[2::2]))
+        if at.point:
+            opened, turns = at.point[0], deque(map(open_shard, cursors, at.point[1::2], at.point[2::2]))
         else:
             opened, turns = len(cursors), deque(map(open_shard, cursors, shards))
         made = at.start

@@ -23,21 +23,21 @@ class Bookmark(NamedTuple):
 
     start: int = 0
     skip: int = 0
-    mark: Sequence[int] = ()  # what the stream node must know to begin there
+    point: Sequence[int] = ()  # the numbers of its resume point: what it must know to begin there
     inner: Sequence["Bookmark"] = ()  # for the stream nodes that it reads
 
     def child(self, number: int = 0) -> "Bookmark":
         return self.inner[number] if self.inner else BEGINNING
 
     def to_json(self) -> list[Any]:
-        return [self.start, self.skip, list(self.mark), [inner.to_json() for inner in self.inner]]
+        return [self.start, self.skip, list(self.point), [inner.to_json() for inner in self.inner]]
 
     @classmethod
     def from_json(cls, value: Any) -> "Bookmark":
-        start, skip, mark, inner = value
-        if not all(type(number) is int and number >= 0 for number in (start, skip, *mark)):
+        start, skip, point, inner = value
+        if not all(type(number) is int and number >= 0 for number in (start, skip, *point)):
             raise ValueError(value)
-        return cls(start, skip, mark, [cls.from_json(each) for each in inner])
+        return cls(start, skip, point, [cls.from_json(each) for each in inner])
 
 
 BEGINNING = Bookmark()
@@ -49,16 +49,16 @@ class ResumeLog:
     def __init__(self) -> None:
         self._points: dict[object, list[tuple[int, int, Sequence[int]]]] = {}
 
-    def record(self, stream: object, key: int, made: int, *mark: int) -> None:
-        """Having made this many items, the stream node could begin again from `mark`."""
+    def record(self, stream: object, key: int, made: int, *point: int) -> None:
+        """Having made this many items, the stream node could begin again from `point`."""
         points = self._points.setdefault(stream, [])
-        points.append((key, made, mark))
+        points.append((key, made, point))
         if len(points) >= 2 * _KEPT:
             self._points[stream] = points[_KEPT:]
 
     def find(self, stream: object, key: int, count: int) -> Bookmark:
         """From the last point before item `count`. Whether one just at it has been recorded yet depends on timing."""
-        for its_key, made, mark in reversed(self._points.get(stream, ())):
+        for its_key, made, point in reversed(self._points.get(stream, ())):
             if its_key == key and made < count:
-                return Bookmark(made, count - made, mark)
+                return Bookmark(made, count - made, point)
         return Bookmark(0, count)

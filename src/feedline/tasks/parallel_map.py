@@ -43,14 +43,14 @@ class ParallelMap(StreamNode):
             at = Bookmark(first, count - first)
         else:
             at = log.find(self, key, count)
-            first = at.mark[0] if at.mark else 0
+            first = at.point[0] if at.point else 0
         if (given := self.node.given) is None:
             return at
-        taken, end = first * self.node.grain, log.find(given, key, 1).mark  # its last task may have been short
+        taken, end = first * self.node.grain, log.find(given, key, 1).point  # its last task may have been short
         return at._replace(inner=[given.stream.bookmark(log, key, min([taken, *end]))])
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        first, made = at.mark[0] if at.mark else at.start, at.start
+        first, made = at.point[0] if at.point else at.start, at.start
         tasks = self._fed_tasks(runner, key, first, at.child()) if self.node.given else self._indexed_tasks(key, first)
         if self.node.aligned:
             yield from self._items(runner, tasks)

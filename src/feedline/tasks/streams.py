@@ -132,14 +132,14 @@ class UnaryStream(StreamNode):
     def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
         """Its resume points begin with the position in the child."""
         at = log.find(self, key, count)
-        return self.over_child(log, key, at, at.mark[0]) if at.mark else at
+        return self.over_child(log, key, at, at.point[0]) if at.point else at
 
     def over_child(self, log: ResumeLog, key: int, at: Bookmark, position: int) -> Bookmark:
         return at._replace(inner=[self.child.bookmark(log, key, position)])
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        if at.mark:
-            runner.resume_log.record(self, key, at.start, *at.mark)
+        if at.point:
+            runner.resume_log.record(self, key, at.start, *at.point)
         with contextlib.closing(self.child.resume(runner, key, at.child())) as chunks:
             yield from self.transform(chunks, runner, key, at)
 
@@ -163,15 +163,15 @@ class SequentialStream(StreamNode):
 
     def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
         at = log.find(self, key, count)
-        if not at.mark:
+        if not at.point:
             return at
-        stream, part_key = self.part(at.mark[0], key)
+        stream, part_key = self.part(at.point[0], key)
         inner = stream.bookmark(log, part_key, at.skip)
-        return Bookmark(at.start + inner.start, inner.skip, at.mark, [inner._replace(skip=0)])
+        return Bookmark(at.start + inner.start, inner.skip, at.point, [inner._replace(skip=0)])
 
     def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
         inner, made = at.child(), at.start
-        for number in itertools.islice(itertools.count(), at.mark[0] if at.mark else 0, self.count):
+        for number in itertools.islice(itertools.count(), at.point[0] if at.point else 0, self.count):
             stream, part_key = self.part(number, key)
             before = made - inner.start
             runner.resume_log.record(self, key, before, number)
