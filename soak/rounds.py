@@ -53,7 +53,8 @@ class Soak:
                     for _ in range(_ROUNDS_OF_A_SPAWNER):
                         if not is_done():
                             self._round, self._began = next(rounds), time.monotonic()
-                            with self._leaving_nothing(spare_spawner=True):
+                            # The last round may have cost the spawner its life. The next must be in the baseline.
+                            with _warm_spawner(), self._leaving_nothing(spare_spawner=True):
                                 self._play()
 
     def _play(self) -> None:

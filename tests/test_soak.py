@@ -56,3 +56,24 @@ def test_a_planted_leak_is_not_flat(run_script):
     bug = "kept.append(b'x' * 20_000)"
     script = run_script(PLANTED.format(bug), "--flat", "map", "--batches", 1000, "--epochs", 1, env=ENV, code=1)
     assert "GROWS" in script.stdout
+
+
+def test_a_spawner_that_one_round_stopped_is_no_leak_of_the_next(run_script):
+    """A loader stops a spawner that was killed while it owed a worker, and may end without needing another."""
+    program = """
+        import runpy
+        from feedline.workers.posix import launcher
+        from soak.rounds import Soak
+
+        def play(self):
+            if self._round % 2:
+                launcher().acquire()
+                launcher().release(True)
+            else:
+                launcher().stop()
+            self.tally["interrupted"] += 1
+
+        Soak._play = play
+        runpy.run_module("soak", run_name="__main__")
+    """
+    assert "passed: 2 faults" in run_script(program, "--faults", 2, "--hang", 12, env=ENV).stdout
