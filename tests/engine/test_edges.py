@@ -10,7 +10,9 @@ import pytest
 from support import descendants, fingerprint, one_pass, shared_memory, wait_until
 
 import feedline as fl
+from feedline.engine import driver
 from feedline.engine.driver import Driver
+from feedline.engine.metrics import Metrics
 from feedline.errors import UsageError
 
 
@@ -198,3 +200,63 @@ def test_resuming_a_bare_stream_that_has_shrunk_is_an_error():
     del data[3:]
     with pytest.raises(fl.CheckpointError, match="ends before"):
         list(loader)
+
+
+@pytest.mark.parametrize("place", ["count_up_to", "prepared_since"], ids=["later", "first"])
+def test_a_second_thread_is_refused_wherever_the_first_is_in_next(place, monkeypatch):
+    """Let in, the two could get the same batch."""
+    batches, outcomes = iter(fl.Loader(fl.source(range(9)), workers=0)), []
+    original = getattr(Metrics, place)
+
+    def take():
+        try:
+            outcomes.append(next(batches))
+        except UsageError as error:
+            outcomes.append(str(error))
+
+    def let_another_thread_in(*arguments):
+        monkeypatch.undo()
+        thread = threading.Thread(target=take)
+        thread.start()
+        thread.join()
+        original(*arguments)
+
+    monkeypatch.setattr(Metrics, place, let_another_thread_in)
+    assert list(batches) == list(range(9))
+    assert outcomes == ["two threads can't take from one iterator at once: guard it with a lock"]
+
+
+def test_a_new_pass_does_not_wait_for_ever_for_a_result_that_is_stuck_in_unpickling(tmp_path, monkeypatch):
+    """Its snapshot overwrites the shared arrays, so it first waits for the abandoned pass's tasks to end."""
+    monkeypatch.setattr(driver, "_LEAST_STALL", 0)
+    taken, stuck, released = (tmp_path / name for name in ("taken", "stuck", "released"))
+    table = np.ones(100_000)
+
+    def wait_for(path):
+        deadline = time.monotonic() + 20
+        while not path.exists() and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    def unpickle():
+        stuck.touch()
+        wait_for(released)
+
+    class Sticky:
+        def __reduce__(self):
+            return unpickle, ()
+
+    def load(sample):
+        if not sample:
+            return table[0]
+        wait_for(taken)
+        return Sticky()
+
+    with fl.Loader(fl.source(range(2)).map(load), workers=1, timeout=0.5) as loader:
+        first = iter(loader)
+        assert next(first) == 1
+        taken.touch()
+        wait_until(stuck.exists, "the result to arrive")
+        table += 1
+        with pytest.raises(fl.StallError, match="unpickling or stacking a result"):
+            next(iter(loader))
+        released.touch()

@@ -21,6 +21,7 @@ from feedline.errors import UsageError
 if TYPE_CHECKING:
     from feedline.engine.progress import Bar
 
+TWO_THREADS = "two threads can't take from one iterator at once: guard it with a lock"
 _WHY_EVEN = 'which tail="drop" forbids'
 
 
@@ -60,13 +61,13 @@ class Consumer:
 
     def __next__(self) -> Any:
         if self._in_use:
-            raise UsageError("two threads can't take from one iterator at once: guard it with a lock")
-        if not self._exhausted:
-            self._driver.metrics.count_up_to(time.monotonic())
-            if self.bar is not None:
-                self.bar.show(self.position)
-        self._in_use = True
+            raise UsageError(TWO_THREADS)
+        self._in_use = True  # before any call, at which another thread could get past the check too
         try:
+            if not self._exhausted:
+                self._driver.metrics.count_up_to(time.monotonic())
+                if self.bar is not None:
+                    self.bar.show(self.position)
             return self._take()
         finally:
             self._in_use = False

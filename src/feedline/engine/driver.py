@@ -32,6 +32,8 @@ from feedline.workers import stacks
 from feedline.workers.inline import InlinePool, RunningCall
 from feedline.workers.pool import Snapshot, WorkerPool
 
+_LEAST_STALL = 10  # seconds that the thread may spend on one turn, however short the timeout
+
 
 class Driver:
     """The public methods are for the consumer's side. `revoke`, `nudge` and `close` are safe on any thread.
@@ -182,11 +184,14 @@ class Driver:
         settled: queue.SimpleQueue[None] = queue.SimpleQueue()  # Ctrl-C could leave an Event locked
         self._settle_requests.append(settled)
         self.nudge()
-        while self._closing is None:
-            with contextlib.suppress(queue.Empty):
-                return settled.get(timeout=0.1)
-            self._check_thread()
-        return None
+        began = self.metrics.begin_wait()  # `_check_thread` goes by that clock
+        try:
+            while self._closing is None:
+                with contextlib.suppress(queue.Empty):
+                    return settled.get(timeout=0.1)
+                self._check_thread()
+        finally:
+            self.metrics.end_wait(began)
 
     def _check_thread(self) -> None:
         """Raises if it has failed or is stuck, which no worker's timeout would notice."""
@@ -195,7 +200,7 @@ class Driver:
         since = self._awake_since
         if self._thread is None or since is None or self._dispatcher.is_changing_pool:
             return
-        if self.metrics.wait_clock() - since > max(self._timeout, 10) + 1:
+        if self.metrics.wait_clock() - since > max(self._timeout, _LEAST_STALL) + 1:
             stack = stacks.of_thread(self._thread.ident)
             raise StallError(f"unpickling or stacking a result in this process is stuck at:\n{stack}")
 

@@ -14,9 +14,11 @@ import numpy as np
 from feedline.arguments import whole_number
 from feedline.data.failures import Failure
 from feedline.engine.checkpoint import Checkpoint, Underway
+from feedline.engine.consumer import TWO_THREADS
 from feedline.engine.engine import Engine, Prepared, Workers
 from feedline.engine.stats import Stats
 from feedline.engine.wording import FOR_LOADER
+from feedline.errors import UsageError
 from feedline.order.blocks import NEWEST, Order
 from feedline.order.seeds import derive
 from feedline.plan.compiler import Plan, compile_plan
@@ -236,11 +238,18 @@ class _Epoch:
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._consumer: Iterator[Any] | None = None
+        self._is_beginning = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         if self._consumer is None:
-            self._consumer = self._loader._begin()
+            if self._is_beginning:
+                raise UsageError(TWO_THREADS)
+            self._is_beginning = True
+            try:
+                self._consumer = self._loader._begin()
+            finally:
+                self._is_beginning = False
         return self._consumer.__next__()

@@ -68,7 +68,7 @@ class Metrics:
         self._earlier = 0  # the batches of earlier passes
         self._received, self._first = Position(), 0  # in the latest pass: where the consumer is, and where it began
         self._counted_to = time.monotonic()  # `seconds` covers the time up to this
-        self._waiting: tuple[float, float | None] = (0, None)  # all waits for batches, and when the present one began
+        self._waiting: tuple[float, float | None] = (0, None)  # all earlier waits, and when the present one began
         # The workers' side
         self.workers = self.restarts = 0
         self.tuned = False
@@ -92,19 +92,25 @@ class Metrics:
         self._counted_to = now
 
     def wait_clock(self) -> float:
-        """Seconds on a clock that runs only while the consumer waits for a batch. Timeouts go by it."""
+        """Seconds on a clock that runs only while the consumer waits for the workers. Timeouts go by it."""
         total, since = self._waiting
         return total if since is None else total + time.monotonic() - since
 
     def begin_wait(self) -> float:
-        """Gives the time, for `waited_since`."""
+        """Start `wait_clock`. Gives the time, for `end_wait` or `waited_since`."""
         began = time.monotonic()
         self._waiting = self._waiting[0], began
         return began
 
-    def waited_since(self, began: float) -> None:
+    def end_wait(self, began: float) -> float:
+        """Stop `wait_clock`. Gives the time."""
         now = time.monotonic()
         self._waiting = self._waiting[0] + now - began, None
+        return now
+
+    def waited_since(self, began: float) -> None:
+        """End a wait for a batch, and add it to the totals."""
+        now = self.end_wait(began)
         self.count_up_to(now)
         self._add_wait("waiting", now - began, self._received.count == self._first)
 
