@@ -35,7 +35,7 @@ pytestmark = [needs_fork, pytest.mark.filterwarnings("ignore:feedline:RuntimeWar
 
 
 def whereabouts(_=None):
-    """The node, actor and process that this runs in. The template stands between the last two."""
+    """The node, actor and process that this runs in. The spawner stands between the last two."""
     return os.environ["TEST_NODE"], psutil.Process().parent().ppid(), os.getpid()
 
 

@@ -50,6 +50,8 @@ if TYPE_CHECKING:
 
 @runtime_checkable
 class PoolMaker(Protocol):
+    """A value for `workers=` that brings its own kind of pool, such as `fl.Threads(n)`."""
+
     def pool(self) -> WorkerPool: ...
 
 

@@ -27,15 +27,31 @@ class SlowSample:
 
 @dataclass(frozen=True, repr=False)
 class Stats:
+    """Where a loader's time has gone, over all its passes so far. Print it for a table.
+
+    Attributes:
+        batches: How many the consumer has taken.
+        seconds: Spent in passes, by the consumer's clock.
+        waited: The share of those for which the consumer waited, from 0 to 1.
+        workers: How many there are now.
+        stages: The `name`, `seconds` and `share` of each stage, in all workers together.
+        slowest: The `sample`, `stage` and `seconds` of the slowest calls.
+        restarts: How many workers have died, or were killed for a stall.
+        skipped: How many failing samples were skipped.
+        worker_bytes: The memory that is private to the running workers, or None if it is unknown.
+        prefetched_bytes: About how much is ready for the consumer.
+        advice: What would make it faster, in words.
+    """
+
     batches: int
-    seconds: float  # spent in passes, by the consumer's clock
-    waited: float  # the share of them for which the consumer waited
+    seconds: float
+    waited: float
     workers: int
     stages: tuple[StageTime, ...]
     slowest: tuple[SlowSample, ...]
     restarts: int
     skipped: int
-    worker_bytes: int | None  # private to the workers that are running; None if unknown
+    worker_bytes: int | None
     prefetched_bytes: int
     advice: str
 

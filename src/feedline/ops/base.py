@@ -18,10 +18,21 @@ To add an operator (`sample.py` is a short one with one input, and `zip.py` has 
    function on each element, or `Combined` if it has several inputs. Its stream node subclasses `UnaryStream` or
    `StreamNode`, and says in `bookmark` how it resumes.
 2. Go through the members of `Operator`. A random one needs `series`, and one that drops elements needs `cuts`.
-3. Add a method to `Pipeline`, which checks the arguments and says how the `Traits` change.
+3. Add a method to `Pipeline`, which checks the arguments and gives `_then` the `Traits` that change. One that lowers
+   to a stream node sets `indexed=False`. One whose number of elements depends on the data calls `_recounted` instead.
 4. If it repeats or hides elements, or needs its input's exact length, give it a rule in `plan/observing.py`, since
    `feedline check` passes over the operators of that kind.
 5. Add it to tests/generated.py. It is then tested with workers, shards and resumes, and in the soak.
+
+A stream node (`skip.py` has a short one) gets chunks of `(name, value)` items, where errors know a sample by its name.
+It must see to three things, and nothing checks them for it:
+
+- A value may be a `Failed` (`data/failures.py`). Each failure must go on once, in a `Failed` that is itself an item's
+  value. Inside a tuple or a list, it would reach the user as data.
+- Later stages may change a value in place, so one that is given twice needs a `copy_value`.
+- The values of a chunk share buffers, so those that are held for long go through `streams.detached`.
+
+If the operator needs both order and the user's function, a `MapNode` makes the calls, under the stream node.
 """
 
 import abc

@@ -61,6 +61,7 @@ class Workers:
         return {**self.resources} if self.resources and self.cpus == 0 else {"CPU": self.cpus, **self.resources}
 
     def pool(self) -> WorkerPool:
+        """For the engine: a new pool of these workers."""
         if sys.platform == "win32":
             raise UsageError("Ray workers need Linux or macOS. On Windows, use workers=n.")
         bundle = {name: float(amount) for name, amount in self._reservation().items()}

@@ -17,6 +17,10 @@ def source(obj: Any, order: Callable[..., Iterable[Any]] | None = None) -> Pipel
 
     If `order` gives lists of keys, each list is a batch. A table of pandas, polars or Arrow, or a sparse matrix, is
     read by row and by position. Only the keys into a pandas Series are its labels, as in `series[key]`.
+
+    Args:
+        obj: Anything with `len()` and `[]`. With an `order`, it needs only `[]`.
+        order: A function of the epoch and a NumPy generator, which returns or yields the keys of one pass.
     """
     name = f"source({type(obj).__name__})"
     if isinstance(obj, (str, bytes)):
@@ -43,7 +47,13 @@ def source(obj: Any, order: Callable[..., Iterable[Any]] | None = None) -> Pipel
 def stream(
     fn: Callable[..., Iterable[Any]], shards: Iterable[Any] | None = None, length: int | None = None
 ) -> Pipeline:
-    """What `fn()` yields, or `fn(shard)` for each of `shards`, interleaved. Each is read once in a pass."""
+    """What `fn()` yields, or `fn(shard)` for each of `shards`, interleaved. Each is read once in a pass.
+
+    Args:
+        fn: A function that returns a new iterable each time, such as a generator function.
+        shards: The argument of each call, or a number `n` for `range(n)`. Workers read different shards at once.
+        length: The number of elements in a pass, if you know it, for `len()`.
+    """
     if not callable(fn):
         example = "fl.stream(read_lines), not fl.stream(read_lines())" if isinstance(fn, Iterator) else "lambda: data"
         raise TypeError(f"stream takes a function that returns a new iterator for each pass: {example}")

@@ -39,6 +39,7 @@ class Threads:
         whole_number("the number of threads", self.count, least=1)
 
     def pool(self) -> WorkerPool:
+        """For the engine: a new pool of these workers."""
         return ThreadPool(self.count, copies_arrays=False)
 
 
