@@ -141,10 +141,12 @@ class Worker:
         can_afford = self._saving < _SAVING_SHARE * self._working + _SAVING_ADVANCE
         if not (self._persists or is_first or can_afford):
             return StateUpdate(digest=digest)
-        began, own_before = time.perf_counter(), state.last_own
+        # In CPU time, or a busy machine would make saving look dear.
+        began, own_before = time.thread_time(), state.last_own
         is_whole = self._look_at_attributes()
         changes = state.changes()
-        self._saving += time.perf_counter() - began
+        if not is_first:  # which includes a survey of the dataset
+            self._saving += time.thread_time() - began
         has_own = state.last_own is not None
         if self._spec.is_stream:  # only its own state can tell where its iterator is
             is_restore_point = has_own and self._fetcher.iterator is not None
