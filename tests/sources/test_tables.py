@@ -92,6 +92,9 @@ SHAPES = {  # each with the number of laps that it makes
     "split": (lambda a, b: a.split([0.8, 0.2])[0].shuffle(), 1),
     "split in order": (lambda a, b: fl.concat([a, b]).split([0.8, 0.2])[1], 1),
     "split of a split": (lambda a, b: a.split([0.5, 0.5])[1].split([0.5, 0.5])[0].shuffle(), 1),
+    "shuffle of a sample": (lambda a, b: a.shuffle().take(1500).shuffle(), 1),
+    "two samples": (lambda a, b: fl.concat([a.shuffle().take(900), b.shuffle().take(1500)]).shuffle(), 1),
+    "start of a split": (lambda a, b: a.split([0.8, 0.2])[0].take(1000).shuffle(), 1),
     "shard": (lambda a, b: a.shard(1, 2, tail="drop").shuffle(), 1),
     "shard of a shuffle": (lambda a, b: a.shuffle().shard(1, 2, tail="drop"), 1),
     "shard of a mix": (lambda a, b: fl.mix([a, b], [1, 1]).shard(0, 2, tail="drop").shuffle(), 1),
@@ -107,7 +110,9 @@ def test_a_block_is_decoded_about_once_and_no_row_is_made(kind, large, decodes, 
         decodes.clear()
         found = ids(shape(a, b))
         assert len(decodes) > 10 and decodes.total() <= 1.25 * laps * len(decodes), name
-        if name != "shard of a shuffle" and name != "shard of a mix":
+        if "sample" in name:
+            assert len(found) == {"shuffle of a sample": 1500, "two samples": 2400}[name]
+        elif name != "shard of a shuffle" and name != "shard of a mix":
             numbers = fl.arrays({"id": np.arange(ROWS)})
             assert sorted(found) == sorted(ids(shape(numbers, numbers))), name
 
@@ -150,8 +155,16 @@ def test_a_split_by_row_groups_is_the_same_under_any_budget(tmp_path):
         read(fl.parquet(tmp_path / "a", shuffle_bytes=1).split([0.9, 0.1])[1])
 
 
+def test_a_second_shuffle_keeps_the_members_that_the_first_one_chose(large):
+    chosen = large("parquet").shuffle().take(1500)
+    again = ids(chosen.shuffle())
+    assert sorted(again) == sorted(ids(chosen)) and again != ids(chosen)
+    shards = [ids(chosen.shuffle().shard(rank, 3, tail="keep")) for rank in range(3)]
+    assert sorted(itertools.chain(*shards)) == sorted(again)
+
+
 def test_scattered_rows_of_text_are_read_one_by_one(large, decodes):
-    assert len(set(ids(large("csv").shuffle().take(1900).shuffle()))) == 1900
+    assert len(set(ids(large("csv").split([0.95, 0.05])[0].take(1900)))) == 1900
     assert decodes.total() < 12 * len(decodes)
 
 
@@ -162,7 +175,7 @@ def test_nulls_are_filled_or_named_before_the_first_batch(kind, tmp_path):
         return write(kind, pa.table(columns), tmp_path / "a", **options)
 
     with pytest.raises(fl.DataError, match=r"column 'age' has nulls.*fill="):
-        next(iter(fl.Loader(table().batch(2), workers=0)))
+        next(iter(fl.Loader(table(columns=["age", "x", "s"]).batch(2), workers=0)))
     assert plain(read(table(fill=-1)))[-2:] == [
         {"age": 1, "x": 0.5, "s": "a", "l": [1, -1]},
         {"age": -1, "x": -1, "s": None, "l": []},
@@ -174,6 +187,60 @@ def test_nulls_are_filled_or_named_before_the_first_batch(kind, tmp_path):
         table(fill=0.5)
     with pytest.raises(ValueError, match=r"fill names \['z'\]"):
         table(fill={"z": 0})
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+@pytest.mark.parametrize("values", [(1, None), ([1], None), ([1], [None]), ([0.5], None)])
+def test_a_null_is_named_first_only_if_a_batch_will_meet_it(kind, values, tmp_path):
+    table = pa.table({"id": range(200), "v": [values[row == 170] for row in range(200)], "l": [[], [1]] * 100})
+    rows, others = write(kind, table, tmp_path / "a"), write(kind, table, tmp_path / "b", filters=[("id", "!=", 170)])
+    reaching = [rows, rows.take(171), rows.skip(160), rows.split([0.9, 0.1])[0], rows.shuffle().repeat().take(999)]
+    reaching += [fl.concat([others, rows]).take(390), write(kind, table, tmp_path / "c", filters=[("id", ">", 0)])]
+    for batches in [*(each.batch(2, pad=0) for each in reaching), rows.batch(2, pad=0).take(86)]:
+        with pytest.raises(fl.DataError, match=r"column 'v' has nulls.*fill="):
+            next(iter(fl.Loader(batches, workers=0)))
+    sound = [rows.take(170), rows.skip(171), others, fl.concat([others, rows]).take(300)]
+    sound += [rows.filter(lambda row: row["id"] != 170).take(190), rows.map(lambda row: {**row, "v": 0}).take(190)]
+    for batches in [*(each.batch(2, pad=0) for each in sound), rows.batch(2, pad=0).take(85)]:
+        assert read(batches)
+
+
+def edits_a_cell(row):
+    row["tokens"][0] = -1
+    return row["id"] % 2
+
+
+def edits_its_row(row):
+    row["x"] = -row["x"]
+    return row["id"] % 2
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_filter_gives_the_same_by_columns_as_by_rows(kind, large, monkeypatch):
+    a, b = large(kind, "a", TABLE.slice(0, 300)), large(kind, "b", TABLE.slice(300, 300))
+    rows, seen = fl.concat([a, b]).shuffle(), []
+
+    def notes_types(row):
+        seen.append((type(row["id"]), type(row["text"]), random.random()))
+        return row["text"] < "é, 4"
+
+    def batches(rows, function):
+        seen.clear()
+        return fingerprint(read(rows.filter(function).batch(50, pad=0))), seen.copy()
+
+    narrow = [notes_types, lambda row: row["id"] > 590, lambda row: True, *[edits_a_cell] * (kind != "csv")]
+    wide = [edits_its_row, lambda row: len(row) > 4, lambda row: len(locals()["row"]) > 4, lambda row: (lambda: row)()]
+    expected = [batches(rows.map(dict), function) for function in narrow + wide]
+    assert [batches(rows, function) for function in wide] == expected[len(narrow) :]
+    monkeypatch.setattr(BlockTable, "decode", None)
+    assert [batches(rows, function) for function in narrow] == expected[: len(narrow)]
+
+    failing = a.filter(lambda row: 1 // int(row["id"] - 77) < 9).batch(50, pad=0)
+    with pytest.raises(ZeroDivisionError) as caught:
+        read(failing)
+    assert "77" in "".join(caught.value.__notes__)
+    with fl.Loader(failing, workers=0, max_errors=1) as loader:
+        assert [row for batch in loader for row in batch["id"]] == [*range(77), *range(78, 300)]
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])

@@ -235,6 +235,19 @@ class Unread:
         yield from self.read()
 
 
+class Kept:
+    """What a filter will keep: `elements` one by one, or from `read` all at once, with the place that each had.
+
+    If `read` gives None it has called nothing of the user's, and the elements are still to be had.
+    """
+
+    def __init__(self, elements: Iterable[Any], read: Callable[[], tuple[Sequence[Any], list[int]] | None]) -> None:
+        self.elements, self.read = elements, read
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.elements)
+
+
 def _pieces(values: Any, offsets: list[int]) -> Iterator[Any]:
     return map(values.__getitem__, map(slice, offsets, offsets[1:]))
 

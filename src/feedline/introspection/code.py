@@ -1,4 +1,4 @@
-"""What a function refers to: its nested code, the globals that it names, and its closure."""
+"""What a function refers to: its nested code, the globals that it names, its closure, and keys of its argument."""
 
 import contextlib
 import dis
@@ -7,6 +7,8 @@ import types
 from typing import Any
 
 _GLOBAL_OPERATIONS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
+# These reach a function's variables without naming them. pandas has `eval` and `query`, and numexpr `evaluate`.
+_FRAME_READERS = {"locals", "vars", "eval", "exec", "query", "evaluate", "super", "breakpoint", "set_trace", "f_locals"}
 
 
 def nested_code(code: types.CodeType) -> list[types.CodeType]:
@@ -31,3 +33,26 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             found[name] = cell.cell_contents
     return found
+
+
+def keys_read_by(function: object) -> frozenset[str] | None:
+    """The keys, if a plain function uses its first argument only as `argument["key"]`. Otherwise None."""
+    if type(function) is not types.FunctionType:
+        return None
+    code, keys = function.__code__, set()
+    if not code.co_argcount or code.co_varnames[0] in code.co_cellvars or _FRAME_READERS & set(code.co_names):
+        return None
+    argument = code.co_varnames[0]
+    instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+    for place, use in enumerate(instructions):
+        names = use.argval if isinstance(use.argval, tuple) else (use.argval,)  # from Python 3.13, one may name two
+        if use.opcode not in dis.haslocal or argument not in names:
+            continue
+        if "LOAD_FAST" not in use.opname or argument in names[:-1] or place + 2 >= len(instructions):
+            return None
+        key, access = instructions[place + 1 : place + 3]
+        is_subscript = access.opname == "BINARY_SUBSCR" or (access.opname, access.argrepr) == ("BINARY_OP", "[]")
+        if not (key.opname == "LOAD_CONST" and type(key.argval) is str and is_subscript):
+            return None
+        keys.add(key.argval)
+    return frozenset(keys)

@@ -1,16 +1,26 @@
 """`.filter(fn)`: a node that gives one element or none for each position.
 
 The function gets the element itself, and what it changes in it goes on. So a table's rows become Python objects here,
-and its `filters=` is the quicker way to leave some out.
+unless the function's code shows that it only ever reads `row["name"]`. It then gets a dict of just those columns, and
+the rows that it keeps stay in columns.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from feedline.data.columns import Kept, Struct
+from feedline.data.failures import Failed
+from feedline.introspection.code import keys_read_by
 from feedline.ops.base import Context, FunctionOperator, Node, as_indexed
 from feedline.ops.flat_map import ExpandNode
-from feedline.tasks.indexed import IndexedNode
+from feedline.ops.split import KeyRange
+from feedline.order.permutation import Positions
+from feedline.tasks.context import MARK, TaskContext
+from feedline.tasks.indexed import Fetched, IndexedNode
 from feedline.tasks.stages import Function
 
 
@@ -26,6 +36,61 @@ class FilterNode(ExpandNode):
     def __init__(self, child: IndexedNode, name: str, function: Function, runs_user_code: bool = True) -> None:
         super().__init__(child, name, function, runs_user_code)
         self.stable = child.stable
+        self._keys = None
+        if child.tabular:
+            self._keys = keys_read_by(function.key if type(function) is KeyRange else function)
 
     def outputs(self, element: Any) -> Sequence[Any]:
         return (element,) if self.function(element) else ()
+
+    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+        if self._keys is None or context.skipped_calls:
+            return super().fetch(positions, key, context)
+        elements, samples = self.child.fetch(positions, key, context)
+        marks = context.marks(self.name, samples)
+        by_columns = functools.partial(self._kept, positions, key, marks, context)
+        return Fetched(Kept(self.apply(self.outputs, elements, marks, context), by_columns), samples)
+
+    def _kept(
+        self, positions: Positions, key: int, marks: range, context: TaskContext
+    ) -> tuple[Sequence[Any], list[int]] | None:
+        """As `Kept.read`. It makes the calls that `outputs` would, with the same marks."""
+        selection, progress = self.child.select(positions, key), context.progress
+        if selection is None or selection.read_samples is None:
+            return None
+        progress[MARK] = marks.start - 1  # that of the source's read
+        try:
+            table = selection.read_samples()
+        except Exception:  # reading them one by one finds the one at fault
+            return None
+        if type(table) is not Struct or table.keys is None or table.template is not None:
+            return None
+        places: list[int] = []
+        failures: dict[int, Failed] = {}
+        function, first = self.function, marks.start
+        for row, mark in zip(self._narrow_rows(table), marks):
+            progress[MARK] = mark
+            try:
+                if not function(row):
+                    continue
+            except BaseException as error:
+                failures[mark - first] = context.failed(error)
+            places.append(mark - first)
+        kept = table if len(places) == len(table) else table.take(np.array(places, np.int64))
+        if failures or not places:
+            return list(map(failures.get, places, kept)), places
+        return kept, places
+
+    def _narrow_rows(self, table: Struct) -> Iterator[dict[str, Any]]:
+        """The table gets to hold the very objects that these do, if the function could change them."""
+        used = {}
+        for place, (name, field) in enumerate(zip(table.names, table.fields)):
+            if name in (self._keys or ()):
+                if not (type(field) is np.ndarray and field.ndim == 1):
+                    table.fields[place] = list(field)
+                used[name] = table.fields[place]
+        if len(used) > 1:
+            return iter(Struct(used.values(), list(used)))
+        for name, field in used.items():  # three times as quick
+            return ({name: value} for value in field)
+        return ({} for _ in range(len(table)))

@@ -6,7 +6,7 @@ mark, by which a crash or a stall is traced to its sample, and it turns an excep
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,6 +44,9 @@ class MapNode(Stage):
 
     def in_blocks(self) -> IndexedNode:
         return over_blocks(self)
+
+    def homes(self, positions: Positions, key: int) -> Iterator[tuple[Hashable, Positions]]:
+        return self.child.homes(positions, key)
 
     def blocks_before(self, stop: int) -> Blocks | None:
         return self.child.blocks_before(stop)

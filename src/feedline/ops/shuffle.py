@@ -7,14 +7,16 @@ Both forms are seeded from the epoch, the lap and the operator's number.
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline.ops.base import Context, Node, Operator, as_indexed
 from feedline.ops.mix import IndexedMix
-from feedline.order.blocks import Order, Windows
+from feedline.order.blocks import Blocks, Order, Windows, edges_of
 from feedline.order.dealing import into_stretches
 from feedline.order.permutation import Positions, Tables, permute
 from feedline.order.seeds import derive, generator
@@ -22,6 +24,9 @@ from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.context import Item, TaskContext
 from feedline.tasks.indexed import Fetched, IndexedNode, Moved, Selection, Source, joined_selections, nodes_in
 from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream, detached
+
+_MOST_LISTED = 1 << 27  # positions, of 4 bytes each. This and the next decide the order.
+_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,9 +44,15 @@ class Shuffle(Operator):
         has_long_mix = any(isinstance(each, IndexedMix) and each.is_long for each in nodes_in(node))
         if order.version > 1 and (has_long_mix or needs_windows(node, order)):
             node = node.in_blocks()
-        windows = windows_of(node, order, context.demand.ranks)
-        shuffled = IndexedShuffle(node, context.number, windows)
-        return Stretches(shuffled, windows.ranks) if windows and windows.ranks > 1 else shuffled
+        ranks = context.demand.ranks
+        shuffled: IndexedShuffle
+        if order.version > 1 and (window := _window_for_scattered(node, order)):
+            shuffled = ScatteredShuffle(node, context.number, window, ranks)
+        elif windows := windows_of(node, order, ranks):
+            shuffled = IndexedShuffle(node, context.number, windows)
+        else:
+            return IndexedShuffle(node, context.number)
+        return Stretches(shuffled, ranks) if ranks > 1 else shuffled
 
     def readers(self, of_inputs: Sequence[int]) -> int:
         return min(1, *of_inputs)  # one window holds blocks of all that it reads
@@ -54,8 +65,21 @@ def windows_of(node: IndexedNode, order: Order, ranks: int = 1) -> Windows | Non
 
 def needs_windows(node: IndexedNode, order: Order) -> bool:
     """Whether the node reads blocks that a shuffle can't simply hold all of."""
-    tables = [each.blocks for each in nodes_in(node) if isinstance(each, Source) and each.blocks]
+    tables = _blocks_under(node)
     return any(blocks.dear for blocks in tables) or sum(each.total_bytes for each in tables) > (order.window_bytes or 0)
+
+
+def _blocks_under(node: IndexedNode) -> list[Blocks]:
+    return [each.blocks for each in nodes_in(node) if isinstance(each, Source) and each.blocks]
+
+
+def _window_for_scattered(node: IndexedNode, order: Order) -> int | None:
+    """How many blocks fit, if the node's elements lie all over more than that, and are few enough to be listed."""
+    if not node.single or not 0 < (node.length or 0) <= _MOST_LISTED or not needs_windows(node, order):
+        return None
+    if not any(each.scatters and _blocks_under(each) for each in nodes_in(node)):
+        return None
+    return max(2, (order.window_bytes or 0) // max(1, *(blocks.largest_bytes for blocks in _blocks_under(node))))
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +102,8 @@ def _shuffle_key(key: int, number: int) -> int:
 
 class IndexedShuffle(Moved):
     """A new permutation for each epoch and lap, or with `fixed`, the one that it names. It keeps to any `windows`."""
+
+    scatters = True
 
     def __init__(
         self, child: IndexedNode, number: int, windows: Windows | None = None, fixed: int | None = None
@@ -129,6 +155,43 @@ class IndexedShuffle(Moved):
         if self.windows is not None:
             return self.windows.shuffled(positions, key)
         return permute(positions, self.length, key, self._tables)
+
+
+class ScatteredShuffle(IndexedShuffle):
+    """Of elements that lie all over the blocks, as after `.shuffle().take(n)`.
+
+    For each epoch and lap it lists the child's positions block by block, and shuffles that list by windows.
+    """
+
+    def __init__(self, child: IndexedNode, number: int, window: int, ranks: int) -> None:
+        super().__init__(child, number)
+        self._window, self._ranks = window, ranks
+        self._lists: dict[int, tuple[NDArray[np.uint32], Windows]] = {}  # for the last two keys
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_lists": {}}
+
+    def _listed(self, key: int) -> tuple[NDArray[np.uint32], Windows]:
+        assert isinstance(self.length, int)
+        with self._tables.lock:
+            if key not in self._lists:
+                by_block: dict[Hashable, list[NDArray[np.uint32]]] = {}
+                for start in range(0, self.length, _AT_ONCE):
+                    positions = np.arange(start, min(start + _AT_ONCE, self.length))
+                    for home, places in self.child.homes(positions, key):
+                        by_block.setdefault(home, []).append(positions[places].astype(np.uint32))
+                edges = edges_of([sum(map(len, parts)) for parts in by_block.values()])
+                listed = np.concatenate(list(itertools.chain.from_iterable(by_block.values())))
+                self._lists = dict([*self._lists.items()][-1:])
+                self._lists[key] = listed, Windows(edges, self._window, self._ranks)
+            return self._lists[key]
+
+    def _runs(self, positions: Positions, key: int) -> list[Positions]:
+        return self._listed(key)[1].runs(positions, self._own_key(key))
+
+    def move(self, positions: Positions, key: int) -> Positions:
+        listed, windows = self._listed(key)
+        return listed.take(windows.shuffled(positions, self._own_key(key))).astype(np.int64)
 
 
 class Stretches(Moved):

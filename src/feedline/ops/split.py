@@ -75,6 +75,7 @@ class Split(Operator):
 class SplitPart(Moved):
     """The members of a part, in the order in which they were drawn. A split of this part goes by that order."""
 
+    scatters = True
     keeps_blocks = False  # the members that lie in one block come together
 
     def __init__(self, child: IndexedNode, split: Split, length: int) -> None:
@@ -129,6 +130,7 @@ class ShareOfBlocks(SplitPart):
         self._part = part
         self.blocks = replace(whole, edges=part.windows.edges, format_1=part.windows)
         self.keeps_blocks = whole.format_1 is not None and np.array_equal(whole.format_1.edges, whole.edges)
+        self.scatters = not self.keeps_blocks
 
     def move(self, positions: Positions, key: int) -> Positions:
         return self._part.rows(positions)

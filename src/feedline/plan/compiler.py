@@ -22,6 +22,7 @@ from feedline.ops.split import Split
 from feedline.ops.stream import Interleave, StreamSource
 from feedline.order.blocks import NEWEST, SHUFFLE_BYTES, Order
 from feedline.order.ranks import WHOLE, ShardSpec
+from feedline.plan.batchable import check_batchable
 from feedline.plan.observing import as_observed, until_broken, with_observed_output
 from feedline.plan.pipeline import Pipeline
 from feedline.plan.tree import operators_in
@@ -235,6 +236,8 @@ def _lower(pipeline: Pipeline, demand: Demand, before: _Numbers, walk: _Walk) ->
     else:
         node = operator.lower(nodes, context)
         walk.entries.append(_Entry(pipeline, name))
+        if demand.whole and operator.cuts() and isinstance(node, IndexedNode):  # otherwise a table checks all its rows
+            check_batchable(node)
     return _Lowered(node, shard_spec, guessed, series)
 
 

@@ -12,6 +12,7 @@ from feedline.arguments import whole_number
 from feedline.errors import require
 from feedline.order.blocks import SHUFFLE_BYTES
 from feedline.plan.pipeline import Pipeline
+from feedline.sources.arrow_shapes import is_list
 from feedline.sources.files import File, LocalFile, Locations, Options
 from feedline.sources.nulls import Fill
 from feedline.sources.partitions import PartitionValue
@@ -125,7 +126,7 @@ def _grouped(file: File, batches: Iterable[tuple[Any, _Address]], places: dict[s
         group = group._replace(
             rows=group.rows + batch.num_rows,
             size=group.size + sum(array.get_total_buffer_size() for array in arrays.values()),
-            nulls=tuple(name for name, array in arrays.items() if array.null_count or name in group.nulls),
+            nulls=tuple(name for name, array in arrays.items() if name in group.nulls or _has_nulls(array)),
             address=group.address._replace(span=(group.address.span[0], address.span[1])),
         )
         if (stored := stored + batch.get_total_buffer_size()) >= _GROUP_BYTES:
@@ -133,3 +134,7 @@ def _grouped(file: File, batches: Iterable[tuple[Any, _Address]], places: dict[s
             group, number = None, number + 1
     if group is not None:
         yield group
+
+
+def _has_nulls(array: Any) -> bool:
+    return bool(array.null_count or (is_list(array.type) and array.values.null_count))

@@ -86,6 +86,8 @@ class BlockTable(FileTable):
     """It may serve many passes. Each plan reads a copy of it that `opened` has tied to that plan's cache."""
 
     blocks: Blocks
+    has_sample_column = True
+    is_batched = False  # in this plan its rows go straight into batches
 
     def __init__(self, counts: Sequence[int] | Positions, sizes: Sequence[int] | Positions, dear: bool = False) -> None:
         """For each block, its number of rows (at least 1) and about how many bytes it takes once decoded."""
@@ -124,7 +126,9 @@ class BlockTable(FileTable):
     def opened(self, context: Context) -> Self:
         """It takes over what the loader's last pass has left decoded."""
         twin, cache = copy.copy(self), context.block_cache or BlockCache(0)
-        twin.cache = cache
+        twin.cache, twin.is_batched = cache, context.demand.read_only and context.demand.group > 1
+        if context.demand.whole:
+            twin.check_batchable(0, len(self))
         cache.expect(self.blocks.largest_bytes, self.blocks.total_bytes)
         earlier = [each for each in (reference() for reference in self._caches) if each is not None]
         for other in earlier:
@@ -134,7 +138,11 @@ class BlockTable(FileTable):
         return twin
 
     def decode(self, rows: Positions) -> list[Any]:
-        return list(copied(self.as_samples(self.gather(rows, np.empty)), arrays=False))
+        return list(self.sample_column(rows))
+
+    def sample_column(self, rows: Positions) -> Column:
+        recycle_freed_pages()
+        return copied(self.as_samples(self.gather(rows, np.empty)), arrays=False)
 
     def columns(self, rows: Positions, allocate: Allocate) -> Column:
         recycle_freed_pages()

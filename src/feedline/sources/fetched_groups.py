@@ -184,7 +184,6 @@ class FetchedGroups(BlockTable):
     @classmethod
     def of_footers(cls, catalogue: Catalogue, spans: Spans, context: Context, reading: Reading, dear: bool) -> Self:
         listed = catalogue.current()
-        listed.check_batchable(context)
         numbers = {file: number for number, file in enumerate(listed.files)}
         homes, counts = np.array([numbers[group.file] for group in listed.groups]), np.diff(listed.blocks.edges)
         sizes = counts * _row_bytes(catalogue) if dear and catalogue.request.filters is None else listed.sizes
@@ -230,6 +229,10 @@ class FetchedGroups(BlockTable):
             return self._listed.labels()
         shown = list(map(loader.catalogue.labels_of, loader.files))
         return list(filter(None, map(shown.__getitem__, loader.homes.tolist()))) if any(shown) else []
+
+    def check_batchable(self, start: int, stop: int) -> None:
+        if self.is_batched and self._listed is not None:
+            self._listed.check_nulls(start, stop)
 
     def check_splittable(self) -> None:
         if self._listed is not None:

@@ -181,7 +181,7 @@ class Parquet(GroupFormat):
                 size = sum(_size(chunk, group.num_rows, path[0] in coded, len(path) > 1) for path, chunk in chunks)
                 old_size = sum(_size_in_format_1(chunk, group.num_rows) for _, chunk in chunks)
                 address = _Address(coded, old_size + VALUE_BYTES * group.num_rows * from_path)
-                gaps = tuple(path[0] for path, chunk in chunks if len(path) == 1 and _has_nulls(chunk))
+                gaps = tuple(path[0] for path, chunk in chunks if _has_nulls(chunk))
                 groups.append(Group(file, number, group.num_rows, size, {}, gaps, address))
         for group in groups:
             if group.address.size_in_format_1 > self.limit:

@@ -6,6 +6,7 @@ and leaves the rest to the block reader (`block_table.py`).
 """
 
 import abc
+import bisect
 import contextlib
 import copy
 import itertools
@@ -17,12 +18,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from feedline.data.columns import Column, Struct
+from feedline.data.columns import Column, Ragged, Struct
 from feedline.errors import DataError, require
-from feedline.ops.base import Context
 from feedline.plan.pipeline import Pipeline
 from feedline.sources import nulls
 from feedline.sources.arrow_columns import from_arrow
+from feedline.sources.arrow_shapes import is_list
 from feedline.sources.block_table import BlockTable
 from feedline.sources.files import File, LocalFile, Locations, Options, any_remote, as_of_now, each, nothing_in
 from feedline.sources.filters import Filters
@@ -34,6 +35,7 @@ logger = logging.getLogger("feedline")
 
 VALUE_BYTES = 8  # of a partition's value, or of a reference to a Python object
 
+_LOOK_BYTES, _MOST_LOOKS = 64 << 20, 64  # of groups that are decoded before the first batch, to look for nulls
 _THRASHING = 100  # times that each group has been decoded, on average
 
 
@@ -92,6 +94,7 @@ class Group(NamedTuple):
     address: Any = None  # whatever else its format needs to decode it
     kept: int = -1  # how many rows pass the filters, once the catalogue has counted them
     tested: Sequence[str] = ()  # the columns that the filters read
+    doubts: tuple[str, ...] = ()  # the wanted lists that may have nulls. Parquet counts an empty list as one.
 
 
 @dataclass(frozen=True)
@@ -227,20 +230,32 @@ class Catalogue:
             group = group._replace(tested=tested)
             table = _read(self.kind, group, tested)
             if kept := len(filters.rows(table, tested, group.rows)):
-                gaps = group.nulls if kept == group.rows else ()  # the nulls may be just what was left out
-                counted.append(group._replace(kept=kept, size=group.size * kept // group.rows, nulls=gaps))
+                counted.append(group._replace(kept=kept, size=group.size * kept // group.rows))
         return counted
 
     def _with_gaps(self, groups: list[Group], schema: Any) -> list[Group]:
-        """Leaves in `nulls` only those that stay None. A fill that doesn't suit its column is refused now."""
-        library, gaps = require("pyarrow", "parquet"), set()
+        """Keeps only the nulls that stay None among numbers. A fill that doesn't suit its column is refused now."""
+        library, gaps, doubts = require("pyarrow", "parquet"), set(), set()
         for name in {name for group in groups for name in group.nulls}:
             field = schema.field(name)
-            if (value := nulls.fill_for(self.request.fill, field)) is not None:
+            value = nulls.fill_for(self.request.fill, field)
+            if is_list(field.type):
+                items = field.type.value_type
+                if value is None and (library.types.is_integer(items) or library.types.is_floating(items)):
+                    doubts.add(name)
+            elif library.types.is_nested(field.type):
+                continue  # its nulls may lie in any of its fields
+            elif value is not None:
                 nulls.filled(library.chunked_array([library.nulls(1, field.type)]), value, name)
             elif library.types.is_integer(field.type) or library.types.is_boolean(field.type):
                 gaps.add(name)
-        return [group._replace(nulls=tuple(name for name in group.nulls if name in gaps)) for group in groups]
+        return [
+            group._replace(
+                nulls=tuple(filter(gaps.__contains__, group.nulls)),
+                doubts=tuple(filter(doubts.__contains__, group.nulls)),
+            )
+            for group in groups
+        ]
 
 
 def _read(kind: GroupFormat, group: Group, columns: Sequence[str]) -> dict[Any, Any]:
@@ -266,7 +281,7 @@ def _place(group: Group) -> str:
     return f"{group.file.name}, row group {group.number}"
 
 
-def decode_group(kind: GroupFormat, group: Group, request: Request) -> Column:
+def decode_group(kind: GroupFormat, group: Group, request: Request) -> Struct:
     """The rows that pass the filters, with their nulls filled."""
     names, rows = request.columns or [], None
     arrays = _read(kind, group, list(dict.fromkeys([*names, *group.tested])))
@@ -299,6 +314,7 @@ class RowGroups(BlockTable):
         # With no function of the user's either, this keeps the work on threads, which share what is decoded.
         self.runs_user_code = any_remote(self.files)
         self._decodes = 0
+        self._looks: dict[tuple[int, int, int], tuple[str, ...]] = {}  # what `_nulls_in` found, for later passes
 
     def key_values(self) -> list[object]:
         files = [(group.file.path, group.file.size, group.file.version, group.number) for group in self.groups]
@@ -311,20 +327,42 @@ class RowGroups(BlockTable):
     def file_of(self, number: int) -> File:
         return self.groups[number].file
 
-    def opened(self, context: Context) -> Self:
-        self.check_batchable(context)
-        return super().opened(context)
+    def check_batchable(self, start: int, stop: int) -> None:
+        if self.is_batched:
+            self.check_nulls(start, stop)
 
-    def check_batchable(self, context: Context) -> None:
-        """A null that is sure to stop a batch is named before the first one."""
-        if context.demand.read_only and context.demand.whole and context.demand.group > 1:
-            for group in self.groups:
-                if group.nulls:
-                    raise DataError(
-                        f"{_place(group)}: column {group.nulls[0]!r} has nulls, which a batch of its type can't hold. "
-                        f"Pass fill={{{group.nulls[0]!r}: 0}} or another value, leave those rows out with filters=, "
-                        "or replace None in a .map() before .batch()."
-                    )
+    def check_nulls(self, start: int, stop: int) -> None:
+        """Names a null in these rows. Where the footers leave that open, it looks at the first few such groups."""
+        edges, room = self.blocks.edges.tolist(), _LOOK_BYTES
+        for number in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
+            group = self.groups[number]
+            low, high = max(0, start - edges[number]), min(group.kept, stop - edges[number])
+            found = group.nulls if high - low == group.rows else ()
+            if not found and (group.nulls or group.doubts) and room > 0 and isinstance(group.file, LocalFile):
+                room -= max(group.size, _LOOK_BYTES // _MOST_LOOKS)
+                if (number, low, high) not in self._looks:
+                    self._looks[number, low, high] = self._nulls_in(group, slice(low, high))
+                found = self._looks[number, low, high]
+            if found:
+                raise DataError(
+                    f"{_place(group)}: column {found[0]!r} has nulls, which a batch of its type can't hold. "
+                    f"Pass fill={{{found[0]!r}: 0}} or another value, leave those rows out with filters=, "
+                    "or replace None in a .map() before .batch()."
+                )
+
+    def _nulls_in(self, group: Group, rows: slice) -> tuple[str, ...]:
+        """Such a row is None, or a list where the others are arrays."""
+        names = [*group.nulls, *group.doubts]
+        try:
+            table = decode_group(self.kind, group, replace(self.request, columns=names))
+        except DataError:  # its rows will say so, and may be skipped
+            return ()
+        parts = (field[rows] for field in table.fields)
+        return tuple(
+            name
+            for name, part in zip(names, parts)
+            if type(part) is not Ragged and not {type(None), list}.isdisjoint(map(type, part))
+        )
 
     def decode_block(self, number: int) -> Column:
         self._note_decode(self.groups[number])

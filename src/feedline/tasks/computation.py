@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from feedline.data.collecting import collect
-from feedline.data.columns import Unread, concat, from_samples, nbytes
+from feedline.data.columns import Kept, Unread, concat, from_samples, nbytes
 from feedline.data.copying import copy_value
 from feedline.data.structure import size_of
 from feedline.errors import DataError
@@ -135,8 +135,13 @@ class Computation:
                 self._counts += np.bincount(origins, minlength=self._begun - first).tolist()[ended:]
             else:
                 self._counts.append(len(made))
-            self._add_column(made, [layout.samples[origin] for origin in origins], weighs_each)
+            self._add_column(made, list(map(layout.samples.__getitem__, origins)), weighs_each)
 
+        wants_column = self._stage.regrouped and len(layout.starts) == 1 and not weighs_each
+        if wants_column and type(layout.elements) is Kept and (kept := layout.elements.read()) is not None:
+            column, origins = kept
+            add(column)
+            return
         if not weighs_each:
             add(self._all_of(noting_origins()))
             return

@@ -13,7 +13,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,12 +24,14 @@ from feedline.data.copying import copy_stored, copy_value
 from feedline.data.failures import Failed
 from feedline.data.memory import Allocate
 from feedline.errors import DataError
-from feedline.order.blocks import Blocks, grouped
+from feedline.order.blocks import Blocks, find, grouped
 from feedline.order.permutation import Positions, inverse
 from feedline.tasks.context import MARK, TaskContext
 
 ENDLESS = math.inf
 Length = int | float | None  # exact, ENDLESS or unknown
+
+_ANY_BLOCK = 4096
 
 
 class Fetched(NamedTuple):
@@ -43,6 +45,7 @@ class Selection(NamedTuple):
     samples: Any  # the name of each, as `fetch` would give it
     read: Callable[[Allocate], Column]
     together: bool = False  # they may be read at once even if they are of several batches
+    read_samples: Callable[[], Column] | None = None  # as `Table.sample_column`, if all of the tables have that
 
 
 class Table(abc.ABC):
@@ -52,6 +55,7 @@ class Table(abc.ABC):
     blocks: Blocks | None = None
     row_bytes: int | None = None  # if its rows are only copied
     reads_together = False  # its rows are small, and decoding them draws nothing. `row_bytes` implies it.
+    has_sample_column = False
 
     @abc.abstractmethod
     def columns(self, rows: Positions, allocate: Allocate) -> Column:
@@ -60,8 +64,15 @@ class Table(abc.ABC):
         The collator copies each of its arrays, unless that very array came from `allocate`.
         """
 
+    def sample_column(self, rows: Positions) -> Column:
+        """A column whose rows are just what these samples are, in their types too, and may be changed."""
+        raise NotImplementedError
+
     def expect(self, rows: Positions) -> None:  # noqa: B027
         """The blocks that hold these rows will be read soon, so it may fetch them ahead."""
+
+    def check_batchable(self, start: int, stop: int) -> None:  # noqa: B027
+        """Raises if these rows go straight into batches, and it can tell now that one of them won't fit there."""
 
     def check_splittable(self) -> None:  # noqa: B027
         """Raises if it is in doubt which rows the parts of a `.split` should get."""
@@ -91,6 +102,7 @@ class IndexedNode(abc.ABC):
     grain = 1  # behind `Given`: how many items one position uses up
     leads: tuple[int, ...] = ()  # for each stage whose calls overlap, from the source up: the tasks that fill it
     given: "Given | None" = None
+    scatters = False  # it takes its child's elements from all over, so that neighbours no longer share a block
     blocks: Blocks | None = None  # where neighbours are decoded together, so that a shuffle must keep to a few
 
     @abc.abstractmethod
@@ -109,6 +121,13 @@ class IndexedNode(abc.ABC):
     def in_blocks(self) -> "IndexedNode":
         """The same elements, in any order that has `blocks` if there is one. It is for a shuffle to read."""
         return self
+
+    def homes(self, positions: Positions, key: int) -> Iterator[tuple[Hashable, Positions]]:
+        """A name for each block that these elements are read from, with the indices of those that are.
+
+        By default they can be read anywhere, and any few thousand neighbours count as a block.
+        """
+        return grouped(positions // _ANY_BLOCK)
 
     def blocks_before(self, stop: int) -> Blocks | None:
         """Blocks that cover at least the positions before `stop`. An endless node may have these too."""
@@ -146,11 +165,17 @@ class Source(IndexedNode):
         if not self.tabular:
             return None
         together = bool(self.data.reads_together or self.row_bytes)
-        return Selection(positions, functools.partial(self.data.columns, positions), together)
+        read_samples = functools.partial(self.data.sample_column, positions) if self.data.has_sample_column else None
+        return Selection(positions, functools.partial(self.data.columns, positions), together, read_samples)
 
     def expect(self, positions: Positions, key: int) -> None:
         if self.tabular:
             self.data.expect(positions)
+
+    def homes(self, positions: Positions, key: int) -> Iterator[tuple[Hashable, Positions]]:
+        if self.blocks is None:
+            return super().homes(positions, key)
+        return grouped(find(self.blocks.edges, positions))
 
     def read(self, keys: list[Any], context: TaskContext) -> Fetched:
         marks = context.marks(self.name, keys)
@@ -269,6 +294,9 @@ class Moved(IndexedNode):
     def expect(self, positions: Positions, key: int) -> None:
         self.child.expect(self.move(positions, key), key)
 
+    def homes(self, positions: Positions, key: int) -> Iterator[tuple[Hashable, Positions]]:
+        return self.child.homes(self.move(positions, key), key)
+
 
 class Slice(Moved):
     """`length` elements of the child, from `start` on."""
@@ -320,6 +348,13 @@ class Joined(Combined):
         for node, inner, part_key in self._routes(positions, key)[1].values():
             node.expect(inner, part_key)
 
+    def homes(self, positions: Positions, key: int) -> Iterator[tuple[Hashable, Positions]]:
+        numbers, inner = self.split(positions, key)
+        for number, own in grouped(numbers):
+            node, part_key = self.part(number, key)
+            for home, places in node.homes(inner[own], part_key):
+                yield (number, home), own[places]
+
     def _routes(self, positions: Positions, key: int) -> tuple[list[int], dict[int, Route]]:
         parts, inner = self.split(positions, key)
         order: list[int] = parts.tolist()
@@ -355,9 +390,17 @@ def joined_selections(parts: Sequence[Selection], back: Positions | None = None)
     if len(parts) == 1:
         return parts[0]
 
-    def read(allocate: Allocate) -> Column:
-        columns = [part.read(np.empty) for part in parts]
+    readers = [part.read_samples for part in parts if part.read_samples is not None]
+
+    def joined(columns: list[Column], allocate: Allocate) -> Column:
         return concat(columns, allocate) if back is None else take(concat(columns), back, allocate)
 
+    def read(allocate: Allocate) -> Column:
+        return joined([part.read(np.empty) for part in parts], allocate)
+
+    def read_samples() -> Column:
+        return joined([reader() for reader in readers], np.empty)
+
     samples = np.concatenate([part.samples for part in parts])
-    return Selection(samples if back is None else samples[back], read, all(part.together for part in parts))
+    selection = Selection(samples if back is None else samples[back], read, all(part.together for part in parts))
+    return selection._replace(read_samples=read_samples) if len(readers) == len(parts) else selection
