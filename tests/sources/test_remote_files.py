@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 
+import numpy as np
 import pytest
 from record_files import KINDS, STREAMABLE, parquet_bytes, read
 from support import error_text, fingerprint
@@ -213,6 +214,88 @@ def test_a_fault_of_the_store_is_no_bad_sample_and_tells_no_secret(name, fault, 
         list(loader)
     assert not loader.errors
     assert "hush" not in error_text(caught.value) + caplog.text + json.dumps(state) + repr(loader)
+
+
+def arrow_bytes(numbers):
+    library = pytest.importorskip("pyarrow")
+    table, sink = library.table({"id": numbers}), library.BufferOutputStream()
+    with library.ipc.new_file(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def remote_numbers(name, site):
+    """A pipeline of `range(12)`, from signed URLs of a kind of file that has no index."""
+    if name == "image":
+        cv2, decode = pytest.importorskip("cv2"), pytest.importorskip("feedline.image").decode
+        contents = [cv2.imencode(".png", np.full((2, 2), i, np.uint8))[1].tobytes() for i in range(12)]
+        urls = [site.put(f"{i}.png", content) + "?sig=hush" for i, content in enumerate(contents)]
+        return fl.source(urls).map(lambda url: int(decode(url).max()), concurrency=2)
+    source, content = {
+        "csv": (fl.csv, KINDS["csv"].content),
+        "arrow": (fl.arrow, arrow_bytes),
+        "lines": (fl.lines, lambda numbers: b"".join(b"%d\n" % number for number in numbers)),
+    }[name]
+    urls = [site.put(f"{start}.data", content(range(start, start + 4))) + "?sig=hush" for start in (0, 4, 8)]
+    return source(urls).map(lambda sample: int(sample if name == "lines" else sample["id"]))
+
+
+@pytest.mark.parametrize("name", ["csv", "lines", "arrow", "image"])
+def test_files_with_no_index_ride_out_the_store_too(name, site, caplog):
+    numbers = remote_numbers(name, site)
+    site.faults = itertools.cycle([503, None, "cut", None, "reset", None, None])
+    assert read(numbers) == list(range(12))
+    site.faults = iter(())
+    with fl.Loader(remote_numbers(name, site), workers=0, max_errors=99, timeout=1) as loader:
+        samples = iter(loader)
+        site.faults = itertools.repeat(503)
+        with pytest.raises(fl.StoreError, match="could not be read") as caught:
+            list(samples)
+        assert not loader.errors
+    assert "hush" not in error_text(caught.value) + caplog.text
+
+
+def test_an_image_that_its_store_does_not_have_is_a_bad_sample(site):
+    numbers = remote_numbers("image", site)
+    del site.files["5.png"]
+    with fl.Loader(numbers, workers=0, max_errors=1) as loader:
+        assert list(loader) == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10, 11]
+        assert "hush" not in repr(loader.errors) + error_text(loader.errors[0].error)
+
+
+def test_a_store_that_is_too_slow_for_the_timeout_is_no_bad_sample(site, monkeypatch):
+    """Its bytes trickle in, so no request fails."""
+    source = fl.jsonl(site.put("a.jsonl", b"1\n2\n"))
+    assert len(source) == 2
+    monkeypatch.setattr("feedline.sources.stores.WebStore._run", lambda _, call: call.close() or site.closing.wait())
+    monkeypatch.setattr("feedline.sources.files.RemoteFile.now", lambda file: file)
+    with fl.Loader(source, workers=fl.Threads(1), max_errors=9, timeout=0.3) as loader:
+        with pytest.warns(RuntimeWarning, match="once more"), pytest.raises(fl.StallError, match="twice"):
+            list(loader)
+        assert not loader.errors
+
+
+@pytest.mark.parametrize("url", ["http://hush@{}", "http://me:hu@hush@{}", "http://{}?hush", "http://{}?a=1&b=hush"])
+def test_each_form_of_secret_is_left_out(url, site):
+    with pytest.raises(FileNotFoundError, match="gone") as caught:
+        fl.jsonl(url.format(site.url.removeprefix("http://") + "/gone.jsonl"))
+    assert "hush" not in error_text(caught.value)
+
+
+@pytest.mark.parametrize("format", ["parquet", "tar", "tfrecord"])
+def test_shards_are_written_from_signed_urls_and_loaded_from_the_web(format, site, tmp_path):
+    cache = fl.ShardCache(tmp_path / "cache", 1 << 20)
+    source = fl.parquet(site.put("a.parquet", KINDS["parquet"].content(range(40))) + "?sig=hush", cache=cache)
+    samples = source.map(lambda row: {"id": int(row["id"]), "x": np.full((2, 3), row["id"], np.int16)})
+    samples.write(tmp_path / "out", format, shard_size=16, workers=0, progress=False)
+    for path in tmp_path.rglob("*"):
+        assert "hush" not in path.name
+        assert path.is_dir() or b"hush" not in path.read_bytes()
+    site.put_folder(tmp_path / "out")
+    expected = fingerprint(read(samples))
+    site.faults = itertools.cycle([None, 503, None, "cut", None])
+    for folder in (site.url, f"{site.url}/?sig=hush"):
+        assert fingerprint(read(fl.load(folder))) == expected
 
 
 def test_many_objects_are_listed_and_not_asked_for_one_by_one(options, upload, monkeypatch):

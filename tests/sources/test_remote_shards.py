@@ -5,6 +5,7 @@ import gzip
 import itertools
 import json
 import os
+import pathlib
 import tempfile
 
 import numpy as np
@@ -187,6 +188,13 @@ def test_a_file_that_is_unlike_its_index_gives_no_row(content, site, tmp_path):
     with pytest.raises(fl.DataError, match=r"004\.tar is not as it was when it was indexed.*feedline index"):
         seen.extend(int(sample["id"]) for sample in fl.Loader(fl.webdataset(urls), workers=0))
     assert seen == list(range(100))
+
+
+def test_a_file_that_was_empty_when_it_was_indexed_is_read_once_it_is_filled(site, tmp_path):
+    urls = publish(site, tmp_path, "jsonl", indexed=False, files=3)
+    (tmp_path / "001.jsonl").write_bytes(b"")
+    site.put(INDEX_NAME, pathlib.Path(fl.make_index(tmp_path / "*.jsonl")[0]).read_bytes())
+    assert KINDS["jsonl"].numbers(read(fl.jsonl(urls))) == list(range(3 * EACH))
 
 
 def test_a_damaged_shard_is_left_out_by_all_ranks_or_by_none(site, tmp_path, caplog, capsys):

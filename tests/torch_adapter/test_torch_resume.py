@@ -442,7 +442,7 @@ def test_one_ranks_state_does_not_make_ranks_alike_that_were_not(monkeypatch, ki
         ("shuffle", {"generator": seeded()}, "generator was 'none'"),
         ("shuffle", {"dataset": fl.source(Noisy())}, "dataset was 'map-style'"),
         ("distributed", {"sampler": data.DistributedSampler(range(LENGTH), 3, 1)}, "ranks was 2, and here it is 3"),
-        ("pipeline", {"batch_size": 4}, "different pipeline"),
+        ("pipeline", {"shuffle": False}, "different pipeline"),
         ("iterable", {"dataset": ts.Unsharded(2)}, "after batch 2, but the dataset now ends after 1"),
     ],
 )
@@ -450,6 +450,19 @@ def test_a_state_of_another_loader_is_refused(kind, change, words):
     state, loader = after(make(kind, 0), 2), make(kind, 0, **change)
     with pytest.raises(fl.CheckpointError, match=words):
         list(loader.load_state_dict(state) or loader)
+
+
+@pytest.mark.parametrize("batch_size", [2, 4])
+def test_a_pipeline_goes_on_with_another_batch_size(batch_size):
+    def numbers(batches):
+        return [number for batch in batches for number in batch[:, 0].tolist()]
+
+    unbroken = numbers(make("pipeline", 0))
+    state, loader = after(make("pipeline", 0), 2), make("pipeline", 1, batch_size=batch_size)
+    loader.load_state_dict(state)
+    rest = list(loader)
+    assert sorted(unbroken) == list(range(LENGTH))
+    assert (numbers(rest), len(rest[0])) == (unbroken[6:], batch_size)
 
 
 def test_what_is_no_state_of_this_release_is_refused():

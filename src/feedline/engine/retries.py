@@ -25,6 +25,7 @@ from feedline.errors import StallError
 from feedline.tasks.context import SkippedCall
 from feedline.tasks.task import Compute, Read
 from feedline.workers.pool import HERE, Answer, Death, Stall
+from feedline.workers.stacks import waits_for_store
 
 _MOST_BLAME = 12  # of one call
 _CRASH_BLAME, _KILL_BLAME = 4, 1
@@ -128,6 +129,8 @@ def _skips_call(job: Job, mark: int, error: incidents.Loss) -> bool:
     """Under `Program.skips_calls`, has the task raise `error` in place of the call to blame. Says whether it will."""
     task = job.task
     if not (job.snapshot.program.skips_calls and error.stage and isinstance(task, Compute)):
+        return False
+    if isinstance(error, StallError) and waits_for_store(error.stack):
         return False
     if any(mark == known for known, *_ in task.skipped_calls):  # so that call was not the cause
         return False

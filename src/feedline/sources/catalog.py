@@ -124,7 +124,9 @@ def find_catalog(
     patterns = patterns_in(locations)
     index, folders = _find_indexes(kind, patterns, options, given)
     sizes = index.file_sizes.tolist()
-    trusted = [_on_trust(pattern, folders, sizes) for pattern in patterns]
+    # No block of an empty or damaged file is ever read, so nothing would tell that it has been replaced.
+    checked_sizes = np.where(index.block_counts > 0, index.file_sizes.astype(np.int64), _UNKNOWN).tolist()
+    trusted = [_on_trust(pattern, folders, checked_sizes) for pattern in patterns]
     unknown = [pattern for pattern, known in zip(patterns, trusted) if known is None]
     found = iter(each(lambda pattern: find(pattern, options), unknown, any(map(is_url, unknown))))
     pairs: list[tuple[File, int]] = []
@@ -147,7 +149,7 @@ def _on_trust(pattern: str, folders: list[_Folder], sizes: list[int]) -> tuple[F
         if store is not None and pattern.startswith(folder):
             name = pattern[len(folder) :]
             plain_name = name.partition("?")[0]
-            if (number := numbers.get(plain_name)) is not None:
+            if (number := numbers.get(plain_name)) is not None and sizes[number] != _UNKNOWN:
                 return RemoteFile(shown + plain_name, path + name, sizes[number], None, store, True), number
     return None
 

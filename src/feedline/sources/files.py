@@ -258,6 +258,12 @@ def is_url(location: str) -> bool:
     return "://" in location
 
 
+def url_within(folder: str, name: str) -> str:
+    """The URL of a file in a folder. A web folder's query, which may sign all that is in it, stays at the end."""
+    path, mark, query = folder.partition("?") if folder.startswith(_WEB) else (folder, "", "")
+    return f"{path.rstrip('/')}/{name}{mark}{query}"
+
+
 def without_secrets(location: str) -> str:
     return scrubbed(location) if is_url(location) else location
 

@@ -24,7 +24,7 @@ from feedline.errors import DataError
 from feedline.order.blocks import edges_of
 from feedline.order.permutation import Positions
 from feedline.sources.files import INDEX_NAME as INDEX_NAME
-from feedline.sources.files import Location, Options, is_url, read_bytes, without_secrets
+from feedline.sources.files import Location, Options, is_url, read_bytes, url_within, without_secrets
 from feedline.sources.stores import open_store
 
 FORMAT = 1
@@ -222,7 +222,7 @@ def save_index(location: str, entries: Sequence[Entry], options: Options) -> Non
 def index_in(folder: Location) -> str:
     """Where the index of a folder lies. The folder may be a URL, or a link of a chain of them."""
     folder = os.fspath(folder)
-    return f"{folder.rstrip('/')}/{INDEX_NAME}" if is_url(folder) else os.path.join(folder, INDEX_NAME)
+    return url_within(folder, INDEX_NAME) if is_url(folder) else os.path.join(folder, INDEX_NAME)
 
 
 def write_index(folder: Location, entries: Sequence[Entry], storage_options: Options = None) -> None:

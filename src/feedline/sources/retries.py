@@ -22,9 +22,13 @@ FIRST_PAUSE, LONGEST_PAUSE = 0.05, 8.0  # seconds
 
 _WARN_AT_ATTEMPT = 7  # a few seconds in
 _MOST_SHORT_ANSWERS = 8
-_SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/@\s]*@|\?[^\s=]*=\S*")  # a password, or the query of a signed URL
+# A password, or the query of a signed URL. Only on the web is a lone name or word one too: elsewhere it may be Azure's
+# container, or a glob's question mark.
+_SECRETS = re.compile(r"(?<=://)[^/@\s]*:[^/\s?]*@|\?[^\s=]*=\S*")
+_WEB_SECRETS = re.compile(r"(https?://)(?:[^/\s?]*@)?([^\s?]*)(?:\?\S*)?")
 _PASSING_STATUSES = {408, 425, 429, *range(500, 600)} - {501, 505}
-_LASTING_ERRNOS = {errno.EINVAL, errno.EPERM, errno.ENOSYS, errno.ENOSPC}
+_LASTING_ERRNOS = {errno.EINVAL, errno.EPERM, errno.ENOSYS, errno.ENOSPC, errno.EROFS, errno.EFBIG}
+_LASTING_ERRNOS |= {errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EEXIST}  # of a path that can't be
 # Each client library has classes of its own, and most derive from no built-in one.
 _NETWORK_CLASS = re.compile("Connect|Timeout|Payload|Incomplete|Protocol|Transport|HTTPClient|ResponseParser")
 
@@ -41,7 +45,9 @@ class Refused(StoreError):
 
 def scrubbed(text: str) -> str:
     """The text without the passwords and queries of the URLs in it."""
-    return _SECRETS.sub("", text)
+    if "?" not in text and "@" not in text:
+        return text
+    return _WEB_SECRETS.sub(r"\1\2", _SECRETS.sub("", text))
 
 
 def longest_silence(timeout: float) -> float:

@@ -26,6 +26,7 @@ from feedline.tasks.context import MARK, ORIGIN, BeginCalls
 from feedline.tasks.fused_stage import FusedStage
 from feedline.tasks.indexed import Source
 from feedline.tasks.task import Compute, Computed, Portion, Read, Task
+from feedline.tasks.timeout import TIMEOUT
 
 _LIGHT_BYTES, _LIGHT_SECONDS = 32 << 10, 0.001  # of one read
 
@@ -93,6 +94,7 @@ class Program:
     setup: Callable[[int], None] | None = None  # run with the worker's number before its first task
     reseeds: bool = True  # random generators are seeded anew for each task
     history: History | None = None
+    timeout: float = field(default_factory=TIMEOUT.get)  # the loader's, for the URLs that a task reads
     watches_draws: bool = False  # a task that draws from a random generator raises `seeds.Drew`
 
     @property

@@ -1,6 +1,6 @@
-"""The loader's `timeout`, for what waits while a plan is compiled: the requests of remote sources.
+"""The loader's `timeout`, for requests to remote stores. It is set while a plan is compiled, and while a task runs.
 
-The watch on workers doesn't reach those. A store takes the figure from here, and carries it to the workers.
+The watch on workers doesn't reach all of those. A store takes the figure from here, and keeps it for its own threads.
 """
 
 import contextlib

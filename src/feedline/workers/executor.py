@@ -24,6 +24,7 @@ from feedline.tasks.computation import Seed
 from feedline.tasks.context import MARK
 from feedline.tasks.program import Program, Stream
 from feedline.tasks.task import Compute, Portion, Read, Result, Task
+from feedline.tasks.timeout import TIMEOUT
 
 if TYPE_CHECKING:
     from feedline.workers.overlap import Overlap
@@ -72,7 +73,11 @@ class Executor:
 
     def execute(self, task: Task, allocate: Allocate, progress: MutableSequence[int]) -> Result:
         """Run a task, or decline it. `Program.compute` explains the arguments."""
-        return self._brake.run(task, functools.partial(self._execute, task, allocate, progress))
+        outer = TIMEOUT.set(self.program.timeout)
+        try:
+            return self._brake.run(task, functools.partial(self._execute, task, allocate, progress))
+        finally:
+            TIMEOUT.reset(outer)
 
     def _execute(self, task: Task, allocate: Allocate, progress: MutableSequence[int]) -> Result:
         if self.program.watches_draws:

@@ -24,6 +24,7 @@ from feedline.randomness import seeding
 from feedline.tasks.context import Call
 from feedline.tasks.overlapping import OverlappedMap
 from feedline.tasks.stages import Function, is_async
+from feedline.tasks.timeout import TIMEOUT
 from feedline.workers import progress_page, stacks
 
 _GLANCE = 0.1  # seconds between notes of where a slow call is
@@ -120,10 +121,13 @@ class _Threads(_Pool):
             self._calls.put(call)
             if self._threads < self._size:
                 with uninterrupted():
-                    threading.Thread(target=self._serve, name="feedline-call", daemon=True).start()
+                    threading.Thread(
+                        target=self._serve, args=(TIMEOUT.get(),), name="feedline-call", daemon=True
+                    ).start()
                     self._threads += 1
 
-    def _serve(self) -> None:
+    def _serve(self, timeout: float) -> None:
+        TIMEOUT.set(timeout)
         for call in iter(self._calls.get, None):
             if call is not None and call.wanted:
                 self._run(call)

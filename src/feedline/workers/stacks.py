@@ -1,4 +1,4 @@
-"""Stacks of stuck or dead workers, cut down to the user's code.
+"""Stacks of stuck or dead workers, cut down to the user's code and any wait for a store.
 
 A thread's stack is read directly. A process's is parsed from what faulthandler wrote to its log, on a crash or on
 request.
@@ -12,6 +12,7 @@ from collections.abc import Iterable
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _NOT_USERS = (PACKAGE, os.path.join(os.path.dirname(os.__file__), "multiprocessing", "process.py"))
+_STORE_FILE = re.compile(r"feedline[/\\]sources[/\\](fetcher|files|retries|shard_cache)\.py")
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _BARE_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$(?!\n    )', re.MULTILINE)
 
@@ -19,8 +20,17 @@ _BARE_FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$(?!\n    )', re.M
 def _format(frames: Iterable[traceback.FrameSummary]) -> str:
     frames = list(frames)
     ours = [index for index, frame in enumerate(frames) if frame.filename.startswith(PACKAGE)]
-    users = [frame for frame in frames[ours[0] if ours else 0 :] if not frame.filename.startswith(_NOT_USERS)]
+    users = [frame for frame in frames[ours[0] if ours else 0 :] if _is_shown(frame.filename)]
     return "".join(traceback.format_list(users or frames)).rstrip()
+
+
+def _is_shown(filename: str) -> bool:
+    return not filename.startswith(_NOT_USERS) or waits_for_store(filename)
+
+
+def waits_for_store(stack: str) -> bool:
+    """Whether it is in feedline's own reading of files, where a stall is the fault of the store and of no sample."""
+    return _STORE_FILE.search(stack) is not None
 
 
 def with_source(stack: str) -> str:

@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable
 from typing import Any
 
-from feedline.sources.files import Location, Options, is_url, read_bytes, without_secrets
+from feedline.sources.files import Location, Options, is_url, read_bytes, url_within, without_secrets
 from feedline.sources.stores import open_store
 
 # These show an object only once all of it has been uploaded, and rename one by copying it.
@@ -26,7 +26,7 @@ class Folder:
 
     def path(self, name: str) -> str:
         """The path or the URL of a file in it."""
-        return f"{self.location}/{name}" if self.is_remote else os.path.join(self.location, name)
+        return url_within(self.location, name) if self.is_remote else os.path.join(self.location, name)
 
     def make(self) -> None:
         """Creates it, if it is not there. It never creates a bucket."""
