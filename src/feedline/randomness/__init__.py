@@ -7,7 +7,8 @@ from the generator's name. A name says where the generator was found, and is the
 - `kinds.py` says which objects are generators, and `search.py` finds those in the user's modules. Those inside the
     pipeline are met while it is pickled; `snapshot.capture.survey` takes the same walk for workers that need no pickle.
 - `seeding.py` has `Generators`, which a worker calls around each task. `state.py` is how each kind is seeded, saved
-    and restored, and `tensorflow.py` makes TensorFlow and Keras look like one more kind.
+    and restored, and `tensorflow.py` makes TensorFlow and Keras look like one more kind. `twister.py` is a quicker way
+    to seed NumPy's global generator.
 - `kept.py` is for generators that a task makes and keeps, and `unseeded.py` for random state that can't be reseeded.
 - `watch.py` tells a cache that the code before it draws.
 - `stored.py` is the form of a generator's state in a checkpoint.

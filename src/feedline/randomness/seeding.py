@@ -21,6 +21,7 @@ from feedline.randomness.kinds import ClassAttribute, global_generators, is_gene
 from feedline.randomness.search import generators_in
 from feedline.randomness.state import OpenCV, Seeder, States, fingerprint, holder_of_state, restore, save, seeder
 from feedline.randomness.tensorflow import DIVERSIONS, TensorFlowDraws, divert
+from feedline.randomness.twister import quick_seeder
 from feedline.randomness.unseeded import Unseeded
 
 Named = list[tuple[int, Any]]  # each with the number that `derive` makes of its name
@@ -197,9 +198,10 @@ class Generators:
 
     def _list_globals(self) -> None:
         python, numpy, torch = global_generators()
-        named = {"random": python, "numpy": numpy, "tensorflow": TENSORFLOW, "torch": torch}
-        self._globals = [generator for generator in named.values() if generator is not None]
+        named = {"random": python, "tensorflow": TENSORFLOW, "torch": torch}
+        self._globals = [generator for generator in (numpy, *named.values()) if generator is not None]
         self._global_seeders = [(derive(name), seeder(each)) for name, each in named.items() if each is not None]
+        self._global_seeders.append((derive("numpy"), quick_seeder(numpy)))
         self._has_torch = torch is not None
 
     def _refresh(self) -> None:

@@ -8,6 +8,7 @@ node, each task also carries its share of that stream node's items.
 import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Sequence
+from typing import Any
 
 from feedline.data.columns import concat, paired
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
@@ -90,11 +91,15 @@ class ParallelMap(StreamNode):
                 return
             yield Compute(self.number, key, start, int(min(start + self.size, self.positions)))
 
-    def _fed_tasks(self, runner: Runner, key: int, first: int, at: Bookmark) -> Generator[Compute | None, None, None]:
+    def _fed_tasks(self, runner: Runner, key: int, first: int, at: Bookmark) -> Generator[Compute | None, Any, None]:
         assert self.node.given is not None
         starts = itertools.count(first, self.size)
         grain = self.node.grain
-        groups = regroup(self.node.given.stream.resume(runner, key, at), self.size * grain, grain)
+        chunks = self.node.given.stream.resume(runner, key, at)
+        if self.node.expands and self.stage.fetches_together and self.size == grain == 1:
+            yield from self._merged_tasks(chunks, key, first)
+            return
+        groups = regroup(chunks, self.size * grain, grain)
         with contextlib.closing(groups):
             for items in groups:
                 if items:
@@ -104,6 +109,33 @@ class ParallelMap(StreamNode):
                     yield Compute(self.number, key, start, start + -(-len(items) // grain), items)
                 else:
                     yield None
+
+    def _merged_tasks(self, chunks: Chunks, key: int, start: int) -> Generator[Compute | None, int | None, None]:
+        """A task for each item, of which as many come merged as the runner asks for, if that many are ready."""
+        held: Sequence[Item] = []
+        most = 1
+        with contextlib.closing(chunks):
+            for chunk in _then_empty(chunks):
+                held, taken = concat([held, chunk]), 0
+                if not held:
+                    most = (yield None) or 1
+                while len(held) - taken >= (most if chunk else 1):
+                    items = held[taken : taken + most]
+                    stop = start + len(items)
+                    merged = tuple(range(start, stop)) if len(items) > 1 else ()
+                    most = (yield Compute(self.number, key, start, stop, items, merged)) or 1
+                    start, taken = stop, taken + len(items)
+                held = held[taken:]
+
+
+def _then_empty(chunks: Chunks) -> Chunks:
+    """With an empty chunk before their end or their error, so that nothing is held back for more."""
+    try:
+        yield from chunks
+    except Exception:
+        yield []
+        raise
+    yield []
 
 
 def regroup(chunks: Chunks, size: int, grain: int) -> Chunks:

@@ -55,6 +55,7 @@ class Runner(Protocol):
         """The result of each task, in order. None, going in or coming out, means "not yet".
 
         They are all of one fused stage, or all of one shard. For a shard, `ahead` is the most that may be under way.
+        The generator of a stage that `expands` is sent how many tasks the next job may have, and may give them merged.
         """
 
     def readers(self, count: int) -> contextlib.AbstractContextManager[list[int]]:
