@@ -67,6 +67,7 @@ FEW, FEW_STREAMED = partial(Rows, 10_000, 32), partial(stream_of, 10_000)
 
 WORKLOADS = [
     workload("small", "32 floats and a label, batch 256", SMALL, 5, batch_size=256),
+    workload("small-long", "The same, a million of them", partial(Rows, 1_000_000, 32), 5, batch_size=256),
     workload("large", "3x224x224 floats, one multiply, batch 64", LARGE, 5, batch_size=64),
     workload("tensors", "A TensorDataset of 32 floats, batch 256", partial(tensor_dataset, 100_000), 1, batch_size=256),
     workload("stream", "An IterableDataset, batch 256", partial(stream_of, 100_000), 1, batch_size=256, shuffle=None),
