@@ -141,6 +141,26 @@ def test_generated_pipelines_give_the_same_values_by_columns_as_by_rows(kind, la
         assert samples == [written[sample["id"]] for sample in samples]
 
 
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float16", "uint64"])
+def test_large_blocks_keep_their_values_while_their_memory_is_used_again(dtype, tmp_path):
+    numbers = np.arange(300_000)
+    offsets = np.append(0, np.cumsum(numbers % 3))
+    lists = pa.LargeListArray.from_arrays(offsets, (numbers % 100).repeat(numbers % 3).astype(dtype))
+    texts = pa.array(["a", "b", "c"]).take(numbers % 3)
+    table = pa.table({"id": numbers, "x": numbers / 2, "small": numbers.astype("i2"), "l": lists, "s": texts})
+    pq.write_table(table, tmp_path / "a", row_group_size=40_000)
+    rows = fl.parquet(tmp_path / "a", shuffle_bytes=3 << 20).shuffle()
+    with fl.Loader(rows.batch(9000, pad=0), seed=0, workers=fl.Threads(2)) as loader:
+        batches = [*loader, *loader]
+    for batch in batches:
+        own = batch["id"]
+        assert (batch["x"] == own / 2).all() and (batch["small"] == own.astype("i2")).all()
+        assert batch["s"] == np.array([*"abc"])[own % 3].tolist() and batch["l"].dtype == dtype
+        assert (batch["l"] == ((own % 100)[:, None] * (np.arange(2) < (own % 3)[:, None])).astype(dtype)).all()
+    assert (np.bincount(np.concatenate([batch["id"] for batch in batches])) == 2).all()
+    assert read(fl.parquet(tmp_path / "a").take(600).batch(600, collate=lambda rows: rows[1]["l"].flags.writeable))[0]
+
+
 def test_data_that_fits_is_decoded_once_and_shuffled_in_full(tmp_path, decodes):
     with fl.Loader(write("parquet", TABLE, tmp_path / "a").shuffle().batch(500, pad=0), workers=0, seed=0) as loader:
         first = np.concatenate([batch["id"] for batch in loader]).tolist()
@@ -281,6 +301,17 @@ def test_arrow_files_in_both_forms_with_dictionaries(tmp_path, monkeypatch):
     (tmp_path / "stream").write_bytes((tmp_path / "stream").read_bytes()[:-30])
     with pytest.raises(fl.DataError, match=r"stream.*truncated"):
         read(fl.arrow(tmp_path / "stream"))
+
+
+def test_string_views_as_polars_writes_them(tmp_path):
+    texts = pa.array(["a", None, "more than twelve bytes"] * 20, pa.string_view())
+    coded = pa.DictionaryArray.from_arrays(pa.array([2, None, 0] * 20, "uint32"), pa.array([*"xyz"], pa.string_view()))
+    table = pa.table({"s": texts, "c": coded})
+    rows = write("arrow", table, tmp_path / "a")
+    assert read(rows) == table.to_pylist()
+    rows = write("arrow", table, tmp_path / "a", fill="?", filters=[("c", "=", "z")])
+    assert read(rows) == [{"s": "a", "c": "z"}] * 20
+    assert read(write("arrow", table, tmp_path / "a", fill="?"))[1] == {"s": "?", "c": "?"}
 
 
 def test_a_folder_that_datasets_saved(run_script, tmp_path):

@@ -16,6 +16,7 @@ joined as a list. `collate.py` makes a batch of a column.
 
 import abc
 import contextlib
+import importlib
 import itertools
 import operator
 import sys
@@ -36,6 +37,7 @@ Integers = NDArray[np.integer[Any]]
 
 _FEW = 4  # samples that are not worth stacking
 _LONG = 32  # items in a row, from which on a slice for each row costs less than an index for each item
+_MANY = 512  # short rows, from which on Arrow gathers them faster than NumPy
 _layout = operator.attrgetter("shape", "dtype")
 
 
@@ -174,11 +176,14 @@ class Ragged(Columnar):
         return self.with_values(self.values, self.offsets[start : stop + 1])
 
     def take(self, rows: Integers) -> Self:
+        values = self.values
+        is_plain = type(values) is np.ndarray and values.dtype.kind in "biuf" and values.flags.c_contiguous
+        are_many_and_short = len(rows) >= _MANY and 0 < self.offsets[-1] - self.offsets[0] <= _LONG * len(self)
+        if are_many_and_short and is_plain and values.ndim == 1 and values.itemsize <= 8 and "pyarrow" in sys.modules:
+            return self.with_values(*_taken_by_arrow(values, self.offsets, rows))
         starts, stops = self.offsets[rows], self.offsets[1:][rows]
         sizes = stops - starts
         offsets = offsets_of(sizes)
-        values = self.values
-        is_plain = type(values) is np.ndarray and values.dtype.kind in "biuf" and values.flags.c_contiguous
         if is_plain and offsets[-1] > _LONG * len(rows):
             # Slices of a memoryview cost half of what those of an array do, and joining them keeps the GIL.
             data = bytearray().join(map(values.data.__getitem__, map(slice, starts.tolist(), stops.tolist())))
@@ -193,6 +198,23 @@ class Ragged(Columnar):
             return None
         values = concat(flats) if type(flats[0]) is list else np.concatenate(flats, dtype=flats[0].dtype)
         return self.with_values(values, offsets_of(np.concatenate([part.sizes for part in parts])))
+
+
+def _taken_by_arrow(values: NDArray[Any], offsets: Integers, rows: Integers) -> tuple[NDArray[Any], Integers]:
+    """In a third of NumPy's time, and without the interpreter lock. Arrow sees only the bits of the values."""
+    arrow = importlib.import_module("pyarrow")
+
+    def integers(array: NDArray[Any]) -> Any:
+        kind = arrow.type_for_alias(f"int{8 * array.itemsize}")
+        return arrow.Array.from_buffers(kind, len(array), [None, arrow.py_buffer(array)])
+
+    items, edges = integers(values), arrow.py_buffer(np.ascontiguousarray(offsets, np.int64))
+    lists = arrow.Array.from_buffers(arrow.large_list(items.type), len(offsets) - 1, [None, edges], children=[items])
+    _, taken_offsets, _, taken_values = lists.take(integers(np.ascontiguousarray(rows, np.int64))).buffers()
+    offsets = np.frombuffer(taken_offsets, np.int64, len(rows) + 1)
+    if not offsets[-1]:
+        return values[:0].copy(), offsets
+    return np.frombuffer(taken_values, values.dtype, int(offsets[-1])), offsets
 
 
 class Strings(Ragged):

@@ -150,7 +150,7 @@ def _stack_uniform(first: Any, column: Sequence[Any], allocate: Allocate) -> Any
             batch[...] = numbers
             return batch
     elif kind is str or kind is bytes:
-        return list(column) if len(set(map(type, column))) == 1 else None
+        return list(column) if operator.countOf(map(type, column), kind) == len(column) else None
     elif is_tensor(first) and operator.countOf(map(_dtype, column), first.dtype) == len(column):
         return sys.modules["torch"].stack(column)
     return None
@@ -190,7 +190,11 @@ def pad_rows(column: Column, path: str, pad: Any, allocate: Allocate) -> NDArray
     if sizes.min() < longest:
         batch[...] = exact_pad(pad, first.dtype, path)
     if type(column) is Ragged and longest <= _SHORT:
-        batch[np.arange(longest, dtype=np.int16) < sizes.astype(np.int16)[:, None]] = column.flat
+        places = np.arange(longest, dtype=np.int16)
+        if longest < len(column) // 4:  # picking from the few masks that there are is twice as quick
+            batch[(places < np.arange(longest + 1)[:, None]).take(sizes, axis=0)] = column.flat
+        else:
+            batch[places < sizes.astype(np.int16)[:, None]] = column.flat
     else:
         for row, (size, sequence) in enumerate(zip(sizes.tolist(), column)):
             batch[row, :size] = sequence
@@ -332,7 +336,10 @@ def _as_array(value: Any, row: int, path: str) -> NDArray[Any]:
     except OverflowError as error:
         raise Mismatch(row, path, "numbers of several types", "no one dtype", f"There, {error}", row) from None
     except ValueError:
-        raise Mismatch(row, path, "nested lists of unequal length", "no one shape", other=row) from None
+        remedy = "Make them equally long in a .map(), or keep the lists with .batch(n, collate=list)."
+        raise Mismatch(
+            row, path, "nested lists of unequal length", "an array needs one shape", remedy, other=None
+        ) from None
 
 
 def _expect_same_shape(arrays: Sequence[Any], path: str) -> None:

@@ -22,6 +22,9 @@ from feedline.sources.rows import LARGE
 
 Take = Callable[[Positions], Column]
 
+_SHORT, _MOST_SHARED = 64, 1 << 16  # bytes of a text, on average, and texts
+_shared: dict[str | bytes, str | bytes] = {}
+
 
 def from_arrow(column: Any, field: Any = None, place: str = "a column") -> Column:
     """The rows that `take` gives of the result share no memory with it, unless they are immutable.
@@ -65,13 +68,16 @@ class Coded(Lazy):
 
     @classmethod
     def of(cls, array: Any) -> "Coded":
-        texts, codes = np.append(array.dictionary.to_numpy(zero_copy_only=False), np.array([None])), array.indices
+        texts, codes = np.append(_shared_texts(array.dictionary), np.array([None])), array.indices
         if codes.null_count:
             codes = codes.cast("int32").fill_null(len(texts) - 1)
         return cls(codes.to_numpy(), texts)
 
     def take(self, rows: Integers) -> Column:
         return self._texts.take(self._codes.take(rows))
+
+    def with_arrays(self, replace: Callable[[Any], Any]) -> Column:
+        return Coded(replace(self._codes), self._texts)
 
     def likeness(self) -> Hashable:
         return Coded
@@ -80,6 +86,17 @@ class Coded(Lazy):
         firsts = offsets_of([len(part._texts) for part in parts]).tolist()
         codes = [part._codes.astype(np.int32) + first for part, first in zip(parts, firsts)]
         return Coded(np.concatenate(codes), np.concatenate([part._texts for part in parts]))
+
+
+def _shared_texts(dictionary: Any) -> NDArray[Any]:
+    """All blocks get the same object for a short text. A batch's texts are then few enough to stay in the processor's
+    cache, which is what counts, since each is touched several times with the interpreter lock held."""
+    texts: NDArray[Any] = dictionary.to_numpy(zero_copy_only=False)
+    if len(texts) > _MOST_SHARED // 4 or dictionary.nbytes > _SHORT * len(texts):
+        return texts
+    if len(_shared) > _MOST_SHARED:
+        _shared.clear()
+    return np.fromiter(map(_shared.setdefault, texts, texts), object, len(texts))
 
 
 class Texts(Lazy):

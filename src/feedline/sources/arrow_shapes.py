@@ -33,6 +33,19 @@ def is_list(kind: Any) -> bool:
     return bool(types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind))
 
 
+def without_views(schema: Any) -> Any:
+    """With plain texts for the string and binary views that polars writes, as Arrow can't take, fill or test those."""
+    library = require("pyarrow", "parquet")
+    plain = {"string_view": library.large_string(), "binary_view": library.large_binary()}
+    for place, kind in enumerate(schema.types):
+        if library.types.is_dictionary(kind) and str(kind.value_type) in plain:
+            kind = library.dictionary(kind.index_type, plain[str(kind.value_type)], kind.ordered)
+        elif (kind := plain.get(str(kind))) is None:
+            continue
+        schema = schema.set(place, schema.field(place).with_type(kind))
+    return schema
+
+
 def is_text(kind: Any) -> bool:
     """Strings or bytes of any length."""
     return str(kind) in ("string", "large_string", "binary", "large_binary")

@@ -11,14 +11,15 @@ A block that can't be decoded is a `Damaged` column, so it is decoded once, and 
 
 import abc
 import copy
+import functools
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from feedline.data.columns import Column, Columnar, Integers, Ragged, Struct, concat, copied, take
-from feedline.data.memory import Allocate
+from feedline.data.memory import Allocate, BatchMemory, is_from
 from feedline.errors import DataError
 from feedline.ops.base import Context
 from feedline.order.blocks import Blocks, edges_of, find, grouped
@@ -50,6 +51,10 @@ class Lazy(Columnar):
 
     def slice(self, start: int, stop: int) -> Column:
         return self.take(np.arange(start, stop))
+
+    def with_arrays(self, replace: Callable[[Any], Any]) -> Column:
+        """The same rows, over `replace(array)` for the large arrays of numbers that it holds."""
+        return self
 
     def likeness(self) -> Hashable:
         """Equal for columns that `concat` can join with no row being made."""
@@ -211,7 +216,7 @@ class BlockTable(FileTable):
         return _joined(layout, bodies, inverse(np.concatenate([share.places for share in shares])), allocate)
 
     def _sheets(self, numbers: Sequence[int]) -> list[_Sheet]:
-        edges = self.blocks.edges
+        edges, allocate = self.blocks.edges, BatchMemory(self._allocator(numbers))
         alike: dict[tuple[Layout | None, Hashable], dict[int, Column]] = {}
         for number in numbers:
             column: Column
@@ -219,13 +224,35 @@ class BlockTable(FileTable):
                 column = self.decode_block(number)
             except DataError as error:
                 column = Damaged(int(edges[number + 1] - edges[number]), str(error))
-            layout, body = to_row_major(column)
+            layout, body = to_row_major(column, allocate if len(numbers) == 1 else np.empty)
             alike.setdefault((layout, _likeness(body)), {})[number] = body
         sheets = []
         for (layout, _), bodies in alike.items():
             shifts = edges_of(list(map(len, bodies.values())))[:-1] - edges[list(bodies)]
-            sheets.append(_Sheet(list(bodies), shifts.tolist(), layout, concat(bodies.values())))
+            sheets.append(
+                _Sheet(list(bodies), shifts.tolist(), layout, _moved(concat(bodies.values(), allocate), allocate))
+            )
         return sheets
+
+    def _allocator(self, numbers: Sequence[int]) -> Allocate:
+        """The memory is taken only once an array needs it, when an older bundle is more likely to have left its own."""
+        made = functools.cache(lambda: self.cache.memory.allocator(int(self.sizes[numbers].sum())))
+        return lambda shape, dtype: made()(shape, dtype)
+
+
+def _moved(column: Column, allocate: Allocate) -> Column:
+    """With its numbers in memory that `allocate` gave."""
+    if type(column) is Struct:
+        return column.with_fields(_moved(field, allocate) for field in column.fields)
+    if isinstance(column, Ragged):
+        return column.with_values(_moved(column.values, allocate), np.asarray(_moved(column.offsets, allocate)))
+    if isinstance(column, Lazy):
+        return column.with_arrays(lambda array: _moved(array, allocate))
+    if type(column) is not np.ndarray or column.dtype.hasobject or is_from(allocate, column):
+        return column
+    moved = allocate(column.shape, column.dtype)
+    moved[...] = column
+    return moved
 
 
 def _table(pairs: Iterable[tuple[int, int]], first: int, count: int) -> Positions:

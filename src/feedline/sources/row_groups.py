@@ -23,7 +23,7 @@ from feedline.errors import DataError, require
 from feedline.plan.pipeline import Pipeline
 from feedline.sources import nulls
 from feedline.sources.arrow_columns import from_arrow
-from feedline.sources.arrow_shapes import is_list
+from feedline.sources.arrow_shapes import is_list, without_views
 from feedline.sources.block_table import BlockTable
 from feedline.sources.files import File, LocalFile, Locations, Options, any_remote, as_of_now, each, nothing_in
 from feedline.sources.filters import Filters
@@ -199,6 +199,7 @@ class Catalogue:
         """Those that have rows."""
         from_path = self._partitions.get(file.path, {})
         schema, groups = self.kind.groups(file, self.columns, from_path)
+        schema = without_views(schema)
         # Some writers also keep a partition column in the file, with its own type.
         partitions = {key: value for key, value in from_path.items() if key not in schema.names}
         self._check_columns(file, schema.names, list(partitions))
@@ -268,6 +269,8 @@ def _read(kind: GroupFormat, group: Group, columns: Sequence[str]) -> dict[Any, 
         table = kind.read(group, stored)
         if table.num_rows != group.rows:
             raise DataError(f"{_place(group)}: it is corrupt, with {table.num_rows} rows of {group.rows}")
+        if (schema := without_views(table.schema)) != table.schema:
+            table = table.cast(schema)
         arrays |= {None: table.schema, **dict(zip(table.column_names, table.columns))}
     return arrays
 

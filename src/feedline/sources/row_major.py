@@ -15,7 +15,7 @@ from feedline.data.columns import Column, Struct, concat, take
 from feedline.data.memory import Allocate, adopt
 from feedline.order.permutation import Positions
 
-_FEWEST = 4  # columns that are worth a matrix
+_FEWEST = 2  # columns that are worth a matrix
 _WIDEST = 256  # bytes in a row of one matrix, so that a batch of it fits in the cache
 _LINE = 64  # bytes in a line of the cache, and the alignment that JAX and TensorFlow want of a batch
 # Bytes that are turned at a time, into rows and back into columns. These were the quickest.
@@ -31,7 +31,7 @@ class Layout(NamedTuple):
     others: tuple[Any, ...]
 
 
-def to_row_major(column: Column) -> tuple[Layout | None, Column]:
+def to_row_major(column: Column, allocate: Allocate) -> tuple[Layout | None, Column]:
     """The same rows in the form that is quickest to take from. With no layout, it is the column itself."""
     if type(column) is not Struct or column.keys is None or column.template is not None:
         return None, column
@@ -52,13 +52,13 @@ def to_row_major(column: Column) -> tuple[Layout | None, Column]:
             del fields[name]
     matrices = tuple(tuple((name, array.dtype) for name, array in group.items()) for group in groups)
     layout = Layout(tuple(column.keys), matrices, tuple(fields))
-    return layout, Struct([*(_matrix(list(group.values())) for group in groups), *fields.values()])
+    return layout, Struct([*(_matrix(list(group.values()), allocate) for group in groups), *fields.values()])
 
 
-def _matrix(arrays: list[NDArray[Any]]) -> NDArray[Any]:
+def _matrix(arrays: list[NDArray[Any]], allocate: Allocate) -> NDArray[Any]:
     """Of their bits, since they have one width but may differ in dtype."""
     bits = [array.view(f"u{array.itemsize}") for array in arrays]
-    matrix = np.empty((len(bits[0]), len(bits)), bits[0].dtype)
+    matrix = allocate((len(bits[0]), len(bits)), bits[0].dtype)
     rows = _IN // matrix[0].nbytes | 1  # a stride that is a power of two would map all columns to one set of the cache
     for start in range(0, len(matrix), rows):
         tile = np.concatenate([array[start : start + rows] for array in bits])

@@ -13,6 +13,8 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
+from feedline.tasks.block_memory import BlockMemory
+
 
 class Bundle:
     """Some blocks of one table, which are decoded and dropped together."""
@@ -30,6 +32,7 @@ class BlockCache:
         """`readers` is the number of places in the plan that read blocks at one time."""
         self.budget, self.readers = budget, readers
         self.largest = self.total = 0  # bytes of the largest block, and of all
+        self.memory = BlockMemory()
         self._bundles: dict[Bundle, None] = {}  # those that are decoded, the least recently used first
         self._homes: dict[tuple[Hashable, int], Bundle] = {}  # of each table's blocks, also before decoding
         self._size = 0
@@ -85,6 +88,7 @@ class BlockCache:
     def adopt(self, other: "BlockCache", owner: Hashable) -> None:
         """Keep what the cache of an earlier pass has decoded of a table."""
         with self._lock:
+            self.memory = other.memory
             self._earlier.append((weakref.ref(other), owner))
             for bundle in other._bundles.copy():
                 is_new = not any((owner, number) in self._homes for number in bundle.numbers)
