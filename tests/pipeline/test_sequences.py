@@ -194,3 +194,32 @@ def test_a_stream_s_reads_may_grow_before_a_flat_map_and_lose_nothing():
 
     pipeline = fl.stream(numbers, shards=2).flat_map(lambda n: [n] if np.isscalar(n) else []).batch(64)
     assert np.concatenate(run(pipeline, workers=fl.Threads(2))).tolist() == list(range(3300))
+
+
+@pytest.mark.parametrize("split", [{}, {"split": "any"}])
+def test_packing_many_rows_at_once_keeps_every_segment_and_resumes(split):
+    sizes = np.random.default_rng(0).choice([0, 1, 2, 3, 5, 8, 19], 300).tolist()
+    documents = [np.full(size, number) for number, size in enumerate(sizes)]
+    rows = [[]]  # of each token: its value, segment and position
+    for document in documents:
+        if not split and 8 - len(rows[-1]) < len(document) <= 8:
+            rows.append([])
+        for place, token in enumerate(document.tolist()):
+            if len(rows[-1]) == 8:
+                rows.append([])
+            _, segment, position = rows[-1][-1] if rows[-1] else (0, 0, 0)
+            rows[-1].append([token, segment, position + 1] if place and rows[-1] else [token, segment + 1, 0])
+    expected = [row + [[0, 0, 0]] * (8 - len(row)) for row in rows]
+
+    def rows_of(batches):
+        fields = ([batch[name] for name in ("tokens", "segment_ids", "positions")] for batch in batches)
+        return [row for each in fields for row in np.stack(each, axis=-1).tolist()]
+
+    pipeline = fl.source(documents).pack(8, **split).batch(3)
+    with fl.Loader(pipeline, seed=0, workers=0) as loader:
+        steps = [(batch, loader.state_dict()) for batch in loader]
+    assert rows_of(batch for batch, _ in steps) == expected
+    for done in range(1, len(steps), 9):
+        with fl.Loader(pipeline, seed=0, workers=0) as loader:
+            loader.load_state_dict(steps[done - 1][1])
+            assert rows_of(loader) == expected[3 * done :]

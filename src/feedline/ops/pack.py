@@ -13,7 +13,6 @@ import bisect
 import functools
 import itertools
 import operator
-import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -30,15 +29,16 @@ from feedline.ops.base import Context, Demand, Node, Operator, as_indexed
 from feedline.ops.map import ColumnMapNode
 from feedline.tasks.bookmarks import Bookmark
 from feedline.tasks.context import Item
+from feedline.tasks.stages import Function
 from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream
 
 Sequences = dict[str, NDArray[Any]]  # equally long, by name
 
 _ADDED = ("segment_ids", "positions")
 _PACKED_TOGETHER = 64  # sequences in one task. Tasks are seeded by their bounds, so this may not change.
+_MANY_ROWS = 16  # in one run, from which on they are planned together
 _TOKEN_BYTES = 12  # about: the token, its segment and its position
 _INT32 = np.dtype(np.int32)
-_int32_bytes = struct.Struct("=i").pack
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +67,8 @@ def as_sequences(element: Any) -> Sequences:
     """Checks an element in its worker, where an error can name it."""
     if type(element) is np.ndarray and element.ndim == 1 and element.dtype.kind in "biuf":
         return {"tokens": element}
+    if type(element) is list and (array := exact_array(element)).ndim == 1 and array.dtype.kind in "biuf":
+        return {"tokens": array}  # as a tokenizer gives them
     named = element if isinstance(element, Mapping) else {"tokens": element}
     sequences = {name: exact_array(sequence) for name, sequence in named.items()}
     shapes = {array.shape for array in sequences.values()}
@@ -141,6 +143,22 @@ class _Plan:
         arrays.append(run.arrays)
         starts.append(start)
         stops.append(stop)
+
+    def add_rows(self, run: _Run, cuts: list[int]) -> None:
+        """Adds and closes a row for the run's tokens from each cut to the next. The open row must be empty."""
+        offsets = np.array(run.offsets)
+        bounds = np.concatenate([cuts, offsets[(cuts[0] < offsets) & (offsets < cuts[-1])]])
+        bounds.sort(kind="stable")  # which merges the two in one pass
+        bounds = bounds[np.diff(bounds, prepend=-1) > 0]  # an empty sequence is no segment
+        (samples, sizes), (arrays, starts, stops) = self._segments, self._stretches
+        self._segment_offsets += (len(sizes) + bounds.searchsorted(cuts[1:])).tolist()
+        self._stretch_offsets += range(len(starts) + 1, len(starts) + len(cuts))
+        samples += map(run.samples.__getitem__, (offsets.searchsorted(bounds[:-1], "right") - 1).tolist())
+        sizes += np.diff(bounds).tolist()
+        arrays += [run.arrays] * (len(cuts) - 1)
+        starts += cuts[:-1]
+        stops += cuts[1:]
+        self.closed += len(cuts) - 1
 
     def fail(self, failures: Sequence[Failure]) -> int:
         """Gives the open row these failures, and says how many it has."""
@@ -238,22 +256,23 @@ def _build(rows: list[_Row], layout: _Layout, allocate: Allocate, shape: tuple[i
                 pieces.append(np.ascontiguousarray(arrays[name][start:stop], dtype))
             pieces.append(padding * room)
         built[name] = _filled(allocate(shape, dtype), pieces)
-    counting = _counting(layout.length)
-    ids: list[bytes] = []
-    positions: list[Any] = []
-    for (sizes, _, _, _), room in zip(rows, rooms):
-        ids += map(operator.mul, map(_int32_bytes, itertools.count(1)), sizes)
-        positions += [counting[:size] for size in sizes]
-        ids.append(bytes(room * _INT32.itemsize))
-        positions.append(ids[-1])
-    built["segment_ids"] = _filled(allocate(shape, _INT32), ids)
-    built["positions"] = _filled(allocate(shape, _INT32), positions)
+    built["segment_ids"], built["positions"] = allocate(shape, _INT32), allocate(shape, _INT32)
+    _number_segments(rows, rooms, built["segment_ids"].reshape(-1), built["positions"].reshape(-1))
     return built
 
 
-@functools.lru_cache(maxsize=4)
-def _counting(length: int) -> memoryview:
-    return np.arange(length, dtype=_INT32).data
+def _number_segments(rows: list[_Row], rooms: list[int], ids: NDArray[Any], positions: NDArray[Any]) -> None:
+    """Fills in the ids and the positions of all the rows, end to end. A row's padding is one more segment, of id 0."""
+    numbers: list[int] = []
+    all_sizes: list[int] = []
+    for row, room in zip(rows, rooms):
+        numbers += (*range(1, len(row[0]) + 1), 0)
+        all_sizes += (*row[0], room)
+    own_ids, sizes = np.array(numbers, _INT32), np.array(all_sizes)
+    ids[:] = own_ids.repeat(sizes)
+    starts = np.where(own_ids, sizes.cumsum() - sizes, len(ids)).astype(_INT32)
+    np.subtract(np.arange(len(ids), dtype=_INT32), starts.repeat(sizes), out=positions)
+    np.maximum(positions, 0, out=positions)
 
 
 def _filled(array: NDArray[Any], pieces: list[Any]) -> NDArray[Any]:
@@ -331,6 +350,7 @@ class StreamPack(_Packer):
         length, made = self.layout.length, at.start
         position, offset = at.point or (0, 0)
         plan, room = _Plan(), length
+        record = functools.partial(runner.resume_log.record, self, key)
         for runs in self.runs(chunks, runner):
             for run in runs:
                 failures = plan.fail(run.failures)
@@ -339,7 +359,10 @@ class StreamPack(_Packer):
                     first = bisect.bisect_right(offsets, start) - 1
                     if room == length and not (run.failures or plan.closed in plan.failures):
                         point = position + first, start - offsets[first]
-                        runner.resume_log.record(self, key, made + plan.closed, *point)
+                        record(made + plan.closed, *point)
+                        if offsets[-1] - start > _MANY_ROWS * length:
+                            start = self._add_rows(plan, run, start, position, made, record)
+                            continue
                     stop = self._stop(run, start + room)
                     if stop > start:
                         plan.add(run, first, start, stop)
@@ -356,6 +379,21 @@ class StreamPack(_Packer):
         if room < length or plan.failures:
             plan.close_row()
             yield plan.take_closed(self.layout)
+
+    def _add_rows(self, plan: _Plan, run: _Run, start: int, position: int, made: int, record: Function) -> int:
+        """Plans at once the rows that lie within a run, and says where the next begins. Each ends as in `_stop`."""
+        length, offsets, sizes, cuts = self.layout.length, run.offsets, run.sizes, [start]
+        made += plan.closed
+        first = -1
+        while (limit := start + length) < offsets[-1]:
+            if first >= 0:
+                record(made, position + first, start - offsets[first])
+            first = bisect.bisect_right(offsets, limit) - 1
+            start = limit if self.split_all or sizes[first] > length else offsets[first]
+            cuts.append(start)
+            made += 1
+        plan.add_rows(run, cuts)
+        return start
 
     def _stop(self, run: _Run, limit: int) -> int:
         """Where in the run a row ends that has room up to `limit`: there, unless it would split what needs no split."""
