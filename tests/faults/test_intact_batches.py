@@ -1,9 +1,11 @@
 """Promise 3: every sample arrives once, intact and in order, and a batch is the user's to keep and to change."""
 
+import gc
 import os
 import re
 import sys
 import time
+import weakref
 
 import numpy as np
 import psutil
@@ -168,3 +170,14 @@ def test_memory_and_descriptors_are_flat_over_time(run_script):
     """)
     memory, handles, processes = map(int, script.stdout.split())
     assert memory < 30e6 and handles < 20 and processes <= 0
+
+
+def test_batches_of_arrays_are_freed_without_the_collector():
+    pipeline = fl.arrays(np.ones((512, 64), np.float32), np.arange(512)).shuffle().batch(32)
+    gc.disable()
+    try:
+        with fl.Loader(pipeline, workers=0) as loader:
+            roots = [weakref.ref(features.base) for features, _ in loader]
+            assert sum(root() is not None for root in roots) == 0 < len(roots)
+    finally:
+        gc.enable()

@@ -66,11 +66,10 @@ class Autoscaler:
             self._memory_read, self._changed = 0, time.time()
 
     def _begin_stretch(self) -> None:
-        self._seconds = self._busy = 0.0
+        self._seconds = self._busy = self._held_back = 0.0
         self._taken_before = self._taken
         self._work, self._reading = (_Totals(before=old.computing_share()) for old in (self._work, self._reading))
         self._waited, self._receiving = self._metrics.wait_clock(), self._metrics.receiving
-        self._capacity.held_back = False
 
     def record(self, job: Job, answer: Answer) -> None:
         """A job has its result."""
@@ -102,6 +101,10 @@ class Autoscaler:
         if self._was_busy or taken != self._taken:
             self._seconds, self._moved = self._seconds + elapsed, now
             self._busy += elapsed * busy * self._was_busy
+        # A full prefetch is the usual state. It costs time only while it leaves some workers idle behind the others.
+        if self._capacity.held_back and 0 < busy < self._setting.workers:
+            self._held_back += elapsed
+        self._capacity.held_back = False
         self._ticked, self._was_busy, self._taken = now, busy > 0, taken
         if not passes:
             self.leave()
@@ -126,7 +129,7 @@ class Autoscaler:
             task_seconds=max((work.seconds - work.queued) / max(work.tasks, 1), 1e-9),
             computing=work.computing_share(),
             reading_computing=self._reading.computing_share(),
-            held_back=self._capacity.held_back and has_time,
+            held_back=self._held_back > seconds / 3 and has_time,
         )
 
     def _machine(self, now: float) -> tuner.Machine:

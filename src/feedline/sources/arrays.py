@@ -114,15 +114,17 @@ class Arrays(Table):
         return _split(self.rows(), lambda column: list(_gather(column, positions, np.empty)))
 
     def columns(self, rows: Positions, allocate: Allocate) -> Column:
-        def gathered(structure: Any) -> Any:
-            names = fields(structure)
-            if names is None:
-                return adopt(allocate, _gather(structure, rows, allocate))
-            template = rebuild(structure, names, [None] * len(names))
-            return Struct([gathered(child(structure, name)) for name in names], names, template)
-
-        column: Column = gathered(self.rows())
+        column: Column = _gather_all(self.rows(), rows, allocate)
         return column
+
+
+def _gather_all(structure: Any, rows: Positions, allocate: Allocate) -> Any:
+    """Not a nested function: one that calls itself is a cycle, which would hold the batch until a collection."""
+    names = fields(structure)
+    if names is None:
+        return adopt(allocate, _gather(structure, rows, allocate))
+    template = rebuild(structure, names, [None] * len(names))
+    return Struct([_gather_all(child(structure, name), rows, allocate) for name in names], names, template)
 
 
 def _split(structure: Any, pieces_of: Callable[[Any], list[Any]]) -> list[Any]:
