@@ -1,6 +1,8 @@
 import functools
 import io
+import itertools
 import os
+import re
 import subprocess
 import sys
 from fractions import Fraction
@@ -37,6 +39,10 @@ KINDS = {
     "matroska": {"container": "matroska", "ticks": UNEVEN},
     "live matroska": {"container": "matroska", "muxing": {"live": "1"}},
     "transport stream": {"container": "mpegts", "ticks": range(300, 300 + COUNT)},
+    "variable rate in a transport stream": {"container": "mpegts", "ticks": UNEVEN},
+    "variable rate in fragments": {"muxing": {"movflags": "frag_keyframe+empty_moov"}, "ticks": UNEVEN},
+    "camcorder": {"container": "mpegts", "muxing": {"mpegts_m2ts_mode": "1"}},
+    "matroska that begins after five hours": {"container": "matroska", "ticks": range(540_000, 540_000 + COUNT)},
     "hevc": {"codec": "libx265", "options": {"x265-params": X265}},
     "hevc layers": {"codec": "libx265", "options": {"x265-params": X265 + ":temporal-layers=3"}},
     "vp8": {"container": "webm", "codec": "libvpx", "options": {"g": "12"}},
@@ -252,6 +258,61 @@ def test_a_hole_is_never_passed_over(kind, junk):
     data[place : place + len(junk)] = junk
     with pytest.raises(fl.DataError, match=f"a video of {len(data):,} bytes"):
         video.frames(data, video.info(made(kind)[0]).times)
+
+
+def places_of_headers(kind):
+    """Where the container says what belongs to which frame."""
+    data = made(kind)[0]
+    if kind == "b-frames":
+        return range(data.index(b"stts") - 4, data.index(b"stco"), 7)
+    if kind == "fragments":
+        return [found.start() + step for found in re.finditer(b"moof", data) for step in range(-4, 100, 5)]
+    with av.open(io.BytesIO(data)) as container:
+        starts = [packet.pos for packet in container.demux() if packet.size]
+    if kind in ("transport stream", "camcorder"):
+        starts = [data.index(b"\0\0\1\xe0", start) for start in starts]
+        return [start + step for start in starts[::13] for step in (-60, *range(-4, 7), 10, 19, 22)]
+    return [start + step for start in starts[::6] for step in range(-4, 5)]
+
+
+@pytest.mark.parametrize(
+    "kind", ["b-frames", "fragments", "matroska", "live matroska", "vp9", "transport stream", "camcorder"]
+)
+def test_an_overwritten_header_never_loses_frames(kind):
+    rng = np.random.default_rng(0)
+    for place in places_of_headers(kind):
+        for junk in (bytes(64), rng.bytes(64)):
+            data = bytearray(made(kind)[0])
+            data[place : place + 64] = junk
+            try:
+                times = video.info(data).times
+                if len(times) != COUNT:
+                    video.frames(data, times)
+            except fl.DataError:
+                continue
+            assert len(times) == COUNT, place
+
+
+def test_a_lost_packet_of_a_transport_stream_is_noticed():
+    data = made("transport stream")[0]
+    with av.open(io.BytesIO(data)) as container:
+        starts = [packet.pos for packet in container.demux() if packet.size]
+    for start, stop in itertools.pairwise(starts[1:10]):
+        for end in (start + 188, stop):
+            with pytest.raises(fl.DataError, match="packets are missing"):
+                video.info(data[:start] + data[end:])
+
+
+def test_data_after_the_end_of_an_mp4_is_harmless():
+    assert video.info(made("b-frames")[0] + b"\0\0\x01\x0a a phone's notes").frames == COUNT
+
+
+def test_sizes_that_were_zeroed_are_not_taken_for_dropped_frames():
+    data = bytearray(made("b-frames")[0])
+    place = data.rindex(b"stco") - 8
+    data[place : place + 4] = bytes(4)
+    with pytest.raises(fl.DataError, match="empty packets"):
+        video.info(data)
 
 
 def test_a_damaged_index_and_a_cut_transport_stream_are_noticed():

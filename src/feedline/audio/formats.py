@@ -17,7 +17,7 @@ from av.container import InputContainer
 from numpy.typing import NDArray
 
 from feedline.media import ffmpeg
-from feedline.media.integrity import check_whole
+from feedline.media.integrity import WAV_SIGNATURES, check_whole
 
 Samples = NDArray[np.float32]
 Packet: TypeAlias = "av.Packet[av.AudioStream]"
@@ -54,12 +54,13 @@ def open_sound(file: IO[bytes]) -> Iterator[Sound]:
     check_whole(file)
     signature = file.read(4)
     file.seek(0)
-    if signature in (b"RIFF", b"RF64", b"fLaC"):
+    if signature in (*WAV_SIGNATURES, b"fLaC"):
         with soundfile.SoundFile(file) as opened:
-            if opened.frames != _UNKNOWN_LENGTH:
+            # For MP3 in a WAV file, libsndfile only guesses the length.
+            if opened.frames != _UNKNOWN_LENGTH and opened.subtype != "MPEG_LAYER_III":
                 yield _Lossless(opened)
                 return
-    with ffmpeg.open_container(file, "mp3,ogg,mov,flac", "WAV, FLAC, MP3, Ogg or M4A") as container:
+    with ffmpeg.open_container(file, "mp3,ogg,mov,flac,wav", "WAV, FLAC, MP3, Ogg or M4A") as container:
         yield _Packets(container)
 
 
@@ -106,10 +107,12 @@ class _Packets:
         stated = self._stream.duration if container.duration_estimation_method != "bitrate" else None
         if self._format == "mp3":
             self._packets = _without_trailer(self._packets, stated)
-        if stated:
+        if self._format == "ogg" and self._codec in ("opus", "vorbis"):
+            packets = list(self._packets)
+            self._length = self._in_samples(_ogg_ticks(packets, self._stream))
+            self._packets = iter(packets)
+        elif stated and self._format != "wav":
             self._length = self._in_samples(stated)
-            if (self._format, self._codec) == ("ogg", "opus"):  # Its length includes the encoder's delay.
-                self._length -= decoder.initial_padding
         else:  # The header has no length, and FFmpeg's guess from the bit rate can be far off.
             packets = list(self._packets)
             self._length = self._in_samples(sum(packet.duration or 0 for packet in packets) - self._origin)
@@ -179,6 +182,19 @@ def _without_trailer(packets: Iterator[Packet], stated_ticks: int | None) -> Ite
             return
         elif packet.size > _MP3_TAG_BYTES or next(packets, None) is not None:
             raise ValueError(f"it is damaged near byte {packet.pos}")
+
+
+def _ogg_ticks(packets: list[Packet], stream: av.AudioStream) -> int:
+    """Ogg states only the time of its end. A recorded broadcast, or a part cut from a file, doesn't begin at 0."""
+    durations = [packet.duration or 0 for packet in packets]
+    if stream.codec_context.codec.canonical_name == "opus":
+        return sum(durations) - stream.codec_context.initial_padding
+    ticks = sum(durations[1:])  # Vorbis's first packet gives no samples.
+    if not packets or packets[0].pos == packets[-1].pos:  # In a single page, FFmpeg's padding is too long.
+        return min(ticks, stream.duration or ticks)
+    if packets[-1].has_sidedata("skip_samples"):
+        ticks -= int.from_bytes(bytes(packets[-1].get_sidedata("skip_samples"))[4:8], "little")
+    return ticks
 
 
 def _untrimmed(packet: Packet) -> Packet:

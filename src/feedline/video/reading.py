@@ -47,15 +47,17 @@ class Video:
         check_pixels(*self.shape, max_pixels)
         if 0 in self.shape:
             raise ValueError(f"its frames have no valid size of at most {max_pixels:,} pixels, which is max_pixels")
-        stated = (self._stream.duration or 0) * self.tick or (self._container.duration or 0) / av.time_base
-        timeline.check_seconds(stated, max_seconds)
+        self._check_stated_seconds()
 
     def close(self) -> None:
         self._container.close()
 
     def list_frames(self) -> Timeline:
-        check_whole(self._file)
+        stored = check_whole(self._file, self._stream.id)
         packets = timeline.list_packets(self._container, self._stream, self._max_seconds)
+        # In interlaced video, the container may count each of a frame's two fields.
+        if len(packets) < stored and (timeline.is_progressive(self._stream) or 2 * len(packets) != stored):
+            raise ValueError(f"it is damaged: only {len(packets):,} of its {stored:,} frames can be read")
         return timeline.from_packets(packets, self._stream) or timeline.from_frames(
             self._from_the_start(), packets, self._stream
         )
@@ -76,6 +78,16 @@ class Video:
             if number == numbers[-1]:
                 return None
         raise ValueError(f"it is damaged: frames are missing on the way to frame {numbers[-1]}")
+
+    def _check_stated_seconds(self) -> None:
+        stated = (self._stream.duration or 0) * self.tick or (self._container.duration or 0) / av.time_base
+        if stated > self._max_seconds and self._container.format.name.startswith("matroska"):
+            # It states when it ends, however late it begins.
+            for packet in itertools.islice(ffmpeg.packets(self._container, self._stream), 1):
+                stated -= (packet.pts or 0) * self.tick
+            self.close()
+            self._open()
+        timeline.check_seconds(stated, self._max_seconds)
 
     def _open(self) -> None:
         # To learn what the header leaves out, FFmpeg would decode some frames, of any size.

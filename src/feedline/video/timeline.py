@@ -74,7 +74,7 @@ def list_packets(container: InputContainer, stream: VideoStream, max_seconds: fl
 def from_packets(packets: list[Packet], stream: VideoStream) -> Timeline | None:
     """None if the packets may not match the frames one to one."""
     decoder = stream.codec_context
-    if decoder.codec.canonical_name not in _ONE_FRAME_A_PACKET or decoder.field_order not in _PROGRESSIVE:
+    if decoder.codec.canonical_name not in _ONE_FRAME_A_PACKET or not is_progressive(stream):
         return None
     if _lacks_times(stream) and decoder.codec.canonical_name not in ("mjpeg", "ffv1"):
         return None
@@ -107,6 +107,10 @@ def from_frames(frames: Iterator[av.VideoFrame], packets: list[Packet], stream: 
             times = stored[: len(times)]
     no_keys = np.zeros(0, np.int64)
     return _timeline(sorted(times), packets[-1].duration, no_keys, no_keys)
+
+
+def is_progressive(stream: VideoStream) -> bool:
+    return stream.codec_context.field_order in _PROGRESSIVE
 
 
 def _lacks_times(stream: VideoStream) -> bool:
