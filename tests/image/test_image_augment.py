@@ -284,6 +284,8 @@ def test_grid_shows_a_batch_however_it_is_given(photo):
         (lambda image: fi.random_erase(image, seeded(), fill="random"), ValueError, "'noise'"),
         (lambda image: fi.resize(image, 8, boxes=[[50, 50, 10, 10]]), ValueError, "width, height"),
         (lambda image: fi.resize(image, 8, boxes=[[1, 2]]), ValueError, "left, top, right, bottom"),
+        (lambda image: fi.resize(image, 8, keypoints=np.ones((2, 51))), ValueError, "a row of its own"),
+        (lambda image: fi.normalize(image.T, 0.5, 0.5, channels_first=True), ValueError, "first already"),
         (lambda image: fi.mixup(image[None], [5], seeded(), 5), ValueError, "from 0 to 4"),
         (lambda image: fi.mixup(image, 1, seeded(), 5), ValueError, r"after \.batch"),
         (lambda image: fi.cutmix(image.T[None], [0], seeded(), 5), ValueError, "where the channels are"),

@@ -206,8 +206,37 @@ def test_a_damaged_index_is_never_a_short_sound(files):
     data = bytearray(files["aac"])
     place = data.rindex(b"stsz") + 400
     data[place : place + 4] = b"\xff" * 4
-    with pytest.raises(fl.DataError, match=r"of its 8[.\d]* seconds"):
+    with pytest.raises(fl.DataError, match="its index lists 4,295,"):
         audio.decode(data)
+    data = bytearray(files["aac"])
+    place = data.rindex(b"stco") - 8  # the last size, which is a fiftieth of a second
+    data[place : place + 4] = b"\xff" * 4
+    with pytest.raises(fl.DataError, match="damaged"):
+        audio.decode(data)
+
+
+@pytest.mark.parametrize(("kind", "seconds"), [("vorbis", -1.5), ("vorbis", 100), ("opus", -0.5), ("opus", 100)])
+def test_an_ogg_stream_need_not_begin_at_zero(files, kind, seconds):
+    file = io.BytesIO()
+    with av.open(io.BytesIO(files[kind])) as source, av.open(file, "w", format="ogg") as output:
+        stream = output.add_stream_from_template(source.streams.audio[0])
+        for packet in list(source.demux())[:-1]:
+            packet.stream = stream
+            packet.pts = packet.dts = packet.pts + int(seconds * 48_000)
+            output.mux(packet)
+    assert audio.info(file.getvalue()).seconds == 8
+    np.testing.assert_array_equal(audio.decode(file.getvalue()), audio.decode(files[kind]))
+
+
+def test_big_endian_wav_and_mp3_in_wav():
+    written, big, mp3 = sweeps(1, 16_000), io.BytesIO(), io.BytesIO()
+    soundfile.write(big, written, 16_000, "PCM_24", "BIG", "WAV")
+    np.testing.assert_allclose(audio.decode(big.getvalue(), mono=False), written, atol=1e-6)
+    with_pyav(written, 16_000, "wav", "libmp3lame", mp3)
+    assert audio.info(mp3.getvalue()).samples == len(audio.decode(mp3.getvalue())) >= len(written)
+    for file in (big, mp3):
+        with pytest.raises(fl.DataError, match="cut off"):
+            audio.decode(file.getvalue()[:-100])
 
 
 def test_a_playlist_is_not_followed(files, tmp_path, monkeypatch):
@@ -267,6 +296,15 @@ def test_log_mel_gives_whispers_features():
         np.testing.assert_allclose(
             audio.log_mel(np.pad(noise, (0, 480_000 - 48_077)), 16_000, mels), expected, atol=1e-4
         )
+
+
+def test_log_mel_is_the_same_with_any_number_of_threads():
+    threadpoolctl = pytest.importorskip("threadpoolctl")
+    noise = np.random.default_rng(0).normal(0, 0.05, 48_000).astype("f")
+    with threadpoolctl.threadpool_limits(1):  # as in a worker
+        expected = audio.log_mel(noise, 16_000)
+    with threadpoolctl.threadpool_limits(2):
+        np.testing.assert_array_equal(audio.log_mel(noise, 16_000), expected)
 
 
 @pytest.mark.parametrize("rate", [8000, 22_050, 48_000, 96_000])

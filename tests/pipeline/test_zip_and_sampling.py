@@ -150,6 +150,14 @@ def test_each_label_is_split_by_the_fractions(fractions, classes):
             assert abs(found[label] - count * fraction) < (1 if len(fractions) == 2 else 2)
 
 
+def test_the_seed_also_places_classes_of_one_and_missing_labels_are_one_class():
+    parts = [tuple(run(numbers(20).split([0.8, 0.2], seed, stratify=range(20))[1])) for seed in range(5)]
+    assert len(set(parts)) == 5 and set(map(len, parts)) == {4}
+    labels = np.where(np.arange(100) < 50, np.nan, np.arange(100))
+    for seed in range(5):
+        assert np.isnan(labels[run(numbers(100).split([0.8, 0.2], seed, stratify=labels)[1])]).sum() == 10
+
+
 def test_the_members_of_a_stratified_part_never_change():
     labels = [x % 3 for x in range(30)]
 

@@ -36,7 +36,7 @@ def log_mel(samples: ArrayLike, rate: int, mels: int = 80) -> Floats:
         )
     if len(sound) < hop:
         raise ValueError(f"log_mel needs at least 10 ms of sound, which is {hop} samples, not {len(sound)}")
-    taper, filters = _constants(rate, width, mels)
+    taper, bands = _constants(rate, width, mels)
     padded = np.pad(sound.astype(np.float32, copy=False), width // 2, mode="reflect")
     windows = sliding_window_view(padded, width)[::hop][: len(sound) // hop]
     result = np.empty((mels, len(windows)), np.float32)
@@ -44,7 +44,9 @@ def log_mel(samples: ArrayLike, rate: int, mels: int = 80) -> Floats:
         part = slice(first, first + _WINDOWS_AT_ONCE)
         # Only with a `norm` does NumPy stay in float32, which is several times faster. The taper undoes its division.
         amplitudes = np.abs(np.fft.rfft(windows[part] * taper, norm="forward"))
-        result[:, part] = filters @ np.square(amplitudes, dtype=np.float32).T
+        # Not a matrix product, whose last digits would change with the number of threads, and so of workers.
+        powers = np.square(amplitudes.T, dtype=np.float32, order="C")
+        result[:, part] = bands.sum(powers)
     np.log10(np.maximum(result, 1e-10, out=result), out=result)
     np.maximum(result, result.max() - 8, out=result)
     result += 4
@@ -53,7 +55,7 @@ def log_mel(samples: ArrayLike, rate: int, mels: int = 80) -> Floats:
 
 
 @functools.lru_cache(maxsize=8)
-def _constants(rate: int, width: int, mels: int) -> tuple[Floats, Floats]:
+def _constants(rate: int, width: int, mels: int) -> tuple[Floats, "_Bands"]:
     """A Hann window, and for each band a triangle of equal area over the frequencies of a window's spectrum."""
     # Slaney's scale is linear up to 1,000 Hz, which is 15 mels. From there, 27 mels multiply the frequency by 6.4.
     top = np.where(rate < 2000, rate / 2 * 15 / 1000, 15 + 27 * np.log(rate / 2000) / np.log(6.4))
@@ -63,4 +65,24 @@ def _constants(rate: int, width: int, mels: int) -> tuple[Floats, Floats]:
     frequencies = np.fft.rfftfreq(width, 1 / rate)
     triangles = np.minimum((frequencies - low) / (peak - low), (high - frequencies) / (high - peak)).clip(0)
     taper = np.hanning(width + 1)[:-1] * width
-    return taper.astype(np.float32), (triangles * 2 / (high - low)).astype(np.float32)
+    return taper.astype(np.float32), _Bands((triangles * 2 / (high - low)).astype(np.float32))
+
+
+class _Bands:
+    """Each band weighs only a few neighbouring frequencies. Those of equal width are summed in one step."""
+
+    def __init__(self, filters: Floats) -> None:
+        self._count = len(filters)
+        self._groups = []
+        widths = np.count_nonzero(filters, axis=1)
+        for width in np.unique(widths):
+            bands = np.flatnonzero(widths == width)
+            frequencies = filters[bands].nonzero()[1].reshape(len(bands), width)
+            self._groups.append((bands, frequencies, filters[bands[:, None], frequencies]))
+
+    def sum(self, powers: Floats) -> Floats:
+        """From (frequencies, frames) to (bands, frames)."""
+        result = np.empty((self._count, powers.shape[1]), np.float32)
+        for bands, frequencies, weights in self._groups:
+            result[bands] = np.einsum("bf,bft->bt", weights, powers[frequencies])
+        return result

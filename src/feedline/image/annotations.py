@@ -19,6 +19,9 @@ Matrix = tuple[tuple[float, float, float], tuple[float, float, float]]
 # An image, or a tuple that begins with one. With `Any` for the tuple, a type checker lets the caller use either.
 Annotated = Array | Any
 
+# Six could be two points with a visibility each, or three without.
+_MOST_KEYPOINT_COLUMNS = 5
+
 
 class Annotations(NamedTuple):
     """Each is None if the caller gave none."""
@@ -75,6 +78,11 @@ def open_annotations(
             )
     if keypoints is not None:
         keypoints = _coordinates(keypoints, "keypoints", ("x", "y"))
+        if keypoints.shape[-1] > _MOST_KEYPOINT_COLUMNS:
+            raise ValueError(
+                f"keypoints of shape {keypoints.shape} seem to have several points in a row, and only the first would "
+                "move. Give each point a row of its own: for COCO's, np.reshape(keypoints, (-1, 17, 3))"
+            )
     return Annotations(mask, boxes, keypoints)
 
 

@@ -33,6 +33,12 @@ def normalize(
     if not channels_first:
         return _interleaved(pixels, offsets, factors)
     pixels = np.atleast_3d(pixels)
+    if pixels.shape[-1] > 4 and np.size(mean) == np.size(std) == 1:
+        raise ValueError(
+            f"channels_first=True moves the last axis of {pixels.shape}, which is too long to be taken for channels. "
+            "If they are first already, leave it out. Give a batch of grey images their axis with [..., None]. "
+            f"If there are {pixels.shape[-1]} channels, give a mean for each"
+        )
     if pixels.dtype == np.uint8 and pixels.size and pixels.shape[-1] <= 4:
         return _planar(pixels, offsets, factors)
     return np.ascontiguousarray(np.moveaxis(_interleaved(pixels, offsets, factors), -1, -3))

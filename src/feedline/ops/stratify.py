@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from feedline.errors import DataError
 from feedline.ops.base import Context, Node, seekable_nodes
@@ -53,9 +53,11 @@ class IndexedRows(Moved):
 
 def stratified_rows(labels: ArrayLike, fractions: Sequence[float], seed: int) -> list[Positions]:
     """The members of each part. Users' splits follow from this function, so what it gives may never change."""
-    classes = _class_numbers(labels)
-    shuffled = permute(np.arange(len(classes)), len(classes), derive(seed, "split"))
-    by_class = shuffled[np.argsort(classes[shuffled], kind="stable")]
+    column = _as_column(labels)
+    shuffled = permute(np.arange(len(column)), len(column), derive(seed, "split"))
+    # Numbered after the shuffle, so that the seed also decides which part a class of one or two goes to.
+    classes = _class_numbers(column[shuffled])
+    by_class = shuffled[np.argsort(classes, kind="stable")]
     left = np.bincount(classes)  # of each class, for the parts still to come
     counts = []
     for part, fraction in enumerate(fractions):
@@ -68,13 +70,19 @@ def stratified_rows(labels: ArrayLike, fractions: Sequence[float], seed: int) ->
     return [np.sort(by_class[parts == part]) for part in range(len(fractions))]
 
 
-def _class_numbers(labels: ArrayLike) -> Positions:
-    """Counted as they first appear, so that the parts are the same for labels that are names or numbers."""
+def _as_column(labels: ArrayLike) -> NDArray[np.generic]:
     column = np.asarray(labels)
     if column.ndim != 1:
         raise TypeError(
             f"stratify takes a list or an array with one label for each element, such as an image folder's `labels`, "
             f"not {labels!r:.100}"
         )
+    return column
+
+
+def _class_numbers(column: NDArray[np.generic]) -> Positions:
+    """Counted as they first appear, so that the parts are the same for labels that are names or numbers."""
+    if column.dtype.kind == "f":  # A NaN equals nothing, but missing labels are one class.
+        column = np.unique(column, return_inverse=True)[1]
     numbers: dict[object, int] = {}
     return np.array([numbers.setdefault(label, len(numbers)) for label in column.tolist()], np.int64)
