@@ -12,10 +12,12 @@ A frame without a tag announces a new buffer. `buffers.py` says who owns a buffe
 """
 
 import contextlib
+import functools
 import marshal
 import math
 import socket
 import time
+import weakref
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -69,7 +71,9 @@ class Connection:
 
     def __init__(self, stream: socket.socket) -> None:
         self.channel = Channel(stream)
-        self.outgoing, self.incoming = Outgoing(self._announce), Incoming()
+        # By a proxy, or a cycle would keep the buffers mapped until a collection.
+        announce = functools.partial(Connection._announce, weakref.proxy(self))
+        self.outgoing, self.incoming = Outgoing(announce), Incoming()
         self._prepared: dict[int, int] = {}  # buffers handed out by `allocate`, by their address
         self._blocking = stream.getblocking()
 
