@@ -83,8 +83,8 @@ def encode(texts: list[str]) -> list[list[int]]:
     return [encoding.ids for encoding in tokenizer().encode_batch_fast(texts)]
 
 
-def encode_rows(rows: list[dict[str, str]]) -> list[list[int]]:
-    return encode([row["text"] for row in rows])
+def encode_rows(loaded: Any, rows: list[dict[str, str]]) -> list[list[int]]:
+    return [encoding.ids for encoding in loaded.encode_batch_fast([row["text"] for row in rows])]
 
 
 def row_groups_by_hand(data: Tokenised, worker: int, workers: int) -> Iterator[Any]:
@@ -190,7 +190,9 @@ def from_parquet(fl: Any, data: Tokenised, **options: Any) -> Any:
 
 
 def from_text(fl: Any, data: Compressed) -> Any:
-    return fl.jsonl(data.paths).shuffle(WINDOW).map(encode_rows, batch=AT_ONCE).pack(ROW).batch(8)
+    """The peers' workers keep their tokenizer from epoch to epoch. For feedline's, that takes `per_worker`."""
+    tokenize = partial(encode_rows, fl.per_worker(tokenizer))
+    return fl.jsonl(data.paths).shuffle(WINDOW).map(tokenize, batch=AT_ONCE).pack(ROW).batch(8)
 
 
 def parquet(name: str, title: str, count: int, median: int) -> Workload:
