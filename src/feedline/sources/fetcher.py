@@ -16,7 +16,7 @@ from typing import Any, Protocol
 
 import xxhash
 
-from feedline.sources.files import REQUESTS_AT_ONCE, FileList
+from feedline.sources.files import REQUESTS_AT_ONCE, FileList, RemoteFile
 from feedline.sources.shard_cache import Parts, ShardCache, TemporaryCache
 
 _IN_ORDER_BYTES = 64 << 20  # fetched ahead when blocks come in order
@@ -83,7 +83,9 @@ class Fetcher:
             if wanted and not self._is_told and self._taken > 1:
                 ahead = min(2 * self._taken, REQUESTS_AT_ONCE, max(1, _IN_ORDER_BYTES // self._loader.largest_bytes))
                 self._add(range(max(wanted) + 1, min(max(wanted) + 1 + ahead, self._loader.count)))
-            for _ in range(min(len(self._queue), REQUESTS_AT_ONCE - self._threads)):
+            file = self._loader.files[0]
+            at_once = file.store.downloads_at_once if isinstance(file, RemoteFile) else REQUESTS_AT_ONCE
+            for _ in range(min(len(self._queue), at_once - self._threads)):
                 threading.Thread(target=_work, args=(weakref.ref(self),), name="feedline-fetch", daemon=True).start()
                 self._threads += 1
 

@@ -61,6 +61,8 @@ def changed(name: str) -> DataError:
 class Store:
     """It travels as the file system's options, and each process connects anew."""
 
+    downloads_at_once = 16  # each has a time limit as a whole, which more of them would overrun on a slow line
+
     def __init__(self, system: Any) -> None:
         self.timeout = TIMEOUT.get()
         self.token = next(_tokens)  # tells it from the other stores of this process
@@ -164,6 +166,8 @@ def _status_of(info: Mapping[str, Any]) -> Status:
 
 class WebStore(Store):
     """HTTP. Each answer tells which version of the file it is of, so no request is made only to check that."""
+
+    downloads_at_once = 32  # only silence is limited here
 
     def name_of(self, path: str) -> str:
         return scrubbed(path)
