@@ -277,9 +277,13 @@ def test_a_store_that_is_too_slow_for_the_timeout_is_no_bad_sample(site, monkeyp
 
 @pytest.mark.parametrize("url", ["http://hush@{}", "http://me:hu@hush@{}", "http://{}?hush", "http://{}?a=1&b=hush"])
 def test_each_form_of_secret_is_left_out(url, site):
-    with pytest.raises(FileNotFoundError, match="gone") as caught:
-        fl.jsonl(url.format(site.url.removeprefix("http://") + "/gone.jsonl"))
-    assert "hush" not in error_text(caught.value)
+    url = url.format(site.url.removeprefix("http://") + "/gone")
+    for source in (fl.jsonl, fl.parquet, fl.image_folder, fl.files, fl.load):
+        with pytest.raises(FileNotFoundError, match="gone") as caught:
+            source(url)
+        assert "hush" not in error_text(caught.value)
+    with pytest.raises(ValueError, match="can't be written to"):
+        fl.source([1]).write(url)
 
 
 @pytest.mark.parametrize("format", ["parquet", "tar", "tfrecord"])

@@ -266,6 +266,19 @@ def test_a_state_of_format_1_finishes_on_the_samples_that_it_had_left(site, tmp_
     assert parts(job(source, 5, loaders[0].state_dict())) == [order[50 + rank :: 5] for rank in range(5)]
 
 
+@pytest.mark.parametrize("is_remote", [False, True])
+def test_a_rank_s_state_of_format_1_over_windows_of_parquet_keeps_its_samples(is_remote, site, tmp_path):
+    """The state and the rest are those that 0.3.0 gave."""
+    state = {"kind": "feedline.Loader", "format": 1, "pipeline": "parquet('a.parquet').shuffle().shard(tail='drop')"}
+    state |= {"lengths": "40", "rank": 1, "world": 2, "seed": 3, "epoch": 0}
+    state |= {"position": 8, "skipped": 0, "bookmark": [8, 0, [], []], "rest": None}
+    (path := tmp_path / "a.parquet").write_bytes(parquet_bytes({"id": np.arange(40)}, row_group_size=5))
+    source = fl.parquet(site.put(path.name, path.read_bytes()) if is_remote else path, shuffle_bytes=1)
+    loader = fl.Loader(source.shuffle().shard(1, 2, tail="drop"), seed=3, workers=0)
+    loader.load_state_dict(state)
+    assert KINDS["parquet"].numbers(loader) == [6, 0, 14, 12, 19, 16, 10, 24, 22, 36, 20, 37]
+
+
 def test_a_hundred_thousand_shards_cost_no_request_for_each(site, tmp_path):
     content, counter = KINDS["tfrecord"].content([7]), RecordCounter()
     counter.add(content)

@@ -44,7 +44,7 @@ class Shuffle(Operator):
         has_long_mix = any(isinstance(each, IndexedMix) and each.is_long for each in nodes_in(node))
         if order.version > 1 and (has_long_mix or needs_windows(node, order)):
             node = node.in_blocks()
-        ranks = context.demand.ranks
+        ranks = context.demand.ranks if order.version > 1 else 1  # in version 1 they took turns within each window
         shuffled: IndexedShuffle
         if order.version > 1 and (window := _window_for_scattered(node, order)):
             shuffled = ScatteredShuffle(node, context.number, window, ranks)

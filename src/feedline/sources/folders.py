@@ -36,7 +36,7 @@ def walk_remote(store: Store, top: str, counts: Callable[[str], bool]) -> tuple[
     """The folders and the files under `top`, as paths within it. Each file has its status, if the listing tells it."""
     found = store.search(top, lambda system: system.find(top, withdirs=True, detail=True))
     if not found:
-        raise FileNotFoundError(errno.ENOENT, "No files under", top)
+        raise FileNotFoundError(errno.ENOENT, "No files under", store.name_of(top))
     folders, files = [], {}
     for path, info in found.items():
         inner = path.removeprefix(top).strip("/")
@@ -45,7 +45,7 @@ def walk_remote(store: Store, top: str, counts: Callable[[str], bool]) -> tuple[
         if info["type"] == "directory" or path.endswith("/"):  # on S3, an empty object may mark a folder
             folders.append(inner)
         elif info.get("islink") and info["type"] != "file" and not store.system.isfile(path):
-            raise DataError(f"{path} is a link that can't be followed through a URL. Mend it, or use a local path.")
+            raise DataError(f"{store.name_of(path)} is a link that a URL can't follow. Mend it, or use a local path.")
         else:
             files[inner] = listed_status(info)
     return folders, files

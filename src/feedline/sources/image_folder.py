@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import DataError
 from feedline.plan.pipeline import Pipeline
-from feedline.sources.files import Location, Options, is_url
+from feedline.sources.files import Location, Options, is_url, without_secrets
 from feedline.sources.folders import is_folder, walk, walk_remote
 from feedline.sources.listing import ListedFiles, Listing, split_chain
 from feedline.sources.stores import open_store
@@ -54,6 +54,7 @@ def image_folder(
     """
     root = os.fspath(root)
     found = _remote_images(root, storage_options) if is_url(root) else _local_images(os.path.expanduser(root))
+    root = without_secrets(root)
     if not any(found.values()):
         raise DataError(f"{root} has no images in a folder for each class, such as cat/1.jpg")
     names = sorted(found) if classes is None else list(classes)

@@ -52,6 +52,8 @@ def write(
     """`Pipeline.write` explains the arguments. `options` are those for the loader."""
     if format not in FORMATS:
         raise ValueError(f"format must be one of {list(FORMATS)}, not {format!r}")
+    if str(location).startswith(("http://", "https://")):
+        raise ValueError("a web server can't be written to. Write to a path or to a store's URL, such as s3://...")
     if traits_of(pipeline).endless:
         raise ValueError(f"{pipeline!r} never ends, so it can't be written. Put .take(n) before .write().")
     if shard_size is not None:
