@@ -19,9 +19,7 @@ from feedline.data.memory import Allocate
 _SMALLEST = 1 << 20  # bytes that are worth a mapping
 _SPARES = 2
 _ALIGNMENT = 64
-_PRIVATE = (
-    {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}
-)  # or a fork would write to the same pages
+_PRIVATE = {"flags": mmap.MAP_PRIVATE} if hasattr(mmap, "MAP_PRIVATE") else {}  # or a fork would share its pages
 
 
 class BlockMemory:
