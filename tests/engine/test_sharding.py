@@ -128,12 +128,35 @@ def test_ranks_and_batch_size_change_again_and_again(name):
     assert len(set(seen)) == len(seen) > N - (8 if name == "concat" else 4)
 
 
-def test_ranks_that_read_shards_of_their_own_cannot_be_resized():
-    for old, new in ((2, 4), (4, 2)):
-        first = job(OTHERS["two shards"], old, "keep")
-        read(first, 1)
-        with pytest.raises(fl.CheckpointError, match=f"{old} ranks"):
-            job(OTHERS["two shards"], new, "keep", first[0].state_dict())
+ONLY_BY_REPLAY = {
+    "three shards": lambda part: part(fl.stream(lambda shard: range(shard, N, 3), shards=3)),
+    "uneven": lambda part: part(fl.stream(lambda span: range(*span), shards=[(0, 9), (9, 40), (40, N)])).map(abs),
+    "cached filter": lambda part: part(fl.source(range(2 * N)).filter(lambda x: x < N).cache()),
+}
+
+
+@pytest.mark.parametrize("worlds", [(2, 2, 4, 3, 3, 1), (4, 4, 2, 2, 3, 2), (3, 1, 3, 3, 2, 5)])
+@pytest.mark.parametrize("name", ONLY_BY_REPLAY)
+def test_ranks_change_also_where_that_takes_a_replay(name, worlds):
+    make, seen, state = ONLY_BY_REPLAY[name], [], None
+    for world, size, steps in zip(worlds, (2, 1, 2, 1, 1, 3), (1, 2, 1, 0, 2, None)):
+        loaders = job(make, world, "keep", state, size)
+        seen += samples(read(loaders, steps))
+        state = loaders[-1].state_dict()
+    assert sorted(seen) == list(range(N))
+    assert read(loaders) == read(job(make, world, "keep", size=size))
+
+
+def test_endless_shards_of_their_own_are_resized_in_workers(caplog):
+    def loader(rank, world):
+        pipeline = fl.stream(lambda shard: itertools.count(shard, 2), shards=2).shard(rank, world, tail="keep")
+        return fl.Loader(pipeline.batch(2), workers=1)
+
+    with loader(0, 2) as first, loader(0, 1) as second:
+        assert read([first], 2) == [[[0, 2], [4, 6]]]
+        second.load_state_dict(first.state_dict())
+        assert samples(read([second], 20)) == list(range(8, 48))
+    assert "must make all of its pass again" in caplog.text
 
 
 def test_packed_tokens_are_resized_without_being_made_again():

@@ -243,18 +243,15 @@ class _BatchRows:
     def __init__(self, first: Any, capacity: int, allocate: Allocate) -> None:
         self._kind, self._layout, self._allocate = type(first), (first.shape, first.dtype), allocate
         self._tensor_dtype = dtype_name(first) if is_plain_tensor(first) else None
-        self._batch = allocate((capacity, *first.shape), self._as_array(first).dtype)
+        self._batch = allocate((capacity, *first.shape), as_array(first).dtype if self._tensor_dtype else first.dtype)
         self._filled = 0
         self._misfits: list[Any] = []  # the first that is unlike, and all after it
-
-    def _as_array(self, leaf: Any) -> Any:
-        return as_array(leaf) if self._tensor_dtype else leaf
 
     def add(self, leaf: Any) -> None:
         if self._misfits or type(leaf) is not self._kind or (leaf.shape, leaf.dtype) != self._layout:
             self._misfits.append(copy_value(leaf))
         else:
-            self._batch[self._filled] = self._as_array(leaf)
+            self._batch[self._filled] = as_array(leaf) if self._tensor_dtype else leaf
             self._filled += 1
 
     def column(self) -> Column:

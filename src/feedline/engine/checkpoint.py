@@ -20,7 +20,14 @@ from feedline.ops.remainder import under_steps
 from feedline.order.blocks import NEWEST, Order
 from feedline.plan.compiler import Plan
 from feedline.plan.pipeline import Pipeline
-from feedline.plan.resharding import Remainder, can_deal_anew, outline_of_samples, remainder_of, step_size
+from feedline.plan.resharding import (
+    Remainder,
+    can_deal_anew,
+    ends_in_shard,
+    outline_of_samples,
+    remainder_of,
+    step_size,
+)
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.streams import StreamNode
 
@@ -182,16 +189,18 @@ class Checkpoint:
             return replace(fitted, bookmark=self.bookmark if is_own_or_alike else None, rest=rest)
         done = self.position * (saved.step if is_resized else step_size(pipeline, self.order))
         rest = self.rest or Remainder(saved.world, 0)
-        if not rest.own and can_deal_anew(pipeline, plan, self.order, saved.world):
+        if not rest.own and (self.rest or can_deal_anew(pipeline, plan, self.order, saved.world)):
             rest = rest.after(done, saved.world, identity.world)._replace(origin=self._origin(plan))
         elif saved.world == identity.world:
             origin = self._origin(plan) if is_own_or_alike else None
             rest = Remainder(saved.world, rest.done + done, own=True, origin=origin)
+        elif ends_in_shard(pipeline, self.order):
+            rest = Remainder(saved.world, 0).after(rest.done + done, saved.world, identity.world)
         else:
             raise CheckpointError(
                 f"the state is from the middle of an epoch of {saved.world} ranks, and this job has {identity.world}. "
                 "The rest can be dealt anew only if the pipeline can seek (no stream, filter, window, bucket or pack), "
-                'or if .shard(tail="drop") comes after all of those: '
+                "or if .shard comes after all of those: "
                 f"resume with {saved.world} ranks, or from the end of an epoch."
             )
         return replace(fitted, position=0, bookmark=None, rest=rest)

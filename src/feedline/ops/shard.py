@@ -5,6 +5,8 @@ order, or by reading only some of a stream's shards. Otherwise it reads everythi
 A shuffle of blocks before it is told the number of ranks, and puts every `world`th element in one stretch.
 """
 
+import contextlib
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,10 +18,10 @@ from feedline.ops.stream import Interleave
 from feedline.order.permutation import Positions
 from feedline.order.ranks import WHOLE, ShardSpec, find_shard_spec
 from feedline.tasks.batching import Lookup
-from feedline.tasks.bookmarks import Bookmark, ResumeLog
+from feedline.tasks.bookmarks import BEGINNING, Bookmark, ResumeLog
 from feedline.tasks.context import Item
 from feedline.tasks.indexed import IndexedNode, Length, Moved
-from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream
+from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream, without_first
 
 _UNSKIPPABLE = (
     "a failure before .shard() can't be skipped if the number of elements depends on the data, as the ranks might "
@@ -35,6 +37,7 @@ class Shard(Operator):
     # For the rest of an epoch that a state has begun:
     jobs: tuple[Job, ...] = ()  # those that have had a hand in it, if they differed in size
     origin: Bookmark | None = None  # of the input, at or before the offset
+    done: int = 0  # how many each rank of the first of those jobs took. The offset includes them.
 
     commutes = True
     only_moves = True
@@ -56,7 +59,11 @@ class Shard(Operator):
         if isinstance(node, Lookup) and node.given is not None:
             keys = StreamShard(node.given.stream, shard_spec, self.even, False, self.origin)
             return looked_up(keys, node.source, node.collation, context)
-        if isinstance(node, Interleave) and deals_whole_shards(node, self.even, shard_spec.world):
+        if isinstance(node, Interleave) and deals_whole_shards(node, self.even, self.ranks(1)):
+            if self.jobs:
+                world = self.jobs[0].world
+                rest = shard_spec._replace(offset=shard_spec.offset - self.done * world)
+                return StreamShard(_LeftByRanks(node, world, self.done), rest, self.even, self.fragile)
             rotates = context.demand.repeated and context.order.version > 1
             return Interleave(node.number, node.stream, node.size, None, shard_spec, rotates)
         stream = context._replace(shard_spec=WHOLE).stream(node)  # every rank must draw alike in what they all make
@@ -74,6 +81,37 @@ def share_of(length: Length, shard_spec: ShardSpec, even: bool) -> Length:
         return length
     left = max(0, length - shard_spec.offset)
     return left // shard_spec.world if even else len(range(shard_spec.rank, left, shard_spec.world))
+
+
+class _LeftByRanks(StreamNode):
+    """What `world` ranks that read shards of their own had left after `done` elements each, one of each in turn.
+
+    Nobody knows where the other ranks were inside their shards, so all are read again from the start.
+    """
+
+    def __init__(self, whole: Interleave, world: int, done: int) -> None:
+        self.inputs, self.finite, self._done = [whole], whole.finite, done
+        self._ranks = [
+            Interleave(whole.number, whole.stream, whole.size, None, ShardSpec(rank, world)) for rank in range(world)
+        ]
+
+    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+        with contextlib.ExitStack() as stack:
+            turns: deque[tuple[Chunks, deque[Item]]] = deque()
+            for rank in self._ranks:
+                left = without_first(rank.chunks(runner, key, BEGINNING), self._done, exact=False)
+                turns.append((stack.enter_context(contextlib.closing(left)), deque()))
+            while turns:
+                ready = []
+                while turns[0][1]:
+                    ready.append(turns[0][1].popleft())
+                    turns.rotate(-1)
+                yield ready
+                chunks, held = turns[0]
+                if (chunk := next(chunks, None)) is None:
+                    turns.popleft()
+                else:
+                    held.extend(chunk)
 
 
 class IndexedShard(Moved):

@@ -3,7 +3,8 @@
 The maps, batches and takes at the end of a pipeline only make steps of *samples*, so a `Remainder` counts those. The
 samples are then dealt anew, under the same last operators, in one of three ways:
 
-- If they come from `.shard`, the earlier ranks had simply taken the first ones between them.
+- If they come from `.shard`, the earlier ranks had simply taken the first ones between them. Where those read shards
+  of their own, `ops/shard.py` reads them all again.
 - If they can seek, the pipeline is copied for each earlier rank, and what the copies had left is sharded anew.
 - Otherwise the ranks can't change, and each passes over those that it has had.
 """
@@ -87,13 +88,18 @@ def outline_of_samples(pipeline: Pipeline) -> str:
 
 
 def can_deal_anew(pipeline: Pipeline, plan: Plan, order: Order, earlier_world: int) -> bool:
-    """Whether the rest of an epoch can go to any number of ranks."""
+    """Whether the rest of an epoch can go to any number of ranks, from a short cut that the state has."""
     if plan.seekable:
         return True
     shard, way = operator_of(_split(pipeline, order)[0]), under_steps(plan.stream)
     if order.version == 1 or not (isinstance(shard, Shard) and len(way) > 1 and isinstance(way[-2], StreamShard)):
         return False
     return not deals_whole_shards(way[-1], shard.even, earlier_world)
+
+
+def ends_in_shard(pipeline: Pipeline, order: Order) -> bool:
+    """If so, the rest of an epoch can go to any number of ranks, if only by a replay."""
+    return order.version > 1 and isinstance(operator_of(_split(pipeline, order)[0]), Shard)
 
 
 def remainder_of(pipeline: Pipeline, remainder: Remainder, shard_spec: ShardSpec, order: Order) -> Pipeline:
@@ -119,7 +125,7 @@ def _samples_left(samples: Pipeline, remainder: Remainder, shard_spec: ShardSpec
     jobs = Job(0, world), *(job._replace(start=first + job.start) for job in later)
     given = shard_spec._replace(offset=first + offset)
     if isinstance(operator, Shard):
-        return rebuilt(samples, replace(operator, given=given, jobs=jobs, origin=origin))
+        return rebuilt(samples, replace(operator, given=given, jobs=jobs, origin=origin, done=done))
     ranks = [_as_rank(samples, ShardSpec(rank, world)) for rank in range(world)]
     remaining = Pipeline(Remaining("the rest", done), tuple(ranks))
     return rebuilt(samples, Shard("shard", given, traits_of(samples).even, False, jobs), [remaining])
