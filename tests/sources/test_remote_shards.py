@@ -161,9 +161,20 @@ def test_with_a_cache_the_second_epoch_downloads_nothing(options, indexed, site,
     for path in (tmp_path / "cache").glob("*/" + "?" * 32):  # as after a loss of power
         path.write_bytes(bytes(path.stat().st_size))
     assert epoch(2) == list(range(6 * EACH))
-    if not indexed:
-        site.put("000.tar", KINDS["tar"].content(range(900, 900 + EACH)))
+    site.put("000.tar", KINDS["tar"].content(range(900, 900 + EACH)))
+    if indexed and not options:  # a stream needs no index
+        with pytest.raises(fl.DataError, match=r"000\.tar is not as it was when it was indexed"):
+            epoch(3)
+    else:
         assert epoch(3) == [*range(EACH, 6 * EACH), *range(900, 900 + EACH)]
+
+
+def test_a_stale_index_does_not_vouch_for_a_pipelines_cache(site, tmp_path):
+    urls = publish(site, tmp_path, files=2)
+    assert len(read(fl.webdataset(urls).cache(tmp_path / "kept"))) == 2 * EACH
+    site.put("000.tar", KINDS["tar"].content(range(900, 900 + EACH)))
+    with pytest.raises(fl.DataError, match=r"000\.tar is not as it was when it was indexed"):
+        read(fl.webdataset(urls).cache(tmp_path / "kept"))
 
 
 def test_a_cache_keeps_to_its_limit_and_to_its_own_files(site, tmp_path):

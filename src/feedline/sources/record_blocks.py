@@ -18,7 +18,7 @@ from feedline.order.blocks import Blocks, Order, edges_of, find
 from feedline.order.permutation import Positions
 from feedline.sources.byte_views import Held, Malformed, decompressed
 from feedline.sources.fetcher import Fetcher
-from feedline.sources.files import File, FileList, RemoteFile, nothing_in, unlike_index
+from feedline.sources.files import File, FileList, RemoteFile, any_remote, each, nothing_in, unlike_index, with_version
 from feedline.sources.framing import Format, naming
 from feedline.sources.index_file import LEAST_BLOCK_BYTES, Entry, Index, RecordCounter, checksum
 from feedline.sources.rows import LARGE, Decoded, FileTable, Record
@@ -59,9 +59,13 @@ class _Block(NamedTuple):
 
 
 class _Loader:
-    """The `BlockLoader` of some files, which `index` tells of in the same order."""
+    """The `BlockLoader` of some files, which `index` tells of in the same order.
 
-    def __init__(self, kind: Format, files: Sequence[File], index: Index) -> None:
+    With `is_kept`, blocks go to a cache that outlasts the run, in which time a file may change and its index not.
+    """
+
+    def __init__(self, kind: Format, files: Sequence[File], index: Index, is_kept: bool) -> None:
+        self._is_kept = is_kept
         self.kind, self.files, self.index = kind, FileList(files), index
         self.firsts = edges_of(index.block_counts)  # the number of each file's first block
         self.count, self.timeout = len(index.counts), TIMEOUT.get()
@@ -81,7 +85,9 @@ class _Loader:
         place, index = self.place(number), self.index
         if not (isinstance(place.file, RemoteFile) or place.compression):
             return None
-        return place.file.name, place.offset, int(index.sizes[number]), int(index.checksums[number]), self.kind.limit
+        version = str(with_version(place.file).version) if self._is_kept else None
+        size, digest = int(index.sizes[number]), int(index.checksums[number])
+        return place.file.name, version, place.offset, size, digest, self.kind.limit
 
     def load(self, number: int) -> Parts:
         """The bytes of the block's records, and their edges."""
@@ -139,7 +145,7 @@ class RecordBlocks(FileTable):
         dear: bool,
         skip_damaged: bool,
     ) -> None:
-        loader = self._loader = _Loader(kind, files, index)
+        loader = self._loader = _Loader(kind, files, index, is_kept=cache is not None)
         if not loader.count:
             raise nothing_in(files, "records")
         if (
@@ -165,8 +171,9 @@ class RecordBlocks(FileTable):
         return self._loader.files
 
     def key_values(self) -> list[object]:
-        index = self._loader.index
-        return [self._loader.kind, [file.name for file in self.files], index.sizes, index.checksums]
+        """The store is asked, since a file may have changed and its index not."""
+        index, files = self._loader.index, each(with_version, self.files, any_remote(self.files))
+        return [self._loader.kind, [(file.name, file.version) for file in files], index.sizes, index.checksums]
 
     def __len__(self) -> int:
         return int(self.blocks.edges[-1])
