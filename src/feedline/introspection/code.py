@@ -1,5 +1,6 @@
 """What a function refers to: its nested code, the globals that it names, its closure, and keys of its argument."""
 
+import builtins
 import contextlib
 import dis
 import functools
@@ -9,6 +10,10 @@ from typing import Any
 _GLOBAL_OPERATIONS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 # These reach a function's variables without naming them. pandas has `eval` and `query`, and numexpr `evaluate`.
 _FRAME_READERS = {"locals", "vars", "eval", "exec", "query", "evaluate", "super", "breakpoint", "set_trace", "f_locals"}
+# Given built-in data, these give built-in data, and run nothing of the user's or a library's.
+_DATA_BUILTINS = enumerate, float, int, iter, len, list, max, min, range, reversed, sorted, str, sum, tuple, zip
+_DATA_METHODS = {name for kind in (str, bytes, list, dict) for name in vars(kind) if not name.startswith("_")}
+_DATA_METHODS -= {"encode", "decode"}  # anybody may register a codec
 
 
 def nested_code(code: types.CodeType) -> list[types.CodeType]:
@@ -33,6 +38,22 @@ def closure_of(function: types.FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):
             found[name] = cell.cell_contents
     return found
+
+
+def uses_only_its_argument(function: object) -> bool:
+    """Whether it can reach nothing else, like `lambda line: line.split()`, provided that it is given built-in data."""
+    if type(function) is types.MethodDescriptorType:
+        return function.__name__ in _DATA_METHODS
+    if type(function) is not types.FunctionType or function.__closure__:
+        return False
+    if function.__defaults__ or function.__kwdefaults__:
+        return False
+    for name in global_names(function.__code__):
+        if name in function.__globals__ or getattr(builtins, name, None) not in _DATA_BUILTINS:
+            return False
+    instructions = (each for code in nested_code(function.__code__) for each in dis.get_instructions(code))
+    others = (each for each in instructions if each.opcode in dis.hasname and each.opname != "LOAD_GLOBAL")
+    return all(each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval in _DATA_METHODS for each in others)
 
 
 def keys_read_by(function: object) -> frozenset[str] | None:

@@ -2,6 +2,10 @@
 
 `ExpandNode` is also the base of filter and unbatch. Such a node is not *aligned*: a position no longer stands for one
 element. Later maps still fuse with it, but an operator that counts elements must read it through a stream node.
+
+Each input of a flat_map is a task, and seeding the random generators for it takes ten times as long as a call such as
+`line.split()`. So a call that has no way to reach a generator is not seeded. That takes a function whose code uses only
+its argument, an argument made of built-in data, and no other code of the user's in the fused stage.
 """
 
 import abc
@@ -9,10 +13,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from feedline.data.copying import copy_value
+import numpy as np
+
+from feedline.data.copying import IMMUTABLE, copy_value
 from feedline.data.failures import NOTHING, Failed, Failure
 from feedline.data.structure import size_of
 from feedline.errors import DataError
+from feedline.introspection.code import uses_only_its_argument
 from feedline.ops.base import Context, Demand, FunctionOperator, Node, as_indexed
 from feedline.ops.map import MapNode
 from feedline.order.permutation import Positions
@@ -92,6 +99,15 @@ class FlatMapNode(ExpandNode):
         super().__init__(child, name, function, runs_user_code)
         self.single, self.expands = False, True
         self.stable = True  # its outputs are copies
+        self.seeds_on_demand = not child.runs_user_code and child.aligned and uses_only_its_argument(function)
+
+    def bind(self, positions: Positions, key: int, marks: range, context: TaskContext) -> Function:
+        def seeded_if_needed(element: Any) -> "list[Any] | _Stretch":
+            if context.seed is not None and not _is_built_in(element):
+                context.seed()
+            return self.outputs(element)
+
+        return seeded_if_needed if self.seeds_on_demand else self.outputs
 
     def outputs(self, element: Any) -> "list[Any] | _Stretch":
         result = self.function(element)
@@ -103,6 +119,19 @@ class FlatMapNode(ExpandNode):
         stretch = _Stretch(iter(result))
         stretch.fill()
         return stretch.outputs if stretch.is_last else stretch
+
+
+def _is_built_in(value: Any, depth: int = 4) -> bool:
+    """Whether it is made of Python's and NumPy's own types alone, none of whose methods draws."""
+    kind = type(value)
+    if kind in IMMUTABLE:
+        return True
+    if kind is np.ndarray:
+        return not value.dtype.hasobject
+    if kind not in (list, tuple, dict) or not depth:
+        return False
+    parts = [*value, *value.values()] if kind is dict else value
+    return IMMUTABLE.issuperset(map(type, parts)) or all(_is_built_in(part, depth - 1) for part in parts)
 
 
 class _Stretch:

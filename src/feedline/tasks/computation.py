@@ -61,7 +61,7 @@ class Computation:
                 yield from self._make_unaligned(layout, first)
             if self._is_full and not node.leads:
                 break
-        self._context.pace = iter  # a cycle would keep the task's buffers from being used again
+        self._context.pace, self._context.seed = iter, None  # a cycle would keep the task's buffers from being reused
         yield self._result(paused=False)
 
     def _seed_at(self, start: int, *more: int) -> None:
@@ -70,7 +70,10 @@ class Computation:
 
     def _begin(self, start: int) -> None:
         self._begun += 1
-        self._seed_at(start)
+        if self._stage.node.seeds_on_demand:
+            self._context.seed = functools.partial(self._seed_at, start)
+        else:
+            self._seed_at(start)
 
     def _paced(self, starts: Sequence[int], elements: Iterable[Any]) -> Iterator[Any]:
         """For tasks that share a layout: each is seeded just before its one element is made."""

@@ -84,6 +84,7 @@ class TaskContext:
         self.begin_calls: BeginCalls | None = None
         self.starters: list[tuple[int, Callable[[], None]]] = []  # of overlapping stages, by how many such lie below
         self.pace: Callable[[Iterable[Any]], Iterator[Any]] = iter  # seeds merged tasks as each one's input is drawn
+        self.seed: Callable[[], None] | None = None  # seeds the task under way, if that was left to its top node
         self.spans: list[Span] = []
         self._next_mark = 1
         self.watcher = progress if isinstance(progress, Watcher) else None

@@ -92,6 +92,7 @@ class IndexedNode(abc.ABC):
     in_turn = False  # each task goes on from the one before it on the worker that `worker_for` names
     stable = False  # an element stays as it is while later ones are made, so it can be kept without a copy
     expands = False  # one position may give any number of elements
+    seeds_on_demand = False  # at the top of a fused stage, it calls `TaskContext.seed` before anything that may draw
     batches_samples = False
     is_unbatched = False  # its batches are taken apart again further on
     tabular = False  # `select` gives its elements
