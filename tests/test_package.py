@@ -11,7 +11,7 @@ SOURCE = ROOT / "src"
 # Each part may import only those in earlier layers.
 LAYERS = [
     {"errors", "tensors", "linux", "arguments", "shortages", "bars"},
-    {"introspection"},
+    {"introspection", "frameworks"},
     {"data", "order"},
     {"randomness"},
     {"pickling"},
@@ -33,6 +33,7 @@ LAYERS = [
 # The adapters and the commands reach the parts behind the engine only through the names in `feedline.engine`.
 FRONTS = {"torch", "tf_data", "keras", "tensorflow", "jax", "lookahead", "cli"}
 BEHIND_THE_ENGINE = {"engine", "plan", "ops", "tasks", "sources", "caching", "workers", "snapshot", "ipc", "ray"}
+FRAMEWORKS = ("torch", "tensorflow", "keras", "tf_keras", "jax", "jaxlib")
 PIPELINE_INTERNALS = {"_traits", "_outline", "_operator", "_then"}
 
 
@@ -96,6 +97,7 @@ def test_adapters_and_commands_use_only_the_engines_interface():
         for module, others in imports(in_any_way=True).items()
         for other in others
         if module.split(".")[1] in FRONTS and module.split(".")[1] != other.split(".")[1]
+        if ".special_cases" not in module  # they are the core's own callees, and have a test of their own
     }
     assert ("feedline.torch.loader", "feedline.engine.__init__") in pairs
     behind = [pair for pair in pairs if pair[1].split(".")[1] in BEHIND_THE_ENGINE]
@@ -105,6 +107,40 @@ def test_adapters_and_commands_use_only_the_engines_interface():
         if module.split(".")[1] in FRONTS:
             attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
             assert not attributes & PIPELINE_INTERNALS, module
+
+
+def test_only_adapters_know_the_frameworks():
+    """Elsewhere no framework is imported or looked up by its name. `frameworks.py` says what to do instead."""
+    found = set()
+    for module, tree in sources().items():
+        if module.split(".")[1] in {*FRONTS, "__init__", "frameworks", "tensors"}:
+            continue
+        calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+        seeds = {argument for call in calls if ast.unparse(call.func) == "derive" for argument in call.args}
+        strings = [node.value for node in set(ast.walk(tree)) - seeds if isinstance(node, ast.Constant)]
+        for name in [*names_imported(tree, in_any_way=True), *map(str, strings)]:
+            if re.fullmatch(r"[\w.]+", name) and name.partition(".")[0] in FRAMEWORKS:
+                found.add((module, name))
+    assert found == {("feedline.plan.pipeline", "torch.utils.data.")}  # to tell a user of torch's loader what to write
+
+
+def test_special_cases_load_with_their_framework_and_bring_nothing_else(run_script):
+    script = run_script("""
+        import sys, types
+        import feedline.workers.serve
+        from feedline import frameworks
+
+        before = set(sys.modules)
+        assert frameworks.imported() == ()
+        for package in frameworks.ADAPTERS:
+            sys.modules[package] = types.ModuleType(package)
+            assert package not in [each.package for each in frameworks.imported()]  # it is only of that name
+            sys.modules[package].__version__ = "1"
+            assert frameworks.imported()[-1].package == package
+        print(*set(sys.modules) - before - set(frameworks.ADAPTERS))
+    """)
+    adapters = {f"feedline.{name}" for name in ("torch", "jax", "tensorflow", "keras")}
+    assert {name for name in script.stdout.split() if ".special_cases" not in name} == adapters
 
 
 def test_the_built_wheel_runs_the_demo_outside_the_checkout(tmp_path, run_script):

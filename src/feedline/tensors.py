@@ -1,7 +1,12 @@
-"""Torch tensors seen as NumPy arrays and back, without importing torch for those who don't use it."""
+"""Torch's tensors as leaves of samples: how to tell one, and how to see it as a NumPy array and back.
+
+These are asked for every sample, so they are plain functions and not questions to a `frameworks.Framework`. Only
+`as_tensor` imports torch, for a process that is handed a tensor.
+"""
 
 import importlib
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
@@ -26,7 +31,13 @@ def is_plain_tensor(value: Any) -> bool:
 
 
 def dtype_name(tensor: Any) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    """As NumPy would spell it. It takes a tensor, or a tensor's dtype."""
+    return str(getattr(tensor, "dtype", tensor)).removeprefix("torch.")
+
+
+def stack_tensors(tensors: Sequence[Any]) -> Any:
+    """For tensors of one shape and dtype."""
+    return sys.modules["torch"].stack(tensors)
 
 
 def as_array(tensor: Any) -> NDArray[Any]:
@@ -35,19 +46,6 @@ def as_array(tensor: Any) -> NDArray[Any]:
         tensor = tensor.detach().view(getattr(sys.modules["torch"], _SAME_SIZE_INTEGER[tensor.element_size()]))
     array: NDArray[Any] = tensor.numpy(force=True)
     return array
-
-
-def reduce_tensor(tensor: Any) -> tuple[Any, ...]:
-    """How a plain tensor is pickled: as an array whose axes are in memory order, so that `channels_last` survives."""
-    details = dtype_name(tensor), tensor.requires_grad
-    if tensor.is_contiguous() or 0 in tensor.stride():
-        return as_tensor, (as_array(tensor), *details)
-    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride(axis))
-    return _as_permuted_tensor, (as_array(tensor).transpose(order), order, *details)
-
-
-def _as_permuted_tensor(array: NDArray[Any], order: list[int], dtype: str, requires_grad: bool) -> Any:
-    return as_tensor(array.transpose([order.index(axis) for axis in range(len(order))]), dtype, requires_grad)
 
 
 def as_tensor(array: NDArray[Any], dtype: str, requires_grad: bool = False) -> Any:

@@ -18,7 +18,7 @@ from tensorflow.python.distribute.input_ops import auto_shard_dataset
 
 import feedline as fl
 import feedline.tensorflow as ftf
-from feedline.randomness.tensorflow import DIVERSIONS
+from feedline import frameworks
 from feedline.tensorflow.inputs import flattened
 
 Spec = tf.TensorSpec
@@ -362,10 +362,11 @@ class Draws(unittest.TestCase):
 
     def test_no_diverted_name_has_moved(self):
         list(fl.Loader(fl.source([1]).map(str), workers=0))
-        for name, diversions in DIVERSIONS.items():
-            for class_name, function, _ in diversions:
-                module = importlib.import_module(name)
-                self.assertTrue(getattr(getattr(module, class_name, module), function).__wrapped__)
+        diversions = [each for framework in frameworks.imported() for each in framework.diversions()]
+        self.assertEqual({name.partition(".")[0] for name, *_ in diversions}, {"tensorflow", "keras"})
+        for name, class_name, function, _ in diversions:
+            module = importlib.import_module(name)
+            self.assertTrue(getattr(getattr(module, class_name, module), function).__wrapped__)
 
 
 if __name__ == "__main__":

@@ -171,19 +171,13 @@ def _difference(first: Any, second: Any) -> str | None:
     digest = Fingerprinter(NamedFiles(), keeps_random_state=False).digest
     if digest(first) == digest(second):
         return None
-    with contextlib.suppress(TypeError, ValueError):  # they are no arrays of one shape
-        one, other = (
-            np.asarray(each.detach().cpu().double() if _is_float_tensor(each) else each) for each in (first, second)
-        )
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):  # they are no dense arrays of one shape
+        one, other = (np.asarray(each.tolist() if is_tensor(each) else each) for each in (first, second))
         if one.dtype.kind in "fc" and one.shape == other.shape:
             largest = np.abs(one[np.isfinite(one)]).max(initial=0)
             if np.allclose(one, other, rtol=0, atol=_ROUNDING * largest, equal_nan=True):
                 return None
     return ""
-
-
-def _is_float_tensor(value: Any) -> bool:
-    return is_tensor(value) and bool(value.is_floating_point())
 
 
 def _checksum(element: Any) -> int | None:

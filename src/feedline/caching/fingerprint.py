@@ -23,14 +23,14 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from feedline import frameworks
 from feedline.caching.code import code_parts, library_settings
 from feedline.caching.named_files import NamedFiles, looks_like_file
 from feedline.introspection.objects import attributes
 from feedline.ops.base import Operator
-from feedline.randomness import global_generators, has_random_state, is_jax_key
+from feedline.randomness import global_generators, has_random_state, is_key
 from feedline.snapshot import patches
 from feedline.snapshot.handles import is_shared, reduce_handle, reduce_memmap
-from feedline.tensors import as_array, dtype_name, is_tensor
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 _CONTAINERS: dict[type, str] = {list: "list", tuple: "tuple", dict: "dict"}
@@ -41,7 +41,7 @@ _CHUNK_BYTES, _CHUNK_ITEMS = 16 << 20, 4096
 _DEEPEST_LEVEL, _WIDEST_LEVEL = 6, 1 << 20
 _FEW_ITEMS = 1024  # a string among more than this many is a sample, not the name of a folder
 _MAPPED_BYTES = 1 << 20  # from this size on, a file that is mapped read-only is known by its size and time
-_WRAPPERS = ("functools", "jax", "jaxlib", "tensorflow", "numba")  # libraries that memoise or compile a function
+_WRAPPERS = ("functools", "numba")  # libraries that memoise or compile a function
 # The modules of locks, loggers and the like, which have a state but don't decide a result.
 _HOLD_NO_DATA = ("_thread", "_abc", "loguru._logger", "tqdm.std")
 
@@ -190,22 +190,18 @@ class Fingerprinter:
             return [kind, sorted(value.flag_values_dict().items())]
         if kind.__module__ in _HOLD_NO_DATA or value is os.environ or any(value is rng for rng in global_generators()):
             return [kind]
-        if has_random_state(value) and not is_jax_key(value) and not self._keeps_random_state:
+        if has_random_state(value) and not is_key(value) and not self._keeps_random_state:
             return [kind]
-        if is_tensor(value):
-            dense = value.detach().cpu()
-            dense = dense.dequantize() if dense.is_quantized else dense.to_dense()
-            return [kind, dtype_name(value), as_array(dense)]
+        for framework in frameworks.imported():
+            if (parts := framework.key_parts(value)) is not None:
+                return parts
         if library == "feedline" and hasattr(kind, "_feedline_factory"):  # from `per_worker`, whose token is random
             return ["per_worker", value._feedline_factory]
         if library == "feedline" and hasattr(kind, "key_values") and not issubclass(kind, Operator):
             return ["feedline", *value.key_values()]  # by the user's arguments alone, which no refactoring changes
-        if library in _WRAPPERS and "__wrapped__" in attributes(value) and not issubclass(kind, functools.partial):
+        wrappers = [*_WRAPPERS, *(name for framework in frameworks.imported() for name in framework.compilers)]
+        if library in wrappers and "__wrapped__" in attributes(value) and not issubclass(kind, functools.partial):
             return [kind, value.__wrapped__]  # without what it has remembered or compiled so far
-        if any(base.__module__.startswith(("keras.", "tf_keras.")) for base in kind.__mro__) and hasattr(
-            kind, "weights"
-        ):
-            return [kind, value.get_config(), value.get_weights()]  # its pickle is an archive, with the date in it
         if library == "pyarrow" and hasattr(kind, "to_pylist") and len(value) and _lists_files(value):
             return [kind, value.to_pylist()]
         if library == "multiprocessing":

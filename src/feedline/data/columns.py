@@ -30,7 +30,7 @@ from feedline.data.copying import Policy, copy_object, copy_value
 from feedline.data.failures import Failed
 from feedline.data.memory import LARGE, Allocate, adopt
 from feedline.data.structure import rebuild, size_of
-from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
+from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor, stack_tensors
 
 Column = Sequence[Any] | NDArray[Any]
 Integers = NDArray[np.integer[Any]]
@@ -420,7 +420,7 @@ def from_samples(samples: Sequence[Any], allocate: Allocate = np.empty) -> Seque
             values = allocate((int(offsets[-1]), *first.shape[1:]), first.dtype)
             return _as_sequence(rows_between(np.concatenate(samples, out=values, casting="no"), offsets))
     if all(map(is_plain_tensor, samples)) and first.nbytes < LARGE and len(set(map(_layout, samples))) == 1:
-        return _as_sequence(sys.modules["torch"].stack(samples))
+        return _as_sequence(stack_tensors(samples))
     return samples
 
 

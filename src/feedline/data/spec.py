@@ -77,4 +77,4 @@ def _name(dtype: Any) -> str:
         return np.dtype(dtype).name if issubclass(dtype, np.generic) else dtype.__name__
     if isinstance(dtype, str) and dtype != "bfloat16":
         return np.dtype(dtype).name
-    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
+    return dtype_name(getattr(dtype, "name", dtype))

@@ -7,20 +7,20 @@ can't share an array raise a `Mismatch` that says which one is the odd one. Leav
 """
 
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline import frameworks
 from feedline.data import pandas_samples
 from feedline.data.columns import Column, Ragged, Strings, lengths, rows_between
 from feedline.data.copying import copy_value
 from feedline.data.memory import Allocate, is_from
 from feedline.data.structure import NUMBERS
 from feedline.data.tables import library_of
-from feedline.tensors import as_array, is_tensor
+from feedline.tensors import is_tensor, stack_tensors
 
 _TINY = 1024  # bytes of an array that is quicker to join as bytes
 _SHORT = 1024  # items in a row, up to which padding through a mask is quicker than row by row
@@ -127,7 +127,9 @@ def _stack_list(column: list[Any], path: str, pad: Any, allocate: Allocate) -> A
         remedy = "Give them one order, as with .reindex(...), or call .to_numpy() to stack them by position."
         raise Mismatch(row, path, f"the labels {labels}", f"{usual}", remedy)
     if "tensor" in kinds:
-        return _stack_tensors(column, path, pad, allocate)
+        for framework in frameworks.imported():
+            if (batch := framework.stack(column, path, pad)) is not None:
+                return batch
     if any(isinstance(value, np.ndarray) and hasattr(value, "mask") for value in column):
         masks = _stack_arrays([np.ma.getmaskarray(value) for value in column], path, pad is not None or None, allocate)
         return np.ma.array(_stack_arrays(column, path, pad, allocate), mask=masks)
@@ -152,7 +154,7 @@ def _stack_uniform(first: Any, column: Sequence[Any], allocate: Allocate) -> Any
     elif kind is str or kind is bytes:
         return list(column) if operator.countOf(map(type, column), kind) == len(column) else None
     elif is_tensor(first) and operator.countOf(map(_dtype, column), first.dtype) == len(column):
-        return sys.modules["torch"].stack(column)
+        return stack_tensors(column)
     return None
 
 
@@ -268,17 +270,17 @@ def common_dtype(arrays: Sequence[NDArray[Any]], path: str) -> np.dtype[Any]:
                 least, most = min(int(each.min()) for each in filled), max(int(each.max()) for each in filled)
                 if (integers := _integer_dtype(least, most)) is not None:
                     return integers
-            raise _rounding(row, arrays, dtype, path)
+            raise rounding_mismatch(row, arrays, dtype, path)
     return dtype
 
 
-def _rounding(row: int, arrays: Sequence[Any], dtype: Any, path: str) -> Mismatch:
+def rounding_mismatch(row: int, arrays: Sequence[Any], dtype: Any, path: str) -> Mismatch:
     other = next(number for number, array in enumerate(arrays) if array.dtype != arrays[row].dtype)
     remedy = "Convert them to one type in a .map(), or use .batch(n, collate=list)."
     return Mismatch(row, path, f"an integer that {dtype} would change", str(arrays[other].dtype), remedy, other)
 
 
-def _with_shaped_empties(arrays: list[Any], column: Sequence[Any]) -> list[Any]:
+def with_shaped_empties(arrays: list[Any], column: Sequence[Any]) -> list[Any]:
     """An empty list has no dtype or rank of its own, so it takes those of its neighbours. So does `array([])` among
     arrays of more dimensions, as an image without boxes has."""
     model = next((array for array in arrays if array.ndim and tuple(array.shape) != (0,)), None)
@@ -293,40 +295,21 @@ def _with_shaped_empties(arrays: list[Any], column: Sequence[Any]) -> list[Any]:
     return shaped
 
 
-def _stack_tensors(column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> Any:
-    torch = sys.modules["torch"]
-    tensors = _with_shaped_empties([torch.as_tensor(value) for value in column], column)
-    dtype = torch.cat([tensor.new_empty(0) for tensor in tensors]).dtype
-    if dtype.is_floating_point or dtype.is_complex:
-        for row, tensor in enumerate(tensors):
-            is_integer = not (tensor.is_floating_point() or tensor.is_complex())
-            if is_integer and tensor.to(dtype).tolist() != tensor.tolist():
-                raise _rounding(row, tensors, dtype, path)
-    if pad is None:
-        _expect_same_shape(tensors, path)
-        return torch.stack(tensors)
-    _expect_same_rank(tensors, path)
-    batch = torch.empty((len(tensors), *_largest_shape(tensors)), dtype=dtype)
-    if len({tensor.shape for tensor in tensors}) > 1:
-        batch.fill_(pad if dtype.is_floating_point else exact_pad(pad, as_array(batch).dtype, path).item())
-    return _fill_corners(batch, tensors)
-
-
 def _stack_arrays(column: Sequence[Any], path: str, pad: Any, allocate: Allocate) -> NDArray[Any]:
-    arrays = _with_shaped_empties([_as_array(value, row, path) for row, value in enumerate(column)], column)
+    arrays = with_shaped_empties([_as_array(value, row, path) for row, value in enumerate(column)], column)
     expect_alike(arrays, path, lambda array: "text" if array.dtype.kind in "SUT" else "numbers")
     if all(type(value) is list and not array.size for array, value in zip(arrays, column)):
         dtype = np.asarray(0.0 if pad is None else pad).dtype
     else:
         dtype = common_dtype(arrays, path)
     if pad is None:
-        _expect_same_shape(arrays, path)
+        expect_same_shape(arrays, path)
     else:
-        _expect_same_rank(arrays, path)
-    batch = allocate((len(arrays), *_largest_shape(arrays)), dtype)
+        expect_same_rank(arrays, path)
+    batch = allocate((len(arrays), *largest_shape(arrays)), dtype)
     if len({array.shape for array in arrays}) > 1:
         batch[...] = exact_pad(pad, dtype, path)
-    _fill_corners(batch, arrays)
+    fill_corners(batch, arrays)
     return batch
 
 
@@ -342,21 +325,21 @@ def _as_array(value: Any, row: int, path: str) -> NDArray[Any]:
         ) from None
 
 
-def _expect_same_shape(arrays: Sequence[Any], path: str) -> None:
+def expect_same_shape(arrays: Sequence[Any], path: str) -> None:
     remedy = "Give them one shape, or use .batch(n, pad=0) or .batch(n, collate=...)."
     expect_alike(arrays, path, lambda array: f"shape {tuple(array.shape)}", remedy)
 
 
-def _expect_same_rank(arrays: Sequence[Any], path: str) -> None:
+def expect_same_rank(arrays: Sequence[Any], path: str) -> None:
     if len({array.ndim for array in arrays}) > 1:
         expect_alike(arrays, path, lambda array: f"{array.ndim} dimensions", "Padding can't add a dimension.")
 
 
-def _largest_shape(arrays: Sequence[Any]) -> tuple[int, ...]:
+def largest_shape(arrays: Sequence[Any]) -> tuple[int, ...]:
     return tuple(map(max, zip(*{array.shape for array in arrays})))
 
 
-def _fill_corners(batch: Any, arrays: Sequence[Any]) -> Any:
+def fill_corners(batch: Any, arrays: Sequence[Any]) -> Any:
     for row, array in enumerate(arrays):
         batch[(row, *map(slice, array.shape), ...)] = array
     return batch

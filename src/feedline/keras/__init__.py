@@ -5,8 +5,21 @@ also a subclass of Keras's own dataset class. When Keras is handed one, `keras3.
 adapter for one that reads through a `calls.Call`. `announcements.py` tells the call when each epoch begins, so that it
 can tell a peek from an epoch, and a resumed `fit` from a new one. `tf_inputs.py` does that much for the datasets of
 `feedline.tensorflow`, and `image_iterators.py` makes `ImageDataGenerator`'s flows draw alike on any worker.
+
+`special_cases.py` is apart from all that. It has what any pipeline needs if its code uses Keras.
 """
 
-from feedline.keras.wrapping import dataset
+from typing import TYPE_CHECKING
+
+from feedline.frameworks import names_on_first_use
+
+if TYPE_CHECKING:
+    from feedline.keras.wrapping import dataset
 
 __all__ = ["dataset"]
+
+__getattr__ = names_on_first_use(__name__, {"dataset": "wrapping"})
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -8,30 +8,17 @@ import os
 import sys
 from typing import NamedTuple
 
-from feedline.errors import UsageError, private
+from feedline import frameworks
+from feedline.errors import UsageError
 
 Rank = tuple[int, int]  # and the number of ranks
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
-def torch_rank() -> Rank | None:
-    distributed = sys.modules.get("torch.distributed")
-    if distributed is None or not distributed.is_available() or not distributed.is_initialized():
-        return None
-    return distributed.get_rank(), distributed.get_world_size()
-
-
-def jax_rank() -> Rank | None:
-    jax = sys.modules.get("jax")
-    if jax is None:
-        return None
-    if hasattr(jax.distributed, "is_initialized"):
-        is_up = jax.distributed.is_initialized()
-    else:  # before JAX 0.5
-        state = private(sys.modules.get("jax._src.distributed"), "global_state", "jax")
-        is_up = private(state, "client", "jax") is not None
-    return (jax.process_index(), jax.process_count()) if is_up else None
+def framework_rank() -> Rank | None:
+    """None unless a framework has joined a distributed job."""
+    return next(filter(None, (framework.rank() for framework in frameworks.imported())), None)
 
 
 def launched_rank() -> Rank | None:
@@ -73,11 +60,10 @@ def local_ranks() -> LocalRanks:
         if (size := _slurm_tasks_here()) > 1 and not _started_at_slurm_prompt():
             return LocalRanks(size, may_be_bound=True)
     # Lightning's launcher and `torch.multiprocessing.spawn` tell only the size of the whole job.
-    _, world = torch_rank() or (0, _number("WORLD_SIZE") or 1)
+    _, world = framework_rank() or (0, _number("WORLD_SIZE") or 1)
     if world == 1 or _is_on_one_machine():
         return LocalRanks(world)
-    torch = sys.modules.get("torch")
-    gpus = 0 if torch is None else torch.cuda.device_count()
+    gpus = max((framework.ranks_on_this_machine() for framework in frameworks.imported()), default=0)
     return LocalRanks(min(world, max(gpus, _number("LOCAL_RANK") + 1)))
 
 

@@ -24,7 +24,7 @@ outside_a_job: ShardSpec | None = None  # the command line sets it
 
 def find_shard_spec() -> ShardSpec:
     """A framework that is up knows better than the launcher, which may have started one process for many devices."""
-    for ask in (launchers.torch_rank, launchers.jax_rank, launchers.launched_rank):
+    for ask in (launchers.framework_rank, launchers.launched_rank):
         if (found := ask()) is not None:
             return ShardSpec(*found)
     if outside_a_job is not None:

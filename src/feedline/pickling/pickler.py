@@ -26,14 +26,14 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
+from feedline import frameworks
 from feedline.introspection import modules
-from feedline.pickling import cached_functions, destructors, keras_layers
+from feedline.pickling import cached_functions, destructors
 from feedline.pickling.functions import FunctionReducer
-from feedline.tensors import is_plain_tensor, reduce_tensor
 
 Reduced = Any  # what `__reduce__` returns, or NotImplemented
 
-# Tried on every object of no other rule, in both directions. Adapters add those that a framework needs.
+# Tried on classes, and on every object of no other rule. Adapters and forks add what only they need.
 RULES: list[Callable[[Any], Reduced]] = []
 
 # A class that travels by value is known afterwards by a token. Sent back by value, it would overwrite the original.
@@ -41,8 +41,6 @@ _by_token: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary(
 _received: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
 _DISPATCHER = functools.singledispatch(print).__code__  # type: ignore[attr-defined]
-_TF_FUNCTIONS = "tensorflow.python.eager.polymorphic_function.polymorphic_function"
-_TF_FIELDS = "tensorflow.python.framework.extension_type_field"
 # Sentinels are compared by identity, so a copy of one would pass for a field's real default.
 _SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY")}
 
@@ -84,22 +82,19 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is types.CodeType:  # cloudpickle would drop its file's name, which errors must give
             return marshal.loads, (marshal.dumps(obj),)
         if kind is types.FunctionType:
-            return self.apply_rules(obj) or self.reduce_function(obj)
-        if is_plain_tensor(obj):  # torch would pickle the whole storage behind a view, and slowly
-            return reduce_tensor(obj)
+            return self.reduce_function(obj)
         if kind is cached_functions.CACHED_FUNCTION and not self.goes_by_name(obj):
             return cached_functions.reduce(obj)
         if id(obj) in _SENTINELS:
             return getattr, (dataclasses, _SENTINELS[id(obj)])
-        if kind.__module__ == _TF_FIELDS and obj is sys.modules[_TF_FIELDS].ExtensionTypeField.NO_DEFAULT:
-            return getattr, (sys.modules[_TF_FIELDS].ExtensionTypeField, "NO_DEFAULT")
-        if kind.__module__ == _TF_FUNCTIONS and kind.__name__ == "Function":  # without its traces, which don't pickle
-            return obj._clone(obj.python_function).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         if kind is not types.ModuleType and issubclass(kind, types.ModuleType):  # as `torch.backends` is
             return _reduce_module(obj)
-        if keras_layers.is_saveable(kind):
-            return self.apply_rules(obj) or keras_layers.reduce_saveable(obj)
-        return self.apply_rules(obj) or NotImplemented
+        if (reduced := self.apply_rules(obj)) is not None:
+            return reduced
+        for framework in frameworks.imported():
+            if (reduced := framework.reduce(obj)) is not NotImplemented:
+                return reduced
+        return NotImplemented
 
     def reduce_function(self, function: types.FunctionType) -> Reduced:
         """By name if the receiver can import it, and otherwise by value."""

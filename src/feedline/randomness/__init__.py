@@ -7,23 +7,21 @@ from the generator's name. A name says where the generator was found, and is the
 - `kinds.py` says which objects are generators, and `search.py` finds those in the user's modules. Those inside the
     pipeline are met while it is pickled; `snapshot.capture.survey` takes the same walk for workers that need no pickle.
 - `seeding.py` has `Generators`, which a worker calls around each task. `state.py` is how each kind is seeded, saved
-    and restored, and `tensorflow.py` makes TensorFlow and Keras look like one more kind. `twister.py` is a quicker way
-    to seed NumPy's global generator.
+    and restored, and `diversions.py` makes frameworks that have no generators look like one more kind. `twister.py` is
+    a quicker way to seed NumPy's global generator.
 - `kept.py` is for generators that a task makes and keeps, and `unseeded.py` for random state that can't be reseeded.
 - `watch.py` tells a cache that the code before it draws.
-- `stored.py` is the form of a generator's state in a checkpoint.
 
-Nothing here imports a framework, since a worker should load only those that the user's code does.
+What a framework's generators and keys are, its adapter says: see `frameworks.py`.
 """
 
 from feedline.randomness.kept import KeptGenerators
-from feedline.randomness.kinds import global_generators, has_random_state, is_generator, is_jax_key
-from feedline.randomness.seeding import TENSORFLOW, Generators, LateGenerators
+from feedline.randomness.kinds import global_generators, has_random_state, is_generator, is_key
+from feedline.randomness.seeding import Generators, LateGenerators
 from feedline.randomness.state import OpenCV, States, restore
 from feedline.randomness.watch import DrawWatch
 
 __all__ = [
-    "TENSORFLOW",
     "DrawWatch",
     "Generators",
     "KeptGenerators",
@@ -33,6 +31,6 @@ __all__ = [
     "global_generators",
     "has_random_state",
     "is_generator",
-    "is_jax_key",
+    "is_key",
     "restore",
 ]

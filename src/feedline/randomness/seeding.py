@@ -14,22 +14,22 @@ from typing import Any
 
 import numpy as np
 
+from feedline import frameworks
 from feedline.introspection.modules import ImportWatcher
 from feedline.order.seeds import derive
+from feedline.randomness.diversions import DIVERTED, divert
 from feedline.randomness.kept import KeptGenerators
-from feedline.randomness.kinds import ClassAttribute, global_generators, is_generator, is_jax_key
+from feedline.randomness.kinds import ClassAttribute, global_generators, is_generator, is_key
 from feedline.randomness.search import generators_in
 from feedline.randomness.state import OpenCV, Seeder, States, fingerprint, holder_of_state, restore, save, seeder
-from feedline.randomness.tensorflow import DIVERSIONS, TensorFlowDraws, divert
 from feedline.randomness.twister import quick_seeder
 from feedline.randomness.unseeded import Unseeded
 
 Named = list[tuple[int, Any]]  # each with the number that `derive` makes of its name
 
 _MOST_BARE = 256  # bit generators and seed sequences; beyond these they are data, such as a seed for each sample
-_OPENCV, _SEQUENCES = derive("cv2"), derive("seed sequences")
+_OPENCV, _SEQUENCES, _DIVERTED = derive("cv2"), derive("seed sequences"), derive("tensorflow")
 
-TENSORFLOW = TensorFlowDraws()
 current = threading.local()  # its `task` is the `Seeding` that this thread works under
 
 
@@ -52,7 +52,7 @@ class OwnGenerators:
                 self._add_class_attribute(obj)
         crowd = self._add_bare(found)
         self.all = list(self._generators.values())
-        self.unseeded = Unseeded([obj for _, obj in found if is_jax_key(obj)], crowd)
+        self.unseeded = Unseeded([obj for _, obj in found if is_key(obj)], crowd)
 
     def _add(self, name: int, generator: object) -> None:
         generator = holder_of_state(generator)
@@ -197,16 +197,23 @@ class Generators:
         self._list_globals()
 
     def _list_globals(self) -> None:
-        python, numpy, torch = global_generators()
-        named = {"random": python, "tensorflow": TENSORFLOW, "torch": torch}
-        self._globals = [generator for generator in (numpy, *named.values()) if generator is not None]
-        self._global_seeders = [(derive(name), seeder(each)) for name, each in named.items() if each is not None]
-        self._global_seeders.append((derive("numpy"), quick_seeder(numpy)))
-        self._has_torch = torch is not None
+        python, numpy, *_ = global_generators()
+        self._globals = [numpy, python, DIVERTED]
+        self._global_seeders = [
+            (derive("random"), seeder(python)),
+            (derive("numpy"), quick_seeder(numpy)),
+            (_DIVERTED, seeder(DIVERTED)),
+        ]
+        self._frameworks = frameworks.imported()
+        for framework in self._frameworks:
+            divert(framework)
+            if (generator := framework.global_generator()) is not None:
+                self._globals.append(generator)
+                self._global_seeders.append((derive(framework.package), seeder(generator)))
 
     def _refresh(self) -> None:
-        """The user's code may have imported torch since the last task."""
-        if not self._has_torch and "torch" in sys.modules:
+        """The user's code may have imported a framework since the last task."""
+        if frameworks.imported() is not self._frameworks:
             self._list_globals()
 
     @functools.cached_property
@@ -271,8 +278,12 @@ class Generators:
         if self._opencv and OpenCV.is_loaded():
             OpenCV.seed(self._key ^ _OPENCV)
 
-    def _seed_torch(self) -> None:
-        global_generators()[2].manual_seed(self._key ^ derive("torch"))
+    def _seed_framework(self, package: str) -> None:
+        if (framework := frameworks.load(package)) is None:
+            return
+        divert(framework)
+        if (generator := framework.global_generator()) is not None:
+            generator.manual_seed(self._key ^ derive(package))
 
     def save(self) -> States:
         """The state of them all, for `restore` to go back to when a stream or a paused task goes on."""
@@ -282,10 +293,8 @@ class Generators:
 
     def hook_for(self, name: str) -> Callable[[], None] | None:
         """For an `ImportWatcher`: a function that imports a framework itself must find it seeded too."""
-        if name in DIVERSIONS:
-            return functools.partial(divert, name)
-        if name == "torch":
-            return self._seed_torch
+        if name in frameworks.ADAPTERS:
+            return functools.partial(self._seed_framework, name)
         if name == "cv2":
             return self._seed_opencv
         return None

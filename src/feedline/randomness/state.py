@@ -1,7 +1,7 @@
 """Seeds, saves and restores each kind of random generator, as cheaply as its library allows.
 
 Seeding is done for every task, and always in place, since the user's code holds the generator itself or one of its
-bound methods. A state from here is for this process's memory only; `stored.py` has the form for checkpoints.
+bound methods. A state from here is for this process's memory only; checkpoints have a form of their own.
 """
 
 import functools
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from feedline.order.seeds import HashedSeed
+from feedline.tensors import is_tensor
 
 Seeder = Callable[[int], Any]
 States = list[tuple[Any, Any]]  # generators, each with its state
@@ -157,7 +158,7 @@ def _frozen(state: object) -> Any:
         if all(type(item) is int for item in state):
             return tuple(state)
         return tuple(map(_frozen, state))
-    if isinstance(state, (np.ndarray, getattr(sys.modules.get("torch"), "Tensor", np.ndarray))):
+    if isinstance(state, np.ndarray) or is_tensor(state):
         return np.asarray(state).tobytes()
     return state
 

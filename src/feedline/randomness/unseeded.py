@@ -8,14 +8,14 @@ import numpy as np
 
 from feedline.errors import FeedlineError
 from feedline.introspection.objects import Hop, holders_of, parts
-from feedline.randomness.kinds import is_jax_key
+from feedline.randomness.kinds import is_key
 from feedline.randomness.state import fingerprint
 
 _DEEPEST = 3  # tuples in tuples, that are replaced whole
 
 
 class _Place(NamedTuple):
-    """An attribute, item or variable that holds a JAX key."""
+    """An attribute, item or variable that holds a random key."""
 
     holder: Any
     hop: Hop | None  # a closure's cell has none
@@ -71,7 +71,7 @@ class Unseeded:
     """Watches random state that is not reseeded, and raises if a task moves it.
 
     Args:
-        keys: JAX's keys.
+        keys: A framework's random keys.
         crowd: Bit generators and seed sequences, where there are too many to seed for each task.
     """
 
@@ -93,7 +93,7 @@ class Unseeded:
         keys, crowd = before
         for place, old in zip(self._places, keys):
             new = place.read()
-            if new is not old and (is_jax_key(new) or isinstance(new, tuple)):
+            if new is not old and (is_key(new) or isinstance(new, tuple)):
                 raise FeedlineError(
                     f"the JAX key in {place} was replaced, as by splitting it and storing one half. It can't be "
                     "reseeded, so workers and epochs would repeat each other's draws. Make a key for each sample: "

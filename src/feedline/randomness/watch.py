@@ -1,6 +1,6 @@
 """Notices that a task has drawn random numbers, so that `.cache()` doesn't keep one epoch's draws for ever.
 
-A draw shows in one of three ways: a generator's state has moved, a count has gone up (TensorFlow's draws, and uses of a
+A draw shows in one of three ways: a generator's state has moved, a count has gone up (diverted draws, and uses of a
 `per_worker` object with generators), or a new generator has taken entropy from the system.
 
 A false alarm does no harm, as the cache then compares the elements that other seeds give.
@@ -17,8 +17,9 @@ import numpy as np
 
 from feedline.errors import private
 from feedline.order.seeds import Drew
+from feedline.randomness.diversions import DIVERTED
 from feedline.randomness.kinds import global_generators
-from feedline.randomness.seeding import TENSORFLOW, LateGenerators
+from feedline.randomness.seeding import LateGenerators
 from feedline.randomness.state import OpenCV, fingerprint
 
 
@@ -107,8 +108,8 @@ class DrawWatch:
         self._before = None
 
     def _look(self) -> list[Any]:
-        generators = [generator for generator in (*global_generators(), *self._own) if generator is not None]
+        generators = global_generators() + self._own
         sequences = [getattr(generator, "seed_seq", None) for generator in generators]
         spawned = [getattr(sequence, "n_children_spawned", 0) for sequence in sequences]
-        counts = TENSORFLOW.draws(), LateGenerators.uses, _ENTROPY.count
+        counts = DIVERTED.count(), LateGenerators.uses, _ENTROPY.count
         return [*map(_glance, generators), spawned, counts, OpenCV.is_loaded()]

@@ -23,6 +23,7 @@ import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline import frameworks
 from feedline.errors import ShippingError
 from feedline.introspection import modules, origins
 from feedline.introspection.code import nested_code
@@ -122,8 +123,9 @@ class _Generators:
     def number_of(self, generator: object, name: str, is_distant: bool) -> int:
         """The generator's place in `named`. The first name that it is met under is the one that it keeps."""
         if _identity(generator) not in self._numbers:
-            if is_distant and type(generator).__module__.startswith("torch"):
-                raise TypeError("it holds a generator for which every worker would have to import torch")
+            package = type(generator).__module__.partition(".")[0]
+            if is_distant and package in frameworks.ADAPTERS:
+                raise TypeError(f"it holds a generator for which every worker would have to import {package}")
             self._numbers[_identity(generator)] = len(self.named)
             self.named.append((name, generator))
         return self._numbers[_identity(generator)]

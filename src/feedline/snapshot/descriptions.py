@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from feedline.introspection import modules
 from feedline.introspection.objects import parts
 from feedline.pickling.pickler import Reduced
-from feedline.randomness.kinds import has_random_state, is_jax_key, random_state_of
+from feedline.randomness.kinds import has_random_state, is_key, random_state_of
 from feedline.snapshot import handles, sentinels
 from feedline.snapshot.pickler import SnapshotContext, SnapshotPickler
 from feedline.snapshot.plain import ATOMS
@@ -195,7 +195,7 @@ class ValuePickler(SnapshotPickler):
         if issubclass(type(obj), getattr(sys.modules.get("ctypes"), "CDLL", ())):
             raise TypeError("it is a library that this process has loaded")  # and its pickle would hold an address
         is_described = id(obj) in self._described and obj is not self._root
-        if is_described or type(obj) is types.CodeType or (has_random_state(obj) and not is_jax_key(obj)):
+        if is_described or type(obj) is types.CodeType or (has_random_state(obj) and not is_key(obj)):
             self.outside.append(obj)
             if issubclass(type(obj), type):  # it may inherit a generator from a library's class
                 self.generators += random_state_of(obj)

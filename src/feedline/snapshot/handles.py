@@ -3,8 +3,8 @@
 - Files, gzip files, `.npz` archives, HDF5 nodes and SQLite connections are opened anew by name, at the same position. A
   file that is open for writing is refused, since workers would write over each other.
 - A thread's lock and a `threading.local` arrive fresh.
-- Memory that is mapped or shared goes to `mappings.py` and `storages.py`, and the objects of `multiprocessing` to
-  `sharing.py`.
+- Memory that is mapped or shared goes to `mappings.py`, the objects of `multiprocessing` to `sharing.py`, and tensors
+  to their framework.
 
 A reducer refuses by raising TypeError with the reason, which the caller puts into an error that names the object. No
 library is imported for this: if it isn't loaded, no object can be of its types.
@@ -29,12 +29,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feedline import frameworks
 from feedline.introspection.objects import assign
 from feedline.pickling.pickler import Call, Reduced
 from feedline.randomness import is_generator
 from feedline.randomness.search import generators_in
-from feedline.snapshot import lending, mappings, storages
-from feedline.tensors import as_array, is_plain_tensor, is_tensor
+from feedline.snapshot import lending, mappings
+from feedline.tensors import is_tensor
 
 _FRESH = {
     type(threading.Lock()): threading.Lock,
@@ -70,7 +71,7 @@ def _reducer_of(kind: type) -> Reducer | None:
 
 
 def _reducer_for(kind: type) -> Reducer | None:
-    sqlite3, torch, home = sys.modules.get("sqlite3"), sys.modules.get("torch"), str(kind.__module__)
+    sqlite3, home = sys.modules.get("sqlite3"), str(kind.__module__)
     if kind in _FRESH:
         return _reduce_fresh
     if issubclass(kind, _FILES):
@@ -89,8 +90,9 @@ def _reducer_for(kind: type) -> Reducer | None:
         return _reduce_c_type
     if issubclass(kind, mappings.C_DATA):
         return mappings.reduce_c_data
-    if home == "torch.storage" or issubclass(kind, getattr(torch, "Tensor", ())):
-        return storages.reduce_torch
+    for framework in frameworks.imported():
+        if (reducer := framework.handle_reducer(kind)) is not None:
+            return reducer
     if _is_multiprocessing(kind):
         from feedline.snapshot import sharing
 
@@ -310,11 +312,10 @@ def is_shared(obj: object) -> bool:
         except TypeError:  # it is shared, though it can't be with a worker
             return True
         return mapping is not None and not mapping.is_file
-    reducer = _reducer_of(kind)
-    if reducer is storages.reduce_torch:
-        return storages.is_shared(obj) or (is_plain_tensor(obj) and is_shared(as_array(obj)))
-    if reducer is not None and _is_multiprocessing(kind):
+    if not has_reducer(kind):
+        return False
+    if _is_multiprocessing(kind):
         from feedline.snapshot import sharing
 
         return issubclass(kind, sharing.SHARED_KINDS)
-    return False
+    return any(framework.is_shared(obj) for framework in frameworks.imported())

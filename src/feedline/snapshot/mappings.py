@@ -23,14 +23,13 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from feedline import linux
+from feedline import frameworks, linux
+from feedline.frameworks import Storage
 from feedline.introspection.objects import holders_of
 from feedline.ipc.memory import address_of
 from feedline.pickling.pickler import Reduced
 from feedline.snapshot import lending
 from feedline.snapshot.lending import Descriptor, Loan
-from feedline.snapshot.storages import is_shared_storage
-from feedline.tensors import is_tensor
 
 T = TypeVar("T")
 
@@ -72,7 +71,7 @@ def _keep(obj: object, mapping: Mapping) -> None:
 def _view_of(kind: Any, writeable: bool, shape: Any, dtype: Any, memory: Any, offset: int, strides: Any) -> Any:
     """In a worker: the array, over the memory that its `Mapping` has become."""
     buffer = memory
-    if writeable and memoryview(memory).readonly:  # it is a tensor's, and torch knows no read-only memory
+    if writeable and memoryview(memory).readonly:  # it is a tensor's, which can't be marked read-only
         buffer = _bytes_at(address_of(memory), len(memory), memory)
     array = np.ndarray.__new__(kind, shape, dtype, buffer, offset, strides)
     if kind is np.memmap:
@@ -99,12 +98,8 @@ def mapping_of(obj: object) -> Mapping | None:
     owner = _owner_of(obj)
     if type(owner) is np.ndarray:
         return None
-    if is_tensor(owner):
-        storage = owner.untyped_storage()
-        if is_shared_storage(storage):
-            return _once(id(storage), lambda: Mapping(storage.data_ptr(), _bytes_of_storage, storage))
-        # Torch doesn't tell whose memory it was given by `from_numpy`, and there are too many to search for idly.
-        return _find(owner.data_ptr()) if lending.current() else None
+    if (storage := frameworks.storage_of(owner)) is not None:
+        return _of_storage(storage)
     if isinstance(owner, np.memmap) and isinstance(owner.base, mmap.mmap):
         return _of_memmap(owner) or _find(owner.ctypes.data)
     if isinstance(owner, C_DATA):
@@ -115,6 +110,13 @@ def mapping_of(obj: object) -> Mapping | None:
     if isinstance(owner, mmap.mmap):
         return _of_mmap(owner)
     return None
+
+
+def _of_storage(storage: Storage) -> Mapping | None:
+    if any(framework.is_shared(storage) for framework in frameworks.imported()):
+        return _once(id(storage), lambda: Mapping(storage.data_ptr(), bytes_of_storage, storage))
+    # A tensor doesn't tell whose memory it was given by `from_numpy`, and there are too many to search for idly.
+    return _find(storage.data_ptr()) if lending.current() else None
 
 
 def _of_mmap(memory: mmap.mmap) -> Mapping | None:
@@ -163,7 +165,8 @@ def _bytes_at(address: int, size: int, owner: object) -> Any:
     return memory
 
 
-def _bytes_of_storage(storage: Any) -> Any:
+def bytes_of_storage(storage: Storage) -> Any:
+    """A buffer over all the memory of a tensor."""
     return _bytes_at(storage.data_ptr(), storage.nbytes(), storage)
 
 

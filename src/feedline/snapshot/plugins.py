@@ -10,9 +10,10 @@ import functools
 import sys
 from collections.abc import Container
 
+from feedline import frameworks
 from feedline.introspection import modules, origins
 
-_FRAMEWORKS = frozenset({"torch", "tensorflow", "keras", "tf_keras", "jax", "transformers", "ray"})
+_FRAMEWORKS = frozenset({*frameworks.ADAPTERS, "transformers", "ray"})
 _LARGE = 30  # loaded modules of a package
 # Large packages that are plug-ins all the same, each with the package that it extends.
 _KNOWN = {
@@ -20,8 +21,6 @@ _KNOWN = {
     "rioxarray": "xarray",
     "cf_xarray": "xarray",
     "pint_pandas": "pandas",
-    "tensorflow_text": "tensorflow",
-    "tensorflow_io": "tensorflow",
     "ale_py": "gymnasium",
 }
 _NOT_PLUGINS = frozenset({"feedline", "numpy", *modules.MAIN, *sys.stdlib_module_names})
@@ -59,7 +58,8 @@ def _find(scripts: frozenset[str], named: frozenset[str], loaded: int) -> dict[s
     for name in sys.modules.copy():
         packages[name.partition(".")[0]].append(name)
 
-    found = {name: frozenset({host}) for name, host in _KNOWN.items() if name in sys.modules}
+    known = _KNOWN | {name: framework.package for framework in frameworks.imported() for name in framework.plugins}
+    found = {name: frozenset({host}) for name, host in known.items() if name in sys.modules}
     for name in sorted(imported - found.keys()):
         package = name.partition(".")[0]
         if name not in sys.modules or package in _NOT_PLUGINS or package in _FRAMEWORKS:

@@ -2,18 +2,18 @@
 
 A worker takes a library's settings when it imports that library, and imports none for their sake.
 
-To add one, put a line into `TABLE`. `_attributes`, `_pair`, `_keywords` and `_registry` make the usual kinds, and any
-other needs a function that reads it and one that writes it. Writing must also work in a worker that has the setting of
-an earlier pass.
+To add one, put a line into `TABLE`, or for a framework into its `Framework.settings`. `_attributes`,
+`getter_and_setter`, `_keywords` and `_registry` make the usual kinds, and any other needs a function that reads it and
+one that writes it. Writing must also work in a worker that has the setting of an earlier pass.
 """
 
 import contextlib
-import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from feedline import frameworks
 from feedline.errors import ShippingError
 from feedline.introspection import modules
 from feedline.snapshot import log_settings
@@ -38,7 +38,7 @@ def _assign(module: object, values: dict[str, Any]) -> None:
     vars(module).update(values)
 
 
-def _pair(module: str, getter: str, setter: str) -> Setting:
+def getter_and_setter(module: str, getter: str, setter: str) -> Setting:
     """A function that gives the setting and one that takes it, by their paths in the module."""
     return Setting(module, lambda _: _call(module, getter), _set_if_other, (getter, setter))
 
@@ -137,63 +137,7 @@ def _read_constants(module: object) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name.isupper()}
 
 
-# Frameworks
-
-
-def _read_ranks(distributed: Any) -> tuple[int, int] | None:
-    if distributed.is_available() and distributed.is_initialized():
-        return distributed.get_rank(), distributed.get_world_size()
-    return None
-
-
-def _write_ranks(distributed: Any, ranks: tuple[int, int] | None) -> None:
-    """A group without a backend knows its rank and size, and raises if it is asked to communicate."""
-    if ranks is not None:
-        distributed.group.WORLD = distributed.ProcessGroup(*ranks)
-    elif distributed.is_available():
-        distributed.group.WORLD = None
-
-
-_JAX_OPTIONS = (
-    "enable_x64 default_matmul_precision numpy_rank_promotion numpy_dtype_promotion default_prng_impl "
-    "threefry_partitionable random_seed_offset debug_nans debug_infs disable_jit"
-)
-
-
-def _read_jax(jax: Any) -> dict[str, Any]:
-    values = jax.config.values
-    return {f"jax_{name}": values[f"jax_{name}"] for name in _JAX_OPTIONS.split() if f"jax_{name}" in values}
-
-
-def _write_jax(jax: Any, values: dict[str, Any]) -> None:
-    current = _read_jax(jax)
-    for name, value in values.items():
-        if current[name] != value:
-            jax.config.update(name, value)
-
-
-def _keras(package: str) -> list[Setting]:
-    return [
-        _pair(package, "backend.floatx", "backend.set_floatx"),
-        _pair(package, "backend.epsilon", "backend.set_epsilon"),
-        _pair(package, "backend.image_data_format", "backend.set_image_data_format"),
-    ]
-
-
-def _read_policy(policies: Any) -> str | None:
-    """Asking Keras for its policy would fix the default one, which follows `floatx` until then."""
-    policy = policies.global_state.get_global_attribute("dtype_policy")
-    return None if policy is None else str(policy.name)
-
-
-def _write_policy(policies: Any, name: str | None) -> None:
-    if name is not None:
-        policies.set_dtype_policy(name)
-
-
-def _write_numpy_behavior(ops: object, is_enabled: bool) -> None:
-    if is_enabled:
-        importlib.import_module("tensorflow").experimental.numpy.experimental_enable_numpy_behavior()
+# pandas and Hugging Face's datasets
 
 
 def _read_pandas(config: Any) -> dict[str, Any]:
@@ -288,15 +232,15 @@ def _write_flags(flags: Any, values: dict[str, Any] | None) -> None:
 
 
 TABLE = [
-    _pair("sys", "getrecursionlimit", "setrecursionlimit"),
-    _pair("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
-    _pair("csv", "field_size_limit", "field_size_limit"),
-    _pair("socket", "getdefaulttimeout", "setdefaulttimeout"),
+    getter_and_setter("sys", "getrecursionlimit", "setrecursionlimit"),
+    getter_and_setter("sys", "get_int_max_str_digits", "set_int_max_str_digits"),
+    getter_and_setter("csv", "field_size_limit", "field_size_limit"),
+    getter_and_setter("socket", "getdefaulttimeout", "setdefaulttimeout"),
     Setting("decimal", lambda decimal: decimal.getcontext(), _write_decimal),
     Setting("locale", lambda locale: locale.setlocale(locale.LC_ALL), _write_locale),
     Setting("loguru", log_settings.read_loguru, log_settings.write_loguru),
     _keywords("numpy", "geterr", "seterr"),
-    _pair("numpy", "geterrcall", "seterrcall"),
+    getter_and_setter("numpy", "geterrcall", "seterrcall"),
     Setting("numpy", lambda numpy: numpy.get_printoptions(), _write_print_options),
     _attributes("PIL.Image", "MAX_IMAGE_PIXELS"),
     Setting("PIL.Image", _read_pillow, _write_pillow),
@@ -304,19 +248,8 @@ TABLE = [
     _attributes("PIL.PngImagePlugin", "MAX_TEXT_CHUNK", "MAX_TEXT_MEMORY"),
     _attributes("PIL.GifImagePlugin", "LOADING_STRATEGY"),
     Setting("pillow_heif.options", _read_constants, _assign),
-    _pair("cv2", "useOptimized", "setUseOptimized"),
-    _pair("torch", "get_default_dtype", "set_default_dtype"),
-    _pair("torch", "is_grad_enabled", "set_grad_enabled"),
-    _pair("torch", "are_deterministic_algorithms_enabled", "_C._set_deterministic_algorithms"),
-    Setting("torch.distributed", _read_ranks, _write_ranks),
-    _pair("torchvision", "get_image_backend", "set_image_backend"),
-    _pair("monai.data.meta_obj", "get_track_meta", "set_track_meta"),
-    Setting("jax", _read_jax, _write_jax),
-    *_keras("keras"),
-    *_keras("tf_keras"),
-    Setting("keras.src.dtype_policies.dtype_policy", _read_policy, _write_policy),
-    _pair("tensorflow", "config.functions_run_eagerly", "config.run_functions_eagerly"),
-    Setting("tensorflow.python.framework.ops", lambda ops: ops._numpy_style_slicing, _write_numpy_behavior),
+    getter_and_setter("cv2", "useOptimized", "setUseOptimized"),
+    getter_and_setter("monai.data.meta_obj", "get_track_meta", "set_track_meta"),
     Setting("pandas._config.config", _read_pandas, _write_pandas),
     _keywords("sklearn", "get_config", "set_config"),
     Setting("datasets", lambda datasets: datasets.is_caching_enabled(), _write_caching),
@@ -330,7 +263,8 @@ TABLE = [
 
 def read_all() -> Iterator[tuple[Setting, Any]]:
     """Those of the libraries that this process has imported."""
-    for setting in TABLE:
+    of_frameworks = [setting for framework in frameworks.imported() for setting in framework.settings()]
+    for setting in TABLE + of_frameworks:
         package = setting.module.partition(".")[0]
         module = sys.modules.get(setting.module)
         if module is None or modules.is_being_imported(package) or _is_lookalike(package):

@@ -4,31 +4,27 @@ Pickle copies each view by itself. That is right for a small slice of a large ar
 over one series.
 """
 
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.tensors import is_tensor
+from feedline import frameworks
+from feedline.snapshot.mappings import bytes_of_storage
 
 
 class Owner(NamedTuple):
-    """The array or tensor that holds a view's memory."""
+    """The array, or the tensor's storage, that holds a view's memory."""
 
     address: int
     size: int
-    holder: Any
+    holder: NDArray[Any] | frameworks.Storage
 
     def as_bytes(self) -> NDArray[np.uint8]:
         """All of its memory, without a copy."""
-        found: NDArray[np.uint8]
         if isinstance(self.holder, np.ndarray):
-            found = np.asarray(self.holder).ravel("K").view(np.uint8)
-        else:
-            torch = sys.modules["torch"]
-            found = torch.empty(0, dtype=torch.uint8, device="cpu").set_(self.holder.untyped_storage()).numpy()
-        return found
+            return np.asarray(self.holder).ravel("K").view(np.uint8)
+        return np.frombuffer(bytes_of_storage(self.holder), np.uint8)
 
 
 def owner_of(view: NDArray[Any]) -> Owner | None:
@@ -36,11 +32,11 @@ def owner_of(view: NDArray[Any]) -> Owner | None:
     owner = None
     base: Any = view.base
     while base is not None:
-        if is_tensor(base):
-            storage = base.untyped_storage()
-            return Owner(storage.data_ptr(), storage.nbytes(), base)
-        if isinstance(base, np.ndarray) and base.flags.forc and not base.dtype.hasobject:
-            owner = base
+        if isinstance(base, np.ndarray):
+            if base.flags.forc and not base.dtype.hasobject:
+                owner = base
+        elif (storage := frameworks.storage_of(base)) is not None:
+            return Owner(storage.data_ptr(), storage.nbytes(), storage)
         base = getattr(base, "base", None)
     if owner is None:
         return None

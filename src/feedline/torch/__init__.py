@@ -14,13 +14,14 @@ The updates add up to a `replay.WorkerRecord`, from which a worker's replacement
 workers, `inline.InlineBatches` takes the place of step 3, and calls the same `Fetcher` on the user's thread.
 `checkpointer.py` is behind `state_dict`. A pipeline in the place of a dataset takes another way, in `pipelines.py`.
 
+`special_cases/` is apart from all that. It has what any pipeline needs if its code uses torch.
+
 The names here load on first use, so that `feedline run` can wait until the script imports torch.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from feedline.errors import require
+from feedline.frameworks import names_on_first_use
 
 if TYPE_CHECKING:
     from feedline.torch.accelerator import prepare
@@ -38,12 +39,7 @@ _HOMES = {
     "uninstall": "patching",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    require("torch", "torch")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__ = names_on_first_use(__name__, _HOMES, needs="torch")
 
 
 def __dir__() -> list[str]:

@@ -16,8 +16,7 @@ from typing import Any, NamedTuple, Protocol
 from torch.utils import data
 
 from feedline.lookahead import Received
-from feedline.randomness import stored
-from feedline.torch import pipelines, sampler_states, stock
+from feedline.torch import pipelines, sampler_states, stock, stored
 from feedline.torch.checkpoint import BETWEEN, Checkpoint, PassRecord, SavePoint, Seed, outline_of
 from feedline.torch.dataset_state import OwnState
 from feedline.torch.pipelines import PipelineDataset

@@ -18,7 +18,8 @@ import numpy as np
 from feedline.errors import private
 from feedline.introspection.objects import attributes
 from feedline.lookahead import is_stateful
-from feedline.randomness import global_generators, stored
+from feedline.randomness import global_generators
+from feedline.torch import stored
 from feedline.torch.fetching import Fetcher
 from feedline.torch.survey import survey
 

@@ -2,7 +2,7 @@
 
 import warnings
 
-from feedline.randomness import stored
+from feedline.torch import stored
 from feedline.torch.dataset_state import NOT_GENERATORS
 from feedline.torch.fetching import FetchSpec
 from feedline.torch.messages import StateUpdate

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from feedline.order.seeds import HashedSeed, derive
-from feedline.randomness import global_generators, stored
-from feedline.torch import stock
+from feedline.randomness import global_generators
+from feedline.torch import stock, stored
 from feedline.torch.checkpoint import PassRecord
 from feedline.torch.duplicates import DuplicateWatch
 from feedline.torch.fetching import FetchSpec

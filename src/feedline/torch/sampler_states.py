@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from torch.utils import data
 
 from feedline.lookahead import is_stateful
-from feedline.randomness import global_generators, stored
-from feedline.torch import stock
+from feedline.randomness import global_generators
+from feedline.torch import stock, stored
 from feedline.torch.dataset_state import GLOBAL_NAMES, State
 from feedline.torch.pipelines import PipelineDataset
 from feedline.torch.survey import survey

@@ -15,7 +15,7 @@ from torch.utils import data
 
 from feedline.data.copying import copy_value
 from feedline.errors import CheckpointError, UsageError
-from feedline.randomness import stored
+from feedline.torch import stored
 
 _READ_AHEAD = 32  # batches that a prefetcher may hold, whose keys a state still has
 

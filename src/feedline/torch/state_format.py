@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from feedline.engine import check_format, damaged, saved_count
-from feedline.randomness import stored
+from feedline.torch import stored
 from feedline.torch.checkpoint import Checkpoint, InlineLog, PassRecord, SavePoint, Seed
 from feedline.torch.dataset_state import OWN, OWN_BEFORE, State
 from feedline.torch.replay import RestorePoint, WorkerRecord

@@ -18,7 +18,8 @@ from torch.utils import data
 
 from feedline.introspection import modules
 from feedline.introspection.objects import attributes, walk
-from feedline.randomness import global_generators, stored
+from feedline.randomness import global_generators
+from feedline.torch import stored
 
 _MOST_OBJECTS, _MOST_ITEMS, _GLANCE = 5000, 1024, 8
 _CONTAINERS = (dict, OrderedDict, list, tuple, deque)

@@ -14,7 +14,7 @@ import sys
 import weakref
 from typing import Any, NamedTuple
 
-from feedline import linux
+from feedline import frameworks, linux
 from feedline.errors import private
 from feedline.workers.pool import Progress
 
@@ -45,8 +45,8 @@ class Watch:
             return None
         if now - last.since < _CALM:
             return None
-        # JAX waits for its compiler's thread in short spans, so that Ctrl-C gets through.
-        waits = linux.endless_waits(pid, counts_polling="jax" in sys.modules)
+        counts_polling = any(framework.waits_by_polling for framework in frameworks.imported())
+        waits = linux.endless_waits(pid, counts_polling=counts_polling)
         if waits is None or waits != last.waits:
             self._sightings[slot] = _Sighting(progress, waits, now)
             return None

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from feedline.data.memory import Allocate
 from feedline.errors import WorkerCrashError
 from feedline.order.seeds import derive
-from feedline.randomness import TENSORFLOW, DrawWatch, Generators, OpenCV, States, restore
+from feedline.randomness import DrawWatch, Generators, OpenCV, States, diversions, restore
 from feedline.snapshot.capture import survey
 from feedline.tasks.brake import Brake
 from feedline.tasks.computation import Seed
@@ -98,9 +98,8 @@ class Executor:
             watch.begin()
 
         with contextlib.ExitStack() as stack:
-            if self.generators is None:  # TensorFlow's draws are seen only on a thread that is seeded
-                stack.callback(TENSORFLOW.set_state, TENSORFLOW.get_state())
-                TENSORFLOW.manual_seed(derive(task.key, task.start))
+            if self.generators is None:  # diverted draws are seen only on a thread that is seeded
+                stack.enter_context(diversions.seeded(derive(task.key, task.start)))
             stack.enter_context(watch.over_task())
             if isinstance(task, Compute):
                 if task.done:  # it goes on from a pause, and is not seeded again

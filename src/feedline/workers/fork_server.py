@@ -18,6 +18,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
+from feedline import frameworks
 from feedline.errors import private
 from feedline.ipc.connection import Connection
 from feedline.pickling import pickler
@@ -84,8 +85,8 @@ class _ForkServer(supervisor.Supervisor):
         self._inherited.make_positions_private()
         if request.role is not Role.SOLE_WORKER:
             self._inherited.cut_connections()
-        if (torch := sys.modules.get("torch")) is not None:
-            torch.set_num_threads(1)  # the threads of its OpenMP pool didn't survive the fork
+        for framework in frameworks.imported():
+            framework.after_fork()
         if request.role is Role.PICKLER:
             _as_child_of_multiprocessing(process, lambda: self._pickle(channel))
         else:

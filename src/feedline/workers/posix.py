@@ -17,13 +17,13 @@ import time
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from feedline import linux
+from feedline import frameworks, linux
 from feedline.ipc.channel import keep_from_forks
 from feedline.ipc.memory import anonymous_file
 from feedline.workers import spawner, supervisor
 from feedline.workers.environment import Environment
 
-_SLOW_IMPORTS = {"torch", "tensorflow", "keras", "tf_keras", "jax", "transformers"}
+_SLOW_IMPORTS = {*frameworks.ADAPTERS, "transformers"}
 _LINGER = 1.0  # seconds for which a spawner with slow imports waits for the successor of a dropped loader
 
 

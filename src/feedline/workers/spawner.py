@@ -17,7 +17,7 @@ import select
 import socket
 from typing import NoReturn
 
-from feedline import linux
+from feedline import frameworks, linux
 from feedline.workers import supervisor
 from feedline.workers.environment import Environment
 from feedline.workers.serve import serve
@@ -60,6 +60,7 @@ class _Spawner(supervisor.Supervisor):
                 for name in fresh:
                     with contextlib.suppress(BaseException):  # the worker that needs it will say what is wrong
                         importlib.import_module(name)
+                frameworks.imported()  # so that each worker need not load their special cases
             supervisor.leave_signals_to_the_user()
         gc.freeze()  # so that a worker's collector doesn't copy the pages that it shares with this process
         gc.enable()

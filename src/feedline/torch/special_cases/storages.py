@@ -15,7 +15,7 @@ from feedline.snapshot.lending import Descriptor, Loan
 from feedline.tensors import is_plain_tensor, is_tensor
 
 
-def is_shared_storage(storage: Any) -> bool:
+def _is_shared_storage(storage: Any) -> bool:
     """Whether `share_memory_()` has made it. Torch also calls a mapped file shared, which can't be resized."""
     if not storage.is_shared() or storage.device.type != "cpu" or not storage.nbytes():
         return False
@@ -34,15 +34,15 @@ def _by_descriptor() -> bool:
 def is_shared(obj: Any) -> bool:
     """Of a plain tensor or a storage. Other tensors are pickled by way of those."""
     if is_plain_tensor(obj):
-        return is_shared_storage(obj.untyped_storage())
-    return type(obj) is sys.modules["torch"].UntypedStorage and is_shared_storage(obj)
+        return _is_shared_storage(obj.untyped_storage())
+    return type(obj) is sys.modules["torch"].UntypedStorage and _is_shared_storage(obj)
 
 
 def reduce_torch(obj: Any) -> Reduced:
     """How a tensor or a storage travels, or NotImplemented if it is to be copied."""
     torch = sys.modules["torch"]
     if is_tensor(obj) and obj.is_cuda:
-        from feedline.snapshot.absent_tensors import absent_tensor
+        from feedline.torch.special_cases.absent_tensors import absent_tensor
 
         return absent_tensor, (tuple(obj.shape), obj.dtype, str(obj.device), isinstance(obj, torch.nn.Parameter))
     if is_tensor(obj) and is_shared(obj):
@@ -53,7 +53,7 @@ def reduce_torch(obj: Any) -> Reduced:
         return _tensor, (obj.untyped_storage(), *layout, obj.requires_grad)
     if is_shared(obj):
         return _reduce_storage(obj)
-    if type(obj) is torch.TypedStorage and is_shared_storage(obj._untyped_storage):  # that of a tensor's subclass
+    if type(obj) is torch.TypedStorage and _is_shared_storage(obj._untyped_storage):  # that of a tensor's subclass
         return _typed_storage, (obj._untyped_storage, obj.dtype)
     return NotImplemented
 

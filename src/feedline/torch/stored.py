@@ -1,25 +1,22 @@
 """The state of a random generator of Python, NumPy or torch, in a form that JSON can hold.
 
-Saved states hold this form, so it must not follow the one that `state.py` keeps in memory for speed.
+Saved states hold this form, so it must not follow the one that `randomness/state.py` keeps in memory for speed.
 """
 
 import base64
 import contextlib
 import json
 import random
-import sys
 import zlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from feedline.order.seeds import derive
-from feedline.randomness.kinds import is_of_torch
 
-_KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-
-
+_KINDS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator, torch.Generator)
 EPOCH_NAMES = ("epoch", "_epoch")
 
 
@@ -39,12 +36,12 @@ def epoch_counters(obj: object) -> Iterator[tuple[str, EpochCounter]]:
 
 def can_save(obj: object) -> bool:
     """Whether this is a generator that `state_of` knows."""
-    return (issubclass(type(obj), _KINDS) or is_of_torch(obj)) and not issubclass(type(obj), random.SystemRandom)
+    return issubclass(type(obj), _KINDS) and not issubclass(type(obj), random.SystemRandom)
 
 
 def origin_of(generator: Any) -> Any:
     """What tells how a generator was seeded."""
-    return generator.initial_seed() if is_of_torch(generator) else state_of(generator)
+    return generator.initial_seed() if isinstance(generator, torch.Generator) else state_of(generator)
 
 
 def same(one: object, other: object) -> bool:
@@ -86,7 +83,7 @@ def set_state(generator: Any, state: Any) -> None:
     elif isinstance(generator, np.random.RandomState):
         generator.set_state(state)
     else:
-        generator.set_state(sys.modules["torch"].from_numpy(np.array(state, np.uint32).view(np.uint8)))
+        generator.set_state(torch.from_numpy(np.array(state, np.uint32).view(np.uint8)))
 
 
 def _text(value: object) -> str:

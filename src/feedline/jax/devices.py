@@ -1,4 +1,4 @@
-"""Batches that are already on JAX's devices."""
+"""Copies batches to JAX's devices ahead of their use. `lookahead.py` keeps the queue, and this places one batch."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -11,8 +11,6 @@ from feedline.errors import DataError, StructureError, require
 from feedline.lookahead import Prefetched, prefetched
 
 jax = require("jax", "jax")
-
-__all__ = ["prefetch"]
 
 
 def prefetch(loader: Iterable[Any], sharding: Any = None, *, depth: int = 2) -> Prefetched:
