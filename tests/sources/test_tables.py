@@ -320,7 +320,8 @@ def test_a_folder_that_datasets_saved(run_script, tmp_path):
     script = """
         import datasets, feedline as fl
         rows = datasets.Dataset.from_dict({"n": range(2500), "tokens": [[1, 2], [3]] * 1250})
-        datasets.DatasetDict(train=rows).save_to_disk("saved", num_shards={"train": 2})
+        for shards in (3, 2):  # the second save leaves the first one's files
+            datasets.DatasetDict(train=rows).save_to_disk("saved", num_shards={"train": shards})
         datasets.load_from_disk("saved/train").shuffle()  # which leaves a file of its own in the folder
         [batch] = fl.Loader(fl.arrow("saved/train").batch(9999, pad=0), workers=0)
         assert batch["n"].tolist() == list(range(2500)) and batch["tokens"][1].tolist() == [3, 0]

@@ -121,6 +121,15 @@ def test_monai(same_with_a_kill, persistent):
     same_with_a_kill(program)
 
 
+def test_workers_that_are_threads_stay_threads(install):
+    monai = pytest.importorskip("monai")
+    install()
+    seen = []
+    loader = monai.data.ThreadDataLoader(range(3), use_thread_workers=True, num_workers=1, collate_fn=seen.extend)
+    list(loader)
+    assert seen == [0, 1, 2]
+
+
 def test_pytorch_geometric(same_with_a_kill):
     geometric = pytest.importorskip("torch_geometric")
 

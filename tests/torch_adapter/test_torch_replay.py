@@ -142,6 +142,16 @@ class Seeking(Stream):
         self.start = self.done = state["done"]
 
 
+class MakingGeneratorLate(Stream):
+    """As timm reads WebDataset: a worker makes its generator at its first sample, and keeps it for later passes."""
+
+    def __iter__(self):
+        if "late" not in vars(self):
+            self.late = random.Random(data.get_worker_info().seed)
+        for sample in super().__iter__():
+            yield sample, self.late.random()
+
+
 def seed_own(worker):
     np.random.seed(worker + torch.initial_seed() % 1000)
 
@@ -177,6 +187,18 @@ def test_killed_workers_change_no_byte(kind, method, kills, arguments, first_ste
     with tempfile.TemporaryDirectory() as folder:
         dataset = kind(Fuses(Path(folder), kills))
         assert epochs(DataLoader, dataset, steps, multiprocessing_context=method, **arguments) == expected
+
+
+def test_a_generator_that_a_stream_made_for_itself_outlasts_a_kill_and_a_resume(tmp_path):
+    arguments = {"num_workers": 2, "batch_size": 4, "persistent_workers": True, "multiprocessing_context": "fork"}
+    expected = epochs(data.DataLoader, MakingGeneratorLate(Fuses()), [None] * 3, **arguments)
+    torch.manual_seed(3)
+    loader = DataLoader(MakingGeneratorLate(Fuses(tmp_path, [(index, 2) for index in range(3)])), **arguments)
+    assert [ts.plain(list(loader)) for _ in range(2)] == expected[:2]
+    assert loader.stats().restarts
+    resumed = DataLoader(MakingGeneratorLate(Fuses()), **arguments)
+    resumed.load_state_dict(loader.state_dict())
+    assert ts.plain(list(resumed)) == expected[2]
 
 
 def test_a_replacement_starts_from_the_last_saved_state(tmp_path):

@@ -4,10 +4,11 @@ Hive, Spark, pandas and pyarrow leave a partition column out of the files, and w
 as in `year=2024/part-0.parquet`.
 """
 
+import json
 import os
 import re
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from feedline.errors import DataError
@@ -33,6 +34,7 @@ _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,17}")  # only what an int64 gives back as
 _NOT_ROWS = (".md", ".txt", ".json", ".yaml", ".yml", ".crc", "_$folder$")
 _BOOKKEEPING = re.compile(r"_(?:SUCCESS|(?:common_)?metadata|(?:started|committed)_\w+)")
 _MAPPED = re.compile(r"cache-.*\.arrow")  # what `datasets` leaves beside the rows after a `.map` or a `.shuffle`
+_STATE = "state.json"  # where `datasets` lists the shards of a folder
 # These keep files whose rows have been deleted or replaced, and only their log says which.
 _LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
@@ -76,20 +78,45 @@ def _folder_files(folder: str, options: Options) -> list[TableFile]:
     if is_url(folder):
         store, top = open_store(folder, options)
         listed = walk_remote(store, top, counts)[1]
-        inner, top = _with_rows(list(listed)), top.rstrip("/")
-        files = each(lambda path: RemoteFile.at(store, f"{top}/{path}", listed[path]), inner, None in listed.values())
+        top = top.rstrip("/")
+
+        def remote_file(path: str) -> File:
+            return RemoteFile.at(store, f"{top}/{path}", listed[path])
+
+        inner = _with_rows(list(listed), remote_file)
+        files = each(remote_file, inner, None in listed.values())
     else:
         top = os.path.expanduser(folder)
-        inner = _with_rows([os.path.relpath(os.path.join(*found), top) for found in walk(top, counts)])
-        files = [LocalFile.at(os.path.join(top, path)) for path in inner]
+
+        def local_file(path: str) -> File:
+            return LocalFile.at(os.path.join(top, path))
+
+        inner = _with_rows([os.path.relpath(os.path.join(*found), top) for found in walk(top, counts)], local_file)
+        files = list(map(local_file, inner))
     if not files:
         raise DataError(f"there are no Parquet files, nor Arrow files, in the folder {without_secrets(folder)}")
     return [TableFile(file, partitions_in(file.path), list(partitions_in(path))) for file, path in zip(files, inner)]
 
 
-def _with_rows(paths: list[str]) -> list[str]:
+def _with_rows(paths: list[str], file_at: Callable[[str], File]) -> list[str]:
     """Any other name counts, as Hive gives its files no suffix. The order is the same on every system."""
-    return sorted((path for path in paths if not path.lower().endswith(_NOT_ROWS)), key=_with_slashes)
+    saved = {os.path.dirname(path): _shards_in(file_at(path)) for path in paths if os.path.basename(path) == _STATE}
+
+    def has_rows(path: str) -> bool:
+        folder, name = os.path.split(path)
+        if shards := saved.get(folder):
+            return name in shards
+        return not name.lower().endswith(_NOT_ROWS)
+
+    return sorted(filter(has_rows, paths), key=_with_slashes)
+
+
+def _shards_in(state: File) -> set[str]:
+    """Those that `datasets` saved last. It leaves the shards of an earlier save in the folder."""
+    try:
+        return {shard["filename"] for shard in json.loads(b"".join(state.pieces()))["_data_files"]}
+    except (LookupError, TypeError, ValueError):  # it is some other program's
+        return set()
 
 
 def _with_slashes(path: str) -> str:

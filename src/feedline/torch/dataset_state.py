@@ -90,6 +90,7 @@ class DatasetState:
         self.own = OwnState(fetcher.spec.dataset)
         self.last_own: bytes | None = None  # as it was when last looked at
         self._fetcher = fetcher
+        self._generators: dict[str, Any] = {}
         self.look_again()
         self._as_set_up = self._generator_states()
         self._last = dict(self._as_set_up)
@@ -97,8 +98,9 @@ class DatasetState:
     def look_again(self) -> None:
         """After a first batch, in which a dataset may have made generators and opened files."""
         found = survey(dataset=self._fetcher.spec.dataset, collate_fn=self._fetcher.spec.collate_fn)
-        self._generators = dict(zip(GLOBAL_NAMES, global_generators())) | found.generators | found.epochs
         self.has_generators = bool(found.generators)
+        self.has_new_generators = any(self._generators.get(path) is not each for path, each in found.generators.items())
+        self._generators = dict(zip(GLOBAL_NAMES, global_generators())) | found.generators | found.epochs
         # A library's transforms note what they last did, which means nothing. In a stream its counters may.
         outlined: dict[str, tuple[Any, Outliner]] = {path: (each, _outline) for path, each in found.holders.items()}
         if self._fetcher.spec.is_stream:

@@ -63,6 +63,8 @@ def _get_iterator(loader: data.DataLoader[Any]) -> Any:
     from feedline.torch.iterator import LoaderIterator
     from feedline.torch.runtime import Runtime
 
+    if stock.would_use_threads(loader):  # they share the user's objects and GPU, as no process could
+        return _originals["_get_iterator"](loader)
     runtime = vars(loader).get(_RUNTIME)
     if runtime is None:
         trace = _options.trace and _numbered(Path(_options.trace), stock.rank_and_world()[0])

@@ -2,6 +2,7 @@
 
 import functools
 import multiprocessing
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -62,6 +63,12 @@ def would_fork(loader: data.DataLoader[Any]) -> bool:
     """Whether torch would start this loader's workers by a fork."""
     method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
     return bool((method or multiprocessing.get_all_start_methods()[0]) == "fork")
+
+
+def would_use_threads(loader: data.DataLoader[Any]) -> bool:
+    """Whether its context makes threads in the place of processes, as MONAI's `use_thread_workers` has it."""
+    kind = getattr(loader.multiprocessing_context, "Process", None)
+    return isinstance(kind, type) and issubclass(kind, threading.Thread)
 
 
 def set_worker_info(number: int, workers: int, seed: int, dataset: Any) -> None:

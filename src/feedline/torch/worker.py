@@ -152,6 +152,9 @@ class Worker:
             is_restore_point = has_own and self._fetcher.iterator is not None
             if has_own and was_open and self._persists:
                 changes[OWN_BEFORE] = own_before
+            # A stream may use up what it reads, so it is set up by a needless batch only for its generators' sake.
+            if is_first and not has_own and state.has_generators and (state.has_new_generators or not is_whole):
+                changes[HAS_WORKED] = True
         else:
             is_restore_point = is_whole or has_own or self._working > LONGEST_REPLAY
             if is_first and (state.has_generators or not is_whole):
@@ -182,7 +185,10 @@ class Worker:
     def _replay(self, replay: Replay, task: BatchTask, context: TaskContext) -> CaughtUp:
         state, fetcher = replay.state, self._fetcher
         requests = [request for each in (*replay.tasks[:1], task) for request in each.requests[:1]]
-        if state.get(HAS_WORKED) and requests:  # or its set-up would come later, and undo the state
+        # The dataset's set-up must not come later, and undo the state.
+        if state.get(HAS_WORKED) and self._spec.is_stream:
+            self._redo(BatchTask(task.worker, range(1), PassStart()), context)
+        elif state.get(HAS_WORKED) and requests:
             self._redo(BatchTask(task.worker, requests[:1]), context)
         fetcher.iterator, fetcher.may_be_spent = None, False
         if replay.made:
