@@ -270,3 +270,21 @@ def test_a_new_interpreter_survives_the_scripts_signals_while_it_starts(run_scri
             print(list(loader), loader.stats().restarts)
     """)
     assert script.stdout == "[set()] 0\n"
+
+
+@needs_signals
+def test_closing_waits_for_a_child_that_is_slow_to_die(run_script):
+    script = run_script("""
+        import os, threading
+        import psutil, feedline as fl
+
+        loader = fl.Loader(fl.source(range(99)).map(abs), workers=1)
+        next(iter(loader))
+        [child], kill = psutil.Process().children(), os.killpg
+        child.suspend()
+        # As on a busy machine, where a killed process must first finish a read from disk.
+        os.killpg = lambda pid, number: threading.Timer(1.2 * (pid == child.pid), kill, [pid, number]).start()
+        loader.close()
+        print(psutil.Process().children())
+    """)
+    assert script.stdout == "[]\n"

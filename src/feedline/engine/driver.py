@@ -30,7 +30,7 @@ from feedline.shortages import explain
 from feedline.tasks.program import Program
 from feedline.workers import stacks
 from feedline.workers.inline import InlinePool, RunningCall
-from feedline.workers.pool import Snapshot, WorkerPool
+from feedline.workers.pool import DYING_SECONDS, Snapshot, WorkerPool
 
 _LEAST_STALL = 10  # seconds that the thread may spend on one turn, however short the timeout
 
@@ -39,7 +39,7 @@ class Driver:
     """The public methods are for the consumer's side. `revoke`, `nudge` and `close` are safe on any thread.
 
     Args:
-        pool: the workers, which the driver now owns.
+        pool: the workers, which the driver owns once it is made.
         timeout: the seconds that one call of the user's code may take.
         metrics: the loader's totals.
         tuned: the pool is to grow and shrink, as with `workers="auto"`.
@@ -60,14 +60,11 @@ class Driver:
         self._settle_requests: deque[queue.SimpleQueue[None]] = deque()
         self._failure: BaseException | None = None  # that has ended the thread
         self._awake_since: float | None = None  # by the clock of the consumer's waiting; None while it waits too
+        self._is_closing_pool = False  # the thread has left its turns, and so can't be stuck in the user's code
         self._thread: threading.Thread | None = None
         if self._inline is None:
             self._thread = threading.Thread(target=self._run, name="feedline-driver", daemon=True)
-            try:
-                self._thread.start()
-            except RuntimeError:
-                pool.close(True)
-                raise
+            self._thread.start()
 
     @property
     def workers(self) -> int:
@@ -134,6 +131,8 @@ class Driver:
             self._pool.close(for_good)
         elif threading.current_thread() is not self._thread:
             self._thread.join(self._pool.notice + 0.65)
+            if self._is_closing_pool:
+                self._thread.join(DYING_SECONDS)
             if self._thread.is_alive():
                 self._pool.abort()
 
@@ -218,6 +217,7 @@ class Driver:
                 current.ring()
             self._passes, self._arrivals = [], deque()
             self._dispatcher.forget()
+            self._is_closing_pool = True
             self._pool.close(self._closing is not False)
 
     def _pump_and_send(self) -> None:

@@ -162,19 +162,26 @@ class Engine:
         self._finalizer = weakref.finalize(self, self._state.close, False)
         weakref.finalize(self, self._state.close, False)  # Ctrl-C during a collection lands in the first, and ends it
 
-    def _driver_for(self, plan: Plan) -> Driver:
+    def _pool_for(self, plan: Plan) -> WorkerPool:
         workers = self._workers
         if isinstance(workers, PoolMaker):
-            pool = workers.pool()
-        elif workers == "auto" and plan.program.runs_user_code:
-            return Driver(ProcessPool(cpu_share()), self._timeout, self.metrics, tuned=True)
-        elif workers == "auto":
-            pool = ThreadPool(min(cpu_share(), 4))  # gathering arrays is bound by memory, which a few threads keep busy
-        elif workers:
-            pool = ProcessPool(workers)
-        else:
-            pool = InlinePool()
-        return Driver(pool, self._timeout, self.metrics)
+            return workers.pool()
+        if workers == "auto" and plan.program.runs_user_code:
+            return ProcessPool(cpu_share())
+        if workers == "auto":
+            return ThreadPool(min(cpu_share(), 4))  # gathering arrays is bound by memory, which a few threads keep busy
+        if workers:
+            return ProcessPool(workers)
+        return InlinePool()
+
+    def _driver_for(self, plan: Plan) -> Driver:
+        tuned = self._workers == "auto" and plan.program.runs_user_code
+        pool = self._pool_for(plan)
+        try:
+            return Driver(pool, self._timeout, self.metrics, tuned)
+        except Exception:  # out of threads or of memory
+            pool.close(True)
+            raise
 
     def check_open(self) -> None:
         if not self._finalizer.alive:

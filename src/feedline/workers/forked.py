@@ -49,7 +49,7 @@ from feedline.tasks.task import Task
 from feedline.workers import descriptors, fork_server, posix, supervisor
 from feedline.workers.executor import Executor
 from feedline.workers.fork_server import Inheritance, Request, Role
-from feedline.workers.pool import READERS, Snapshot
+from feedline.workers.pool import DYING_SECONDS, READERS, Snapshot
 from feedline.workers.processes import ProcessPool, ProcessWorker
 from feedline.workers.snapshots import Part, PickledSnapshot
 
@@ -111,7 +111,7 @@ class _Moment(Snapshot):
             reaper = threading.Thread(target=_reap, args=[pid], name="feedline-reaper", daemon=True)
             with contextlib.suppress(RuntimeError):  # the interpreter is exiting, and the server goes by itself
                 reaper.start()
-                reaper.join(0.4 if wait else 0)
+                reaper.join(DYING_SECONDS if wait else 0)
 
 
 def _reap(pid: int) -> None:

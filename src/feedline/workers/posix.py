@@ -22,6 +22,7 @@ from feedline.ipc.channel import keep_from_forks
 from feedline.ipc.memory import anonymous_file
 from feedline.workers import spawner, supervisor
 from feedline.workers.environment import Environment
+from feedline.workers.pool import DYING_SECONDS
 
 _SLOW_IMPORTS = {*frameworks.ADAPTERS, "transformers"}
 _LINGER = 1.0  # seconds for which a spawner with slow imports waits for the successor of a dropped loader
@@ -75,7 +76,7 @@ class Launcher:
                 if process.returncode is None:
                     supervisor.kill_group(process.pid)
                     with contextlib.suppress(subprocess.TimeoutExpired):
-                        process.wait(0.3)
+                        process.wait(DYING_SECONDS)
 
     def _ensure_running(self) -> None:
         if self._process is not None and self._process.poll() is None:
