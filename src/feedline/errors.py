@@ -21,11 +21,17 @@ class _LostWorkerError(FeedlineError):
 
 
 class WorkerCrashError(_LostWorkerError):
-    """A sample keeps killing its worker, or the reader of a stream died."""
+    """A sample keeps killing its worker, or the reader of a stream died.
+
+    Attributes:
+        stage, sample: Where the worker was, or None if that is not known.
+        how: What became of the worker.
+        stack: Where it was in your code.
+    """
 
 
 class StallError(_LostWorkerError):
-    """A sample made no progress for `timeout` seconds."""
+    """A sample made no progress for `timeout` seconds. It has the attributes of `WorkerCrashError`."""
 
 
 class StructureError(FeedlineError):

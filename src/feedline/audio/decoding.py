@@ -10,8 +10,10 @@ from feedline.audio.formats import Info, Samples, Sound, open_sound
 from feedline.media.opening import Encoded, blaming, open_encoded
 
 MAX_SECONDS = 3600
-# Of all channels together: 1.6 GB as float32, and a little over an hour of stereo at 48 kHz.
+"""The default of `max_seconds`."""
+
 MAX_SAMPLES = 400_000_000
+"""The default of `max_samples`. It is 1.6 GB as float32, and a little over an hour of stereo at 48 kHz."""
 
 # How far the resampler's filter reaches, in samples of the lower rate, with room to spare.
 _FILTER_REACH = 512

@@ -30,14 +30,21 @@ _MP3_TAG_BYTES = 4096
 
 
 class Info(NamedTuple):
-    """What a file's header says."""
+    """What a file's header says.
 
-    rate: int  # samples a second
+    Attributes:
+        rate: Samples a second.
+        channels: How many there are.
+        samples: The number in each channel.
+    """
+
+    rate: int
     channels: int
-    samples: int  # of each channel
+    samples: int
 
     @property
     def seconds(self) -> float:
+        """How long the sound lasts."""
         return self.samples / self.rate
 
 

@@ -31,14 +31,18 @@ from feedline.tasks.timeout import waiting_at_most
 class Loader:
     """Runs a pipeline in parallel. The batches depend only on the pipeline, the seed and the epoch.
 
+    Each iteration over it is the next epoch. `len(loader)` is exact, or a `TypeError` if it isn't known in advance.
+
     Args:
         pipeline: What to compute.
-        workers: A number of processes, "auto", 0 for inline, `fl.Forked(n)` or `fl.Threads(n)`.
+        workers: A number of processes, "auto" to tune that as it runs, 0 to run in this process, `fl.Forked(n)`,
+            `fl.Threads(n)` or `fl.ray.Workers(n)`.
         seed: Decides the order and the draws of every epoch. None draws one from NumPy's global generator.
-        timeout: The seconds that one call of your code may take, or None for no limit.
+        timeout: The seconds that one call of your code may take while you wait, or None for no limit.
         max_errors: How many failing samples a pass may skip.
         frozen: Says that nothing changes between passes, so that one snapshot serves and the next epoch is prefetched.
-        prefetch_bytes: A bound on the results that are made ahead of the consumer.
+        prefetch_bytes: A bound on the results that are made ahead of the consumer. By default it is 256 MB, which
+            "auto" adjusts, or two results for each worker if that is more.
         progress: Shows a bar for each pass.
         trace: A file to write a timeline of the workers and the consumer to, for Perfetto.
         setup: A function of no arguments that each worker process runs before its first sample of a pass.

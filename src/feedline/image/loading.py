@@ -13,8 +13,9 @@ from feedline.image.resampling import Interpolation
 from feedline.image.shapes import Array, Box, Shape
 from feedline.media.opening import ENCODED_TYPES, Encoded, blaming, open_encoded, size_of
 
-# 240 MB as RGB, and below the size at which Pillow starts to warn.
 MAX_PIXELS = 80_000_000
+"""The default of `max_pixels`. It is 240 MB as RGB, and below the size at which Pillow starts to warn."""
+
 # A larger file has its header checked before it is read into memory.
 _LARGE_FILE_BYTES = 32 << 20
 

@@ -28,7 +28,9 @@ def concat(pipelines: Iterable[Pipeline]) -> Pipeline:
 
 
 def mix(pipelines: Iterable[Pipeline], weights: Iterable[float], until: Literal["first", "all"] = "first") -> Pipeline:
-    """A seeded blend of the elements of several pipelines. Nothing repeats.
+    """A seeded blend of the elements of several pipelines, which keeps to the weights over any stretch.
+
+    No element is repeated. To oversample a pipeline, give it a `.repeat()`.
 
     Args:
         pipelines: One or more. Each keeps its own order.
@@ -51,6 +53,8 @@ def zip(*pipelines: Pipeline | Sequence[Pipeline] | Mapping[str, Pipeline]) -> P
     """The elements at each position of several pipelines: `zip(a, b)` gives tuples, and `zip({"x": a, "y": b})` dicts.
 
     The parts must be equally long, or the pass raises a `DataError`. An endless part is read as far as the others go.
+    The result has an index if all its parts have. A sample that `max_errors` skips takes its partners with it, and
+    can't be skipped if its part is filtered or batched before the zip.
 
     Args:
         pipelines: One or more, or a list or a dict of them.

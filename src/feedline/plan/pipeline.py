@@ -116,7 +116,7 @@ class Pipeline:
 
     @property
     def shape(self) -> NoReturn:
-        """A pipeline has none."""
+        """Internal: a pipeline has none, and the error tells a user of Keras what to write."""
         raise AttributeError(_NO_ARRAY)
 
     def __bool__(self) -> bool:
@@ -136,6 +136,9 @@ class Pipeline:
 
     def __getitem__(self, index: int) -> Any:
         """One element of the first epoch of `Loader(pipeline, seed=0)`, computed in this process.
+
+        It is a `TypeError` after a stream, `filter`, `flat_map`, `unbatch`, `bucket` or `pack`, which leave no index.
+        The random draws are the same each time, so it is not for training. Any `cache` is filled first.
 
         Args:
             index: Its position. One below 0 counts from the end.
@@ -169,10 +172,13 @@ class Pipeline:
         """Replace each element with `fn(element)`. After `.batch`, the elements are batches.
 
         Args:
-            fn: A function of one element. It may be `async def`.
-            concurrency: How many calls may overlap in each worker: on threads, or on an event loop if `fn` is async.
+            fn: A function of one element. A tuple is one argument. It may be `async def`.
+            concurrency: How many calls may overlap in each worker, up to 4,096: on threads, or on the worker's event
+                loop if `fn` is async.
             batch: With it, `fn` takes a list of up to this many elements, as a fast tokenizer wants, and gives their
-                results: in a list, or as a batch that `unbatch` could take apart. They stay single elements.
+                results: in a list, or as a batch that `unbatch` could take apart. They stay single elements. If a call
+                raises, its elements are tried one at a time. Which elements share a call is not fixed, so no result
+                may depend on its neighbours: leave padding to `.batch`.
         """
         if batch is not None:
             if concurrency != 1 or is_async(fn):
@@ -195,7 +201,7 @@ class Pipeline:
         return self._then(RandomMap(_labelled("random_map", fn, arguments=2), fn), random=True)
 
     def filter(self, fn: Function) -> "Pipeline":
-        """Keep some of the elements.
+        """Keep some of the elements. A later `batch` still makes full batches.
 
         Args:
             fn: A function of one element, which is true for those to keep.
@@ -203,7 +209,12 @@ class Pipeline:
         return self._recounted(Filter(_labelled("filter", fn), fn))
 
     def flat_map(self, fn: Function) -> "Pipeline":
-        """Replace each element with any number of elements.
+        """Replace each element with any number of elements, up to 10 million.
+
+        A long generator is run 4 MB or 16,384 elements at a time, and waits while the prefetch is full. If it fails in
+        its first stretch none of its elements arrive, and later all that it has yielded do. After a crash or a resume
+        it runs again from its start, so it must give the same elements each time. A `map` with `concurrency` right
+        after it takes them all at once.
 
         Args:
             fn: A function of one element, which returns its replacements in a list, or yields them.
@@ -211,10 +222,11 @@ class Pipeline:
         return self._recounted(FlatMap(_labelled("flat_map", fn), fn))
 
     def check(self, spec: Any) -> "Pipeline":
-        """Fail each element whose structure, shapes or dtypes are not those of `spec`.
+        """Fail each element whose structure, shapes or dtypes are not those of `spec`, with a `StructureError`.
 
         Args:
-            spec: The structure of an element, with a `(shape, dtype)`, a dtype, a type or None for each leaf.
+            spec: The structure of an element. Each leaf is `(shape, dtype)`, with None for any size or dtype; an
+                example array; a dtype; a type, where `int` and `float` stand for every width; or None for anything.
         """
         return self._then(Check("check(spec)", functools.partial(specs.check, spec)))
 
@@ -238,10 +250,13 @@ class Pipeline:
             collate: A function that joins a list of elements, in place of stacking.
             pad: The value with which arrays of unequal shapes are filled up. Like the next two, it is one for all
                 leaves, or a structure like an element's with one for each.
-            pad_to: The length to fill a leaf's first axis up to, or a tuple for its first few. More is an error.
+            pad_to: The length to fill a leaf's first axis up to, or a tuple for its first few, as in
+                `{"image": (640, 640), "boxes": 100}`. A longer leaf is an error. It acts on the leaves that have a pad.
             pad_multiple: The same for a number that the length is rounded up to.
-            pad_last: Fill a batch that has fewer elements up to `n` rows, with the pad or with 0.
-            mask: Give `(batch, mask)`. For each leaf, the mask is True where it holds data and not padding.
+            pad_last: Fill a batch that has fewer elements up to `n` rows, with the pad or with 0. A list is filled
+                with an empty string, empty bytes or None.
+            mask: Give `(batch, mask)`. For each leaf, the mask is True where it holds data and not padding. An array
+                with a pad has a mask of its own shape, and any other leaf has one value for each row.
         """
         size = whole_number("the batch size", n, least=1)
         if pads_to_boundary(pad_to):
@@ -276,8 +291,10 @@ class Pipeline:
             collate: As for `batch`.
             pad: As for `batch`.
             budget: The most that a batch's size times its greatest length may be, in tokens, seconds or whatever
-                `length_fn` counts. With it, `batch_size` is only a limit, and may be left out.
-            pad_to: As for `batch`, or "boundary". Then each boundary is the greatest length of its own bucket.
+                `length_fn` counts. With it, `batch_size` is only a limit, and may be left out. An element that
+                is over the budget by itself fails. Without `boundaries`, the elements keep their order.
+            pad_to: As for `batch`, or "boundary". Then each boundary is the greatest length of its own bucket, and an
+                element that is longer than the last one fails.
             pad_multiple: As for `batch`.
             pad_last: Fill the buckets that are not full at the end up to their batch size.
             mask: As for `batch`.
@@ -294,12 +311,16 @@ class Pipeline:
     ) -> "Pipeline":
         """Pack token sequences into dicts of "tokens", "segment_ids" and "positions".
 
+        An element is a sequence, or a dict of equally long sequences, which keep their names. Segments are numbered
+        from 1, padding has the number 0, and positions start again with each segment. No token is dropped.
+
         Args:
             length: The number of tokens in a row.
-            pad: What fills the end of a row. For elements that are dicts of sequences, it may be a dict too.
+            pad: What fills the end of a row. For elements that are dicts of sequences, it may be a dict too, and a
+                field that it leaves out gets 0.
             split: With "long", a sequence is split only if it is longer than a row; with "any", wherever a row ends.
             window: Without it the sequences keep their order. With it, this many at a time are placed wherever they
-                fit best, which leaves far less padding.
+                fit best, which leaves far less padding if they fill a hundred rows or more.
         """
         size = whole_number("pack's length", length, least=1)
         if split not in ("long", "any"):
@@ -341,7 +362,10 @@ class Pipeline:
         return self._then(cache, indexed=True)
 
     def unbatch(self) -> "Pipeline":
-        """Replace each batch with its rows."""
+        """Replace each batch with its rows.
+
+        A list that your code has made counts as one item for each sample, so give fields as a tuple or a dict.
+        """
         return self._recounted(Unbatch("unbatch()"))
 
     def enumerate(self) -> "Pipeline":
@@ -373,7 +397,7 @@ class Pipeline:
         return self._then(Skip(f"skip({count})", count))
 
     def repeat(self, n: int | None = None) -> "Pipeline":
-        """Go over the elements several times. Each lap shuffles and draws afresh.
+        """Go over the elements several times. Each lap shuffles and draws afresh. An empty lap is a `DataError`.
 
         Args:
             n: The number of laps. Without it, they never end.
@@ -405,7 +429,10 @@ class Pipeline:
         )
 
     def sample(self, weights: ArrayLike, n: int | None = None) -> "Pipeline":
-        """Draw elements with replacement, afresh in each epoch and lap.
+        """Draw elements with replacement, afresh in each epoch and lap. The result has a length and an index.
+
+        Over files that don't fit in memory, the draws come from a few blocks at a time. The chances are the same over
+        an epoch, but a batch holds only what its blocks have.
 
         Args:
             weights: A number for each element, in order. An element's chance is its share of their sum.
@@ -434,12 +461,13 @@ class Pipeline:
         """Disjoint random parts, the same in every epoch and with every loader.
 
         Args:
-            fractions: The relative size of each part. They add up to 1.
+            fractions: The relative size of each part. They add up to 1. After a `filter`, they are of its input.
             seed: Decides which elements go into which part.
             key: A function of one element. With it, an element's part follows from its key alone, so the data may grow
                 or be a stream, and equal keys stay together. Without it, the split is by position, and raises if the
-                data's length changes.
-            stratify: A label for each element, in the source's order. Each label is then split by the fractions.
+                data's length changes. A key is a string, bytes, a number, a path, or a tuple of those.
+            stratify: A label for each element, in the source's order. Each label is then split by the fractions, and
+                the parts keep the order of the data.
         """
         seed = whole_number("split's seed", seed)
         if not fractions or min(fractions) < 0 or not math.isclose(sum(fractions), 1, abs_tol=1e-6):
@@ -528,15 +556,18 @@ class Pipeline:
         Args:
             folder: A path or a URL, which all workers can write to.
             format: Of the shards. A "tar" is in WebDataset's convention.
-            shard_size: The number of samples in a shard. By default, as many as make about 64 MB.
-            workers: As for `Loader`, and so are the next four.
+            shard_size: The number of samples in a shard. By default, as many as make about 64 MB, judged by the first
+                16, and at most 100,000. Data of known length gets at least 16 shards if each then has 256 samples. A
+                stream's shards have 1,024. One worker makes a shard, and holds all its samples meanwhile.
+            workers: As for `Loader`, and so are the next four. Ray's workers need a URL or a folder on every node.
             seed: Decides the order and the random draws.
             timeout: The seconds that one call of your code, or storing one shard, may take.
             max_errors: How many failing samples may be left out.
             setup: Runs in each worker before its first sample.
             progress: Shows a bar.
             force: Go on with an unfinished write although the code or the files that it reads have changed. You
-                vouch that the shards which are done would come out the same.
+                vouch that the shards which are done would come out the same. The operators, and the source's length
+                and files, must still be the same.
             storage_options: For fsspec, if the folder is a URL.
         """
         seed = whole_number("seed", seed)

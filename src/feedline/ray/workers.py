@@ -20,11 +20,16 @@ from feedline.workers.pool import WorkerPool
 class Workers:
     """Up to `count` worker processes on a Ray cluster.
 
-    address: as for `ray.init`. By default the cluster that this program has joined, then RAY_ADDRESS, then a local one.
-    cpus, resources: what each worker reserves. With resources, cpus may be 0.
-    runtime_env: as for `ray.init`, and added to that of the job that this program has joined. Workers have their node's
-        environment variables and not this program's, so `{"env_vars": {...}}` is how to pass some.
-    wait: the seconds for which a pass waits while the cluster has room for no worker at all.
+    Args:
+        count: How many workers. If there is room for fewer, a pass runs on those, and the others join as room appears.
+        address: As for `ray.init`. By default the cluster that this program has joined, then `RAY_ADDRESS`, then a new
+            local one.
+        cpus: What each worker reserves. Use a fraction for work that mostly waits. With `resources` it may be 0.
+        resources: Custom resources that each worker reserves, which is how to choose its nodes.
+        runtime_env: As for `ray.init`, and added to that of the job that this program has joined. Workers have their
+            node's environment variables and not this program's, so pass some with `{"env_vars": {...}}`.
+        wait: The seconds for which a pass waits while the cluster has room for no worker at all. Raise it for an
+            autoscaler that starts from nothing.
     """
 
     count: int
@@ -61,7 +66,7 @@ class Workers:
         return {**self.resources} if self.resources and self.cpus == 0 else {"CPU": self.cpus, **self.resources}
 
     def pool(self) -> WorkerPool:
-        """For the engine: a new pool of these workers."""
+        """Internal: a new pool of these workers."""
         if sys.platform == "win32":
             raise UsageError("Ray workers need Linux or macOS. On Windows, use workers=n.")
         bundle = {name: float(amount) for name, amount in self._reservation().items()}

@@ -70,7 +70,7 @@ def csv(
         quote: What encloses a cell, or None. "auto" is the double quote, but refuses a pair that may be stray ones.
         decimal: "." or ",". None finds a comma in files with semicolons, and is otherwise the point.
         empty_rows: Whether to "skip" or "keep" a line of bare delimiters. "auto" refuses one that may be a row of gaps.
-        encoding: Of the files.
+        encoding: Of the files. Excel's plain "CSV" on Western Windows is "cp1252", and its "Unicode Text" is "utf-16".
         shuffle_bytes: How much decoded data a process holds. A shuffle mixes that much at a time.
         stream: Read the files from start to end, with no scan before the first batch, and no `len`.
         shuffle_files: Stream the files in a new order in each epoch.

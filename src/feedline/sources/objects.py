@@ -17,6 +17,7 @@ def source(obj: Any, order: Callable[..., Iterable[Any]] | None = None) -> Pipel
 
     If `order` gives lists of keys, each list is a batch. A table of pandas, polars or Arrow, or a sparse matrix, is
     read by row and by position. Only the keys into a pandas Series are its labels, as in `series[key]`.
+    If `obj` has `__getitems__(indices)`, each batch is read with one call.
 
     Args:
         obj: Anything with `len()` and `[]`. With an `order`, it needs only `[]`.
@@ -49,10 +50,13 @@ def stream(
 ) -> Pipeline:
     """What `fn()` yields, or `fn(shard)` for each of `shards`, interleaved. Each is read once in a pass.
 
+    Eight shards are open at a time and give one element each in turn, and the next shard takes the place of one that
+    ends. That order is the same on every machine.
+
     Args:
         fn: A function that returns a new iterable each time, such as a generator function.
         shards: The argument of each call, or a number `n` for `range(n)`. Workers read different shards at once.
-        length: The number of elements in a pass, if you know it, for `len()`.
+        length: The number of elements in a pass, if you know it, for `len()`. A wrong one is a `DataError`.
     """
     if not callable(fn):
         example = "fl.stream(read_lines), not fl.stream(read_lines())" if isinstance(fn, Iterator) else "lambda: data"

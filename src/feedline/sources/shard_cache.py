@@ -68,7 +68,7 @@ class ShardCache:
         return f"ShardCache({os.path.dirname(self.path)!r}, max_bytes={self.max_bytes})"
 
     def get(self, key: Sequence[object], make: Callable[[], Parts], timeout: float) -> Parts:
-        """The block that `key` names. If it isn't here, `make` gives it, unless another process is at that already."""
+        """Internal: the block that `key` names. If it isn't here, `make` gives it, unless another process does."""
         path = os.path.join(self.path, xxhash.xxh3_128_hexdigest(ascii(key).encode()))
         if (found := self._read(path)) is not None:
             return found
@@ -85,7 +85,7 @@ class ShardCache:
         return self._read(path, check=False) or parts  # mapped, it takes no memory of this process's own
 
     def pieces(self, file: File) -> Generator[bytes, None, None]:
-        """As `file.pieces()`, for a file that is streamed."""
+        """Internal: as `file.pieces()`, for a file that is streamed."""
         if isinstance(remote := with_version(file), RemoteFile) and remote.version is not None and remote.size:
             for start in range(0, remote.size, REQUEST_BYTES):
                 size = min(REQUEST_BYTES, remote.size - start)

@@ -30,11 +30,15 @@ _ONE = _Default(1)
 class DataLoader(data.DataLoader[_T_co]):
     """Takes the arguments of `torch.utils.data.DataLoader`, and for the same seed gives the same batches.
 
-    The arguments that are not listed here mean what they do in torch.
-
     Args:
         dataset: A map-style or iterable dataset, or a pipeline, which is batched only if `batch_size` is given.
-        num_workers: Also "auto", for one on each core that this process may use.
+        batch_size, shuffle, drop_last, collate_fn: As in torch. They add those steps to a pipeline.
+        sampler, batch_sampler: As in torch. A pipeline takes neither.
+        num_workers: As in torch, or "auto" for one on each core that this process may use.
+        worker_init_fn, multiprocessing_context, generator, persistent_workers, pin_memory_device: As in torch.
+        pin_memory: As in torch. With workers, a thread pins the next batch during the step, inside dataclasses too.
+        prefetch_factor: As in torch. If both a batch and your step take under about 2 ms, several batches share a
+            message, and up to 8 ms of them are made ahead for each of torch's.
         timeout: The seconds that one call of your code may take. 0 stands for 300.
         in_order: Has no effect, as batches always come in order.
         max_errors: How many failing samples a pass may skip.

@@ -17,23 +17,32 @@ from feedline.video.timeline import MAX_PIXELS, MAX_SECONDS, Timeline
 
 Clip = NDArray[np.uint8]
 
-# Of all the frames of one result: 3 GB.
 MAX_CLIP_PIXELS = 1_000_000_000
+"""The most pixels in all the frames of one result, which is 3 GB."""
 
 # Matroska rounds times to milliseconds, and frame 2 of 30 a second must still be the one at 2 / 30.
 _TOLERANCE_SECONDS = 0.001
 
 
 class Info(NamedTuple):
-    """What a video holds. The height and the width are those of its frames once they are upright."""
+    """What a video holds.
+
+    Attributes:
+        seconds: How long it lasts.
+        frames: How many it has.
+        rate: Frames a second, on average.
+        height, width: Of its frames, once they are upright.
+        codec: FFmpeg's name for it.
+        times: When each frame appears, in seconds after the first.
+    """
 
     seconds: float
     frames: int
-    rate: float  # frames a second, on average
+    rate: float
     height: int
     width: int
     codec: str
-    times: NDArray[np.float64]  # when each frame appears, in seconds after the first
+    times: NDArray[np.float64]
 
 
 def info(source: Encoded, *, max_seconds: float = MAX_SECONDS, max_pixels: int = MAX_PIXELS) -> Info:

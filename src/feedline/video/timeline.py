@@ -18,8 +18,13 @@ from numpy.typing import NDArray
 from feedline.media import ffmpeg
 
 MAX_SECONDS = 4 * 3600
-MAX_PIXELS = 40_000_000  # of one frame: 8K has 33 million
+"""The default of `max_seconds`."""
+
+MAX_PIXELS = 40_000_000
+"""The default of `max_pixels`, which is for one frame. 8K has 33 million."""
+
 MAX_FRAMES = 2_000_000
+"""A file with more frames is a `DataError`."""
 
 Integers = NDArray[np.int64]
 

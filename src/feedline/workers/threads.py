@@ -30,7 +30,7 @@ class Threads:
     """`workers=fl.Threads(n)`: lets `n` calls of the user's code overlap in this process.
 
     Args:
-        count: how many threads. Your functions must be safe to call from several at once.
+        count: How many threads. Your functions must be safe to call from several at once.
     """
 
     count: int
@@ -39,7 +39,7 @@ class Threads:
         whole_number("the number of threads", self.count, least=1)
 
     def pool(self) -> WorkerPool:
-        """For the engine: a new pool of these workers."""
+        """Internal: a new pool of these workers."""
         return ThreadPool(self.count, copies_arrays=False)
 
 
