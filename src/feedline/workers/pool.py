@@ -21,8 +21,8 @@ from feedline.workers.usage import Usage
 HERE = -1  # the slot of work that is done in the user's process, by the thread that drives
 READERS = 1 << 20  # the first slot of the workers that read streams
 
-# How long closing waits for a child that it has killed. That usually takes milliseconds, but on a busy machine a process
-# may first have to finish a read from disk. One that isn't waited for would stay behind as a zombie.
+# How long closing waits for a child that it has killed. That usually takes milliseconds, but on a busy machine a
+# process may first have to finish a read from disk. One that isn't waited for would stay behind as a zombie.
 DYING_SECONDS = 5.0
 
 
