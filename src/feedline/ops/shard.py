@@ -43,6 +43,10 @@ class Shard(Operator):
     only_moves = True
 
     def ranks(self, downstream: int) -> int:
+        return self._first_world()
+
+    def _first_world(self) -> int:
+        """The number of ranks that began the epoch."""
         return self.jobs[0].world if self.jobs else self.shard_spec(WHOLE).world
 
     def key_values(self) -> list[object]:
@@ -59,7 +63,7 @@ class Shard(Operator):
         if isinstance(node, Lookup) and node.given is not None:
             keys = StreamShard(node.given.stream, shard_spec, self.even, False, self.origin)
             return looked_up(keys, node.source, node.collation, context)
-        if isinstance(node, Interleave) and deals_whole_shards(node, self.even, self.ranks(1)):
+        if isinstance(node, Interleave) and deals_whole_shards(node, self.even, self._first_world()):
             if self.jobs:
                 world = self.jobs[0].world
                 rest = shard_spec._replace(offset=shard_spec.offset - self.done * world)
