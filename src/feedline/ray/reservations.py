@@ -2,6 +2,7 @@
 
 Room for a worker is a placement group of one bundle. That costs no process, an autoscaler sees that it is wanted, and
 Ray moves it if its node dies. Nothing runs inside the groups: the actor starts one worker process for each.
+The consumer's own node is filled first, since a batch that is made there need not cross the network.
 """
 
 import threading
@@ -44,11 +45,12 @@ class Reservations:
 
     def maintain(self) -> NoReturn:
         ray = require("ray", "ray")
+        home = ray.get_runtime_context().get_node_id()
         groups: list[Any] = []
         while True:
             wanted = max(self._wanted.copy().values(), default=0)
             while len(groups) < wanted:
-                groups.append(ray.util.placement_group([self._bundle]))
+                groups.append(ray.util.placement_group([self._bundle], "STRICT_PACK", _soft_target_node_id=home))
             while len(groups) > wanted:
                 self._placed.pop(groups[-1], None)
                 ray.util.remove_placement_group(groups.pop())
