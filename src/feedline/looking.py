@@ -21,7 +21,7 @@ from feedline.plan.tree import traits_of
 from feedline.tasks.bookmarks import BEGINNING, ResumeLog
 from feedline.tensors import dtype_name, is_tensor
 
-_KEY = derive(0, 0)  # of seed 0 and epoch 0
+_SEED = derive(0, 0)  # of seed 0 and epoch 0
 
 
 def element_at(pipeline: Pipeline, index: int) -> Any:
@@ -35,7 +35,7 @@ def element_at(pipeline: Pipeline, index: int) -> Any:
         )
     position = operator.index(index)
     with _prepared(pipeline) as (plan, begin):
-        length = plan.stream.length or 0
+        length = plan.root.length or 0
         if position < 0:
             position += length if isinstance(length, int) else len(pipeline)  # which says why there is no end
         if not 0 <= position < length:
@@ -52,7 +52,7 @@ def first_elements(pipeline: Pipeline, count: int) -> list[Any]:
 def spec_of(pipeline: Pipeline, count: int) -> Any:
     """`pipeline.spec(count)`."""
     with _prepared(pipeline) as (plan, begin):
-        length = plan.stream.length
+        length = plan.root.length
         if plan.seekable and isinstance(length, int) and length > count:
             # They end with the last, as the last batch may be smaller.
             elements = [next(begin((length - 1) * step // max(1, count - 1))) for step in range(count)]
@@ -69,8 +69,8 @@ def _prepared(pipeline: Pipeline) -> Iterator[tuple[Plan, Callable[[int], Iterat
 
     def begin(position: int) -> Iterator[Any]:
         # As a resume does, so that tasks have the bounds, and so the seeds, that they have in a whole pass.
-        start = prepared.plan.stream.bookmark(ResumeLog(), _KEY, position) if position else BEGINNING
-        return engine.begin(prepared, _KEY, 0, start=start)
+        start = prepared.plan.root.bookmark(ResumeLog(), _SEED, position) if position else BEGINNING
+        return engine.begin(prepared, _SEED, 0, start=start)
 
     with contextlib.closing(Engine(workers=0)) as engine:
         prepared = engine.prepare(compile_plan(pipeline))

@@ -206,7 +206,7 @@ def test_a_replay_that_cannot_be_avoided_says_so(caplog, monkeypatch):
     own, other = job(make, 2, "keep", first[0].state_dict())
     read([own], 1)
     assert not caplog.text
-    monkeypatch.setattr("feedline.tasks.streams.QUIET_REPLAY_SECONDS", 0)
+    monkeypatch.setattr("feedline.tasks.sequential.QUIET_REPLAY_SECONDS", 0)
     read([other], 1)
     assert "the state that it saved itself" in caplog.text
     assert "more elements must be made again" in caplog.text

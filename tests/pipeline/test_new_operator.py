@@ -11,7 +11,7 @@ from feedline.ops.base import Operator, seekable_nodes
 from feedline.plan.tree import followed_by
 from feedline.tasks.batching import batch_count
 from feedline.tasks.indexed import Moved
-from feedline.tasks.streams import UnaryStream
+from feedline.tasks.sequential import UnarySequential
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class Stride(Operator):
         length = batch_count(node.length, self.n, drop_last=False)
         if steps := seekable_nodes(inputs):
             return IndexedStride(steps[0], self.n, length)
-        return StreamStride(context.stream(node), self.n, length)
+        return SequentialStride(context.sequential(node), self.n, length)
 
 
 class IndexedStride(Moved):
@@ -37,7 +37,7 @@ class IndexedStride(Moved):
         return positions * self.n
 
 
-class StreamStride(UnaryStream):
+class SequentialStride(UnarySequential):
     def __init__(self, child, n, length):
         super().__init__(child, length)
         self.n = n

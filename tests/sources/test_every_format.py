@@ -126,7 +126,7 @@ def test_shards_are_disjoint_and_resume_exactly(name, stream, tmp_path):
 
 
 @streamable
-def test_streams_interleave_their_files(kind, tmp_path):
+def test_sequential_nodes_interleave_their_files(kind, tmp_path):
     source = kind.source(shards(kind, tmp_path), stream=True)
     numbers = kind.numbers(read(source, workers=2))
     assert numbers[:5] == [0, 69, 70, 1, 71]

@@ -1,6 +1,6 @@
 """The passes that a cache makes over the plan before it: to fill itself, or to compute a few elements again.
 
-Each is an ordinary pass of the loader's engine, over a copy of that plan in which one more stream node chooses the
+Each is an ordinary pass of the loader's engine, over a copy of that plan in which one more sequential node chooses the
 elements and the seed. Its tasks record what they read, and its failures are handed back and not raised.
 """
 
@@ -28,11 +28,11 @@ from feedline.order.seeds import Drew
 from feedline.plan.compiler import Plan
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.parallel_map import ParallelMap
-from feedline.tasks.streams import Chunks, Runner, StreamNode
+from feedline.tasks.sequential import Chunks, Runner, SequentialNode
 from feedline.tensors import is_tensor
 
 RunPass = Callable[[Plan], Iterable[Any]]  # makes a pass on the loader's workers, with each skipped sample in its place
-Choice = Callable[[StreamNode, Runner], Chunks]  # some of a stream node's items
+Choice = Callable[[SequentialNode, Runner], Chunks]  # some of a sequential node's items
 
 MOST_SPOTS = 8  # elements that are computed again as a check
 
@@ -75,7 +75,7 @@ class Upstream:
         Some draws can't be watched at all, so a few elements are computed again at the end.
         """
         bookmarks: dict[int, Bookmark] = {}
-        length = int(self.plan.stream.length or 0) if self.plan.seekable else MOST_SPOTS
+        length = int(self.plan.root.length or 0) if self.plan.seekable else MOST_SPOTS
         spots, kept = set(self.spots(length, min(length, MOST_SPOTS))), {}
         for row, element in enumerate(self._stable_elements(bookmarks)):
             if type(element) is Failed:
@@ -198,25 +198,25 @@ def _narrowed(plan: Plan, choice: Choice, watches_draws: bool) -> Plan:
     return dataclasses.replace(
         plan,
         program=recording(dataclasses.replace(plan.program, watches_draws=watches_draws)),
-        stream=_Chosen(plan.stream, choice),
+        root=_Chosen(plan.root, choice),
         with_tables=lambda tables: _narrowed(with_tables(tables), choice, watches_draws),
     )
 
 
-class _Chosen(StreamNode):
-    def __init__(self, stream: StreamNode, choice: Choice) -> None:
-        self._stream, self._choice = stream, choice
+class _Chosen(SequentialNode):
+    def __init__(self, root: SequentialNode, choice: Choice) -> None:
+        self._root, self._choice = root, choice
 
-    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        return self._choice(self._stream, runner)
-
-
-def _collecting(reads: Reads, choice: Choice, stream: StreamNode, runner: Runner) -> Chunks:
-    return choice(stream, cast(Runner, ReadsCollector(runner, reads)))
+    def chunks(self, runner: Runner, seed: int, at: Bookmark) -> Chunks:
+        return self._choice(self._root, runner)
 
 
-def _stretch(start: int, count: int | None, seed: int, stream: StreamNode, runner: Runner) -> Chunks:
-    chunks = stream.resume(runner, seed, stream.bookmark(ResumeLog(), seed, start))
+def _collecting(reads: Reads, choice: Choice, root: SequentialNode, runner: Runner) -> Chunks:
+    return choice(root, cast(Runner, ReadsCollector(runner, reads)))
+
+
+def _stretch(start: int, count: int | None, seed: int, root: SequentialNode, runner: Runner) -> Chunks:
+    chunks = root.resume(runner, seed, root.bookmark(ResumeLog(), seed, start))
     return chunks if count is None else _first(count, chunks)
 
 
@@ -227,29 +227,29 @@ def _first(count: int, chunks: Chunks) -> Chunks:
             count -= len(chunk)
 
 
-def _noting_failures(start: int, bookmarks: dict[int, Bookmark], stream: StreamNode, runner: Runner) -> Chunks:
+def _noting_failures(start: int, bookmarks: dict[int, Bookmark], root: SequentialNode, runner: Runner) -> Chunks:
     """All from `start` on, with a bookmark for each failure, by which it can be tried again alone."""
     rows = itertools.count(start)
-    with contextlib.closing(_stretch(start, None, _SEED, stream, runner)) as chunks:
+    with contextlib.closing(_stretch(start, None, _SEED, root, runner)) as chunks:
         for chunk in chunks:
             for (_, element), row in zip(chunk, rows):
                 if type(element) is Failed:
-                    bookmarks[row] = stream.bookmark(runner.resume_log, _SEED, row)
+                    bookmarks[row] = root.bookmark(runner.resume_log, _SEED, row)
             yield chunk
 
 
-def _at_rows(rows: Sequence[int], seed: int, stream: StreamNode, runner: Runner) -> Chunks:
-    assert isinstance(stream, ParallelMap)
-    return stream.visit(runner, seed, rows)
+def _at_rows(rows: Sequence[int], seed: int, root: SequentialNode, runner: Runner) -> Chunks:
+    assert isinstance(root, ParallelMap)
+    return root.visit(runner, seed, rows)
 
 
-def _at_bookmarks(missing_rows: Sequence[MissingRow], stream: StreamNode, runner: Runner) -> Chunks:
+def _at_bookmarks(missing_rows: Sequence[MissingRow], root: SequentialNode, runner: Runner) -> Chunks:
     for missing in missing_rows:
-        yield from _first(1, stream.resume(runner, _SEED, missing.bookmark))
+        yield from _first(1, root.resume(runner, _SEED, missing.bookmark))
 
 
-def _boxed(choice: Choice, stream: StreamNode, runner: Runner) -> Chunks:
+def _boxed(choice: Choice, root: SequentialNode, runner: Runner) -> Chunks:
     """Inside a list, a failure is neither raised nor counted."""
-    with contextlib.closing(choice(stream, runner)) as chunks:
+    with contextlib.closing(choice(root, runner)) as chunks:
         for chunk in chunks:
             yield [(sample, [element]) for sample, element in chunk]

@@ -20,7 +20,7 @@ from feedline.introspection.modules import is_own_path, own_modules
 from feedline.plan.compiler import Plan
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.program import Program, Stream
-from feedline.tasks.streams import Chunks, Runner, StreamNode
+from feedline.tasks.sequential import Chunks, Runner, SequentialNode
 from feedline.tasks.task import Computed, Portion
 
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
@@ -187,21 +187,21 @@ def recording(program: Program) -> Program:
 
 def recorded(plan: Plan, total: Reads) -> Plan:
     """The same plan, whose passes add what they read to `total`. What fills a cache in it isn't counted."""
-    changed = dataclasses.replace(plan, program=recording(plan.program), stream=_Collected(plan.stream, total))
+    changed = dataclasses.replace(plan, program=recording(plan.program), root=_Collected(plan.root, total))
     if (with_tables := plan.with_tables) is None:
         return changed
     return dataclasses.replace(changed, with_tables=lambda tables: recorded(with_tables(tables), total))
 
 
-class _Collected(StreamNode):
-    def __init__(self, stream: StreamNode, total: Reads) -> None:
-        self.inputs, self.length, self.finite, self._total = [stream], stream.length, stream.finite, total
+class _Collected(SequentialNode):
+    def __init__(self, root: SequentialNode, total: Reads) -> None:
+        self.inputs, self.length, self.finite, self._total = [root], root.length, root.finite, total
 
-    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
-        return self.inputs[0].bookmark(log, key, count)
+    def bookmark(self, log: ResumeLog, seed: int, count: int) -> Bookmark:
+        return self.inputs[0].bookmark(log, seed, count)
 
-    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        return self.inputs[0].chunks(cast(Runner, ReadsCollector(runner, self._total)), key, at)
+    def chunks(self, runner: Runner, seed: int, at: Bookmark) -> Chunks:
+        return self.inputs[0].chunks(cast(Runner, ReadsCollector(runner, self._total)), seed, at)
 
 
 def _fields(value: Any) -> dict[str, Any]:

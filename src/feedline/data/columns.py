@@ -439,7 +439,7 @@ def rows_between(values: NDArray[Any], offsets: Integers) -> Column:
 
 
 def paired(firsts: Sequence[Any], seconds: Column) -> Sequence[Any]:
-    """A column of pairs, such as the items of a stream node: each sample's name with its value."""
+    """A column of pairs, such as the items of a sequential node: each sample's name with its value."""
     if type(seconds) is list:
         return list(zip(firsts, seconds))
     return Struct((firsts, seconds))

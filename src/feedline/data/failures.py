@@ -1,9 +1,10 @@
 """A sample that fails keeps its place in the order, so that its error surfaces there, or is skipped there.
 
 An exception is caught right at the call of the user's code, and becomes a `Failure`, which knows the stage and the
-sample. A `Failed` then travels in the element's place, through workers, stream nodes and caches like any other value.
-Later stages don't call their function on it. A batch takes in the failures of its samples, and is itself a `Failed`,
-with the batch of the sound ones as its value. Only the consumer decides, by `max_errors`, to raise or to go on.
+sample. A `Failed` then travels in the element's place, through workers, sequential nodes and caches like any other
+value. Later stages don't call their function on it. A batch takes in the failures of its samples, and is itself a
+`Failed`, with the batch of the sound ones as its value. Only the consumer decides, by `max_errors`, to raise or to go
+on.
 """
 
 import enum

@@ -29,7 +29,7 @@ from feedline.plan.resharding import (
     step_size,
 )
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
-from feedline.tasks.streams import StreamNode
+from feedline.tasks.sequential import SequentialNode
 
 if TYPE_CHECKING:
     from feedline.sources.digests import Digest, FileSet
@@ -228,10 +228,10 @@ class Checkpoint:
                 "cut for it. Where ranks read different data, give each the state that it saved itself."
             )
 
-    def start_in(self, plan: Plan, key: int) -> Bookmark:
+    def start_in(self, plan: Plan, seed: int) -> Bookmark:
         if self.bookmark is not None and self.bookmark.start + self.bookmark.skip == self.position:
             return self.bookmark
-        return plan.stream.bookmark(ResumeLog(), key, self.position)
+        return plan.root.bookmark(ResumeLog(), seed, self.position)
 
 
 def _order_from(value: Mapping[str, Any]) -> Order:
@@ -245,12 +245,12 @@ class Underway:
     """A pass that has begun. It holds no batch, and doesn't keep the pass alive."""
 
     def __init__(
-        self, begun: Checkpoint, stream: StreamNode, key: int, resume_log: ResumeLog, received: Position
+        self, begun: Checkpoint, root: SequentialNode, seed: int, resume_log: ResumeLog, received: Position
     ) -> None:
-        self._begun, self._stream, self._key, self._resume_log, self._received = (
+        self._begun, self._root, self._seed, self._resume_log, self._received = (
             begun,
-            stream,
-            key,
+            root,
+            seed,
             resume_log,
             received,
         )
@@ -266,6 +266,6 @@ class Underway:
             return None
         if position == self._begun.position:
             return self._begun
-        bookmark = self._stream.bookmark(self._resume_log, self._key, position)
-        depth = len(under_steps(self._stream)) - 1
+        bookmark = self._root.bookmark(self._resume_log, self._seed, position)
+        depth = len(under_steps(self._root)) - 1
         return replace(self._begun, position=position, skipped=self._received.skipped, bookmark=bookmark, depth=depth)

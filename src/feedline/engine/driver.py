@@ -2,7 +2,7 @@
 
     Consumer
        |
-    Driver ---> Pass ---> stream nodes ---> TaskRunner ---> ReorderBuffer ---> Submitter
+    Driver ---> Pass ---> sequential nodes ---> TaskRunner ---> ReorderBuffer ---> Submitter
        |                                                                          |
     Dispatcher -------------------------> Scheduler <-----------------------------+
        |

@@ -89,7 +89,7 @@ class _State:
         self.driver: Driver | None = None
         self.tables: dict[Cache, object] = {}
         self.passes: weakref.WeakSet[Pass] = weakref.WeakSet()
-        self.upcoming: tuple[Pass, int] | None = None  # the next epoch, running ahead, and its key
+        self.upcoming: tuple[Pass, int] | None = None  # the next epoch, running ahead, and its seed
 
     def revoke_all(self, reason: str, but: Pass | None = None) -> None:
         self.upcoming = None
@@ -276,7 +276,7 @@ class Engine:
     def begin(
         self,
         prepared: Prepared,
-        key: int,
+        seed: int,
         epoch: int,
         *,
         visit: Iterable[int] | None = None,
@@ -286,13 +286,13 @@ class Engine:
         even: bool = False,
         keeps_failures: bool = False,
         counted: bool = True,
-        next_key: int | None = None,
+        next_seed: int | None = None,
     ) -> Consumer:
         """End the other passes, and begin one.
 
         Args:
             prepared: What to run. If its plan was compiled for an observer, the elements are `Observed`.
-            key: Decides the pass's order and its random draws. It is derived from the seed and the epoch.
+            seed: Decides the pass's order and its random draws. It is derived from the loader's and the epoch.
             epoch: For the user's `order` function, and the progress bar.
             visit: The positions to compute, in place of all of them in order.
             start: Where a resumed pass goes on.
@@ -301,21 +301,21 @@ class Engine:
             even: All ranks must take equal steps, so no element may be skipped whole.
             keeps_failures: An element that lost samples is given as a `Failed`, even if nothing is left of it.
             counted: Its elements are the user's batches, for `stats()` and the progress bar.
-            next_key: That of the next epoch, which then runs ahead as this one ends.
+            next_seed: That of the next epoch, which then runs ahead as this one ends.
         """
-        resources, current = prepared.driver.resources, self._running_ahead(key, epoch)
+        resources, current = prepared.driver.resources, self._running_ahead(seed, epoch)
         self._state.revoke_all(_SUPERSEDED, but=current)
         if current is None:
-            current = Pass(resources, prepared.plan, prepared.snapshot, key, epoch, self._budget, visit, start, exact)
+            current = Pass(resources, prepared.plan, prepared.snapshot, seed, epoch, self._budget, visit, start, exact)
             self._launch(prepared, current)
         consumer = Consumer(prepared.driver, current, self._max_errors, skipped, even, keeps_failures)
-        if next_key is not None:
-            upcoming = Pass(resources, prepared.plan, prepared.snapshot, next_key, epoch + 1, self._budget)
+        if next_seed is not None:
+            upcoming = Pass(resources, prepared.plan, prepared.snapshot, next_seed, epoch + 1, self._budget)
             upcoming.after = current
             self._launch(prepared, upcoming)
-            self._state.upcoming = upcoming, next_key
+            self._state.upcoming = upcoming, next_seed
         if counted:
-            consumer.bar = self.count(consumer.received, epoch, prepared.plan.stream.length)
+            consumer.bar = self.count(consumer.received, epoch, prepared.plan.root.length)
         return consumer
 
     def count(self, received: Position, epoch: int, length: Length) -> "Bar | None":
@@ -327,11 +327,11 @@ class Engine:
 
         return Bar(self.metrics, epoch, received.count, length)
 
-    def _running_ahead(self, key: int, epoch: int) -> Pass | None:
+    def _running_ahead(self, seed: int, epoch: int) -> Pass | None:
         if self._state.upcoming is None:
             return None
-        upcoming, its_key = self._state.upcoming
-        return upcoming if (its_key, upcoming.epoch) == (key, epoch) and not upcoming.revoked else None
+        upcoming, its_seed = self._state.upcoming
+        return upcoming if (its_seed, upcoming.epoch) == (seed, epoch) and not upcoming.revoked else None
 
     def _launch(self, prepared: Prepared, new: Pass) -> None:
         self._state.passes.add(new)

@@ -25,7 +25,7 @@ class PlanFacts(NamedTuple):
 
     @classmethod
     def of(cls, pipeline: Pipeline, plan: Plan) -> "PlanFacts":
-        length, program = plan.stream.length, plan.program
+        length, program = plan.root.length, plan.program
         return cls(
             length if isinstance(length, int) else None,
             length == ENDLESS,

@@ -56,7 +56,7 @@ class Job:
     def kind(self) -> Hashable:
         """Jobs of one kind take about equally long."""
         task = self.task
-        return ("stream", task.stream) if isinstance(task, Read) else task.stage
+        return ("stream", task.stream) if isinstance(task, Read) else task.fragment
 
     @property
     def is_merged(self) -> bool:

@@ -100,7 +100,7 @@ class Loader:
         return _Epoch(self)
 
     def __len__(self) -> int:
-        length = self._plan().stream.length
+        length = self._plan().root.length
         if not isinstance(length, int):
             why = "never ends" if length else "has a length that is not known before it has run"
             raise TypeError(f"{self.pipeline!r} {why}")
@@ -192,25 +192,25 @@ class Loader:
         return self._engine.prepare(rest, self._setup), begun
 
     def _begin(self) -> Iterator[Any]:
-        engine, epoch, key = self._engine, self._epoch, derive(self.seed, self._epoch)
+        engine, epoch, seed = self._engine, self._epoch, derive(self.seed, self._epoch)
         if self._resume is None:
             prepared = self._prepare()
             begun, start = Checkpoint.first(self.pipeline, prepared.plan, self.seed, epoch), BEGINNING
         else:
             prepared, begun = self._prepare_resume(self._resume)
-            start = begun.start_in(prepared.plan, key)
+            start = begun.start_in(prepared.plan, seed)
         consumer = engine.begin(
             prepared,
-            key,
+            seed,
             epoch,
             start=start,
             exact=start is begun.bookmark,
             skipped=begun.skipped,
             even=self.pipeline._traits.even,
-            next_key=derive(self.seed, epoch + 1) if self._prepared is prepared else None,
+            next_seed=derive(self.seed, epoch + 1) if self._prepared is prepared else None,
         )
         # No call comes after this one, so Ctrl-C can't use up an epoch that the caller never gets.
-        self._underway = Underway(begun, prepared.plan.stream, key, consumer.resume_log, consumer.received)
+        self._underway = Underway(begun, prepared.plan.root, seed, consumer.resume_log, consumer.received)
         self._epoch, self.errors, self._resume, self._state_source = epoch + 1, consumer.errors, None, None
         return consumer
 

@@ -14,7 +14,7 @@ _ROUNDS, _ROUNDS_SECONDS = 16, 2.0  # of overlapping calls in one job, at most
 
 @dataclass
 class Pace:
-    """How long the tasks of one fused stage take. It is remembered from pass to pass."""
+    """How long the tasks of one fragment take. It is remembered from pass to pass."""
 
     seconds: float = 0  # of one task, lately
     count: int = 0  # the tasks that have been timed

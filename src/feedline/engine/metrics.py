@@ -47,7 +47,7 @@ class Effort:
 
 @dataclass
 class Work(Effort):
-    """Of one fused stage or stream."""
+    """Of one fragment or stream."""
 
     is_stream: bool = False
     overlapped: Container[str] = ()
@@ -127,7 +127,7 @@ class Metrics:
 
     def record(self, program: Program, task: Task, slot: int, usage: Usage) -> None:
         """A task has been answered."""
-        name = program.streams[task.stream].name if isinstance(task, Read) else program.stages[task.stage].name
+        name = program.streams[task.stream].name if isinstance(task, Read) else program.fragments[task.fragment].name
         self.add(name, task, slot, usage).overlapped = program.overlapped
 
     def add(self, name: str, task: Task, slot: int, usage: Usage) -> Work:

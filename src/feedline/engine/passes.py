@@ -1,6 +1,6 @@
 """One pass over a plan: pulls its output as far ahead as memory allows, and holds what is ready for the consumer.
 
-A plan's stream nodes are generators that never block. `pump` pulls on the last of them. That reaches down to the
+A plan's sequential nodes are generators that never block. `pump` pulls on the last of them. That reaches down to the
 reorder buffers, which submit tasks and give up the results that have come. What comes out at the top goes into `ready`.
 
 Two threads meet here. The one that drives appends to `ready` and rings the `bell`. The consumer takes from `ready`. No
@@ -21,7 +21,7 @@ from feedline.shortages import explain
 from feedline.tasks.bookmarks import BEGINNING, Bookmark
 from feedline.tasks.parallel_map import ParallelMap
 from feedline.tasks.program import Program
-from feedline.tasks.streams import Chunks
+from feedline.tasks.sequential import Chunks
 from feedline.workers.pool import Snapshot
 
 _MOST_PULLS = 256  # in one go, after which the workers get a look
@@ -38,7 +38,7 @@ class Pass:
     """`Engine.begin` makes it, and explains the arguments. `budget` is the user's `prefetch_bytes`."""
 
     def __init__(
-        self, resources: Resources, plan: Plan, snapshot: Snapshot, key: int, epoch: int, budget: int | None,
+        self, resources: Resources, plan: Plan, snapshot: Snapshot, seed: int, epoch: int, budget: int | None,
         visit: Iterable[int] | None = None, start: Bookmark = BEGINNING, exact: bool = False,
     ) -> None:  # fmt: skip
         self.runner = TaskRunner(resources, snapshot, epoch, budget, exact)
@@ -52,10 +52,10 @@ class Pass:
         self.finished = False
         self.after: Pass | None = None  # the epoch before, whose tasks go first
         if visit is None:
-            self._chunks: Chunks = plan.stream.resume(self.runner, key, start)
+            self._chunks: Chunks = plan.root.resume(self.runner, seed, start)
         else:
-            assert isinstance(plan.stream, ParallelMap)
-            self._chunks = plan.stream.visit(self.runner, key, visit)
+            assert isinstance(plan.root, ParallelMap)
+            self._chunks = plan.root.visit(self.runner, seed, visit)
 
     # For any thread
 
@@ -110,7 +110,7 @@ class Pass:
         return True
 
     def finish(self, end: End) -> None:
-        """Closing the stream nodes cancels their jobs."""
+        """Closing the sequential nodes cancels their jobs."""
         if not self.finished:
             explain(end.error)
             self.finished, self.wants_room = True, 0

@@ -132,13 +132,13 @@ class Reader(InnerLoader):
 
         A seekable plan computes the positions in `visit`. Any other begins at the position `first`.
         """
-        prepared, key = self._prepare(), derive(self.seed, epoch)
+        prepared, seed = self._prepare(), derive(self.seed, epoch)
         consumer = self._engine.begin(
             prepared,
-            key,
+            seed,
             epoch,
             visit=visit if prepared.plan.seekable else None,
-            start=prepared.plan.stream.bookmark(ResumeLog(), key, first) if first else BEGINNING,
+            start=prepared.plan.root.bookmark(ResumeLog(), seed, first) if first else BEGINNING,
             even=self.pipeline._traits.even,
             keeps_failures=True,
         )

@@ -1,4 +1,4 @@
-"""Keeps the tasks of one fused stage, or of one shard of a stream, running ahead, and gives their results in order.
+"""Keeps the tasks of one fragment, or of one shard of a stream, running ahead, and gives their results in order.
 
 Theory of operation
 -------------------
@@ -19,7 +19,7 @@ sends the declined tasks again singly and in order, as far as the window allows,
 *Pausing.* One task of a `flat_map` may give more than fits into memory. After `part` bytes the worker hands on what it
 has, declines the rest of the round, and keeps the user's generator where it is. When that result has been collected,
 the buffer sends the task to the same worker again, for its next part. A worker can hold only one paused task of a
-stage, since two calls of the user's code may not overlap. So for as long as any task is paused, the buffer stays in
+fragment, since two calls of the user's code may not overlap. So for as long as any task is paused, the buffer stays in
 catching up, and pins each task to a worker that holds no other. If a worker is lost with its paused task, the task
 begins anew and drops the elements that it has handed on.
 """
@@ -32,7 +32,7 @@ from typing import NamedTuple
 from feedline.engine.jobs import Job, State
 from feedline.engine.merging import Pace
 from feedline.engine.submitter import Submitter
-from feedline.tasks.fused_stage import FusedStage
+from feedline.tasks.fragment import Fragment
 from feedline.tasks.task import Compute, Computed, Parts, Read, Task, merge
 from feedline.workers.pool import HERE, Answer
 
@@ -58,7 +58,7 @@ class ReorderBuffer:
     """A `TaskRunner` makes one for each call of `results`.
 
     Args:
-        tasks: all of one fused stage, or of one shard. None means that the next is not to be had yet.
+        tasks: all of one fragment, or of one shard. None means that the next is not to be had yet.
         submitter: makes jobs of them.
     """
 
@@ -74,8 +74,8 @@ class ReorderBuffer:
         self._gathered: list[Compute] = []  # for the next job
         self._gathered_bytes = 0
         self._round, self._catching_up = next(_rounds), False
-        # Known from the first task on, if they are of a fused stage:
-        self._stage: FusedStage | None = None
+        # Known from the first task on, if they are of a fragment:
+        self._fragment: Fragment | None = None
         self._pace = Pace()
         self._lead = 0  # how many tasks it takes to keep overlapping calls going
         self._may_decline = self.may_pause = False
@@ -96,12 +96,12 @@ class ReorderBuffer:
 
     def window_for_merging(self, workers: int) -> int:
         """How many tasks give every worker a few full jobs. Few for batches, whose samples may suddenly grow."""
-        if self._stage is None:
+        if self._fragment is None:
             return 0
         tasks = _JOBS_AHEAD * workers * self._pace.tasks_in_a_job(self._lead, workers)
         if self._lead:
             return tasks
-        return min(tasks, _SAMPLES_AHEAD // (self._stage.size * self._stage.node.grain))
+        return min(tasks, _SAMPLES_AHEAD // (self._fragment.size * self._fragment.node.grain))
 
     def paused(self) -> list[tuple[Compute, int]]:
         """The tasks that may be waiting in a worker, each with its slot."""
@@ -121,7 +121,7 @@ class ReorderBuffer:
                 self._add(self._submit(task, [task]))
                 continue
             job_size = max(job_size, self._lead)  # which the first task has only now shown
-            fits = not gathered or (self._stage is not None and self._stage.can_merge(gathered[-1], task))
+            fits = not gathered or (self._fragment is not None and self._fragment.can_merge(gathered[-1], task))
             if not fits:
                 self._send_gathered()
             gathered.append(task)
@@ -163,14 +163,14 @@ class ReorderBuffer:
             task, self.exhausted, self.error = None, True, error
         self._gathered_bytes += self._submitter.collected_bytes - before
         self._submitter.collected_bytes = before
-        if self._stage is None and isinstance(task, Compute):
-            self._learn_stage(task.stage)
+        if self._fragment is None and isinstance(task, Compute):
+            self._learn_fragment(task.fragment)
         return task
 
-    def _learn_stage(self, number: int) -> None:
-        self._stage = self._submitter.snapshot.program.stages[number]
+    def _learn_fragment(self, number: int) -> None:
+        self._fragment = self._submitter.snapshot.program.fragments[number]
         self._pace = self._submitter.resources.paces.setdefault(number, Pace())
-        node = self._stage.node
+        node = self._fragment.node
         self._lead = max(node.leads, default=0)
         # Tasks that go in turn must run as they were sent, and a table's rows are all of one size.
         self._may_decline = not (node.in_turn or node.per_task > 1)
@@ -291,7 +291,7 @@ class ReorderBuffer:
         if result.paused:
             self._ask_for_next_part(job, ran[-1])
         self._note_size(answer, ran)
-        if self._stage is not None:
+        if self._fragment is not None:
             self._pace.record(answer.usage.own_seconds, len(ran))
         self._submitter.collected_bytes += answer.size
         return answer

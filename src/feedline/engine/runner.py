@@ -1,4 +1,4 @@
-"""What the stream nodes of a pass get their results from. It shares the memory budget among their reorder buffers.
+"""What the sequential nodes of a pass get their results from. It shares the memory budget among their reorder buffers.
 
 The budget is the user's `prefetch_bytes`, or else the loader's own. Each open reorder buffer has an equal *share* of
 it, and so has the queue of elements that are ready for the consumer. A share divided by the size of recent results is a
@@ -13,16 +13,16 @@ from feedline.engine.reorder_buffer import Limits, ReorderBuffer
 from feedline.engine.submitter import Resources, Submitter
 from feedline.errors import StallError
 from feedline.tasks.bookmarks import ResumeLog
-from feedline.tasks.streams import Feed
+from feedline.tasks.sequential import Feed
 from feedline.tasks.task import Compute, Read, Result, Task
 from feedline.workers.pool import Snapshot
 
-_MOST_AHEAD = 256  # tasks of one fused stage, unless the workers are many or the tasks tiny
+_MOST_AHEAD = 256  # tasks of one fragment, unless the workers are many or the tasks tiny
 _LEAST_PART = 32 << 20  # bytes, unless a budget is given: a paused task keeps its worker idle
 
 
 class TaskRunner:
-    """The `Runner` of one pass. `tasks/streams.py` explains what stream nodes may ask of it."""
+    """The `Runner` of one pass. `tasks/sequential.py` explains what sequential nodes may ask of it."""
 
     def __init__(self, resources: Resources, snapshot: Snapshot, epoch: int, budget: int | None, exact: bool) -> None:
         self.epoch, self.exact, self.waiting = epoch, exact, False
@@ -32,7 +32,7 @@ class TaskRunner:
         self.element_size = 0.0  # bytes, in the latest result
         self.all_submitted = False  # so the next pass can't take a worker from this one
         self._resources, self._capacity, self._budget = resources, resources.capacity, budget
-        self._has_one_buffer = len(snapshot.program.stages) == 1 and not snapshot.program.streams
+        self._has_one_buffer = len(snapshot.program.fragments) == 1 and not snapshot.program.streams
         self._buffers: set[ReorderBuffer] = set()
         self._last_output: dict[str, float] = {}  # by the clock of the consumer's waiting
 
@@ -67,7 +67,7 @@ class TaskRunner:
     def _close(self, buffer: ReorderBuffer, is_shard: bool) -> None:
         self._buffers.remove(buffer)
         for task, slot in buffer.paused():  # an empty task has the worker let go of it
-            self.submitter.submit(Compute(task.stage, task.key, task.start, task.start, part=1), slot=slot)
+            self.submitter.submit(Compute(task.fragment, task.seed, task.start, task.start, part=1), slot=slot)
         unwanted = list(buffer.jobs)
         if is_shard:
             unwanted = self.submitter.cursors.leave_shard(unwanted)

@@ -15,8 +15,8 @@ from feedline.order.permutation import Positions
 from feedline.plan.compiler import plan_of_node
 from feedline.tasks.context import Item, TaskContext
 from feedline.tasks.indexed import Fetched, Given
+from feedline.tasks.sequential import Fed
 from feedline.tasks.stages import Stage
-from feedline.tasks.streams import Fed
 from feedline.tasks.task import Compute, Computed
 
 Request = TypeVar("Request")
@@ -105,7 +105,7 @@ class _Requests(Stage):
         [(_, (worker, _))] = items
         return int(worker)
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
         [(_, (_, request))] = context.items
         samples, work = self._handler.lay_out(request, context)
         return Fetched((call() for call in [work]), [samples])

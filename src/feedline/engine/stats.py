@@ -108,7 +108,7 @@ def summarise(metrics: Metrics, worker_bytes: int | None, prefetched_bytes: int)
 
 
 def _stages(metrics: Metrics) -> tuple[StageTime, ...]:
-    """The tasks whose calls were timed stand for the others of their fused stage."""
+    """The tasks whose calls were timed stand for the others of their fragment."""
     totals: Any = Counter()
     for name, work in list(metrics.work.items()):
         timed = dict(work.stages) or {name: 1}

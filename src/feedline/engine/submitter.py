@@ -28,7 +28,7 @@ class Resources:
     metrics: Metrics
     timeout: float
     buffers: LocalBuffers = field(default_factory=LocalBuffers)  # for the batches that are stacked in this process
-    paces: dict[int, Pace] = field(default_factory=dict)  # by fused stage
+    paces: dict[int, Pace] = field(default_factory=dict)  # by fragment
 
 
 class Submitter:
@@ -54,8 +54,12 @@ class Submitter:
             if capacity.workers:
                 job.pin = self.cursors.reader(task, capacity.readers)
         else:
-            job.rank = self.serial, -task.stage, task.start  # the results of later stages are nearer to the consumer
-            node = self.snapshot.program.stages[task.stage].node
+            job.rank = (
+                self.serial,
+                -task.fragment,
+                task.start,
+            )  # the results of later fragments are nearer to the consumer
+            node = self.snapshot.program.fragments[task.fragment].node
             if node.in_turn and capacity.workers:
                 job.pin = node.worker_for(task.start, task.items) % capacity.workers
             if task.items and not node.runs_user_code:

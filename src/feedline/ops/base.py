@@ -5,34 +5,35 @@ inputs; a `Pipeline` joins operators into a tree. At the start of every pass the
 first, into *nodes*, which are of two kinds:
 
 - An `IndexedNode` computes elements from their positions, inside a worker's task. One over another fuses with it.
-- A `StreamNode` handles elements in order, beside the consumer. It never runs the user's code.
+- A `SequentialNode` handles elements in order, beside the consumer. It never runs the user's code.
 
-`as_indexed` turns a stream node into an indexed one, and `Context.stream` does the reverse. The latter ends a *fused
-stage*: a tree of fused nodes that the workers run as tasks.
+`as_indexed` turns a sequential node into an indexed one, and `Context.sequential` does the reverse. The latter ends a
+*fragment*: a tree of fused nodes that the workers run as tasks.
 
 Lowering is a pure function of the operator, its lowered inputs and a `Context`. It builds new nodes, and changes none.
 
 To add an operator (`sample.py` is a short one with one input, and `zip.py` has several and both kinds of node):
 
 1. Write its file here. Its indexed node subclasses `Moved` if it only picks positions, `MapNode` if it calls a
-   function on each element, or `Combined` if it has several inputs. Its stream node subclasses `UnaryStream` or
-   `StreamNode`, and says in `bookmark` how it resumes.
+   function on each element, or `Combined` if it has several inputs. Its sequential node subclasses `UnarySequential` or
+   `SequentialNode`, and says in `bookmark` how it resumes.
 2. Go through the members of `Operator`. A random one needs `series`, and one that drops elements needs `cuts`.
 3. Add a method to `Pipeline`, which checks the arguments and gives `_then` the `Traits` that change. One that lowers
-   to a stream node sets `indexed=False`. One whose number of elements depends on the data calls `_recounted` instead.
+   to a sequential node sets `indexed=False`. One whose number of elements depends on the data calls `_recounted`
+   instead.
 4. If it repeats or hides elements, or needs its input's exact length, give it a rule in `plan/observing.py`, since
    `feedline check` passes over the operators of that kind.
 5. Add it to tests/generated.py. It is then tested with workers, shards and resumes, and in the soak.
 
-A stream node (`skip.py` has a short one) gets chunks of `(name, value)` items, where errors know a sample by its name.
-It must see to three things, and nothing checks them for it:
+A sequential node (`skip.py` has a short one) gets chunks of `(name, value)` items, where errors know a sample by its
+name. It must see to three things, and nothing checks them for it:
 
 - A value may be a `Failed` (`data/failures.py`). Each failure must go on once, in a `Failed` that is itself an item's
   value. Inside a tuple or a list, it would reach the user as data.
 - Later stages may change a value in place, so one that is given twice needs a `copy_value`.
-- The values of a chunk share buffers, so those that are held for long go through `streams.detached`.
+- The values of a chunk share buffers, so those that are held for long go through `sequential.detached`.
 
-If the operator needs both order and the user's function, a `MapNode` makes the calls, under the stream node.
+If the operator needs both order and the user's function, a `MapNode` makes the calls, under the sequential node.
 """
 
 import abc
@@ -43,14 +44,14 @@ from typing import ClassVar, NamedTuple
 from feedline.order.blocks import Order
 from feedline.order.ranks import WHOLE, ShardSpec
 from feedline.tasks.block_cache import BlockCache
-from feedline.tasks.fused_stage import FusedStage
+from feedline.tasks.fragment import Fragment
 from feedline.tasks.indexed import Given, IndexedNode, Source
 from feedline.tasks.parallel_map import ParallelMap
 from feedline.tasks.provenance import DataFiles
+from feedline.tasks.sequential import SequentialNode
 from feedline.tasks.stages import Function
-from feedline.tasks.streams import StreamNode
 
-Node = IndexedNode | StreamNode
+Node = IndexedNode | SequentialNode
 UserObject = tuple[str, object]  # with the name that an error gives it, if it can't be sent to a worker
 
 
@@ -76,56 +77,56 @@ class Context(NamedTuple):
     demand: Demand = Demand()  # on its own elements
     shard_spec: ShardSpec = WHOLE  # this rank's share of the elements
     guessed: bool = False  # the length of an input is made up, because a cache in it has yet to be filled
-    first_stage: int = 0  # the number of the first fused stage in its inputs
+    first_fragment: int = 0  # the number of the first fragment in its inputs
     first_stream: int = 0  # and of the first stream
     order: Order = Order()
     block_cache: BlockCache | None = None  # for all the sources of the plan
     dear: bool | None = None  # for a source: whether it was read as dear blocks, if a state says
 
-    def stream(self, node: Node) -> StreamNode:
-        """A stream node with the same elements. An indexed node becomes a fused stage, which the workers compute.
+    def sequential(self, node: Node) -> SequentialNode:
+        """A sequential node with the same elements. An indexed node becomes a fragment, which the workers compute.
 
         Args:
             node: The operator's one input, or a node that it has built on that.
         """
-        return self.streams([node])[0]
+        return self.all_sequential([node])[0]
 
-    def streams(self, nodes: Sequence[Node]) -> list[StreamNode]:
+    def all_sequential(self, nodes: Sequence[Node]) -> list[SequentialNode]:
         """As `stream`, for an operator with several inputs.
 
         Args:
-            nodes: All of them. They come in one call, so that each new fused stage gets its own number.
+            nodes: All of them. They come in one call, so that each new fragment gets its own number.
         """
-        number = self.first_stage
+        number = self.first_fragment
         for node in nodes:
-            for stream in streams_in(node):
-                number += isinstance(stream, ParallelMap)
-        streams: list[StreamNode] = []
+            for each in sequential_nodes_in(node):
+                number += isinstance(each, ParallelMap)
+        converted: list[SequentialNode] = []
         for node in nodes:
             if isinstance(node, IndexedNode):
-                node = ParallelMap(number, self.stage(node))
+                node = ParallelMap(number, self.fragment(node))
                 number += 1
-            streams.append(node)
-        return streams
+            converted.append(node)
+        return converted
 
-    def stage(self, node: IndexedNode, named: bool = True) -> FusedStage:
+    def fragment(self, node: IndexedNode, named: bool = True) -> Fragment:
         """The tasks that compute a node's elements.
 
         Args:
             node: The last of those that are fused.
-            named: Results say which samples they are, for a later stage to name in its errors.
+            named: Results say which samples they are, for a later fragment to name in its errors.
         """
         size = max(self.group if node.single else node.per_task, node.least_positions)
-        return FusedStage(node, size, named=named, regrouped=self.group > 1, shard_spec=self.shard_spec)
+        return Fragment(node, size, named=named, regrouped=self.group > 1, shard_spec=self.shard_spec)
 
     def aligned(self, node: Node) -> IndexedNode:
-        """An indexed node with one element for each position. After a filter, a stream node has to count them first.
+        """An indexed node with one element for each position. After a filter, a sequential node must count them first.
 
         Args:
             node: The operator's one input.
         """
         indexed = as_indexed(node)
-        return indexed if indexed.aligned else Given(self.stream(indexed))
+        return indexed if indexed.aligned else Given(self.sequential(indexed))
 
 
 @dataclass(frozen=True, eq=False)
@@ -304,7 +305,8 @@ def as_indexed(node: Node) -> IndexedNode:
     """An indexed node with the same elements, onto which a map or the like can be fused.
 
     Args:
-        node: If it is a stream node, its elements are sent along with each task, and so can be fetched only in order.
+        node: If it is a sequential node, its elements are sent along with each task, and so can be fetched only in
+            order.
     """
     return node if isinstance(node, IndexedNode) else Given(node)
 
@@ -319,15 +321,15 @@ def seekable_nodes(nodes: Sequence[Node]) -> list[IndexedNode]:
     return seekable if len(seekable) == len(nodes) else []
 
 
-def streams_in(node: Node) -> Iterator[StreamNode]:
-    """Every stream node that the node reads, at any depth, and the node itself if it is one.
+def sequential_nodes_in(node: Node) -> Iterator[SequentialNode]:
+    """Every sequential node that the node reads, at any depth, and the node itself if it is one.
 
     Args:
         node: Of either kind.
     """
-    if isinstance(node, StreamNode):
-        for stream in node.inputs:
-            yield from streams_in(stream)
+    if isinstance(node, SequentialNode):
+        for each in node.inputs:
+            yield from sequential_nodes_in(each)
         yield node
     elif node.given is not None:
-        yield from streams_in(node.given.stream)
+        yield from sequential_nodes_in(node.given.upstream)

@@ -1,7 +1,7 @@
 """`.batch(n)`: consecutive elements, joined in the worker that makes them.
 
-Batch `i` is the positions from `i * n` on, so a task makes whole batches. After a filter a stream node first counts the
-elements off, and sends each batch's members with a task. The nodes are in `tasks/batching.py`.
+Batch `i` is the positions from `i * n` on, so a task makes whole batches. After a filter a sequential node first counts
+the elements off, and sends each batch's members with a task. The nodes are in `tasks/batching.py`.
 """
 
 from collections.abc import Sequence

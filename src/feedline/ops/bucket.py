@@ -4,7 +4,8 @@ It lowers to three nodes:
 
 1. The workers label each element with its bucket, and with its *limit*: the size of the largest batch that it may be
    in. Under a budget that follows from its length, and otherwise it is the bucket's batch size.
-2. `StreamBucket` sorts the elements into the buckets by their labels alone, in order. A bucket becomes a batch when it
+2. `SequentialBucket` sorts the elements into the buckets by their labels alone, in order. A bucket becomes a batch when
+it
    has reached the least limit of its members, or when it is too full for the next one's.
 3. `BucketNode` collates the members of each batch, which are still a column if they came as one.
 """
@@ -32,8 +33,8 @@ from feedline.tasks.batching import Batcher, Collation
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.context import Item, TaskContext
 from feedline.tasks.indexed import Fetched, Given
+from feedline.tasks.sequential import Chunks, Runner, SequentialNode, UnarySequential, policy_for_holding
 from feedline.tasks.stages import Function
-from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream, policy_for_holding
 
 BOUNDARY = "boundary"  # as a `pad_to`
 UNLIMITED = sys.maxsize  # as a batch size
@@ -165,7 +166,7 @@ class Bucket(Operator):
         labelled: MapNode = MapNode(elements, context.name, labeller)
         if labeller.length_fn is len or isinstance(labeller.length_fn, str):
             labelled = ColumnMapNode(elements, context.name, labeller, labeller.label_column)
-        groups = StreamBucket(context.stream(labelled), labeller, self.drop_last)
+        groups = SequentialBucket(context.sequential(labelled), labeller, self.drop_last)
         node = BucketNode(Given(groups), self.label, self.collation, self._pads())
         node.is_unbatched = context.demand.unbatches > 0
         return node
@@ -201,7 +202,7 @@ class _Waiting:
         self.rows = []
 
 
-class StreamBucket(UnaryStream):
+class SequentialBucket(UnarySequential):
     """Takes labelled elements, and gives each batch as one item: its bucket, and a column of its members.
 
     A resume point is where the oldest element that still waits came in, how many batches had been made by then, how
@@ -209,15 +210,15 @@ class StreamBucket(UnaryStream):
     the batches that lack their earlier members are made, but they all come before the place to resume from.
     """
 
-    def __init__(self, child: StreamNode, labeller: Labeller, drop_last: bool) -> None:
+    def __init__(self, child: SequentialNode, labeller: Labeller, drop_last: bool) -> None:
         super().__init__(child, None)
         self.bucket_count, self.has_budget = len(labeller.sizes), labeller.budget is not None
         self.drop_last = drop_last
 
-    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
-        if not (point := log.find(self, key, count).point):
+    def bookmark(self, log: ResumeLog, seed: int, count: int) -> Bookmark:
+        if not (point := log.find(self, seed, count).point):
             return Bookmark(0, count)
-        return self.over_child(log, key, Bookmark(point[1], count - point[1], point), point[0])
+        return self.over_child(log, seed, Bookmark(point[1], count - point[1], point), point[0])
 
     def _state(self, buckets: list[_Waiting]) -> list[int]:
         counts = [bucket.count for bucket in buckets]
@@ -225,7 +226,7 @@ class StreamBucket(UnaryStream):
             return counts
         return counts + [bucket.count and bucket.limit for bucket in buckets]
 
-    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def transform(self, chunks: Chunks, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         position, made, *state = at.point or (0, 0, *[0] * self.bucket_count)
         limits = state[self.bucket_count :] or [0] * self.bucket_count
         buckets = [_Waiting(count, limit or UNLIMITED) for count, limit in zip(state, limits)]
@@ -234,7 +235,7 @@ class StreamBucket(UnaryStream):
         batches: list[Item] = []
 
         def close(number: int) -> _Waiting:
-            runner.resume_log.record(self, key, made + len(batches), *next(iter(begun.values())))
+            runner.resume_log.record(self, seed, made + len(batches), *next(iter(begun.values())))
             del begun[number]
             buckets[number].gather(samples, values)
             batches.append(_batch_item(number, buckets[number]))
@@ -298,14 +299,14 @@ def _batch_item(number: int, bucket: _Waiting) -> Item:
 
 
 class BucketNode(Batcher):
-    """Collates the items of a `StreamBucket`, each with its bucket's pad."""
+    """Collates the items of a `SequentialBucket`, each with its bucket's pad."""
 
     def __init__(self, child: Given, name: str, collation: Collation, pads: list[Any]) -> None:
         super().__init__(child, name, collation)
         self._collations = [replace(collation, pad=pad) for pad in pads]
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
-        items, samples = self.child.fetch(positions, key, context)
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
+        items, samples = self.child.fetch(positions, seed, context)
         numbers, columns = unpaired(list(items))
         groups = list(map(Fetched, columns, samples))
         return self.batches(groups, context, [self._collations[number] for number in numbers])

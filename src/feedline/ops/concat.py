@@ -10,7 +10,7 @@ from feedline.ops.base import Context, Node, Operator, seekable_nodes
 from feedline.order.blocks import find, joined_blocks
 from feedline.order.permutation import Positions
 from feedline.tasks.indexed import ENDLESS, IndexedNode, Joined, Length
-from feedline.tasks.streams import SequentialStream, StreamNode
+from feedline.tasks.sequential import Chained, SequentialNode
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +25,7 @@ class Concat(Operator):
         length = sum(known) if len(known) == len(inputs) else None
         if nodes := seekable_nodes(inputs):
             return IndexedConcat(nodes, length)
-        return StreamConcat(context.streams(inputs), length)
+        return SequentialConcat(context.all_sequential(inputs), length)
 
 
 class IndexedConcat(Joined):
@@ -40,17 +40,17 @@ class IndexedConcat(Joined):
     def in_blocks(self) -> IndexedNode:
         return IndexedConcat([child.in_blocks() for child in self.children], self.length)
 
-    def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
+    def split(self, positions: Positions, seed: int) -> tuple[Positions, Positions]:
         parts = find(self.starts, positions)
         return parts, positions - self.starts[parts]
 
 
-class StreamConcat(SequentialStream):
+class SequentialConcat(Chained):
     """Begins a part only when the one before it has ended."""
 
-    def __init__(self, children: Sequence[StreamNode], length: Length) -> None:
+    def __init__(self, children: Sequence[SequentialNode], length: Length) -> None:
         self.inputs, self.count, self.length = children, len(children), length
         self.finite = all(child.finite for child in children)
 
-    def part(self, number: int, key: int) -> tuple[StreamNode, int]:
-        return self.inputs[number], key
+    def part(self, number: int, seed: int) -> tuple[SequentialNode, int]:
+        return self.inputs[number], seed

@@ -1,4 +1,4 @@
-"""`.enumerate()`: each element with its position. After a filter, a stream node first has to count what is left."""
+"""`.enumerate()`: each element with its position. After a filter, a sequential node first has to count what is left."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,5 +28,5 @@ class EnumerateNode(MapNode):
     def in_blocks(self) -> IndexedNode:
         return self  # another order would give the elements other numbers
 
-    def bind(self, positions: Positions, key: int, marks: range, context: TaskContext) -> Function:
+    def bind(self, positions: Positions, seed: int, marks: range, context: TaskContext) -> Function:
         return lambda element: (int(positions[context.progress[MARK] - marks.start]), element)

@@ -43,19 +43,19 @@ class FilterNode(ExpandNode):
     def outputs(self, element: Any) -> Sequence[Any]:
         return (element,) if self.function(element) else ()
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
         if self._keys is None or context.skipped_calls:
-            return super().fetch(positions, key, context)
-        elements, samples = self.child.fetch(positions, key, context)
+            return super().fetch(positions, seed, context)
+        elements, samples = self.child.fetch(positions, seed, context)
         marks = context.marks(self.name, samples)
-        by_columns = functools.partial(self._kept, positions, key, marks, context)
+        by_columns = functools.partial(self._kept, positions, seed, marks, context)
         return Fetched(Kept(self.apply(self.outputs, elements, marks, context), by_columns), samples)
 
     def _kept(
-        self, positions: Positions, key: int, marks: range, context: TaskContext
+        self, positions: Positions, seed: int, marks: range, context: TaskContext
     ) -> tuple[Sequence[Any], list[int]] | None:
         """As `Kept.read`. It makes the calls that `outputs` would, with the same marks."""
-        selection, progress = self.child.select(positions, key), context.progress
+        selection, progress = self.child.select(positions, seed), context.progress
         if selection is None or selection.read_samples is None:
             return None
         progress[MARK] = marks.start - 1  # that of the source's read

@@ -1,11 +1,11 @@
 """`.flat_map(fn)`: any number of elements for each one.
 
 `ExpandNode` is also the base of filter and unbatch. Such a node is not *aligned*: a position no longer stands for one
-element. Later maps still fuse with it, but an operator that counts elements must read it through a stream node.
+element. Later maps still fuse with it, but an operator that counts elements must read it through a sequential node.
 
 Each input of a flat_map is a task, and seeding the random generators for it takes ten times as long as a call such as
 `line.split()`. So a call that has no way to reach a generator is not seeded. That takes a function whose code uses only
-its argument, an argument made of built-in data, and no other code of the user's in the fused stage.
+its argument, an argument made of built-in data, and no other code of the user's in the fragment.
 """
 
 import abc
@@ -55,7 +55,7 @@ class ExpandNode(MapNode):
     @abc.abstractmethod
     def outputs(self, element: Any) -> "Sequence[Any] | _Stretch": ...
 
-    def bind(self, positions: Positions, key: int, marks: range, context: TaskContext) -> Function:
+    def bind(self, positions: Positions, seed: int, marks: range, context: TaskContext) -> Function:
         return self.outputs
 
     def apply(self, function: Function, elements: Iterable[Any], marks: range, context: TaskContext) -> Iterator[Any]:
@@ -101,7 +101,7 @@ class FlatMapNode(ExpandNode):
         self.stable = True  # its outputs are copies
         self.seeds_on_demand = not child.runs_user_code and child.aligned and uses_only_its_argument(function)
 
-    def bind(self, positions: Positions, key: int, marks: range, context: TaskContext) -> Function:
+    def bind(self, positions: Positions, seed: int, marks: range, context: TaskContext) -> Function:
         def seeded_if_needed(element: Any) -> "list[Any] | _Stretch":
             if context.seed is not None and not _is_built_in(element):
                 context.seed()

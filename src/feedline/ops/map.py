@@ -45,21 +45,21 @@ class MapNode(Stage):
     def in_blocks(self) -> IndexedNode:
         return over_blocks(self)
 
-    def homes(self, positions: Positions, key: int) -> Iterator[tuple[Hashable, Positions]]:
-        return self.child.homes(positions, key)
+    def homes(self, positions: Positions, seed: int) -> Iterator[tuple[Hashable, Positions]]:
+        return self.child.homes(positions, seed)
 
     def blocks_before(self, stop: int) -> Blocks | None:
         return self.child.blocks_before(stop)
 
-    def bind(self, positions: Positions, key: int, marks: range, context: TaskContext) -> Function:
+    def bind(self, positions: Positions, seed: int, marks: range, context: TaskContext) -> Function:
         """The function of one element that this fetch applies."""
         return self.function
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
-        elements, samples = self.child.fetch(positions, key, context)
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
+        elements, samples = self.child.fetch(positions, seed, context)
         marks = context.marks(self.name, samples, self.child.aligned)
         return Fetched(
-            self.apply(context.guarded(self.bind(positions, key, marks, context)), elements, marks, context), samples
+            self.apply(context.guarded(self.bind(positions, seed, marks, context)), elements, marks, context), samples
         )
 
     def apply(self, function: Function, elements: Iterable[Any], marks: range, context: TaskContext) -> Iterator[Any]:
@@ -79,7 +79,7 @@ class MapNode(Stage):
 
 
 class ColumnMapNode(MapNode):
-    """Applies a function of feedline's own. It must end its fused stage, which then gives a column.
+    """Applies a function of feedline's own. It must end its fragment, which then gives a column.
 
     Args:
         function: Of one element.
@@ -94,10 +94,10 @@ class ColumnMapNode(MapNode):
         if child.tabular and child.row_bytes:  # nothing below draws, so the bounds of tasks are free
             self.least_positions = min(_TASK_ROWS, _TASK_BYTES // child.row_bytes)
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
-        selection = self.child.select(positions, key) if self.child.tabular else None
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
+        selection = self.child.select(positions, seed) if self.child.tabular else None
         if selection is None:
-            return super().fetch(positions, key, context)
+            return super().fetch(positions, seed, context)
         samples = selection.samples.tolist()
         [mark], marks = context.marks(self.name, [samples]), context.marks(self.name, samples)
 
@@ -106,7 +106,7 @@ class ColumnMapNode(MapNode):
             try:
                 column = context.guarded(selection.read)(np.empty)
             except Exception:  # reading them one by one finds the one at fault
-                return list(MapNode.fetch(self, positions, key, context).elements)
+                return list(MapNode.fetch(self, positions, seed, context).elements)
             with contextlib.suppress(Exception):
                 if (results := self.on_column(column)) is not None:
                     return results

@@ -43,8 +43,8 @@ class MapManyNode(Stage):
         self.function, self.size, self.blocks = function, size, child.blocks
         self.least_positions, self.separable = max(size, child.least_positions), False
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
-        elements, samples = self.child.fetch(positions, key, context)
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
+        elements, samples = self.child.fetch(positions, seed, context)
         starts = range(0, len(samples), self.size)
         call_marks = context.marks(self.name, [list(samples[start : start + self.size]) for start in starts])
         marks, remaining = context.marks(self.name, samples), iter(elements)

@@ -21,7 +21,7 @@ from feedline.order.seeds import generator
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.context import Item
 from feedline.tasks.indexed import ENDLESS, IndexedNode, Joined, Length, Slice
-from feedline.tasks.streams import Chunks, Runner, StreamNode
+from feedline.tasks.sequential import Chunks, Runner, SequentialNode
 
 _BLOCK = 1024  # of time, in which the weights, adding up to 1, make as many elements due
 _MOST_BLOCKS = 1024  # that are laid out together for a shuffle, which would otherwise lay out one for each element
@@ -44,11 +44,11 @@ class Mix(Operator):
         lengths = [node.length for node in inputs if node.length is not None]
         if len(lengths) < len(inputs):  # then only reading the inputs shows where the mix ends
             schedule = Schedule(self.weights, [ENDLESS] * len(inputs), self.until_first, context.number)
-            return StreamMix(context.streams(inputs), schedule, self.until_first, None)
+            return SequentialMix(context.all_sequential(inputs), schedule, self.until_first, None)
         schedule = Schedule(self.weights, lengths, self.until_first, context.number)
         if nodes := seekable_nodes(inputs):
             return IndexedMix(nodes, schedule)
-        return StreamMix(context.streams(inputs), schedule, self.until_first, schedule.length)
+        return SequentialMix(context.all_sequential(inputs), schedule, self.until_first, schedule.length)
 
 
 class Schedule:
@@ -67,12 +67,12 @@ class Schedule:
     def length(self) -> int | float:
         return ENDLESS if self.end == ENDLESS else sum(self.counts(self.end))
 
-    def block(self, block: int, key: int) -> tuple[Positions, Positions]:
+    def block(self, block: int, seed: int) -> tuple[Positions, Positions]:
         """The part of each element in a block, and its position in that part."""
         spans = list(zip(self.counts(block * _BLOCK), self.counts((block + 1) * _BLOCK)))
         inner = np.concatenate([np.arange(start, stop, dtype=np.int64) for start, stop in spans])
         parts = np.repeat(np.arange(len(spans), dtype=np.int64), [stop - start for start, stop in spans])
-        due = (inner + generator(key, "mix", self.number, block).random(len(inner))) / np.take(self.weights, parts)
+        due = (inner + generator(seed, "mix", self.number, block).random(len(inner))) / np.take(self.weights, parts)
         order = np.argsort(due, kind="stable")
         return parts[order], inner[order]
 
@@ -102,61 +102,63 @@ class IndexedMix(Joined):
         parts = [Slice(child, 0, count).in_blocks() for child, count in zip(self.children, counts)]
         return IndexedConcat(parts, self.length)
 
-    def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
+    def split(self, positions: Positions, seed: int) -> tuple[Positions, Positions]:
         parts, inner = np.empty_like(positions), np.empty_like(positions)
         if len(positions) and np.ptp(positions) > len(positions) + _BLOCK and not self.is_long:
-            self._lay_out_all(key)
+            self._lay_out_all(seed)
         pending = np.arange(len(positions))
         while len(pending):
-            start, block_parts, block_inner = self._block_at(int(positions[pending[0]]), key)
+            start, block_parts, block_inner = self._block_at(int(positions[pending[0]]), seed)
             offsets = positions[pending] - start
             here = (offsets >= 0) & (offsets < len(block_parts))
             parts[pending[here]], inner[pending[here]] = block_parts[offsets[here]], block_inner[offsets[here]]
             pending = pending[~here]
         return parts, inner
 
-    def _lay_out_all(self, key: int) -> None:
-        if self._last[0] != key or len(self._last[2]) != self.length:
+    def _lay_out_all(self, seed: int) -> None:
+        if self._last[0] != seed or len(self._last[2]) != self.length:
             parts, inner = zip(
-                *(self.schedule.block(block, key) for block in range(int(self.schedule.end // _BLOCK) + 1))
+                *(self.schedule.block(block, seed) for block in range(int(self.schedule.end // _BLOCK) + 1))
             )
-            self._last = key, 0, np.concatenate(parts), np.concatenate(inner)
+            self._last = seed, 0, np.concatenate(parts), np.concatenate(inner)
 
-    def _block_at(self, position: int, key: int) -> tuple[int, Positions, Positions]:
+    def _block_at(self, position: int, seed: int) -> tuple[int, Positions, Positions]:
         last = self._last
-        if last[0] != key or not last[1] <= position < last[1] + len(last[2]):
+        if last[0] != seed or not last[1] <= position < last[1] + len(last[2]):
             block = self.schedule.block_of(position)
-            last = self._last = key, sum(self.schedule.counts(block * _BLOCK)), *self.schedule.block(block, key)
+            last = self._last = seed, sum(self.schedule.counts(block * _BLOCK)), *self.schedule.block(block, seed)
         return last[1:]
 
 
-class StreamMix(StreamNode):
+class SequentialMix(SequentialNode):
     """Follows the schedule over parts that are read in order.
 
     A resume point is a block, and each part's items before it.
     """
 
-    def __init__(self, children: Sequence[StreamNode], schedule: Schedule, until_first: bool, length: Length) -> None:
+    def __init__(
+        self, children: Sequence[SequentialNode], schedule: Schedule, until_first: bool, length: Length
+    ) -> None:
         self.inputs, self.schedule, self.until_first, self.length = children, schedule, until_first, length
         self.finite = (any if until_first else all)(child.finite for child in children)
 
-    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
-        at = log.find(self, key, count)
-        return at._replace(inner=[child.bookmark(log, key, taken) for child, taken in zip(self.inputs, at.point[1:])])
+    def bookmark(self, log: ResumeLog, seed: int, count: int) -> Bookmark:
+        at = log.find(self, seed, count)
+        return at._replace(inner=[child.bookmark(log, seed, taken) for child, taken in zip(self.inputs, at.point[1:])])
 
-    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def chunks(self, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         first, *taken = at.point or (0, *(0 for _ in self.inputs))
         with contextlib.ExitStack() as stack:
             sources = [
-                stack.enter_context(contextlib.closing(child.resume(runner, key, at.child(number))))
+                stack.enter_context(contextlib.closing(child.resume(runner, seed, at.child(number))))
                 for number, child in enumerate(self.inputs)
             ]
             held = [deque[Item]() for _ in sources]
             ended: set[int] = set()
             for block in itertools.takewhile(lambda block: block * _BLOCK < self.schedule.end, itertools.count(first)):
-                runner.resume_log.record(self, key, sum(taken), block, *taken)
+                runner.resume_log.record(self, seed, sum(taken), block, *taken)
                 ready: list[Item] = []
-                for part in self.schedule.block(block, key)[0].tolist():
+                for part in self.schedule.block(block, seed)[0].tolist():
                     while not held[part] and part not in ended:
                         if ready:
                             yield ready
@@ -174,7 +176,7 @@ class StreamMix(StreamNode):
 
 
 def _next_items(chunks: Chunks) -> Generator[Sequence[Item], None, Sequence[Item]]:
-    """Waits, in the way of stream nodes, for a chunk with something in it. Gives an empty one at the end."""
+    """Waits, in the way of sequential nodes, for a chunk with something in it. Gives an empty one at the end."""
     for chunk in chunks:
         if chunk:
             return chunk

@@ -15,8 +15,8 @@ from feedline.order.seeds import generator
 from feedline.tasks.batching import Collation, Lookup
 from feedline.tasks.indexed import Given, Source
 from feedline.tasks.program import Stream
+from feedline.tasks.sequential import SequentialNode
 from feedline.tasks.stages import Function
-from feedline.tasks.streams import StreamNode
 
 _KEYS_PER_READ = 64
 
@@ -51,11 +51,11 @@ class OrderedSource(IndexedSource):
         return Opened(looked_up(keys, source, self.collation, context), source, lengths)
 
 
-def looked_up(keys: StreamNode, source: Source, collation: Collation, context: Context) -> Lookup:
+def looked_up(keys: SequentialNode, source: Source, collation: Collation, context: Context) -> Lookup:
     """The indexed node that reads a source at some keys. A shard calls this too, with its rank's keys.
 
     Args:
-        keys: The stream node that gives them.
+        keys: The sequential node that gives them.
         source: Holds the data.
         collation: As for `OrderedSource`.
         context: Of the operator that is being lowered.
@@ -65,5 +65,5 @@ def looked_up(keys: StreamNode, source: Source, collation: Collation, context: C
     return node
 
 
-def _open_order(order: Function, shard: int, epoch: int, key: int) -> Iterator[Any]:
-    yield from order(epoch, generator(key, "order"))
+def _open_order(order: Function, shard: int, epoch: int, seed: int) -> Iterator[Any]:
+    yield from order(epoch, generator(seed, "order"))

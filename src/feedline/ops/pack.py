@@ -4,8 +4,9 @@ Packing is three steps, of which only the first and the last touch a token:
 
 1. The workers check each sequence and make arrays of it. Many sequences arrive as one `Ragged` column, and those of a
    table never are anything else.
-2. A stream node decides from the lengths alone which stretches of those arrays make each row: `StreamPack` in order,
-   or `StreamPackWindows` by best fit. It gives `PackedRows`, a column whose rows have yet to be built.
+2. A sequential node decides from the lengths alone which stretches of those arrays make each row: `SequentialPack` in
+order,
+   or `SequentialPackWindows` by best fit. It gives `PackedRows`, a column whose rows have yet to be built.
 3. A later `.batch` has the collator build them, with one copy into the batch.
 """
 
@@ -29,8 +30,8 @@ from feedline.ops.base import Context, Demand, Node, Operator, as_indexed
 from feedline.ops.map import ColumnMapNode
 from feedline.tasks.bookmarks import Bookmark
 from feedline.tasks.context import Item
+from feedline.tasks.sequential import Chunks, Runner, SequentialNode, UnarySequential
 from feedline.tasks.stages import Function
-from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream
 
 Sequences = dict[str, NDArray[Any]]  # equally long, by name
 
@@ -54,10 +55,10 @@ class Pack(Operator):
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         checked = ColumnMapNode(as_indexed(inputs[0]), context.name, as_sequences, _column_as_sequences)
         layout = _Layout(self.length, self.pad, context.demand.group > 1, bool(checked.child.row_bytes))
-        sequences = context.stream(checked)
+        sequences = context.sequential(checked)
         if self.window is None:
-            return StreamPack(sequences, layout, self.split_all)
-        return StreamPackWindows(sequences, layout, self.window)
+            return SequentialPack(sequences, layout, self.split_all)
+        return SequentialPackWindows(sequences, layout, self.window)
 
     def key_values(self) -> list[object]:
         return [self.length, self.pad, self.split_all]  # its name has the window
@@ -289,10 +290,10 @@ def _dtype_of(pieces: list[NDArray[Any]], name: str) -> np.dtype[Any]:
         ) from None
 
 
-class _Packer(UnaryStream):
+class _Packer(UnarySequential):
     """What the two ways of packing share: how sequences come in."""
 
-    def __init__(self, child: StreamNode, layout: _Layout) -> None:
+    def __init__(self, child: SequentialNode, layout: _Layout) -> None:
         super().__init__(child, None)
         self.layout = layout
         if layout.is_of_table:
@@ -336,21 +337,21 @@ def _runs_in(chunk: Sequence[Item]) -> list[_Run]:
     return runs
 
 
-class StreamPack(_Packer):
+class SequentialPack(_Packer):
     """Keeps the order. With `split_all` every row but the last is full; otherwise only overlong sequences are split.
 
     A resume point is the sequence, and the token in it, with which a row begins.
     """
 
-    def __init__(self, child: StreamNode, layout: _Layout, split_all: bool) -> None:
+    def __init__(self, child: SequentialNode, layout: _Layout, split_all: bool) -> None:
         super().__init__(child, layout)
         self.split_all = split_all
 
-    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def transform(self, chunks: Chunks, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         length, made = self.layout.length, at.start
         position, offset = at.point or (0, 0)
         plan, room = _Plan(), length
-        record = functools.partial(runner.resume_log.record, self, key)
+        record = functools.partial(runner.resume_log.record, self, seed)
         for runs in self.runs(chunks, runner):
             for run in runs:
                 failures = plan.fail(run.failures)
@@ -405,14 +406,14 @@ class StreamPack(_Packer):
         return run.offsets[last]
 
 
-class StreamPackWindows(_Packer):
+class SequentialPackWindows(_Packer):
     """Packs `window` sequences at a time, each window by itself. A resume point is where a window begins."""
 
-    def __init__(self, child: StreamNode, layout: _Layout, window: int) -> None:
+    def __init__(self, child: SequentialNode, layout: _Layout, window: int) -> None:
         super().__init__(child, layout)
         self.window = window
 
-    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def transform(self, chunks: Chunks, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         [position], made, plan = at.point or [0], at.start, _Plan()
         held: list[tuple[_Run, int]] = []  # each sequence by its run, and its number in that
         for runs in self.runs(chunks, runner):
@@ -422,7 +423,7 @@ class StreamPackWindows(_Packer):
                 _best_fit(held[: self.window], self.layout.length, plan)
                 del held[: self.window]
                 position += self.window
-                runner.resume_log.record(self, key, made + plan.closed, position)
+                runner.resume_log.record(self, seed, made + plan.closed, position)
             made += plan.closed
             yield plan.take_closed(self.layout)
         _best_fit(held, self.layout.length, plan)

@@ -41,13 +41,13 @@ class RandomMapNode(MapNode):
         super().__init__(child, name, function)
         self.number, self.shard_spec = number, shard_spec
 
-    def bind(self, positions: Positions, key: int, marks: range, context: TaskContext) -> Function:
+    def bind(self, positions: Positions, seed: int, marks: range, context: TaskContext) -> Function:
         places, progress = list(map(self.shard_spec.position, positions.tolist())), context.progress
         siblings = [0] * len(places)  # a flat_map upstream makes several elements at one position
 
         def draw(element: Any) -> Any:
             row = progress[MARK] - marks.start if self.aligned else progress[ORIGIN]
             siblings[row] += 1
-            return self.function(element, generator(key, self.number, places[row], siblings[row]))
+            return self.function(element, generator(seed, self.number, places[row], siblings[row]))
 
         return draw

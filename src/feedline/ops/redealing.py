@@ -55,7 +55,7 @@ class Redealt(Moved):
         super().__init__(child, child.length)
         self.before, self.job, self.period = before, job, period
 
-    def move(self, positions: Positions, key: int) -> Positions:
+    def move(self, positions: Positions, seed: int) -> Positions:
         lap_starts = positions - positions % self.period
         starts, stops = np.maximum(lap_starts, self.job.start), lap_starts + self.period
         if isinstance(self.length, int):

@@ -9,14 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from feedline.ops.base import Context, Node, Operator, seekable_nodes
-from feedline.ops.shard import StreamShard
-from feedline.ops.take import StreamTake
+from feedline.ops.shard import SequentialShard
+from feedline.ops.take import SequentialTake
 from feedline.order.permutation import Positions
 from feedline.order.ranks import ShardSpec
 from feedline.tasks.bookmarks import Bookmark
 from feedline.tasks.indexed import ENDLESS, IndexedNode, Joined, Slice
 from feedline.tasks.parallel_map import ParallelMap
-from feedline.tasks.streams import StreamNode
+from feedline.tasks.sequential import SequentialNode
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,24 +37,24 @@ class Resumed(Operator):
             assert nodes[0].length is not None
             return Slice(nodes[0], self.done, max(0, nodes[0].length - self.done))
         spec = context.shard_spec
-        stream = context._replace(shard_spec=spec._replace(offset=0)).stream(inputs[0])
-        origin = None if _makes_steps(stream) or isinstance(stream, StreamShard) else self.origin
-        return StreamShard(stream, ShardSpec(0, 1, self.done), even=False, fragile=False, origin=origin)
+        node = context._replace(shard_spec=spec._replace(offset=0)).sequential(inputs[0])
+        origin = None if _makes_steps(node) or isinstance(node, SequentialShard) else self.origin
+        return SequentialShard(node, ShardSpec(0, 1, self.done), even=False, fragile=False, origin=origin)
 
 
-def _makes_steps(stream: StreamNode) -> bool:
+def _makes_steps(node: SequentialNode) -> bool:
     """Whether it is of the kind that the maps, batches and takes at the end of a pipeline become."""
-    if isinstance(stream, ParallelMap):
-        return stream.node.aligned and stream.node.given is not None
-    return isinstance(stream, StreamTake)
+    if isinstance(node, ParallelMap):
+        return node.node.aligned and node.node.given is not None
+    return isinstance(node, SequentialTake)
 
 
-def under_steps(stream: StreamNode) -> list[StreamNode]:
-    """The way from a plan's last stream node down to the one that gives the samples, past any shard."""
-    way = [stream]
+def under_steps(node: SequentialNode) -> list[SequentialNode]:
+    """The way from a plan's last sequential node down to the one that gives the samples, past any shard."""
+    way = [node]
     while _makes_steps(way[-1]):
         way.append(way[-1].inputs[0])
-    return [*way, way[-1].inputs[0]] if isinstance(way[-1], StreamShard) else way
+    return [*way, way[-1].inputs[0]] if isinstance(way[-1], SequentialShard) else way
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +81,7 @@ class IndexedRemaining(Joined):
         later = np.arange(self.whole_rounds, self.whole_rounds if endless else left.max())
         self.late_rounds, self.late_ranks = np.nonzero(later[:, None] < left)  # some ranks have run out by then
 
-    def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
+    def split(self, positions: Positions, seed: int) -> tuple[Positions, Positions]:
         rounds, ranks = np.divmod(positions, len(self.children))
         if (late := rounds >= self.whole_rounds).any():
             places = positions[late] - self.whole_rounds * len(self.children)

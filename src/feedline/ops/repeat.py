@@ -1,4 +1,4 @@
-"""`.repeat(n)`: the input again and again. Each lap has a key of its own, so it shuffles and draws afresh."""
+"""`.repeat(n)`: the input again and again. Each lap has a seed of its own, so it shuffles and draws afresh."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from feedline.order.blocks import Blocks
 from feedline.order.permutation import Positions
 from feedline.order.seeds import derive
 from feedline.tasks.indexed import ENDLESS, IndexedNode, Joined, Length
-from feedline.tasks.streams import SequentialStream, StreamNode
+from feedline.tasks.sequential import Chained, SequentialNode
 
 EMPTY_LAP = "a lap of .repeat() is empty. If it repeats a stream, its function must make a new iterator on each call."
 
@@ -38,12 +38,12 @@ class Repeat(Operator):
         length = None if node.length is None else node.length * (self.count or ENDLESS)
         if nodes := seekable_nodes(inputs):
             return IndexedRepeat(nodes[0], context.number, length)
-        return StreamRepeat(context.stream(node), self.count, context.number, length)
+        return SequentialRepeat(context.sequential(node), self.count, context.number, length)
 
 
-def lap_key(key: int, repeat: int, lap: int) -> int:
+def lap_seed(seed: int, repeat: int, lap: int) -> int:
     """The first lap of a repeat is the pipeline itself; later ones shuffle and draw afresh."""
-    return derive(key, "lap", repeat, lap) if lap else key
+    return derive(seed, "lap", repeat, lap) if lap else seed
 
 
 class IndexedRepeat(Joined):
@@ -63,23 +63,23 @@ class IndexedRepeat(Joined):
         assert isinstance(child.length, int)
         return child.blocks and child.blocks.repeated(-(-stop // child.length))
 
-    def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
+    def split(self, positions: Positions, seed: int) -> tuple[Positions, Positions]:
         assert isinstance(self.children[0].length, int)
         return np.divmod(positions, self.children[0].length)
 
-    def part(self, number: int, key: int) -> tuple[IndexedNode, int]:
-        return self.children[0], lap_key(key, self.number, number)
+    def part(self, number: int, seed: int) -> tuple[IndexedNode, int]:
+        return self.children[0], lap_seed(seed, self.number, number)
 
 
-class StreamRepeat(SequentialStream):
+class SequentialRepeat(Chained):
     """Reads its child from the start for each lap."""
 
     empty_part_error = EMPTY_LAP
 
-    def __init__(self, child: StreamNode, count: int | None, number: int, length: Length) -> None:
+    def __init__(self, child: SequentialNode, count: int | None, number: int, length: Length) -> None:
         self.child, self.count, self.number, self.length = child, count, number, length
         self.inputs = [child]
         self.finite = child.finite and count is not None
 
-    def part(self, number: int, key: int) -> tuple[StreamNode, int]:
-        return self.child, lap_key(key, self.number, number)
+    def part(self, number: int, seed: int) -> tuple[SequentialNode, int]:
+        return self.child, lap_seed(seed, self.number, number)

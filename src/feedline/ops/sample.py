@@ -75,13 +75,13 @@ class IndexedSample(Moved):
         super().__init__(child, count)
         self.edges, self.number = edges, number
 
-    def move(self, positions: Positions, key: int) -> Positions:
-        points = self.points(positions, derive(key, "sample", self.number))
+    def move(self, positions: Positions, seed: int) -> Positions:
+        points = self.points(positions, derive(seed, "sample", self.number))
         return np.searchsorted(self.edges, points, side="right") - 1
 
-    def points(self, positions: Positions, key: int) -> NDArray[np.float64]:
+    def points(self, positions: Positions, seed: int) -> NDArray[np.float64]:
         """For each position, a point on the line: at least 0, and below 1."""
-        return permute(positions, _POINTS, key) / _POINTS
+        return permute(positions, _POINTS, seed) / _POINTS
 
 
 class BlockSample(IndexedSample):
@@ -95,19 +95,19 @@ class BlockSample(IndexedSample):
         self.block_edges = np.unique(edges[windows.edges])  # on the line, without the blocks that have no weight
         self._latest: tuple[int, Windows] | None = None
 
-    def points(self, positions: Positions, key: int) -> NDArray[np.float64]:
-        draws = self._draws(key)
-        blocks = find(draws.edges, draws.shuffled(positions, derive(key, "blocks")))
+    def points(self, positions: Positions, seed: int) -> NDArray[np.float64]:
+        draws = self._draws(seed)
+        blocks = find(draws.edges, draws.shuffled(positions, derive(seed, "blocks")))
         low, high = self.block_edges[blocks], self.block_edges[blocks + 1]
-        points: NDArray[np.float64] = low + (high - low) * super().points(positions, key)
+        points: NDArray[np.float64] = low + (high - low) * super().points(positions, seed)
         return np.minimum(points, np.nextafter(high, 0))  # rounding may have reached the next block
 
-    def _draws(self, key: int) -> Windows:
+    def _draws(self, seed: int) -> Windows:
         """The draws of one epoch, block by block."""
         latest = self._latest
-        if latest is None or latest[0] != key:
+        if latest is None or latest[0] != seed:
             # RandomState, because NumPy promises never to change its algorithms.
-            rng = np.random.RandomState(generator(key, "counts").bit_generator)
+            rng = np.random.RandomState(generator(seed, "counts").bit_generator)
             counts = rng.multinomial(self.count, np.diff(self.block_edges))
-            latest = self._latest = key, Windows(edges_of(counts), self.window)
+            latest = self._latest = seed, Windows(edges_of(counts), self.window)
         return latest[1]

@@ -21,7 +21,7 @@ from feedline.tasks.batching import Lookup
 from feedline.tasks.bookmarks import BEGINNING, Bookmark, ResumeLog
 from feedline.tasks.context import Item
 from feedline.tasks.indexed import IndexedNode, Length, Moved
-from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream, without_first
+from feedline.tasks.sequential import Chunks, Runner, SequentialNode, UnarySequential, without_first
 
 _UNSKIPPABLE = (
     "a failure before .shard() can't be skipped if the number of elements depends on the data, as the ranks might "
@@ -61,17 +61,19 @@ class Shard(Operator):
             whole = redealt(nodes[0], self.jobs) if context.order.version > 1 else nodes[0]
             return IndexedShard(whole, shard_spec, self.even)
         if isinstance(node, Lookup) and node.given is not None:
-            keys = StreamShard(node.given.stream, shard_spec, self.even, False, self.origin)
+            keys = SequentialShard(node.given.upstream, shard_spec, self.even, False, self.origin)
             return looked_up(keys, node.source, node.collation, context)
         if isinstance(node, Interleave) and deals_whole_shards(node, self.even, self._first_world()):
             if self.jobs:
                 world = self.jobs[0].world
                 rest = shard_spec._replace(offset=shard_spec.offset - self.done * world)
-                return StreamShard(_LeftByRanks(node, world, self.done), rest, self.even, self.fragile)
+                return SequentialShard(_LeftByRanks(node, world, self.done), rest, self.even, self.fragile)
             rotates = context.demand.repeated and context.order.version > 1
             return Interleave(node.number, node.stream, node.size, None, shard_spec, rotates)
-        stream = context._replace(shard_spec=WHOLE).stream(node)  # every rank must draw alike in what they all make
-        return StreamShard(stream, shard_spec, self.even, self.fragile, self.origin)
+        ordered = context._replace(shard_spec=WHOLE).sequential(
+            node
+        )  # every rank must draw alike in what they all make
+        return SequentialShard(ordered, shard_spec, self.even, self.fragile, self.origin)
 
 
 def deals_whole_shards(node: Node, even: bool, world: int) -> bool:
@@ -87,7 +89,7 @@ def share_of(length: Length, shard_spec: ShardSpec, even: bool) -> Length:
     return left // shard_spec.world if even else len(range(shard_spec.rank, left, shard_spec.world))
 
 
-class _LeftByRanks(StreamNode):
+class _LeftByRanks(SequentialNode):
     """What `world` ranks that read shards of their own had left after `done` elements each, one of each in turn.
 
     Nobody knows where the other ranks were inside their shards, so all are read again from the start.
@@ -99,11 +101,11 @@ class _LeftByRanks(StreamNode):
             Interleave(whole.number, whole.stream, whole.size, None, ShardSpec(rank, world)) for rank in range(world)
         ]
 
-    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def chunks(self, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         with contextlib.ExitStack() as stack:
             turns: deque[tuple[Chunks, deque[Item]]] = deque()
             for rank in self._ranks:
-                left = without_first(rank.chunks(runner, key, BEGINNING), self._done, exact=False)
+                left = without_first(rank.chunks(runner, seed, BEGINNING), self._done, exact=False)
                 turns.append((stack.enter_context(contextlib.closing(left)), deque()))
             while turns:
                 ready = []
@@ -132,11 +134,11 @@ class IndexedShard(Moved):
         """Every rank rearranges the whole alike, so their parts stay disjoint."""
         return IndexedShard(self.child.in_blocks(), self.shard_spec, self.even)
 
-    def move(self, positions: Positions, key: int) -> Positions:
+    def move(self, positions: Positions, seed: int) -> Positions:
         return positions * self.shard_spec.world + self.shard_spec.position(0)
 
 
-class StreamShard(UnaryStream):
+class SequentialShard(UnarySequential):
     """Reads all the items of its child, and keeps this rank's.
 
     It is `fragile` behind a filter or the like, where a failure on one rank would shift what that rank takes. If it
@@ -144,20 +146,20 @@ class StreamShard(UnaryStream):
     """
 
     def __init__(
-        self, child: StreamNode, shard_spec: ShardSpec, even: bool, fragile: bool, origin: Bookmark | None = None
+        self, child: SequentialNode, shard_spec: ShardSpec, even: bool, fragile: bool, origin: Bookmark | None = None
     ) -> None:
         super().__init__(child, share_of(child.length, shard_spec, even))
         self.shard_spec, self.even, self.fragile = shard_spec, even, fragile and shard_spec.world > 1
         self.origin = origin
 
-    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+    def bookmark(self, log: ResumeLog, seed: int, count: int) -> Bookmark:
         start = max(0, count - 1)  # the round after it may not exist
         at, position = Bookmark(start, count - start), self.shard_spec.offset + start * self.shard_spec.world
         if self.origin is not None and not start:
             return at._replace(inner=[self.origin._replace(skip=position - self.origin.start)])
-        return self.over_child(log, key, at, position)
+        return self.over_child(log, seed, at, position)
 
-    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def transform(self, chunks: Chunks, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         rank, world, _ = self.shard_spec
         held: list[Item] = []  # a round that may never be completed
         for chunk in chunks:

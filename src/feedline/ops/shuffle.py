@@ -23,7 +23,7 @@ from feedline.order.seeds import derive, generator
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.context import Item, TaskContext
 from feedline.tasks.indexed import Fetched, IndexedNode, Moved, Selection, Source, joined_selections, nodes_in
-from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream, detached
+from feedline.tasks.sequential import Chunks, Runner, SequentialNode, UnarySequential, detached
 
 _MOST_LISTED = 1 << 27  # positions, of 4 bytes each. This and the next decide the order.
 _AT_ONCE = 1 << 18
@@ -92,12 +92,12 @@ class WindowShuffle(Operator):
         return "window"
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        return StreamShuffle(context.stream(inputs[0]), self.size, context.number)
+        return SequentialShuffle(context.sequential(inputs[0]), self.size, context.number)
 
 
 @functools.lru_cache(maxsize=64)
-def _shuffle_key(key: int, number: int) -> int:
-    return derive(key, "shuffle", number)
+def _shuffle_seed(seed: int, number: int) -> int:
+    return derive(seed, "shuffle", number)
 
 
 class IndexedShuffle(Moved):
@@ -116,45 +116,45 @@ class IndexedShuffle(Moved):
     def in_blocks(self) -> IndexedNode:
         return self.child.in_blocks()
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
-        runs = self._runs(positions, key)
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
+        runs = self._runs(positions, seed)
         if len(runs) == 1 or self.leads:
-            return super().fetch(positions, key, context)
-        parts = [Moved.fetch(self, run, key, context) for run in runs]
+            return super().fetch(positions, seed, context)
+        parts = [Moved.fetch(self, run, seed, context) for run in runs]
         elements = itertools.chain.from_iterable(part.elements for part in parts)
         return Fetched(elements, [sample for part in parts for sample in part.samples])
 
-    def select(self, positions: Positions, key: int) -> Selection | None:
-        runs = self._runs(positions, key)
-        parts = [part for run in runs if (part := Moved.select(self, run, key)) is not None]
+    def select(self, positions: Positions, seed: int) -> Selection | None:
+        runs = self._runs(positions, seed)
+        parts = [part for run in runs if (part := Moved.select(self, run, seed)) is not None]
         return joined_selections(parts) if len(parts) == len(runs) else None
 
-    def _runs(self, positions: Positions, key: int) -> list[Positions]:
+    def _runs(self, positions: Positions, seed: int) -> list[Positions]:
         """One window is finished before the next begins, whose blocks would push out some that are still wanted."""
         if self.windows is None or not len(positions):
             return [positions]
-        runs = self.windows.runs(positions, self._own_key(key))
+        runs = self.windows.runs(positions, self._own_seed(seed))
         if self.child.blocks and self.child.blocks.dear:
             for run in runs:
-                self._announce(self.windows, int(run[-1]), key)
+                self._announce(self.windows, int(run[-1]), seed)
         return runs
 
-    def _announce(self, windows: Windows, position: int, key: int) -> None:
+    def _announce(self, windows: Windows, position: int, seed: int) -> None:
         """Tells the sources of the blocks that they are to fetch ahead, once for each window."""
-        for number in windows.in_use(position, self._own_key(key)):
-            if (key, number) not in self._announced:
-                self._announced = dict.fromkeys([*list(self._announced)[-7:], (key, number)])
-                self.child.expect(windows.rows_in(number, self._own_key(key)), key)
+        for number in windows.in_use(position, self._own_seed(seed)):
+            if (seed, number) not in self._announced:
+                self._announced = dict.fromkeys([*list(self._announced)[-7:], (seed, number)])
+                self.child.expect(windows.rows_in(number, self._own_seed(seed)), seed)
 
-    def _own_key(self, key: int) -> int:
-        return _shuffle_key(key, self.number) if self.fixed is None else self.fixed
+    def _own_seed(self, seed: int) -> int:
+        return _shuffle_seed(seed, self.number) if self.fixed is None else self.fixed
 
-    def move(self, positions: Positions, key: int) -> Positions:
+    def move(self, positions: Positions, seed: int) -> Positions:
         assert isinstance(self.length, int)
-        key = self._own_key(key)
+        seed = self._own_seed(seed)
         if self.windows is not None:
-            return self.windows.shuffled(positions, key)
-        return permute(positions, self.length, key, self._tables)
+            return self.windows.shuffled(positions, seed)
+        return permute(positions, self.length, seed, self._tables)
 
 
 class ScatteredShuffle(IndexedShuffle):
@@ -171,27 +171,27 @@ class ScatteredShuffle(IndexedShuffle):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_lists": {}}
 
-    def _listed(self, key: int) -> tuple[NDArray[np.uint32], Windows]:
+    def _listed(self, seed: int) -> tuple[NDArray[np.uint32], Windows]:
         assert isinstance(self.length, int)
         with self._tables.lock:
-            if key not in self._lists:
+            if seed not in self._lists:
                 by_block: dict[Hashable, list[NDArray[np.uint32]]] = {}
                 for start in range(0, self.length, _AT_ONCE):
                     positions = np.arange(start, min(start + _AT_ONCE, self.length))
-                    for home, places in self.child.homes(positions, key):
+                    for home, places in self.child.homes(positions, seed):
                         by_block.setdefault(home, []).append(positions[places].astype(np.uint32))
                 edges = edges_of([sum(map(len, parts)) for parts in by_block.values()])
                 listed = np.concatenate(list(itertools.chain.from_iterable(by_block.values())))
                 self._lists = dict([*self._lists.items()][-1:])
-                self._lists[key] = listed, Windows(edges, self._window, self._ranks)
-            return self._lists[key]
+                self._lists[seed] = listed, Windows(edges, self._window, self._ranks)
+            return self._lists[seed]
 
-    def _runs(self, positions: Positions, key: int) -> list[Positions]:
-        return self._listed(key)[1].runs(positions, self._own_key(key))
+    def _runs(self, positions: Positions, seed: int) -> list[Positions]:
+        return self._listed(seed)[1].runs(positions, self._own_seed(seed))
 
-    def move(self, positions: Positions, key: int) -> Positions:
-        listed, windows = self._listed(key)
-        return listed.take(windows.shuffled(positions, self._own_key(key))).astype(np.int64)
+    def move(self, positions: Positions, seed: int) -> Positions:
+        listed, windows = self._listed(seed)
+        return listed.take(windows.shuffled(positions, self._own_seed(seed))).astype(np.int64)
 
 
 class Stretches(Moved):
@@ -204,43 +204,43 @@ class Stretches(Moved):
     def in_blocks(self) -> IndexedNode:
         return self.child.in_blocks()
 
-    def move(self, positions: Positions, key: int) -> Positions:
+    def move(self, positions: Positions, seed: int) -> Positions:
         assert isinstance(self.length, int)
         return into_stretches(positions, self.length, self.ranks)
 
 
-class StreamShuffle(UnaryStream):
+class SequentialShuffle(UnarySequential):
     """Shuffles through a buffer: each new item takes the place of a random one, which goes out."""
 
     _DRAWS = 1024
 
-    def __init__(self, child: StreamNode, size: int, number: int) -> None:
+    def __init__(self, child: SequentialNode, size: int, number: int) -> None:
         super().__init__(child, child.length)
         self.size, self.number = size, number
 
-    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+    def bookmark(self, log: ResumeLog, seed: int, count: int) -> Bookmark:
         """Its resume points give the oldest item held. It begins by taking that in, with stand-ins for all before."""
-        at = log.find(self, key, count)
+        at = log.find(self, seed, count)
         if not at.point or (start := at.point[0] - self.size) <= 0:
             return Bookmark(0, count)
-        return self.over_child(log, key, Bookmark(start, count - start), at.point[0])
+        return self.over_child(log, seed, Bookmark(start, count - start), at.point[0])
 
-    def _slots(self, rng: np.random.Generator, log: ResumeLog, key: int, start: int) -> Iterator[list[int]]:
+    def _slots(self, rng: np.random.Generator, log: ResumeLog, seed: int, start: int) -> Iterator[list[int]]:
         """Drawn in fixed blocks, so that how the items were chunked can't matter."""
         stride = max(16, min(self._DRAWS, 1 << self.size.bit_length() >> 2))
         came_at = np.zeros(self.size, np.int64)
         for block in itertools.count(0, self._DRAWS):
             slots = rng.integers(self.size, size=self._DRAWS)
             for made in range(block, block + self._DRAWS, stride) if block + self._DRAWS > start else ():
-                log.record(self, key, made, int(came_at.min()))
+                log.record(self, seed, made, int(came_at.min()))
                 first = max(made, start)
                 some = slots[first - block : made + stride - block]
                 came_at[some] = np.arange(len(some)) + first + self.size
                 yield some.tolist()
 
-    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        rng = generator(key, "window", self.number)
-        slots = itertools.chain.from_iterable(self._slots(rng, runner.resume_log, key, at.start))
+    def transform(self, chunks: Chunks, runner: Runner, seed: int, at: Bookmark) -> Chunks:
+        rng = generator(seed, "window", self.number)
+        slots = itertools.chain.from_iterable(self._slots(rng, runner.resume_log, seed, at.start))
         held: list[Item] = [(None, None)] * self.size if at.start else []
         for chunk in map(detached, chunks):
             room = self.size - len(held)

@@ -7,7 +7,7 @@ from feedline.data.failures import NOTHING, Failed, Failure
 from feedline.ops.base import Context, Node, Operator, seekable_nodes
 from feedline.tasks.bookmarks import BEGINNING, Bookmark, ResumeLog
 from feedline.tasks.indexed import Length, Slice
-from feedline.tasks.streams import Chunks, Runner, StreamNode, UnaryStream
+from feedline.tasks.sequential import Chunks, Runner, SequentialNode, UnarySequential
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,20 +26,20 @@ class Skip(Operator):
         length = None if node.length is None else max(node.length - self.count, 0)
         if seekable := seekable_nodes(inputs):
             return Slice(seekable[0], self.count, length)
-        return StreamSkip(context.stream(node), self.count, length)
+        return SequentialSkip(context.sequential(node), self.count, length)
 
 
-class StreamSkip(UnaryStream):
+class SequentialSkip(UnarySequential):
     """Drops the first `count` items of its child. Its position is the child's less `count`."""
 
-    def __init__(self, child: StreamNode, count: int, length: Length) -> None:
+    def __init__(self, child: SequentialNode, count: int, length: Length) -> None:
         super().__init__(child, length)
         self.count = count
 
-    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
-        return self.over_child(log, key, Bookmark(count), count + self.count) if count else BEGINNING
+    def bookmark(self, log: ResumeLog, seed: int, count: int) -> Bookmark:
+        return self.over_child(log, seed, Bookmark(count), count + self.count) if count else BEGINNING
 
-    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def transform(self, chunks: Chunks, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         unwanted = 0 if at.start else self.count
         failures: list[Failure] = []  # a failure may have moved the cut, so it is reported all the same
         for chunk in chunks:

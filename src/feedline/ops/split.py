@@ -53,16 +53,16 @@ class Split(Operator):
         for source in nodes_in(node):
             if isinstance(source, Source) and source.tabular:
                 source.data.check_splittable()
-        key = derive(self.seed, "split")
+        seed = derive(self.seed, "split")
         part: SplitPart
         if node.blocks and node.blocks.format_1:
-            part = ShareOfBlocks(node, self, node.blocks, Part(node.blocks.format_1, self.begin, self.end, key))
+            part = ShareOfBlocks(node, self, node.blocks, Part(node.blocks.format_1, self.begin, self.end, seed))
         else:
-            part = ShareOfRows(node, self, key)
+            part = ShareOfRows(node, self, seed)
         is_scattered = not part.keeps_blocks and needs_windows(part, context.order)
         if is_scattered and context.order.version > 1 and context.demand.whole and part.length:
             rising = part.in_blocks()
-            return IndexedShuffle(rising, 0, windows_of(rising, context.order), fixed=key)
+            return IndexedShuffle(rising, 0, windows_of(rising, context.order), fixed=seed)
         return part
 
     def cuts(self) -> bool:
@@ -112,14 +112,14 @@ def _rising_members(parts: Sequence[Moved], count: int, whole: int) -> NDArray[A
 class ShareOfRows(SplitPart):
     """A stretch of one fixed permutation of all rows."""
 
-    def __init__(self, child: IndexedNode, split: Split, key: int) -> None:
+    def __init__(self, child: IndexedNode, split: Split, seed: int) -> None:
         assert isinstance(child.length, int)
         self._start, self._whole = round(split.begin * child.length), child.length
         super().__init__(child, split, round(split.end * child.length) - self._start)
-        self._key, self._tables = key, Tables()
+        self._seed, self._tables = seed, Tables()
 
-    def move(self, positions: Positions, key: int) -> Positions:
-        return permute(positions + self._start, self._whole, self._key, self._tables)
+    def move(self, positions: Positions, seed: int) -> Positions:
+        return permute(positions + self._start, self._whole, self._seed, self._tables)
 
 
 class ShareOfBlocks(SplitPart):
@@ -132,7 +132,7 @@ class ShareOfBlocks(SplitPart):
         self.keeps_blocks = whole.format_1 is not None and np.array_equal(whole.format_1.edges, whole.edges)
         self.scatters = not self.keeps_blocks
 
-    def move(self, positions: Positions, key: int) -> Positions:
+    def move(self, positions: Positions, seed: int) -> Positions:
         return self._part.rows(positions)
 
 
@@ -145,7 +145,7 @@ class Members(Moved):
         if child.blocks:
             self.blocks = child.blocks.moved(lambda edges: np.searchsorted(members, edges.astype(members.dtype)))
 
-    def move(self, positions: Positions, key: int) -> Positions:
+    def move(self, positions: Positions, seed: int) -> Positions:
         return self._members.take(positions).astype(np.int64)
 
 

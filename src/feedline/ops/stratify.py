@@ -47,7 +47,7 @@ class IndexedRows(Moved):
         if child.blocks and len(members):
             self.blocks = child.blocks.moved(lambda edges: np.unique(np.searchsorted(members, edges)))
 
-    def move(self, positions: Positions, key: int) -> Positions:
+    def move(self, positions: Positions, seed: int) -> Positions:
         return self.members[positions]
 
 

@@ -1,7 +1,7 @@
 """`stream(fn)`: data that can only be read in order, from one iterator or from one for each shard.
 
-Each open shard has its iterator in one worker, and `Read` tasks ask it for the next elements. The stream node takes one
-element of each open shard in turn, so the order doesn't depend on which worker is faster.
+Each open shard has its iterator in one worker, and `Read` tasks ask it for the next elements. The sequential node takes
+one element of each open shard in turn, so the order doesn't depend on which worker is faster.
 """
 
 import contextlib
@@ -21,8 +21,8 @@ from feedline.tasks.bookmarks import Bookmark
 from feedline.tasks.context import Item
 from feedline.tasks.indexed import Length
 from feedline.tasks.program import Stream
+from feedline.tasks.sequential import Chunks, Runner, SequentialNode, without_first
 from feedline.tasks.stages import Function
-from feedline.tasks.streams import Chunks, Runner, StreamNode, without_first
 from feedline.tasks.task import Portion, Read
 
 OPEN_SHARDS = 8  # fixed, because the order of a stream may not depend on the machine
@@ -48,7 +48,7 @@ class StreamSource(SourceOperator):
         return Opened(interleave, lengths=[count, self.length])
 
 
-def _open_stream(function: Function, shards: Sequence[Any] | None, shard: int, epoch: int, key: int) -> Iterator[Any]:
+def _open_stream(function: Function, shards: Sequence[Any] | None, shard: int, epoch: int, seed: int) -> Iterator[Any]:
     yield from function() if shards is None else function(shards[shard])
 
 
@@ -67,7 +67,7 @@ class _Open:
         return taken
 
 
-class Interleave(StreamNode):
+class Interleave(SequentialNode):
     """A stream's shards, up to `OPEN_SHARDS` of them open at a time, giving one element each in turn.
 
     A resume point is how many shards have been opened, then each open one and how much of it has been given.
@@ -82,15 +82,15 @@ class Interleave(StreamNode):
         self.part, self.rotates = part, rotates
         self.finite = length is not None
 
-    def _shards(self, key: int) -> range:
+    def _shards(self, seed: int) -> range:
         rank, world, _ = self.part
         if self.rotates:
-            rank = (rank + derive(key, "shards", self.number)) % world
+            rank = (rank + derive(seed, "shards", self.number)) % world
         return range(rank, self.stream.shard_count, world)
 
-    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        count, width = at.start, min(OPEN_SHARDS, len(self._shards(key)))
-        with runner.readers(width) as cursors, contextlib.closing(self._turns(runner, key, cursors, at)) as chunks:
+    def chunks(self, runner: Runner, seed: int, at: Bookmark) -> Chunks:
+        count, width = at.start, min(OPEN_SHARDS, len(self._shards(seed)))
+        with runner.readers(width) as cursors, contextlib.closing(self._turns(runner, seed, cursors, at)) as chunks:
             for chunk in chunks:
                 count += len(chunk)
                 if self.length is not None and count > self.length:
@@ -100,18 +100,18 @@ class Interleave(StreamNode):
         if self.length is not None and count < self.length:
             raise DataError(f"{self.stream.name} ended after {count} elements, but length= says {self.length}")
 
-    def _turns(self, runner: Runner, key: int, cursors: list[int], at: Bookmark) -> Chunks:
+    def _turns(self, runner: Runner, seed: int, cursors: list[int], at: Bookmark) -> Chunks:
         def open_shard(cursor: int, shard: int, given: int = 0) -> _Open:
-            chunks = self._shard(runner, key, shard, cursor, len(cursors))
+            chunks = self._shard(runner, seed, shard, cursor, len(cursors))
             return _Open(shard, cursor, without_first(chunks, given, runner.exact), given)
 
         def record_resume_point() -> None:
             places = (number for turn in turns for number in (turn.shard, turn.given))
-            runner.resume_log.record(self, key, made, opened, *places)
+            runner.resume_log.record(self, seed, made, opened, *places)
 
-        shards = self._shards(key)
+        shards = self._shards(seed)
         if len(shards) == 1:
-            yield from self._shard(runner, key, shards[0], cursors[0], 1)
+            yield from self._shard(runner, seed, shards[0], cursors[0], 1)
             return
         if at.point:
             opened, turns = at.point[0], deque(map(open_shard, cursors, at.point[1::2], at.point[2::2]))
@@ -144,8 +144,8 @@ class Interleave(StreamNode):
             for turn in turns:
                 turn.chunks.close()
 
-    def _shard(self, runner: Runner, key: int, shard: int, cursor: int, width: int) -> Chunks:
-        first = Read(self.number, key, 0, self.size, runner.epoch, shard, cursor)
+    def _shard(self, runner: Runner, seed: int, shard: int, cursor: int, width: int) -> Chunks:
+        first = Read(self.number, seed, 0, self.size, runner.epoch, shard, cursor)
         size, asked = self.size, deque[int]()
 
         def reads() -> Iterator[Read]:

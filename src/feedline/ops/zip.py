@@ -1,8 +1,8 @@
 """`zip(a, b)`: the elements at one position of several inputs, as a tuple or a dict.
 
-If every input is indexed, one task fetches the same positions from each. Otherwise a stream node reads them in step.
-No input is ever cut short, unless it is endless: lengths are compared at the start of a pass where they are known, and
-otherwise when the first input ends.
+If every input is indexed, one task fetches the same positions from each. Otherwise a sequential node reads them in
+step. No input is ever cut short, unless it is endless: lengths are compared at the start of a pass where they are
+known, and otherwise when the first input ends.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.context import Item, TaskContext
 from feedline.tasks.indexed import ENDLESS, Combined, Fetched, IndexedNode, Length
 from feedline.tasks.observing import Observation
-from feedline.tasks.streams import Chunks, Runner, StreamNode
+from feedline.tasks.sequential import Chunks, Runner, SequentialNode
 
 _REMEDY = "Cut the longer with .take(n), or let the shorter go round with .repeat()."
 _UNSKIPPABLE = (
@@ -49,7 +49,7 @@ class Zip(Operator):
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         if self.stretches:
-            return StreamZip(context.streams(inputs), self, None)
+            return SequentialZip(context.all_sequential(inputs), self, None)
         lengths = {part.name: node.length for part, node in zip(self.parts, inputs) if not part.endless}
         known = {name: length for name, length in lengths.items() if length is not None}
         if len(set(known.values())) > 1 and not context.guessed:
@@ -57,7 +57,7 @@ class Zip(Operator):
         length = min(known.values(), default=None) if lengths else ENDLESS
         if nodes := seekable_nodes(inputs):
             return IndexedZip(nodes, self, length)
-        return StreamZip(context.streams(inputs), self, length)
+        return SequentialZip(context.all_sequential(inputs), self, length)
 
     def cuts(self) -> bool:
         return any(part.endless for part in self.parts)
@@ -113,8 +113,8 @@ class IndexedZip(Combined):
                 dear=any(blocks.dear for blocks in stored),
             )
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
-        fetched = [child.fetch(positions, key, context) for child in self.children]
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
+        fetched = [child.fetch(positions, seed, context) for child in self.children]
         columns: list[Iterable[Any]] = [each.elements for each in fetched]
         for number, child in enumerate(self.children[:-1]):
             if not child.stable:  # a later child may run the same code, which may fill the same object again
@@ -122,24 +122,24 @@ class IndexedZip(Combined):
         return Fetched(map(self.operator.join, zip(*columns)), fetched[0].samples)
 
 
-class StreamZip(StreamNode):
+class SequentialZip(SequentialNode):
     """Reads its children in step. Its position is that of each child, so it records no resume points."""
 
-    def __init__(self, children: Sequence[StreamNode], operator: Zip, length: Length) -> None:
+    def __init__(self, children: Sequence[SequentialNode], operator: Zip, length: Length) -> None:
         self.inputs, self.operator, self.length = children, operator, length
         self.finite = any(child.finite for child in children)
 
-    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
-        return Bookmark(count, inner=[child.bookmark(log, key, count) for child in self.inputs])
+    def bookmark(self, log: ResumeLog, seed: int, count: int) -> Bookmark:
+        return Bookmark(count, inner=[child.bookmark(log, seed, count) for child in self.inputs])
 
-    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def chunks(self, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         parts, made = self.operator.parts, at.start
         latest: Sequence[Item] = ()
         held = [deque[Item]() for _ in self.inputs]
         ended: set[int] = set()
         with contextlib.ExitStack() as stack:
             sources = [
-                stack.enter_context(contextlib.closing(child.resume(runner, key, at.child(number))))
+                stack.enter_context(contextlib.closing(child.resume(runner, seed, at.child(number))))
                 for number, child in enumerate(self.inputs)
             ]
             while any(number not in ended for number, part in enumerate(parts) if not part.endless) or not ended:

@@ -50,18 +50,18 @@ class Windows:
         self._layout: tuple[int, Positions, Positions, Positions] | None = None
         self._tables = Tables()
 
-    def shuffled(self, positions: Positions, key: int) -> Positions:
+    def shuffled(self, positions: Positions, seed: int) -> Positions:
         """Shuffles the blocks, then the rows within each `window` of them."""
-        shifts, edges, window_edges = self._laid_out(key)
-        mixed = permute_within(window_edges, positions, key, self._tables)
+        shifts, edges, window_edges = self._laid_out(seed)
+        mixed = permute_within(window_edges, positions, seed, self._tables)
         mixed += shifts.take(find(edges, mixed))
         return mixed
 
-    def runs(self, positions: Positions, key: int) -> list[Positions]:
+    def runs(self, positions: Positions, seed: int) -> list[Positions]:
         """Rising positions, cut wherever a window ends. Others are left whole."""
         if len(positions) < 2:
             return [positions]
-        window_edges = self._laid_out(key)[2]
+        window_edges = self._laid_out(seed)[2]
         first, last = find(window_edges, positions[[0, -1]]).tolist()
         if first >= last or (positions[1:] < positions[:-1]).any():
             return [positions]
@@ -69,17 +69,17 @@ class Windows:
             run for run in np.split(positions, positions.searchsorted(window_edges[first + 1 : last + 1])) if len(run)
         ]
 
-    def in_use(self, position: int, key: int) -> range:
+    def in_use(self, position: int, seed: int) -> range:
         """The window that holds a position, and from a quarter of the way through it, the next of the same rank."""
-        window_edges = self._laid_out(key)[2]
+        window_edges = self._laid_out(seed)[2]
         number = int(window_edges.searchsorted(position, side="right")) - 1
         start, stop = window_edges[number : number + 2].tolist()
         has_next = position - start >= (stop - start) // 4 and stop not in self._stretch_ends
         return range(number, number + 1 + has_next)
 
-    def rows_in(self, number: int, key: int) -> Positions:
+    def rows_in(self, number: int, seed: int) -> Positions:
         """A row of each block of a window."""
-        shifts, edges, window_edges = self._laid_out(key)
+        shifts, edges, window_edges = self._laid_out(seed)
         start, stop = window_edges[number : number + 2].tolist()
         places = np.arange(edges.searchsorted(start, side="right") - 1, edges.searchsorted(stop))
         places = places[edges[places] < edges[places + 1]]
@@ -94,14 +94,14 @@ class Windows:
     def _stretch_ends(self) -> set[int]:
         return set(self._stretches[1:].tolist())
 
-    def _laid_out(self, key: int) -> tuple[Positions, Positions, Positions]:
+    def _laid_out(self, seed: int) -> tuple[Positions, Positions, Positions]:
         """With the blocks in their new order: how far each is from its old place, their edges, and the windows'."""
         layout = self._layout
-        if layout is None or layout[0] != key:
+        if layout is None or layout[0] != seed:
             count = len(self.edges) - 1
-            order = permute(np.arange(count, dtype=np.int64), count, key)
+            order = permute(np.arange(count, dtype=np.int64), count, seed)
             edges = edges_of(np.diff(self.edges)[order])
-            layout = self._layout = key, self.edges[order] - edges[:-1], edges, self._window_edges(edges)
+            layout = self._layout = seed, self.edges[order] - edges[:-1], edges, self._window_edges(edges)
         return layout[1:]
 
     def _window_edges(self, edges: Positions) -> Positions:
@@ -205,19 +205,19 @@ def joined_blocks(parts: Sequence[tuple[int, Blocks | None]]) -> Blocks | None:
 class Part:
     """A random share of every block, from the fraction `begin` to `end`. Shares that don't overlap are disjoint."""
 
-    def __init__(self, whole: Windows, begin: float, end: float, key: int) -> None:
+    def __init__(self, whole: Windows, begin: float, end: float, seed: int) -> None:
         sizes = np.diff(whole.edges)
         # Each block rounds in its own way, so that small blocks don't all round towards the same part.
         rounding = (0.5 + np.arange(len(sizes)) * _GOLDEN) % 1
         low, high = (np.minimum((sizes * edge + rounding).astype(np.int64), sizes) for edge in (begin, end))
         self.windows = Windows(edges_of(high - low), whole.window)
-        self._shifts, self._whole, self._key = whole.edges[:-1] + low - self.windows.edges[:-1], whole, key
+        self._shifts, self._whole, self._seed = whole.edges[:-1] + low - self.windows.edges[:-1], whole, seed
         self._tables = Tables(room=4 * whole.window * max(1024, int(sizes.max())))  # one for each block of a window
 
     def rows(self, positions: Positions) -> Positions:
         """The row of the whole at each position of this part."""
         unmixed = positions + self._shifts.take(find(self.windows.edges, positions))
-        return permute_within(self._whole.edges, unmixed, self._key, self._tables)
+        return permute_within(self._whole.edges, unmixed, self._seed, self._tables)
 
 
 def find(edges: Positions, positions: Positions) -> Positions:
@@ -251,12 +251,12 @@ def grouped(numbers: Positions) -> Iterator[tuple[int, Positions]]:
     return zip(rising[starts].tolist(), map(order.__getitem__, map(slice, starts, [*starts[1:], None])))
 
 
-def permute_within(edges: Positions, positions: Positions, key: int, tables: Tables) -> Positions:
+def permute_within(edges: Positions, positions: Positions, seed: int, tables: Tables) -> Positions:
     """Moves each position within the stretch that holds it."""
 
     def permuted(inside: Positions, stretch: int) -> Positions:
         start, stop = edges[stretch : stretch + 2].tolist()
-        result: Positions = start + permute(inside - start, stop - start, derive(key, "block", stretch), tables)
+        result: Positions = start + permute(inside - start, stop - start, derive(seed, "block", stretch), tables)
         return result
 
     moved = np.empty_like(positions)

@@ -27,13 +27,13 @@ class Tables(dict[tuple[int, int], NDArray[np.int32]]):
         return Tables, (None, self.room)
 
     def __missing__(self, name: tuple[int, int]) -> NDArray[np.int32]:
-        length, key = name
+        length, seed = name
         if self.entries >= max(2 * length, self.room):
             self.clear()
             self.entries = 0
         table = np.arange(length, dtype=np.int32)
         # RandomState, because NumPy promises never to change its algorithms.
-        np.random.RandomState(generator(key).bit_generator).shuffle(table)
+        np.random.RandomState(generator(seed).bit_generator).shuffle(table)
         self[name] = table
         self.entries += max(length, 1024)
         return table
@@ -42,16 +42,16 @@ class Tables(dict[tuple[int, int], NDArray[np.int32]]):
 _shared = Tables(contextlib.nullcontext(), 3 * _TABLE_LIMIT)  # a fork would inherit a lock as it is
 
 
-def permute(positions: Positions, length: int, key: int, tables: Tables = _shared) -> Positions:
-    """Where each of `positions` goes in the permutation of `range(length)` that `key` names."""
+def permute(positions: Positions, length: int, seed: int, tables: Tables = _shared) -> Positions:
+    """Where each of `positions` goes in the permutation of `range(length)` that `seed` names."""
     if length <= _TABLE_LIMIT:
         with tables.lock:
-            table = tables[length, key]
+            table = tables[length, seed]
         return table.take(positions).astype(np.int64)
-    moved = _feistel(positions, length, key)
+    moved = _feistel(positions, length, seed)
     # The cipher permutes a slightly larger square: walk on from whatever lands outside.
     while (outside := moved >= length).any():
-        moved[outside] = _feistel(moved[outside], length, key)
+        moved[outside] = _feistel(moved[outside], length, seed)
     return moved
 
 
@@ -63,18 +63,18 @@ def inverse(permutation: Positions) -> Positions:
 
 
 @functools.lru_cache(maxsize=64)
-def _round_keys(key: int) -> list[np.uint64]:
-    return list(HashedSeed(key).generate_state(_ROUNDS, np.uint64))
+def _round_keys(seed: int) -> list[np.uint64]:
+    return list(HashedSeed(seed).generate_state(_ROUNDS, np.uint64))
 
 
-def _feistel(positions: Positions, length: int, key: int) -> Positions:
+def _feistel(positions: Positions, length: int, seed: int) -> Positions:
     side = np.uint64(math.isqrt(length - 1) + 1)
     # In place, and with `x - x // side * side` for `x % side`: NumPy divides by one number several times as fast.
     right = positions.astype(np.uint64)
     left = right // side
     right -= left * side
     mixed, spare = np.empty_like(right), np.empty_like(right)
-    for round_key in _round_keys(key):
+    for round_key in _round_keys(seed):
         np.bitwise_xor(right, round_key, out=mixed)
         mixed *= np.uint64(0x9E3779B97F4A7C15)
         mixed ^= np.right_shift(mixed, np.uint64(32), out=spare)

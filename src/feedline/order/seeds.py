@@ -13,7 +13,7 @@ class Drew(Exception):
 
 
 def derive(*parts: int | str) -> int:
-    """A 63-bit key for these parts, the same in every process and release."""
+    """A 63-bit seed for these parts, the same in every process and release."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
 
 

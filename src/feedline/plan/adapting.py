@@ -15,13 +15,13 @@ from feedline.order.permutation import Positions
 from feedline.plan.pipeline import Pipeline, Traits
 from feedline.plan.tree import followed_by, inputs_of, operator_of
 from feedline.tasks.context import TaskContext
-from feedline.tasks.fused_stage import FusedStage
+from feedline.tasks.fragment import Fragment
 from feedline.tasks.indexed import ENDLESS, Fetched, Given, IndexedNode, Source
 from feedline.tasks.parallel_map import ParallelMap
+from feedline.tasks.sequential import Fed
 from feedline.tasks.stages import Function
-from feedline.tasks.streams import Fed
 
-Surround = Callable[[int, int], AbstractContextManager[object]]  # of a pass's key and an index
+Surround = Callable[[int, int], AbstractContextManager[object]]  # of a pass's seed and an index
 
 
 class Batching(NamedTuple):
@@ -87,8 +87,8 @@ class _MapOverFeed(SourceOperator):
 
     def open(self, context: Context) -> Opened:
         node = MapNode(Given(Fed()), context.name, self.call)
-        stage = FusedStage(node, size=1, named=False, regrouped=True)  # tf.data gets the results stacked anyway
-        return Opened(ParallelMap(context.first_stage, stage))
+        fragment = Fragment(node, size=1, named=False, regrouped=True)  # tf.data gets the results stacked anyway
+        return Opened(ParallelMap(context.first_fragment, fragment))
 
 
 def batches_of(dataset: Any, count: Callable[[Any], int | None], surround: Callable[[], Surround]) -> Pipeline:
@@ -121,12 +121,12 @@ class _Surrounded(IndexedNode):
         self._source, self._surround = source, surround
         self.length, self.separable = source.length, source.separable
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
-        fetched = self._source.fetch(positions, key, context)
-        return Fetched(self._read_each(iter(fetched.elements), positions.tolist(), key), fetched.samples)
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
+        fetched = self._source.fetch(positions, seed, context)
+        return Fetched(self._read_each(iter(fetched.elements), positions.tolist(), seed), fetched.samples)
 
-    def _read_each(self, batches: Iterator[Any], indices: list[int], key: int) -> Iterator[Any]:
+    def _read_each(self, batches: Iterator[Any], indices: list[int], seed: int) -> Iterator[Any]:
         for index in indices:
-            with self._surround(key, index):
+            with self._surround(seed, index):
                 batch = next(batches)
             yield batch

@@ -1,7 +1,7 @@
-"""Makes the `Plan` for one pass over a pipeline: a program for the workers, and a stream node for the consumer.
+"""Makes the `Plan` for one pass over a pipeline: a program for the workers, and a sequential node for the consumer.
 
 `_lower` walks the tree of operators. A `Demand` goes down towards the sources, and nodes come back up. Operators are
-met inputs first and from left to right, and whatever has a number gets it in that order: random operators, fused stages
+met inputs first and from left to right, and whatever has a number gets it in that order: random operators, fragments
 and streams. Draws and saved states depend on those numbers, so the order of the walk may never change.
 
 What one part needs to know of the parts before it is passed along in `_Numbers`, which are never changed in place.
@@ -14,7 +14,16 @@ from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any
 
-from feedline.ops.base import Context, Demand, Node, Opened, Operator, SourceOperator, seekable_nodes, streams_in
+from feedline.ops.base import (
+    Context,
+    Demand,
+    Node,
+    Opened,
+    Operator,
+    SourceOperator,
+    seekable_nodes,
+    sequential_nodes_in,
+)
 from feedline.ops.cache import Cache
 from feedline.ops.remainder import Remaining
 from feedline.ops.repeat import Repeat
@@ -33,7 +42,7 @@ from feedline.tasks.observing import Observer
 from feedline.tasks.parallel_map import ParallelMap
 from feedline.tasks.program import Program
 from feedline.tasks.provenance import DataFiles, OperatorRecord
-from feedline.tasks.streams import Chunks, Runner, StreamNode
+from feedline.tasks.sequential import Chunks, Runner, SequentialNode
 
 Tables = Mapping[Cache, Sized]
 
@@ -45,7 +54,7 @@ class Plan:
     """A pipeline, lowered for the data as it is now."""
 
     program: Program  # goes to the workers
-    stream: StreamNode  # stays with the consumer: it asks for tasks, and orders their results
+    root: SequentialNode  # stays with the consumer: it asks for tasks, and orders their results
     caches: Sequence[tuple[Cache, "Plan"]] = ()  # with what fills each. Such a plan runs only through `with_tables`.
     with_tables: Callable[[Tables], "Plan"] | None = None
     lengths: Sequence[int | None] = ()  # of its sources, and for a stream the number of shards too
@@ -67,8 +76,8 @@ class Plan:
     @property
     def seekable(self) -> bool:
         """Whether any batch can be computed from its position alone."""
-        stream = self.stream
-        return isinstance(stream, ParallelMap) and stream.length is not None and bool(seekable_nodes([stream.node]))
+        root = self.root
+        return isinstance(root, ParallelMap) and root.length is not None and bool(seekable_nodes([root.node]))
 
     def with_program(self, **settings: Any) -> "Plan":
         """A copy whose program has these fields changed, also once its caches are filled.
@@ -128,7 +137,7 @@ def plan_of_node(node: IndexedNode) -> Plan:
     """The plan that runs one node, for an adapter that has no pipeline.
 
     Args:
-        node: It becomes the plan's only fused stage.
+        node: It becomes the plan's only fragment.
     """
     return _assemble(_Lowered(node, WHOLE, False, {}), _Walk(True, {}, [], {}), None)
 
@@ -138,7 +147,7 @@ class _Numbers:
     """The numbers that the operators before some point of the walk have taken."""
 
     series: Mapping[str, int]  # how many random operators there are of each kind
-    stages: int
+    fragments: int
     streams: int
 
 
@@ -152,7 +161,7 @@ class _Lowered:
     node: Node
     shard_spec: ShardSpec
     guessed: bool  # as in `Context`
-    series: Mapping[str, int]  # as in `_Numbers`, after it. Its fused stages and streams can be counted in its node.
+    series: Mapping[str, int]  # as in `_Numbers`, after it. Its fragments and streams can be counted in its node.
 
 
 @dataclass(slots=True)
@@ -195,7 +204,7 @@ def _lower(pipeline: Pipeline, demand: Demand, before: _Numbers, walk: _Walk) ->
     operator = pipeline._operator
     if isinstance(operator, Cache) and walk.observer is None:
         return _lower_cache(pipeline, operator, before, walk)
-    # Its elements may wait in a stream node, so they must be copies.
+    # Its elements may wait in a sequential node, so they must be copies.
     if demand.read_only and not pipeline._traits.indexed:
         demand = demand._replace(read_only=False)
     own_demand = operator.demand(demand)._replace(
@@ -224,7 +233,7 @@ def _lower(pipeline: Pipeline, demand: Demand, before: _Numbers, walk: _Walk) ->
         number = series.get(kind, 0) + 1
         series = {**series, kind: number}
     name, shard_spec = walk.name_for(operator), operator.shard_spec(shard_spec)
-    context = Context(name, number, own_demand.group, demand, shard_spec, guessed, before.stages, before.streams)
+    context = Context(name, number, own_demand.group, demand, shard_spec, guessed, before.fragments, before.streams)
     context = context._replace(order=walk.order, block_cache=walk.block_cache)
 
     if isinstance(operator, SourceOperator):
@@ -246,8 +255,8 @@ def _lower_in_turn(inputs: Sequence[Pipeline], demand: Demand, before: _Numbers,
     lowered: list[_Lowered] = []
     for pipeline in inputs:
         if lowered:
-            stages, sources = _stages_and_sources(lowered[-1].node)
-            before = _Numbers(lowered[-1].series, before.stages + len(stages), before.streams + len(sources))
+            fragments, sources = _fragments_and_sources(lowered[-1].node)
+            before = _Numbers(lowered[-1].series, before.fragments + len(fragments), before.streams + len(sources))
         if walk.shared is None:
             lowered.append(_lower(pipeline, demand, before, walk))
             continue
@@ -271,38 +280,40 @@ def _lower_cache(pipeline: Pipeline, cache: Cache, before: _Numbers, walk: _Walk
     """The input gets a plan of its own, so that what fills a cache doesn't depend on what reads it."""
     upstream = compile_plan(pipeline._inputs[0], walk.stop_at_failure, whole=False)
     name, table = walk.name_for(cache), walk.tables.get(cache)
-    reader = cache.reader(name, table, upstream.stream.length)
+    reader = cache.reader(name, table, upstream.root.length)
     opened = Opened(reader, reader, upstream.lengths, upstream.files)
     walk.entries.append(_Entry(pipeline, name, opened, upstream=upstream))
-    guessed = table is None and upstream.stream.length is None
+    guessed = table is None and upstream.root.length is None
     return _Lowered(cache.lower([reader], Context(name)), upstream.shard_spec, guessed, before.series)
 
 
-def _stages_and_sources(node: Node) -> tuple[list[ParallelMap], list[Interleave]]:
-    """The stream nodes under this node that ask for tasks: those of fused stages, and those that read a stream."""
-    stages, sources = [], []
-    for stream in streams_in(node):
-        if isinstance(stream, ParallelMap):
-            stages.append(stream)
-        elif isinstance(stream, Interleave):
-            sources.append(stream)
-    return stages, sources
+def _fragments_and_sources(node: Node) -> tuple[list[ParallelMap], list[Interleave]]:
+    """The sequential nodes under this node that ask for tasks: those of fragments, and those that read a stream."""
+    fragments, sources = [], []
+    for each in sequential_nodes_in(node):
+        if isinstance(each, ParallelMap):
+            fragments.append(each)
+        elif isinstance(each, Interleave):
+            sources.append(each)
+    return fragments, sources
 
 
 def _assemble(lowered: _Lowered, walk: _Walk, with_tables: Callable[[Tables], Plan] | None) -> Plan:
-    """Ends the last fused stage, and collects what the engine needs to know of the nodes and the operators."""
-    stream = lowered.node
-    stages, sources = _stages_and_sources(stream)
-    if isinstance(stream, IndexedNode):
-        stream = ParallelMap(len(stages), Context("", shard_spec=lowered.shard_spec).stage(stream, named=False))
-        stages.append(stream)
+    """Ends the last fragment, and collects what the engine needs to know of the nodes and the operators."""
+    root = lowered.node
+    fragments, sources = _fragments_and_sources(root)
+    if isinstance(root, IndexedNode):
+        root = ParallelMap(len(fragments), Context("", shard_spec=lowered.shard_spec).fragment(root, named=False))
+        fragments.append(root)
     if lowered.guessed:
-        stream = _OfUnknownLength(stream)
+        root = _OfUnknownLength(root)
 
     program = Program(stop_at_failure=walk.stop_at_failure, skips_calls=walk.observer is not None)
-    for stage in sorted(stages, key=_NUMBER):  # a task names its fused stage by its place in this list
-        assert stage.number == len(program.stages), "an operator must give all its inputs to one `Context.streams`"
-        program.stages.append(stage.stage)
+    for fragment in sorted(fragments, key=_NUMBER):  # a task names its fragment by its place in this list
+        assert fragment.number == len(program.fragments), (
+            "an operator must give all its inputs to one `Context.all_sequential`"
+        )
+        program.fragments.append(fragment.fragment)
     for source in sources:
         assert source.number == len(program.streams), "a stream's number must be `Context.first_stream`"
         program.streams.append(source.stream if walk.observer is None else until_broken(source.stream))
@@ -324,7 +335,7 @@ def _assemble(lowered: _Lowered, walk: _Walk, with_tables: Callable[[Tables], Pl
                 program.roots.append(("dataset", opened.source.data))
         if isinstance(operator, Cache) and entry.upstream is not None:
             caches.append((operator, entry.upstream))
-    return Plan(program, stream, caches, with_tables, lengths, lowered.shard_spec, files, walk.entries, _order_of(walk))
+    return Plan(program, root, caches, with_tables, lengths, lowered.shard_spec, files, walk.entries, _order_of(walk))
 
 
 def _order_of(walk: _Walk) -> Order:
@@ -344,20 +355,20 @@ def _record(entry: _Entry) -> OperatorRecord:
         return OperatorRecord(operator.state_name(), len(entry.pipeline._inputs), operator.key_values(), False)
     if entry.upstream is not None:
         return OperatorRecord(entry.pipeline._outline(portable=True), 0, operator.key_values(), False)
-    _, sources = _stages_and_sources(entry.opened.node)
+    _, sources = _fragments_and_sources(entry.opened.node)
     values = [] if entry.opened.source is None else [entry.data]
     values += operator.key_values() if isinstance(operator, StreamSource) else [each.stream.open for each in sources]
     return OperatorRecord(operator.state_name(), 0, values, bool(sources))
 
 
-class _OfUnknownLength(StreamNode):
-    """A stream node whose length comes from the stand-in for a cache, and so may not be told."""
+class _OfUnknownLength(SequentialNode):
+    """A sequential node whose length comes from the stand-in for a cache, and so may not be told."""
 
-    def __init__(self, stream: StreamNode) -> None:
-        self.inputs, self.finite = [stream], stream.finite
+    def __init__(self, root: SequentialNode) -> None:
+        self.inputs, self.finite = [root], root.finite
 
-    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
-        return self.inputs[0].bookmark(log, key, count)
+    def bookmark(self, log: ResumeLog, seed: int, count: int) -> Bookmark:
+        return self.inputs[0].bookmark(log, seed, count)
 
-    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
-        return self.inputs[0].chunks(runner, key, at)
+    def chunks(self, runner: Runner, seed: int, at: Bookmark) -> Chunks:
+        return self.inputs[0].chunks(runner, seed, at)

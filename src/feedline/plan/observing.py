@@ -33,8 +33,8 @@ from feedline.tasks.context import MARK, ORIGIN, TaskContext
 from feedline.tasks.indexed import IndexedNode
 from feedline.tasks.observing import BrokenShard, Observed, Observer, Tap, observe_output
 from feedline.tasks.program import Stream
+from feedline.tasks.sequential import Chunks, Runner, UnarySequential
 from feedline.tasks.stages import Function
-from feedline.tasks.streams import Chunks, Runner, UnaryStream
 
 
 def as_observed(pipeline: Pipeline, inputs: Sequence[Node], observer: Observer[Any], place: int) -> Operator | None:
@@ -87,10 +87,10 @@ def until_broken(stream: Stream) -> Stream:
     return stream if stream.gives_keys else replace(stream, open=functools.partial(_read_until_broken, stream))
 
 
-def _read_until_broken(stream: Stream, shard: int, epoch: int, key: int) -> Iterator[Any]:
+def _read_until_broken(stream: Stream, shard: int, epoch: int, seed: int) -> Iterator[Any]:
     position = 0
     try:
-        for element in stream.open(shard, epoch, key):
+        for element in stream.open(shard, epoch, seed):
             yield element
             position += 1
     except Exception as error:
@@ -113,8 +113,8 @@ class _Output(Operator):
     has_tap: bool  # so an element that is known by a list of samples is a batch whose samples have been shown
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
-        stream = context.stream(_OutputNode(as_indexed(inputs[0]), self))
-        return _Unpacked(stream, stream.length)
+        node = context.sequential(_OutputNode(as_indexed(inputs[0]), self))
+        return _Unpacked(node, node.length)
 
 
 class _OutputNode(MapNode):
@@ -122,7 +122,7 @@ class _OutputNode(MapNode):
         super().__init__(child, output.label, tuple, runs_user_code=False)
         self._observer, self._has_tap = output.observer, output.has_tap
 
-    def bind(self, positions: Positions, key: int, marks: range, context: TaskContext) -> Function:
+    def bind(self, positions: Positions, seed: int, marks: range, context: TaskContext) -> Function:
         def observe(value: Any) -> Failed:
             _, name = context.locate(context.progress[MARK], context.progress[ORIGIN])
             return observe_output(self._observer, name, value, self._has_tap and type(name) is list)
@@ -130,9 +130,9 @@ class _OutputNode(MapNode):
         return observe
 
 
-class _Unpacked(UnaryStream):
+class _Unpacked(UnarySequential):
     """Takes the failures out of each element, so that the consumer raises none of them."""
 
-    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def transform(self, chunks: Chunks, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         for chunk in chunks:
             yield [(name, Observed.of(element)) for name, element in chunk]

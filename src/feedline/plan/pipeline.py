@@ -126,7 +126,7 @@ class Pipeline:
         """The number of elements in a pass. It is a `TypeError` if they never end, or only a pass could count them."""
         if self._traits.endless:
             raise TypeError(f"{self!r} never ends, so it has no length. Give it one with .take(n).")
-        length = _later("plan.compiler").compile_plan(self).stream.length
+        length = _later("plan.compiler").compile_plan(self).root.length
         if not isinstance(length, int):
             raise TypeError(
                 f"{self!r} has a length that is not known before it has run. Count its elements with "

@@ -17,7 +17,7 @@ from feedline.errors import CheckpointError
 from feedline.ops.cache import Cache
 from feedline.ops.redealing import Job
 from feedline.ops.remainder import Remaining, Resumed, under_steps
-from feedline.ops.shard import Shard, StreamShard, deals_whole_shards
+from feedline.ops.shard import SequentialShard, Shard, deals_whole_shards
 from feedline.ops.take import Take
 from feedline.order.blocks import NEWEST, Order
 from feedline.order.ranks import ShardSpec
@@ -91,8 +91,8 @@ def can_deal_anew(pipeline: Pipeline, plan: Plan, order: Order, earlier_world: i
     """Whether the rest of an epoch can go to any number of ranks, from a short cut that the state has."""
     if plan.seekable:
         return True
-    shard, way = operator_of(_split(pipeline, order)[0]), under_steps(plan.stream)
-    if order.version == 1 or not (isinstance(shard, Shard) and len(way) > 1 and isinstance(way[-2], StreamShard)):
+    shard, way = operator_of(_split(pipeline, order)[0]), under_steps(plan.root)
+    if order.version == 1 or not (isinstance(shard, Shard) and len(way) > 1 and isinstance(way[-2], SequentialShard)):
         return False
     return not deals_whole_shards(way[-1], shard.even, earlier_world)
 

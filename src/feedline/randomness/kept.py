@@ -50,7 +50,7 @@ def _users_objects(program: "Program") -> list[tuple[str, Any]]:
             return ()
         return obj[:_MOST_PARTS] if type(obj) in (list, tuple) else attributes(obj).values()
 
-    held = (obj for obj in reachable(program.stages, parts_of) if type(obj) is not int and type(obj) not in _BARREN)
+    held = (obj for obj in reachable(program.fragments, parts_of) if type(obj) is not int and type(obj) not in _BARREN)
     return [(type(obj).__name__, obj) for obj in held if not _is_feedlines(obj)]
 
 

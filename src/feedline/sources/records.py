@@ -224,10 +224,10 @@ class _ShardOpener:
         files = each(with_version, self.files, any_remote(self.files))
         return [self.kind, [(file.path, file.size, file.version) for file in files], self.reading.skip_damaged]
 
-    def __call__(self, shard: int, epoch: int, key: int) -> Iterator[Any]:
+    def __call__(self, shard: int, epoch: int, seed: int) -> Iterator[Any]:
         kind, files, file = self.kind, self.files, self.files[shard]
         if self.shuffle is not None:
-            file = files[permute(np.array([shard]), len(files), derive(key, "files", self.shuffle))[0]]
+            file = files[permute(np.array([shard]), len(files), derive(seed, "files", self.shuffle))[0]]
         try:
             for position, sample in enumerate(_samples(kind, file, self.reading.cache)):
                 if type(sample) is _Bad:

@@ -196,37 +196,37 @@ class Batch(Batcher):
         end = ENDLESS if self.child.length is None else self.child.length
         return np.arange(first * self.size, min((first + count) * self.size, end), dtype=np.int64)
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
         numbers: list[int] = positions.tolist()
-        selection = self._select(numbers, key, context)
+        selection = self._select(numbers, seed, context)
         if selection is not None:
             spans = self._spans(numbers)
             samples: list[Any] = [selection.samples[span] for span in spans]
             marks = context.marks(self.name, samples)
             if selection.together or len(numbers) == 1:
-                return Fetched(self._gathered(selection, spans, numbers, marks, key, context), samples)
-            return Fetched(self._gathered_singly(numbers, marks, key, context), samples)
+                return Fetched(self._gathered(selection, spans, numbers, marks, seed, context), samples)
+            return Fetched(self._gathered_singly(numbers, marks, seed, context), samples)
         least = self.size if self.drop_last else 1
         if self.separable:
-            groups = [self.child.fetch(self._members(number), key, context) for number in numbers]
+            groups = [self.child.fetch(self._members(number), seed, context) for number in numbers]
         else:
-            groups = self._fetched_together(numbers, key, context)
+            groups = self._fetched_together(numbers, seed, context)
         return self.batches([group for group in groups if len(group.samples) >= least], context)
 
-    def _select(self, numbers: list[int], key: int, context: TaskContext) -> Selection | None:
+    def _select(self, numbers: list[int], seed: int, context: TaskContext) -> Selection | None:
         """The members of these batches as one column: rows of a table, or rows that were packed from one."""
         if self.may_gather:
-            return self.child.select(self._members_of(numbers), key)
+            return self.child.select(self._members_of(numbers), seed)
         if self.per_task == 1 or self.is_unbatched:
             return None
-        elements, samples = self.child.fetch(self._members_of(numbers), key, context)  # they came with the task
+        elements, samples = self.child.fetch(self._members_of(numbers), seed, context)  # they came with the task
         if not isinstance(elements, Columnar) or len(samples) < len(numbers) * self.size:
             return None
         return Selection(samples, elements.built, together=True)
 
-    def _fetched_together(self, numbers: list[int], key: int, context: TaskContext) -> list[Fetched]:
+    def _fetched_together(self, numbers: list[int], seed: int, context: TaskContext) -> list[Fetched]:
         """For a function below that takes more elements at once than one batch has."""
-        elements, samples = self.child.fetch(self._members_of(numbers), key, context)
+        elements, samples = self.child.fetch(self._members_of(numbers), seed, context)
         made = functools.cache(lambda: made_ahead(elements, self.child.stable, context))
 
         def members(span: slice) -> Iterator[Any]:
@@ -248,7 +248,13 @@ class Batch(Batcher):
         return list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(sizes, initial=0))))
 
     def _gathered(
-        self, selection: Selection, spans: list[slice], numbers: list[int], marks: range, key: int, context: TaskContext
+        self,
+        selection: Selection,
+        spans: list[slice],
+        numbers: list[int],
+        marks: range,
+        seed: int,
+        context: TaskContext,
     ) -> Iterator[Any]:
         """A failure is narrowed down: first to one batch, and then to one sample."""
         context.progress[MARK] = marks.start
@@ -258,22 +264,22 @@ class Batch(Batcher):
             batches = collate_spans(selection.read(memory), spans, self.collation.pad, memory)
         except Exception as error:
             if len(numbers) == 1:
-                batches = [self._by_samples(numbers[0], key, error, context)]
+                batches = [self._by_samples(numbers[0], seed, error, context)]
             else:
                 logger.warning("reading %d batches together raised %r, so each is read again alone", len(spans), error)
-                batches = self._gathered_singly(numbers, marks, key, context)
+                batches = self._gathered_singly(numbers, marks, seed, context)
         yield from batches
 
-    def _gathered_singly(self, numbers: list[int], marks: range, key: int, context: TaskContext) -> Iterator[Any]:
+    def _gathered_singly(self, numbers: list[int], marks: range, seed: int, context: TaskContext) -> Iterator[Any]:
         for index, number in enumerate(numbers):
-            selection = self._select([number], key, context)
+            selection = self._select([number], seed, context)
             assert selection is not None
-            yield from self._gathered(selection, self._spans([number]), [number], marks[index:], key, context)
+            yield from self._gathered(selection, self._spans([number]), [number], marks[index:], seed, context)
 
-    def _by_samples(self, number: int, key: int, error: Exception, context: TaskContext) -> Any:
+    def _by_samples(self, number: int, seed: int, error: Exception, context: TaskContext) -> Any:
         """A batch whose gathering failed, made again to find the sample at fault. If none is, that failure stands."""
         failure = context.failure(error)
-        group = self.child.fetch(self._members(number), key, context)
+        group = self.child.fetch(self._members(number), seed, context)
         batch = self._batch(self.collation, group, context.progress[MARK], context)
         if type(batch) is Failed:
             return batch
@@ -290,7 +296,7 @@ class Lookup(Batcher):
         self.single, self.runs_user_code, self.separable = True, True, source.separable
         self.stable = self._has_stable_samples = source.stable
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
         keys: list[Any] = [
             key.tolist() if isinstance(key, (np.ndarray, np.integer)) else key for key in self._keys(positions, context)
         ]

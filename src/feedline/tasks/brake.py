@@ -17,7 +17,7 @@ Restore = Callable[[], None]
 
 @dataclass
 class _Paused:
-    place: tuple[int, int, int]  # the task's key and start, and how many elements it has handed on
+    place: tuple[int, int, int]  # the task's seed and start, and how many elements it has handed on
     parts: Generator[Computed, None, None]
     restore_draws: Restore
 
@@ -27,15 +27,15 @@ class Brake:
 
     def __init__(self, save_draws: Callable[[], Restore]) -> None:
         self._save_draws = save_draws
-        # The last round that outgrew its room, by fused stage or cursor.
+        # The last round that outgrew its room, by fragment or cursor.
         self._declined: dict[tuple[str, int], int] = {}
-        self._paused: dict[int, _Paused] = {}  # by fused stage
+        self._paused: dict[int, _Paused] = {}  # by fragment
 
     def run(self, task: Task, execute: Callable[[], Result]) -> Result:
         """What `execute` gives, unless the task is declined."""
         if not task.round:
             return execute()
-        origin = ("shard", task.cursor) if isinstance(task, Read) else ("stage", task.stage)
+        origin = ("shard", task.cursor) if isinstance(task, Read) else ("fragment", task.fragment)
         if task.round <= self._declined.get(origin, 0):
             if isinstance(task, Read):
                 return Portion([], None, left=1)
@@ -47,26 +47,26 @@ class Brake:
 
     def next_part(self, task: Compute, begin: Callable[[], Generator[Computed, None, None]]) -> Computed:
         """Goes on with the task if it waits here. Any other one gives way, as two calls may not overlap."""
-        paused = self._paused.get(task.stage)
-        if paused is not None and paused.place == (task.key, task.start, task.done):
-            del self._paused[task.stage]
+        paused = self._paused.get(task.fragment)
+        if paused is not None and paused.place == (task.seed, task.start, task.done):
+            del self._paused[task.fragment]
             paused.restore_draws()
             parts = paused.parts
         else:
-            self.drop(task.stage)
+            self.drop(task.fragment)
             parts = begin()
         result = next(parts)
         if result.paused:
-            place = task.key, task.start, task.done + len(result.elements)
-            self._paused[task.stage] = _Paused(place, parts, self._save_draws())
+            place = task.seed, task.start, task.done + len(result.elements)
+            self._paused[task.fragment] = _Paused(place, parts, self._save_draws())
         return result
 
-    def drop(self, stage: int) -> None:
-        """Close the task of this fused stage that is paused here, if any, and the user's generator with it."""
-        if (paused := self._paused.pop(stage, None)) is not None:
+    def drop(self, fragment: int) -> None:
+        """Close the task of this fragment that is paused here, if any, and the user's generator with it."""
+        if (paused := self._paused.pop(fragment, None)) is not None:
             with contextlib.suppress(Exception):  # nobody is waiting for it any more
                 paused.parts.close()
 
     def close(self) -> None:
-        for stage in list(self._paused):
-            self.drop(stage)
+        for fragment in list(self._paused):
+            self.drop(fragment)

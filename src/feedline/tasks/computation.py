@@ -23,10 +23,10 @@ from feedline.data.copying import copy_value
 from feedline.data.structure import size_of
 from feedline.errors import DataError
 from feedline.tasks.context import MARK, ORIGIN, TaskContext
-from feedline.tasks.fused_stage import FusedStage, Layout
+from feedline.tasks.fragment import Fragment, Layout
 from feedline.tasks.task import Compute, Computed
 
-Seed = Callable[..., object]  # seeds the random generators from some integers
+Reseed = Callable[..., object]  # seeds the random generators from some integers
 
 _WORTH_STACKING = 32  # elements of one task; fewer wait for those of the tasks that it is merged with
 
@@ -34,9 +34,9 @@ _WORTH_STACKING = 32  # elements of one task; fewer wait for those of the tasks 
 class Computation:
     """One run of one `Compute`. `Program.compute` makes it, and explains the arguments."""
 
-    def __init__(self, stage: FusedStage, task: Compute, context: TaskContext, seed: Seed | None) -> None:
-        self._stage, self._task, self._context, self._seed = stage, task, context, seed
-        self._copies = stage.copies_at_once(task)
+    def __init__(self, fragment: Fragment, task: Compute, context: TaskContext, reseed: Reseed | None) -> None:
+        self._fragment, self._task, self._context, self._reseed = fragment, task, context, reseed
+        self._copies = fragment.copies_at_once(task)
         self._begun = 0  # of the tasks that it stands for
         self._expected = len(task.merged) or 1  # those that no earlier result has given back
         self._is_full = False  # so no other task may begin
@@ -48,7 +48,7 @@ class Computation:
 
     def results(self, layouts: list[Layout]) -> Generator[Computed, None, None]:
         """One result, unless it pauses."""
-        node = self._stage.node
+        node = self._fragment.node
         for layout in self._started_ahead(layouts, node.leads) if node.leads else layouts:
             first = self._begun
             if len(layout.starts) == 1:
@@ -65,12 +65,12 @@ class Computation:
         yield self._result(paused=False)
 
     def _seed_at(self, start: int, *more: int) -> None:
-        if self._seed is not None:
-            self._seed(self._task.key, self._task.stage, self._stage.shard_spec.position(start), *more)
+        if self._reseed is not None:
+            self._reseed(self._task.seed, self._task.fragment, self._fragment.shard_spec.position(start), *more)
 
     def _begin(self, start: int) -> None:
         self._begun += 1
-        if self._stage.node.seeds_on_demand:
+        if self._fragment.node.seeds_on_demand:
             self._context.seed = functools.partial(self._seed_at, start)
         else:
             self._seed_at(start)
@@ -103,7 +103,7 @@ class Computation:
             return elements.read()
         if not self._copies:
             return list(elements)
-        if self._stage.regrouped and self._stage.size >= _WORTH_STACKING:
+        if self._fragment.regrouped and self._fragment.size >= _WORTH_STACKING:
             return collect(elements)
         return list(map(copy_value, elements))
 
@@ -140,7 +140,7 @@ class Computation:
                 self._counts.append(len(made))
             self._add_column(made, list(map(layout.samples.__getitem__, origins)), weighs_each)
 
-        wants_column = self._stage.regrouped and len(layout.starts) == 1 and not weighs_each
+        wants_column = self._fragment.regrouped and len(layout.starts) == 1 and not weighs_each
         if wants_column and type(layout.elements) is Kept and (kept := layout.elements.read()) is not None:
             column, origins = kept
             add(column)
@@ -161,7 +161,7 @@ class Computation:
         add(made)
 
     def _add_column(self, column: Sequence[Any], names: list[Any], is_weighed: bool) -> None:
-        if self._stage.regrouped and len(column) >= _WORTH_STACKING:
+        if self._fragment.regrouped and len(column) >= _WORTH_STACKING:
             column = from_samples(column, np.empty if self._task.merged else self._context.allocate)
         if self._task.room and not is_weighed:
             self._add_size(nbytes(column))
@@ -171,9 +171,9 @@ class Computation:
     def _result(self, paused: bool) -> Computed:
         """What has been made since the last result. The tasks that have not begun by now never will."""
         elements = concat(self._columns, self._context.allocate)
-        if self._stage.regrouped:
+        if self._fragment.regrouped:
             elements = from_samples(elements, self._context.allocate)
-        names = self._names if self._stage.named else [None] * len(elements)
+        names = self._names if self._fragment.named else [None] * len(elements)
         result = Computed(elements, names, self._counts, self._size, self._expected - self._begun, paused)
         self._columns, self._names, self._counts, self._size = [], [], [], 0
         self._expected = self._begun

@@ -63,8 +63,8 @@ class TaskContext:
     Args:
         progress: two integers, at `MARK` and `ORIGIN`. Without it, nobody else sees the marks.
         allocate: gives the arrays that will leave with the result.
-        items: the task's input, if its stage reads a stream node.
-        first_item: the position of the first of those in that stream.
+        items: the task's input, if its fragment reads a sequential node.
+        first_item: the position of the first of those in that node.
     """
 
     def __init__(

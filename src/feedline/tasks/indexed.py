@@ -92,7 +92,7 @@ class IndexedNode(abc.ABC):
     in_turn = False  # each task goes on from the one before it on the worker that `worker_for` names
     stable = False  # an element stays as it is while later ones are made, so it can be kept without a copy
     expands = False  # one position may give any number of elements
-    seeds_on_demand = False  # at the top of a fused stage, it calls `TaskContext.seed` before anything that may draw
+    seeds_on_demand = False  # at the top of a fragment, it calls `TaskContext.seed` before anything that may draw
     batches_samples = False
     is_unbatched = False  # its batches are taken apart again further on
     tabular = False  # `select` gives its elements
@@ -107,23 +107,23 @@ class IndexedNode(abc.ABC):
     blocks: Blocks | None = None  # where neighbours are decoded together, so that a shuffle must keep to a few
 
     @abc.abstractmethod
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
-        """The elements at these positions, in the epoch and lap that `key` stands for."""
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
+        """The elements at these positions, in the epoch and lap that `seed` stands for."""
 
-    def select(self, positions: Positions, key: int) -> Selection | None:
+    def select(self, positions: Positions, seed: int) -> Selection | None:
         """The elements at these positions as a column, if nothing but index arithmetic lies between it and tables."""
         return None
 
-    def expect(self, positions: Positions, key: int) -> None:
+    def expect(self, positions: Positions, seed: int) -> None:
         """Passes on to the tables that the blocks at these positions will be read soon."""
         for part in getattr(self, "children", None) or ([self.child] if hasattr(self, "child") else []):
-            part.expect(positions, key)
+            part.expect(positions, seed)
 
     def in_blocks(self) -> "IndexedNode":
         """The same elements, in any order that has `blocks` if there is one. It is for a shuffle to read."""
         return self
 
-    def homes(self, positions: Positions, key: int) -> Iterator[tuple[Hashable, Positions]]:
+    def homes(self, positions: Positions, seed: int) -> Iterator[tuple[Hashable, Positions]]:
         """A name for each block that these elements are read from, with the indices of those that are.
 
         By default they can be read anywhere, and any few thousand neighbours count as a block.
@@ -159,23 +159,23 @@ class Source(IndexedNode):
         twin.data, twin._lent = data, self._lent or is_fresh
         return twin
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
         return self.read(positions.tolist(), context)
 
-    def select(self, positions: Positions, key: int) -> Selection | None:
+    def select(self, positions: Positions, seed: int) -> Selection | None:
         if not self.tabular:
             return None
         together = bool(self.data.reads_together or self.row_bytes)
         read_samples = functools.partial(self.data.sample_column, positions) if self.data.has_sample_column else None
         return Selection(positions, functools.partial(self.data.columns, positions), together, read_samples)
 
-    def expect(self, positions: Positions, key: int) -> None:
+    def expect(self, positions: Positions, seed: int) -> None:
         if self.tabular:
             self.data.expect(positions)
 
-    def homes(self, positions: Positions, key: int) -> Iterator[tuple[Hashable, Positions]]:
+    def homes(self, positions: Positions, seed: int) -> Iterator[tuple[Hashable, Positions]]:
         if self.blocks is None:
-            return super().homes(positions, key)
+            return super().homes(positions, seed)
         return grouped(find(self.blocks.edges, positions))
 
     def read(self, keys: list[Any], context: TaskContext) -> Fetched:
@@ -232,19 +232,19 @@ def _copy_stored(sample: Any) -> Any:
 
 
 class Given(IndexedNode):
-    """Elements that come with the task, because an ordered stream node had to produce them."""
+    """Elements that come with the task, because an sequential node had to produce them."""
 
     stable = True
 
-    def __init__(self, stream: Any) -> None:
-        self.stream = stream
-        self.length, self.row_bytes = stream.length, stream.row_bytes
+    def __init__(self, upstream: Any) -> None:
+        self.upstream = upstream
+        self.length, self.row_bytes = upstream.length, upstream.row_bytes
         self.given = self
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "stream": None}  # the stream node stays with the consumer
+        return {**vars(self), "upstream": None}  # the sequential node stays with the consumer
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
         start = int(positions[0]) - context.first_item if len(positions) else 0
         samples, values = unpaired(context.items[start : start + len(positions)])
         return Fetched(values, list(samples))
@@ -269,7 +269,7 @@ def over_blocks(node: Any) -> IndexedNode:
 class Route(NamedTuple):
     node: IndexedNode
     positions: Positions
-    key: int
+    seed: int
 
 
 class Moved(IndexedNode):
@@ -283,20 +283,20 @@ class Moved(IndexedNode):
         self.row_bytes, self.stable = child.row_bytes, child.stable
 
     @abc.abstractmethod
-    def move(self, positions: Positions, key: int) -> Positions:
+    def move(self, positions: Positions, seed: int) -> Positions:
         """The child's position for each of these."""
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
-        return self.child.fetch(self.move(positions, key), key, context)
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
+        return self.child.fetch(self.move(positions, seed), seed, context)
 
-    def select(self, positions: Positions, key: int) -> Selection | None:
-        return self.child.select(self.move(positions, key), key)
+    def select(self, positions: Positions, seed: int) -> Selection | None:
+        return self.child.select(self.move(positions, seed), seed)
 
-    def expect(self, positions: Positions, key: int) -> None:
-        self.child.expect(self.move(positions, key), key)
+    def expect(self, positions: Positions, seed: int) -> None:
+        self.child.expect(self.move(positions, seed), seed)
 
-    def homes(self, positions: Positions, key: int) -> Iterator[tuple[Hashable, Positions]]:
-        return self.child.homes(self.move(positions, key), key)
+    def homes(self, positions: Positions, seed: int) -> Iterator[tuple[Hashable, Positions]]:
+        return self.child.homes(self.move(positions, seed), seed)
 
 
 class Slice(Moved):
@@ -311,7 +311,7 @@ class Slice(Moved):
     def in_blocks(self) -> IndexedNode:
         return self.child.in_blocks() if self.length == self.child.length and not self.start else self
 
-    def move(self, positions: Positions, key: int) -> Positions:
+    def move(self, positions: Positions, seed: int) -> Positions:
         return positions + self.start
 
 
@@ -338,48 +338,48 @@ class Joined(Combined):
             self.row_bytes = max(child.row_bytes or 0 for child in children)
 
     @abc.abstractmethod
-    def split(self, positions: Positions, key: int) -> tuple[Positions, Positions]:
+    def split(self, positions: Positions, seed: int) -> tuple[Positions, Positions]:
         """For each position, its part and its position in that part."""
 
-    def part(self, number: int, key: int) -> tuple[IndexedNode, int]:
-        """A part's node, and the key to fetch it with."""
-        return self.children[number], key
+    def part(self, number: int, seed: int) -> tuple[IndexedNode, int]:
+        """A part's node, and the seed to fetch it with."""
+        return self.children[number], seed
 
-    def expect(self, positions: Positions, key: int) -> None:
-        for node, inner, part_key in self._routes(positions, key)[1].values():
-            node.expect(inner, part_key)
+    def expect(self, positions: Positions, seed: int) -> None:
+        for node, inner, part_seed in self._routes(positions, seed)[1].values():
+            node.expect(inner, part_seed)
 
-    def homes(self, positions: Positions, key: int) -> Iterator[tuple[Hashable, Positions]]:
-        numbers, inner = self.split(positions, key)
+    def homes(self, positions: Positions, seed: int) -> Iterator[tuple[Hashable, Positions]]:
+        numbers, inner = self.split(positions, seed)
         for number, own in grouped(numbers):
-            node, part_key = self.part(number, key)
-            for home, places in node.homes(inner[own], part_key):
+            node, part_seed = self.part(number, seed)
+            for home, places in node.homes(inner[own], part_seed):
                 yield (number, home), own[places]
 
-    def _routes(self, positions: Positions, key: int) -> tuple[list[int], dict[int, Route]]:
-        parts, inner = self.split(positions, key)
+    def _routes(self, positions: Positions, seed: int) -> tuple[list[int], dict[int, Route]]:
+        parts, inner = self.split(positions, seed)
         order: list[int] = parts.tolist()
         routes = {}
         for number in dict.fromkeys(order):
-            node, part_key = self.part(number, key)
-            routes[number] = Route(node, inner[parts == number], part_key)
+            node, part_seed = self.part(number, seed)
+            routes[number] = Route(node, inner[parts == number], part_seed)
         return order, routes
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
-        order, routes = self._routes(positions, key)
-        parts = {number: node.fetch(inner, part_key, context) for number, (node, inner, part_key) in routes.items()}
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
+        order, routes = self._routes(positions, seed)
+        parts = {number: node.fetch(inner, part_seed, context) for number, (node, inner, part_seed) in routes.items()}
         if len(parts) == 1:
             return parts[order[0]]
         samples = {number: iter(part.samples) for number, part in parts.items()}
         elements = {number: iter(part.elements) for number, part in parts.items()}
         return Fetched((next(elements[number]) for number in order), [next(samples[number]) for number in order])
 
-    def select(self, positions: Positions, key: int) -> Selection | None:
-        numbers, inner = self.split(positions, key)
+    def select(self, positions: Positions, seed: int) -> Selection | None:
+        numbers, inner = self.split(positions, seed)
         parts, places = [], []
         for number, own in grouped(numbers):
-            node, part_key = self.part(number, key)
-            if (part := node.select(inner[own], part_key)) is None:
+            node, part_seed = self.part(number, seed)
+            if (part := node.select(inner[own], part_seed)) is None:
                 return None
             parts.append(part)
             places.append(own)

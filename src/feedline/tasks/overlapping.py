@@ -28,8 +28,8 @@ class OverlappedMap(Stage):
     def in_blocks(self) -> IndexedNode:
         return over_blocks(self)
 
-    def fetch(self, positions: Positions, key: int, context: TaskContext) -> Fetched:
-        elements, samples = self.child.fetch(positions, key, context)
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
+        elements, samples = self.child.fetch(positions, seed, context)
         marks = context.marks(self.name, samples, self.child.aligned)
         calls: deque[tuple[int, Any, Call | None]] = deque()
 

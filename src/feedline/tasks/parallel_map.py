@@ -1,8 +1,8 @@
-"""The stream node that has the workers compute a fused stage: it turns positions into tasks, and their results into
+"""The sequential node that has the workers compute a fragment: it turns positions into tasks, and their results into
 items.
 
-The bounds of a task follow from its position alone, since the task is seeded by them. If the fused stage reads a stream
-node, each task also carries its share of that stream node's items.
+The bounds of a task follow from its position alone, since the task is seeded by them. If the fragment reads a
+sequential node, each task also carries its share of that sequential node's items.
 """
 
 import contextlib
@@ -13,20 +13,20 @@ from typing import Any
 from feedline.data.columns import concat, paired
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.context import Item
-from feedline.tasks.fused_stage import FusedStage
+from feedline.tasks.fragment import Fragment
 from feedline.tasks.indexed import ENDLESS
+from feedline.tasks.sequential import Chunks, Runner, SequentialNode
 from feedline.tasks.stages import Stage
-from feedline.tasks.streams import Chunks, Runner, StreamNode
 from feedline.tasks.task import Compute
 
 _SPACING = 32  # items for each resume point, at least; or those of a long prefetch would not all be kept
 
 
-class ParallelMap(StreamNode):
-    """The results of a fused stage, in order. Its tasks name the fused stage by `number`, its place in the program."""
+class ParallelMap(SequentialNode):
+    """The results of a fragment, in order. Its tasks name the fragment by `number`, its place in the program."""
 
-    def __init__(self, number: int, stage: FusedStage) -> None:
-        self.number, self.stage, self.node, self.size = number, stage, stage.node, stage.size
+    def __init__(self, number: int, fragment: Fragment) -> None:
+        self.number, self.fragment, self.node, self.size = number, fragment, fragment.node, fragment.size
         self.length = self.node.length
         counted = self.node
         while not counted.aligned:  # behind a filter, tasks cover the positions of its input
@@ -36,27 +36,29 @@ class ParallelMap(StreamNode):
         if self.node.given is None:
             self.finite = self.positions != ENDLESS
         else:
-            self.inputs, self.finite = [self.node.given.stream], self.node.given.stream.finite
+            self.inputs, self.finite = [self.node.given.upstream], self.node.given.upstream.finite
 
-    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+    def bookmark(self, log: ResumeLog, seed: int, count: int) -> Bookmark:
         if self.node.aligned:
             first = count - count % self.size  # tasks keep their bounds, by which they are seeded
             at = Bookmark(first, count - first)
         else:
-            at = log.find(self, key, count)
+            at = log.find(self, seed, count)
             first = at.point[0] if at.point else 0
         if (given := self.node.given) is None:
             return at
-        taken, end = first * self.node.grain, log.find(given, key, 1).point  # its last task may have been short
-        return at._replace(inner=[given.stream.bookmark(log, key, min([taken, *end]))])
+        taken, end = first * self.node.grain, log.find(given, seed, 1).point  # its last task may have been short
+        return at._replace(inner=[given.upstream.bookmark(log, seed, min([taken, *end]))])
 
-    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def chunks(self, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         first, made = at.point[0] if at.point else at.start, at.start
-        tasks = self._fed_tasks(runner, key, first, at.child()) if self.node.given else self._indexed_tasks(key, first)
+        tasks = (
+            self._fed_tasks(runner, seed, first, at.child()) if self.node.given else self._indexed_tasks(seed, first)
+        )
         if self.node.aligned:
             yield from self._items(runner, tasks)
             return
-        runner.resume_log.record(self, key, made, first)
+        runner.resume_log.record(self, seed, made, first)
         earlier = 0  # outputs of a task that comes in parts
         with contextlib.closing(tasks), contextlib.closing(runner.results(tasks)) as results:
             for result in results:
@@ -68,14 +70,14 @@ class ParallelMap(StreamNode):
                 for outputs in counts:
                     first, made = first + self.size, made + outputs
                     if made % _SPACING < outputs:
-                        runner.resume_log.record(self, key, made, first)
+                        runner.resume_log.record(self, seed, made, first)
                 if not self.finite:
                     runner.note_output(getattr(self.node, "name", "the pipeline"), bool(result.names))
                 yield paired(result.names, result.elements)
 
-    def visit(self, runner: Runner, key: int, positions: Iterable[int]) -> Chunks:
-        """These positions of an indexed fused stage, in place of all of them in order."""
-        tasks = (Compute(self.number, key, at, at + 1) for at in positions)
+    def visit(self, runner: Runner, seed: int, positions: Iterable[int]) -> Chunks:
+        """These positions of an indexed fragment, in place of all of them in order."""
+        tasks = (Compute(self.number, seed, at, at + 1) for at in positions)
         return self._items(runner, tasks)
 
     @staticmethod
@@ -84,20 +86,20 @@ class ParallelMap(StreamNode):
             for result in results:
                 yield [] if result is None else paired(result.names, result.elements)
 
-    def _indexed_tasks(self, key: int, first: int) -> Generator[Compute | None, None, None]:
+    def _indexed_tasks(self, seed: int, first: int) -> Generator[Compute | None, None, None]:
         assert self.positions is not None
         for start in itertools.count(first, self.size):
             if start >= self.positions:
                 return
-            yield Compute(self.number, key, start, int(min(start + self.size, self.positions)))
+            yield Compute(self.number, seed, start, int(min(start + self.size, self.positions)))
 
-    def _fed_tasks(self, runner: Runner, key: int, first: int, at: Bookmark) -> Generator[Compute | None, Any, None]:
+    def _fed_tasks(self, runner: Runner, seed: int, first: int, at: Bookmark) -> Generator[Compute | None, Any, None]:
         assert self.node.given is not None
         starts = itertools.count(first, self.size)
         grain = self.node.grain
-        chunks = self.node.given.stream.resume(runner, key, at)
-        if self.node.expands and self.stage.fetches_together and self.size == grain == 1:
-            yield from self._merged_tasks(chunks, key, first)
+        chunks = self.node.given.upstream.resume(runner, seed, at)
+        if self.node.expands and self.fragment.fetches_together and self.size == grain == 1:
+            yield from self._merged_tasks(chunks, seed, first)
             return
         groups = regroup(chunks, self.size * grain, grain)
         with contextlib.closing(groups):
@@ -105,12 +107,12 @@ class ParallelMap(StreamNode):
                 if items:
                     start = next(starts)
                     if len(items) < self.size * grain:
-                        runner.resume_log.record(self.node.given, key, 0, start * grain + len(items))
-                    yield Compute(self.number, key, start, start + -(-len(items) // grain), items)
+                        runner.resume_log.record(self.node.given, seed, 0, start * grain + len(items))
+                    yield Compute(self.number, seed, start, start + -(-len(items) // grain), items)
                 else:
                     yield None
 
-    def _merged_tasks(self, chunks: Chunks, key: int, start: int) -> Generator[Compute | None, int | None, None]:
+    def _merged_tasks(self, chunks: Chunks, seed: int, start: int) -> Generator[Compute | None, int | None, None]:
         """A task for each item, of which as many come merged as the runner asks for, if that many are ready."""
         held: Sequence[Item] = []
         most = 1
@@ -123,7 +125,7 @@ class ParallelMap(StreamNode):
                     items = held[taken : taken + most]
                     stop = start + len(items)
                     merged = tuple(range(start, stop)) if len(items) > 1 else ()
-                    most = (yield Compute(self.number, key, start, stop, items, merged)) or 1
+                    most = (yield Compute(self.number, seed, start, stop, items, merged)) or 1
                     start, taken = stop, taken + len(items)
                 held = held[taken:]
 

@@ -1,6 +1,6 @@
 """The program of a plan: all that a worker needs to run its tasks.
 
-A task (`task.py`) is only a few numbers. The `Program` gives them their meaning: it holds the fused stages that
+A task (`task.py`) is only a few numbers. The `Program` gives them their meaning: it holds the fragments that
 `Compute` tasks name, and the streams that `Read` tasks name, with the user's functions and data inside them. It goes to
 each worker once for a pass, in the snapshot. The user's process keeps a copy too, with which it turns the place where a
 worker failed into the name of a stage and a sample.
@@ -21,9 +21,9 @@ from feedline.data.memory import Allocate
 from feedline.errors import DataError, ShippingError
 from feedline.shortages import remedy
 from feedline.tasks.brake import Brake
-from feedline.tasks.computation import Computation, Seed
+from feedline.tasks.computation import Computation, Reseed
 from feedline.tasks.context import MARK, ORIGIN, BeginCalls
-from feedline.tasks.fused_stage import FusedStage
+from feedline.tasks.fragment import Fragment
 from feedline.tasks.indexed import Source
 from feedline.tasks.task import Compute, Computed, Portion, Read, Task
 from feedline.tasks.timeout import TIMEOUT
@@ -36,7 +36,7 @@ class Stream:
     """Data that can only be read in order. Each of its shards is one iterator, which lives in one worker."""
 
     name: str
-    open: Callable[[int, int, int], Iterator[Any]]  # of the shard's number, the epoch and the key
+    open: Callable[[int, int, int], Iterator[Any]]  # of the shard's number, the epoch and the seed
     shard_count: int = 1
     repeatable: bool = False  # opening it again gives the same elements, so its reader may be replaced
     fresh: bool = False  # it never yields the same object twice, so its elements need no copy
@@ -84,7 +84,7 @@ class History(Protocol):
 class Program:
     """All that a worker needs to run the tasks of any epoch."""
 
-    stages: list[FusedStage] = field(default_factory=list)
+    fragments: list[Fragment] = field(default_factory=list)
     streams: list[Stream] = field(default_factory=list)
     roots: list[tuple[str, Any]] = field(default_factory=list)  # the user's objects, by the names that errors use
     sources: list[Source] = field(default_factory=list)
@@ -100,19 +100,19 @@ class Program:
     @property
     def runs_user_code(self) -> bool:
         """If not, it only gathers from arrays and tables, which threads can do."""
-        return bool(self.streams) or any(stage.node.runs_user_code for stage in self.stages)
+        return bool(self.streams) or any(fragment.node.runs_user_code for fragment in self.fragments)
 
     @property
     def starts_calls_ahead(self) -> bool:
         """It has a stage with `concurrency`, or an `async def` one."""
-        return any(stage.node.leads for stage in self.stages)
+        return any(fragment.node.leads for fragment in self.fragments)
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers get neither of the two fields that are only for the user's process."""
         return {**vars(self), "roots": [], "history": None}
 
     def compute(
-        self, task: Compute, progress: MutableSequence[int], allocate: Allocate, seed: Seed | None = None,
+        self, task: Compute, progress: MutableSequence[int], allocate: Allocate, reseed: Reseed | None = None,
         begin_calls: BeginCalls | None = None, brake: Brake | None = None,
     ) -> Computed:  # fmt: skip
         """Run a task.
@@ -121,13 +121,13 @@ class Program:
             task: what to compute.
             progress: where the mark of each call is written before the call is made.
             allocate: gives the arrays that will leave with the result.
-            seed: is called as each task begins, with the numbers that decide its draws.
+            reseed: is called as each task begins, with the numbers that decide its draws.
             begin_calls: runs the calls of stages with a `concurrency`.
             brake: holds a long task between its parts. Without one, the task runs to its end.
         """
         if task.part and task.start == task.stop:  # nothing more is wanted of a task that may be paused here
             if brake is not None:
-                brake.drop(task.stage)
+                brake.drop(task.fragment)
             return Computed([], [], [])
         if brake is None and task.part:
             task = task._replace(part=0)
@@ -135,10 +135,10 @@ class Program:
         def begin() -> Generator[Computed, None, None]:
             if task.done and task.merged:  # the scheduler then runs the one task of these that was paused
                 raise DataError("the worker that held a paused task is gone")
-            stage = self.stages[task.stage]
-            layouts, context = stage.lay_out(task, progress, allocate)
+            fragment = self.fragments[task.fragment]
+            layouts, context = fragment.lay_out(task, progress, allocate)
             context.stop_at_failure, context.begin_calls = self.stop_at_failure, begin_calls
-            return Computation(stage, task, context, seed).results(layouts)
+            return Computation(fragment, task, context, reseed).results(layouts)
 
         if brake is None or not (task.part or task.done):
             return next(begin())
@@ -150,7 +150,7 @@ class Program:
             stream = self.streams[task.stream]
             return stream.name, stream.sample(task.shard, task.start + max(mark, 1) - 1)
         try:
-            layouts, context = self.stages[task.stage].lay_out(task, None, np.empty)
+            layouts, context = self.fragments[task.fragment].lay_out(task, None, np.empty)
         except Exception:  # laying it out is what failed
             return "the pipeline", NOTHING
         if mark and context.knows(mark):
@@ -184,8 +184,8 @@ class Program:
         """A result that shares no memory with the user's objects, as if it had come from another process."""
         if isinstance(task, Read):
             return result
-        stage = self.stages[task.stage]
-        if stage.makes_copies or stage.copies_at_once(task):
+        fragment = self.fragments[task.fragment]
+        if fragment.makes_copies or fragment.copies_at_once(task):
             return result
         return result._replace(elements=copied(result.elements, arrays=False))
 

@@ -28,6 +28,6 @@ def with_sources(program: Program, substitutes: Mapping[Source, Source]) -> Prog
                     setattr(twin, name, [copied(child) for child in value])
         return copies[id(node)]
 
-    stages = [dataclasses.replace(stage, node=copied(stage.node)) for stage in program.stages]
+    fragments = [dataclasses.replace(fragment, node=copied(fragment.node)) for fragment in program.fragments]
     sources = [substitutes.get(source, source) for source in program.sources]
-    return dataclasses.replace(program, stages=stages, sources=sources)
+    return dataclasses.replace(program, fragments=fragments, sources=sources)

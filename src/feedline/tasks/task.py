@@ -1,6 +1,6 @@
 """Tasks, which go to workers, and their results, which come back.
 
-There are two kinds. A `Compute` makes the elements of a fused stage at some positions, and gives a `Computed`. Any
+There are two kinds. A `Compute` makes the elements of a fragment at some positions, and gives a `Computed`. Any
 worker can run it, any number of times, with the same result. A `Read` takes the next elements from one shard of a
 stream, and gives a `Portion`. It must go to the worker that holds that shard's iterator.
 
@@ -17,13 +17,13 @@ from feedline.tasks.context import Item, SkippedCall
 
 
 class Compute(NamedTuple):
-    """The elements of one fused stage at positions `start` up to `stop`."""
+    """The elements of one fragment at positions `start` up to `stop`."""
 
-    stage: int  # its place in `Program.stages`
-    key: int  # stands for the seed, the epoch and the lap
+    fragment: int  # its place in `Program.fragments`
+    seed: int  # derived from the loader's seed, the epoch and the lap
     start: int
     stop: int
-    items: Sequence[Item] = ()  # its input, if the stage reads a stream node
+    items: Sequence[Item] = ()  # its input, if the fragment reads a sequential node
     merged: tuple[int, ...] = ()  # if it stands for several tasks that are run together: where each starts
     serial: bool = False  # a worker was lost on it, so its calls may not overlap, to show which one is to blame
     skipped_calls: tuple[SkippedCall, ...] = ()
@@ -38,7 +38,7 @@ class Read(NamedTuple):
     """Elements `start` up to `stop` of one shard of a stream. With `stop` 0, it closes the shard."""
 
     stream: int  # its place in `Program.streams`
-    key: int
+    seed: int
     start: int
     stop: int
     epoch: int
@@ -75,10 +75,10 @@ Result = Computed | Portion
 
 
 def merge(tasks: Sequence[Compute]) -> Compute:
-    """One task that stands for these, which `FusedStage.can_merge` must allow. Each is still seeded alone."""
+    """One task that stands for these, which `Fragment.can_merge` must allow. Each is still seeded alone."""
     first = tasks[0]
     items = concat(task.items for task in tasks) if first.items else ()
-    return Compute(first.stage, first.key, first.start, tasks[-1].stop, items, tuple(task.start for task in tasks))
+    return Compute(first.fragment, first.seed, first.start, tasks[-1].stop, items, tuple(task.start for task in tasks))
 
 
 class Parts(Sequence[Compute]):
@@ -91,11 +91,11 @@ class Parts(Sequence[Compute]):
         return self._whole.stop - self._whole.start
 
     def __getitem__(self, index: Any) -> Any:
-        stage, key, start, stop, items, *_ = self._whole
+        fragment, seed, start, stop, items, *_ = self._whole
         at = range(start, stop)[index]
         if isinstance(at, range):
-            return Parts(Compute(stage, key, at.start, max(at.start, at.stop), items[index]))
-        return Compute(stage, key, at, at + 1, items[at - start : at - start + 1])
+            return Parts(Compute(fragment, seed, at.start, max(at.start, at.stop), items[index]))
+        return Compute(fragment, seed, at, at + 1, items[at - start : at - start + 1])
 
 
 def weigh(result: Result) -> int:

@@ -1,9 +1,9 @@
 """Runs tasks for any kind of worker: seeds each one, and keeps what must last from one task to the next.
 
-A `Compute` is seeded anew from its key and position, so it needs nothing of the tasks before it. A stream is different:
-it is seeded once, when its shard opens, and its draws run on from one `Read` to the next. So when another task comes
-between two reads, the state of the random generators is *parked* with the shard's iterator, and put back afterwards.
-The same is done for a task that pauses.
+A `Compute` is seeded anew from its seed and position, so it needs nothing of the tasks before it. A stream is
+different: it is seeded once, when its shard opens, and its draws run on from one `Read` to the next. So when another
+task comes between two reads, the state of the random generators is *parked* with the shard's iterator, and put back
+afterwards. The same is done for a task that pauses.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from feedline.order.seeds import derive
 from feedline.randomness import DrawWatch, Generators, OpenCV, States, diversions, restore
 from feedline.snapshot.capture import survey
 from feedline.tasks.brake import Brake
-from feedline.tasks.computation import Seed
+from feedline.tasks.computation import Reseed
 from feedline.tasks.context import MARK
 from feedline.tasks.program import Program, Stream
 from feedline.tasks.task import Compute, Portion, Read, Result, Task
@@ -91,7 +91,7 @@ class Executor:
         # A stream's own generators give the same draws in every epoch, with a cache or without.
         watch = DrawWatch(self._own_generators if isinstance(task, Compute) else [])
 
-        def seed(*parts: int | str) -> None:
+        def reseed(*parts: int | str) -> None:
             watch.end()
             if self.generators is not None:
                 self.generators.reseed(*parts)
@@ -99,28 +99,30 @@ class Executor:
 
         with contextlib.ExitStack() as stack:
             if self.generators is None:  # diverted draws are seen only on a thread that is seeded
-                stack.enter_context(diversions.seeded(derive(task.key, task.start)))
+                stack.enter_context(diversions.seeded(derive(task.seed, task.start)))
             stack.enter_context(watch.over_task())
             if isinstance(task, Compute):
                 if task.done:  # it goes on from a pause, and is not seeded again
                     watch.begin()
-                return self._compute(task, allocate, progress, seed)
+                return self._compute(task, allocate, progress, reseed)
             return self._read(task, progress, watch)
 
     @functools.cached_property
     def _own_generators(self) -> list[Any]:
         return (self.generators or Generators(survey(self.program))).own.all
 
-    def _compute(self, task: Compute, allocate: Allocate, progress: MutableSequence[int], seed: Seed | None) -> Result:
+    def _compute(
+        self, task: Compute, allocate: Allocate, progress: MutableSequence[int], reseed: Reseed | None
+    ) -> Result:
         if self._drawing is not None:
             self.park()
         if self.generators is not None:
             self.generators.before_task()
-        if self.program.stages[task.stage].node.leads:
+        if self.program.fragments[task.fragment].node.leads:
             with self._overlapping().task(task.serial, progress) as begin_calls:
-                result = self.program.compute(task, progress, allocate, seed, begin_calls)
+                result = self.program.compute(task, progress, allocate, reseed, begin_calls)
         else:
-            result = self.program.compute(task, progress, allocate, seed, None, self._brake)
+            result = self.program.compute(task, progress, allocate, reseed, None, self._brake)
         if self.generators is not None:
             self.generators.after_task()
         return result
@@ -168,14 +170,14 @@ class Executor:
 
     def _open(self, stream: Stream, task: Read) -> _Cursor:
         self._close(task.cursor)
-        elements = stream.open(task.shard, task.epoch, task.key)
+        elements = stream.open(task.shard, task.epoch, task.seed)
         if task.start:
             elements = itertools.islice(elements, task.start, None)
         cursor = self._cursors[task.cursor] = _Cursor(elements)
         if self.generators is not None:
             # An `order` is to be a new one in each epoch, from whichever generator it comes.
-            seed = self.generators.reseed if stream.gives_keys else self.generators.begin_stream
-            seed(task.key, "stream", task.stream, task.shard)
+            reseed = self.generators.reseed if stream.gives_keys else self.generators.begin_stream
+            reseed(task.seed, "stream", task.stream, task.shard)
         return cursor
 
     def park(self) -> None:

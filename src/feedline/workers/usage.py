@@ -2,7 +2,7 @@
 
 Nodes write a mark before each call of the user's code (`tasks/context.py`). To time the calls, a task is given a
 `_Stopwatch` in place of its progress, which notes the clock at each mark. Afterwards the marks are turned into stages
-and samples. That costs more than a short call does, so each fused stage earns *credit*, a small share of the time that
+and samples. That costs more than a short call does, so each fragment earns *credit*, a small share of the time that
 its tasks take, and a task's calls are timed only while there is some. `engine/slow_calls.py` finds the slow samples
 that this misses.
 """
@@ -76,16 +76,16 @@ class TaskTimer:
     """One for each worker. `whole_process` says that nothing else runs in this process."""
 
     def __init__(self, whole_process: bool = False) -> None:
-        self._credit: dict[int, float] = {}  # by fused stage
+        self._credit: dict[int, float] = {}  # by fragment
         self._slowest = [0.0] * SLOWEST  # a heap of the longest calls that this worker has told of
         self._queued = linux.queue_clock() if whole_process else None
         self._ended = self._sending = 0.0
 
     def measure(self, task: Task, progress: MutableSequence[int], execute: Callable[[Any], T]) -> tuple[T, Usage]:
         """The result of `execute(progress)`, and what it used."""
-        stage = -1 if isinstance(task, Read) else task.stage
-        credit = self._credit.get(stage, _ADVANCE)
-        watch = _Stopwatch(progress) if credit > 0 and stage >= 0 else None
+        fragment = -1 if isinstance(task, Read) else task.fragment
+        credit = self._credit.get(fragment, _ADVANCE)
+        watch = _Stopwatch(progress) if credit > 0 and fragment >= 0 else None
         cpu, queued = (_cpu_seconds(), self._queued()) if self._queued else (0, 0)
         now, began = time.time(), time.perf_counter()
         result = execute(watch or progress)
@@ -99,7 +99,7 @@ class TaskTimer:
             calls = self._calls(np.array(watch.log).reshape(-1, 3), watch.context, watch.overlapped)
             watch.context = None  # a cycle would keep the task's buffers from being used again
             watch.log = deque(maxlen=0)  # a task that is paused goes on making its marks here
-        self._credit[stage] = credit + _SHARE * seconds if credit < _ADVANCE else credit
+        self._credit[fragment] = credit + _SHARE * seconds if credit < _ADVANCE else credit
         self._ended = began + seconds
         return result, Usage._make((seconds, now, cpu, queued, self._sending, *calls))
 

@@ -1,4 +1,4 @@
-"""A fused stage: a tree of indexed nodes that runs as one task, with no message between its nodes.
+"""A fragment: a tree of indexed nodes that runs as one task, with no message between its nodes.
 
 Running a task has two steps. `lay_out` asks the tree for the task's positions, which does all the index arithmetic and
 none of the work. `computation.py` then pulls the elements through. To find out where a dead worker was, the user's
@@ -30,12 +30,12 @@ class Layout(NamedTuple):
 
 
 @dataclass
-class FusedStage:
+class Fragment:
     """The tree, and how its positions are cut into tasks."""
 
     node: IndexedNode
     size: int  # positions in a task
-    named: bool  # its results say which samples they are, for a later fused stage to name in errors
+    named: bool  # its results say which samples they are, for a later fragment to name in errors
     regrouped: bool  # its results are taken apart again, so small arrays may travel stacked
     shard_spec: ShardSpec = WHOLE  # so that ranks with one seed draw differently
 
@@ -47,10 +47,10 @@ class FusedStage:
         context = TaskContext(progress, allocate, task.items, task.start * node.grain)
         context.output, context.skipped_calls = node, task.skipped_calls
         if task.merged and self.fetches_together:
-            return [Layout(starts, *node.fetch(np.array(starts, np.int64), task.key, context), [])], context
+            return [Layout(starts, *node.fetch(np.array(starts, np.int64), task.seed, context), [])], context
         layouts = []
         for start, stop in zip(starts, [*(start + self.size for start in starts[:-1]), task.stop]):
-            fetched = node.fetch(np.arange(start, stop, dtype=np.int64), task.key, context)
+            fetched = node.fetch(np.arange(start, stop, dtype=np.int64), task.seed, context)
             layouts.append(Layout((start,), *fetched, context.starters))
             context.starters = []  # they hold the context, and a cycle would keep its buffers from being used again
         return layouts, context

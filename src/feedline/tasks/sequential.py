@@ -1,11 +1,11 @@
-"""Stream nodes: the ordered part of a plan, which runs beside the consumer and holds none of the user's code.
+"""Sequential nodes: the ordered part of a plan, which runs beside the consumer and holds none of the user's code.
 
-A stream node is a generator of chunks of items, where an item is a sample's name and its value. It never blocks: an
-empty chunk means that nothing is ready yet. The stream nodes at the leaves (`ParallelMap`, and a stream's `Interleave`)
-get their items from tasks, through the pass's `Runner`. The others only pick and regroup items. This file has their
-bases, and each operator's own stream node is in `ops/`.
+A sequential node is a generator of chunks of items, where an item is a sample's name and its value. It never blocks: an
+empty chunk means that nothing is ready yet. The sequential nodes at the leaves (`ParallelMap`, and a stream's
+`Interleave`) get their items from tasks, through the pass's `Runner`. The others only pick and regroup items. This file
+has their bases, and each operator's own sequential node is in `ops/`.
 
-A stream node can begin in the middle of a pass: `bookmarks.py` says how.
+A sequential node can begin in the middle of a pass: `bookmarks.py` says how.
 """
 
 import abc
@@ -49,13 +49,14 @@ class Runner(Protocol):
     feed: Feed
     resume_log: ResumeLog
     exact: bool  # the pass goes on from a place that this rank has been at, so the data must reach that far
-    waiting: bool  # set by a stream node that has nothing to give until something comes from outside
+    waiting: bool  # set by a sequential node that has nothing to give until something comes from outside
 
     def results(self, tasks: Iterator[Task | None], ahead: int | None = None) -> Generator[Any, None, None]:
         """The result of each task, in order. None, going in or coming out, means "not yet".
 
-        They are all of one fused stage, or all of one shard. For a shard, `ahead` is the most that may be under way.
-        The generator of a stage that `expands` is sent how many tasks the next job may have, and may give them merged.
+        They are all of one fragment, or all of one shard. For a shard, `ahead` is the most that may be under way.
+        The generator of a fragment that `expands` is sent how many tasks the next job may have, and may give them
+        merged.
         """
 
     def readers(self, count: int) -> contextlib.AbstractContextManager[list[int]]:
@@ -68,25 +69,25 @@ class Runner(Protocol):
         """Raises if a stage that may never end has let nothing through for too long."""
 
 
-class StreamNode(abc.ABC):
-    """Elements in order. It holds no position: each pass, and each lap, calls `chunks` with its own key."""
+class SequentialNode(abc.ABC):
+    """Elements in order. It holds no position: each pass, and each lap, calls `chunks` with its own seed."""
 
-    inputs: Sequence["StreamNode"] = ()  # the stream nodes that it reads
+    inputs: Sequence["SequentialNode"] = ()  # the sequential nodes that it reads
     length: Length = None
     finite = False  # known to end
     row_bytes: int | None = None  # of an item, if they come as quickly as a table's rows, so a task may wait for many
 
     @abc.abstractmethod
-    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def chunks(self, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         """The items from `at.start` on."""
 
-    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+    def bookmark(self, log: ResumeLog, seed: int, count: int) -> Bookmark:
         """The way to its item `count`, in a pass that has got that far."""
-        return log.find(self, key, count)
+        return log.find(self, seed, count)
 
-    def resume(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def resume(self, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         """The items from the very one that the bookmark is of."""
-        return without_first(self.chunks(runner, key, at), at.skip, runner.exact)
+        return without_first(self.chunks(runner, seed, at), at.skip, runner.exact)
 
 
 def without_first(chunks: Chunks, count: int, exact: bool) -> Chunks:
@@ -111,10 +112,10 @@ def _dropping(chunks: Chunks, unwanted: int, exact: bool) -> Chunks:
         yield from chunks
 
 
-class Fed(StreamNode):
+class Fed(SequentialNode):
     """The elements of the pass's `Feed`, named by their positions."""
 
-    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def chunks(self, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         feed, positions = runner.feed, itertools.count()
         while not feed.ended or feed.elements:
             runner.waiting |= not feed.elements
@@ -123,60 +124,60 @@ class Fed(StreamNode):
             raise feed.error
 
 
-class UnaryStream(StreamNode):
-    """A stream node over one other. A subclass writes `transform`, and `bookmark` if it records no resume points."""
+class UnarySequential(SequentialNode):
+    """A sequential node over one other. A subclass writes `transform`, and `bookmark` if it has no resume points."""
 
-    def __init__(self, child: StreamNode, length: Length) -> None:
+    def __init__(self, child: SequentialNode, length: Length) -> None:
         self.child, self.length, self.finite = child, length, child.finite
         self.inputs = [child]
 
-    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
+    def bookmark(self, log: ResumeLog, seed: int, count: int) -> Bookmark:
         """Its resume points begin with the position in the child."""
-        at = log.find(self, key, count)
-        return self.over_child(log, key, at, at.point[0]) if at.point else at
+        at = log.find(self, seed, count)
+        return self.over_child(log, seed, at, at.point[0]) if at.point else at
 
-    def over_child(self, log: ResumeLog, key: int, at: Bookmark, position: int) -> Bookmark:
-        return at._replace(inner=[self.child.bookmark(log, key, position)])
+    def over_child(self, log: ResumeLog, seed: int, at: Bookmark, position: int) -> Bookmark:
+        return at._replace(inner=[self.child.bookmark(log, seed, position)])
 
-    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def chunks(self, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         if at.point:
-            runner.resume_log.record(self, key, at.start, *at.point)
-        with contextlib.closing(self.child.resume(runner, key, at.child())) as chunks:
-            yield from self.transform(chunks, runner, key, at)
+            runner.resume_log.record(self, seed, at.start, *at.point)
+        with contextlib.closing(self.child.resume(runner, seed, at.child())) as chunks:
+            yield from self.transform(chunks, runner, seed, at)
 
     @abc.abstractmethod
-    def transform(self, chunks: Chunks, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def transform(self, chunks: Chunks, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         """Its items from `at.start` on, given the child's from where the bookmark says.
 
         It yields at least once for each chunk that it takes, if only an empty one, or it would keep the pass waiting.
         """
 
 
-class SequentialStream(StreamNode):
+class Chained(SequentialNode):
     """Parts one after another. A resume point is the number of the part that begins there."""
 
     count: int | None  # of parts
     empty_part_error: str | None = None  # what to raise if a part gives nothing
 
     @abc.abstractmethod
-    def part(self, number: int, key: int) -> tuple[StreamNode, int]:
-        """A part's stream node, and the key to read it with."""
+    def part(self, number: int, seed: int) -> tuple[SequentialNode, int]:
+        """A part's sequential node, and the seed to read it with."""
 
-    def bookmark(self, log: ResumeLog, key: int, count: int) -> Bookmark:
-        at = log.find(self, key, count)
+    def bookmark(self, log: ResumeLog, seed: int, count: int) -> Bookmark:
+        at = log.find(self, seed, count)
         if not at.point:
             return at
-        stream, part_key = self.part(at.point[0], key)
-        inner = stream.bookmark(log, part_key, at.skip)
+        node, part_seed = self.part(at.point[0], seed)
+        inner = node.bookmark(log, part_seed, at.skip)
         return Bookmark(at.start + inner.start, inner.skip, at.point, [inner._replace(skip=0)])
 
-    def chunks(self, runner: Runner, key: int, at: Bookmark) -> Chunks:
+    def chunks(self, runner: Runner, seed: int, at: Bookmark) -> Chunks:
         inner, made = at.child(), at.start
         for number in itertools.islice(itertools.count(), at.point[0] if at.point else 0, self.count):
-            stream, part_key = self.part(number, key)
+            node, part_seed = self.part(number, seed)
             before = made - inner.start
-            runner.resume_log.record(self, key, before, number)
-            with contextlib.closing(stream.chunks(runner, part_key, inner)) as chunks:
+            runner.resume_log.record(self, seed, before, number)
+            with contextlib.closing(node.chunks(runner, part_seed, inner)) as chunks:
                 for chunk in chunks:
                     made += len(chunk)
                     yield chunk
