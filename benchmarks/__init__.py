@@ -1,1 +1,1 @@
-"""feedline beside other loaders. Run `python -m benchmarks --help`; `harness` says how to add a suite."""
+"""feedline beside other loaders. Run `scripts/benchmark --help`; `harness` says how to add a suite."""

@@ -1,18 +1,34 @@
-"""Times feedline beside other loaders, and prints Markdown. Exits with 1 if a feedline contender fails to run."""
+"""Races feedline beside other loaders, and prints Markdown. Exits with 1 if a feedline contender fails to run."""
 
 import argparse
-import dataclasses
 import importlib
-import json
 import pkgutil
 import signal
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
-from typing import Any
+from typing import NamedTuple
 
-from benchmarks.support import report, runner
+from benchmarks.harness import Probe, Workload
+from benchmarks.lineup import GUARDS, JOBS, LEFT_OUT
+from benchmarks.support import chart, report, runner, standings
+from benchmarks.support.process import SubjectError
+
+GROUPS = {"jobs": JOBS, "guards": GUARDS}
+MODULES = {each.name for each in pkgutil.iter_modules([str(Path(__file__).parent)]) if not each.ispkg}
+SUITES = sorted(MODULES - {"__main__", "harness", "lineup"})
+
+
+class Entry(NamedTuple):
+    """A workload or a probe that is to run."""
+
+    suite: str
+    item: Workload | Probe
+
+    @property
+    def name(self) -> str:
+        return f"{self.suite}/{self.item.name}"
 
 
 def names(text: str) -> list[str]:
@@ -26,75 +42,123 @@ def positive_integer(text: str) -> int:
 
 
 def command_line() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="suite", help="modules of benchmarks/ (default: all)")
-    parser.add_argument("--only", type=names, metavar="A,B", help="workloads or probes to run")
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    about = f"jobs and guards (the default), or all of a suite: {', '.join(SUITES)}"
+    parser.add_argument("groups", nargs="*", default=list(GROUPS), metavar="group", help=about)
+    parser.add_argument("--only", type=names, metavar="A,B", help="of those, only these: name, suite/name or suite")
     parser.add_argument("--contenders", type=names, metavar="A,B", help="contenders to run")
     parser.add_argument("--rounds", type=positive_integer, default=3, help="turns for each contender (default: 3)")
-    parser.add_argument("--seconds", type=float, default=0.7, help="least length of a turn (default: 0.7)")
-    parser.add_argument("--timeout", type=float, default=60, help="seconds until a turn counts as hung (default: 60)")
+    parser.add_argument("--seconds", type=float, default=0.5, help="least length of a turn (default: 0.5)")
+    parser.add_argument("--timeout", type=float, default=90, help="seconds until a turn counts as hung (default: 90)")
     parser.add_argument("--search", action="store_true", help="try all of each peer's settings, not only the best")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write every round's figure here too")
+    about = "keep results.json, results.md and a chart here. Earlier results of other workloads stay in them."
+    parser.add_argument("--output", type=Path, metavar="FOLDER", help=about)
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="where the chart of the jobs goes (default: in --output)"
+    )
     return parser
 
 
-def find_suites(wanted: list[str]) -> dict[str, ModuleType]:
-    """Imports only the wanted modules, so that a broken suite doesn't stop the others."""
-    found = [each.name for each in pkgutil.iter_modules([str(Path(__file__).parent)]) if each.name != "__main__"]
-    modules = {name: importlib.import_module(f"benchmarks.{name}") for name in wanted or found if name in found}
-    return {name: each for name, each in modules.items() if hasattr(each, "WORKLOADS") or hasattr(each, "PROBES")}
+def entries_of(group: str) -> Iterator[Entry]:
+    if group in GROUPS:
+        for name in GROUPS[group]:
+            yield next(entry for entry in entries_of(name.partition("/")[0]) if entry.name == name)
+    else:
+        suite = importlib.import_module(f"benchmarks.{group}")
+        yield from (Entry(group, item) for item in [*getattr(suite, "WORKLOADS", []), *getattr(suite, "PROBES", [])])
 
 
-def unknown_names(options: argparse.Namespace, suites: dict[str, ModuleType]) -> Iterator[str]:
-    workloads = [each for suite in suites.values() for each in getattr(suite, "WORKLOADS", [])]
-    probes = [each for suite in suites.values() for each in getattr(suite, "PROBES", [])]
-    if missing := set(options.suites) - set(suites):
-        yield f"no suite {', '.join(missing)}; choose from {', '.join(find_suites([]))}"
-    for kind, wanted, known in [
-        ("workload", options.only, {each.name for each in workloads + probes}),
-        ("contender", options.contenders, {each.name for workload in workloads for each in workload.contenders}),
-    ]:
+def choose(options: argparse.Namespace) -> list[Entry]:
+    """Raises `LookupError` for a name that matches nothing."""
+
+    def require_known(kind: str, wanted: list[str] | None, known: set[str]) -> None:
         if missing := set(wanted or []) - known:
-            yield f"no {kind} {', '.join(missing)}; choose from {', '.join(sorted(known))}"
+            raise LookupError(f"no {kind} {', '.join(missing)}; choose from {', '.join(sorted(known))}")
+
+    def aliases(entry: Entry) -> set[str]:
+        return {entry.name, entry.suite, entry.item.name}
+
+    require_known("group", options.groups, {*GROUPS, *SUITES})
+    entries = [entry for group in options.groups for entry in entries_of(group)]
+    require_known("workload", options.only, {alias for entry in entries for alias in aliases(entry)})
+    entries = [entry for entry in entries if not options.only or aliases(entry) & set(options.only)]
+    contenders = {each.name for entry in entries for each in getattr(entry.item, "contenders", [])}
+    require_known("contender", options.contenders, contenders)
+    return entries
 
 
-def chosen(items: Any, wanted: list[str] | None) -> list[Any]:
-    return [item for item in items if wanted is None or item.name in wanted]
-
-
-def run_suite(name: str, suite: ModuleType, options: argparse.Namespace) -> dict[str, list[runner.Result]]:
-    schedule = runner.Schedule(options.rounds, options.seconds, options.timeout)
+def run_race(entry: Entry, options: argparse.Namespace, schedule: runner.Schedule) -> standings.Race | None:
+    workload, began = entry.item, time.monotonic()
+    contenders = list(workload.contenders)
+    if options.contenders:
+        contenders = [each for each in contenders if each.name in options.contenders]
+    elif entry.suite not in options.groups:
+        contenders = [each for each in contenders if each.name not in LEFT_OUT.get(entry.name, ())]
+    if not contenders:
+        return None
     run = runner.search if options.search else runner.race
-    races = []
-    for workload in chosen(getattr(suite, "WORKLOADS", []), options.only):
-        if contenders := chosen(workload.contenders, options.contenders):
-            results = run(suite.__name__, workload, contenders, schedule)
-            races.append((workload, results))
-            print(f"### {name}, {workload.name}: {workload.title}\n\n{report.contenders_table(results)}", flush=True)
-    if races:
-        print(f"## {name}: samples a second\n\n{report.summary_table(races)}", flush=True)
-    probes = chosen(getattr(suite, "PROBES", []), options.only)
-    measured = [(probe, runner.measure(suite.__name__, probe, schedule)) for probe in probes]
-    if measured:
-        print(f"## {name}\n\n{report.probes_table(measured)}", flush=True)
-    return {each.name: results for each, results in races} | {each.name: [result] for each, result in measured}
+    return standings.Race(
+        name=entry.name,
+        label=(JOBS | GUARDS).get(entry.name, workload.title),
+        title=workload.title,
+        unit=workload.unit,
+        is_job=entry.name in JOBS,
+        has_model=workload.model is not None,
+        first_epoch_counts=workload.first_epoch_counts,
+        targets=list(workload.targets),
+        results=run(f"benchmarks.{entry.suite}", workload, contenders, schedule),
+        seconds=time.monotonic() - began,
+    )
+
+
+def run_probe(entry: Entry, schedule: runner.Schedule) -> bool:
+    """Whether it ran."""
+    try:
+        figures = runner.measure(f"benchmarks.{entry.suite}", entry.item, schedule)
+    except SubjectError as error:
+        print(f"{entry.name} failed: {error}", *error.__notes__, sep="\n", file=sys.stderr)
+        return False
+    print(report.probe_line(entry.item, figures), flush=True)
+    return True
+
+
+def keep(race: standings.Race, machine: dict[str, str], options: argparse.Namespace) -> None:
+    """Called after each race, so that a run that is cut short leaves all that it has measured."""
+    folder = options.output
+    folder.mkdir(parents=True, exist_ok=True)
+    earlier = standings.load(folder / "results.json") if (folder / "results.json").exists() else []
+    races = list({each.name: each for each in [*earlier, race]}.values())
+    standings.save(folder / "results.json", machine, races)
+    (folder / "results.md").write_text(report.page(machine, races))
+    if race.is_job:
+        chart.draw(races, folder / "jobs.png", options.chart or folder / "jobs.svg")
 
 
 def main() -> int:
     parser = command_line()
     options = parser.parse_args()
-    suites = find_suites(options.suites)
-    for problem in unknown_names(options, suites):
-        parser.error(problem)
+    if options.chart and not options.output:
+        parser.error("--chart needs --output")
+    try:
+        entries = choose(options)
+    except LookupError as error:
+        parser.error(str(error))
     # Contenders have their own process groups, so only our clean-up ends them.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    machine = report.machine()
-    print("; ".join(f"{name} {value}" for name, value in machine.items()), end="\n\n", flush=True)
-    outcome = {name: run_suite(name, suite, options) for name, suite in suites.items()}
-    if options.json:
-        options.json.write_text(json.dumps({"machine": machine, "suites": outcome}, default=dataclasses.asdict))
-    results = [result for suite in outcome.values() for results in suite.values() for result in results]
-    return int(any(result.failure and result.role == "feedline" for result in results))
+    schedule, machine = runner.Schedule(options.rounds, options.seconds, options.timeout), report.machine()
+    races, all_ran = [], True
+    for entry in entries:
+        if isinstance(entry.item, Probe):
+            all_ran &= run_probe(entry, schedule)
+        elif race := run_race(entry, options, schedule):
+            races.append(race)
+            all_ran &= not any(result.failure for result in race.results if result.role == "feedline")
+            print(f"{report.details(race)}\nThat took {race.seconds:.0f} s.\n", flush=True)
+            if options.output:
+                keep(race, machine, options)
+    if races:
+        print(report.ranking(races))
+    return int(not all_ran)
 
 
 if __name__ == "__main__":

@@ -16,10 +16,13 @@ imports it, so it imports frameworks only inside its functions and makes no data
             targets=[Target(2.0), Target(1.0, over="plain")],
         )
     ]
+
+`lineup.py` lists the workloads that an ordinary run has.
 """
 
 import itertools
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -45,6 +48,10 @@ def every_index(data: Any) -> np.ndarray:
     return np.arange(len(data))
 
 
+def own_cpu_seconds(data: Any) -> float:
+    return time.process_time()
+
+
 @dataclass(frozen=True)
 class Epochs:
     """Makes a loader out of a function that gives the batches of one epoch."""
@@ -64,6 +71,8 @@ class Contender:
     role: Literal["feedline", "plain", "peer"] = "peer"
     imports: Sequence[str] = ()
     """Modules to import before the clock for the first batch starts."""
+    convert: Callable[[Any], object] | None = None
+    """Writes the data in the contender's own format, off the clock."""
     best: Sequence[Setting] = ({},)
     """The settings of an ordinary run, each in a process of its own."""
     search: Sequence[Setting] = ()
@@ -79,6 +88,8 @@ class Target:
     ratio: float
     over: str = BEST_PEER
     contender: str = "feedline"
+    from_first_epoch: bool = False
+    """It holds for the first epoch too, where the workload's `first_epoch_counts`."""
 
 
 @dataclass(frozen=True)
@@ -94,8 +105,15 @@ class Workload:
     """From a batch, one non-negative integer for each sample."""
     expected: Callable[[Any], np.ndarray] = every_index
     """From the data, the ids of one whole epoch, in any order."""
-    settling: float = 0
-    """If not 0, epochs are too long to finish: each turn builds a new loader, and times what follows these seconds."""
+    check: Callable[[Any, Any], None] | None = None
+    """Gets the data and a contender's first batch, off the clock, and raises if the values are wrong."""
+    model: Callable[[], Callable[[Any], None]] | None = None
+    """Makes a training step, which then runs on every batch."""
+    trainer_seconds: Callable[[Any], float] = own_cpu_seconds
+    """From the data, the CPU time so far of the processes that would train."""
+    first_epoch_counts: bool = False
+    """Caches make later epochs another job, so the first has a row of its own in the report."""
+    unit: str = "samples"
 
 
 @dataclass(frozen=True)

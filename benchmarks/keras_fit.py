@@ -1,12 +1,17 @@
-"""`model.fit` of a tiny model on one PyDataset, wrapped and not. KERAS_BACKEND chooses the backend."""
+"""`model.fit` of a tiny model, which counts the samples that it sees. The backend is JAX, or KERAS_BACKEND."""
 
+import os
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import CORES, Contender, Epochs, Probe, Target, Workload, grid
-from benchmarks.support.datasets import Rows, Texts
+from benchmarks import recipes
+from benchmarks.harness import CORES, Contender, Epochs, Target, Workload, grid
+from benchmarks.peers.images import crops_with_pillow, tfdata_crops
+from benchmarks.support.datasets import Files, Rows, Texts
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
 
 
 class Pictures(Rows):
@@ -21,7 +26,7 @@ def py_dataset(data: Any, batch_size: int, **pool: Any) -> Any:
     class Dataset(keras.utils.PyDataset):
         def __init__(self) -> None:
             super().__init__(**pool)
-            self.order = np.arange(len(data))
+            self.order = np.random.permutation(len(data))  # `fit` shuffles the batches
 
         def __len__(self) -> int:
             return len(data) // batch_size
@@ -29,9 +34,6 @@ def py_dataset(data: Any, batch_size: int, **pool: Any) -> Any:
         def __getitem__(self, index: int) -> tuple[np.ndarray, np.ndarray]:
             rows = self.order[index * batch_size : (index + 1) * batch_size]
             return np.stack([data[row][0] for row in rows]), rows.astype(np.int32)
-
-        def on_epoch_end(self) -> None:
-            np.random.shuffle(self.order)
 
     return Dataset()
 
@@ -81,61 +83,55 @@ def wrapped(batch_size: int, epochs: int, data: Any) -> Epochs:
     return fitting(data, feedline.keras.dataset(py_dataset(data, batch_size)), epochs)
 
 
-def piped(batch_size: int, epochs: int, data: Any) -> Epochs:
+def recipe_with_feedline(files: Files) -> Epochs:
     import feedline as fl
     import feedline.keras
 
-    return fitting(data, feedline.keras.dataset(fl.source(data).shuffle().batch(batch_size)), epochs)
+    batches = feedline.keras.dataset(recipes.pipeline(fl, files, recipes.crops))
+    return fitting(files.through(crops_with_pillow()), batches, 1)
 
 
-def workload(name: str, title: str, data: Any, batch_size: int, epochs: int, ratio: float) -> Workload:
-    usual = [{"threads": 1}, {"threads": CORES}]
-    every = grid(threads=[1, CORES, 2 * CORES]) + grid(processes=[1, CORES, 2 * CORES])
+def recipe_with_pillow(files: Files, **pool: int) -> Epochs:
+    return stock(files.batch_size, 1, files.through(crops_with_pillow()), **pool)
+
+
+def recipe_with_tfdata(files: Files, calls: int) -> Epochs:
+    return fitting(files.through(crops_with_pillow()), tfdata_crops(files, True, calls, epochs=1), 1)
+
+
+POOLS = grid(threads=[1, CORES, 2 * CORES]) + grid(processes=[CORES])
+
+
+def wrapping(name: str, title: str, data: Any, batch_size: int, epochs: int, ratio: float, threads: int) -> Workload:
+    """One PyDataset, wrapped and not."""
+    plain = partial(stock, batch_size, epochs)
     contenders = [
         Contender("feedline", partial(wrapped, batch_size, epochs), "feedline", ["keras"]),
-        Contender("pipeline", partial(piped, batch_size, epochs), "feedline", ["keras"]),
-        Contender("PyDataset", partial(stock, batch_size, epochs), imports=["keras"], best=usual, search=every),
+        Contender("PyDataset", plain, imports=["keras"], best=grid(threads=[threads]), search=POOLS),
     ]
-    targets = [Target(ratio), Target(ratio, contender="pipeline")]
-    return Workload(name, title, data, contenders, targets, expected=lambda data: np.tile(np.arange(len(data)), epochs))
+    return Workload(
+        name, title, data, contenders, [Target(ratio)], expected=lambda data: np.tile(np.arange(len(data)), epochs)
+    )
 
+
+PICTURES = partial(Pictures, 768, 224, 224, 3, dtype=np.uint8)
 
 WORKLOADS = [
-    workload(
-        "large", "224x224x3 bytes to floats, batch 64", partial(Pictures, 768, 224, 224, 3, dtype=np.uint8), 64, 2, 2
+    Workload(
+        "photographs",
+        "500x375 JPEG: anti-aliased crop and flip, batch 32",
+        recipes.photographs,
+        [
+            Contender("feedline", recipe_with_feedline, "feedline", ["keras"]),
+            Contender("PyDataset", recipe_with_pillow, imports=["keras"], best=grid(threads=[CORES]), search=POOLS),
+            Contender("tf.data", recipe_with_tfdata, imports=["keras", "tensorflow"], best=grid(calls=[2 * CORES])),
+        ],
+        [Target(2)],
+        unit="images",
     ),
-    workload("short", "Epochs of six batches of 32, tokenising", partial(Texts, 6 * 32), 32, 10, 2),
-    workload("small", "32 floats, batch 32", partial(Rows, 8000, 32), 32, 2, 1),
-]
-
-
-def first_batch(wrap: bool, **pool: Any) -> float:
-    """Through Keras's own iterator, with Keras already imported."""
-    import time
-
-    from keras.src.trainers.epoch_iterator import EpochIterator
-
-    batches = py_dataset(Rows(16_000, 32), 32, **pool)
-    began = time.perf_counter()
-    if wrap:
-        import feedline.keras
-
-        batches = feedline.keras.dataset(batches)
-    epoch = iter(EpochIterator(batches))
-    next(epoch)
-    seconds = time.perf_counter() - began
-    epoch.reset()
-    return seconds
-
-
-PROBES = [
-    Probe("first", "First batch of a wrapped PyDataset", partial(first_batch, True), "s", 1),
-    Probe("first_threads", "First batch of the PyDataset on threads", partial(first_batch, False, workers=2), "s", 1),
-    Probe(
-        "first_forks",
-        "First batch of the PyDataset in forked processes",
-        partial(first_batch, False, workers=2, use_multiprocessing=True),
-        "s",
-        1,
+    wrapping("large", "224x224x3 bytes to floats, batch 64", PICTURES, 64, epochs=2, ratio=2, threads=CORES),
+    wrapping(
+        "short", "Epochs of six batches of 32, tokenising", partial(Texts, 192), 32, epochs=10, ratio=1, threads=1
     ),
+    wrapping("small", "32 floats, batch 32", partial(Rows, 8000, 32), 32, epochs=2, ratio=1, threads=1),
 ]

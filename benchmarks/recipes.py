@@ -1,62 +1,45 @@
-"""Whole training recipes for images, sound and video: feedline's functions, beside the usual ones in torch's loader.
+"""Whole training recipes for images, sound and video: feedline's functions, beside the usual ones.
 
-The peers need torchvision, timm, albumentations and torchcodec, and torchcodec needs FFmpeg's shared libraries. Each
-recipe is a function from a path to one sample.
+Each recipe is a function from a path to one sample. The peers' run in torch's loader, unless they bring their own.
 """
 
-import io
-import os
-import random
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from benchmarks.harness import CORES, Contender, Setting, Target, Workload, grid
+from benchmarks.peers import images as theirs
+from benchmarks.peers.images import CACHED_SIDE, MEAN, SIDE, STD, Recipe
+from benchmarks.peers.recordings import (
+    FRAMES,
+    SPEECH_RATE,
+    STRIDE,
+    clip_with_spdl,
+    clip_with_torchcodec,
+    mel_filters,
+    speech_with_torch,
+)
 from benchmarks.support import recordings
+from benchmarks.support.batching import Batches, fetch_samples
+from benchmarks.support.datasets import Files
 from benchmarks.support.ours import feedline
-from benchmarks.support.photographs import jpegs
-
-os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
-
-MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-SIDE, CACHED_SIDE = 224, 256
-SPEECH_RATE = 16_000
-FRAMES, STRIDE = 16, 4
-
-Recipe = Callable[[Any], Any]
+from benchmarks.support.photographs import jpeg_files
+from benchmarks.support.storage import kept
 
 
-class Files:
-    """`samples` are (path, index), over a few files in the page cache."""
-
-    def __init__(self, paths: list[str], length: int, batch_size: int) -> None:
-        self.samples = [(paths[index % len(paths)], index) for index in range(length)]
-        self.batch_size = batch_size
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-
-class Photographs(Files):
-    def __init__(self, length: int = 1536, zoom: int = 1) -> None:
-        self.folder = tempfile.TemporaryDirectory()
-        paths = [str(Path(self.folder.name, f"{number}.jpg")) for number in range(32)]
-        for path, content in zip(paths, jpegs(len(paths))):  # Larger ones are tiled, so that they are as detailed.
-            Image.fromarray(np.tile(Image.open(io.BytesIO(content)), (zoom, zoom, 1))).save(path, quality=90)
-        super().__init__(paths, length, batch_size=32)
+def photographs(length: int = 1536, zoom: int = 1) -> Files:
+    return Files(jpeg_files(zoom), length, batch_size=32)
 
 
 def sounds(extension: str, rate: int) -> Files:
+    mel_filters()
     return Files([recordings.sound(extension, rate)], length=192, batch_size=8)
 
 
-def films(codec: str, height: int, seconds: int = 10) -> Files:
-    return Files([recordings.film(codec, height, seconds)], length=24 if height > 360 else 64, batch_size=2)
+def films(codec: str, height: int) -> Files:
+    return Files([recordings.film(codec, height)], length=24 if height > 360 else 64, batch_size=2)
 
 
 # feedline's recipes
@@ -83,6 +66,12 @@ def contrastive(path: str, rng: np.random.Generator, antialias: bool) -> np.ndar
     return image.normalize(pixels, MEAN, STD, channels_first=True)
 
 
+def crops(path: str, rng: np.random.Generator, antialias: bool = True) -> np.ndarray:
+    from feedline import image
+
+    return image.random_flip(image.random_resized_crop(path, rng, SIDE, antialias), rng)
+
+
 def speech(path: str, rng: np.random.Generator) -> np.ndarray:
     from feedline import audio
 
@@ -95,216 +84,171 @@ def clip(path: str, rng: np.random.Generator) -> np.ndarray:
     return video.random_clip(path, rng, FRAMES, STRIDE, SIDE)
 
 
-def ours(recipe: Callable[..., np.ndarray], name: str = "feedline", cached: bool = False) -> Contender:
-    def pipeline(fl: Any, files: Files) -> Any:
-        samples = fl.source(files.samples)
-        if cached:
-            samples = samples.map(lambda sample: (fl.image.resize(sample[0], CACHED_SIDE), sample[1])).cache()
-        augmented = samples.shuffle().random_map(lambda sample, rng: (recipe(sample[0], rng), sample[1]))
-        return augmented.batch(files.batch_size)
-
-    return feedline(pipeline, name)
-
-
-# The peers' recipes
-
-
-def open_rgb(path: str) -> Image.Image:
-    return Image.open(path).convert("RGB")
-
-
-def supervised_with_torchvision(backend: str, cached: bool = False) -> Recipe:
-    """`cached` keeps each file's resized pixels in the worker, which its users have to write themselves."""
-    import functools
-
-    import torch
-    from torchvision.io import decode_image
-    from torchvision.transforms import v2
-
-    read: Recipe = open_rgb if backend == "pillow" else partial(decode_image, mode="RGB")
+def pipeline(fl: Any, files: Files, recipe: Callable[..., np.ndarray], cached: bool = False) -> Any:
+    samples = fl.source(files.samples)
     if cached:
-        read = functools.cache(v2.Compose([read, v2.Resize(CACHED_SIDE)]).__call__)
-    steps = [v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip(), v2.RandAugment()]
-    steps += [v2.PILToTensor()] if backend == "pillow" else []
-    steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)]
-    transform = v2.Compose([*steps, v2.RandomErasing(0.25, inplace=True)])
-    return lambda path: transform(read(path))
+        samples = samples.map(lambda sample: (fl.image.resize(sample[0], CACHED_SIDE), sample[1])).cache()
+    augmented = samples.shuffle().random_map(lambda sample, rng: (recipe(sample[0], rng), sample[1]))
+    return augmented.batch(files.batch_size)
 
 
-def supervised_with_timm() -> Recipe:
-    """Each of timm's two operations is left out half of the time, so it does less than the others."""
-    from timm.data import create_transform
-
-    transform = create_transform(
-        SIDE, is_training=True, auto_augment="rand-m9-n2", re_prob=0.25, interpolation="bilinear"
-    )
-    return lambda path: transform(open_rgb(path))
+def ours(recipe: Callable[..., np.ndarray], cached: bool = False) -> Contender:
+    return feedline(partial(pipeline, recipe=recipe, cached=cached))
 
 
-def contrastive_with_albumentations() -> Recipe:
-    """Its resizing is not anti-aliased."""
-    import albumentations as a
-    import cv2
-
-    cv2.setNumThreads(0)
-    transform = a.Compose(
-        [
-            a.RandomResizedCrop((SIDE, SIDE)),
-            a.HorizontalFlip(),
-            a.ColorJitter(0.4, 0.4, 0.4, 0.1, p=0.8),
-            a.ToGray(p=0.2),
-            a.GaussianBlur(sigma_limit=(0.1, 2), p=0.5),
-            a.Normalize(MEAN, STD),
-            a.ToTensorV2(),
-        ]
-    )
-    return lambda path: transform(image=cv2.imread(path, cv2.IMREAD_COLOR_RGB))["image"]
+# The peers' loaders
 
 
-def speech_with_torch(decoder: str) -> Recipe:
-    """Whisper's own way to the features. The values of the filters don't change the time."""
-    import torch
-
-    window, filters = torch.hann_window(400), torch.rand(80, 201)
-
-    def with_torchcodec(path: str) -> Any:
-        from torchcodec.decoders import AudioDecoder
-
-        return AudioDecoder(path, sample_rate=SPEECH_RATE, num_channels=1).get_all_samples().data[0]
-
-    def with_soundfile(path: str) -> Any:
-        import soundfile
-        import soxr
-
-        samples, rate = soundfile.read(path, dtype="float32")
-        return torch.from_numpy(samples if rate == SPEECH_RATE else soxr.resample(samples, rate, SPEECH_RATE))
-
-    def features(path: str) -> Any:
-        samples = with_torchcodec(path) if decoder == "torchcodec" else with_soundfile(path)
-        power = torch.stft(samples, 400, 160, window=window, return_complex=True)[:, :-1].abs() ** 2
-        levels = (filters @ power).clamp(min=1e-10).log10()
-        return (torch.maximum(levels, levels.max() - 8) + 4) / 4
-
-    return features
-
-
-def clip_with_torchcodec(seek: str, resize: str) -> Recipe:
-    """`resize="decoder"` has FFmpeg crop and resize, which takes a second look at the header for the size."""
-    import torch
-    from torchcodec import transforms
-    from torchcodec.decoders import VideoDecoder
-    from torchvision.transforms import v2
-
-    crop = v2.RandomResizedCrop(SIDE)
-    shapes: dict[str, tuple[int, int]] = {}
-
-    def random_clip(path: str) -> Any:
-        steps = None
-        if resize == "decoder":
-            if path not in shapes:
-                header = VideoDecoder(path, seek_mode="approximate").metadata
-                shapes[path] = header.height, header.width
-            box = crop.make_params([torch.empty(()).expand(3, *shapes[path])])
-            steps = [transforms.RandomCrop((box["height"], box["width"])), transforms.Resize((SIDE, SIDE))]
-        decoder = VideoDecoder(path, seek_mode=seek, transforms=steps)
-        first = random.randrange(len(decoder) - (FRAMES - 1) * STRIDE)
-        frames = decoder.get_frames_at(list(range(first, first + FRAMES * STRIDE, STRIDE))).data
-        return frames if steps else crop(frames)
-
-    return random_clip
-
-
-class Dataset:
-    def __init__(self, files: Files, recipe: Recipe) -> None:
-        self.samples, self.recipe = files.samples, recipe
-
-    def __len__(self) -> int:
-        return len(self.samples)
-
-    def __getitem__(self, index: int) -> tuple[Any, int]:
-        return self.recipe(self.samples[index][0]), index
-
-
-def peer(name: str, make: Callable[..., Recipe], best: Setting | None = None, **choices: list[Any]) -> Contender:
+def in_torch(
+    name: str, make: Callable[..., Recipe], imports: Sequence[str], best: Setting, **choices: Any
+) -> Contender:
     def build(files: Files, workers: int, **options: Any) -> Any:
         from torch.utils.data import DataLoader
 
-        dataset = Dataset(files, make(**options))
+        dataset = files.through(make(**options))
         return DataLoader(dataset, files.batch_size, shuffle=True, num_workers=workers, persistent_workers=True)
 
     search = grid(workers=[CORES, CORES + 1], **choices)
-    return Contender(name, build, imports=["torch"], best=[{"workers": CORES, **(best or {})}], search=search)
+    return Contender(name, build, imports=["torch", *imports], best=[{"workers": CORES, **best}], search=search)
 
 
-BACKENDS = ["pillow", "tensor"]
-SUPERVISED_PEERS = [
-    peer("timm", supervised_with_timm),
-    peer("torchvision", supervised_with_torchvision, {"backend": "pillow"}, backend=BACKENDS),
-]
-CACHED_PEER = peer(
-    "torchvision-cached", partial(supervised_with_torchvision, cached=True), {"backend": "pillow"}, backend=BACKENDS
+def in_spdl(make: Callable[[], Recipe], imports: Sequence[str] = (), threads: int = CORES) -> Contender:
+    """SPDL's own decoders free the interpreter lock, so they run on its threads."""
+
+    def build(files: Files, threads: int) -> Any:
+        from benchmarks.peers.spdl import Loader
+
+        return Loader(Batches(files.through(make()), files.batch_size, fetch_samples), threads=threads, prefetch=2)
+
+    settings = {"best": grid(threads=[threads]), "search": grid(threads=[CORES, CORES + 1, 2 * CORES])}
+    return Contender("SPDL", build, imports=["spdl.io", "spdl.pipeline", *imports], works_ahead=True, **settings)
+
+
+def tfdata(antialias: bool) -> Contender:
+    build = partial(theirs.crops_with_tfdata, antialias=antialias)
+    settings = {"best": grid(calls=[2 * CORES]), "search": grid(calls=[CORES, 2 * CORES])}
+    return Contender("tf.data", build, imports=["tensorflow"], works_ahead=True, **settings)
+
+
+VISION, BACKENDS = ["torchvision.transforms.v2"], ["pillow", "tensor"]
+TIMM = in_torch("timm", theirs.supervised_with_timm, ["timm.data"], {})
+TORCHVISION = in_torch(
+    "torchvision", theirs.supervised_with_torchvision, VISION, {"backend": "pillow"}, backend=BACKENDS
+)
+CACHED = in_torch(
+    "torchvision, cached", partial(theirs.supervised_with_torchvision, cached=True), VISION, {"backend": "pillow"}
+)
+PILLOW = in_torch("Pillow", theirs.crops_with_pillow, [], {})
+FFCV = Contender(
+    "FFCV",
+    theirs.crops_with_ffcv,
+    imports=["ffcv"],
+    convert=theirs.ffcv_file,
+    best=grid(threads=[CORES]),
+    search=grid(threads=[1, CORES]),
 )
 
 
+# Checks of the values
+
+
+def check_images(files: Files, batch: Any) -> None:
+    """The draws differ between contenders. But each image belongs to its label, if the even ones are the brighter."""
+    pixels, ids = np.asarray(batch[0]), np.asarray(batch[1]).ravel()
+    if pixels.dtype != np.uint8:
+        assert pixels.dtype == np.float32, pixels.dtype
+        pixels = 255 * (pixels.transpose(0, 2, 3, 1) * STD + MEAN)
+    assert pixels.shape == (files.batch_size, SIDE, SIDE, 3), pixels.shape
+    assert -0.5 <= pixels.min() <= pixels.max() <= 255.5, "pixels are out of range"
+    assert pixels[ids % 2 == 0].mean() > pixels[ids % 2 == 1].mean() + 15, "the images are not their labels'"
+
+
+def check_speech(files: Files, batch: Any) -> None:
+    """Against Whisper's feature extractor. Resamplers differ a little in the highest bands."""
+
+    def write(path: str) -> None:
+        import soundfile
+        import soxr
+        from transformers import WhisperFeatureExtractor
+
+        samples = soxr.resample(*soundfile.read(source, dtype="float32"), SPEECH_RATE)
+        np.save(path, WhisperFeatureExtractor()(samples, sampling_rate=SPEECH_RATE, padding=False).input_features[0])
+
+    source = files.samples[0][0]
+    error = np.abs(np.asarray(batch[0]) - np.load(kept(f"{source}.log-mel.npy", write))).mean()
+    assert error < 0.01, f"the features differ from Whisper's by {error:.3f}"
+
+
+def check_clips(files: Files, batch: Any) -> None:
+    """The film pans, so each frame differs from the one before."""
+    clips = np.asarray(batch[0])
+    assert clips.dtype == np.uint8, clips.dtype
+    assert clips.shape[:2] == (files.batch_size, FRAMES) and sorted(clips.shape[2:]) == [3, SIDE, SIDE], clips.shape
+    assert (clips[:, 1:] != clips[:, :-1]).any(axis=(2, 3, 4)).all(), "a frame came twice"
+
+
+def image_workload(name: str, title: str, contenders: list[Contender], *targets: Target, **size: int) -> Workload:
+    return Workload(name, title, partial(photographs, **size), contenders, targets, check=check_images, unit="images")
+
+
 def speech_workload(extension: str, rate: int) -> Workload:
-    decoders = ["torchcodec"] if extension == "m4a" else ["torchcodec", "soundfile"]
-    contenders = [ours(speech), *(peer(name, partial(speech_with_torch, name)) for name in decoders)]
-    title = f"10 s of {extension} at {rate / 1000:g} kHz to log-mel at 16 kHz"
-    targets = [Target(1.3, over="torchcodec")]
-    return Workload(f"{extension}-{rate // 1000}k", title, partial(sounds, extension, rate), contenders, targets)
+    contenders = [
+        ours(speech),
+        in_torch("torchcodec", partial(speech_with_torch, "torchcodec"), ["torchcodec.decoders"], {}),
+        in_torch("soundfile", partial(speech_with_torch, "soundfile"), ["soundfile", "soxr"], {}),
+        in_spdl(partial(speech_with_torch, "spdl"), ["torch"]),
+    ]
+    name, title = f"{extension}-{rate // 1000}k", f"10 s of {extension} at {rate / 1000:g} kHz to log-mel at 16 kHz"
+    data = partial(sounds, extension, rate)
+    return Workload(name, title, data, contenders, [Target(1.3, "torchcodec")], check=check_speech, unit="sounds")
 
 
-def clip_workload(name: str, codec: str, height: int, seconds: int = 10) -> Workload:
-    best = {
-        "seek": "exact" if codec == "libx265" else "approximate",
-        "resize": "decoder" if height > 360 else "torchvision",
-    }
+def clip_workload(name: str, codec: str, height: int) -> Workload:
+    best = {"seek": "approximate", "resize": "decoder" if height > 360 else "torchvision"}
     choices = {"seek": ["exact", "approximate"], "resize": ["torchvision", "decoder"]}
-    contenders = [ours(clip), peer("torchcodec", clip_with_torchcodec, best, **choices)]
-    title = f"16 frames at a stride of 4, from {seconds} s of {height}p"
-    return Workload(name, title, partial(films, codec, height, seconds), contenders, [Target(2)])
+    torchcodec = in_torch("torchcodec", clip_with_torchcodec, ["torchcodec.decoders", *VISION], best, **choices)
+    contenders = [ours(clip), torchcodec, in_spdl(clip_with_spdl)]
+    title, data = f"16 frames at a stride of 4, from 10 s of {height}p", partial(films, codec, height)
+    return Workload(name, title, data, contenders, [Target(2, "torchcodec")], check=check_clips, unit="clips")
 
 
 WORKLOADS = [
-    Workload(
+    image_workload(
         "supervised",
         "500x375 JPEG: crop, flip, RandAugment, erase, normalize",
-        Photographs,
-        [ours(supervised), *SUPERVISED_PEERS],
-        [Target(2.8)],
+        [ours(supervised), TIMM, TORCHVISION, in_spdl(theirs.supervised_with_spdl, VISION)],
+        Target(2.8),
     ),
-    Workload(
+    image_workload(
         "supervised-cached",
-        "the same from a cache of images resized to 256, beside the peers on JPEG files and on such a cache",
-        Photographs,
-        [ours(supervised, cached=True), *SUPERVISED_PEERS, CACHED_PEER],
-        [Target(4, over="timm"), Target(4, over="torchvision"), Target(2, over="torchvision-cached")],
+        "The same from a cache of images resized to 256, beside timm on the files",
+        [ours(supervised, cached=True), TIMM, CACHED],
+        Target(4, "timm"),
     ),
-    Workload(
-        "supervised-large",
-        "the same from 1500x1125 JPEG",
-        partial(Photographs, 256, zoom=3),
-        [ours(supervised), *SUPERVISED_PEERS],
-        [Target(2)],
+    image_workload(
+        "supervised-large", "The same from 1500x1125 JPEG", [ours(supervised), TIMM], Target(2), length=256, zoom=3
     ),
-    Workload(
+    image_workload(
         "contrastive",
-        "500x375 JPEG: crop, flip, colour jitter, grey, blur, normalize",
-        Photographs,
+        "500x375 JPEG: crop, flip, colour jitter, grey, blur, normalize; not anti-aliased, as albumentations isn't",
         [
             ours(partial(contrastive, antialias=False)),
-            ours(partial(contrastive, antialias=True), "feedline-antialiased"),
-            peer("albumentations", contrastive_with_albumentations),
+            in_torch("albumentations", theirs.contrastive_with_albumentations, ["albumentations"], {}),
         ],
-        [Target(2)],
+        Target(2),
+    ),
+    image_workload(
+        "crops",
+        "500x375 JPEG: anti-aliased crop and flip, to bytes",
+        [ours(crops), PILLOW, tfdata(antialias=True), in_spdl(theirs.crops_with_spdl), FFCV],
+        Target(2, "Pillow"),
+    ),
+    image_workload(
+        "crops-bilinear", "The same, not anti-aliased", [ours(partial(crops, antialias=False)), tfdata(False), FFCV]
     ),
     speech_workload("flac", 48_000),
-    speech_workload("flac", 16_000),
     speech_workload("mp3", 48_000),
-    speech_workload("m4a", 44_100),
     clip_workload("h264-720p", "libx264", 720),
     clip_workload("h264-360p", "libx264", 360),
-    clip_workload("h264-360p-long", "libx264", 360, seconds=1200),
-    clip_workload("hevc-720p", "libx265", 720),
     clip_workload("vp9-360p", "libvpx-vp9", 360),
 ]

@@ -1,44 +1,76 @@
 """Shards on a server that adds 30 ms to each request: feedline beside webdataset, litdata and MosaicML Streaming.
 
-    python -m benchmarks.shards FOLDER    # the race, in the first epoch and the second. It makes its data in FOLDER.
-    python -m benchmarks shards           # how well the shuffle mixes, and planning for a very large job
-
-Each contender reads its own format, shuffles, keeps a cache on the local disk, and runs in a process of its own. Its
-clock starts after the imports, with an empty cache. litdata and Streaming speak S3 and not plain HTTP, so feedline is
-timed over both. The server shares the machine's cores with them all.
+Each contender reads 24 shards in its own format, about 400 MB, and shuffles. Its ranks share a cache on the local disk,
+which is empty in the first epoch. litdata and Streaming speak S3 and not plain HTTP, so feedline is timed over both.
+The server shares the machine's cores with them all.
 """
 
-import argparse
-import functools
 import io
-import json
 import os
-import resource
-import subprocess
-import sys
 import tarfile
 import tempfile
-import time
-import types
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from benchmarks.harness import Probe
+from benchmarks.harness import CORES, Contender, Target, Workload, grid
+from benchmarks.support.photographs import jpegs
+from benchmarks.support.ranks import Ranks
+from benchmarks.support.storage import FOLDER, kept
 from benchmarks.support.store import served
 
 DELAY, SHARDS, SIDE, LENGTH = 0.03, 24, 224, 1024
-COUNTS = {"jpeg": 6144, "tokens": 98304}  # about 400 MB each
-WORKLOADS_OF_DATA = {"bytes": "jpeg", "decoded": "jpeg", "tokens": "tokens"}
+COUNTS = {"jpeg": 6144, "tokens": 98304}
 BATCH = 64
+
+
+class Job:
+    """A server and idle ranks. `kind` is "jpeg", "decoded" or "tokens"."""
+
+    def __init__(self, kind: str, ranks: int) -> None:
+        self.kind, self.data = kind, stored_as(kind)
+        self.url, self.caches = served(FOLDER / "shards", DELAY), tempfile.TemporaryDirectory()
+        # Every client goes to this server, with dummy keys, and looks nowhere else for credentials.
+        for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
+            del os.environ[name]
+        os.environ |= dict.fromkeys(["AWS_ENDPOINT_URL", "S3_ENDPOINT_URL"], self.url)
+        os.environ |= dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], "dummy")
+        os.environ |= dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull)
+        os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
+        self.ranks = Ranks(ranks, values_and_ids)
+
+    def __len__(self) -> int:
+        return COUNTS[self.data]
+
+
+def stored_as(kind: str) -> str:
+    return "tokens" if kind == "tokens" else "jpeg"
+
+
+def values_and_ids(batch: Any) -> tuple[Any, Any]:
+    if isinstance(batch, list | tuple):
+        return batch[0], batch[1]
+    if isinstance(batch, dict) and "bin" in batch:
+        return batch["bin"], batch["__key__"]
+    tokens = batch["tokens"] if isinstance(batch, dict) else batch
+    return tokens, tokens[:, 0]
+
+
+def check(job: Job, batch: tuple[bytes, np.ndarray]) -> None:
+    content, ids = batch
+    written = next(value for number, value in samples(job.data) if number == ids[0])
+    if job.kind == "decoded":
+        assert np.abs(np.frombuffer(content, np.uint8) - with_pillow(written).ravel().astype(int)).mean() < 3
+    else:
+        assert content == bytes(written), f"sample {ids[0]} is not what was written"
 
 
 def samples(data: str) -> Iterator[tuple[int, Any]]:
     """A row of tokens begins with its own number."""
-    from benchmarks.support.photographs import jpegs
-
     photographs, rng = jpegs(64) if data == "jpeg" else [], np.random.default_rng(0)
     for number in range(COUNTS[data]):
         if photographs:
@@ -94,237 +126,124 @@ def write_for_litdata(folder: Path, data: str) -> None:
     cache.merge()
 
 
-def mosaic() -> Any:
-    """Without its ready-made datasets, which need torchvision."""
-    for name in ("multimodal", "text", "vision"):
-        sys.modules.setdefault(f"streaming.{name}", types.ModuleType(name))
-    import streaming
-
-    return streaming
-
-
 def write_for_mosaic(folder: Path, data: str) -> None:
+    from streaming import MDSWriter
+
     columns = {"value": "bytes" if data == "jpeg" else f"ndarray:int32:{LENGTH}", "number": "int"}
-    with mosaic().MDSWriter(out=str(folder), columns=columns, size_limit=shard_bytes(data) * 101 // 100) as writer:
+    with MDSWriter(out=str(folder), columns=columns, size_limit=shard_bytes(data) * 101 // 100) as writer:
         for number, value in samples(data):
             writer.write({"value": value, "number": number})
 
 
 def with_pillow(content: bytes) -> np.ndarray:
-    from PIL import Image
-
     image = Image.open(io.BytesIO(content))
     image.draft("RGB", (SIDE, SIDE))
     return np.array(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
 
 
-def finished(workload: str, value: Any, number: int) -> tuple[Any, int]:
+def finished(kind: str, value: Any, number: int) -> tuple[Any, int]:
     """A peer's sample."""
-    return with_pillow(value) if workload == "decoded" else value, number
+    return with_pillow(value) if kind == "decoded" else value, number
 
 
-def in_torch(dataset: Any, workers: int, **options: Any) -> Iterable[Any]:
+def in_torch(dataset: Any, workers: int, batch_size: int | None) -> Iterable[Any]:
     from torch.utils.data import DataLoader
 
-    return DataLoader(dataset, **{"batch_size": BATCH, **options}, num_workers=workers, persistent_workers=workers > 0)
+    return DataLoader(dataset, batch_size, num_workers=workers, persistent_workers=workers > 0)
 
 
-def with_feedline(scheme: str, url: str, workload: str, cache: str, workers: Any) -> Iterable[Any]:
+def with_feedline(url: str, kind: str, cache: str, *, s3: bool = False) -> Iterable[Any]:
     import feedline as fl
 
-    data, options = WORKLOADS_OF_DATA[workload], {"cache": fl.ShardCache(cache, 1 << 40)}
-    files = f"{url if scheme == 'http' else 's3:/'}/feedline/{data}/{{00..{SHARDS - 1}}}"
-    if workload == "tokens":
-        pipeline = fl.parquet(f"{files}.parquet", **options).shuffle()
-    else:
-        pipeline = fl.webdataset(f"{files}.tar", **options).shuffle()
-    if workload == "decoded":
+    files = f"{'s3:/' if s3 else url}/feedline/{stored_as(kind)}/{{00..{SHARDS - 1}}}"
+    read, extension = (fl.parquet, "parquet") if kind == "tokens" else (fl.webdataset, "tar")
+    pipeline = read(f"{files}.{extension}", cache=fl.ShardCache(cache, 1 << 40)).shuffle().shard(tail="drop")
+    if kind == "decoded":
         pipeline = pipeline.map(lambda sample: (fl.image.resize(sample["bin"], (SIDE, SIDE)), int(sample["__key__"])))
-    return fl.Loader(pipeline.batch(BATCH), workers=workers, seed=0)
+    return fl.Loader(pipeline.batch(BATCH), seed=0)
 
 
-def with_webdataset(url: str, workload: str, cache: str, workers: int) -> Iterable[Any]:
+def with_webdataset(url: str, kind: str, cache: str, *, workers: int) -> Iterable[Any]:
+    """Each rank keeps the same shards in every epoch."""
     import webdataset
 
     def finish(sample: dict[str, Any]) -> tuple[Any, int]:
-        value = np.frombuffer(sample["bin"], np.int32) if workload == "tokens" else sample["bin"]
-        return finished(workload, value, int(sample["__key__"]))
+        value = np.frombuffer(sample["bin"], np.int32) if kind == "tokens" else sample["bin"]
+        return finished(kind, value, int(sample["__key__"]))
 
-    files = f"{url}/webdataset/{WORKLOADS_OF_DATA[workload]}/{{00..{SHARDS - 1}}}.tar"
-    dataset = webdataset.WebDataset(files, shardshuffle=SHARDS, cache_dir=cache).shuffle(1000).map(finish)
-    return in_torch(dataset.batched(BATCH), workers, batch_size=None)
+    files = f"{url}/webdataset/{stored_as(kind)}/{{00..{SHARDS - 1}}}.tar"
+    shards = webdataset.WebDataset(files, shardshuffle=SHARDS, cache_dir=cache, nodesplitter=webdataset.split_by_node)
+    return in_torch(shards.shuffle(1000).map(finish).batched(BATCH), workers, batch_size=None)
 
 
-def with_litdata(url: str, workload: str, cache: str, workers: int) -> Iterable[Any]:
+def with_litdata(url: str, kind: str, cache: str, *, workers: int) -> Iterable[Any]:
     import litdata
 
     litdata.streaming.downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # the server has no TLS
     options: dict[str, Any] = {"shuffle": True, "cache_dir": cache, "max_pre_download": 8, "max_cache_size": "100GB"}
-    if workload == "tokens":
+    if kind == "tokens":
         options["item_loader"] = litdata.TokensLoader(LENGTH)
-    elif workload == "decoded":
-        options["transform"] = lambda sample: finished(workload, *sample)
-    dataset = litdata.StreamingDataset(f"s3://litdata/{WORKLOADS_OF_DATA[workload]}", **options)
+    elif kind == "decoded":
+        options["transform"] = lambda sample: finished(kind, *sample)
+    dataset = litdata.StreamingDataset(f"s3://litdata/{stored_as(kind)}", **options)
     return litdata.StreamingDataLoader(dataset, batch_size=BATCH, num_workers=workers)
 
 
-def with_mosaic(url: str, workload: str, cache: str, workers: int) -> Iterable[Any]:
-    class Dataset(mosaic().StreamingDataset):
+def with_mosaic(url: str, kind: str, cache: str, *, workers: int) -> Iterable[Any]:
+    from streaming import StreamingDataset
+
+    class Dataset(StreamingDataset):
         def get_item(self, number: int, retry: int = 7) -> Any:
-            return finished(workload, **super().get_item(number, retry))
+            return finished(kind, **super().get_item(number, retry))
 
-    remote = f"s3://mosaic/{WORKLOADS_OF_DATA[workload]}"
-    return in_torch(Dataset(remote=remote, local=cache, shuffle=True, batch_size=BATCH), workers)
-
-
-# For each: the folder of its data, what writes that, what reads it, what it imports, and the workers to try.
-CONTENDERS: dict[str, tuple[str, Callable[..., None], Callable[..., Iterable[Any]], list[str], list[Any]]] = {
-    "feedline": ("feedline", write_for_feedline, functools.partial(with_feedline, "http"), ["aiohttp"], ["auto"]),
-    "feedline-s3": ("feedline", write_for_feedline, functools.partial(with_feedline, "s3"), ["s3fs"], ["auto"]),
-    "webdataset": ("webdataset", write_tar, with_webdataset, ["webdataset", "torch"], [0, 2, 4]),
-    "litdata": ("litdata", write_for_litdata, with_litdata, ["litdata"], [0, 2, 4]),
-    "mosaic": ("mosaic", write_for_mosaic, with_mosaic, [], [0, 2, 4]),
-}
+    dataset = Dataset(remote=f"s3://streaming/{stored_as(kind)}", local=cache, shuffle=True, batch_size=BATCH)
+    return in_torch(dataset, workers, BATCH)
 
 
-def numbers_in(batch: Any) -> np.ndarray:
-    if isinstance(batch, dict):
-        return np.array(batch["__key__"], np.int64) if "__key__" in batch else batch["tokens"][:, 0].copy()
-    return np.array(batch[1] if isinstance(batch, (list, tuple)) else batch[:, 0].tolist())
+def contender(name: str, read: Callable[..., Any], write: Callable[[Path, str], None], **fields: Any) -> Contender:
+    def build(job: Job, **setting: Any) -> Ranks:
+        cache = tempfile.mkdtemp(dir=job.caches.name)
+        return job.ranks.load_with(partial(read, job.url, job.kind, cache, **setting))
+
+    def convert(job: Job) -> None:
+        def write_folder(folder: str) -> None:
+            os.mkdir(folder)
+            write(Path(folder), job.data)
+
+        kept(f"shards/{name.removesuffix('-s3').lower()}/{job.data}", write_folder)
+
+    return Contender(name, build, convert=convert, **fields)
 
 
-def race_one(name: str, folder: Path, url: str, workloads: list[str], workers: list[int] | None) -> None:
-    """Prints a line of JSON for each setting."""
-    home, write, build, imports, usual_workers = CONTENDERS[name]
-    for data in {WORKLOADS_OF_DATA[workload] for workload in workloads}:
-        if not (done := folder / home / f"{data}.done").exists():
-            (folder / home / data).mkdir(parents=True)
-            write(folder / home / data, data)
-            done.touch()
-    if name == "mosaic":
-        mosaic()
-    if home == "feedline":
-        imports = [*imports, "feedline.engine", "feedline.image", "feedline.sources.indexing", "pyarrow.parquet"]
-    for module in imports:
-        __import__(module)
-    for workload in workloads:
-        for count in usual_workers if workers is None or home == "feedline" else workers:
-            with tempfile.TemporaryDirectory() as cache:
-                rates, began, total = [], time.perf_counter(), COUNTS[WORKLOADS_OF_DATA[workload]]
-                loader = build(url, workload, cache, count)
-                for _ in range(2):
-                    seen = np.concatenate(list(map(numbers_in, loader)))
-                    rates.append(len(seen) / (time.perf_counter() - began))
-                    assert len(seen) == len(set(seen.tolist())) == total, f"{name} gave {len(seen)} of {total}"
-                    began = time.perf_counter()
-                del loader
-            print("RESULT", json.dumps([workload, name, count, *map(round, rates)]), flush=True)
+def workload(name: str, title: str, kind: str, ranks: int) -> Workload:
+    # With more ranks than cores, worker processes only add copying.
+    workers = {"best": grid(workers=[CORES if ranks == 1 else 0]), "search": grid(workers=[0, 1, 3])}
+    ours = ["feedline.engine.loader", "feedline.image", "feedline.sources.indexing", "pyarrow.parquet", "aiohttp"]
+    contenders = [
+        contender("feedline", with_feedline, write_for_feedline, role="feedline", imports=ours),
+        contender(
+            "feedline-s3", partial(with_feedline, s3=True), write_for_feedline, role="feedline", imports=[*ours, "s3fs"]
+        ),
+        contender("webdataset", with_webdataset, write_tar, imports=["torch", "webdataset"], **workers),
+        contender("litdata", with_litdata, write_for_litdata, imports=["litdata", "obstore", "boto3"], **workers),
+        contender("Streaming", with_mosaic, write_for_mosaic, imports=["streaming", "boto3"], **workers),
+    ]
+    targets = [Target(2, "webdataset", from_first_epoch=True)]
+    targets += [Target(1, peer, "feedline-s3", from_first_epoch=True) for peer in ("litdata", "Streaming")]
+    return Workload(
+        name,
+        f"{title}, batch {BATCH}, on {ranks} ranks",
+        partial(Job, kind, ranks),
+        contenders,
+        targets,
+        check=check,
+        trainer_seconds=lambda job: job.ranks.cpu_seconds(),
+        first_epoch_counts=True,
+    )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.shards", description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the data, about 3 GB. What is there already is used again.")
-    parser.add_argument("--only", default=",".join(WORKLOADS_OF_DATA), help="workloads to run")
-    parser.add_argument("--contenders", default=",".join(CONTENDERS))
-    parser.add_argument("--workers", type=lambda text: list(map(int, text.split(","))), help="for the peers to try")
-    parser.add_argument("--url", help=argparse.SUPPRESS)  # in a contender's own process
-    options = parser.parse_args()
-    if options.url:
-        return race_one(options.contenders, options.folder, options.url, options.only.split(","), options.workers)
-    options.folder.mkdir(exist_ok=True)
-    print("| Workload | Contender | Workers | First epoch, samples/s | Second epoch |\n|---|---|---|---|---|")
-    with served(options.folder, DELAY) as url:
-        # Every client goes to this server, with dummy keys, and looks nowhere else for credentials or updates.
-        kept = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-        variables = {name: value for name, value in kept.items() if not name.lower().endswith("_proxy")}
-        variables |= dict.fromkeys(["AWS_ENDPOINT_URL", "S3_ENDPOINT_URL"], url)
-        variables |= dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], "dummy")
-        variables |= dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull)
-        variables["AWS_EC2_METADATA_DISABLED"] = "true"
-        variables |= {"AWS_DEFAULT_REGION": "us-east-1", "LITDATA_DISABLE_VERSION_CHECK": "1", "HF_HUB_OFFLINE": "1"}
-        for name in options.contenders.split(","):
-            command = [sys.executable, "-m", "benchmarks.shards", *sys.argv[1:], "--contenders", name, "--url", url]
-            ran = subprocess.run(command, env=variables, capture_output=True, text=True)
-            for line in ran.stdout.splitlines():
-                if line.startswith("RESULT"):
-                    print("|", " | ".join(map(str, json.loads(line.removeprefix("RESULT")))), "|", flush=True)
-            if ran.returncode:
-                print(f"{name} failed:\n{ran.stderr[-1500:]}", file=sys.stderr)
-    return None
-
-
-def simulated(folder: Path, shards: int, records: int, record_bytes: int, content: bytes = b"") -> None:
-    """Writes the index that such shards would have. With `content`, all the shards are links to one real file."""
-    from feedline.sources.index_file import RecordCounter, write_index
-
-    counter = RecordCounter()
-    for _ in range(records):
-        counter.add(content or bytes(record_bytes))
-    entry = counter.entry("", "jsonl", records * record_bytes)
-    write_index(folder, [entry._replace(name=f"{number:06}.jsonl") for number in range(shards)])
-    if content:
-        (folder / "real").write_bytes(content * records)
-        for number in range(shards):
-            os.symlink("real", folder / f"{number:06}.jsonl")
-
-
-def planning(figure: int) -> float:
-    """Rank 700 of 1,024, over 100,000 shards of 100 MB: from naming the files to knowing its first batch's rows."""
-    with tempfile.TemporaryDirectory() as folder:
-        made = f"from benchmarks.shards import *; simulated(Path({folder!r}), 100_000, 100_000, 1000)"
-        subprocess.run([sys.executable, "-c", made], check=True)  # elsewhere, so that it takes none of this memory
-        import aiohttp  # noqa: F401
-        import msgspec.json  # noqa: F401
-
-        import feedline.sources.jsonl
-        from feedline.plan.compiler import compile_plan
-
-        with served(Path(folder), DELAY) as url:
-            began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            samples = feedline.jsonl(f"{url}/{{000000..099999}}.jsonl").shuffle().shard(700, 1024, tail="drop")
-            node = compile_plan(samples).root.node
-            assert node.length == 10**10 // 1024
-            node.select(np.arange(BATCH), key=0)
-            grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-            return [time.perf_counter() - began, grown / 1024][figure]
-
-
-def first_batch() -> float:
-    import aiohttp  # noqa: F401
-
-    import feedline as fl
-
-    with tempfile.TemporaryDirectory() as folder:
-        simulated(Path(folder), 100_000, 1000, 100, b'"' + b"x" * 97 + b'"\n')
-        with served(Path(folder), DELAY) as url:
-            began = time.perf_counter()
-            samples = fl.jsonl(f"{url}/{{000000..099999}}.jsonl").shuffle().shard(3, 8, tail="drop")
-            with fl.Loader(samples.batch(BATCH), seed=0) as loader:
-                next(iter(loader))
-                return time.perf_counter() - began
-
-
-def labels_in_a_step(ranks: int) -> float:
-    """ImageNet's sizes, sorted by label: the labels in 256 samples from each rank, as a share of a full shuffle's."""
-    import feedline as fl
-    from feedline.plan.compiler import compile_plan
-
-    with tempfile.TemporaryDirectory() as folder:
-        simulated(Path(folder), 1000, 1280, 110_000)
-        source, steps = fl.jsonl(f"file://{folder}/{{000000..000999}}.jsonl").shuffle(), range(0, 600, 6)
-        nodes = [compile_plan(source.shard(rank, ranks, tail="drop")).root.node for rank in range(ranks)]
-        rows = [[node.select(np.arange(256) + 256 * step, 0).samples for node in nodes] for step in steps]
-    found = np.mean([len(np.unique(np.concatenate(step) // 1280)) for step in rows])
-    return 100 * found / (1000 * (1 - 0.999 ** (256 * ranks)))
-
-
-PROBES = [
-    Probe("plan-time", "Planning for 1,024 ranks, ten billion samples", functools.partial(planning, 0), "s", 1),
-    Probe("plan-memory", "Its memory", functools.partial(planning, 1), "MB", 200),
-    Probe("first-batch", "The first batch over 100,000 shards", first_batch, "s", 2),
-    Probe("mixing-1", "Labels in a step of one rank, of a full shuffle's", functools.partial(labels_in_a_step, 1), "%"),
-    Probe("mixing-8", "Labels in a step of eight ranks, likewise", functools.partial(labels_in_a_step, 8), "%"),
+KINDS = {"jpeg": "JPEG files as bytes", "decoded": "JPEG files decoded and resized", "tokens": "Rows of 1,024 tokens"}
+WORKLOADS = [
+    *(workload(kind, title, kind, 8) for kind, title in KINDS.items()),
+    *(workload(f"{kind}-1", title, kind, 1) for kind, title in KINDS.items()),
 ]
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,5 @@
 """SPDL with a continuous source, on its own threads or on a pool of forked processes."""
 
-import asyncio
 import multiprocessing
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -46,26 +45,3 @@ class Loader:
 
 
 build = Loader
-
-
-class Overlapping:
-    """Many calls at once, as SPDL is meant to be used for waiting."""
-
-    def __init__(self, keys: range, function: Any, concurrency: int, batch_size: int, collate: Any, by: str) -> None:
-        async def gather(start: int) -> Any:
-            return collate(await asyncio.gather(*map(function, keys[start : start + batch_size])))
-
-        if by == "batch":
-            starts = PipelineBuilder().add_source(range(0, len(keys), batch_size))
-            batches = starts.pipe(gather, concurrency=concurrency // batch_size)
-        else:
-            samples = PipelineBuilder().add_source(keys).pipe(function, concurrency=concurrency)
-            batches = samples.aggregate(batch_size).pipe(collate)
-        self.pipeline = batches.add_sink(16).build(num_threads=concurrency)
-        self.pipeline.start()
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.pipeline)
-
-    def close(self) -> None:
-        self.pipeline.stop()

@@ -23,14 +23,6 @@ def collate(samples: Sequence[Any]) -> Any:
     return list(samples) if isinstance(first, str | bytes) else np.array(samples)
 
 
-def padded(samples: Sequence[tuple[np.ndarray, int]]) -> tuple[np.ndarray, np.ndarray]:
-    rows, labels = zip(*samples)
-    batch = np.zeros((len(rows), max(map(len, rows))), rows[0].dtype)
-    for target, row in zip(batch, rows):
-        target[: len(row)] = row
-    return batch, np.array(labels)
-
-
 def fetch_samples(data: Any, indices: np.ndarray) -> Any:
     return collate([data[index] for index in indices.tolist()])
 

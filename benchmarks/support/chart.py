@@ -1,40 +1,44 @@
-"""Draws the README's chart: python -m benchmarks.support.chart RESULTS.json docs/benchmarks.svg"""
+"""The chart of the jobs: a bar for each, from level with the best peer to feedline's ratio."""
 
-import json
-import statistics
-import sys
 from pathlib import Path
 
-import matplotlib.pyplot as plt
+from benchmarks.support.standings import Race, standings
 
-LABELS = {
-    "large": "3x224x224 floats",
-    "small": "32 floats",
-    "tokens": "Tokenising",
-    "jpeg": "JPEG decoding",
-    "short": "Six-batch epochs",
-    "rows": "Rows of a 188 MB array",
-}
-COLOURS = {"feedline": "#1b6ca8", "torch": "#e8833a", "best peer": "#8a8a8a"}
+AHEAD, LEVEL, BEHIND = "#1b6ca8", "#8a8a8a", "#d1603d"
+NOISE = 1.05  # Runs differ by more than this, so a ratio within it is drawn as level.
 
 
-def draw(results: dict, path: str) -> None:
-    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.family": "sans-serif"})
-    figure, axes = plt.subplots(figsize=(7.5, 4), layout="constrained")
-    for row, name in enumerate(LABELS):
-        rates = [(statistics.median(each["rounds"]), each) for each in results[name] if not each["failure"]]
-        best, winner = max(((rate, each["name"]) for rate, each in rates if each["role"] == "peer"))
-        for offset, (contender, colour) in enumerate(COLOURS.items(), -1):
-            ratio = max((rate for rate, each in rates if each["name"] == contender), default=best) / best
-            bar = axes.barh(row + offset * 0.28, ratio, 0.26, color=colour, label=None if row else contender)
-            axes.bar_label(bar, [winner if contender == "best peer" else f"{ratio:.2f}"], padding=3, fontsize=8)
-    axes.set_yticks(range(len(LABELS)), LABELS.values())
-    axes.invert_yaxis()
-    axes.set_xlabel("Samples a second, as a multiple of the best of five tuned peers")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False, loc="lower right")
-    figure.savefig(path, metadata={"Date": None, "Creator": None})
+def _colour(ratio: float) -> str:
+    if ratio > NOISE:
+        return AHEAD
+    return BEHIND if ratio < 1 / NOISE else LEVEL
 
 
-if __name__ == "__main__":
-    draw(json.loads(Path(sys.argv[1]).read_text())["suites"]["engine"], sys.argv[2])
+def draw(races: list[Race], *paths: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    rows = [standing for standing in standings([race for race in races if race.is_job]) if standing.ratio()]
+    if not rows:
+        return
+    ratios = [standing.ratio() for standing in rows]
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 9})
+    figure = Figure(figsize=(8.5, 0.7 + 0.27 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    # On a scale of ratios, half as fast is as far from level as twice as fast.
+    axes.set_xscale("log", base=2)
+    for place, (standing, ratio) in enumerate(zip(rows, ratios)):
+        axes.barh(place, ratio - 1, 0.7, left=1, color=_colour(ratio))
+        text = f"{ratio:.2f}x {standing.rival().name}"
+        axes.annotate(text, (max(ratio, 1), place), (4, 0), textcoords="offset points", va="center")
+    axes.axvline(1, color="black", linewidth=0.8)
+    ticks = [2.0**power for power in range(-4, 6)]
+    axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
+    axes.set_xlim(min(0.5, min(ratios) / 1.1), max(2, *ratios) * 2.5)
+    axes.set_yticks(range(len(rows)), [standing.label for standing in rows])
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.set_xlabel("feedline's throughput, as a multiple of the best peer's")
+    axes.spines[["top", "right", "left"]].set_visible(False)
+    for path in paths:
+        figure.savefig(path, dpi=120, metadata={"Date": None, "Creator": None})

@@ -1,15 +1,11 @@
 """The user's side of the workloads. A sample ends in its own index, which serves as its label."""
 
-import asyncio
 import random
 import string
-import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-
-WAIT = 0.01
 
 
 def noise(shape: tuple[int, ...], dtype: Any = np.float32) -> np.ndarray:
@@ -61,16 +57,6 @@ class Scaled(Sized):
         return self.image * (index % 7), index
 
 
-class Waiting(Sized):
-    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
-        time.sleep(WAIT)
-        return np.zeros(32, np.float32), index
-
-    async def fetch(self, index: int) -> tuple[np.ndarray, int]:
-        await asyncio.sleep(WAIT)
-        return np.zeros(32, np.float32), index
-
-
 class Texts(Sized):
     """Greedy longest-match word pieces in pure Python, which holds the GIL throughout."""
 
@@ -101,98 +87,26 @@ class Texts(Sized):
         return self.tokenise(self.text(index)), index
 
 
-class Nested(Rows):
-    def __getitem__(self, index: int) -> tuple[dict[str, Any], int]:
-        row = self.features[index]
-        sensors = {name: {"position": row[0], "velocity": row[1], "force": row[2]} for name in ("arm", "hand", "base")}
-        step = {"reward": index / 7, "done": index % 50 == 0, "action": (row[3], index % 4)}
-        return {"sensors": sensors, "step": step}, index
+class Files:
+    """`samples` are (path, index), over a few files in the page cache."""
 
-
-class Captions(Texts):
-    def __getitem__(self, index: int) -> tuple[str, str, int]:
-        return f"train/{index:08d}.jpg", self.text(index).title(), index
-
-
-class Blobs(Rows):
-    def __getitem__(self, index: int) -> tuple[bytes, int]:
-        return self.features[index % len(self.features), : 2000 + index % 6000].tobytes(), index
-
-
-class Records:
-    def __init__(self, length: int) -> None:
-        self.records = [
-            {"path": f"train/{index:08d}.jpg", "label": index % 1000, "id": index} for index in range(length)
-        ]
+    def __init__(self, paths: list[str], length: int, batch_size: int) -> None:
+        self.samples = [(paths[index % len(paths)], index) for index in range(length)]
+        self.batch_size = batch_size
 
     def __len__(self) -> int:
-        return len(self.records)
+        return len(self.samples)
 
-    def __getitem__(self, index: int) -> tuple[int, int, int]:
-        record = self.records[index]
-        return len(record["path"]), record["label"], record["id"]
-
-
-class Counting(Sized):
-    def __getitem__(self, index: int) -> tuple[float, int]:
-        return index / 3, index
+    def through(self, recipe: Callable[[str], Any]) -> "Loaded":
+        return Loaded(self.samples, recipe)
 
 
-class Ragged(Rows):
-    def __getitem__(self, index: int) -> tuple[np.ndarray, int]:
-        return self.features[index, : 16 + index * 37 % (self.features.shape[1] - 15)], index
+class Loaded(Sized):
+    """A map-style dataset that calls `recipe` on each sample's source."""
 
+    def __init__(self, samples: list[tuple[Any, int]], recipe: Callable[[Any], Any]) -> None:
+        super().__init__(len(samples))
+        self.samples, self.recipe = samples, recipe
 
-class Tensors(Scaled):
-    def __init__(self, length: int, shape: tuple[int, ...]) -> None:
-        import torch
-
-        self.length, self.image = length, torch.from_numpy(noise(shape))
-
-
-class Lines(Texts):
-    def read(self) -> Iterator[tuple[str, int]]:
-        """The lines in a new order each time, which no reader can enter in the middle."""
-        return ((self.text(index), index) for index in random.sample(range(len(self)), len(self)))
-
-    def encode(self, line: tuple[str, int]) -> tuple[np.ndarray, int]:
-        return self.tokenise(line[0]), line[1]
-
-
-def wanted(sample: tuple[np.ndarray, int]) -> bool:
-    return sample[1] % 4 != 0
-
-
-class Sharded(Rows):
-    SHARDS = 8
-
-    def read_shard(self, shard: int) -> Iterator[tuple[np.ndarray, int]]:
-        return (self[index] for index in range(shard, len(self), self.SHARDS))
-
-
-class Documents(Ragged):
-    """The first token of each is its index."""
-
-    def __init__(self, length: int, longest: int) -> None:
-        super().__init__(length, longest, dtype=np.int32)
-        self.features[:, 0] = np.arange(length)
-
-    def __getitem__(self, index: int) -> np.ndarray:
-        return super().__getitem__(index)[0]
-
-
-def jitter(sample: tuple[np.ndarray, int], rng: np.random.Generator) -> tuple[np.ndarray, int]:
-    return sample[0] * rng.random(), sample[1]
-
-
-def standardise(batch: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    return (batch[0] - batch[0].mean()) / batch[0].std(), batch[1]
-
-
-def halves(sample: tuple[np.ndarray, int]) -> list[tuple[np.ndarray, int]]:
-    row, index = sample
-    return [(row[: len(row) // 2], 2 * index), (row[len(row) // 2 :], 2 * index + 1)]
-
-
-def length_of(sample: tuple[np.ndarray, int]) -> int:
-    return len(sample[0])
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.recipe(self.samples[index][0]), index

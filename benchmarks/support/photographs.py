@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks.support.datasets import Sized
+from benchmarks.support.storage import kept
 
 
 def jpegs(count: int, width: int = 500, height: int = 375) -> list[bytes]:
@@ -21,6 +22,18 @@ def jpegs(count: int, width: int = 500, height: int = 375) -> list[bytes]:
         left, top = rng.randint(0, original.width - width), rng.randint(0, original.height - height)
         original.crop((left, top, left + width, top + height)).save(file, "JPEG", quality=90)
     return [file.getvalue() for file in files]
+
+
+def jpeg_files(zoom: int = 1) -> list[str]:
+    """32 files of `zoom` times 500x375. Even ones are of the brighter photograph. Tiling keeps large ones detailed."""
+
+    def write(folder: str) -> None:
+        Path(folder).mkdir()
+        for number, content in enumerate(jpegs(32)):
+            tiled = np.tile(Image.open(io.BytesIO(content)), (zoom, zoom, 1))
+            Image.fromarray(tiled).save(Path(folder, f"{number:02}.jpg"), quality=90)
+
+    return sorted(map(str, Path(kept(f"photographs-{zoom}", write)).iterdir()))
 
 
 class Photographs(Sized):

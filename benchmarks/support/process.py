@@ -16,7 +16,16 @@ import psutil
 ROOT = Path(__file__).parents[2]
 POLL_SECONDS = 0.25
 EXIT_SECONDS = 5
-QUIET_SECONDS = 3
+QUIET_SECONDS = 2
+
+# No library reports home or looks for updates, and no client of S3 looks for an instance's credentials.
+VARIABLES = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "NO_ALBUMENTATIONS_UPDATE": "1",
+    "LITDATA_DISABLE_VERSION_CHECK": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "AWS_EC2_METADATA_DISABLED": "true",
+}
 
 
 class SubjectError(Exception):
@@ -40,6 +49,7 @@ class SubjectProcess:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", "benchmarks.support.subject", str(theirs.fileno())],
                 cwd=ROOT,
+                env=os.environ | VARIABLES,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
@@ -49,7 +59,6 @@ class SubjectProcess:
 
     def ask(self, request: str, *arguments: Any) -> Any:
         """Calls a method of the `Subject` in the process."""
-        wait_until_quiet()
         try:
             self._channel.send((request, arguments))
             self._wait_for_answer()

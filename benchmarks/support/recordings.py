@@ -1,16 +1,13 @@
-"""Sounds and videos with no download. Encoding is slow, so the files are kept in the system's temporary folder."""
+"""Sounds and videos with no download."""
 
 import io
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
 from benchmarks.support.photographs import jpegs
+from benchmarks.support.storage import kept
 
-FOLDER = Path(tempfile.gettempdir(), "feedline-benchmark-recordings")
 FRAME_RATE = 30
 AUDIO_CODECS = {"flac": "flac", "mp3": "libmp3lame", "m4a": "aac", "opus": "libopus", "wav": "pcm_s16le"}
 VIDEO_OPTIONS = {
@@ -18,16 +15,6 @@ VIDEO_OPTIONS = {
     "libx265": {"preset": "ultrafast", "x265-params": "log-level=none"},
     "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8"},
 }
-
-
-def _kept(name: str, write: Callable[[str], None]) -> str:
-    path = FOLDER / name
-    if not path.exists():
-        FOLDER.mkdir(exist_ok=True)
-        unfinished = path.with_stem("unfinished")
-        write(str(unfinished))
-        unfinished.replace(path)
-    return str(path)
 
 
 def sound(extension: str, rate: int, seconds: int = 10) -> str:
@@ -46,14 +33,11 @@ def sound(extension: str, rate: int, seconds: int = 10) -> str:
             stream = output.add_stream(AUDIO_CODECS[extension], rate=rate, layout="mono")
             output.mux(stream.encode(frame) + stream.encode(None))
 
-    return _kept(f"{rate}-{seconds}.{extension}", write)
+    return kept(f"{rate}-{seconds}.{extension}", write)
 
 
 def film(codec: str, height: int, seconds: int = 10) -> str:
-    """A pan over one photograph while another crosses it, at 2.5 Mbit/s for 720 rows, with a key frame every 2 s.
-
-    A longer one repeats the first 10 seconds.
-    """
+    """A pan over one photograph while another crosses it, at 2.5 Mbit/s for 720 rows, with a key frame every 2 s."""
     width = height * 16 // 9
 
     def write(path: str) -> None:
@@ -71,17 +55,4 @@ def film(codec: str, height: int, seconds: int = 10) -> str:
                 output.mux(stream.encode(av.VideoFrame.from_ndarray(view)))
             output.mux(stream.encode(None))
 
-    def repeat(path: str) -> None:
-        import av
-
-        with av.open(path, "w") as output, av.open(film(codec, height)) as short:
-            stream = output.add_stream_from_template(short.streams.video[0])
-            for lap in range(seconds // 10):
-                short.seek(0)
-                for packet in short.demux():
-                    if packet.size:
-                        shift = round(10 * lap / packet.time_base)
-                        packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
-                        output.mux(packet)
-
-    return _kept(f"{codec}-{height}-{seconds}.mp4", write if seconds <= 10 else repeat)
+    return kept(f"{codec}-{height}-{seconds}.mp4", write)

@@ -3,15 +3,21 @@
 import importlib.metadata
 import platform
 import re
-from collections.abc import Iterable, Sequence
+import statistics
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import BEST_PEER, CORES, Probe, Target, Workload
+from benchmarks.harness import CORES, Probe, Target
 from benchmarks.support.runner import Result
+from benchmarks.support.standings import Race, Standing, standings
 
-PACKAGES = re.compile(r"feedline|numpy|pillow|torch|keras|tensorflow(.cpu)?|jax|grain|spdl|ray", re.IGNORECASE)
+PACKAGES = re.compile(
+    r"feedline|numpy|pillow|torch(vision|codec)?|timm|albumentations|keras|tensorflow.cpu|jax|grain|spdl|ffcv|ray"
+    r"|pyarrow|pandas|polars|datasets|tokenizers|webdataset|litdata|mosaicml.streaming",
+    re.IGNORECASE,
+)
 NOT_RUN = "-"
 
 
@@ -34,76 +40,106 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "".join(f"| {' | '.join(cell.replace('|', '/') for cell in line)} |\n" for line in lines)
 
 
-def contenders_table(results: Sequence[Result]) -> str:
-    """Every setting that ran, the fastest first."""
-    ranked = sorted(results, key=lambda result: 0 if result.failure else -result.median)
-    return table(["Contender", "Setting", "Samples/s", "Range", "First batch", "Memory"], map(_contender_row, ranked))
+def page(described: dict[str, str], races: list[Race]) -> str:
+    """The rankings, and then every contender of every race."""
+    jobs = [race for race in races if race.is_job]
+    trained = [race for race in races if race.has_model]
+    others = [race for race in races if not race.is_job]
+    parts = ["; ".join(f"{name} {value}" for name, value in described.items()) + "\n"]
+    if jobs:
+        parts += ["## Jobs\n", ranking(jobs), "## What the jobs cost\n", costs(jobs)]
+    if trained:
+        parts += ["## How long the trainer waits\n", waiting(trained)]
+    if others:
+        parts += ["## Guards and other workloads\n", ranking(others)]
+    return "\n".join([*parts, "## Every contender\n", *map(details, races)])
 
 
-def summary_table(races: Iterable[tuple[Workload, Sequence[Result]]]) -> str:
-    header = ["Workload", "feedline", "Plain loop", "Best peer", "x peer", "x plain", "Target"]
-    return table(header, (row for workload, results in races for row in _summary_rows(workload, results)))
+def ranking(races: list[Race]) -> str:
+    def row(standing: Standing) -> list[str]:
+        ours, peer = standing.ours, standing.rival()
+        return [
+            standing.label,
+            "**failed**" if ours.failure else f"{_figure(standing.rate(ours))} {standing.race.unit}",
+            f"{_figure(standing.rate(peer))} ({peer.name})" if peer else NOT_RUN,
+            NOT_RUN if standing.ratio() is None else f"{standing.ratio():.2f}",
+            "; ".join(_verdict(standing, target) for target in standing.targets),
+        ]
+
+    return table(["Work", "feedline, a second", "Best peer", "Ratio", "Target"], map(row, standings(races)))
 
 
-def probes_table(measured: Iterable[tuple[Probe, Result]]) -> str:
-    return table(["Measure", "Median", "Worst", "Limit", "Met"], (_probe_row(*pair) for pair in measured))
+def costs(races: list[Race]) -> str:
+    """Each cell has feedline's figure, and then the best peer's."""
+    measures: dict[str, Callable[[Result], float]] = {
+        "CPU in the trainer's process, µs a sample": lambda result: result.median.trainer_microseconds,
+        "First batch, s": lambda result: result.first_batch_seconds,
+        "Memory, MB": lambda result: result.megabytes,
+    }
+    rows = []
+    for standing in standings(races):
+        if standing.ratio() and not standing.first_epoch:
+            ours, peer = standing.ours, standing.rival()
+            cells = [f"{_figure(measure(ours))} / {_figure(measure(peer))}" for measure in measures.values()]
+            rows.append([standing.label, peer.name, *cells])
+    return table(["feedline / best peer", "Best peer", *measures], rows)
 
 
-def _rate(value: float) -> str:
-    if value >= 100_000:
-        return f"{value / 1000:,.0f}k"
-    return f"{value / 1000:.1f}k" if value >= 10_000 else f"{value:,.0f}"
+def waiting(races: list[Race]) -> str:
+    rows = [
+        [race.label, result.name, _figure(result.median.rate), f"{result.median.waiting:.0%}"]
+        for race in races
+        for result in _fastest_first(race.results)
+        if not result.failure
+    ]
+    return table(["Model", "Loader", "Samples a second", "Time spent waiting"], rows)
+
+
+def details(race: Race) -> str:
+    header = ["Contender", "Setting", "A second", "Range", "First epoch", "Trainer's CPU", "First batch", "Memory"]
+    return f"### {race.name}: {race.title}\n\n" + table(header, map(_contender_row, _fastest_first(race.results)))
+
+
+def probe_line(probe: Probe, figures: list[float]) -> str:
+    median = statistics.median(figures)
+    line = f"{probe.title}: {median:.3g} {probe.unit}, at worst {max(figures):.3g}"
+    if probe.limit is None:
+        return line
+    return f"{line}; limit {probe.limit:g}: {'met' if median <= probe.limit else 'missed'}"
+
+
+def _figure(value: float) -> str:
+    if value >= 1e6:
+        return _figure(value / 1e6) + "M"
+    if value >= 1e4:
+        return _figure(value / 1e3) + "k"
+    decimals = (abs(value) < 100) + (abs(value) < 10)
+    return f"{value:,.{decimals}f}"
+
+
+def _fastest_first(results: Sequence[Result]) -> list[Result]:
+    return sorted(results, key=lambda result: 0 if result.failure else -result.median.rate)
 
 
 def _contender_row(result: Result) -> list[str]:
     setting = ", ".join(f"{name}={value}" for name, value in result.setting.items()) or "default"
     if result.failure:
-        return [result.name, setting, f"failed: {result.failure[:120]}", NOT_RUN, NOT_RUN, NOT_RUN]
-    spread = f"{_rate(min(result.rounds))} to {_rate(max(result.rounds))}"
-    memory = NOT_RUN if result.megabytes is None else f"{result.megabytes:,.0f} MB"
-    return [result.name, setting, _rate(result.median), spread, f"{result.first_batch_seconds:.3f} s", memory]
+        return [result.name, setting, f"failed: {result.failure[:120]}", *[NOT_RUN] * 5]
+    rates = [turn.rate for turn in result.turns]
+    return [
+        result.name,
+        setting,
+        _figure(result.median.rate),
+        f"{_figure(min(rates))} to {_figure(max(rates))}" if len(rates) > 1 else "one turn",
+        _figure(result.first_epoch_rate),
+        f"{_figure(result.median.trainer_microseconds)} µs",
+        f"{result.first_batch_seconds:.2f} s",
+        f"{result.megabytes:,.0f} MB",
+    ]
 
 
-def _fastest(results: Iterable[Result]) -> Result | None:
-    return max((result for result in results if not result.failure), key=lambda result: result.median, default=None)
-
-
-def _rival(results: Sequence[Result], name: str) -> Result | None:
-    return _fastest(each for each in results if each.name == name or (name == BEST_PEER and each.role == "peer"))
-
-
-def _ratio(ours: Result | None, theirs: Result | None) -> str:
-    return f"{ours.median / theirs.median:.2f}" if ours and theirs else NOT_RUN
-
-
-def _verdict(target: Target, results: Sequence[Result]) -> str:
-    ours, theirs = _rival(results, target.contender), _rival(results, target.over)
-    outcome = "not measured"
-    if ours and theirs:
-        outcome = "met" if ours.median >= target.ratio * theirs.median else f"**missed** ({_ratio(ours, theirs)})"
-    return f"{target.ratio:g}x {target.over}: {outcome}"
-
-
-def _summary_rows(workload: Workload, results: Sequence[Result]) -> Iterable[list[str]]:
-    peer = _rival(results, BEST_PEER)
-    plain = _fastest(result for result in results if result.role == "plain")
-    for name in (contender.name for contender in workload.contenders if contender.role == "feedline"):
-        ours = _rival(results, name)
-        yield [
-            workload.title if name == "feedline" else f"{workload.title} ({name})",
-            _rate(ours.median) if ours else NOT_RUN,
-            _rate(plain.median) if plain else NOT_RUN,
-            f"{_rate(peer.median)} ({peer.name})" if peer else NOT_RUN,
-            _ratio(ours, peer),
-            _ratio(ours, plain),
-            "; ".join(_verdict(target, results) for target in workload.targets if target.contender == name),
-        ]
-
-
-def _probe_row(probe: Probe, result: Result) -> list[str]:
-    limit = "" if probe.limit is None else f"{probe.limit:g} {probe.unit}"
-    if result.failure:
-        return [probe.title, f"failed: {result.failure[:120]}", NOT_RUN, limit, "**no**"]
-    figures = [f"{value:.3g} {probe.unit}" for value in (result.median, max(result.rounds))]
-    met = "" if probe.limit is None else "yes" if result.median <= probe.limit else "**no**"
-    return [probe.title, *figures, limit, met]
+def _verdict(standing: Standing, target: Target) -> str:
+    ratio, wanted = standing.ratio(target.over), f"{target.ratio:g}x {target.over}"
+    if ratio is None:
+        return f"{wanted}: not measured"
+    return f"{wanted}: {'met' if ratio >= target.ratio else '**missed**'} ({ratio:.2f})"

@@ -4,10 +4,15 @@ import contextlib
 import statistics
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from benchmarks.harness import Contender, Probe, Setting, Workload
-from benchmarks.support.process import SubjectError, SubjectProcess
+from benchmarks.harness import CORES, Contender, Probe, Setting, Workload
+from benchmarks.support.process import SubjectError, SubjectProcess, wait_until_quiet
+
+# A peer that is this far behind another peer after its first turn can't be the best, and gets no more turns.
+HOPELESS = 0.5
 
 
 @dataclass(frozen=True)
@@ -17,21 +22,31 @@ class Schedule:
     timeout: float
 
 
+class Turn(NamedTuple):
+    rate: float
+    """Samples a second."""
+    trainer_microseconds: float
+    """CPU time for each sample in the trainer's process, all its threads included."""
+    waiting: float
+    """The share of the time that was not spent in the model's steps."""
+
+
 @dataclass
 class Result:
-    """One figure a round: samples a second for one setting of a contender, or a probe's own unit."""
+    """What was measured of one setting of a contender."""
 
     name: str
-    role: str = "feedline"
-    setting: Setting = field(default_factory=dict)
-    rounds: list[float] = field(default_factory=list)
-    first_batch_seconds: float | None = None
-    megabytes: float | None = None
+    role: str
+    setting: Setting
+    turns: list[Turn] = field(default_factory=list)
+    first_batch_seconds: float = 0
+    first_epoch_rate: float = 0
+    megabytes: float = 0
     failure: str | None = None
 
     @property
-    def median(self) -> float:
-        return statistics.median(self.rounds)
+    def median(self) -> Turn:
+        return Turn(*map(statistics.median, zip(*self.turns)))
 
 
 @contextlib.contextmanager
@@ -43,23 +58,50 @@ def _recording_failure(result: Result) -> Iterator[None]:
         print(f"{result.name} {result.setting} failed: {error}", *error.__notes__, sep="\n", file=sys.stderr)
 
 
+def _start(process: SubjectProcess, result: Result) -> None:
+    wait_until_quiet()
+    with _recording_failure(result):
+        result.first_batch_seconds, result.first_epoch_rate = process.ask("start", result.setting)
+        process.ask("check")
+
+
+def _take_turn(process: SubjectProcess, result: Result, seconds: float) -> None:
+    wait_until_quiet()
+    with _recording_failure(result):
+        result.turns.append(Turn(*process.ask("turn", seconds)))
+        result.megabytes = process.ask("megabytes")
+
+
+def _deserves_a_turn(result: Result, results: Sequence[Result]) -> bool:
+    if result.failure:
+        return False
+    if result.role == "feedline" or not result.turns:
+        return True
+    best = max(each.median.rate for each in results if each.role == result.role and each.turns)
+    return result.median.rate >= HOPELESS * best
+
+
 def race(suite: str, workload: Workload, contenders: Sequence[Contender], schedule: Schedule) -> list[Result]:
     """Gives each setting a process, and lets them take turns so that a slow spell of the machine hits all alike."""
     results = [Result(each.name, each.role, setting) for each in contenders for setting in each.best]
-    with contextlib.ExitStack() as stack:
-        processes = []
-        for result in results:
-            process = stack.enter_context(contextlib.closing(SubjectProcess(schedule.timeout)))
-            processes.append(process)
-            with _recording_failure(result):
-                process.ask("prepare", suite, workload.name, result.name)
-                result.first_batch_seconds = process.ask("start", result.setting)
+
+    def prepare(process: SubjectProcess, result: Result) -> None:
+        with _recording_failure(result):
+            process.ask("prepare", suite, workload.name, result.name)
+
+    with ThreadPoolExecutor(CORES) as threads, contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(contextlib.closing(SubjectProcess(schedule.timeout))) for _ in results]
+        # The first writes the data that they share. The others only import, which needs no quiet.
+        prepare(processes[0], results[0])
+        list(threads.map(prepare, processes[1:], results[1:]))
+        for process, result in zip(processes, results):
+            if not result.failure:
+                _start(process, result)
         for _ in range(schedule.rounds):
-            for result, process in zip(results, processes):
-                if not result.failure:
-                    with _recording_failure(result):
-                        result.rounds.append(process.ask("turn", schedule.seconds))
-                        result.megabytes = None if workload.settling else process.ask("megabytes")
+            for process, result in zip(processes, results):
+                if _deserves_a_turn(result, results):
+                    _take_turn(process, result, schedule.seconds)
+        list(threads.map(SubjectProcess.close, processes[1:]))
     return results
 
 
@@ -73,23 +115,24 @@ def search(suite: str, workload: Workload, contenders: Sequence[Contender], sche
             with contextlib.closing(SubjectProcess(schedule.timeout)) as process, _recording_failure(untried[0]):
                 process.ask("prepare", suite, workload.name, contender.name)
                 _try_until_one_fails(process, untried, schedule)
-            untried = [result for result in untried if not result.rounds and not result.failure]
+            untried = [result for result in untried if not result.turns and not result.failure]
     return results
 
 
 def _try_until_one_fails(process: SubjectProcess, results: Sequence[Result], schedule: Schedule) -> None:
     for result in results:
-        with _recording_failure(result):
-            result.first_batch_seconds = process.ask("start", result.setting)
-            result.rounds = [process.ask("turn", schedule.seconds) for _ in range(schedule.rounds)]
+        _start(process, result)
+        while not result.failure and len(result.turns) < schedule.rounds:
+            _take_turn(process, result, schedule.seconds)
         if result.failure:
             return
 
 
-def measure(suite: str, probe: Probe, schedule: Schedule) -> Result:
-    result = Result(probe.name)
-    with _recording_failure(result):
-        for _ in range(schedule.rounds):
-            with contextlib.closing(SubjectProcess(schedule.timeout)) as process:
-                result.rounds.append(process.ask("probe", suite, probe.name))
-    return result
+def measure(suite: str, probe: Probe, schedule: Schedule) -> list[float]:
+    """A figure for each round. Raises `SubjectError`."""
+    figures = []
+    for _ in range(schedule.rounds):
+        with contextlib.closing(SubjectProcess(schedule.timeout)) as process:
+            wait_until_quiet()
+            figures.append(process.ask("probe", suite, probe.name))
+    return figures

@@ -1,24 +1,22 @@
 """A folder as a web server on loopback, with a delay before each answer. S3's clients can read from it too."""
 
 import asyncio
-import contextlib
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
+_servers = []  # Each ends when its input is closed, which is when this process ends.
 
-@contextlib.contextmanager
-def served(folder: Path, delay: float) -> Iterator[str]:
+
+def served(folder: Path, delay: float) -> str:
     """Its URL. It runs in a process of its own."""
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
         command = [sys.executable, "-m", __name__, str(listener.fileno()), str(folder), str(delay)]
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[listener.fileno()]
-        ) as up:
-            up.stdout.readline()
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=[listener.fileno()])
+        _servers.append(server)
+        server.stdout.readline()
+        return f"http://127.0.0.1:{listener.getsockname()[1]}"
 
 
 async def serve(listener: socket.socket, folder: Path, delay: float) -> None:

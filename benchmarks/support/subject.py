@@ -1,6 +1,7 @@
 """The inside of a contender's process: it does what the runner asks, and is idle in between."""
 
 import contextlib
+import copy
 import gc
 import importlib
 import re
@@ -16,7 +17,7 @@ import numpy as np
 import psutil
 
 from benchmarks.harness import Setting
-from benchmarks.support.consumer import consume_epoch, read_every_page
+from benchmarks.support.consumer import consume_epoch
 
 
 def _named(items: Iterable[Any], name: str) -> Any:
@@ -47,6 +48,10 @@ class Subject:
         for module in self.contender.imports:
             importlib.import_module(module)
         self.data = self.workload.data()
+        if self.contender.convert:
+            self.contender.convert(self.data)
+        self.train = self.workload.model() if self.workload.model else None
+        self.training_seconds = 0.0
         self.expected_counts = np.bincount(self.workload.expected(self.data))
         self.bytes_before = _bytes_held()
 
@@ -54,49 +59,30 @@ class Subject:
         """What the loader has added to the dataset and the imports."""
         return (_bytes_held() - self.bytes_before) / 1e6
 
-    def start(self, setting: Setting) -> float:
-        """Builds the loader, warms it up with one epoch, and gives the seconds from building to the first batch."""
+    def start(self, setting: Setting) -> tuple[float, float]:
+        """Builds the loader and runs an epoch. Gives the seconds to the first batch, and the samples a second."""
         self.close()
-        self.setting = setting
         began = time.perf_counter()
         self.loader = self.contender.build(self.data, **setting)
-        if self.workload.settling:
-            next(self._noting_first_arrival())
-            self.close()
-        else:
-            self._consume(self._noting_first_arrival())
-        return self.first_arrival - began
+        samples = self._consume(self._noting_first_batch())
+        return self.first_arrival - began, samples / (time.perf_counter() - began)
 
-    def turn(self, seconds: float) -> float:
-        """Runs whole epochs for at least `seconds`, and gives the samples a second."""
-        if self.workload.settling:
-            return self._sustained(max(seconds, self.workload.settling))
+    def check(self) -> None:
+        if self.workload.check:
+            self.workload.check(self.data, self.first_batch)
+            del self.first_batch
+
+    def turn(self, seconds: float) -> tuple[float, float, float]:
+        """Runs whole epochs for at least `seconds`. Gives the fields of a `Turn`."""
         if self.contender.works_ahead:
             self._consume(self.loader)
-        began = time.perf_counter()
+        self.training_seconds = 0.0
+        cpu_before, began = self.workload.trainer_seconds(self.data), time.perf_counter()
         samples = self._consume(self.loader)
         while (elapsed := time.perf_counter() - began) < seconds:
             samples += self._consume(self.loader)
-        return samples / elapsed
-
-    def _sustained(self, seconds: float) -> float:
-        settled, arrivals, seen = time.perf_counter() + self.workload.settling, [], []
-        self.loader = self.contender.build(self.data, **self.setting)
-        for batch in self.loader:
-            read_every_page(batch)
-            if (now := time.perf_counter()) >= settled:
-                arrivals.append(now)
-                seen.append(np.array(self.workload.ids(batch)))
-            if now >= settled + seconds:
-                break
-        self.close()
-        # From the end of a pause to the end of another, as batches may come in bursts.
-        gaps = np.diff(arrivals)
-        first, *_, last = np.flatnonzero(gaps >= np.sort(gaps)[-4:].min() / 2) + 1
-        ids = np.concatenate(seen[first:last])
-        if len(np.unique(ids)) < len(ids):
-            raise ValueError("a sample came twice")
-        return len(ids) / (arrivals[last] - arrivals[first])
+        cpu_seconds = self.workload.trainer_seconds(self.data) - cpu_before
+        return samples / elapsed, 1e6 * cpu_seconds / samples, 1 - self.training_seconds / elapsed
 
     def close(self) -> None:
         if hasattr(self.loader, "close"):
@@ -105,12 +91,23 @@ class Subject:
         gc.collect()
 
     def _consume(self, batches: Iterable[Any]) -> int:
+        if self.train:
+            batches = self._training_on(batches)
         return consume_epoch(batches, self.workload.ids, self.expected_counts)
 
-    def _noting_first_arrival(self) -> Iterator[Any]:
+    def _training_on(self, batches: Iterable[Any]) -> Iterator[Any]:
+        for batch in batches:
+            began = time.perf_counter()
+            self.train(batch)
+            self.training_seconds += time.perf_counter() - began
+            yield batch
+
+    def _noting_first_batch(self) -> Iterator[Any]:
         for number, batch in enumerate(self.loader):
             if number == 0:
                 self.first_arrival = time.perf_counter()
+                if self.workload.check:
+                    self.first_batch = copy.deepcopy(batch)  # Some loaders fill their buffers again.
             yield batch
 
 
