@@ -46,7 +46,7 @@ def planning(figure: int) -> float:
         url = served(Path(folder), DELAY)
         began, before = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         samples = feedline.jsonl(f"{url}/{{000000..099999}}.jsonl").shuffle().shard(700, 1024, tail="drop")
-        node = compile_plan(samples).stream.node
+        node = compile_plan(samples).root.node
         assert node.length == 10**10 // 1024
         node.select(np.arange(BATCH), key=0)
         grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
@@ -76,7 +76,7 @@ def labels_in_a_step(ranks: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         simulated(Path(folder), 1000, 1280, 110_000)
         source, steps = fl.jsonl(f"file://{folder}/{{000000..000999}}.jsonl").shuffle(), range(0, 600, 6)
-        nodes = [compile_plan(source.shard(rank, ranks, tail="drop")).stream.node for rank in range(ranks)]
+        nodes = [compile_plan(source.shard(rank, ranks, tail="drop")).root.node for rank in range(ranks)]
         rows = [[node.select(np.arange(256) + 256 * step, 0).samples for node in nodes] for step in steps]
     found = np.mean([len(np.unique(np.concatenate(step) // 1280)) for step in rows])
     return 100 * found / (1000 * (1 - 0.999 ** (256 * ranks)))
