@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from feedline.errors import require
 
 if TYPE_CHECKING:
-    from feedline.pickling.pickler import Reduced
+    from feedline.introspection.pickle_walk import Reduced, Reducer
     from feedline.randomness.diversions import Diversion
     from feedline.snapshot.settings import Setting
 
@@ -69,7 +69,7 @@ class Framework:
         """How an object is pickled, to a worker and back. NotImplemented leaves it to the usual rules."""
         return NotImplemented
 
-    def handle_reducer(self, kind: type) -> "Callable[[Any], Reduced] | None":
+    def handle_reducer(self, kind: type) -> "Reducer | None":
         """For a class whose instances may be more than a copy can stand for: their reducer in `snapshot/handles.py`."""
         return None
 

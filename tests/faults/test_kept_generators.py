@@ -1,5 +1,6 @@
 """Generators that the user's code makes during a pass."""
 
+import copy
 import functools
 import os
 import random
@@ -40,12 +41,22 @@ def with_cache():
     return lambda _: rng().random()
 
 
+def with_many_draws():
+    rng = functools.cache(lambda: np.random.RandomState(7))
+    return lambda _: rng().rand(100_000).mean()
+
+
 FIXED = [functools.partial(lazy, make) for make in (np.random.default_rng, np.random.RandomState, random.Random)]
+COMPUTED = [
+    functools.partial(lazy, lambda _: random.Random(os.getpid())),  # which a worker keeps from epoch to epoch
+    functools.partial(lazy, lambda seed: np.random.default_rng(seed << 100)),
+    functools.partial(lazy, lambda seed: copy.deepcopy(random.Random(seed + 1))),
+]
 
 
-@pytest.mark.parametrize("make", [*FIXED, with_cached_property, with_cache])
-def test_a_fixed_seed_is_named(make):
-    with pytest.raises(fl.FeedlineError, match=r"made on first use with the seed \d+.*__init__"):
+@pytest.mark.parametrize("make", [*FIXED, *COMPUTED, with_cached_property, with_cache, with_many_draws])
+def test_one_with_a_seed_is_named(make):
+    with pytest.raises(fl.FeedlineError, match=r"made on first use with a seed.*__init__"):
         one_pass(fl.source(range(16)).map(make()).batch(2), workers=1)
     assert len(set(one_pass(fl.source(range(16)).map(make()), workers=0))) == 16
 
@@ -56,9 +67,9 @@ def test_it_is_named_in_forked_workers():
         one_pass(fl.source(range(16)).map(FIXED[0]()).batch(2), workers=fl.Forked(1))
 
 
-@pytest.mark.parametrize("make", [lambda _: np.random.default_rng(), lambda _: random.Random(os.getpid())])
-def test_any_other_is_reseeded(make):
-    with fl.Loader(fl.source(range(9)).map(lazy(make)).batch(1), workers=1) as loader:
+@pytest.mark.parametrize("make", [np.random.default_rng, np.random.RandomState, random.Random])
+def test_one_without_a_seed_is_reseeded(make):
+    with fl.Loader(fl.source(range(9)).map(lazy(lambda _: make())).batch(1), workers=1) as loader:
         draws = [batch.item() for _ in range(2) for batch in list(loader)[1:]]
     assert len(set(draws)) == 16
 

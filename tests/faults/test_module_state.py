@@ -494,6 +494,31 @@ def test_settings_behind_a_cache_or_left_out_of_a_pickle(check):
     check(source, config=config)
 
 
+def test_cached_results_travel_however_large_and_many(check):
+    config = """
+        import functools, numpy as np
+        @functools.cache
+        def vocabulary(): return {str(number): number for number in range(50_000)}
+        @functools.lru_cache(maxsize=100)
+        def table(shape): return np.zeros(shape)
+        @functools.cache
+        def model(): return np.random.rand(100_000)
+    """
+    source = """
+        import config
+        def read(_): return config.vocabulary().get("new"), [config.table((n, 1000)).max() for n in range(1, 20)]
+        with fl.Loader(fl.source([0]).map(read), workers=1) as loader:
+            for value in (5, 6):
+                config.vocabulary()["new"] = value
+                for n in range(1, 20):
+                    config.table((n, 1000))[0] = value
+                assert list(loader) == [(value, [value] * 19)]
+        with fl.Loader(fl.source([0]).map(lambda _: config.model()[0]), workers=1) as loader:
+            assert list(loader) == list(loader)  # what only the worker has loaded is not loaded again
+    """
+    check(source, config=config)
+
+
 def test_a_patch_whose_value_is_library_code(check):
     source = """
         import math, string, textwrap

@@ -5,7 +5,6 @@ takes the user's own functions and classes by their code, wherever they were def
 the order of sets, or the lines that the code is on.
 """
 
-import copyreg
 import ctypes
 import dataclasses
 import functools
@@ -27,6 +26,7 @@ from feedline import frameworks
 from feedline.caching.code import code_parts, library_settings
 from feedline.caching.named_files import NamedFiles, looks_like_file
 from feedline.introspection.objects import attributes
+from feedline.introspection.pickle_walk import reduce_as_pickle
 from feedline.ops.base import Operator
 from feedline.randomness import global_generators, has_random_state, is_key
 from feedline.snapshot import patches
@@ -211,8 +211,7 @@ class Fingerprinter:
         if issubclass(kind, weakref.ref):
             return [kind, value()]
         if (reduced := reduce_handle(value)) is NotImplemented:
-            reducer = copyreg.dispatch_table.get(kind)
-            reduced = reducer(value) if reducer else value.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            reduced = reduce_as_pickle(value)
         if isinstance(reduced, str):  # a global of that name
             return [kind, reduced]
         return [kind, *reduced[:3], *(list(items or ()) for items in reduced[3:5])]

@@ -10,13 +10,13 @@ import functools
 import importlib.util
 import os
 import sys
-import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from feedline.errors import private
 from feedline.introspection.modules import is_own_path, own_modules
+from feedline.introspection.spying import Spy, Tap
 from feedline.plan.compiler import Plan
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.program import Program, Stream
@@ -85,42 +85,35 @@ class _Recorder:
     """Hears the whole process while any task is recorded, since a task may hand its calls to other threads."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
         self._active: dict[int, Reads] = {}
-        self._undo = contextlib.ExitStack()
+        self._spy = Spy(self._taps)
         sys.addaudithook(self._audit)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[Reads]:
         reads = Reads()
         try:
-            with self._lock:
-                self._active[id(reads)] = reads
-                if len(self._active) == 1:
-                    self._wrap(type(os.environ), "__getitem__", _note_variable)
-                    self._wrap(type(os.environ), "__iter__", _note_copy)
-                    self._wrap(private(importlib, "_bootstrap", "importlib"), "_gcd_import", _note_module)
-                    if hasattr(sys.modules.get("cv2"), "imread"):  # it opens files without Python's help
-                        self._wrap(sys.modules["cv2"], "imread", _note_image)
-            yield reads
+            self._active[id(reads)] = reads
+            with self._spy:
+                yield reads
         finally:
-            with self._lock:
-                self._active.pop(id(reads), None)
-                if not self._active:
-                    self._undo.close()
+            self._active.pop(id(reads), None)
         if reads.modules:
             reads.modules &= own_modules().keys()
 
-    def _wrap(self, owner: Any, name: str, note: Callable[..., None]) -> None:
-        original = private(owner, name, "Python")
+    def _taps(self) -> Iterator[Tap]:
+        yield self._tap(type(os.environ), "__getitem__", _note_variable)
+        yield self._tap(type(os.environ), "__iter__", _note_copy)
+        yield self._tap(private(importlib, "_bootstrap", "importlib"), "_gcd_import", _note_module)
+        if hasattr(sys.modules.get("cv2"), "imread"):  # it opens files without Python's help
+            yield self._tap(sys.modules["cv2"], "imread", _note_image)
 
-        @functools.wraps(original)
-        def noted(*arguments: Any, **keywords: Any) -> Any:
+    def _tap(self, owner: object, name: str, note: Callable[..., None]) -> Tap:
+        def around(original: Callable[..., object], /, *arguments: object, **keywords: object) -> object:
             self._note(note, *arguments, **keywords)
             return original(*arguments, **keywords)
 
-        self._undo.callback(setattr, owner, name, original)
-        setattr(owner, name, noted)
+        return Tap(owner, name, "Python", around)
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and self._active:

@@ -6,5 +6,6 @@ import a framework. So this code says `issubclass(type(obj), ...)` and not `isin
 
 - `modules.py` tells the user's modules from installed ones, and `origins.py` remembers their source.
 - `code.py` says what a function refers to, and `objects.py` has the one walk over objects.
-- `changes.py` tells cheaply that nothing has changed since the last look.
+- `pickle_walk.py` is the exception to the rule. It asks objects how they pickle, to see what a copy would hold.
+- `changes.py` tells cheaply that nothing has changed since the last look, and `spying.py` hears calls.
 """

@@ -3,8 +3,7 @@
 `walk` is the one traversal. It goes breadth first, so the first path to an object is the shortest, and a search that is
 cut off has seen what is nearest. Each search says for itself what an object's parts are, usually by way of `parts`.
 
-A walk that must see just what would travel to a worker is done by a pickler instead, since only the object's own
-`__reduce__` knows that.
+A walk that must see just what would travel to a worker is in `pickle_walk.py`.
 """
 
 import contextlib
@@ -20,6 +19,8 @@ from feedline.errors import ShippingError
 from feedline.introspection.code import closure_of, global_names
 
 Label = TypeVar("Label")
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})  # they have no parts, and never change
 
 _MANY = 10_000  # frozen objects; some releases of Python begin with a few
 

@@ -1,48 +1,71 @@
-"""Pickles a `functools.lru_cache` function with the settings that it holds, as in `get_settings().size = 224`.
+"""Pickles a `functools.lru_cache` function with its results, which the program may have changed since they were made.
 
-Its other results are left for each process to compute: those that can't have been changed, large ones, and connections.
+It does so in `get_settings().size = 224` and in `get_tokenizer().add_tokens(...)`. Nothing shows whether it has, so
+each result that can change travels, whatever its size. Two kinds are left for each process to compute:
+
+- What no pickle can stand for, such as a connection. A cached function is the usual way to have one in each process.
+- What was cached under an object that is known by its identity, as a method's `self` is. The key would be a copy.
 """
 
 import enum
 import functools
 import gc
+import math
 import pickle
+import sys
 import types
 from collections.abc import Callable
-from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from feedline.introspection.objects import reachable
+from feedline.introspection.objects import ATOMS
+from feedline.introspection.pickle_walk import LEAF, Reduced, walk_as_pickle
 from feedline.randomness import has_random_state
+from feedline.tensors import is_tensor
 
 CACHED_FUNCTION = type(functools.cache(int))
 
-Result = tuple[tuple[Any, ...], dict[str, Any], Any]  # the arguments and keywords of a call, and what it gave
-
-_MOST_RESULTS, _MOST_OBJECTS, _MOST_BYTES = 8, 2000, 16 << 10
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_HEAP_TYPE = 1 << 9
-_WHOLE = (type, types.FunctionType, types.BuiltinFunctionType, enum.Enum, PurePath, np.generic, np.dtype, range)
-_LIBRARIES_OF_VALUES = ("builtins", "collections", "datetime", "decimal", "re", "types")
+_FEW_RESULTS, _SMALL = 8, 64 << 10  # the most results in a small cache, and the most bytes in a small result
+_CODE = (type, types.FunctionType, types.ModuleType, CACHED_FUNCTION, enum.Enum)  # these have rules of their own
 
 
-def reduce(cached: Any) -> tuple[Any, ...]:
+class Result(NamedTuple):
+    """One call, and what it gave."""
+
+    arguments: tuple[object, ...]
+    keywords: dict[str, object]
+    value: object
+
+
+def reduce(cached: Any, also_large: bool) -> Reduced:
     """The function, the cache's parameters, and the results that are to travel."""
-    return _make, (cached.__wrapped__, cached.cache_parameters()), settings_in(cached) or None, None, None, _fill
+    results = list(map(tuple, results_in(cached, also_large)))
+    return _make, (cached.__wrapped__, cached.cache_parameters()), results or None, None, None, _fill
 
 
-def settings_in(cached: Any) -> list[Result]:
-    """The results in a cache that the program may have changed, and that are small enough to be settings."""
-    if not 0 < cached.cache_info().currsize <= _MOST_RESULTS:
+def results_in(cached: Any, also_large: bool) -> list[Result]:
+    """The results that the program may have changed, and that can be copied.
+
+    Args:
+        cached: The function.
+        also_large: Otherwise there are only the small ones, and none if the cache has many.
+    """
+    count, is_typed = cached.cache_info().currsize, cached.cache_parameters()["typed"]
+    if not count or (count > _FEW_RESULTS and not also_large):
         return []
     found = []
     for key, value in _entries(cached):
-        call = _call_of(key, cached.cache_parameters()["typed"])
-        if call is not None and type(value) not in _ATOMS and _is_small_and_portable(value):
-            found.append((*call, value))
+        if not _is_constant(value) and (call := _call_of(key, is_typed)) is not None:
+            found.append(Result(*call, value))
+    most = sys.maxsize if also_large else _SMALL
+    if not _Scale(most).accepts(found):
+        found = [result for result in found if _Scale(most).accepts(result)]
     return sorted(found, key=lambda result: repr(result[:2]))  # the cache's own order changes with use
+
+
+def _is_constant(value: object) -> bool:
+    return type(value) in ATOMS or (type(value) is tuple and ATOMS.issuperset(map(type, value)))
 
 
 def _entries(cached: Any) -> list[tuple[Any, Any]]:
@@ -67,42 +90,42 @@ def _call_of(key: Any, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]]
         items.pop()
     mark = next((index for index, item in enumerate(items) if type(item) is object), len(items))
     arguments, keywords = items[:mark], items[mark + 1 :]
-    if not all(type(item) in _ATOMS or isinstance(item, _WHOLE) for item in arguments + keywords):
+    if not all(map(_equals_its_copy, arguments + keywords)):
         return None
     return tuple(arguments), dict(zip(keywords[::2], keywords[1::2]))
 
 
-def _is_small_and_portable(value: object) -> bool:
-    """Whether all that the value refers to is of a kind that can be copied, and there is little of it."""
-    found = reachable([value], lambda obj: () if _is_leaf(obj) else gc.get_referents(obj))
-    return all(count < _MOST_OBJECTS and _may_travel(obj) for count, obj in enumerate(found))
+def _equals_its_copy(key: object) -> bool:
+    return type(key) in ATOMS or issubclass(type(key), _CODE) or type(key).__hash__ is not object.__hash__
 
 
-def _is_leaf(obj: object) -> bool:
-    return type(obj) in _ATOMS or issubclass(type(obj), _WHOLE) or has_random_state(obj)
+class _Scale:
+    """Tries whether a value can be pickled, and in at most so many bytes."""
 
+    def __init__(self, most: int) -> None:
+        self._room = most
 
-def _may_travel(obj: Any) -> bool:
-    if type(obj) is np.ndarray:
-        return obj.nbytes <= _MOST_BYTES and not obj.dtype.hasobject
-    if type(obj) in (dict, list, tuple, set):
-        return len(obj) <= _MOST_OBJECTS
-    return _is_leaf(obj) or _is_record(obj)
+    def accepts(self, value: object) -> bool:
+        return walk_as_pickle(value, self._visit, self)
 
+    def write(self, data: bytes) -> None:
+        self._count(memoryview(data).nbytes)
 
-def _is_record(obj: object) -> bool:
-    """Whether it pickles, and holds nothing in native code."""
-    kind = type(obj)
-    if hasattr(kind, "__del__") or kind.__module__ == "ctypes":  # whose handles are plain numbers
-        return False
-    if not all(base.__flags__ & _HEAP_TYPE or base.__module__ in _LIBRARIES_OF_VALUES for base in kind.__mro__):
-        return False
-    if not (hasattr(obj, "__dict__") or hasattr(kind, "__slots__") or kind.__module__ in _LIBRARIES_OF_VALUES):
-        return False
-    try:
-        return kind.__module__ == "re" or bool(obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL))
-    except Exception:
-        return False
+    def _count(self, size: int) -> None:
+        self._room -= size
+        if self._room < 0:
+            raise pickle.PicklingError
+
+    def _visit(self, obj: Any) -> Reduced:
+        kind = type(obj)
+        if issubclass(kind, _CODE):
+            return LEAF
+        if hasattr(kind, "__del__") or kind.__module__ == "ctypes":  # it owns a handle, which may be a plain number
+            raise pickle.PicklingError
+        if is_tensor(obj) or (issubclass(kind, np.ndarray) and not obj.dtype.hasobject):
+            self._count(math.prod(obj.shape) * obj.itemsize)
+            return LEAF
+        return LEAF if has_random_state(obj) else NotImplemented
 
 
 def _make(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
@@ -118,7 +141,7 @@ def _make(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     return cached
 
 
-def _fill(cached: Any, results: list[Result]) -> None:
+def _fill(cached: Any, results: list[tuple[Any, ...]]) -> None:
     for arguments, keywords, value in results:
         cached._feedline_ready.append(value)
         cached(*arguments, **keywords)

@@ -28,13 +28,13 @@ import numpy as np
 
 from feedline import frameworks
 from feedline.introspection import modules
+from feedline.introspection.pickle_walk import Reduced as Reduced
+from feedline.introspection.pickle_walk import Reducer
 from feedline.pickling import cached_functions, destructors
 from feedline.pickling.functions import FunctionReducer
 
-Reduced = Any  # what `__reduce__` returns, or NotImplemented
-
 # Tried on classes, and on every object of no other rule. Adapters and forks add what only they need.
-RULES: list[Callable[[Any], Reduced]] = []
+RULES: list[Reducer] = []
 
 # A class that travels by value is known afterwards by a token. Sent back by value, it would overwrite the original.
 _by_token: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
@@ -65,6 +65,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """
 
     issues_tokens = False
+    sends_large_results = False  # of cached functions
 
     def __init__(
         self, file: object, known: Container[int], buffer_callback: Callable[[Any], Any] | None = None
@@ -84,7 +85,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is types.FunctionType:
             return self.reduce_function(obj)
         if kind is cached_functions.CACHED_FUNCTION and not self.goes_by_name(obj):
-            return cached_functions.reduce(obj)
+            return cached_functions.reduce(obj, self.sends_large_results)
         if id(obj) in _SENTINELS:
             return getattr, (dataclasses, _SENTINELS[id(obj)])
         if kind is not types.ModuleType and issubclass(kind, types.ModuleType):  # as `torch.backends` is

@@ -10,7 +10,7 @@ from the generator's name. A name says where the generator was found, and is the
     and restored, and `diversions.py` makes frameworks that have no generators look like one more kind. `twister.py` is
     a quicker way to seed NumPy's global generator.
 - `kept.py` is for generators that a task makes and keeps, and `unseeded.py` for random state that can't be reseeded.
-- `watch.py` tells a cache that the code before it draws.
+- `watch.py` tells a cache that the code before it draws. `entropy.py` notices generators that are made without a seed.
 
 What a framework's generators and keys are, its adapter says: see `frameworks.py`.
 """

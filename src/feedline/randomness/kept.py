@@ -4,14 +4,15 @@ No snapshot holds one, so each worker would make the same one in every pass. To 
 are searched before the first task, and again after it and ever more seldom. What is new in a later search was made by a
 task, and is reseeded from the next task on.
 
-That is too late for the first draws. So for a few tasks a new generator is watched. If the user's code seeds it again
-each time, all is well. If it just goes on drawing, and its seed is a number that the program held all along, that is an
-error; if the seed is not known, a warning.
+That is too late for the first draws, which came from the seed that it was made with. Nor can that task be run again,
+since it may have changed its input. So for a few tasks a new generator is watched. If the user's code seeds it again
+each time, all is well. So it is if the system seeded it, since its first draws then repeat no others. If it just goes
+on drawing from any other seed, that is an error.
 """
 
 import copy
+import functools
 import gc
-import logging
 import random
 import sys
 import types
@@ -23,23 +24,19 @@ import numpy as np
 from feedline.errors import FeedlineError
 from feedline.introspection import modules
 from feedline.introspection.code import global_names
-from feedline.introspection.objects import attributes, find_path, reachable
+from feedline.introspection.objects import ATOMS, attributes, find_path, reachable
 from feedline.order.seeds import derive
+from feedline.randomness import entropy
 from feedline.randomness.kinds import has_random_state, is_generator
 from feedline.randomness.state import fingerprint, follows, holder_of_state, seeder
 
 if TYPE_CHECKING:
     from feedline.tasks.program import Program
 
-logger = logging.getLogger("feedline")
-
 _MOST_OBJECTS, _MOST_PARTS = 600, 200  # of one search, and of one object in it; more are data
 _MOST_KEPT = 16  # more are one for each sample or file
 _TRIALS = 8  # tasks in which a new one is watched for draws
-_BARREN = frozenset({str, bytes, float, bool, type(None), np.ndarray, types.BuiltinFunctionType, types.ModuleType})
-_REMEDY = "Make it before the pass, as in __init__, or use .random_map(fn), which gives each sample a generator."
-
-_mentioned: set[str] = set()
+_BARREN = ATOMS | {np.ndarray, types.BuiltinFunctionType, types.ModuleType}
 
 
 def _users_objects(program: "Program") -> list[tuple[str, Any]]:
@@ -50,7 +47,7 @@ def _users_objects(program: "Program") -> list[tuple[str, Any]]:
             return ()
         return obj[:_MOST_PARTS] if type(obj) in (list, tuple) else attributes(obj).values()
 
-    held = (obj for obj in reachable(program.fragments, parts_of) if type(obj) is not int and type(obj) not in _BARREN)
+    held = (obj for obj in reachable(program.fragments, parts_of) if type(obj) not in _BARREN)
     return [(type(obj).__name__, obj) for obj in held if not _is_feedlines(obj)]
 
 
@@ -67,7 +64,7 @@ def _is_users(module_name: object) -> bool:
 
 
 def _used_by(function: types.FunctionType) -> list[Any]:
-    """What a function holds and, if it is the user's, the globals and constants that its code names."""
+    """What a function holds and, if it is the user's, the globals that its code names."""
     found = [function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__]
     code, namespace = function.__code__, function.__globals__
     if _is_users(namespace.get("__name__")):
@@ -75,7 +72,7 @@ def _used_by(function: types.FunctionType) -> list[Any]:
         for module in used:
             if type(module) is types.ModuleType and _is_users(module.__name__):
                 found += map(vars(module).get, code.co_names)
-        found += [*used, *code.co_consts]
+        found += used
     return [each for each in found if each is not None]
 
 
@@ -95,30 +92,24 @@ def _parts(obj: Any) -> Sequence[Any]:
     return gc.get_referents(obj)  # which sees into caches and thread-local objects too
 
 
-def _search(roots: Iterable[Any]) -> tuple[dict[int, Any], set[int]]:
-    """The generators near these objects, by id, and the numbers that could be seeds."""
-    generators, numbers = {}, set[int]()
+def _parts_worth_a_look(obj: object) -> list[object]:
+    return [] if has_random_state(obj) else [part for part in _parts(obj) if type(part) not in _BARREN]
 
-    def parts_of(obj: object) -> list[Any]:
-        found = () if has_random_state(obj) else _parts(obj)
-        numbers.update(part for part in found if type(part) is int)
-        return [part for part in found if type(part) is not int and type(part) not in _BARREN]
 
-    for obj in reachable(roots, parts_of, _MOST_OBJECTS):
-        if is_generator(obj) or issubclass(type(obj), np.random.BitGenerator):
-            generators[id(holder_of_state(obj))] = obj
-    return generators, numbers
+@functools.cache
+def _listen_from_now_on() -> None:
+    """Any task of a worker process may make a generator."""
+    entropy.LISTENING.__enter__()
 
 
 class _Kept:
-    """One generator that a task has made, with copies that show what is done to it."""
+    """One generator that a task has made, with a copy that shows what is done to it."""
 
     def __init__(self, found: object, name: int) -> None:
         self.found, self.name = found, name
         self.generator = holder_of_state(found)
-        self.trials = _TRIALS
+        self.trials = 0 if entropy.has_seeded(self.generator) else _TRIALS
         self._seed = seeder(self.generator)
-        self._as_found = _copy(self.generator)
         self._as_seeded: Any = None
 
     def seed(self, key: int) -> None:
@@ -135,20 +126,6 @@ class _Kept:
             return False
         self.trials = 0
         return follows(self.generator, self._as_seeded)
-
-    def seed_among(self, numbers: set[int]) -> int | None:
-        """The number that the generator was made from, if it is one of these."""
-        kind = type(self._as_found)
-        for number in sorted(number for number in numbers if 0 <= number < 2**32)[:_MOST_PARTS]:
-            start = kind().manual_seed(number) if hasattr(kind, "manual_seed") else kind(number)
-            if follows(self._as_found, start):
-                return number
-        return None
-
-    def was_seeded_by_the_system(self) -> bool:
-        """Then it differs in each worker, and nothing repeats."""
-        entropy = getattr(getattr(self._as_found, "seed_seq", None), "entropy", None)
-        return isinstance(entropy, int) and entropy >= 2**64
 
 
 def _copy(generator: Any) -> Any:
@@ -170,8 +147,7 @@ class KeptGenerators:
 
     def __init__(self, program: "Program") -> None:
         self._roots, self._has_streams = _users_objects(program), bool(program.streams)
-        self._known: dict[int, Any] = {}
-        self._numbers: set[int] = set()  # that the program held before its first task
+        self._known: dict[int, object] = {}
         self._kept: list[_Kept] = []
         self._tasks, self._next_search = 0, 1
         self._is_running = False
@@ -188,9 +164,10 @@ class KeptGenerators:
         self._tasks += 1
         self._is_running = True
         if self._tasks == 1:
-            self._known, self._numbers = self._search()
+            _listen_from_now_on()
+            self._known = self._search()
         elif self._has_streams and self._tasks == self._next_search:  # what a stream has made is left alone
-            self._known |= self._search()[0]
+            self._known |= self._search()
         for kept in self._kept:
             kept.seed(key)
 
@@ -214,12 +191,15 @@ class KeptGenerators:
             self._next_search = 8 * self._tasks  # ever more seldom, as a search is dear
             self._adopt()
 
-    def _search(self) -> tuple[dict[int, Any], set[int]]:
-        return _search(obj for _, obj in self._roots)
+    def _search(self) -> dict[int, object]:
+        """The generators near the user's objects, by the id of what holds their state."""
+        found = reachable((obj for _, obj in self._roots), _parts_worth_a_look, _MOST_OBJECTS)
+        generators = (obj for obj in found if is_generator(obj) or issubclass(type(obj), np.random.BitGenerator))
+        return {id(holder_of_state(generator)): generator for generator in generators}
 
     def _adopt(self) -> None:
         """Search again, and keep what is new."""
-        found = self._search()[0]
+        found = self._search()
         new = [generator for key, generator in found.items() if key not in self._known]
         self._known |= found
         names: dict[Any, int] = {}  # by state, so that twins stay twins
@@ -228,21 +208,11 @@ class KeptGenerators:
             self._kept.append(_Kept(generator, name))
 
     def _report(self, kept: _Kept) -> None:
-        if kept.was_seeded_by_the_system():
-            return
         what = f"a {type(kept.found).__name__}"
         if (place := find_path(self._roots, [kept.found], most=10 * _MOST_OBJECTS)) is not None:
             what = f"`{place[0]}`, {what},"
-        if (seed := kept.seed_among(self._numbers)) is not None:
-            self._error = FeedlineError(
-                f"{what} is made on first use with the seed {seed}, and kept. Each worker makes its own in each "
-                f"epoch, so they repeat each other's draws. {_REMEDY}"
-            )
-        elif what not in _mentioned:
-            _mentioned.add(what)
-            logger.warning(
-                "%s is made on first use, and kept. It is reseeded from now on, but each worker's first draws in an "
-                "epoch come from the seed that it was made with. %s",
-                what,
-                _REMEDY,
-            )
+        self._error = FeedlineError(
+            f"{what} is made on first use with a seed, and kept. Each worker makes its own in each epoch, so their "
+            "first draws would repeat each other, or depend on the workers. Make it before the pass, as in __init__, "
+            "or with fl.per_worker(lambda: ...), or use .random_map(fn), which gives each sample a generator."
+        )

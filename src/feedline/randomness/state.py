@@ -18,7 +18,7 @@ from feedline.tensors import is_tensor
 Seeder = Callable[[int], Any]
 States = list[tuple[Any, Any]]  # generators, each with its state
 
-_MOST_REFILLS = 16  # of a Mersenne Twister's 624 words, over which `follows` looks
+_MOST_WORDS = 1 << 24  # of a Mersenne Twister, over which `follows` looks: noise for a batch of images
 _NUMPY_1 = np.__version__.startswith("1.")
 
 
@@ -122,32 +122,37 @@ def fingerprint(generator: object) -> Any:
 
 
 def follows(generator: Any, start: Any) -> bool:
-    """Whether draws alone are known to lead from `start` to the generator's state. It may draw from `start`."""
+    """Whether draws alone are known to lead from `start` to the generator's state."""
     if hasattr(generator, "initial_seed"):
         return bool(generator.initial_seed() == start.initial_seed())
-    words = _constant_part(generator)
-    if words is None:
-        return False
-    for _ in range(_MOST_REFILLS):
-        if _constant_part(start) == words:
-            return True
-        if isinstance(start, random.Random):
-            start.getrandbits(624 * 32)
-        elif isinstance(start, np.random.RandomState):
-            start.bytes(624 * 4)
-        elif isinstance(start, np.random.MT19937):
-            start.random_raw(624)
-        else:
-            break
-    return False
+    now, then = _bits_state(generator), _bits_state(start)
+    if now["bit_generator"] == "MT19937":
+        return _twister_follows(now, then)
+    constant = now["state"].keys() & {"inc", "key"}  # draws leave PCG's increment and Philox's key as they are
+    return any(np.array_equal(now["state"][name], then["state"][name]) for name in constant)
 
 
-def _constant_part(generator: Any) -> Any:
-    """What draws leave as it is: PCG's increment, Philox's key, or a Mersenne Twister's words until it refills them."""
+def _bits_state(generator: Any) -> dict[str, Any]:
+    """As a NumPy bit generator has it. Python's generator is a Mersenne Twister too."""
     if isinstance(generator, random.Random):
-        return generator.getstate()[1][:-1]
-    state = generator.get_state(legacy=False) if isinstance(generator, np.random.RandomState) else generator.state
-    return _frozen(state["state"].get("inc", state["state"].get("key")))
+        *words, position = random.Random.getstate(generator)[1]
+        return {"bit_generator": "MT19937", "state": {"key": words, "pos": position}}
+    state: dict[str, Any] = getattr(generator, "_bit_generator", generator).state
+    return state
+
+
+def _twister_follows(now: Any, then: Any) -> bool:
+    """Nothing in its state stays, so its next three words are looked for among those that follow the earlier state."""
+    twister = np.random.MT19937(0)
+    twister.state = now
+    wanted = twister.random_raw(3)
+    twister.state = then
+    words = twister.random_raw(2)
+    for _ in range(0, _MOST_WORDS, 1 << 16):
+        words = np.concatenate([words[-2:], twister.random_raw(1 << 16)])
+        if any(np.array_equal(words[place : place + 3], wanted) for place in np.flatnonzero(words == wanted[0])):
+            return True
+    return False
 
 
 def _frozen(state: object) -> Any:

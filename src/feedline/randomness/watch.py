@@ -9,54 +9,18 @@ A false alarm does no harm, as the cache then compares the elements that other s
 import contextlib
 import ctypes
 import random
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from feedline.errors import private
 from feedline.order.seeds import Drew
+from feedline.randomness import entropy
 from feedline.randomness.diversions import DIVERTED
 from feedline.randomness.kinds import global_generators
 from feedline.randomness.seeding import LateGenerators
 from feedline.randomness.state import OpenCV, fingerprint
 
-
-class _Entropy:
-    """Counts the generators that are made without a seed, while any thread is watching."""
-
-    def __init__(self) -> None:
-        self.count = 0
-        self._lock = threading.Lock()
-        self._watchers = 0
-        self._undo = contextlib.ExitStack()
-
-    def __enter__(self) -> None:
-        with self._lock:
-            if not self._watchers:
-                self._wrap(np.random.bit_generator, "randbits", "numpy", lambda bits: True)
-                self._wrap(random.Random, "seed", "random", lambda generator, a=None, version=2: a is None)
-            self._watchers += 1
-
-    def __exit__(self, *details: object) -> None:
-        with self._lock:
-            self._watchers -= 1
-            if not self._watchers:
-                self._undo.close()
-
-    def _wrap(self, owner: object, name: str, package: str, takes_entropy: Callable[..., bool]) -> None:
-        original = private(owner, name, package)
-
-        def counted(*arguments: object, **keywords: object) -> Any:
-            self.count += takes_entropy(*arguments, **keywords)
-            return original(*arguments, **keywords)
-
-        setattr(owner, name, counted)
-        self._undo.callback(setattr, owner, name, original)
-
-
-_ENTROPY = _Entropy()
 _MT19937_BYTES = 625 * 4
 
 
@@ -86,7 +50,7 @@ class DrawWatch:
     @contextlib.contextmanager
     def over_task(self) -> Iterator[None]:
         """Raises `Drew` afterwards. Inside the task, that would pass for the failure of a sample."""
-        with _ENTROPY:
+        with entropy.LISTENING:
             yield
             self.end()
         if self._has_drawn:
@@ -111,5 +75,5 @@ class DrawWatch:
         generators = global_generators() + self._own
         sequences = [getattr(generator, "seed_seq", None) for generator in generators]
         spawned = [getattr(sequence, "n_children_spawned", 0) for sequence in sequences]
-        counts = DIVERTED.count(), LateGenerators.uses, _ENTROPY.count
+        counts = DIVERTED.count(), LateGenerators.uses, entropy.count
         return [*map(_glance, generators), spawned, counts, OpenCV.is_loaded()]

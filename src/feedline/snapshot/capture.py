@@ -28,6 +28,7 @@ from feedline.errors import ShippingError
 from feedline.introspection import modules, origins
 from feedline.introspection.code import nested_code
 from feedline.introspection.objects import find_path
+from feedline.introspection.pickle_walk import Discard
 from feedline.pickling.pickler import Reduced, is_sent_by_value
 from feedline.randomness import search
 from feedline.randomness.kinds import ClassAttribute, numbered
@@ -36,7 +37,6 @@ from feedline.snapshot import log_settings, patches, plugins, settings
 from feedline.snapshot.descriptions import Description, Pickled
 from feedline.snapshot.module_state import Describer, GeneratorFinder, Own
 from feedline.snapshot.pickler import SnapshotContext, SnapshotPickler
-from feedline.snapshot.plain import Discard
 from feedline.snapshot.sealed import Sealed
 from feedline.snapshot.sentinels import Sentinels
 

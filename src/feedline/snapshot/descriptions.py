@@ -18,12 +18,11 @@ from collections.abc import Container
 from typing import Any, NamedTuple
 
 from feedline.introspection import modules
-from feedline.introspection.objects import parts
+from feedline.introspection.objects import ATOMS, parts
 from feedline.pickling.pickler import Reduced
 from feedline.randomness.kinds import has_random_state, is_key, random_state_of
 from feedline.snapshot import handles, sentinels
 from feedline.snapshot.pickler import SnapshotContext, SnapshotPickler
-from feedline.snapshot.plain import ATOMS
 
 _MOST_LOOKED_AT = 1000  # items of one container, in `Looks`
 # Of one global in a module that the pipeline's code doesn't lead to: a model there must not cost every pass.

@@ -22,7 +22,6 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +30,7 @@ from numpy.typing import NDArray
 
 from feedline import frameworks
 from feedline.introspection.objects import assign
+from feedline.introspection.pickle_walk import Reducer
 from feedline.pickling.pickler import Call, Reduced
 from feedline.randomness import is_generator
 from feedline.randomness.search import generators_in
@@ -44,8 +44,6 @@ _FRESH = {
 }
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
 
-
-Reducer = Callable[[Any], Reduced]
 
 _reducers: weakref.WeakKeyDictionary[type, Reducer | None] = weakref.WeakKeyDictionary()
 

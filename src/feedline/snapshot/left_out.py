@@ -6,8 +6,7 @@ import types
 from typing import Any
 
 from feedline.introspection.code import nested_code
-from feedline.introspection.objects import attributes
-from feedline.snapshot.plain import ATOMS
+from feedline.introspection.objects import ATOMS, attributes
 
 _MAKERS = ("__init__", "__post_init__", "__setstate__")
 

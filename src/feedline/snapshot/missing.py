@@ -8,9 +8,9 @@ import re
 from typing import Any, NoReturn
 
 from feedline.errors import ShippingError
+from feedline.introspection.pickle_walk import Discard
 from feedline.pickling.pickler import Call, Pickler
 from feedline.snapshot import handles
-from feedline.snapshot.plain import Discard
 
 _OPERATIONS = (
     "call bool len iter next contains getitem setitem delitem setattr enter exit get eq ne lt le gt ge hash str "

@@ -28,7 +28,8 @@ import xxhash
 
 from feedline.introspection import modules
 from feedline.introspection.changes import CodeStamp
-from feedline.pickling.cached_functions import CACHED_FUNCTION, settings_in
+from feedline.introspection.objects import ATOMS
+from feedline.pickling.cached_functions import CACHED_FUNCTION, results_in
 from feedline.pickling.functions import make_function
 from feedline.snapshot import descriptions, members, sentinels
 from feedline.snapshot.descriptions import (
@@ -50,7 +51,7 @@ from feedline.snapshot.descriptions import (
 )
 from feedline.snapshot.missing import Missing
 from feedline.snapshot.pickler import SnapshotContext
-from feedline.snapshot.plain import ATOMS, is_plain, pickle_literal
+from feedline.snapshot.plain import is_plain, pickle_literal
 
 _ABSENT = object()  # as a value: there is no such member
 _DIFFERS = object()  # what a trial run gives in place of a new value
@@ -362,7 +363,7 @@ class Restorer:
             if not (self._program_has_changed and type(old) is CACHED_FUNCTION):
                 return old
             # What it remembers may follow from the state of an earlier pass. A copy has only the user's settings.
-            if not settings_in(old):
+            if not results_in(old, also_large=False):
                 old.cache_clear()
                 return old
         try:
@@ -399,6 +400,7 @@ class Restorer:
             self._sentinels = sentinels.Sentinels(self._descriptions)
         pickler = ValuePickler(SnapshotContext(self._sentinels, {}), self._descriptions, described)
         pickler.issues_tokens = False
+        pickler.sends_large_results = False  # so a cache in which this worker has loaded a model stays
         try:
             if pickler.pickle(old) != node.data:
                 return False

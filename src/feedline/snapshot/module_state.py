@@ -32,6 +32,7 @@ from typing import Any, NamedTuple, cast
 
 from feedline.introspection import modules, origins
 from feedline.introspection.changes import CodeStamp
+from feedline.introspection.objects import ATOMS
 from feedline.snapshot import members, sentinels, unchanged
 from feedline.snapshot.descriptions import (
     Atom,
@@ -53,7 +54,7 @@ from feedline.snapshot.descriptions import (
 from feedline.snapshot.first_use import is_filled_on_first_use
 from feedline.snapshot.left_out import settings_left_out
 from feedline.snapshot.pickler import SnapshotContext, has_borrowed_name
-from feedline.snapshot.plain import ATOMS, is_plain, pickle_literal
+from feedline.snapshot.plain import is_plain, pickle_literal
 
 Own = dict[str, types.ModuleType]  # the user's modules that a worker can import
 

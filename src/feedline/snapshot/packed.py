@@ -14,7 +14,8 @@ from typing import Any
 
 import numpy as np
 
-from feedline.snapshot.plain import Discard, is_plain
+from feedline.introspection.pickle_walk import Reduced, walk_as_pickle
+from feedline.snapshot.plain import is_plain
 from feedline.snapshot.views import owner_of
 
 _LONG = 20_000
@@ -48,26 +49,17 @@ def _packs_well(items: Sequence[Any]) -> bool:
     return apart < 2 * len(_dumps(sample)) + 1000 * len(sample) and not _are_windows(sample, len(items))
 
 
-class _ViewFinder(pickle.Pickler):
-    """Notes the arrays in a value that are views of another."""
-
-    def __init__(self) -> None:
-        super().__init__(Discard(), pickle.HIGHEST_PROTOCOL)
-        self.sizes: dict[tuple[int, int], list[int]] = collections.defaultdict(list)  # by the owner's address and size
-
-    def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, np.ndarray) and (owner := owner_of(obj)) is not None:
-            self.sizes[owner.address, owner.size].append(obj.nbytes)
-        return NotImplemented
-
-
 def _are_windows(sample: Sequence[Any], count: int) -> bool:
     """Whether `count` such items would hold the bytes of one array several times over."""
-    finder = _ViewFinder()
-    finder.dump(sample)
-    return any(
-        len(sizes) > 1 and sum(sizes) * count / len(sample) > 2 * whole for (_, whole), sizes in finder.sizes.items()
-    )
+    views: dict[tuple[int, int], list[int]] = collections.defaultdict(list)  # their sizes, by the owner's place
+
+    def note_view(obj: object) -> Reduced:
+        if isinstance(obj, np.ndarray) and (owner := owner_of(obj)) is not None:
+            views[owner.address, owner.size].append(obj.nbytes)
+        return NotImplemented
+
+    walk_as_pickle(sample, note_view)
+    return any(len(sizes) > 1 and sum(sizes) * count / len(sample) > 2 * whole for (_, whole), sizes in views.items())
 
 
 def _is_immutable(items: Sequence[Any]) -> bool:

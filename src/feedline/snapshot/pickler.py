@@ -56,6 +56,7 @@ class SnapshotPickler(Pickler):
     """
 
     issues_tokens = True
+    sends_large_results = True
 
     def __init__(self, file: object, context: SnapshotContext) -> None:
         super().__init__(file, (), codec.stays_in_band)

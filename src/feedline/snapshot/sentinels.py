@@ -12,8 +12,7 @@ from collections.abc import Container
 from typing import Any
 
 from feedline.introspection import modules
-from feedline.introspection.objects import attributes
-from feedline.snapshot.plain import ATOMS
+from feedline.introspection.objects import ATOMS, attributes
 
 Name = tuple[str, str]  # a module, and a global of it
 

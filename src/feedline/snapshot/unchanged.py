@@ -27,10 +27,9 @@ import numpy as np
 
 from feedline.introspection import modules
 from feedline.introspection.changes import Stamp, namespace_of_class
-from feedline.introspection.objects import reachable
+from feedline.introspection.objects import ATOMS, reachable
 from feedline.randomness import has_random_state
 from feedline.snapshot import handles, shared_arrays
-from feedline.snapshot.plain import ATOMS
 
 _MOST_OBJECTS = 5000  # a stamp keeps them alive until the next pass
 _PER_THREAD = (threading.local, contextvars.ContextVar)

@@ -5,13 +5,14 @@ ones, and those on a GPU.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from numpy.typing import NDArray
 
 from feedline.data import stacking
 from feedline.frameworks import Framework, FrameworkGenerator, Storage
+from feedline.introspection.pickle_walk import Reducer
 from feedline.pickling.pickler import Reduced
 from feedline.snapshot import handles
 from feedline.snapshot.settings import Setting, getter_and_setter
@@ -24,7 +25,7 @@ class SpecialCases(Framework):
         """Torch would pickle the whole storage behind a view, and slowly."""
         return _reduce_plain(obj) if is_plain_tensor(obj) else NotImplemented
 
-    def handle_reducer(self, kind: type) -> Callable[[Any], Reduced] | None:
+    def handle_reducer(self, kind: type) -> Reducer | None:
         if kind.__module__ == "torch.storage" or issubclass(kind, self.module.Tensor):
             return storages.reduce_torch
         return None
