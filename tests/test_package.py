@@ -154,4 +154,5 @@ def test_the_built_wheel_runs_the_demo_outside_the_checkout(tmp_path, run_script
     )
     assert (tmp_path / "site-packages" / "feedline" / "py.typed").exists()
     assert script.stdout.startswith(str(tmp_path))
-    assert script.stdout.count("512 images in batches of (32, 224, 224, 3)") == 3
+    assert "512 photographs, cropped to 224x224 in batches of 32" in script.stdout
+    assert len(re.findall(r"plain loop [\d,]+, feedline [\d,]+ \([\d.]+x\)", script.stdout)) == 3

@@ -1,15 +1,25 @@
-"""`python -m feedline.demo [FOLDER]`: photographs decoded and augmented by a lambda in worker processes."""
+"""`python -m feedline.demo [FOLDER]`: feedline races a plain loop at decoding and cropping photographs.
+
+Both call the same two functions, which use Pillow. feedline runs them in worker processes, so the most that it can gain
+is the number of cores. Its first epoch also starts the workers.
+"""
 
 import argparse
 import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import NDArray
 
 import feedline as fl
 from feedline.errors import require
 
-SIZE = 224
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+SIZE, BATCH_SIZE, EPOCHS = 224, 32, 3
 
 
 def photographs(folder: Path | None) -> list[Path]:
@@ -20,11 +30,30 @@ def photographs(folder: Path | None) -> list[Path]:
     return [path for path in paths if not path.name.startswith(".")]
 
 
-def random_square(size: tuple[int, int], rng: np.random.Generator) -> tuple[int, int, int, int]:
-    width, height = size
-    side = max(1, int(min(width, height) * rng.uniform(0.6, 1)))
-    left, top = int(rng.integers(width - side + 1)), int(rng.integers(height - side + 1))
-    return left, top, left + side, top + side
+def decode(path: Path) -> "Image":
+    from PIL import Image
+
+    return Image.open(path).convert("RGB")
+
+
+def random_crop(image: "Image", rng: np.random.Generator) -> NDArray[np.uint8]:
+    """A random square of the image, resized."""
+    side = max(1, int(min(image.size) * rng.uniform(0.6, 1)))
+    left, top = int(rng.integers(image.width - side + 1)), int(rng.integers(image.height - side + 1))
+    return np.asarray(image.resize((SIZE, SIZE), box=(left, top, left + side, top + side)))
+
+
+def plain_loop(paths: list[Path], rng: np.random.Generator) -> Iterator[NDArray[np.uint8]]:
+    """One shuffled epoch, with no loader."""
+    order = rng.permutation(len(paths))
+    for start in range(0, len(order), BATCH_SIZE):
+        yield np.stack([random_crop(decode(paths[index]), rng) for index in order[start : start + BATCH_SIZE]])
+
+
+def images_a_second(batches: Iterable[NDArray[np.uint8]]) -> float:
+    began = time.perf_counter()
+    count = sum(len(batch) for batch in batches)
+    return count / (time.perf_counter() - began)
 
 
 def main() -> None:
@@ -33,21 +62,15 @@ def main() -> None:
     folder = parser.parse_args().folder
     if not (paths := photographs(folder)):
         parser.error(f"there is no .jpg or .jpeg file under {folder}")
-    pillow = require("PIL.Image", "demo")
-    pipeline = (
-        fl.source(paths)
-        .shuffle()
-        .map(lambda path: pillow.open(path).convert("RGB"))
-        .random_map(lambda image, rng: np.asarray(image.resize((SIZE, SIZE), box=random_square(image.size, rng))))
-        .batch(32)
-    )
+    require("PIL.Image", "demo")
+    print(f"{len(paths):,} photographs, cropped to {SIZE}x{SIZE} in batches of {BATCH_SIZE}. Images a second:")
+    pipeline = fl.source(paths).shuffle().map(decode).random_map(random_crop).batch(BATCH_SIZE)
+    rng = np.random.default_rng(0)
     with fl.Loader(pipeline, seed=0) as loader:
-        for epoch in range(3):
-            began = time.perf_counter()
-            shapes = [images.shape for images in loader]
-            count = sum(shape[0] for shape in shapes)
-            rate = count / (time.perf_counter() - began)
-            print(f"epoch {epoch}: {count} images in batches of {shapes[0]}, {rate:,.0f} images a second")
+        for epoch in range(1, EPOCHS + 1):
+            plain = images_a_second(plain_loop(paths, rng))
+            ours = images_a_second(loader)
+            print(f"epoch {epoch}: plain loop {plain:,.0f}, feedline {ours:,.0f} ({ours / plain:.1f}x)", flush=True)
 
 
 if __name__ == "__main__":
