@@ -178,6 +178,15 @@ class Wrapped(unittest.TestCase):
         self.assertEqual(column(seen.validation, "number"), [[0, 1]] * 3)
         self.assertEqual(len({mark for [mark] in map(set, column(seen.train, "mark"))}), 3)
 
+    def test_wrapping_takes_no_draw_from_numpy_and_yet_follows_its_seed(self):
+        runs = []
+        for seed in (0, 0, 1):
+            np.random.seed(seed)
+            runs.append([feedline.keras.dataset(Numbered(2)).reader.seed for _ in range(2)])
+            self.assertEqual(np.random.randn(3).tolist(), np.random.RandomState(seed).randn(3).tolist())
+        self.assertEqual(runs[0], runs[1])
+        self.assertEqual(len({*runs[0], *runs[2]}), 4)
+
     def test_class_weight(self):
         seen = fit(feedline.keras.dataset(Numbered(4)), class_weight={0: 3.0, 1: 7.0}, shuffle=False)
         self.assertEqual(seen.train[0][:, -1].tolist(), [3, 7, 3, 7])

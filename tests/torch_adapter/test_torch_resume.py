@@ -60,6 +60,14 @@ class Late(Noisy):
         return super().__getitem__(index)
 
 
+class LateStream(data.IterableDataset):
+    """Makes its generator when it is first read, as timm's reader of WebDataset and Transformers' collators do."""
+
+    def __iter__(self):
+        for index in range(LENGTH):
+            yield np.array([index, vars(self).setdefault("rng", random.Random(torch.initial_seed())).random()])
+
+
 class Seeking(data.IterableDataset):
     done = start = 0
 
@@ -148,6 +156,7 @@ KINDS = {
     "sharded iterable": lambda: {"dataset": Stream(shards=True)},
     "seeking stream": lambda: {"dataset": Seeking()},
     "late generator": lambda: {"dataset": Late(), "shuffle": True},
+    "late stream": lambda: {"dataset": LateStream()},
     "counter": lambda: {"dataset": Counter(), "shuffle": True},
     "datapipe": lambda: {
         "dataset": data.datapipes.iter.IterableWrapper(range(LENGTH)).shuffle().sharding_filter(),
@@ -201,7 +210,7 @@ def assert_resumes(make_first, make_next, every=1, inner=False):
         assert run(make_next(), epoch, state)[0] == expected[done + more :]
 
 
-@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"counter", "late generator"}))
+@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"counter"}))
 def test_from_every_position(kind):
     assert_resumes(lambda: make(kind, 0), lambda: make(kind, 1))
 
@@ -322,7 +331,7 @@ def test_a_stream_that_cannot_repeat_itself_is_reported(workers):
 
 
 @pytest.mark.parametrize("inner", [False, True])
-@pytest.mark.parametrize("kind", ["own generator", "shuffle", "lazy", "iterable", "pipeline"])
+@pytest.mark.parametrize("kind", ["own generator", "shuffle", "lazy", "iterable", "late generator", "pipeline"])
 def test_behind_prefetch(kind, inner):
     assert_resumes(lambda: prefetch(make(kind, 0), "cpu"), lambda: prefetch(make(kind, 1), "cpu"), 2, inner)
 

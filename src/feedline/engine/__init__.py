@@ -17,7 +17,7 @@ from feedline.engine.engine import Engine, InlineCall, Workers
 from feedline.engine.inner import InnerLoader, PlanFacts, options_of
 from feedline.engine.loader import Loader
 from feedline.engine.machine import cpu_share
-from feedline.engine.reader import EVERY, Reader, ReaderPass, Reading, spread
+from feedline.engine.reader import EVERY, Reader, ReaderPass, Reading, spread, with_seed
 from feedline.engine.stateful import StatefulWorkers
 from feedline.engine.stats import Stats
 from feedline.engine.wording import Wording
@@ -33,7 +33,7 @@ __all__ = [  # noqa: RUF022
     # Running
     "Engine", "Workers", "FreshWorkers", "cpu_share", "Stats", "InlineCall", "Wording",
     "Loader", "InnerLoader", "PlanFacts", "options_of",
-    "Reader", "ReaderPass", "Reading", "EVERY", "spread",
+    "Reader", "ReaderPass", "Reading", "EVERY", "spread", "with_seed",
     "StatefulWorkers", "BatchCounter",
     # Building pipelines, and asking about them
     "Pipeline", "traits_of", "batchings_of", "batches_of", "map_over_feed", "with_worker_setup",

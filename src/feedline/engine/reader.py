@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from feedline.data.failures import NOTHING, Failed
 from feedline.engine.checkpoint import Checkpoint
 from feedline.engine.consumer import Consumer
@@ -224,3 +226,19 @@ class Reading:
         if self._pass.position == self.facts.length:
             next(self._pass, None)  # nobody will ask for more, and a stream that is too long must still be an error
         return element
+
+
+def with_seed(options: dict[str, Any]) -> dict[str, Any]:
+    """A reader's options, with a seed that follows NumPy's global generator but takes no draw from it.
+
+    It is for code that ran without feedline before. That may shuffle by this generator, and must get the same order.
+    """
+    state: Any = np.random.get_state(legacy=False)
+    if options.get("seed") is not None or state["has_gauss"]:
+        return options
+    # Two readers must differ even if nothing is drawn between them. They are counted in the field for a spare normal
+    # draw, which no draw reads while there is none, and which seeding sets back to 0.
+    state["gauss"] += 1
+    seed = derive(int(np.random.randint(2**63 - 1, dtype=np.int64)), int(state["gauss"]))
+    np.random.set_state(state)
+    return options | {"seed": seed}

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.arguments import whole_number
-from feedline.engine import Pipeline, Reader, batches_of
+from feedline.engine import Pipeline, Reader, batches_of, with_seed
 from feedline.errors import require
 from feedline.keras import stand_in
 from feedline.keras.batches import Batches
@@ -30,7 +30,7 @@ def dataset(x: Any, **loader_options: Any) -> Any:
     else:
         _check_indexable(x)
         pipeline = batches_of(x, _count, placer)
-        reader = Reader(pipeline, **{"workers": _own_workers(x), **loader_options})
+        reader = Reader(pipeline, **with_seed({"workers": _own_workers(x), **loader_options}))
     return _class_for(_loaded_packages())(x, reader, loader_options.get("seed") is not None)
 
 

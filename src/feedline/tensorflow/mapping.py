@@ -14,7 +14,7 @@ import tensorflow as tf
 from feedline.arguments import function_name
 from feedline.data.failures import NOTHING
 from feedline.data.structure import map_leaves
-from feedline.engine import Reader, ReaderPass, map_over_feed
+from feedline.engine import Reader, ReaderPass, map_over_feed, with_seed
 from feedline.keras.wrapping import follow_fit
 from feedline.tensorflow import inputs
 from feedline.tf_data import leaves, specs
@@ -42,7 +42,7 @@ def map(tf_dataset: Any, fn: Callable[..., Any], *, spec: Any = None, **loader_o
     flat, name = inputs.flattened(tf_dataset), f"map({function_name(fn)})"
     dtypes = [leaf.dtype.as_datatype_enum for leaf in flat.element_spec]
     call = functools.partial(_call, fn, inputs.element_spec(tf_dataset), dtypes)
-    readers = Readers(map_over_feed(name, fn, call), loader_options)
+    readers = Readers(map_over_feed(name, fn, call), with_seed(loader_options))
     if spec is None:
         spec = specs.ranks_only(specs.infer(_Results(flat, readers.first, 0, _PROBED)))
     cardinality = tf.data.UNKNOWN_CARDINALITY if readers.first.may_skip else tf_dataset.cardinality()

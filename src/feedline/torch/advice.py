@@ -1,5 +1,6 @@
-"""The engine's messages name the options of `fl.Loader`. A DataLoader's user is given the DataLoader's.
+"""What a DataLoader's user is told.
 
+The engine's messages name the options of `fl.Loader`, where this user needs the DataLoader's.
 Warnings and statistics take their phrases from `WORDING`. An error may be made anywhere, in a worker too, so `reword`
 changes it on its way out of the iterator.
 """
@@ -8,7 +9,7 @@ import re
 import warnings
 
 from feedline.engine import Wording
-from feedline.errors import FeedlineError
+from feedline.errors import CheckpointError, FeedlineError, UsageError
 
 WORDING = Wording(
     workers="num_workers",
@@ -63,5 +64,19 @@ def unrepeatable(name: str, consequence: str) -> str:
 
 
 def warn_of_other_batches(name: str) -> None:
-    text = unrepeatable(name, "this epoch may repeat or miss samples")
-    warnings.warn(f"feedline: {text}", RuntimeWarning, stacklevel=1)
+    warn(unrepeatable(name, "this epoch may repeat or miss samples"))
+
+
+def warn(text: str) -> None:
+    warnings.warn(f"feedline: {text}", RuntimeWarning, stacklevel=2)
+
+
+def ends_too_soon(name: str, position: int, where: str = "before that") -> CheckpointError:
+    return CheckpointError(
+        f"the state is from after batch {position}, but {name} now ends {where}. Resume with it as it was, or from "
+        "the end of an epoch."
+    )
+
+
+def broken_off(what: str) -> UsageError:
+    return UsageError(f"Ctrl-C broke off {what}. Iterate again for the next pass.")

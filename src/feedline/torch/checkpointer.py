@@ -6,7 +6,6 @@ as it was then, and the keys are drawn again up to the position. What the worker
 (`replay.py`). A loaded state stays pending until the first `next()`, since frameworks make iterators that they drop.
 """
 
-import functools
 import itertools
 import warnings
 import weakref
@@ -18,10 +17,9 @@ from torch.utils import data
 from feedline.lookahead import Received
 from feedline.torch import pipelines, sampler_states, stock, stored
 from feedline.torch.checkpoint import BETWEEN, Checkpoint, PassRecord, SavePoint, Seed, outline_of
-from feedline.torch.dataset_state import OwnState
 from feedline.torch.pipelines import PipelineDataset
 from feedline.torch.replay import WorkerRecord
-from feedline.torch.sampler_states import Generators, SamplerState
+from feedline.torch.sampler_states import LocalState, SamplerState
 from feedline.torch.sampling import KeyQueue
 
 _NO_STATE = SamplerState({}, {}, {})
@@ -69,7 +67,7 @@ class Checkpointer:
         self._torch_iterator: stock.TorchIterator | None = None  # loaded, of persistent workers
         self._pass_record: PassRecord | None = None  # of the latest pass
         self._origins: dict[str, str] | None = None
-        self._own: OwnState | None = None
+        self._local: LocalState | None = None
 
     def stand_at(self, point: SavePoint) -> None:
         self.reached, self.earlier = Received(point), point
@@ -80,16 +78,9 @@ class Checkpointer:
             self._pass_record.inline.is_read_ahead = True
         return self.reached()
 
-    def own_state(self, loader: data.DataLoader[Any]) -> OwnState:
-        """That of the dataset in this process."""
-        self._own = self._own or OwnState(loader.dataset)
-        return self._own
-
-    def generators_of_batches(self, loader: data.DataLoader[Any]) -> Callable[[], Generators] | None:
-        """Those that a pass without workers draws from. They are looked for only if they are needed."""
-        if not self.saves:
-            return None
-        return functools.partial(sampler_states.generators_of_batches, loader.dataset, loader.collate_fn)
+    def local_state(self, loader: data.DataLoader[Any]) -> LocalState:
+        self._local = self._local or LocalState(loader)
+        return self._local
 
     def save(self, loader: data.DataLoader[Any], point: SavePoint, persistent: Persistent | None) -> Checkpoint:
         self.follow_epochs(loader)
@@ -102,15 +93,13 @@ class Checkpointer:
         elif point.pass_record is None and persistent is not None:
             point = point._replace(workers=persistent.workers_at_rest())
         elif point.pass_record is None and not loader.num_workers:
-            point = point._replace(own=self.own_state(loader).save(None))
+            point = point._replace(own=self.local_state(loader).own.save(None))
         torch_iterator = self._torch_iterator if self.just_loaded or persistent is None else persistent.torch_iterator
         seed = None if torch_iterator is None else Seed(torch_iterator.base_seed, torch_iterator.since)
-        rank, origins, now = (
-            sampler_states.rank_and_world_of(loader)[0],
-            self._note_origins(loader),
-            sampler_states.present(loader),
-        )
-        return Checkpoint(outline_of(loader), rank, self.passes, seed, origins, now, point)
+        rank, _ = sampler_states.rank_and_world_of(loader)
+        now = sampler_states.present(loader)
+        now = now._replace(generators=self.local_state(loader).awaited | now.generators)
+        return Checkpoint(outline_of(loader), rank, self.passes, seed, self._note_origins(loader), now, point)
 
     def load(self, loader: data.DataLoader[Any], saved: Checkpoint) -> None:
         saved.expect_to_fit(loader)
@@ -123,7 +112,8 @@ class Checkpointer:
             saved = saved.for_another_rank(alike, sampler_states.seeds_from(loader))
         self._torch_iterator = saved.seed and _torch_iterator_with(loader, saved.seed, saved.now)
         pass_record = saved.point.pass_record
-        self.own_state(loader).load(saved.point.own)
+        self.local_state(loader).own.load(saved.point.own)
+        self.local_state(loader).expect(saved.now.generators if saved.passes and not loader.num_workers else {})
         sampler_states.restore(
             loader,
             saved.now if pass_record is None else SamplerState(saved.now.generators, pass_record.opened.epochs, {}),

@@ -6,22 +6,19 @@ where a resume will have to read a stream again, or to make a batch again that a
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from feedline.data.failures import Failed
 from feedline.engine import Engine, TaskContext
-from feedline.errors import CheckpointError, UsageError
 from feedline.torch import advice
 from feedline.torch.checkpoint import SavePoint
 from feedline.torch.checkpointer import Opening
-from feedline.torch.dataset_state import OwnState
+from feedline.torch.dataset_state import OwnState, State
 from feedline.torch.digests import digest_of
 from feedline.torch.fetching import END, Fetcher, FetchSpec
 from feedline.torch.observing import fetcher_for
-from feedline.torch.sampler_states import Generators
-
-_READ_AHEAD = 32  # batches that a prefetcher may hold
+from feedline.torch.sampler_states import Generators, LocalState
+from feedline.torch.sampling import READ_AHEAD
 
 
 class Cursor:
@@ -44,48 +41,55 @@ class Cursor:
 
 
 class InlineBatches:
-    """One pass. `generators` finds those that batches may draw from, if the loader can be asked for a state."""
+    """One pass. Unless its loader `saves`, nobody can ask for a state, and nothing is noted for one."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        spec: FetchSpec,
-        own: OwnState,
-        opening: Opening,
-        generators: Callable[[], Generators] | None,
-    ) -> None:
-        self._spec, self._own, self._keys, self._log = spec, own, opening.keys, opening.pass_record.inline
+    def __init__(self, engine: Engine, spec: FetchSpec, opening: Opening, local: LocalState, saves: bool) -> None:
+        self._spec, self._local, self._saves = spec, local, saves
+        self._keys, self._log = opening.keys, opening.pass_record.inline
         self._fetcher = fetcher_for(spec, in_worker=False)
         self._timed = engine.direct_calls(spec.name)
-        self._generators = generators and functools.cache(generators)
         self._is_interrupted = self.has_failed = False
-        self.cursor = Cursor(own, self._fetcher)
+        self._is_first = True
+        self.cursor = Cursor(local.own, self._fetcher)
 
     def __del__(self) -> None:
-        if self._generators is not None:
-            self.cursor.last = self._own.save(self._fetcher.iterator)
+        if self._saves:
+            self.cursor.last = self._local.own.save(self._fetcher.iterator)
 
     def open(self, start: SavePoint) -> None:
         """Go to the start, or to where a loaded state was saved."""
-        log, fetcher = self._log, self._fetcher
+        log, fetcher, local = self._log, self._fetcher, self._local
         if start.pass_record is not None:
             saved = start.pass_record.inline
             log.first, log.starts, log.read_ahead = saved.first, saved.starts.copy(), saved.read_ahead.copy()
         self.cursor.position = start.position
-        if start.position and start.own is not None:
-            self._own.load(start.own)
+        seeks = start.position > 0 and start.own is not None
+        local.look_again()
+        if self._spec.is_stream and local.awaited:
+            self._set_up_stream(log.starts[0] if log.starts and not seeks else local.awaited)
+        if seeks:
+            local.own.load(start.own)
             fetcher.open()
-            self._own.load_into(fetcher.iterator, start.own)
+            local.own.load_into(fetcher.iterator, start.own)
             return
-        self._own.begin_anew()
+        local.own.begin_anew()
         fetcher.may_be_spent = start.own is not None
-        if not self._spec.is_stream or self._generators is None:
-            fetcher.open()
-        elif log.starts:
-            self._read_again(self._generators(), start.position)
-        else:
-            log.starts.append(self._generators().states())
-            fetcher.open()
+        if log.starts:
+            self._read_again(local.generators, start.position)
+            return
+        if self._spec.is_stream and self._saves:
+            log.starts.append(local.generators.states())
+        fetcher.open()
+
+    def _set_up_stream(self, needed: State) -> None:
+        """A stream may use up what it reads, so it is read for nothing only if it lacks generators that are needed."""
+
+        def read() -> None:
+            self._fetcher.open()
+            self._read(0, TaskContext())
+
+        if needed.keys() - self._local.generators.keys():
+            self._local.set_up_by(read)
 
     def _read_again(self, generators: Generators, position: int) -> None:
         """A stream that can't seek, with the draws that it began with."""
@@ -96,10 +100,7 @@ class InlineBatches:
             for number in range(position):
                 batch = self._read(number, TaskContext())
                 if batch is END:
-                    raise CheckpointError(
-                        f"the state is from after batch {position}, but the dataset now ends after {number}. Resume "
-                        "with the data as it was, or from the end of an epoch."
-                    )
+                    raise advice.ends_too_soon("the dataset", position, f"after {number}")
                 if not number:
                     first = digest_of(batch)
         if self._log.first not in (None, first):
@@ -110,20 +111,26 @@ class InlineBatches:
         if self._keys is None:
             batch = self._next_of_stream()
         elif self._keys.drawn:
-            batch = self._make(self._keys.drawn[0])
+            request = self._keys.drawn[0]
+            if self._local.awaited:
+                self._local.set_up_by(lambda: self._read(request, TaskContext()))
+            batch = self._make(request)
             del self._keys.drawn[0]  # only now, so that a batch that Ctrl-C broke off is made again
         else:
             return END
+        if self._is_first:
+            self._is_first, self._local.awaited = False, {}
+            self._local.look_again()
         self.cursor.position += batch is not END
         return batch
 
     def _next_of_stream(self) -> Any:
         if self._is_interrupted:  # its generator is dead, and must not look exhausted
             self._is_interrupted, self.has_failed, self._fetcher.iterator = False, True, None
-            raise UsageError("Ctrl-C broke off this pass. Iterate again for the next one.")
-        is_first = not self.cursor.position and self._generators is not None
-        if is_first and self._generators is not None:
-            self._log.starts[1:] = [self._generators().states()]
+            raise advice.broken_off("this pass")
+        is_first = self._saves and not self.cursor.position
+        if is_first:
+            self._log.starts[1:] = [self._local.generators.states()]
         self._is_interrupted = True
         batch = self._make(self.cursor.position)
         self._is_interrupted = False
@@ -133,11 +140,11 @@ class InlineBatches:
 
     def _make(self, request: Any) -> Any:
         log, read = self._log, functools.partial(self._read, request)
-        if self._generators is None or not (log.is_read_ahead or log.read_ahead):
+        if not (log.is_read_ahead or log.read_ahead):
             return self._timed(read)
         # The training draws between this batch's making and its use, so a state needs the draws that it was made with.
-        generators, position = self._generators(), self.cursor.position
-        log.read_ahead.pop(position - _READ_AHEAD, None)
+        generators, position = self._local.generators, self.cursor.position
+        log.read_ahead.pop(position - READ_AHEAD, None)
         if position in log.read_ahead:
             with generators.borrowed(log.read_ahead[position]):
                 return self._timed(read)

@@ -141,9 +141,7 @@ class LoaderIterator:
             self._parallel.open(beginning, opening.keys, start, depth)
             return self._parallel
         spec = self._spec(loader, opening.torch_iterator.dataset_and_init(loader, has_workers=False)[0])
-        inline = InlineBatches(
-            lease.engine, spec, checkpointer.own_state(loader), opening, checkpointer.generators_of_batches(loader)
-        )
+        inline = InlineBatches(lease.engine, spec, opening, checkpointer.local_state(loader), checkpointer.saves)
         inline.open(opening.start)
         return inline
 

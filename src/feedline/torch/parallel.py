@@ -19,7 +19,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from feedline.engine import Engine, StatefulWorkers
-from feedline.errors import CheckpointError, UsageError, WorkerCrashError
+from feedline.errors import WorkerCrashError
 from feedline.torch import advice
 from feedline.torch.checkpoint import SavePoint
 from feedline.torch.dataset_state import OWN
@@ -173,8 +173,8 @@ class ParallelBatches:
         """The next batch, a `Failed`, or END. The keys that torch would have drawn by now must have been drawn."""
         while self._unwanted:
             if self._take() is END:
-                self._unwanted = 0
-                raise self._ends_too_soon()
+                position, self._unwanted = self.cursor.position + self._unwanted, 0
+                raise advice.ends_too_soon(self._spec.name, position)
             self._unwanted -= 1
         return self._take()
 
@@ -183,7 +183,7 @@ class ParallelBatches:
             return END
         if self._is_broken:
             self.has_failed = True
-            raise UsageError("Ctrl-C broke off this pass. Iterate again for the next one.")
+            raise advice.broken_off("this pass")
         cursor = self.cursor
         while self._has_more():
             worker = cursor.turn
@@ -281,14 +281,8 @@ class ParallelBatches:
             text = advice.unrepeatable(self._spec.name, "this pass can't go on without losing or repeating samples")
             raise WorkerCrashError(f"worker {result.worker} died, and {text}")
         if result.caught_up is END:
-            raise self._ends_too_soon()
+            raise advice.ends_too_soon(self._spec.name, self.cursor.position)
         advice.warn_of_other_batches(self._spec.name)
-
-    def _ends_too_soon(self) -> CheckpointError:
-        return CheckpointError(
-            f"{self._spec.name} now ends before the place that the state is of. Resume with the data as it was, or "
-            "from the end of an epoch."
-        )
 
     def _drain(self) -> None:
         while self._unanswered:

@@ -7,7 +7,9 @@ the samplers' attributes, and are known by their paths from the loader, which ar
 
 import contextlib
 import copy
-from collections.abc import Iterator
+import functools
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch.utils import data
@@ -15,7 +17,7 @@ from torch.utils import data
 from feedline.lookahead import is_stateful
 from feedline.randomness import global_generators
 from feedline.torch import stock, stored
-from feedline.torch.dataset_state import GLOBAL_NAMES, State
+from feedline.torch.dataset_state import GLOBAL_NAMES, OwnState, State
 from feedline.torch.pipelines import PipelineDataset
 from feedline.torch.survey import survey
 
@@ -81,6 +83,40 @@ def generators_of_batches(dataset: Any, collate_fn: Any) -> Generators:
     found = survey(dataset=dataset, collate_fn=collate_fn)
     inner_epochs = {path: each for path, each in found.epochs.items() if path.rpartition(".")[0] != "dataset"}
     return Generators(dict(zip(GLOBAL_NAMES, global_generators())) | found.generators | inner_epochs)
+
+
+class LocalState:
+    """What a pass without workers changes in the user's process: the dataset's own state, and the generators.
+
+    A dataset may make or replace its generators when it is first read. In a resumed job that comes after their states
+    were loaded, so those stay `awaited` until `set_up_by` has had the dataset read.
+    """
+
+    def __init__(self, loader: data.DataLoader[Any]) -> None:
+        self.own = OwnState(loader.dataset)
+        self.awaited: State = {}
+        self._loader = weakref.proxy(loader)  # which holds this
+
+    @functools.cached_property
+    def generators(self) -> Generators:
+        return generators_of_batches(self._loader.dataset, self._loader.collate_fn)
+
+    def look_again(self) -> None:
+        vars(self).pop("generators", None)
+
+    def expect(self, loaded: State) -> None:
+        """Note which of these states are of the dataset's or the `collate_fn`'s own generators."""
+        others = {path: state for path, state in loaded.items() if path not in GLOBAL_NAMES and type(state) is not int}
+        self.awaited = {path: state for path, state in others.items() if not path.startswith(("loader.", "sampler."))}
+
+    def set_up_by(self, read: Callable[[], object]) -> None:
+        """Read a batch for nothing, and then undo all that it changed of what is saved."""
+        states, own = self.awaited | self.generators.states(), self.own.save(None)
+        read()
+        self.look_again()
+        self.generators.set_states(states)
+        self.own.load(own)
+        self.awaited = {}
 
 
 def all_generators_of(loader: data.DataLoader[Any]) -> Generators:

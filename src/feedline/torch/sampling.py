@@ -14,10 +14,9 @@ from typing import Any
 from torch.utils import data
 
 from feedline.data.copying import copy_value
-from feedline.errors import CheckpointError, UsageError
-from feedline.torch import stored
+from feedline.torch import advice, stored
 
-_READ_AHEAD = 32  # batches that a prefetcher may hold, whose keys a state still has
+READ_AHEAD = 32  # batches that a prefetcher may hold, whose keys a state still has
 
 # After their first key, these touch nothing outside themselves until they are exhausted.
 _SETTLED = (
@@ -62,7 +61,7 @@ class KeyQueue:
     def __init__(self, sampler: Any, keys: Iterator[Any], lead: int, before_first: Callable[[], None]) -> None:
         self.drawn: deque[Any] = deque()  # for whoever makes the batches to take
         self.passed: dict[int, Any] = {}  # after a resume: those of earlier batches that are to be made again
-        self.key_log = KeyLog(latest=deque(maxlen=lead + _READ_AHEAD))
+        self.key_log = KeyLog(latest=deque(maxlen=lead + READ_AHEAD))
         self._keys, self._lead, self._before_first = keys, lead, before_first
         self._settled = _is_settled(sampler)
         self._free = len(sampler) - 1 if lead and self._settled else 0  # this many may be drawn at any time
@@ -86,10 +85,7 @@ class KeyQueue:
                 self.passed[key_log.drawn - 1] = self.drawn[0]
             self.drawn.clear()
         if key_log.drawn < position and self._error is None:
-            raise CheckpointError(
-                f"the state is from after batch {position}, but the sampler now ends after {key_log.drawn}. Resume "
-                "with the sampler as it was, or from the end of an epoch."
-            )
+            raise advice.ends_too_soon("the sampler", position, f"after {key_log.drawn}")
         self._draw(old.drawn + old.ended)
         if key_log.drawn == old.drawn:  # the training's own draws lay between these, so they can't be drawn again
             for back, keys in enumerate(reversed(old.latest), 1):
@@ -117,7 +113,7 @@ class KeyQueue:
         except Exception as error:
             self._error, self._has_ended = error, True
         except BaseException:  # an interrupted generator is dead, and must not look exhausted
-            self._error = UsageError("Ctrl-C broke off the sampler. Iterate again for the next pass.")
+            self._error = advice.broken_off("the sampler")
             self._has_ended = True
             raise
 

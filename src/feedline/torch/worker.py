@@ -153,7 +153,8 @@ class Worker:
             if has_own and was_open and self._persists:
                 changes[OWN_BEFORE] = own_before
             # A stream may use up what it reads, so it is set up by a needless batch only for its generators' sake.
-            if is_first and not has_own and state.has_generators and (state.has_new_generators or not is_whole):
+            may_have_seeded = state.has_generators and not is_whole and not has_own
+            if is_first and (state.has_new_generators or may_have_seeded):
                 changes[HAS_WORKED] = True
         else:
             is_restore_point = is_whole or has_own or self._working > LONGEST_REPLAY
