@@ -1,4 +1,4 @@
-"""What `state_dict` saves, and whether it fits the loader that it is given to. docs/distributed.md has the format.
+"""What `state_dict` saves, and whether it fits the loader that it is given to. docs/formats.md has the format.
 
 A `Checkpoint` has three parts. Its `Identity` must match the loader's. Its `Order` is obeyed for the rest of the epoch,
 whatever this release would choose. Its position is in steps of one rank; if the loader's steps are of another size, or

@@ -4,7 +4,7 @@ A block is a stretch of whole records of a few megabytes, a compressed file, or 
 a file end follows from the file alone, so a pass has the same order whether they were read from an index or counted.
 
 The file is a NumPy `.npz` archive with an array for each field of `Entry`, which loads quickly however many shards it
-tells of. docs/remote.md has the format.
+tells of. docs/formats.md has the format.
 """
 
 import io

@@ -1,4 +1,4 @@
-"""The manifest of a written folder: its shards in order, and the layout of their samples. docs/writing.md has its form.
+"""The manifest of a written folder: its shards in order, and the layout of their samples. docs/formats.md has its form.
 
 Its name begins with an underscore, so that pyarrow and Spark pass over it when they read the folder.
 """
