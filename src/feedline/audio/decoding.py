@@ -48,7 +48,7 @@ def decode(
         source: A path, an fsspec URL, or the content of a WAV, FLAC, MP3, Ogg or M4A file.
         rate: Samples a second. None keeps the file's own rate, which `info` tells.
         mono: Average the channels, into the shape (samples,). False gives (samples, channels).
-        start: Seconds to leave out at the beginning.
+        start: Seconds to leave out at the beginning. A start after the end is a `DataError`.
         seconds: How much to decode, or less if the sound ends before. None is all the rest.
         max_seconds: To decode more is a `DataError`, raised from the header.
         max_samples: The same, for the samples of all channels, before or after resampling.

@@ -19,6 +19,10 @@ _ADAPTERS = {"keras": "feedline.keras.keras3", "tf_keras": "feedline.keras.legac
 def dataset(x: Any, **loader_options: Any) -> Any:
     """A pipeline of batches, a `PyDataset` or a `Sequence`, loaded in parallel for `fit`, `evaluate` and `predict`.
 
+    The result has `set_epoch` and `close`, and works in a `with` block. For a pipeline, it also has `state_dict` and
+    `load_state_dict`. That state holds the seed and the next epoch, and one from the middle of a `Loader`'s pass is
+    refused. With an infinite `PyDataset`, the indices go on from epoch to epoch.
+
     Args:
         x: What gives the batches.
         **loader_options: Those of `feedline.Loader`. `workers` defaults to the dataset's own, where it has set them.

@@ -35,6 +35,8 @@ def arrow(
 ) -> Pipeline:
     """Each row of Arrow IPC or Feather files, as a dict with the same values as `fl.parquet` gives.
 
+    A first walk over each file finds its batches, which reads all of a remote or compressed file.
+
     Args:
         files: A path, a glob, a URL, a list of these, or a folder, such as one that `Dataset.save_to_disk` wrote.
         columns: Those to read, in place of all.

@@ -47,6 +47,9 @@ def image_folder(
 ) -> ImageFolder:
     """`(path, label)` for each image under `root/<class>/`. The result has `classes`, `paths` and `labels`.
 
+    The images are the jpg, jpeg, jfif, png, webp, gif, bmp, tif, tiff, ppm, pgm and avif files, in any case. The folder
+    is listed once, now.
+
     Args:
         root: A folder or a URL.
         classes: The names to use, in place of the sorted folders. Give a validation set those of the training set.

@@ -54,6 +54,13 @@ def parquet(
 ) -> Pipeline:
     """Each row of Parquet files, as a dict.
 
+    In a folder, names that begin with `.` or `_` are left out, and so are `.md`, `.txt`, `.json` and `.yaml` files. A
+    partition column is int64 if all its values are whole numbers with no leading zero, and otherwise text.
+
+    Tensors of Arrow, Hugging Face and Ray keep their shape and dtype. pyarrow 27's `from_numpy_ndarray` records rotated
+    axes backwards, so give that a contiguous array. A time that its type can't hold is a `DataError`. Sizes are judged
+    by the footers, which undercount strings in the `DELTA_BYTE_ARRAY` encoding.
+
     Args:
         files: A path, a glob, a URL, a list of these, or a folder, whose `key=value` folders are columns too.
         columns: Those to read, in place of all.

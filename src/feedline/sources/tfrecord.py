@@ -48,6 +48,7 @@ def tfrecord(
     """Records as bytes, or `tf.train.Example`s as dicts: `features={"image": bytes, "box": list[float]}`.
 
     A feature list of a `tf.train.SequenceExample` is declared as a list of lists: `{"frames": list[list[int]]}`.
+    Its numbers are one array of shape (steps, values), or a list of arrays if the steps differ in length.
 
     Args:
         files: A path, a glob, a range such as `"train-{000..146}.tfrecord"`, a URL, or a list of these.

@@ -17,6 +17,9 @@ _SAMPLES, _BATCHES = 32, 8  # from which a spec is inferred
 def dataset(x: Pipeline, *, spec: Any = None, **loader_options: Any) -> Any:
     """A `tf.data.Dataset` of the pipeline's elements. Each iteration over it is the next epoch.
 
+    Iterators that are open at the same time each get workers of their own. The workers end when the dataset is garbage-
+    collected. With `max_errors`, the cardinality is unknown.
+
     Args:
         x: A pipeline of samples or of batches.
         spec: The `tf.TypeSpec` of each leaf. Without it, a few elements are computed now to infer it.

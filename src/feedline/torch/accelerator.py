@@ -15,6 +15,9 @@ from feedline.torch.pipelines import PipelineDataset
 def prepare(accelerator: Any, *objects: Any, **options: Any) -> Any:
     """`accelerator.prepare(*objects)`, with every DataLoader among them, also one prepared before, run by feedline.
 
+    Sharding, device placement and `gather_for_metrics` remain Accelerate's. A pipeline is read by the main process and
+    dealt out. Load a state after this call, and pass the result of `skip_first_batches` through it too.
+
     Args:
         accelerator: An `accelerate.Accelerator`.
         *objects: Models, optimizers, loaders and so on. They are returned in this order.

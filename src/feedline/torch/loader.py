@@ -124,7 +124,11 @@ class DataLoader(data.DataLoader[_T_co]):
         self._runtime.checkpointer.stand_at(BETWEEN)
 
     def state_dict(self) -> dict[str, Any]:
-        """How far the training loop has got, with the generators that the order and the draws come from."""
+        """How far the training loop has got, with the generators that the order and the draws come from.
+
+        It is plain JSON of 3 to 17 kB for each generator, but for what your own `state_dict`s give. After a `break` it
+        stays in the middle of the pass, until `set_epoch` is called or the next pass begins.
+        """
         checkpointer = self._runtime.checkpointer
         if self._state_source is not None:
             point = self._state_source()
@@ -134,6 +138,9 @@ class DataLoader(data.DataLoader[_T_co]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass the rest of the one that the state is of, and set the generators as they were.
+
+        Setting another epoch afterwards drops the rest of that pass. An iterable dataset finishes it with the number of
+        workers that it was saved with.
 
         Args:
             state: What `state_dict` gave, for a loader that was built alike.
