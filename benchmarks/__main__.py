@@ -48,7 +48,7 @@ def command_line() -> argparse.ArgumentParser:
     parser.add_argument("--only", type=names, metavar="A,B", help="of those, only these: name, suite/name or suite")
     parser.add_argument("--contenders", type=names, metavar="A,B", help="contenders to run")
     parser.add_argument("--rounds", type=positive_integer, default=3, help="turns for each contender (default: 3)")
-    parser.add_argument("--seconds", type=float, default=0.5, help="least length of a turn (default: 0.5)")
+    parser.add_argument("--seconds", type=float, default=0.7, help="least length of a turn (default: 0.7)")
     parser.add_argument("--timeout", type=float, default=90, help="seconds until a turn counts as hung (default: 90)")
     parser.add_argument("--search", action="store_true", help="try all of each peer's settings, not only the best")
     about = "keep results.json, results.md and a chart here. Earlier results of other workloads stay in them."

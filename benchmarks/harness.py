@@ -112,7 +112,7 @@ class Workload:
     trainer_seconds: Callable[[Any], float] = own_cpu_seconds
     """From the data, the CPU time so far of the processes that would train."""
     first_epoch_counts: bool = False
-    """Caches make later epochs another job, so the first has a row of its own in the report."""
+    """Caches make later epochs another job, so the first is timed in each round too, and ranked by itself."""
     unit: str = "samples"
 
 

@@ -138,7 +138,7 @@ TORCHVISION = in_torch(
 CACHED = in_torch(
     "torchvision, cached", partial(theirs.supervised_with_torchvision, cached=True), VISION, {"backend": "pillow"}
 )
-PILLOW = in_torch("Pillow", theirs.crops_with_pillow, [], {})
+PILLOW = in_torch("Pillow", theirs.crops_with_pillow, [], {"workers": CORES + 1})
 FFCV = Contender(
     "FFCV",
     theirs.crops_with_ffcv,
@@ -240,7 +240,7 @@ WORKLOADS = [
     image_workload(
         "crops",
         "500x375 JPEG: anti-aliased crop and flip, to bytes",
-        [ours(crops), PILLOW, tfdata(antialias=True), in_spdl(theirs.crops_with_spdl), FFCV],
+        [ours(crops), PILLOW, tfdata(antialias=True), in_spdl(theirs.crops_with_spdl, threads=CORES + 1), FFCV],
         Target(2, "Pillow"),
     ),
     image_workload(

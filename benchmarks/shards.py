@@ -8,7 +8,6 @@ The server shares the machine's cores with them all.
 import io
 import os
 import tarfile
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -33,7 +32,7 @@ class Job:
 
     def __init__(self, kind: str, ranks: int) -> None:
         self.kind, self.data = kind, stored_as(kind)
-        self.url, self.caches = served(FOLDER / "shards", DELAY), tempfile.TemporaryDirectory()
+        self.url = served(FOLDER / "shards", DELAY)
         # Every client goes to this server, with dummy keys, and looks nowhere else for credentials.
         for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
             del os.environ[name]
@@ -202,8 +201,7 @@ def with_mosaic(url: str, kind: str, cache: str, *, workers: int) -> Iterable[An
 
 def contender(name: str, read: Callable[..., Any], write: Callable[[Path, str], None], **fields: Any) -> Contender:
     def build(job: Job, **setting: Any) -> Ranks:
-        cache = tempfile.mkdtemp(dir=job.caches.name)
-        return job.ranks.load_with(partial(read, job.url, job.kind, cache, **setting))
+        return job.ranks.load_with(partial(read, job.url, job.kind, **setting))
 
     def convert(job: Job) -> None:
         def write_folder(folder: str) -> None:

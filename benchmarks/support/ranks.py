@@ -5,12 +5,14 @@ For an epoch, each reads all its batches, and sends back the first and the ids o
 """
 
 import atexit
+import gc
 import multiprocessing
 import os
 import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -41,22 +43,32 @@ class Ranks:
         atexit.register(self._hang_up)
         self._answers()
 
-    def load_with(self, build: Callable[[], Iterable[Any]]) -> "Ranks":
-        for channel in self._channels:
-            channel.send(build)
+    def load_with(self, build: Callable[[str], Iterable[Any]]) -> "Ranks":
+        """Has each rank call `build` with a new, empty folder, which they share."""
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self._tell(partial(build, self._folder.name))
         return self
+
+    def close(self) -> None:
+        """Drops the loaders and their folder. The ranks stay."""
+        self._tell("close")
+        self._answers()
+        self._folder.cleanup()
 
     def cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self._processes)
 
     def __iter__(self) -> Iterator[tuple[Any, np.ndarray]]:
-        for channel in self._channels:
-            channel.send("epoch")
+        self._tell("epoch")
         yield from self._answers()
         rests = self._answers()
         if len({len(steps) for steps in rests}) > 1:
             raise ValueError(f"the ranks took unequal steps: {[len(steps) + 1 for steps in rests]}")
         yield from ((b"", np.concatenate(steps)) for steps in rests)
+
+    def _tell(self, request: object) -> None:
+        for channel in self._channels:
+            channel.send(request)
 
     def _answers(self) -> list[Any]:
         answers = []
@@ -94,19 +106,21 @@ def _join_job(rank: int, count: int, meeting_place: Path) -> None:
 
 
 def _obey(parent: Connection, split: Split) -> None:
-    loader: Iterable[Any] = ()
     while True:
-        request = parent.recv()
-        if request != "epoch":
-            del loader
-            loader = request()
-            continue
-        steps = []
-        for batch in loader:
-            values, ids = split(batch)
-            read_every_page([values])
-            steps.append(np.asarray(ids).astype(np.int64))
-            if len(steps) == 1:
-                first = values[0]
-                parent.send((first if isinstance(first, bytes) else np.asarray(first).tobytes(), steps[0]))
-        parent.send(steps[1:])
+        loader = parent.recv()()
+        while parent.recv() == "epoch":
+            _read_epoch(loader, parent, split)
+        del loader
+        gc.collect()
+        parent.send("closed")
+
+
+def _read_epoch(loader: Iterable[Any], parent: Connection, split: Split) -> None:
+    steps = []
+    for batch in loader:
+        values, ids = split(batch)
+        read_every_page([values])
+        steps.append(np.asarray(ids).astype(np.int64))
+        if len(steps) == 1:
+            parent.send((np.asarray(values[0]).tobytes(), steps[0]))
+    parent.send(steps[1:])

@@ -73,7 +73,7 @@ def costs(races: list[Race]) -> str:
     """Each cell has feedline's figure, and then the best peer's."""
     measures: dict[str, Callable[[Result], float]] = {
         "CPU in the trainer's process, µs a sample": lambda result: result.median.trainer_microseconds,
-        "First batch, s": lambda result: result.first_batch_seconds,
+        "First batch, s": lambda result: result.start.first_batch_seconds,
         "Memory, MB": lambda result: result.megabytes,
     }
     rows = []
@@ -131,9 +131,9 @@ def _contender_row(result: Result) -> list[str]:
         setting,
         _figure(result.median.rate),
         f"{_figure(min(rates))} to {_figure(max(rates))}" if len(rates) > 1 else "one turn",
-        _figure(result.first_epoch_rate),
+        _figure(result.start.rate),
         f"{_figure(result.median.trainer_microseconds)} µs",
-        f"{result.first_batch_seconds:.2f} s",
+        f"{result.start.first_batch_seconds:.2f} s",
         f"{result.megabytes:,.0f} MB",
     ]
 

@@ -22,6 +22,13 @@ class Schedule:
     timeout: float
 
 
+class Start(NamedTuple):
+    """The first epoch of a new loader, timed from before it is built."""
+
+    first_batch_seconds: float
+    rate: float
+
+
 class Turn(NamedTuple):
     rate: float
     """Samples a second."""
@@ -39,14 +46,17 @@ class Result:
     role: str
     setting: Setting
     turns: list[Turn] = field(default_factory=list)
-    first_batch_seconds: float = 0
-    first_epoch_rate: float = 0
+    starts: list[Start] = field(default_factory=list)
     megabytes: float = 0
     failure: str | None = None
 
     @property
     def median(self) -> Turn:
         return Turn(*map(statistics.median, zip(*self.turns)))
+
+    @property
+    def start(self) -> Start:
+        return Start(*map(statistics.median, zip(*self.starts)))
 
 
 @contextlib.contextmanager
@@ -59,9 +69,10 @@ def _recording_failure(result: Result) -> Iterator[None]:
 
 
 def _start(process: SubjectProcess, result: Result) -> None:
-    wait_until_quiet()
     with _recording_failure(result):
-        result.first_batch_seconds, result.first_epoch_rate = process.ask("start", result.setting)
+        process.ask("close")
+        wait_until_quiet()
+        result.starts.append(Start(*process.ask("start", result.setting)))
         process.ask("check")
 
 
@@ -89,18 +100,24 @@ def race(suite: str, workload: Workload, contenders: Sequence[Contender], schedu
         with _recording_failure(result):
             process.ask("prepare", suite, workload.name, result.name)
 
+    def start_all() -> None:
+        for process, result in zip(processes, results):
+            if not result.failure:
+                _start(process, result)
+
     with ThreadPoolExecutor(CORES) as threads, contextlib.ExitStack() as stack:
         processes = [stack.enter_context(contextlib.closing(SubjectProcess(schedule.timeout))) for _ in results]
         # The first writes the data that they share. The others only import, which needs no quiet.
         prepare(processes[0], results[0])
         list(threads.map(prepare, processes[1:], results[1:]))
-        for process, result in zip(processes, results):
-            if not result.failure:
-                _start(process, result)
+        start_all()
         for _ in range(schedule.rounds):
             for process, result in zip(processes, results):
                 if _deserves_a_turn(result, results):
                     _take_turn(process, result, schedule.seconds)
+        if workload.first_epoch_counts:
+            for _ in range(schedule.rounds - 1):
+                start_all()
         list(threads.map(SubjectProcess.close, processes[1:]))
     return results
 

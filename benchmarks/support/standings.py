@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.harness import BEST_PEER, Target
-from benchmarks.support.runner import Result, Turn
+from benchmarks.support.runner import Result, Start, Turn
 
 FORMAT = 1
 
@@ -52,7 +52,7 @@ class Standing:
         return [target for target in ours if target.from_first_epoch or not self.first_epoch]
 
     def rate(self, result: Result) -> float:
-        return result.first_epoch_rate if self.first_epoch else result.median.rate
+        return result.start.rate if self.first_epoch else result.median.rate
 
     def rival(self, name: str = BEST_PEER) -> Result | None:
         """The fastest setting of that contender. For a job, a plain loop is a peer like any other."""
@@ -93,5 +93,8 @@ def load(path: Path) -> list[Race]:
     races = [Race(**each) for each in content["races"]]
     for race in races:
         race.targets = [Target(**each) for each in race.targets]
-        race.results = [Result(**each | {"turns": [Turn(*turn) for turn in each["turns"]]}) for each in race.results]
+        race.results = [Result(**each) for each in race.results]
+        for result in race.results:
+            result.turns = [Turn(*turn) for turn in result.turns]
+            result.starts = [Start(*start) for start in result.starts]
     return races

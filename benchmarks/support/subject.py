@@ -60,8 +60,7 @@ class Subject:
         return (_bytes_held() - self.bytes_before) / 1e6
 
     def start(self, setting: Setting) -> tuple[float, float]:
-        """Builds the loader and runs an epoch. Gives the seconds to the first batch, and the samples a second."""
-        self.close()
+        """Builds the loader and runs an epoch. Gives the fields of a `Start`."""
         began = time.perf_counter()
         self.loader = self.contender.build(self.data, **setting)
         samples = self._consume(self._noting_first_batch())
