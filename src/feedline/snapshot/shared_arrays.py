@@ -69,11 +69,7 @@ class SharedArrays:
         if not spans:
             self.memory = None
             return layout
-        pieces = [
-            (offset + start, span[start : start + PIECE])
-            for offset, span in regions
-            for start in range(0, len(span), PIECE)
-        ]
+        pieces = [piece for offset, span in regions for piece in _pieces(span, offset)]
         if self.memory is not None and end <= self.memory.size <= 2 * (end + _SLACK):
             if not (changed := self._changed(pieces)):
                 return layout
@@ -89,8 +85,7 @@ class SharedArrays:
 
     def _changed(self, pieces: list[Region]) -> list[Region]:
         """The pieces that differ from what is stored. It forgets the digests of all that will be written over."""
-        digests = _each(lambda offset, piece: xxhash.xxh3_128_digest(piece.data), pieces)
-        found = {(offset, len(piece)): digest for (offset, piece), digest in zip(pieces, digests)}
+        found = {(offset, len(piece)): digest for (offset, piece), digest in zip(pieces, _digests_of(pieces))}
         self._digests = dict(self._digests.items() & found.items())
         return [(offset, piece) for offset, piece in pieces if (offset, len(piece)) not in self._digests]
 
@@ -105,6 +100,19 @@ class SharedArrays:
         for offset, piece in pieces:
             self.stamps[offset // PIECE : (offset + len(piece) - 1) // PIECE + 1] += 1
         _each(write, pieces)
+
+
+def digest_of(array: NDArray[Any]) -> bytes:
+    """Of the bytes of a C-contiguous array."""
+    return b"".join(_digests_of(_pieces(array.reshape(-1).view(np.uint8))))
+
+
+def _pieces(span: NDArray[np.uint8], offset: int = 0) -> list[Region]:
+    return [(offset + start, span[start : start + PIECE]) for start in range(0, len(span), PIECE)]
+
+
+def _digests_of(pieces: list[Region]) -> list[bytes]:
+    return _each(lambda offset, piece: xxhash.xxh3_128_digest(piece.data), pieces)
 
 
 def _lay_out(spans: Sequence[NDArray[np.uint8]]) -> tuple[list[Region], list[tuple[int, int]], int]:
