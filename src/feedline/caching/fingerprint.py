@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 from feedline import frameworks
 from feedline.caching.code import code_parts, library_settings
 from feedline.caching.named_files import NamedFiles, looks_like_file
+from feedline.introspection.modules import own_modules
 from feedline.introspection.objects import attributes
 from feedline.introspection.pickle_walk import reduce_as_pickle
 from feedline.ops.base import Operator
@@ -124,7 +125,7 @@ class Fingerprinter:
 
     @functools.cached_property
     def _patches(self) -> dict[patches.Place, Any]:
-        return patches.find()
+        return patches.find(own_modules())
 
     def _sequence_parts(self, name: str, items: Sequence[Any]) -> Iterator[Any]:
         """A dataset may have millions of rows, so their containers are opened together, a level at a time."""

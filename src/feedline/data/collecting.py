@@ -43,7 +43,7 @@ from feedline.data.memory import LARGE, Allocate, adopt
 from feedline.data.structure import child, sample_fields
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
 
-_SMALL = 2048  # bytes of an array that is cheapest to keep as `bytes`
+_SMALL = 4096  # bytes of an array, up to which its `tobytes` is quicker than an assignment to a row of the batch
 _MOST_VALUES = 128  # containers and leaves that the loop names. The rest of a larger sample is copied whole.
 
 

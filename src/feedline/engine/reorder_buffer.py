@@ -8,7 +8,8 @@ workers answer in any order. `collect` takes from the front, so a result or an e
 usual case that is all. Three things keep the messages few and the memory bounded, and none of them changes a result.
 
 *Merging.* Short tasks travel as one job: as many as make it worth a message (`merging.py`), but few enough for the
-window to hold four jobs for each worker. If a merged job fails, the scheduler splits it, and its pieces take its place.
+window, and a short pass, to hold four jobs for each worker. If a merged job fails, the scheduler splits it, and its
+pieces take its place.
 
 *Declining.* The window is a number of tasks, worked out from the size of earlier results. Samples may suddenly grow,
 and by then the workers have their tasks. So each job names the *round* that it belongs to, and the *room* in bytes that
@@ -134,10 +135,12 @@ class ReorderBuffer:
             self._send_gathered()
 
     def _job_size(self) -> int:
-        """As many tasks as make a job worth a message, if the window then holds a few jobs for each worker."""
+        """As many tasks as make a job worth a message, if the window and the pass have a few jobs for each worker."""
         window, workers, least = self._limits.window, self._limits.workers, max(1, self._lead)
-        if self.size is None or not workers:
+        if self.size is None or self._fragment is None or not workers:
             return least
+        if isinstance(length := self._fragment.node.length, int):
+            window = min(window, length // self._fragment.size)
         return max(least, min(self._pace.tasks_in_a_job(self._lead, workers), window // (_JOBS_AHEAD * workers)))
 
     def _has_room(self, job_size: int) -> bool:

@@ -27,7 +27,7 @@ from numpy.typing import NDArray
 from feedline.ipc import codec
 from feedline.ipc.buffers import SMALL, Incoming, Outgoing
 from feedline.ipc.channel import Channel
-from feedline.ipc.memory import Handle, SharedMemory, address_of, attach, private_copy, release, round_up
+from feedline.ipc.memory import Handle, SharedMemory, attach, private_copy, release, round_up
 
 _MOST_INLINE = 48 * 1024  # more than this could fill the socket and keep the sender waiting
 _MOST_LOOSE = 8  # more large arrays than this share one buffer
@@ -83,8 +83,9 @@ class Connection:
         if size < SMALL or dtype.hasobject:
             return np.empty(shape, dtype)
         number, view = self.outgoing.take(size)
-        self._prepared[address_of(view)] = number
-        return np.ndarray(shape, dtype, view)
+        array: NDArray[Any] = np.ndarray(shape, dtype, view)
+        self._prepared[array.ctypes.data] = number
+        return array
 
     def share(self, tag: Any, memory: SharedMemory) -> None:
         """Queue a message that hands over some shared memory."""
@@ -147,7 +148,7 @@ class Connection:
     def _in_place(self, array: NDArray[Any]) -> Location | None:
         """Where the array lies, if that is the start of a buffer that `allocate` handed out."""
         if self._prepared and array.flags.c_contiguous:
-            number = self._prepared.pop(array.__array_interface__["data"][0], None)
+            number = self._prepared.pop(array.ctypes.data, None)
             if number is not None:
                 return number, 0, array.nbytes
         return None

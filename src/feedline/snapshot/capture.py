@@ -193,7 +193,7 @@ def pack(value: object, roots: Sequence[tuple[str, Any]]) -> Capture:
     file = io.BytesIO()
     everything = modules.own_modules()
     with _unimportable_by_value(everything) as own:
-        context = SnapshotContext(Sentinels(own), patches.find())
+        context = SnapshotContext(Sentinels(own), patches.find(everything))
         pickler = SnapshotPickler(file, context)
         _dump(pickler, value, roots)
         # The arrays of one pickle must be numbered in a row, and this pickle has a second part to come.
@@ -218,7 +218,7 @@ def pack(value: object, roots: Sequence[tuple[str, Any]]) -> Capture:
         cells={name: entry for name in files if (entry := linecache.cache.get(name, ()))[1:2] == (None,)},
         settings=written,
         patches=patched,
-        plugins=plugins.find(own, files),
+        plugins=plugins.find(everything, own, files),
         logging=logging,
         filters=filters,
     )

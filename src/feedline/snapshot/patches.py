@@ -14,7 +14,7 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from feedline.introspection import changes, modules
@@ -59,9 +59,9 @@ _originals: dict[Place, tuple[Any, Any]] = {}  # in a worker: what the holder it
 atexit.register(_searches.clear)  # or the modules would outlive the objects that need them for `__del__`
 
 
-def find() -> dict[Place, Any]:
-    """Every patch in this process, by its place."""
-    users = {*modules.own_modules(), *modules.MAIN}
+def find(own: Iterable[str]) -> dict[Place, Any]:
+    """Every patch in this process, by its place. `own` names the user's modules."""
+    users = {*own, *modules.MAIN}
     found = {}
     for name, module in sys.modules.copy().items():
         if name in users:

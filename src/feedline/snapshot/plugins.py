@@ -8,6 +8,7 @@ import ast
 import collections
 import functools
 import sys
+import types
 from collections.abc import Container
 
 from feedline import frameworks
@@ -26,17 +27,19 @@ _KNOWN = {
 _NOT_PLUGINS = frozenset({"feedline", "numpy", *modules.MAIN, *sys.stdlib_module_names})
 
 
-def find(importable: Container[str], files: Container[str]) -> dict[str, frozenset[str]]:
+def find(
+    own: dict[str, types.ModuleType], importable: Container[str], files: Container[str]
+) -> dict[str, frozenset[str]]:
     """Each of them, with the packages that a worker must have imported first.
 
-    Besides the script, a module of the user's counts as one if workers can't import it, or if it is among `files`,
-    whose functions travel by value.
+    Besides the script, one of the user's `own` modules counts as one if workers can't import it, or if it is among
+    `files`, whose functions travel by value.
     """
     scripts = []
     main = modules.namespace_of(sys.modules.get("__main__"))
     if modules.is_own_path(main.get("__file__") or ""):  # or else it is a launcher
         scripts.append(main)
-    for name, module in modules.own_modules().items():
+    for name, module in own.items():
         if name not in importable or module.__file__ in files:
             scripts.append(vars(module))
     values = [value for script in scripts for value in script.copy().values()]
