@@ -11,7 +11,7 @@ import importlib.util
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, cast
 
 from feedline.errors import private
@@ -21,7 +21,7 @@ from feedline.plan.compiler import Plan
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
 from feedline.tasks.program import Program, Stream
 from feedline.tasks.sequential import Chunks, Runner, SequentialNode
-from feedline.tasks.task import Computed, Portion
+from feedline.tasks.task import Compute, Computed, Portion, Read, Result
 
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 _SYSTEM = ("/proc/", "/sys/", "/dev/")
@@ -204,7 +204,7 @@ def _fields(value: Any) -> dict[str, Any]:
 class ReadsCollector:
     """Stands for a pass's runner, and adds up the `reads` of the results that go through it."""
 
-    def __init__(self, runner: Any, total: Reads) -> None:
+    def __init__(self, runner: Runner, total: Reads) -> None:
         vars(self).update(_runner=runner, _total=total)
 
     def __getattr__(self, name: str) -> Any:
@@ -213,11 +213,17 @@ class ReadsCollector:
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._runner, name, value)
 
-    def results(self, *arguments: Any, **keywords: Any) -> Iterator[Any]:
-        with contextlib.closing(self._runner.results(*arguments, **keywords)) as results:
+    def results(self, tasks: Iterator[Compute | None]) -> Iterator[Result | None]:
+        return self._collected(self._runner.results(tasks))
+
+    def portions(self, reads: Iterator[Read], ahead: int) -> Iterator[Result | None]:
+        return self._collected(self._runner.portions(reads, ahead))
+
+    def _collected(self, results: Generator[Result | None, None, None]) -> Iterator[Result | None]:
+        with contextlib.closing(results):
             yield from map(self._collect, results)
 
-    def _collect(self, result: Any) -> Any:
+    def _collect(self, result: Result | None) -> Result | None:
         if isinstance(result, _WithReads):
             self._total.add(result.reads)
         return result

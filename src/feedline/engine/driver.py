@@ -14,7 +14,7 @@ those to the workers, waits for the pool, and tells the scheduler what it has he
 
 Whoever takes the turns is "the thread that drives". With parallel workers that is a thread of the driver's own, and the
 consumer only takes what is ready, so neither Ctrl-C nor a signal handler can land inside the engine's state. With
-`workers=0` the consumer takes the turns itself, when it needs an element, and waiting for the pool runs the task.
+`workers=0` the consumer takes the turns itself, when it needs an element, and the pool runs the task on the spot.
 """
 
 import contextlib
@@ -148,7 +148,7 @@ class Driver:
                 current.pump()
                 while not current.ready and current.revoked is None:
                     self._dispatcher.send()
-                    self._dispatcher.receive(pool.hear(pool.select(None)), [current])
+                    self._dispatcher.receive(pool.hear(), [current])
                     current.pump()
             except BaseException:  # Ctrl-C, or whatever another signal's handler raises
                 # An interrupted task simply runs again. An interrupted generator is dead, and must not look exhausted.
@@ -243,8 +243,8 @@ class Driver:
     def _wait_and_receive(self) -> None:
         self._awake_since = None
         self._dispatcher.is_changing_pool = False
-        ready = self._pool.select(self._dispatcher.time_to_tick())
+        self._pool.wait(self._dispatcher.time_to_tick())
         self._awake_since = self.metrics.wait_clock()
-        self._dispatcher.receive(self._pool.hear(ready), self._passes)
+        self._dispatcher.receive(self._pool.hear(), self._passes)
         self._dispatcher.tick(self._passes)
         self._dispatcher.send()  # pumping may take a while, and the workers that have answered need not wait for it

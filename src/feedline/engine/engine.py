@@ -34,7 +34,7 @@ from feedline.ops.cache import Cache
 from feedline.plan.compiler import Plan
 from feedline.shortages import explain
 from feedline.tasks.bookmarks import BEGINNING, Bookmark
-from feedline.tasks.context import MARK
+from feedline.tasks.context import MARK, Name
 from feedline.tasks.indexed import Length
 from feedline.tasks.program import call_setup
 from feedline.workers import stacks
@@ -74,7 +74,7 @@ class InlineCall(NamedTuple):
     """The call of the user's code that `workers=0` is making, as another thread sees it."""
 
     identity: object  # equal for as long as it is the same call
-    locate: Callable[[], tuple[str, Any]]  # gives the stage and the sample
+    locate: Callable[[], tuple[str, Name]]  # gives the stage and the sample
 
     def stall(self, seconds: float, thread: int) -> BaseException:
         """The error for its having made no progress for so long, with the stack of the thread that runs it."""

@@ -56,7 +56,7 @@ class Limits(NamedTuple):
 
 
 class ReorderBuffer:
-    """A `TaskRunner` makes one for each call of `results`.
+    """A `TaskRunner` makes one for each call of `results` or `portions`.
 
     Args:
         tasks: all of one fragment, or of one shard. None means that the next is not to be had yet.

@@ -7,14 +7,14 @@ it, and so has the queue of elements that are ready for the consumer. A share di
 
 import contextlib
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import cast
 
 from feedline.engine.reorder_buffer import Limits, ReorderBuffer
 from feedline.engine.submitter import Resources, Submitter
 from feedline.errors import StallError
 from feedline.tasks.bookmarks import ResumeLog
 from feedline.tasks.sequential import Feed
-from feedline.tasks.task import Compute, Read, Result, Task
+from feedline.tasks.task import Compute, Computed, Portion, Read, Result, Task
 from feedline.workers.pool import Snapshot
 
 _MOST_AHEAD = 256  # tasks of one fragment, unless the workers are many or the tasks tiny
@@ -36,7 +36,14 @@ class TaskRunner:
         self._buffers: set[ReorderBuffer] = set()
         self._last_output: dict[str, float] = {}  # by the clock of the consumer's waiting
 
-    def results(self, tasks: Iterator[Task | None], ahead: int | None = None) -> Generator[Any, None, None]:
+    def results(self, tasks: Iterator[Compute | None]) -> Generator[Computed | None, None, None]:
+        return cast("Generator[Computed | None, None, None]", self._in_order(tasks, None))
+
+    def portions(self, reads: Iterator[Read], ahead: int) -> Generator[Portion | None, None, None]:
+        return cast("Generator[Portion | None, None, None]", self._in_order(reads, ahead))
+
+    def _in_order(self, tasks: Iterator[Task | None], ahead: int | None) -> Generator[Result | None, None, None]:
+        """A worker answers a `Compute` with a `Computed`, and a `Read` with a `Portion`."""
         buffer, is_shard = ReorderBuffer(tasks, self.submitter), ahead is not None
         self._buffers.add(buffer)
         if is_shard:

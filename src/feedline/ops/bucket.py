@@ -16,7 +16,7 @@ import math
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from feedline.ops.map import ColumnMapNode, MapNode
 from feedline.order.permutation import Positions
 from feedline.tasks.batching import Batcher, Collation
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
-from feedline.tasks.context import Item, TaskContext
+from feedline.tasks.context import Item, Name, TaskContext
 from feedline.tasks.indexed import Fetched, Given
 from feedline.tasks.sequential import Chunks, Runner, SequentialNode, UnarySequential, policy_for_holding
 from feedline.tasks.stages import Function
@@ -308,5 +308,5 @@ class BucketNode(Batcher):
     def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
         items, samples = self.child.fetch(positions, seed, context)
         numbers, columns = unpaired(list(items))
-        groups = list(map(Fetched, columns, samples))
+        groups = list(map(Fetched, columns, cast("list[list[Name]]", samples)))
         return self.batches(groups, context, [self._collations[number] for number in numbers])

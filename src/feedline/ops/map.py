@@ -18,8 +18,8 @@ from feedline.ops.base import Context, FunctionOperator, Node, as_indexed
 from feedline.order.blocks import Blocks
 from feedline.order.permutation import Positions
 from feedline.tasks.context import MARK, TaskContext
-from feedline.tasks.indexed import Fetched, IndexedNode, over_blocks
-from feedline.tasks.stages import Function, Stage
+from feedline.tasks.indexed import Fetched, IndexedNode
+from feedline.tasks.stages import Function, Stage, over_blocks
 
 _TASK_ROWS, _TASK_BYTES = 16_384, 4 << 20  # the most of a table, in one task of a `ColumnMapNode`
 

@@ -23,7 +23,7 @@ from feedline.tasks.indexed import Length
 from feedline.tasks.program import Stream
 from feedline.tasks.sequential import Chunks, Runner, SequentialNode, without_first
 from feedline.tasks.stages import Function
-from feedline.tasks.task import Portion, Read
+from feedline.tasks.task import Read
 
 OPEN_SHARDS = 8  # fixed, because the order of a stream may not depend on the machine
 
@@ -156,11 +156,11 @@ class Interleave(SequentialNode):
                 yield read
                 start = read.stop
 
-        results = runner.results(reads(), ahead=max(3, 32 // width))
+        results = runner.portions(reads(), ahead=max(3, 32 // width))
         position, ended = 0, False
         try:
             while not ended:
-                portion: Portion | None = next(results)
+                portion = next(results)
                 if portion is None:
                     yield []
                     continue

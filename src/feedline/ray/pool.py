@@ -70,7 +70,7 @@ class RayPool(ParallelPool):
         self._code.refresh()
         return self._snapshots.take(program, settle, self._code)
 
-    def start(self, slot: int, snapshot: PickledSnapshot) -> Worker:
+    def start(self, slot: int, snapshot: Snapshot) -> Worker:
         """A slot without room, as a stream's reader is, goes where there are the fewest workers."""
         if self._may_reconnect:
             self._connection.close()
@@ -82,7 +82,7 @@ class RayPool(ParallelPool):
         self._share(snapshot)
         return _RemoteWorker(self, slot, next(self._worker_numbers), session, self._hosts[session])
 
-    def send(self, slot: int, task: Task, snapshot: Any) -> None:
+    def send(self, slot: int, task: Task, snapshot: Snapshot) -> None:
         worker = self.workers.get(slot)
         if isinstance(worker, _RemoteWorker):
             self._share(snapshot)
@@ -91,10 +91,11 @@ class RayPool(ParallelPool):
                 self.kill(slot)
         super().send(slot, task, snapshot)
 
-    def _share(self, snapshot: PickledSnapshot) -> None:
+    def _share(self, snapshot: Snapshot) -> None:
         """Let the relay map the snapshot. It uploads that to each node before the next task that goes there."""
         if snapshot is self._shared:
             return
+        assert isinstance(snapshot, PickledSnapshot)
         self._shared = snapshot
         stamps = {}
         for part in snapshot.parts:
@@ -118,11 +119,11 @@ class RayPool(ParallelPool):
             interest |= selectors.EVENT_WRITE
         self.selector.modify(channel.socket, interest)
 
-    def hear(self, ready: list[Any]) -> list[Event]:
+    def hear(self) -> list[Event]:
         events: list[Event] = []
         ending = None
         try:
-            if ready:
+            if self.ready:
                 self._connection.receive()
                 self._inbox.extend(self.link.messages())
         except EOFError as error:
@@ -246,7 +247,7 @@ class _RemoteWorker(Worker):
         self._pool, self._host = pool, host
         self._protocol = TaskProtocol(slot)
         self._progress = Progress(0, 0, 0, 0, progress_page.LAUNCH_PATIENCE)
-        self._snapshot: PickledSnapshot | None = None
+        self._snapshot: Snapshot | None = None
         self._order("start", slot, number)
 
     @property
@@ -256,11 +257,11 @@ class _RemoteWorker(Worker):
     def _order(self, *tag: object) -> None:
         self._pool.link.send(("order", self.session, tag))
 
-    def send(self, task: Task, snapshot: PickledSnapshot) -> None:
+    def send(self, task: Task, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
         self._protocol.send(_TaskSender(self._pool.link, self.session, self.slot), task, snapshot)
 
-    def can_be_replaced(self, task: Task, snapshot: PickledSnapshot) -> bool:
+    def can_be_replaced(self, task: Task, snapshot: Snapshot) -> bool:
         """Whether a new process could take this task with nothing lost: only at the start of a pass."""
         return snapshot is not self._snapshot and not self._protocol.unanswered and isinstance(task, Compute)
 
@@ -324,7 +325,7 @@ class _Waiting(Worker):
     def __init__(self) -> None:
         self.tasks, self.since = 0, time.monotonic()
 
-    def send(self, task: Task, snapshot: Any) -> None:
+    def send(self, task: Task, snapshot: Snapshot) -> None:
         self.tasks += 1
 
     def recall(self, index: int) -> bool:

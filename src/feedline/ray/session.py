@@ -17,7 +17,7 @@ from feedline.ipc.memory import SharedMemory
 from feedline.ray import own_code
 from feedline.tasks.program import Program
 from feedline.workers.environment import Environment
-from feedline.workers.pool import Answer, Death, Progress
+from feedline.workers.pool import Answer, Death, Progress, Snapshot
 from feedline.workers.processes import ProcessPool
 from feedline.workers.protocol import TaskProtocol
 from feedline.workers.snapshots import Part, PickledSnapshot
@@ -32,7 +32,7 @@ PartTag = tuple[int, int, int]
 class _Forwarding(TaskProtocol):
     """Passes a task to a worker, and its result back, without unpickling either."""
 
-    def send(self, link: Any, task: Any, snapshot: PickledSnapshot) -> None:
+    def send(self, link: Any, task: Any, snapshot: Snapshot) -> None:
         self.unanswered.append(task.tag)
         forward(link, task.tag, task.payload)
 
@@ -114,8 +114,8 @@ class Session:
         self._pool.flush()
         self._report_progress()
         is_busy = any(worker.protocol.unanswered for worker in self._pool.processes())
-        ready = self._pool.select(_PROGRESS_SECONDS if is_busy else _HEARTBEAT_SECONDS)
-        for event in self._pool.hear(ready):
+        self._pool.wait(_PROGRESS_SECONDS if is_busy else _HEARTBEAT_SECONDS)
+        for event in self._pool.hear():
             number = self._numbers[event.slot]
             self._reported.pop(event.slot, None)
             self._heard_at[event.slot] = time.monotonic()

@@ -22,7 +22,7 @@ from feedline.data.columns import Kept, Unread, concat, from_samples, nbytes
 from feedline.data.copying import copy_value
 from feedline.data.structure import size_of
 from feedline.errors import DataError
-from feedline.tasks.context import MARK, ORIGIN, TaskContext
+from feedline.tasks.context import MARK, ORIGIN, Name, TaskContext
 from feedline.tasks.fragment import Fragment, Layout
 from feedline.tasks.task import Compute, Computed
 
@@ -42,7 +42,7 @@ class Computation:
         self._is_full = False  # so no other task may begin
         # Of the result under way:
         self._columns: list[Any] = []
-        self._names: list[Any] = []
+        self._names: list[Name] = []
         self._counts: list[int] = []
         self._size = 0
 
@@ -160,7 +160,7 @@ class Computation:
                 progress[MARK], progress[ORIGIN] = mark, origin  # the worker has run other tasks meanwhile
         add(made)
 
-    def _add_column(self, column: Sequence[Any], names: list[Any], is_weighed: bool) -> None:
+    def _add_column(self, column: Sequence[Any], names: list[Name], is_weighed: bool) -> None:
         if self._fragment.regrouped and len(column) >= _WORTH_STACKING:
             column = from_samples(column, np.empty if self._task.merged else self._context.allocate)
         if self._task.room and not is_weighed:
@@ -173,7 +173,7 @@ class Computation:
         elements = concat(self._columns, self._context.allocate)
         if self._fragment.regrouped:
             elements = from_samples(elements, self._context.allocate)
-        names = self._names if self._fragment.named else [None] * len(elements)
+        names: list[Name] = self._names if self._fragment.named else [None] * len(elements)
         result = Computed(elements, names, self._counts, self._size, self._expected - self._begun, paused)
         self._columns, self._names, self._counts, self._size = [], [], [], 0
         self._expected = self._begun

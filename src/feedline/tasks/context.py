@@ -10,13 +10,16 @@ import bisect
 import contextlib
 import operator
 from collections.abc import Callable, Iterable, Iterator, MutableSequence, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from feedline.data.failures import NOTHING, Failed, Failure, Incomplete
 from feedline.data.memory import Allocate
 from feedline.errors import StallError, StoreError, WorkerCrashError
+
+if TYPE_CHECKING:
+    from feedline.tasks.overlapping import OverlappedMap
 
 # Two integers tell where a task is, and cost one store for each call of the user's code. Another process can read
 # them after a crash, and turn them into a stage and a sample by laying out the same task without running it.
@@ -25,11 +28,12 @@ ORIGIN = 1  # behind a filter or flat_map: which of the task's inputs it came fr
 
 _UNCOUNTED = 1 << 40
 
-Item = tuple[Any, Any]  # a sample's name (its index or key, or a list of them for a batch) and its value
+Name = object  # by which errors know a sample: its index or key, or a list of them for a batch
+Item = tuple[Name, Any]  # with its value, which is whatever the user's code made
 # A call that must fail and not run: mark, is a stall, message, how, stack.
 SkippedCall = tuple[int, bool, str, str, str]
 Call = Callable[[], Any]  # waits for the result of a call that has begun
-BeginCalls = Callable[[Any, Sequence[Any]], Sequence[Call]]  # of a stage, on these arguments
+BeginCalls = Callable[["OverlappedMap", Sequence[Any]], Sequence[Call]]  # of a stage, on these arguments
 
 
 class Abandoned(Exception):
@@ -44,7 +48,7 @@ class Span(NamedTuple):
 
     first: int
     stage: str
-    samples: Sequence[Any]
+    samples: Sequence[Name]
     aligned: bool
 
 
@@ -91,7 +95,7 @@ class TaskContext:
         if self.watcher is not None:
             self.watcher.context = self
 
-    def marks(self, stage: str, samples: Sequence[Any], aligned: bool = True) -> range:
+    def marks(self, stage: str, samples: Sequence[Name], aligned: bool = True) -> range:
         """Reserve a mark for each call that a stage will make on these samples."""
         first = self._next_mark
         self._next_mark += len(samples) if aligned else _UNCOUNTED
@@ -114,7 +118,7 @@ class TaskContext:
     def knows(self, mark: int) -> bool:
         return mark < self._next_mark
 
-    def locate(self, mark: int, origin: int) -> tuple[str, Any]:
+    def locate(self, mark: int, origin: int) -> tuple[str, Name]:
         """The stage and the sample that a mark stands for."""
         span = bisect.bisect_right(self.spans, mark, key=operator.itemgetter(0)) - 1
         first, stage, samples, aligned = self.spans[span]

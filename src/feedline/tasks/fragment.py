@@ -15,7 +15,7 @@ import numpy as np
 from feedline.data.memory import Allocate
 from feedline.order.ranks import WHOLE, ShardSpec
 from feedline.tasks.batching import Batch
-from feedline.tasks.context import TaskContext
+from feedline.tasks.context import Name, TaskContext
 from feedline.tasks.indexed import IndexedNode
 from feedline.tasks.task import Compute
 
@@ -25,7 +25,7 @@ class Layout(NamedTuple):
 
     starts: Sequence[int]  # the first position of each task
     elements: Iterable[Any]  # iterating over it does the work
-    samples: Sequence[Any]  # the name of the sample at each position
+    samples: Sequence[Name]  # the name of the sample at each position
     starters: list[tuple[int, Callable[[], None]]]  # as in `TaskContext`
 
 

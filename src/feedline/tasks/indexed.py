@@ -14,7 +14,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,7 +26,10 @@ from feedline.data.memory import Allocate
 from feedline.errors import DataError
 from feedline.order.blocks import Blocks, find, grouped
 from feedline.order.permutation import Positions, inverse
-from feedline.tasks.context import MARK, TaskContext
+from feedline.tasks.context import MARK, Item, Name, TaskContext
+
+if TYPE_CHECKING:
+    from feedline.tasks.sequential import SequentialNode
 
 ENDLESS = math.inf
 Length = int | float | None  # exact, ENDLESS or unknown
@@ -36,7 +39,7 @@ _ANY_BLOCK = 4096
 
 class Fetched(NamedTuple):
     elements: Iterable[Any]  # to be read once
-    samples: Sequence[Any]  # the name of the sample at each position
+    samples: Sequence[Name]  # of the sample at each position
 
 
 class Selection(NamedTuple):
@@ -134,7 +137,7 @@ class IndexedNode(abc.ABC):
         """Blocks that cover at least the positions before `stop`. An endless node may have these too."""
         return self.blocks
 
-    def worker_for(self, position: int, items: Sequence[Any]) -> int:
+    def worker_for(self, position: int, items: Sequence[Item]) -> int:
         """With `in_turn`: which worker must run the task at this position, modulo their number."""
         return position
 
@@ -236,7 +239,7 @@ class Given(IndexedNode):
 
     stable = True
 
-    def __init__(self, upstream: Any) -> None:
+    def __init__(self, upstream: "SequentialNode") -> None:
         self.upstream = upstream
         self.length, self.row_bytes = upstream.length, upstream.row_bytes
         self.given = self
@@ -255,15 +258,6 @@ def nodes_in(node: IndexedNode) -> Iterator[IndexedNode]:
     yield node
     for child in [node.child] if hasattr(node, "child") else getattr(node, "children", ()):
         yield from nodes_in(child)
-
-
-def over_blocks(node: Any) -> IndexedNode:
-    """`in_blocks` for a node over one child, each of whose elements it keeps in its place."""
-    twin = copy.copy(node)
-    twin.child = node.child.in_blocks()
-    twin.blocks = twin.child.blocks
-    result: IndexedNode = twin
-    return result
 
 
 class Route(NamedTuple):

@@ -11,8 +11,8 @@ from feedline.data.copying import copy_value
 from feedline.data.failures import NOTHING, Failed
 from feedline.order.permutation import Positions
 from feedline.tasks.context import MARK, ORIGIN, Call, TaskContext
-from feedline.tasks.indexed import Fetched, IndexedNode, over_blocks
-from feedline.tasks.stages import Function, Stage
+from feedline.tasks.indexed import Fetched, IndexedNode
+from feedline.tasks.stages import Function, Stage, over_blocks
 
 MOST_CALLS = 4096  # that may overlap in one worker
 

@@ -8,7 +8,6 @@ sequential node, each task also carries its share of that sequential node's item
 import contextlib
 import itertools
 from collections.abc import Generator, Iterable, Sequence
-from typing import Any
 
 from feedline.data.columns import concat, paired
 from feedline.tasks.bookmarks import Bookmark, ResumeLog
@@ -20,6 +19,8 @@ from feedline.tasks.stages import Stage
 from feedline.tasks.task import Compute
 
 _SPACING = 32  # items for each resume point, at least; or those of a long prefetch would not all be kept
+
+_Tasks = Generator[Compute | None, int | None, None]  # as `Runner.results` takes them
 
 
 class ParallelMap(SequentialNode):
@@ -86,14 +87,14 @@ class ParallelMap(SequentialNode):
             for result in results:
                 yield [] if result is None else paired(result.names, result.elements)
 
-    def _indexed_tasks(self, seed: int, first: int) -> Generator[Compute | None, None, None]:
+    def _indexed_tasks(self, seed: int, first: int) -> _Tasks:
         assert self.positions is not None
         for start in itertools.count(first, self.size):
             if start >= self.positions:
                 return
             yield Compute(self.number, seed, start, int(min(start + self.size, self.positions)))
 
-    def _fed_tasks(self, runner: Runner, seed: int, first: int, at: Bookmark) -> Generator[Compute | None, Any, None]:
+    def _fed_tasks(self, runner: Runner, seed: int, first: int, at: Bookmark) -> _Tasks:
         assert self.node.given is not None
         starts = itertools.count(first, self.size)
         grain = self.node.grain
@@ -112,7 +113,7 @@ class ParallelMap(SequentialNode):
                 else:
                     yield None
 
-    def _merged_tasks(self, chunks: Chunks, seed: int, start: int) -> Generator[Compute | None, int | None, None]:
+    def _merged_tasks(self, chunks: Chunks, seed: int, start: int) -> _Tasks:
         """A task for each item, of which as many come merged as the runner asks for, if that many are ready."""
         held: Sequence[Item] = []
         most = 1

@@ -10,7 +10,7 @@ import itertools
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, MutableSequence, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import numpy as np
 
@@ -22,10 +22,10 @@ from feedline.errors import DataError, ShippingError
 from feedline.shortages import remedy
 from feedline.tasks.brake import Brake
 from feedline.tasks.computation import Computation, Reseed
-from feedline.tasks.context import MARK, ORIGIN, BeginCalls
+from feedline.tasks.context import MARK, ORIGIN, BeginCalls, Name
 from feedline.tasks.fragment import Fragment
 from feedline.tasks.indexed import Source
-from feedline.tasks.task import Compute, Computed, Portion, Read, Task
+from feedline.tasks.task import Compute, Computed, Portion, Read, Result, Task
 from feedline.tasks.timeout import TIMEOUT
 
 _LIGHT_BYTES, _LIGHT_SECONDS = 32 << 10, 0.001  # of one read
@@ -44,11 +44,11 @@ class Stream:
     regrouped: bool = False
     longest_read: int = 0  # if reads may grow while their elements prove light: up to how many
 
-    def samples(self, shard: int, positions: Iterable[int]) -> list[Any]:
+    def samples(self, shard: int, positions: Iterable[int]) -> list[Name]:
         """The names by which errors know these elements: their positions, with the shard if there are several."""
         return list(positions if self.shard_count == 1 else zip(itertools.repeat(shard), positions))
 
-    def sample(self, shard: int, position: int) -> Any:
+    def sample(self, shard: int, position: int) -> Name:
         return self.samples(shard, [position])[0]
 
     def read(self, elements: Iterator[Any], task: Read, progress: MutableSequence[int]) -> Portion:
@@ -86,7 +86,7 @@ class Program:
 
     fragments: list[Fragment] = field(default_factory=list)
     streams: list[Stream] = field(default_factory=list)
-    roots: list[tuple[str, Any]] = field(default_factory=list)  # the user's objects, by the names that errors use
+    roots: list[tuple[str, object]] = field(default_factory=list)  # the user's objects, by the names that errors use
     sources: list[Source] = field(default_factory=list)
     overlapped: set[str] = field(default_factory=set)  # the stages with a `concurrency`
     stop_at_failure: bool = True
@@ -144,7 +144,7 @@ class Program:
             return next(begin())
         return brake.next_part(task, begin)
 
-    def locate(self, task: Task, mark: int, origin: int = 0) -> tuple[str, Any]:
+    def locate(self, task: Task, mark: int, origin: int = 0) -> tuple[str, Name]:
         """The stage and the sample that a mark stands for; with mark 0, those of the task as a whole."""
         if isinstance(task, Read):
             stream = self.streams[task.stream]
@@ -180,14 +180,14 @@ class Program:
             "or keep the work in this process with workers=fl.Threads(n) or workers=0."
         )
 
-    def detach(self, task: Task, result: Any) -> Any:
+    def detach(self, task: Task, result: Result) -> Result:
         """A result that shares no memory with the user's objects, as if it had come from another process."""
         if isinstance(task, Read):
             return result
         fragment = self.fragments[task.fragment]
         if fragment.makes_copies or fragment.copies_at_once(task):
             return result
-        return result._replace(elements=copied(result.elements, arrays=False))
+        return result._replace(elements=cast("Sequence[Any]", copied(result.elements, arrays=False)))
 
 
 def call_setup(setup: Callable[[], object], worker: int) -> None:

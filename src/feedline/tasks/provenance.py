@@ -2,7 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from feedline.sources.files import File
 
 
 class OperatorRecord(NamedTuple):
@@ -10,7 +13,7 @@ class OperatorRecord(NamedTuple):
 
     name: str
     input_count: int
-    values: Sequence[Any]  # its arguments; for a source, its data
+    values: Sequence[object]  # its arguments; for a source, its data
     is_stream: bool
 
 
@@ -26,8 +29,8 @@ class Listing(Protocol):
 class DataFiles:
     """The files that a plan's sources read, as they were when it was compiled."""
 
-    indexed: list[Any] = field(default_factory=list)  # each is a `feedline.sources.files.File`
-    streamed: list[Any] = field(default_factory=list)  # and so is each of these
+    indexed: list["File"] = field(default_factory=list)
+    streamed: list["File"] = field(default_factory=list)
     listings: list[Listing] = field(default_factory=list)
 
     def __bool__(self) -> bool:

@@ -24,7 +24,7 @@ from feedline.errors import CheckpointError, DataError
 from feedline.tasks.bookmarks import BEGINNING, Bookmark, ResumeLog
 from feedline.tasks.context import Item
 from feedline.tasks.indexed import Length
-from feedline.tasks.task import Read, Task
+from feedline.tasks.task import Compute, Computed, Portion, Read
 
 Chunks = Generator[Sequence[Item], None, None]
 
@@ -51,13 +51,15 @@ class Runner(Protocol):
     exact: bool  # the pass goes on from a place that this rank has been at, so the data must reach that far
     waiting: bool  # set by a sequential node that has nothing to give until something comes from outside
 
-    def results(self, tasks: Iterator[Task | None], ahead: int | None = None) -> Generator[Any, None, None]:
-        """The result of each task, in order. None, going in or coming out, means "not yet".
+    def results(self, tasks: Iterator[Compute | None]) -> Generator[Computed | None, None, None]:
+        """The result of each task of one fragment, in order. None, going in or coming out, means "not yet".
 
-        They are all of one fragment, or all of one shard. For a shard, `ahead` is the most that may be under way.
         The generator of a fragment that `expands` is sent how many tasks the next job may have, and may give them
         merged.
         """
+
+    def portions(self, reads: Iterator[Read], ahead: int) -> Generator[Portion | None, None, None]:
+        """As `results`, for the reads of one shard, of which at most `ahead` are under way."""
 
     def readers(self, count: int) -> contextlib.AbstractContextManager[list[int]]:
         """Cursors that no other open stream has."""

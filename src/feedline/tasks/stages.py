@@ -4,6 +4,7 @@ A stage passes its child's traits on, so that the nodes above it and the engine 
 `stable` only if it runs none of the user's code, which may fill one object again.
 """
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -30,6 +31,14 @@ class Stage(IndexedNode):
         self.runs_user_code = runs_user_code or child.runs_user_code
         self.stable, self.expands = child.stable and not runs_user_code, child.expands
         self.least_positions = child.least_positions
+
+
+def over_blocks(node: Stage) -> Stage:
+    """`in_blocks` for a stage that keeps each element of its child in its place."""
+    twin = copy.copy(node)
+    twin.child = node.child.in_blocks()
+    twin.blocks = twin.child.blocks
+    return twin
 
 
 def made_ahead(elements: Iterable[Any], stable: bool, context: TaskContext) -> list[Any]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from feedline.data.columns import concat
 from feedline.data.failures import Failure
 from feedline.data.structure import size_of
-from feedline.tasks.context import Item, SkippedCall
+from feedline.tasks.context import Item, Name, SkippedCall
 
 
 class Compute(NamedTuple):
@@ -52,7 +52,7 @@ class Computed(NamedTuple):
     """What a `Compute` made."""
 
     elements: Sequence[Any]
-    names: list[Any]  # of the sample that each element came from
+    names: list[Name]  # of the sample that each element came from
     counts: list[int]  # if they are not aligned: how many each task gave
     size: int = 0  # in bytes, if the task had a limit
     left: int = 0  # how many of the tasks that it stands for were not begun, for lack of room

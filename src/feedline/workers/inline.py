@@ -1,6 +1,6 @@
 """`workers=0`: one worker that is the consumer's own thread.
 
-To the scheduler it is a pool like any other. It is sent one task at a time, and runs it when the driver waits for its
+To the scheduler it is a pool like any other. It is sent one task at a time, and runs it when the driver asks for its
 answer. It uses the user's live objects, and puts the random generators back after each task. It can't be watched or
 killed, so there is no timeout.
 """
@@ -8,7 +8,6 @@ killed, so there is no timeout.
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from feedline.ipc.buffers import LocalBuffers
 from feedline.randomness import Generators
@@ -18,7 +17,7 @@ from feedline.tasks.program import Program
 from feedline.tasks.task import Compute, Task
 from feedline.workers import progress_page
 from feedline.workers.executor import Executor
-from feedline.workers.pool import HERE, Answer, Event, Progress, Snapshot, Worker, WorkerPool
+from feedline.workers.pool import HERE, Answer, Progress, Snapshot, Worker, WorkerPool
 from feedline.workers.usage import TaskTimer
 
 RunningCall = tuple[Program, Task, int, int]  # with the mark and the origin of the call under way
@@ -46,11 +45,11 @@ class InlinePool(WorkerPool):
     def start(self, slot: int, snapshot: Snapshot) -> Worker:
         return self._worker
 
-    def select(self, timeout: float | None) -> list[Any]:
-        return self._worker.run()
+    def wait(self, timeout: float | None) -> None:
+        """There is nobody to wait for. It is `hear` that runs the task."""
 
-    def hear(self, ready: list[Any]) -> list[Event]:
-        return ready
+    def hear(self) -> list[Answer]:
+        return self._worker.run()
 
     def wake(self) -> None:
         """It never sleeps."""
@@ -59,7 +58,7 @@ class InlinePool(WorkerPool):
         self._worker.kill()
 
     def can_go_on(self) -> bool:
-        """Ask once after Ctrl-C: whether it landed in a task that can run again, as it then does at the next wait."""
+        """Ask once after Ctrl-C: whether it landed in a task that can run again, as it then does at the next `hear`."""
         can_go_on, self._worker.is_in_compute = self._worker.is_in_compute, False
         return can_go_on
 
@@ -82,7 +81,8 @@ class _InlineWorker(Worker):
         self._buffers, self._timer = LocalBuffers(), TaskTimer()
         self._progress = progress_page.ProgressPage(memoryview(bytearray(progress_page.SIZE))).words
 
-    def send(self, task: Task, snapshot: _LiveSnapshot) -> None:
+    def send(self, task: Task, snapshot: Snapshot) -> None:
+        assert isinstance(snapshot, _LiveSnapshot)
         self._task, self._executor = task, snapshot.executor
 
     def run(self) -> list[Answer]:

@@ -10,8 +10,8 @@ import abc
 import contextlib
 import selectors
 import socket
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import NamedTuple
 
 from feedline.ipc.channel import keep_from_forks
 from feedline.tasks.program import Program
@@ -31,6 +31,7 @@ class Snapshot:
 
     def __init__(self, program: Program) -> None:
         self.program = program
+        self.classes: Container[int] = ()  # the tokens of the script's classes that its workers have
 
 
 class Progress(NamedTuple):
@@ -94,7 +95,7 @@ class Worker(abc.ABC):
         """For messages to the user."""
 
     @abc.abstractmethod
-    def send(self, task: Task, snapshot: Any) -> None:
+    def send(self, task: Task, snapshot: Snapshot) -> None:
         """Add a task to its queue, without blocking. `snapshot` is of the kind that its own pool takes."""
 
     @abc.abstractmethod
@@ -135,20 +136,20 @@ class WorkerPool(abc.ABC):
         """Fix the program as the user's objects now are. `settle` returns when no earlier task is running."""
 
     @abc.abstractmethod
-    def start(self, slot: int, snapshot: Any) -> Worker:
+    def start(self, slot: int, snapshot: Snapshot) -> Worker:
         """A new worker, which need not be up yet."""
 
     @abc.abstractmethod
-    def select(self, timeout: float | None) -> list[Any]:
-        """The one wait for answers, deaths and `wake`. What it gives means something only to `hear`."""
+    def wait(self, timeout: float | None) -> None:
+        """The one wait for answers, deaths and `wake`. `hear` must follow it."""
 
     @abc.abstractmethod
     def wake(self) -> None:
-        """End the wait in `select`, or else the next one."""
+        """End this `wait`, or else the next one."""
 
     @abc.abstractmethod
-    def hear(self, ready: list[Any]) -> Sequence[Event]:
-        """What has happened, given what `select` found."""
+    def hear(self) -> Sequence[Event]:
+        """What has happened. It is apart from `wait` since it unpickles results, which may get stuck."""
 
     def send(self, slot: int, task: Task, snapshot: Snapshot) -> None:
         if slot not in self.workers:
@@ -201,17 +202,17 @@ class ParallelPool(WorkerPool):
         super().__init__(size)
         # poll() keeps no state in the kernel, so a fork of the user's process can't disturb it.
         self.selector: selectors.BaseSelector = getattr(selectors, "PollSelector", selectors.SelectSelector)()
+        self.ready: list[selectors.SelectorKey] = []  # the subclass's sockets, as the last `wait` found them
         self._bell, self._bell_pull = socket.socketpair()
         self._bell_pull.setblocking(False)
         keep_from_forks(self._bell, self._bell_pull)
         self.selector.register(self._bell, selectors.EVENT_READ)
 
-    def select(self, timeout: float | None) -> list[Any]:
-        """Gives the data that a subclass has registered with each socket that is ready."""
+    def wait(self, timeout: float | None) -> None:
         ready = self.selector.select(timeout)
-        if any(key.fileobj is self._bell for key, _ in ready):
+        self.ready = [key for key, _ in ready if key.fileobj is not self._bell]
+        if len(self.ready) < len(ready):
             self._bell.recv(4096)
-        return [key.data for key, _ in ready if key.fileobj is not self._bell]
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):  # it is ringing already, or closed
@@ -219,6 +220,7 @@ class ParallelPool(WorkerPool):
 
     def close(self, for_good: bool) -> None:
         super().close(for_good)
+        self.ready = []
         self.selector.close()
         self._bell.close()
         self._bell_pull.close()

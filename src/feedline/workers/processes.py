@@ -12,7 +12,6 @@ import socket
 import sys
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from feedline import linux
 from feedline.ipc.connection import Connection
@@ -105,10 +104,12 @@ class ProcessPool(ParallelPool):
                 del self._retired[worker]
                 worker.kill()
 
-    def hear(self, ready: list[Any]) -> list[Answer | Death]:
+    def hear(self) -> list[Answer | Death]:
         if self._retired:
             self._clear_away_retired(time.monotonic())
         events: list[Answer | Death] = []
+        ready: list[tuple[ProcessWorker, bool]] = [key.data for key in self.ready]
+        self.ready = []  # or it would keep a dead worker's buffers
         # Without Linux, a socket may not report a death, so a quiet moment checks as well.
         for worker, watched in ready or [(worker, True) for worker in self.processes() if not linux.AVAILABLE]:
             if worker in self.workers.values() and not worker.hear(events, watched):
@@ -178,7 +179,7 @@ class ProcessWorker(Worker):
         self._pid = self._pid or self.child.pid
         return self._pid
 
-    def send(self, task: Task, snapshot: Any) -> None:
+    def send(self, task: Task, snapshot: Snapshot) -> None:
         if isinstance(snapshot, PickledSnapshot) and snapshot is not self._snapshot:  # a fork has its snapshot already
             self._snapshot = snapshot
             with contextlib.suppress(EOFError):  # its death is the next thing to be heard
@@ -199,7 +200,7 @@ class ProcessWorker(Worker):
             self._interest = interest
             self._selector.modify(channel.socket, interest, (self, False))
 
-    def hear(self, events: list[Any], watched: bool) -> bool:
+    def hear(self, events: list[Answer | Death], watched: bool) -> bool:
         """Add its answers to `events`, and say whether it is still alive."""
         ended = watched and self.child.poll()
         try:

@@ -23,7 +23,7 @@ _NOTE = slice(8, 256)
 _RECALLS = slice(256, 512)  # a ring, longer than any worker's queue
 
 
-def leave_note(words: Any, stack: str) -> None:
+def leave_note(words: memoryview, stack: str) -> None:
     """Say where the call that the worker waits for is, which the worker's own stack doesn't show."""
     view = words[_NOTE].cast("B")
     view[:] = stack.encode()[-len(view) :].ljust(len(view))

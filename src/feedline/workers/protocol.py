@@ -6,7 +6,7 @@ needs to say which task it belongs to.
 
 from collections import deque
 from collections.abc import Container
-from typing import Any, Protocol
+from typing import Protocol
 
 from feedline.data.columns import from_samples
 from feedline.errors import ShippingError
@@ -14,13 +14,12 @@ from feedline.ipc.connection import Message
 from feedline.tasks.program import Program
 from feedline.tasks.task import Read, Task
 from feedline.workers import serve
-from feedline.workers.pool import Answer
-from feedline.workers.snapshots import PickledSnapshot
+from feedline.workers.pool import Answer, Snapshot
 from feedline.workers.usage import Usage
 
 
 class Sender(Protocol):
-    def send(self, tag: Any, value: Any = None, known_classes: Container[int] = ()) -> None: ...
+    def send(self, tag: object, value: object = None, known_classes: Container[int] = ()) -> None: ...
 
 
 class TaskProtocol:
@@ -28,7 +27,7 @@ class TaskProtocol:
         self.slot, self.answered = slot, 0
         self.unanswered: deque[tuple[Task, Program]] = deque()
 
-    def send(self, connection: Sender, task: Task, snapshot: PickledSnapshot) -> None:
+    def send(self, connection: Sender, task: Task, snapshot: Snapshot) -> None:
         self.unanswered.append((task, snapshot.program))
         if isinstance(task, Read):
             connection.send((serve.READ, *task))

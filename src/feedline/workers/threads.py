@@ -11,7 +11,6 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from feedline.arguments import whole_number
 from feedline.ipc.buffers import LocalBuffers
@@ -60,7 +59,7 @@ class ThreadPool(ParallelPool):
     def start(self, slot: int, snapshot: Snapshot) -> Worker:
         return _ThreadWorker(slot, self)
 
-    def hear(self, ready: list[Any]) -> list[Answer | Death]:
+    def hear(self) -> list[Answer | Death]:
         answers: list[Answer | Death] = []
         while self.answers:
             worker, answer = self.answers.popleft()

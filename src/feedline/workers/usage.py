@@ -12,16 +12,19 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, MutableSequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feedline import linux
 from feedline.data.failures import NOTHING, brief
-from feedline.tasks.context import MARK, ORIGIN, TaskContext, Watcher
+from feedline.tasks.context import MARK, ORIGIN, Name, TaskContext, Watcher
 from feedline.tasks.task import Read, Task
 
 T = TypeVar("T")
+StageSeconds = tuple[tuple[str, float], ...]
+SlowestCalls = tuple[tuple[float, str, Name], ...]  # seconds, stage, sample
 
 SLOWEST = 10  # calls that are remembered
 
@@ -38,8 +41,8 @@ class Usage(NamedTuple):
     cpu: float = 0  # of the whole process, and the programs that it ran
     queued: float = 0  # ready to run, with no CPU to run on
     sending: float = 0  # the result before this one
-    stages: tuple[tuple[str, float], ...] = ()  # empty unless its calls were timed
-    slowest: tuple[tuple[float, str, Any], ...] = ()  # seconds, stage, sample
+    stages: StageSeconds = ()  # empty unless its calls were timed
+    slowest: SlowestCalls = ()
 
     @property
     def own_seconds(self) -> float:
@@ -81,18 +84,20 @@ class TaskTimer:
         self._queued = linux.queue_clock() if whole_process else None
         self._ended = self._sending = 0.0
 
-    def measure(self, task: Task, progress: MutableSequence[int], execute: Callable[[Any], T]) -> tuple[T, Usage]:
+    def measure(
+        self, task: Task, progress: MutableSequence[int], execute: Callable[[MutableSequence[int]], T]
+    ) -> tuple[T, Usage]:
         """The result of `execute(progress)`, and what it used."""
         fragment = -1 if isinstance(task, Read) else task.fragment
         credit = self._credit.get(fragment, _ADVANCE)
         watch = _Stopwatch(progress) if credit > 0 and fragment >= 0 else None
         cpu, queued = (_cpu_seconds(), self._queued()) if self._queued else (0, 0)
         now, began = time.time(), time.perf_counter()
-        result = execute(watch or progress)
+        result = execute(cast("MutableSequence[int]", watch) or progress)
         seconds = time.perf_counter() - began
         if self._queued:
             cpu, queued = _cpu_seconds() - cpu, self._queued() - queued
-        calls: Any = (), ()
+        calls: tuple[StageSeconds, SlowestCalls] = (), ()
         if watch is not None and watch.log and watch.context is not None:
             credit -= _TASK_COST + _CALL_COST * len(watch.log) / 3
             watch.lap(0)
@@ -107,7 +112,9 @@ class TaskTimer:
         """The last result has left the worker."""
         self._sending = time.perf_counter() - self._ended
 
-    def _calls(self, log: Any, context: TaskContext, overlapped: dict[int, float]) -> tuple[Any, Any]:
+    def _calls(
+        self, log: NDArray[np.int64], context: TaskContext, overlapped: dict[int, float]
+    ) -> tuple[StageSeconds, SlowestCalls]:
         """`Usage.stages` and `Usage.slowest`, from a log with a row for each mark and one for the end."""
         marks, origins, seconds = log[:-1, 0], log[:-1, 1], np.diff(log[:, 2]) / 1e9
         seconds -= 0.9 * min(seconds.min(), _CALL_COST)  # the stopwatch's own part, which shows in very short calls
@@ -132,7 +139,7 @@ def _cpu_seconds() -> float:
     return time.process_time() + times.children_user + times.children_system
 
 
-def name_of(sample: Any) -> Any:
+def name_of(sample: Name) -> Name:
     """A sample's index or key as a plain value, or None for a batch and for work on no sample."""
     if sample is NOTHING or isinstance(sample, (list, np.ndarray)):
         return None
