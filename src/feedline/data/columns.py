@@ -185,6 +185,9 @@ class Ragged(Columnar):
         sizes = stops - starts
         offsets = offsets_of(sizes)
         if is_plain and offsets[-1] > _LONG * len(rows):
+            is_much = offsets[-1] * values[0].nbytes >= LARGE and len(self) <= _MANY * len(rows)
+            if is_much and "pyarrow" in sys.modules:
+                return self.with_values(_copied_by_arrow(values, self.offsets, rows), offsets)
             # Slices of a memoryview cost half of what those of an array do, and joining them keeps the GIL.
             data = bytearray().join(map(values.data.__getitem__, map(slice, starts.tolist(), stops.tolist())))
             return self.with_values(np.ndarray((offsets[-1], *values.shape[1:]), values.dtype, data), offsets)
@@ -215,6 +218,17 @@ def _taken_by_arrow(values: NDArray[Any], offsets: Integers, rows: Integers) -> 
     if not offsets[-1]:
         return values[:0].copy(), offsets
     return np.frombuffer(taken_values, values.dtype, int(offsets[-1])), offsets
+
+
+def _copied_by_arrow(values: NDArray[Any], offsets: Integers, rows: Integers) -> NDArray[Any]:
+    """The values of long rows, each copied as one string of bytes, without the interpreter lock."""
+    arrow = importlib.import_module("pyarrow")
+    edges, numbers = np.multiply(offsets, values[0].nbytes, dtype=np.int64), np.ascontiguousarray(rows, np.int64)
+    buffers = [None, arrow.py_buffer(edges), arrow.py_buffer(values)]
+    strings = arrow.Array.from_buffers(arrow.large_binary(), len(edges) - 1, buffers)
+    taken = strings.take(arrow.Array.from_buffers(arrow.int64(), len(rows), [None, arrow.py_buffer(numbers)]))
+    count = int(np.subtract(offsets[1:][rows], offsets[rows], dtype=np.int64).sum())
+    return np.ndarray((count, *values.shape[1:]), values.dtype, taken.buffers()[2])
 
 
 class Strings(Ragged):
