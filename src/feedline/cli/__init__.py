@@ -1,6 +1,7 @@
 """The `feedline` command.
 
-`run` becomes the user's program. For `check` and `profile`, `targets.py` loads the object that was named, the module of
+`run` becomes the user's program, and `index` calls `feedline.make_index`.
+For `check` and `profile`, `targets.py` loads the object that was named, the module of
 the command's name runs it and returns a report, and that is printed here. Workers import this package too, so the
 commands load only when they run.
 """
@@ -8,15 +9,19 @@ commands load only when they run.
 import argparse
 import importlib
 import json
+import logging
 import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import feedline
+
 _TARGET = "a pipeline, loader or dataset, or a function that returns one: train.py:NAME or package.module:NAME"
 _EPILOG = "Arguments after -- go to your script, as in: feedline check train.py:pipeline -- --data images/"
 _RUN = "run a PyTorch program with every DataLoader on feedline's workers, in the processes that it starts too"
 _RUN_USAGE = "feedline run [options] (train.py | -m module | torchrun) [arguments]"
+_INDEX = "count the records of shards, and write a small index beside them, which sources find by themselves"
 _PROFILE = "show where the time goes, and the throughput by worker count"
 _CHECK = "go over all the data and list every bad sample; exit with 1 if there is any"
 
@@ -24,23 +29,29 @@ _CANT_RUN, _INTERRUPTED = 2, 130
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and give its exit status."""
     given = list(sys.argv[1:] if arguments is None else arguments)
-    if given[:1] == ["run"]:
-        return _run(given[1:])
-    if given[:1] == ["index"]:
-        from feedline.cli import index
+    parser = _parser()
+    cut = given.index("--") if "--" in given and given[0] in ("check", "profile") else len(given)
+    options = parser.parse_args(given[:cut] or ["--help"])
+    try:
+        if options.command == "run":
+            return _run(options, parser)
+        if options.command == "index":
+            return _index(options)
+        return _report(options, given[cut + 1 :])
+    except KeyboardInterrupt:
+        return _INTERRUPTED
 
-        return index.main(given[1:])
-    cut = given.index("--") if "--" in given else len(given)
-    options = _parser().parse_args(given[:cut] or ["--help"])
+
+def _report(options: argparse.Namespace, script_arguments: list[str]) -> int:
+    """`check` or `profile`."""
     from feedline.cli import targets, terminal
 
     with terminal.take_over() as output:
         try:
-            target = targets.load(options.target, given[cut + 1 :])
+            target = targets.load(options.target, script_arguments)
             report = importlib.import_module(f"feedline.cli.{options.command}").run(target, options)
-        except KeyboardInterrupt:
-            return _INTERRUPTED
         except Exception as error:
             terminal.say(f"feedline: {terminal.account_of(error)}")
             return _CANT_RUN
@@ -48,17 +59,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return _INTERRUPTED if report.interrupted else int(not report.ok)
 
 
-def _run(arguments: list[str]) -> int:
+def _run(options: argparse.Namespace, parser: argparse.ArgumentParser) -> int:
     from feedline.cli import run
 
-    parser = argparse.ArgumentParser(prog="feedline run", usage=_RUN_USAGE, description=f"{_RUN[0].upper()}{_RUN[1:]}.")
-    add = parser.add_argument
-    add("--max-errors", type=_count_from_0, default=0, metavar="N", help="how many failing samples a pass may skip")
-    add("--progress", action="store_true", help="show a bar for each pass")
-    add("--trace", metavar="FILE", help="write a timeline of each loader, for Perfetto")
-    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    add("program", nargs=argparse.REMAINDER, help="a script, a module or a command such as torchrun, and its arguments")
-    options = parser.parse_args(arguments)
     program = options.program[1:] if options.program[:1] == ["--"] else options.program
     if not program:
         parser.error("say what to run, as in: feedline run train.py --epochs 3")
@@ -68,26 +71,59 @@ def _run(arguments: list[str]) -> int:
     return run.run(command, options.max_errors, options.progress, options.trace)
 
 
+def _index(options: argparse.Namespace) -> int:
+    """Gives 1 if the index was written but some files are damaged."""
+    logging.basicConfig(format="feedline: %(message)s")
+    del options.command
+    try:
+        location, entries = feedline.make_index(**vars(options))
+    except (feedline.FeedlineError, OSError, ValueError, ImportError) as error:
+        print(f"feedline: {error}", file=sys.stderr)
+        return _CANT_RUN
+    damaged = [entry for entry in entries if entry.damage]
+    for entry in damaged:
+        print(f"damaged: {entry.damage}")
+    records = sum(sum(entry.counts) for entry in entries)
+    print(f"wrote {location}: {records:,} records in {len(entries) - len(damaged):,} files")
+    return int(bool(damaged))
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="feedline", description="Run, profile or check data loading.", epilog=_EPILOG)
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def command(name: str, purpose: str) -> Callable[..., Any]:
-        add = commands.add_parser(
-            name, help=purpose, description=f"{purpose.capitalize()}.", epilog=_EPILOG
-        ).add_argument
+    def command(name: str, purpose: str, **texts: Any) -> Callable[..., argparse.Action]:
+        description = f"{purpose[0].upper()}{purpose[1:]}."
+        return commands.add_parser(name, help=purpose, description=description, **texts).add_argument
+
+    def command_with_target(name: str, purpose: str) -> Callable[..., argparse.Action]:
+        add = command(name, purpose, epilog=_EPILOG)
         add("target", help=_TARGET)
         add("--json", action="store_true", help="print the report as JSON")
         add("--timeout", type=_seconds, metavar="SECONDS", help="for one sample (default: the loader's, or 300)")
         return add
 
-    commands.add_parser("run", help=_RUN)
-    commands.add_parser("index", help="count the records of shards once, so that jobs needn't")
-    add = command("profile", _PROFILE)
+    add = command("run", _RUN, usage=_RUN_USAGE)
+    add("--max-errors", type=_count_from_0, default=0, metavar="N", help="how many failing samples a pass may skip")
+    add("--progress", action="store_true", help="show a bar for each pass")
+    add("--trace", metavar="FILE", help="write a timeline of each loader, for Perfetto")
+    add("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("program", nargs=argparse.REMAINDER, help="a script, a module or a command such as torchrun, and its arguments")
+
+    add = command("index", _INDEX)
+    add("files", nargs="+", metavar="FILES", help="paths, globs, ranges or URLs, as a source takes them; or a folder")
+    add("--format", help="tar, tfrecord, jsonl or parquet (default: as the names of the files tell)")
+    add("--output", metavar="FILE", help="where to write it, if not beside the files. Give that to a source as index=")
+    add("--storage-options", type=json.loads, metavar="JSON", help="for fsspec, as a source's storage_options")
+    add("--skip-damaged", action="store_true", help="record damaged files as such, and go on")
+    add("--max-record-bytes", type=int, default=argparse.SUPPRESS, metavar="N", help="as a source's max_record_bytes")
+
+    add = command_with_target("profile", _PROFILE)
     add("--seconds", type=_seconds, default=4, help="for each worker count, after its first batch (default: 4)")
     add("--workers", type=_worker_counts, metavar="LIST", help="the counts to compare (default: 0,1,2,4,...,auto)")
     add("--trace", metavar="FILE", help="write a timeline for Perfetto")
-    add = command("check", _CHECK)
+
+    add = command_with_target("check", _CHECK)
     add("--workers", type=_count, metavar="N", help="the number of processes (default: the loader's, or auto)")
     add("--limit", type=_count, metavar="N", help="stop after about N samples, as a stream with no end needs")
     add("--allow-nan", action="store_true", help="take NaN for a missing value, and list only infinities")

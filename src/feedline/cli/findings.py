@@ -17,7 +17,9 @@ _FRAME = re.compile(r'^  File ".*", line \d+.*$', re.MULTILINE)
 
 
 class Finding(NamedTuple):
-    kind: str
+    """One thing that is wrong with one sample."""
+
+    kind: str  # such as "error", "crash" or "shape"
     stage: str
     cause: str  # which many samples may share
     sample: Any  # None if no sample is to blame
@@ -26,6 +28,8 @@ class Finding(NamedTuple):
 
 
 class Difference(NamedTuple):
+    """Where the second pass was unlike the first."""
+
     sample: Any
     what: str
 
@@ -40,6 +44,8 @@ class Mismatch(NamedTuple):
 
 @dataclass
 class Cause:
+    """The findings that have one cause."""
+
     kind: str
     stage: str
     cause: str
@@ -89,7 +95,7 @@ class Report:
         """Errors have one cause if they come from one line."""
         for kind, stage, cause, sample, detail, traceback in findings:
             key = kind, stage, cause, *_FRAME.findall(traceback)[-1:]
-            group = self.causes.get(key) or self.causes.setdefault(key, Cause(kind, stage, cause, traceback))
+            group = self.causes.setdefault(key, Cause(kind, stage, cause, traceback))
             group.samples.append((None if sample is NOTHING else sample, detail))
 
     def _bad_samples(self) -> int:

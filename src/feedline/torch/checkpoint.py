@@ -13,11 +13,14 @@ from torch.utils import data
 
 from feedline.errors import CheckpointError
 from feedline.torch import sampler_states
-from feedline.torch.dataset_state import GLOBAL_NAMES, State
+from feedline.torch.dataset_state import State
 from feedline.torch.pipelines import PipelineDataset
-from feedline.torch.replay import RestorePoint, WorkerRecord
+from feedline.torch.replay import WorkerRecord
 from feedline.torch.sampler_states import SamplerState
 from feedline.torch.sampling import KeyLog
+from feedline.torch.survey import GLOBAL_NAMES
+
+Outline = dict[str, str | int | None]  # how a loader was built, as far as a state must fit it
 
 _LASTING = "dataset", "length", "generator"  # the rest of an outline may change between two passes
 
@@ -40,7 +43,7 @@ class PassRecord:
     new_seed: bool  # it drew a base seed, which persistent workers do only once
     opened: SamplerState  # before `iter()` did anything
     begun: SamplerState | None = None  # before the first key was drawn or, without keys, at the first `next()`
-    number: int | None = None  # how many passes had begun before it
+    number: int = 0  # how many passes had begun before it
     key_log: KeyLog = field(default_factory=KeyLog)
     inline: InlineLog = field(default_factory=InlineLog)
     is_of_format_1: bool = False  # a stream's pass that follows the rules in `format_1.py`
@@ -76,9 +79,9 @@ class Seed(NamedTuple):
     since: int | None  # the number of the first pass that they made
 
 
-def outline_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
+def outline_of(loader: data.DataLoader[object]) -> Outline:
     dataset: Any = loader.dataset
-    outline = {"dataset": "a pipeline", "generator": "none" if loader.generator is None else "given"}
+    outline: Outline = {"dataset": "a pipeline", "generator": "none" if loader.generator is None else "given"}
     if isinstance(dataset, PipelineDataset):  # its own state tells the rest
         return outline
     indexed, samplers = not isinstance(dataset, data.IterableDataset), sampler_states.samplers_of(loader).values()
@@ -95,15 +98,17 @@ def outline_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    outline: dict[str, Any]
-    rank: int
-    passes: int
+    """A whole saved state."""
+
+    outline: Outline
+    rank: int  # that saved it
+    passes: int  # that had begun
     seed: Seed | None
     origins: dict[str, str]  # how each generator was seeded
     now: SamplerState
     point: SavePoint
 
-    def expect_to_fit(self, loader: data.DataLoader[Any]) -> None:
+    def expect_to_fit(self, loader: data.DataLoader[object]) -> None:
         found, midway = outline_of(loader), self.point.pass_record is not None
         for name in found if midway else _LASTING:
             if self.outline.get(name) != found.get(name):
@@ -128,18 +133,16 @@ class Checkpoint:
         point = self.point._replace(own=None, workers=self._workers_for_another_rank(seeds_from in alike))
         if (pass_record := point.pass_record) is not None:
             log = pass_record.inline
-            point = point._replace(
-                pass_record=replace(
-                    pass_record,
-                    opened=shared_part(pass_record.opened),
-                    begun=pass_record.begun and shared_part(pass_record.begun),
-                    key_log=KeyLog(pass_record.key_log.drawn, pass_record.key_log.ended),
-                    inline=InlineLog(
-                        starts=[shared(state) for state in log.starts],
-                        read_ahead={number: shared(state) for number, state in log.read_ahead.items()},
-                    ),
-                )
+            starts = [shared(state) for state in log.starts]
+            read_ahead = {number: shared(state) for number, state in log.read_ahead.items()}
+            pass_record = replace(
+                pass_record,
+                opened=shared_part(pass_record.opened),
+                begun=pass_record.begun and shared_part(pass_record.begun),
+                key_log=KeyLog(pass_record.key_log.drawn, pass_record.key_log.ended),
+                inline=InlineLog(None, starts, read_ahead),
             )
+            point = point._replace(pass_record=pass_record)
         return replace(self, now=shared_part(self.now), point=point)
 
     def _workers_for_another_rank(self, are_seeded_alike: bool) -> list[WorkerRecord] | None:
@@ -149,9 +152,7 @@ class Checkpoint:
             return None
         records = []
         for record in self.point.workers:
-            state = {
-                name: record.restore_point.state[name] for name in GLOBAL_NAMES if name in record.restore_point.state
-            }
-            restore_point = RestorePoint(record.restore_point.made, state)
-            records.append(WorkerRecord(record.made, state, state, restore_point, restore_point))
+            made, state = record.restore_point
+            of_globals = {name: state[name] for name in GLOBAL_NAMES if name in state}
+            records.append(WorkerRecord.at(made, of_globals)._replace(made=record.made))
         return records

@@ -7,7 +7,6 @@ as it was then, and the keys are drawn again up to the position. What the worker
 """
 
 import itertools
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -16,6 +15,7 @@ from torch.utils import data
 
 from feedline.lookahead import Received
 from feedline.torch import pipelines, sampler_states, stock, stored
+from feedline.torch.advice import warn
 from feedline.torch.checkpoint import BETWEEN, Checkpoint, PassRecord, SavePoint, Seed, outline_of
 from feedline.torch.pipelines import PipelineDataset
 from feedline.torch.replay import WorkerRecord
@@ -78,11 +78,12 @@ class Checkpointer:
             self._pass_record.inline.is_read_ahead = True
         return self.reached()
 
-    def local_state(self, loader: data.DataLoader[Any]) -> LocalState:
+    def local_state(self, loader: data.DataLoader[object]) -> LocalState:
         self._local = self._local or LocalState(loader)
         return self._local
 
-    def save(self, loader: data.DataLoader[Any], point: SavePoint, persistent: Persistent | None) -> Checkpoint:
+    def save(self, loader: data.DataLoader[object], point: SavePoint, persistent: Persistent | None) -> Checkpoint:
+        """The state of a loader whose user is at `point`."""
         self.follow_epochs(loader)
         if self._unfinished is not None:
             return self._unfinished
@@ -97,11 +98,12 @@ class Checkpointer:
         torch_iterator = self._torch_iterator if self.just_loaded or persistent is None else persistent.torch_iterator
         seed = None if torch_iterator is None else Seed(torch_iterator.base_seed, torch_iterator.since)
         rank, _ = sampler_states.rank_and_world_of(loader)
-        now = sampler_states.present(loader)
-        now = now._replace(generators=self.local_state(loader).awaited | now.generators)
+        generators = self.local_state(loader).awaited | sampler_states.all_generators_of(loader).states()
+        now = sampler_states.capture(loader)._replace(generators=generators)
         return Checkpoint(outline_of(loader), rank, self.passes, seed, self._note_origins(loader), now, point)
 
-    def load(self, loader: data.DataLoader[Any], saved: Checkpoint) -> None:
+    def load(self, loader: data.DataLoader[object], saved: Checkpoint) -> None:
+        """Set the generators now, and keep the rest of the state for the next pass."""
         saved.expect_to_fit(loader)
         if isinstance(loader.dataset, PipelineDataset):
             pipelines.take_seed(loader, loader.dataset, saved.point.pipeline)
@@ -114,34 +116,32 @@ class Checkpointer:
         pass_record = saved.point.pass_record
         self.local_state(loader).own.load(saved.point.own)
         self.local_state(loader).expect(saved.now.generators if saved.passes and not loader.num_workers else {})
-        sampler_states.restore(
-            loader,
-            saved.now if pass_record is None else SamplerState(saved.now.generators, pass_record.opened.epochs, {}),
-        )
-        self._unfinished, self._between = (None, saved.point) if pass_record is None else (saved, BETWEEN)
+        if pass_record is None:
+            sampler_states.restore(loader, saved.now)
+            self._unfinished, self._between = None, saved.point
+        else:
+            sampler_states.restore(loader, SamplerState(saved.now.generators, pass_record.opened.epochs, {}))
+            self._unfinished, self._between = saved, BETWEEN
         self.passes, self.loads, self.just_loaded, self._left = saved.passes, self.loads + 1, True, None
         self.stand_at(BETWEEN)
 
-    def _note_origins(self, loader: data.DataLoader[Any]) -> dict[str, str]:
+    def _note_origins(self, loader: data.DataLoader[object]) -> dict[str, str]:
         """Two ranks' generators are alike if they were so when the loader first met them."""
         if self._origins is None:
             generators = sampler_states.all_generators_of(loader).items()
             self._origins = {path: stored.digest(stored.origin_of(each)) for path, each in generators}
         return self._origins
 
-    def follow_epochs(self, loader: data.DataLoader[Any]) -> None:
+    def follow_epochs(self, loader: data.DataLoader[object]) -> None:
         """If the script has set another epoch than that of the loaded pass, the rest of that pass is not wanted."""
         if self._unfinished is not None and (pass_record := self._unfinished.point.pass_record) is not None:
-            known = {
-                *pass_record.opened.epochs.items(),
-                *(pass_record.begun.epochs.items() if pass_record.begun else ()),
-            }
+            known = pass_record.opened.epochs.items() | (pass_record.begun or _NO_STATE).epochs.items()
             epochs = sampler_states.epochs_of(loader).items()
             if chosen := {path: epoch for path, epoch in epochs - known if path in pass_record.opened.epochs}:
                 self.leave_loaded_pass(loader)
                 sampler_states.restore(loader, SamplerState({}, chosen, {}))
 
-    def leave_loaded_pass(self, loader: data.DataLoader[Any]) -> None:
+    def leave_loaded_pass(self, loader: data.DataLoader[object]) -> None:
         """Go on as the run that saved it would have, had it broken off the pass there."""
         saved, self._unfinished = self._unfinished, None
         if saved is not None:
@@ -149,7 +149,7 @@ class Checkpointer:
             if loader.persistent_workers and len(saved.point.workers or ()) == loader.num_workers:
                 self._left = saved
 
-    def reopen_left_pass(self, loader: data.DataLoader[Any], take: TakeDataset) -> Opening | None:
+    def reopen_left_pass(self, loader: data.DataLoader[object], take: TakeDataset) -> Opening | None:
         """The pass that was left, if persistent workers had been given more of it. Call `rest_at` afterwards."""
         saved, self._left = self._left, None
         if saved is None:
@@ -168,27 +168,28 @@ class Checkpointer:
         return 0 if self._unfinished is None else self._unfinished.point.position
 
     def open(
-        self, loader: data.DataLoader[Any], torch_iterator: stock.TorchIterator | None, take: TakeDataset
+        self, loader: data.DataLoader[object], torch_iterator: stock.TorchIterator | None, take: TakeDataset
     ) -> Opening:
-        """`torch_iterator` are those of persistent workers that have made a pass."""
+        """Open the next pass, or the loaded one. `torch_iterator` is that of the last pass, if there was one."""
         if self.saves:
             self._note_origins(loader)
         if self._unfinished is not None:
             opening = self._reopen(loader, self._unfinished, take)
+        elif not loader.persistent_workers:
+            opening, self._torch_iterator = self._open(loader, self._between, None, take), None
         elif self.just_loaded:
-            opening = self._open(
-                loader, self._between, self._torch_iterator if loader.persistent_workers else None, take
-            )
-            self._torch_iterator = opening.torch_iterator if loader.persistent_workers else None
+            opening = self._open(loader, self._between, self._torch_iterator, take)
+            self._torch_iterator = opening.torch_iterator
         else:
-            opening = self._open(loader, BETWEEN, torch_iterator if loader.persistent_workers else None, take)
+            opening = self._open(loader, BETWEEN, torch_iterator, take)
         if opening.keys is not None:
             opening.keys.reach(opening.start.position)
         self._pass_record = opening.pass_record
         self.stand_at(opening.start._replace(pass_record=opening.pass_record))
         return opening
 
-    def _reopen(self, loader: data.DataLoader[Any], saved: Checkpoint, take: TakeDataset) -> Opening:
+    def _reopen(self, loader: data.DataLoader[object], saved: Checkpoint, take: TakeDataset) -> Opening:
+        """Open a saved pass as it was opened then, draw its keys again, and give the generators back."""
         pass_record, present = saved.point.pass_record, sampler_states.capture(loader, with_samplers=False).generators
         assert pass_record is not None
         try:
@@ -202,12 +203,16 @@ class Checkpointer:
             borrowed = {path: state for path, state in present.items() if path in saved.now.generators}
             sampler_states.restore(loader, SamplerState(borrowed, {}, {}))
         if pass_record.key_log.first not in (None, opening.pass_record.key_log.first):
-            warnings.warn(_ANOTHER_ORDER, RuntimeWarning, stacklevel=1)
+            warn(
+                "the sampler doesn't repeat the order that it had when the state was saved, so the rest of this epoch "
+                "may repeat or miss samples. Give it state_dict() and load_state_dict() for what it keeps from epoch "
+                "to epoch."
+            )
         return opening
 
     def _open(
         self,
-        loader: data.DataLoader[Any],
+        loader: data.DataLoader[object],
         start: SavePoint,
         torch_iterator: stock.TorchIterator | None,
         take: TakeDataset,
@@ -215,10 +220,9 @@ class Checkpointer:
         """As torch opens a pass; or as it did the one that `start` is in."""
         old = start.pass_record
         workers = old.workers if old is not None and start.position else loader.num_workers
-        pass_record = PassRecord(
-            workers, torch_iterator is None, sampler_states.capture(loader) if self.saves else _NO_STATE
-        )
-        pass_record.number = self.passes if old is None or old.number is None else old.number
+        opened = sampler_states.capture(loader) if self.saves else _NO_STATE
+        pass_record = PassRecord(workers, torch_iterator is None, opened)
+        pass_record.number = self.passes if old is None else old.number
         if old is not None and start.position:
             pass_record.is_of_format_1, pass_record.split = old.is_of_format_1, old.split
         torch_iterator = torch_iterator or stock.TorchIterator(loader)
@@ -236,33 +240,26 @@ class Checkpointer:
             if self.saves and (alive := weak_loader()) is not None:
                 pass_record.begun = sampler_states.capture(alive, with_samplers=False)
 
-        keys = KeyQueue(
-            torch_iterator.sampler, order, loader.num_workers * max(1, loader.prefetch_factor or 0), note_first
-        )
+        lead = loader.num_workers * (loader.prefetch_factor or 1)
+        keys = KeyQueue(torch_iterator.sampler, order, lead, note_first)
         pass_record.key_log = keys.key_log
         return Opening(torch_iterator, keys, pass_record, start)
 
-    def begin(self, loader: data.DataLoader[Any], opening: Opening) -> None:
+    def begin(self, loader: data.DataLoader[object], opening: Opening) -> None:
         """The first `next()` uses up a pass, or the rest of the loaded one."""
-        torch_iterator, keys, pass_record, _ = opening
-        pass_record.number = number = max(
-            pass_record.number or 0, self.passes if opening.start.pass_record is None else 0
-        )
-        self.passes, self.just_loaded = max(self.passes, number + 1), False
+        torch_iterator, keys, pass_record, start = opening
+        if start.pass_record is None:  # other iterators may have begun since this one was made
+            pass_record.number = max(pass_record.number, self.passes)
+        self.passes, self.just_loaded = max(self.passes, pass_record.number + 1), False
         self._unfinished, self._between = None, BETWEEN
         self._torch_iterator = None if pass_record.new_seed or loader.persistent_workers else torch_iterator
-        torch_iterator.since = number if torch_iterator.since is None else torch_iterator.since
+        if torch_iterator.since is None:
+            torch_iterator.since = pass_record.number
         if keys is None and self.saves:
             pass_record.begun = sampler_states.capture(loader, with_samplers=False)
 
 
-_ANOTHER_ORDER = (
-    "feedline: the sampler doesn't repeat the order that it had when the state was saved, so the rest of this epoch "
-    "may repeat or miss samples. Give it state_dict() and load_state_dict() for what it keeps from epoch to epoch."
-)
-
-
-def _torch_iterator_with(loader: data.DataLoader[Any], seed: Seed, now: SamplerState) -> stock.TorchIterator:
+def _torch_iterator_with(loader: data.DataLoader[object], seed: Seed, now: SamplerState) -> stock.TorchIterator:
     torch_iterator = stock.TorchIterator(loader)
     torch_iterator.since, torch_iterator.is_used = seed.since, True
     if sampler_states.seeds_from(loader) in now.generators:  # or else each rank has seeds of its own

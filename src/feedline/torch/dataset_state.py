@@ -18,10 +18,9 @@ import numpy as np
 from feedline.errors import private
 from feedline.introspection.objects import attributes
 from feedline.lookahead import is_stateful
-from feedline.randomness import global_generators
 from feedline.torch import stored
 from feedline.torch.fetching import Fetcher
-from feedline.torch.survey import survey
+from feedline.torch.survey import Generators, named_globals, survey
 
 State = dict[str, Any]
 
@@ -30,7 +29,6 @@ OWN_BEFORE = "state_dict before"  # of a persistent worker's stream, from before
 PASSES_SINCE = "passes since"  # how many passes have read one batch each from there, the first of them its rest
 HAS_WORKED = "has worked"  # the dataset may have set itself up while it made its first batch
 NOT_GENERATORS = frozenset({OWN, OWN_BEFORE, PASSES_SINCE, HAS_WORKED})
-GLOBAL_NAMES = ("random", "numpy", "torch")
 
 Outliner = Callable[[Any], dict[str, Any]]
 
@@ -90,9 +88,9 @@ class DatasetState:
         self.own = OwnState(fetcher.spec.dataset)
         self.last_own: bytes | None = None  # as it was when last looked at
         self._fetcher = fetcher
-        self._generators: dict[str, Any] = {}
+        self._generators = Generators()
         self.look_again()
-        self._as_set_up = self._generator_states()
+        self._as_set_up = self._generators.states()
         self._last = dict(self._as_set_up)
 
     def look_again(self) -> None:
@@ -100,7 +98,7 @@ class DatasetState:
         found = survey(dataset=self._fetcher.spec.dataset, collate_fn=self._fetcher.spec.collate_fn)
         self.has_generators = bool(found.generators)
         self.has_new_generators = any(self._generators.get(path) is not each for path, each in found.generators.items())
-        self._generators = dict(zip(GLOBAL_NAMES, global_generators())) | found.generators | found.epochs
+        self._generators = Generators(named_globals() | found.generators | found.epochs)
         # A library's transforms note what they last did, which means nothing. In a stream its counters may.
         outlined: dict[str, tuple[Any, Outliner]] = {path: (each, _outline) for path, each in found.holders.items()}
         if self._fetcher.spec.is_stream:
@@ -111,13 +109,10 @@ class DatasetState:
             if not type(holder).__module__.startswith(_KEEP_ONLY_THEIR_PLACE)
         ]
 
-    def _generator_states(self) -> State:
-        return {path: stored.state_of(generator) for path, generator in self._generators.items()}
-
     def changes(self) -> State:
         """What differs from the last call."""
         last = self._last
-        changes = {path: now for path, now in self._generator_states().items() if not stored.same(now, last.get(path))}
+        changes = {path: now for path, now in self._generators.states().items() if not stored.same(now, last.get(path))}
         self.last_own = self.own.save(self._fetcher.iterator)
         if self.last_own != last.get(OWN):
             changes[OWN] = self.last_own
@@ -133,9 +128,7 @@ class DatasetState:
         return None
 
     def set_generators(self, state: State) -> None:
-        for path, generator in self._generators.items():
-            if (saved := state.get(path, self._as_set_up.get(path))) is not None:
-                stored.set_state(generator, saved)
+        self._generators.set_states(self._as_set_up | state)
         self.forget_what_was_told()
 
     def forget_what_was_told(self) -> None:

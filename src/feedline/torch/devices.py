@@ -1,7 +1,6 @@
 """Pins batches and copies them to a device, on a thread of its own so that the training step goes on meanwhile."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -12,6 +11,7 @@ from torch.utils import data
 from feedline.data.structure import child, fields, rebuild
 from feedline.lookahead import Prefetched, Start, prefetched
 from feedline.torch import stock
+from feedline.torch.advice import warn
 from feedline.torch.conversion import as_tensor
 
 _WHOLE = (data.SequentialSampler, data.RandomSampler)
@@ -40,11 +40,9 @@ def _warn_if_unsharded(loader: Any) -> None:
     batches = getattr(loader, "batch_sampler", None)
     sampler = getattr(batches, "sampler", None) if batches is not None else getattr(loader, "sampler", None)
     if stock.rank_and_world()[1] > 1 and type(sampler) in _WHOLE and type(batches) in _PLAIN:
-        warnings.warn(
-            "feedline: every process of this job reads the whole dataset, as no framework can shard a loader inside "
-            "prefetch(). Give the loader a DistributedSampler, or give the framework the loader itself.",
-            RuntimeWarning,
-            stacklevel=5,
+        warn(
+            "every process of this job reads the whole dataset, as no framework can shard a loader inside "
+            "prefetch(). Give the loader a DistributedSampler, or give the framework the loader itself."
         )
 
 

@@ -1,8 +1,7 @@
 """Warns, once for each loader, where workers are seen to repeat each other. They do so in torch too."""
 
-import warnings
-
 from feedline.torch import stored
+from feedline.torch.advice import warn
 from feedline.torch.dataset_state import NOT_GENERATORS
 from feedline.torch.fetching import FetchSpec
 from feedline.torch.messages import StateUpdate
@@ -11,6 +10,8 @@ _GLOBALS = {"random": "random", "numpy": "numpy.random", "torch": "torch.default
 
 
 class DuplicateWatch:
+    """Compares what the workers' first batches were, and which generators they drew from."""
+
     def __init__(self, warns: bool = True) -> None:
         self._first: dict[int, StateUpdate] = {}  # of each worker's first batch in the loader's first pass
         self._warns = warns
@@ -22,7 +23,7 @@ class DuplicateWatch:
             self._first[worker] = update
             if text := _same_batch(update, others, spec) if spec.is_stream else _same_draws(update, others):
                 self._warns = False
-                warnings.warn(f"feedline: {text}", RuntimeWarning, stacklevel=1)
+                warn(text)
         return False
 
 

@@ -55,7 +55,7 @@ class FetchSpec:
     tap: Tap | None  # in an observed pass
 
     @classmethod
-    def of(cls, loader: data.DataLoader[Any], dataset: Any, options: Options) -> "FetchSpec":
+    def of(cls, loader: data.DataLoader[object], dataset: Any, options: Options) -> "FetchSpec":
         is_stream, is_batched = isinstance(dataset, data.IterableDataset), loader.batch_sampler is not None
         size = getattr(loader.batch_sampler, "batch_size", 1)
         drop_last, skips, tap = loader.drop_last, options.max_errors > 0, None

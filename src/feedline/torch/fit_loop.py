@@ -7,13 +7,13 @@ loader, so the running loop is found on the stack.
 
 import sys
 import traceback
-import warnings
 from typing import Any
 
 from torch.utils import data
 
 from feedline.errors import CheckpointError, private
 from feedline.lookahead import Prefetched, is_stateful
+from feedline.torch.advice import warn
 from feedline.torch.checkpointer import Checkpointer
 
 _MODULES = "lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"
@@ -24,7 +24,7 @@ def _bare(loader: Any) -> Any:
     return loader.loader if isinstance(loader, Prefetched) else loader
 
 
-def training_on(loader: data.DataLoader[Any]) -> Any:
+def training_on(loader: data.DataLoader[object]) -> Any:
     """The fit loop that is calling, if this is one of its training loaders."""
     if any(name in sys.modules for name in _MODULES):
         for frame, _ in traceback.walk_stack(sys._getframe()):
@@ -38,12 +38,12 @@ def training_on(loader: data.DataLoader[Any]) -> Any:
     return None
 
 
-def holds_a_batch(loader: data.DataLoader[Any]) -> bool:
+def holds_a_batch(loader: data.DataLoader[object]) -> bool:
     """Whether Lightning has taken a batch that the model has yet to see."""
     return bool(getattr(getattr(training_on(loader), "_data_fetcher", None), "batches", ()))
 
 
-def load_forgotten_states(loader: data.DataLoader[Any], checkpointer: Checkpointer) -> None:
+def load_forgotten_states(loader: data.DataLoader[object], checkpointer: Checkpointer) -> None:
     loop = training_on(loader) if checkpointer.saves else None
     if loop is None or not loop._loaded_from_state_dict:
         return
@@ -57,10 +57,10 @@ def load_forgotten_states(loader: data.DataLoader[Any], checkpointer: Checkpoint
                 if loop.restarting:
                     raise
                 # Lightning itself lets a new epoch begin on other data.
-                warnings.warn(f"feedline: the loader starts afresh, as {error}", RuntimeWarning, stacklevel=2)
+                warn(f"the loader starts afresh, as {error}")
 
 
-def wants_batches(loader: data.DataLoader[Any], checkpointer: Checkpointer) -> bool:
+def wants_batches(loader: data.DataLoader[object], checkpointer: Checkpointer) -> bool:
     """Put a loader that was just loaded where its consumer goes on. False if Lightning is in a spent epoch."""
     loop = training_on(loader) if checkpointer.just_loaded else None
     if loop is None or not loop._loaded_from_state_dict:

@@ -30,11 +30,9 @@ def workers_of(pass_record: PassRecord) -> int:
 
 
 def setup_for(setup: WorkerSetup, pass_record: PassRecord, torch_iterator: stock.TorchIterator) -> WorkerSetup:
-    number = pass_record.number or 0
+    since = pass_record.number if torch_iterator.since is None else torch_iterator.since
     settings: dict[str, Any] = vars(setup) | {"workers": setup.workers if pass_record.workers else 0}
-    return _WorkerSetup(
-        **settings, since=number if torch_iterator.since is None else torch_iterator.since, number=number
-    )
+    return _WorkerSetup(**settings, since=since, number=pass_record.number)
 
 
 @dataclasses.dataclass(eq=False)

@@ -17,8 +17,9 @@ from feedline.torch.dataset_state import OwnState, State
 from feedline.torch.digests import digest_of
 from feedline.torch.fetching import END, Fetcher, FetchSpec
 from feedline.torch.observing import fetcher_for
-from feedline.torch.sampler_states import Generators, LocalState
+from feedline.torch.sampler_states import LocalState
 from feedline.torch.sampling import READ_AHEAD
+from feedline.torch.survey import Generators
 
 
 class Cursor:

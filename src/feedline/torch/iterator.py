@@ -40,7 +40,7 @@ class LoaderIterator:
     Frameworks make iterators that they never use, so only the first `next` uses up an epoch or a loaded state.
     """
 
-    def __init__(self, loader: data.DataLoader[Any], runtime: Runtime) -> None:
+    def __init__(self, loader: data.DataLoader[object], runtime: Runtime) -> None:
         self.torch_iterator: stock.TorchIterator | None = None  # kept from pass to pass by persistent workers
         self._runtime, self._checkpointer = runtime, runtime.checkpointer
         self._persists = loader.persistent_workers and loader.num_workers > 0
@@ -65,9 +65,9 @@ class LoaderIterator:
         loader = self._weak_loader()
         return len(self.torch_iterator.sampler if loader is None and self.torch_iterator else loader)  # type: ignore[arg-type]
 
-    def _reset(self, loader: data.DataLoader[Any], first_iter: bool = False) -> None:
+    def _reset(self, loader: data.DataLoader[object], first_iter: bool = False) -> None:
         """Open a pass. torch calls this, by this name, for each later pass of persistent workers."""
-        self._loader: data.DataLoader[Any] | None = loader
+        self._loader: data.DataLoader[object] | None = loader
         self._has_begun = self._is_held_back = False
         try:
             self._open(loader)
@@ -75,7 +75,7 @@ class LoaderIterator:
             advice.reword(error)
             raise
 
-    def _open(self, loader: data.DataLoader[Any]) -> None:
+    def _open(self, loader: data.DataLoader[object]) -> None:
         checkpointer = self._checkpointer
         self._runtime.expect_open()
         self._source = self._opening = self._pass = None
@@ -106,7 +106,7 @@ class LoaderIterator:
 
     def _take_dataset(
         self,
-        loader: data.DataLoader[Any],
+        loader: data.DataLoader[object],
         torch_iterator: stock.TorchIterator,
         pass_record: PassRecord,
         start: SavePoint,
@@ -128,10 +128,12 @@ class LoaderIterator:
                 lease.engine, self._spec(loader, dataset), setup, persists, self._runtime.sizer
             )
 
-    def _spec(self, loader: data.DataLoader[Any], dataset: Any) -> FetchSpec:
+    def _spec(self, loader: data.DataLoader[object], dataset: Any) -> FetchSpec:
         return FetchSpec.of(loader, dataset, self._runtime.options(loader))
 
-    def _start(self, loader: data.DataLoader[Any], opening: Opening, rested: list[WorkerRecord] | None) -> BatchSource:
+    def _start(
+        self, loader: data.DataLoader[object], opening: Opening, rested: list[WorkerRecord] | None
+    ) -> BatchSource:
         """`rested` is where the last pass has left persistent workers."""
         checkpointer, lease = self._checkpointer, self._lease
         assert lease is not None
@@ -184,12 +186,12 @@ class LoaderIterator:
         if self._persists:  # the loader holds this, and dropping the loader must end the workers at once
             self._loader = None
 
-    def _first_source(self, loader: data.DataLoader[Any], opening: Opening) -> _Source:
+    def _first_source(self, loader: data.DataLoader[object], opening: Opening) -> _Source:
         self._checkpointer.begin(loader, opening)
         if self._pass is None:
             source = self._read_pipeline(loader, opening)
         else:
-            self._pass.counter.begin(opening.pass_record.number or 0, self._runtime.length_for_bar(loader))
+            self._pass.counter.begin(opening.pass_record.number, self._runtime.length_for_bar(loader))
             self._runtime.errors = self._pass.counter.errors.copy
             source = _Source(self._pass, self._pass.reached)
         if not opening.torch_iterator.pins:
@@ -200,7 +202,7 @@ class LoaderIterator:
         self._pinned = pinned.received
         return _Source(pinned, pinned.received)
 
-    def _read_pipeline(self, loader: data.DataLoader[Any], opening: Opening) -> _Source:
+    def _read_pipeline(self, loader: data.DataLoader[object], opening: Opening) -> _Source:
         lease = self._lease = self._runtime.take_lease(self, loader, loader.num_workers)
         dataset: Any = loader.dataset
         pass_record, epoch = opening.pass_record, dataset.epoch

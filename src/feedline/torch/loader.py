@@ -1,5 +1,6 @@
 """torch's `DataLoader`, run by feedline's engine."""
 
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, Self, TypeVar
@@ -85,15 +86,12 @@ class DataLoader(data.DataLoader[_T_co]):
         self.in_order = in_order  # which torch lacks before 2.6. Batches come in order either way.
         self.max_errors, self.progress, self.trace = whole_number("max_errors", max_errors), progress, trace
 
-    _own_runtime: Runtime | None = None
     _state_source: Callable[[], SavePoint] | None = None  # set by what reads ahead: gives the user's `_own_state()`
 
-    @property
+    @functools.cached_property
     def _runtime(self) -> Runtime:
-        if self._own_runtime is None:  # past `__setattr__`, where Lightning records what to set on its copies
-            vars(self)["_own_runtime"] = Runtime(_options_of, saves=True)
-        assert self._own_runtime is not None
-        return self._own_runtime
+        """Made on first use, and so past `__setattr__`, where Lightning records what to set on its copies."""
+        return Runtime(lambda loader: Options(loader.max_errors, loader.progress, loader.trace), saves=True)
 
     def __iter__(self) -> LoaderIterator:  # type: ignore[override]
         self._state_source = None
@@ -104,7 +102,9 @@ class DataLoader(data.DataLoader[_T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has workers of its own, and is at the start of a pass."""
-        return vars(self) | {"_iterator": None, "_state_source": None, "_own_runtime": None}
+        state = vars(self) | {"_iterator": None, "_state_source": None}
+        state.pop("_runtime", None)
+        return state
 
     @property
     def errors(self) -> list[Failure]:
@@ -167,7 +167,3 @@ class DataLoader(data.DataLoader[_T_co]):
 
     def __exit__(self, *details: object) -> None:
         self.close()
-
-
-def _options_of(loader: DataLoader[Any]) -> Options:
-    return Options(loader.max_errors, loader.progress, loader.trace)

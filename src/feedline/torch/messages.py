@@ -48,7 +48,7 @@ class StateUpdate(NamedTuple):
 
 @dataclass(slots=True)
 class TaskResult(Failed):
-    """The answer to an `BatchTask`: `value` is its batches, and `failures` are those of all of them.
+    """The answer to a `BatchTask`: `value` is its batches, and `failures` are those of all of them.
 
     The engine looks into the failures, but leaves it to `parallel` to raise each at its batch's turn.
     """

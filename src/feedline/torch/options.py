@@ -7,6 +7,8 @@ from feedline.engine import Observer, cpu_share
 
 
 class Options(NamedTuple):
+    """As the arguments of `DataLoader` and `install` that have these names."""
+
     max_errors: int = 0
     progress: bool = False
     trace: str | os.PathLike[str] | None = None

@@ -41,7 +41,7 @@ def install(*, max_errors: int = 0, progress: bool = False, trace: str | os.Path
     original = _originals["__init__"]
 
     @functools.wraps(original)
-    def __init__(self: data.DataLoader[Any], *arguments: Any, **keywords: Any) -> None:
+    def __init__(self: data.DataLoader[object], *arguments: Any, **keywords: Any) -> None:
         if "num_workers" in keywords:
             keywords["num_workers"] = worker_count(keywords["num_workers"])
         given = [worker_count(each) if place == _NUM_WORKERS else each for place, each in enumerate(arguments)]
@@ -57,7 +57,7 @@ def uninstall() -> None:
         setattr(data.DataLoader, *_originals.popitem())
 
 
-def _get_iterator(loader: data.DataLoader[Any]) -> Any:
+def _get_iterator(loader: data.DataLoader[object]) -> Any:
     # Only now, since under `feedline run` one of these modules may be what imports torch, and so calls `install`.
     from feedline.torch import stock
     from feedline.torch.iterator import LoaderIterator

@@ -6,7 +6,6 @@ and each worker set up as one of torch's. Its state is nested in the DataLoader'
 
 import itertools
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -17,6 +16,7 @@ from feedline.arguments import whole_number
 from feedline.engine import InnerLoader, Loader, Pipeline, traits_of, with_worker_setup
 from feedline.errors import UsageError
 from feedline.torch import stock
+from feedline.torch.advice import warn
 from feedline.torch.worker import WorkerSetup
 
 _SAME_SEED = (
@@ -53,14 +53,19 @@ class PipelineDataset(data.IterableDataset[Any]):
 
 
 def set_up(
-    loader: data.DataLoader[Any],
+    loader: data.DataLoader[object],
     dataset: PipelineDataset,
     torch_iterator: stock.TorchIterator,
     state: dict[str, Any] | None,
     loader_for: Callable[[Pipeline, int, bool], InnerLoader],
 ) -> InnerLoader:
     """The inner loader, ready for the dataset's next epoch or for the rest of the one that `state` is of."""
-    warn_if_unsharded(dataset, torch_iterator.world)
+    if torch_iterator.world > 1 and not dataset.dispatched and not traits_of(dataset.pipeline).sharded:
+        warn(
+            f"a framework can't put a DistributedSampler into a pipeline, so each of the {torch_iterator.world} "
+            f"processes of this job reads all of {dataset.pipeline!r}. Unless you have given each its own part, add "
+            '.shard(tail="drop") to it, or .shard(tail="keep") for evaluation.'
+        )
     if dataset.seed is None:
         dataset.seed = choose_seed(loader, dataset, torch_iterator)
     inner = loader_for(pipeline_of(loader, dataset, torch_iterator.base_seed), dataset.seed, loader.persistent_workers)
@@ -71,11 +76,11 @@ def set_up(
     return inner
 
 
-def own_collate_fn(loader: data.DataLoader[Any]) -> Callable[[Any], Any] | None:
+def own_collate_fn(loader: data.DataLoader[object]) -> Callable[[Any], Any] | None:
     return None if loader.collate_fn in (data.default_collate, data.default_convert) else loader.collate_fn
 
 
-def pipeline_of(loader: data.DataLoader[Any], dataset: PipelineDataset, base_seed: int = 0) -> Pipeline:
+def pipeline_of(loader: data.DataLoader[object], dataset: PipelineDataset, base_seed: int = 0) -> Pipeline:
     """The dataset's pipeline, with the loader's batching and its set-up of workers."""
     pipeline = dataset.pipeline
     function = own_collate_fn(loader)
@@ -87,7 +92,7 @@ def pipeline_of(loader: data.DataLoader[Any], dataset: PipelineDataset, base_see
     return with_worker_setup(pipeline, "DataLoader()", setup.assume if loader.num_workers else None)
 
 
-def choose_seed(loader: data.DataLoader[Any], dataset: PipelineDataset, torch_iterator: stock.TorchIterator) -> int:
+def choose_seed(loader: data.DataLoader[object], dataset: PipelineDataset, torch_iterator: stock.TorchIterator) -> int:
     """A sharded pipeline takes the number that the generator was seeded with, as ranks may have drawn unequally."""
     traits = traits_of(dataset.pipeline)
     if dataset.dispatched or not traits.needs_one_seed:
@@ -106,7 +111,7 @@ def choose_seed(loader: data.DataLoader[Any], dataset: PipelineDataset, torch_it
     return seed
 
 
-def next_state(loader: data.DataLoader[Any], dataset: PipelineDataset) -> dict[str, Any] | None:
+def next_state(loader: data.DataLoader[object], dataset: PipelineDataset) -> dict[str, Any] | None:
     """That of a `Loader` which is about to begin the dataset's next epoch. None before it has a seed."""
     if dataset.seed is None:
         return None
@@ -115,20 +120,9 @@ def next_state(loader: data.DataLoader[Any], dataset: PipelineDataset) -> dict[s
     return inner.state_dict()
 
 
-def take_seed(loader: data.DataLoader[Any], dataset: PipelineDataset, state: dict[str, Any] | None) -> None:
+def take_seed(loader: data.DataLoader[object], dataset: PipelineDataset, state: dict[str, Any] | None) -> None:
     """Raises if the state is of another pipeline."""
     inner = Loader(pipeline_of(loader, dataset), workers=0, seed=0)
     if state is not None:
         inner.load_state_dict(state)
     dataset.seed = None if state is None else inner.seed
-
-
-def warn_if_unsharded(dataset: PipelineDataset, world: int) -> None:
-    if world > 1 and not dataset.dispatched and not traits_of(dataset.pipeline).sharded:
-        warnings.warn(
-            f"feedline: a framework can't put a DistributedSampler into a pipeline, so each of the {world} processes "
-            f"of this job reads all of {dataset.pipeline!r}. Unless you have given each its own part, add "
-            '.shard(tail="drop") to it, or .shard(tail="keep") for evaluation.',
-            RuntimeWarning,
-            stacklevel=2,
-        )

@@ -63,22 +63,10 @@ class WorkerRecord(NamedTuple):
         unsaved = update.unsaved or self.unsaved
         if batch is END:
             return self._replace(state=state, has_ended=True, unsaved=unsaved)
-        made = self.made + 1
+        made, point, earlier, lost = self.made + 1, self.restore_point, self.earlier, self.lost
         if update.is_restore_point:
-            return WorkerRecord(
-                made,
-                state,
-                self.opened,
-                RestorePoint(made, state),
-                self.restore_point,
-                False,
-                update.digest,
-                unsaved,
-                unsaved,
-            )
-        return WorkerRecord(
-            made, state, self.opened, self.restore_point, self.earlier, False, update.digest, unsaved, self.lost
-        )
+            point, earlier, lost = RestorePoint(made, state), point, unsaved
+        return WorkerRecord(made, state, self.opened, point, earlier, False, update.digest, unsaved, lost)
 
     def between_passes(self) -> "WorkerRecord":
         return WorkerRecord.at(0, self.state, self.unsaved)

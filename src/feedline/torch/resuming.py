@@ -1,13 +1,13 @@
 """Which workers a pass gets, and where each begins: afresh, where the last pass left it, or where a state says."""
 
 import logging
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 from torch.utils import data
 
 from feedline.torch import format_1
+from feedline.torch.advice import warn
 from feedline.torch.checkpoint import SavePoint
 from feedline.torch.checkpointer import Opening
 from feedline.torch.dataset_state import OWN
@@ -19,7 +19,7 @@ from feedline.torch.replay import LOST, WorkerRecord
 logger = logging.getLogger("feedline")
 
 
-def workers_for(loader: data.DataLoader[Any], start: SavePoint) -> int:
+def workers_for(loader: data.DataLoader[object], start: SavePoint) -> int:
     """A stream's batches depend on the number of workers, so a resumed pass ends with as many as it had."""
     dataset, pass_record = loader.dataset, start.pass_record
     is_stream = isinstance(dataset, data.IterableDataset) and not isinstance(dataset, PipelineDataset)
@@ -40,10 +40,8 @@ def beginning_of(
     records = rested if rested and len(rested) == workers else _records_that_fit(start.workers, workers)
     if opening.pass_record.is_of_format_1:
         duplicates = format_1.Distinct()
-    elif records is not None or position:
-        duplicates = DuplicateWatch(
-            warns=False
-        )  # a resumed worker tells of all its generators, also those that it never draws
+    elif records is not None or position:  # a resumed worker tells of all its generators, drawn or not
+        duplicates = DuplicateWatch(warns=False)
     if records is not None:
         cursor, unwanted = Cursor(position, records, start.turn), 0
     elif opening.keys is None:  # only the number of a stream's batches is known, so they are read again and dropped
@@ -60,10 +58,10 @@ def _records_that_fit(records: Sequence[WorkerRecord] | None, workers: int) -> l
         return None
     if len(records) != workers:
         if any(record.restore_point.state.get(OWN) for record in records):
-            _warn(f"the dataset's own state_dict() was saved in {len(records)} workers, and can't go to {workers}.")
+            warn(f"the dataset's own state_dict() was saved in {len(records)} workers, and can't go to {workers}.")
         return None
     if lost := next(filter(None, (record.lost for record in records)), None):
-        _warn(LOST.format(lost))
+        warn(LOST.format(lost))
     return list(records)
 
 
@@ -71,7 +69,3 @@ def _keys_to_redo(opening: Opening, worker: int, record: WorkerRecord, workers: 
     if opening.keys is None:
         return None
     return [opening.keys.passed[worker + workers * number] for number in range(record.restore_point.made, record.made)]
-
-
-def _warn(text: str) -> None:
-    warnings.warn(f"feedline: {text}", RuntimeWarning, stacklevel=1)

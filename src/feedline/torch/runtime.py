@@ -90,7 +90,7 @@ class Runtime:
         if self._is_closed:
             raise UsageError("this loader is closed: make a new one")
 
-    def take_lease(self, user: object, loader: data.DataLoader[Any], workers: int) -> WorkerLease:
+    def take_lease(self, user: object, loader: data.DataLoader[object], workers: int) -> WorkerLease:
         """torch lets a script read several passes of a loader at once. Each then has workers of its own."""
         settings = _Settings(workers, stock.would_fork(loader), loader.timeout or DEFAULT_TIMEOUT, self.options(loader))
         with self._lock:
@@ -101,7 +101,7 @@ class Runtime:
             self._leases = [chosen, *(lease for lease in self._leases if lease not in free)]
             return chosen
 
-    def length_for_bar(self, loader: data.DataLoader[Any]) -> int | None:
+    def length_for_bar(self, loader: data.DataLoader[object]) -> int | None:
         try:
             return len(loader) if self.options(loader).progress else None
         except TypeError:

@@ -17,9 +17,9 @@ from torch.utils import data
 from feedline.lookahead import is_stateful
 from feedline.randomness import global_generators
 from feedline.torch import stock, stored
-from feedline.torch.dataset_state import GLOBAL_NAMES, OwnState, State
+from feedline.torch.dataset_state import OwnState, State
 from feedline.torch.pipelines import PipelineDataset
-from feedline.torch.survey import survey
+from feedline.torch.survey import GLOBAL_NAMES, Generators, named_globals, survey
 
 _PLAIN_PACKAGES = "builtins", "numpy", "torch"
 
@@ -36,7 +36,7 @@ def _attributes(part: Any) -> dict[str, Any]:
     return getattr(part, "__dict__", {})
 
 
-def samplers_of(loader: data.DataLoader[Any]) -> dict[str, Any]:
+def samplers_of(loader: data.DataLoader[object]) -> dict[str, Any]:
     """The one that gives the keys of batches, and all that it wraps."""
     found = [("sampler", loader.sampler if loader.batch_sampler is None else loader.batch_sampler)]
     for path, sampler in found:
@@ -57,32 +57,11 @@ def _is_own_generator(value: Any) -> bool:
     return stored.can_save(value) and not any(value is shared for shared in global_generators())
 
 
-class Generators(dict[str, Any]):
-    """By their paths."""
-
-    def states(self) -> State:
-        return {path: stored.state_of(generator) for path, generator in self.items()}
-
-    def set_states(self, states: State) -> None:
-        """Those that it doesn't name stay as they are."""
-        for path in states.keys() & self.keys():
-            stored.set_state(self[path], states[path])
-
-    @contextlib.contextmanager
-    def borrowed(self, states: State) -> Iterator[None]:
-        present = self.states()
-        self.set_states(states)
-        try:
-            yield
-        finally:
-            self.set_states({path: state for path, state in present.items() if path in states})
-
-
-def generators_of_batches(dataset: Any, collate_fn: Any) -> Generators:
-    """Those that making a batch in this process may draw from."""
-    found = survey(dataset=dataset, collate_fn=collate_fn)
+def generators_of_batches(loader: data.DataLoader[object]) -> Generators:
+    """Those that making a batch in this process may draw from. The dataset's own epoch is the script's to set."""
+    found = survey(dataset=loader.dataset, collate_fn=loader.collate_fn)
     inner_epochs = {path: each for path, each in found.epochs.items() if path.rpartition(".")[0] != "dataset"}
-    return Generators(dict(zip(GLOBAL_NAMES, global_generators())) | found.generators | inner_epochs)
+    return Generators(named_globals() | found.generators | inner_epochs)
 
 
 class LocalState:
@@ -92,14 +71,14 @@ class LocalState:
     were loaded, so those stay `awaited` until `set_up_by` has had the dataset read.
     """
 
-    def __init__(self, loader: data.DataLoader[Any]) -> None:
+    def __init__(self, loader: data.DataLoader[object]) -> None:
         self.own = OwnState(loader.dataset)
         self.awaited: State = {}
         self._loader = weakref.proxy(loader)  # which holds this
 
     @functools.cached_property
     def generators(self) -> Generators:
-        return generators_of_batches(self._loader.dataset, self._loader.collate_fn)
+        return generators_of_batches(self._loader)
 
     def look_again(self) -> None:
         vars(self).pop("generators", None)
@@ -119,45 +98,44 @@ class LocalState:
         self.awaited = {}
 
 
-def all_generators_of(loader: data.DataLoader[Any]) -> Generators:
+def all_generators_of(loader: data.DataLoader[object]) -> Generators:
     """Those in this process that decide the loader's order, seeds or batches."""
     found = generators_of(loader)
     if not loader.num_workers and not isinstance(loader.dataset, PipelineDataset):
-        found |= generators_of_batches(loader.dataset, loader.collate_fn)
+        found |= generators_of_batches(loader)
     return found
 
 
-def generators_of(loader: data.DataLoader[Any]) -> Generators:
+def generators_of(loader: data.DataLoader[object]) -> Generators:
     """Those that the loader or its samplers may draw from."""
-    python, numpy, torch = global_generators()
     found = Generators()
     for path, part in {"loader": loader, **samplers_of(loader)}.items():
         if part is not loader and _is_users_code(part):
-            found |= {"random": python, "numpy": numpy, "torch": torch}
+            found |= named_globals()
         for name, value in _attributes(part).items():
             if _is_own_generator(value):
                 found[f"{path}.{name}"] = value
             elif name == "generator":
-                found["torch"] = torch
+                found["torch"] = named_globals()["torch"]
     return found
 
 
-def seeds_from(loader: data.DataLoader[Any]) -> str:
+def seeds_from(loader: data.DataLoader[object]) -> str:
     """The path of the generator that gives the base seed."""
     return "loader.generator" if _is_own_generator(loader.generator) else "torch"
 
 
-def _epoch_counters(loader: data.DataLoader[Any]) -> Generators:
+def _epoch_counters(loader: data.DataLoader[object]) -> Generators:
     """Those that the script sets: of the dataset itself and of the samplers."""
     parts = {"dataset": loader.dataset, **samplers_of(loader)}.items()
     return Generators({f"{path}.{name}": each for path, part in parts for name, each in stored.epoch_counters(part)})
 
 
-def epochs_of(loader: data.DataLoader[Any]) -> dict[str, int]:
+def epochs_of(loader: data.DataLoader[object]) -> dict[str, int]:
     return _epoch_counters(loader).states()
 
 
-def rank_and_world_of(loader: data.DataLoader[Any]) -> tuple[int, int]:
+def rank_and_world_of(loader: data.DataLoader[object]) -> tuple[int, int]:
     """This process's rank and the number of ranks. A sampler may have been told them without torch.distributed."""
     for sampler in samplers_of(loader).values():
         rank, world = (_attributes(sampler).get(name) for name in ("rank", "num_replicas"))
@@ -166,17 +144,13 @@ def rank_and_world_of(loader: data.DataLoader[Any]) -> tuple[int, int]:
     return stock.rank_and_world()
 
 
-def capture(loader: data.DataLoader[Any], with_samplers: bool = True) -> SamplerState:
+def capture(loader: data.DataLoader[object], with_samplers: bool = True) -> SamplerState:
+    """The state now. `with_samplers` includes their own `state_dict`s."""
     samplers = _states_of_samplers(loader) if with_samplers else {}
     return SamplerState(generators_of(loader).states(), epochs_of(loader), samplers)
 
 
-def present(loader: data.DataLoader[Any]) -> SamplerState:
-    """With the generators that a pass without workers draws from."""
-    return SamplerState(all_generators_of(loader).states(), epochs_of(loader), _states_of_samplers(loader))
-
-
-def _states_of_samplers(loader: data.DataLoader[Any]) -> dict[str, Any]:
+def _states_of_samplers(loader: data.DataLoader[object]) -> dict[str, Any]:
     """A `state_dict` that wants arguments, or refuses, must not stop a pass. A resume checks its order."""
     states = {}
     for path, sampler in samplers_of(loader).items():
@@ -186,7 +160,7 @@ def _states_of_samplers(loader: data.DataLoader[Any]) -> dict[str, Any]:
     return states
 
 
-def restore(loader: data.DataLoader[Any], sampler_state: SamplerState) -> None:
+def restore(loader: data.DataLoader[object], sampler_state: SamplerState) -> None:
     """What the state doesn't name stays as it is."""
     for path, sampler in samplers_of(loader).items():
         if path in sampler_state.samplers and is_stateful(sampler):

@@ -82,6 +82,7 @@ def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
         **state["pass"],
         "of_format_1": is_stream,
         "inline": stored.pack([None, [], []]),
+        "number": state["passes"] if state["pass"]["number"] is None else state["pass"]["number"],
     }
     return {**state, "pass": pass_record, "skipped": 0, "dataset": None, "workers": None, "turn": 0}
 

@@ -24,7 +24,7 @@ collate_arrays = private(collate, "collate_numpy_array_fn", "torch")
 class TorchIterator(dataloader._BaseDataLoaderIter):
     """Opens the sampler and draws the base seed, by torch's own code. Persistent workers keep one for every pass."""
 
-    def __init__(self, loader: data.DataLoader[Any]) -> None:
+    def __init__(self, loader: data.DataLoader[object]) -> None:
         super().__init__(loader)
         self.base_seed, self.rank, self.world = (
             int(private(self, name, "torch")) for name in ("_base_seed", "_rank", "_world_size")
@@ -39,7 +39,7 @@ class TorchIterator(dataloader._BaseDataLoaderIter):
         """Or Python would ask for the sampler's length, which it may not have."""
         return True
 
-    def open_sampler(self, loader: data.DataLoader[Any], has_workers: bool) -> Iterator[Any]:
+    def open_sampler(self, loader: data.DataLoader[object], has_workers: bool) -> Iterator[Any]:
         if has_workers:  # torch then opens it a second time, which a sampler that isn't lazy can tell
             self._reset(loader)
             if self.is_used:  # new workers have started with the earlier seed by then
@@ -48,7 +48,7 @@ class TorchIterator(dataloader._BaseDataLoaderIter):
         keys: Iterator[Any] = private(self, "_sampler_iter", "torch")
         return keys
 
-    def dataset_and_init(self, loader: data.DataLoader[Any], has_workers: bool) -> tuple[Any, InitFunction | None]:
+    def dataset_and_init(self, loader: data.DataLoader[object], has_workers: bool) -> tuple[Any, InitFunction | None]:
         """The loader's, but a DataPipe is unwrapped and told its shard."""
         if not isinstance(loader.dataset, (data.IterDataPipe, data.MapDataPipe)):
             return loader.dataset, loader.worker_init_fn
@@ -59,13 +59,13 @@ class TorchIterator(dataloader._BaseDataLoaderIter):
         return pipe, functools.partial(shard, loader.worker_init_fn, self.world, self.rank)
 
 
-def would_fork(loader: data.DataLoader[Any]) -> bool:
+def would_fork(loader: data.DataLoader[object]) -> bool:
     """Whether torch would start this loader's workers by a fork."""
     method = (loader.multiprocessing_context or multiprocessing).get_start_method(allow_none=True)
     return bool((method or multiprocessing.get_all_start_methods()[0]) == "fork")
 
 
-def would_use_threads(loader: data.DataLoader[Any]) -> bool:
+def would_use_threads(loader: data.DataLoader[object]) -> bool:
     """Whether its context makes threads in the place of processes, as MONAI's `use_thread_workers` has it."""
     kind = getattr(loader.multiprocessing_context, "Process", None)
     return isinstance(kind, type) and issubclass(kind, threading.Thread)

@@ -4,6 +4,7 @@ It runs in every worker before the first batch, beside datasets of millions of o
 code and looks at only the first items of a container of data.
 """
 
+import contextlib
 import functools
 import itertools
 import sys
@@ -17,14 +18,42 @@ import torch
 from torch.utils import data
 
 from feedline.introspection import modules
+from feedline.introspection.code import closure_of, nested_code
 from feedline.introspection.objects import attributes, walk
 from feedline.randomness import global_generators
 from feedline.torch import stored
+
+GLOBAL_NAMES = ("random", "numpy", "torch")
 
 _MOST_OBJECTS, _MOST_ITEMS, _GLANCE = 5000, 1024, 8
 _CONTAINERS = (dict, OrderedDict, list, tuple, deque)
 _DATA = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor)
 _DEAD_ENDS = (*_DATA, data.DataLoader, torch.optim.Optimizer)  # the last two lead only to the rest of the program
+
+
+class Generators(dict[str, Any]):
+    """Generators and epoch counters, by their paths."""
+
+    def states(self) -> dict[str, Any]:
+        return {path: stored.state_of(generator) for path, generator in self.items()}
+
+    def set_states(self, states: dict[str, Any]) -> None:
+        """Those that it doesn't name stay as they are."""
+        for path in states.keys() & self.keys():
+            stored.set_state(self[path], states[path])
+
+    @contextlib.contextmanager
+    def borrowed(self, states: dict[str, Any]) -> Iterator[None]:
+        present = self.states()
+        self.set_states(states)
+        try:
+            yield
+        finally:
+            self.set_states({path: state for path, state in present.items() if path in states})
+
+
+def named_globals() -> Generators:
+    return Generators(zip(GLOBAL_NAMES, global_generators()))
 
 
 class Survey(NamedTuple):
@@ -110,17 +139,11 @@ def _holds_only_data(container: Any, depth: int) -> bool:
 
 def _variables(path: str, function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """What a function has captured and, if it is the user's, the globals that it names."""
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-        try:
-            yield f"{path}.{name}", cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
+    yield from ((f"{path}.{name}", value) for name, value in closure_of(function).items())
     yield f"{path}.__defaults__", function.__defaults__
-    codes = [function.__code__] if _is_users(function) else []
-    for code in codes:
-        codes += (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
-        for name in code.co_names:
-            yield f"{function.__module__}.{name}", function.__globals__.get(name)
+    if _is_users(function):
+        for code in nested_code(function.__code__):
+            yield from ((f"{function.__module__}.{name}", function.__globals__.get(name)) for name in code.co_names)
 
 
 def _is_users(code: Any) -> bool:

@@ -19,7 +19,7 @@ from feedline.torch.runtime import Runtime
 _SHUFFLERS = data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler  # they may draw any index
 
 
-def what_travels(loader: data.DataLoader[Any]) -> object | None:
+def what_travels(loader: data.DataLoader[object]) -> object | None:
     """The user's objects that its workers get as a pickle. None if they are forks, which see everything."""
     return None if stock.would_fork(loader) else (loader.dataset, loader.collate_fn, loader.worker_init_fn)
 
@@ -35,20 +35,20 @@ class Variant(DataLoader[Any]):
         observer: With one, a pass goes over all of the dataset once, and gives an `Observed` for each batch.
     """
 
+    _options: Options
+
     def __init__(
         self,
-        loader: data.DataLoader[Any],
+        loader: data.DataLoader[object],
         workers: int | str,
         timeout: float,
         trace: str | None,
         observer: Observer[Any] | None,
     ) -> None:
-        count = worker_count(workers)
-        self._options = Options(getattr(loader, "max_errors", 0), False, trace, observer)
-        options = self._options
+        options = Options(getattr(loader, "max_errors", 0), False, trace, observer)
         # torch refuses to set most of these on a loader that has been made.
-        vars(self).update(vars(loader), _options=options, num_workers=count, timeout=timeout)
-        vars(self).update(_iterator=None, _state_source=None, _own_runtime=Runtime(lambda _: options, saves=False))
+        vars(self).update(vars(loader), _options=options, num_workers=worker_count(workers), timeout=timeout)
+        vars(self).update(_iterator=None, _state_source=None, _runtime=Runtime(lambda _: options, saves=False))
         if isinstance(loader.dataset, PipelineDataset):
             dataset = vars(self)["dataset"] = copy.copy(loader.dataset)
             dataset.seed = dataset.seed or 0
@@ -78,7 +78,7 @@ class Variant(DataLoader[Any]):
         return iter(self)
 
 
-def _for_observing(loader: data.DataLoader[Any]) -> dict[str, Any]:
+def _for_observing(loader: data.DataLoader[object]) -> dict[str, Any]:
     """The attributes that make one pass read every sample that any epoch or rank might."""
     dataset: Any = loader.dataset
     changes: dict[str, Any] = {}
