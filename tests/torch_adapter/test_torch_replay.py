@@ -201,6 +201,15 @@ def test_a_generator_that_a_stream_made_for_itself_outlasts_a_kill_and_a_resume(
     assert ts.plain(list(resumed)) == expected[2]
 
 
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_worker_is_a_child_to_multiprocessing(method):
+    def ask(_):
+        return multiprocessing.current_process().name, multiprocessing.parent_process() is not None
+
+    names, have_parents = zip(*DataLoader(range(2), collate_fn=ask, num_workers=2, multiprocessing_context=method))
+    assert (len({*names, "MainProcess"}), have_parents) == (3, (True, True))
+
+
 def test_a_replacement_starts_from_the_last_saved_state(tmp_path):
     loader = DataLoader(Augmented(Fuses(tmp_path, [(20, 1)])), num_workers=2)
     assert (len(list(loader)), loader.stats().restarts) == (LENGTH, 1)

@@ -2,8 +2,10 @@
 
 import functools
 import multiprocessing
+import os
 import threading
 from collections.abc import Callable, Iterator
+from multiprocessing import process
 from typing import Any
 
 import torch
@@ -74,6 +76,14 @@ def would_use_threads(loader: data.DataLoader[object]) -> bool:
 def set_worker_info(number: int, workers: int, seed: int, dataset: Any) -> None:
     private(worker, "_worker_info", "torch")
     worker._worker_info = worker.WorkerInfo(id=number, num_workers=workers, seed=seed, dataset=dataset)
+
+
+def pass_for_a_child(number: int) -> None:
+    """Have `multiprocessing` say that a clean worker is no main process. Transformers' collators seed by that."""
+    if multiprocessing.parent_process() is None:
+        vars(multiprocessing.current_process()).update(_name=f"SpawnProcess-{number + 1}", _identity=(number + 1,))
+        parent = private(process, "_ParentProcess", "multiprocessing")("MainProcess", os.getppid(), None)
+        vars(process)["_parent_process"] = parent
 
 
 def rank_and_world() -> tuple[int, int]:

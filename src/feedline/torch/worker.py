@@ -52,6 +52,7 @@ class WorkerSetup:
         self.seed(number)
         if self.workers:
             stock.set_worker_info(number, 1 if is_reader else self.workers, self.base_seed + number, self.dataset)
+            stock.pass_for_a_child(number)
             stock.collators.update({torch.Tensor: stack_privately, **self.collators})
             if self.init is not None:
                 self.init(number)
