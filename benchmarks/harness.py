@@ -105,8 +105,8 @@ class Workload:
     """From a batch, one non-negative integer for each sample."""
     expected: Callable[[Any], np.ndarray] = every_index
     """From the data, the ids of one whole epoch, in any order."""
-    check: Callable[[Any, Any], None] | None = None
-    """Gets the data and a contender's first batch, off the clock, and raises if the values are wrong."""
+    check: Callable[[Any, list[Any]], None] | None = None
+    """Gets the data and a contender's first few batches, off the clock, and raises if the values are wrong."""
     model: Callable[[], Callable[[Any], None]] | None = None
     """Makes a training step, which then runs on every batch."""
     trainer_seconds: Callable[[Any], float] = own_cpu_seconds

@@ -132,7 +132,7 @@ WORKLOADS = [
         [Target(2)],
         unit="images",
     ),
-    wrapping("large", "224x224x3 bytes to floats, batch 64", PICTURES, 64, epochs=2, ratio=2, threads=CORES),
+    wrapping("large", "224x224x3 bytes to floats, batch 64", PICTURES, 64, epochs=2, ratio=2, threads=2 * CORES),
     wrapping(
         "short", "Epochs of six batches of 32, tokenising", partial(Texts, 192), 32, epochs=10, ratio=1, threads=1
     ),

@@ -152,18 +152,24 @@ FFCV = Contender(
 # Checks of the values
 
 
-def check_images(files: Files, batch: Any) -> None:
-    """The draws differ between contenders. But each image belongs to its label, if the even ones are the brighter."""
-    pixels, ids = np.asarray(batch[0]), np.asarray(batch[1]).ravel()
+def joined(batches: list[Any], part: int) -> np.ndarray:
+    return np.concatenate([np.asarray(batch[part]) for batch in batches])
+
+
+def check_images(files: Files, batches: list[Any]) -> None:
+    """The draws differ between contenders. But the images belong to their labels if the even ones are the bluer."""
+    pixels, ids = joined(batches, 0), joined(batches, 1).ravel()
     if pixels.dtype != np.uint8:
         assert pixels.dtype == np.float32, pixels.dtype
         pixels = 255 * (pixels.transpose(0, 2, 3, 1) * STD + MEAN)
-    assert pixels.shape == (files.batch_size, SIDE, SIDE, 3), pixels.shape
+    assert pixels.shape == (len(ids), SIDE, SIDE, 3), pixels.shape
     assert -0.5 <= pixels.min() <= pixels.max() <= 255.5, "pixels are out of range"
-    assert pixels[ids % 2 == 0].mean() > pixels[ids % 2 == 1].mean() + 15, "the images are not their labels'"
+    # After RandAugment the difference is 43 on average, and varies by 7.
+    blue = pixels[..., 2]
+    assert blue[ids % 2 == 0].mean() - blue[ids % 2 == 1].mean() > 12, "the images are not their labels'"
 
 
-def check_speech(files: Files, batch: Any) -> None:
+def check_speech(files: Files, batches: list[Any]) -> None:
     """Against Whisper's feature extractor. Resamplers differ a little in the highest bands."""
 
     def write(path: str) -> None:
@@ -175,15 +181,15 @@ def check_speech(files: Files, batch: Any) -> None:
         np.save(path, WhisperFeatureExtractor()(samples, sampling_rate=SPEECH_RATE, padding=False).input_features[0])
 
     source = files.samples[0][0]
-    error = np.abs(np.asarray(batch[0]) - np.load(kept(f"{source}.log-mel.npy", write))).mean()
+    error = np.abs(joined(batches, 0) - np.load(kept(f"{source}.log-mel.npy", write))).mean()
     assert error < 0.01, f"the features differ from Whisper's by {error:.3f}"
 
 
-def check_clips(files: Files, batch: Any) -> None:
+def check_clips(files: Files, batches: list[Any]) -> None:
     """The film pans, so each frame differs from the one before."""
-    clips = np.asarray(batch[0])
+    clips = joined(batches, 0)
     assert clips.dtype == np.uint8, clips.dtype
-    assert clips.shape[:2] == (files.batch_size, FRAMES) and sorted(clips.shape[2:]) == [3, SIDE, SIDE], clips.shape
+    assert clips.shape[1] == FRAMES and sorted(clips.shape[2:]) == [3, SIDE, SIDE], clips.shape
     assert (clips[:, 1:] != clips[:, :-1]).any(axis=(2, 3, 4)).all(), "a frame came twice"
 
 
@@ -216,7 +222,7 @@ WORKLOADS = [
     image_workload(
         "supervised",
         "500x375 JPEG: crop, flip, RandAugment, erase, normalize",
-        [ours(supervised), TIMM, TORCHVISION, in_spdl(theirs.supervised_with_spdl, VISION)],
+        [ours(supervised), TIMM, TORCHVISION, in_spdl(theirs.supervised_with_spdl, VISION, 2 * CORES)],
         Target(2.8),
     ),
     image_workload(
@@ -233,7 +239,9 @@ WORKLOADS = [
         "500x375 JPEG: crop, flip, colour jitter, grey, blur, normalize; not anti-aliased, as albumentations isn't",
         [
             ours(partial(contrastive, antialias=False)),
-            in_torch("albumentations", theirs.contrastive_with_albumentations, ["albumentations"], {}),
+            in_torch(
+                "albumentations", theirs.contrastive_with_albumentations, ["albumentations"], {"workers": CORES + 1}
+            ),
         ],
         Target(2),
     ),

@@ -6,6 +6,7 @@ The server shares the machine's cores with them all.
 """
 
 import io
+import itertools
 import os
 import tarfile
 from collections.abc import Callable, Iterable, Iterator
@@ -59,13 +60,15 @@ def values_and_ids(batch: Any) -> tuple[Any, Any]:
     return tokens, tokens[:, 0]
 
 
-def check(job: Job, batch: tuple[bytes, np.ndarray]) -> None:
-    content, ids = batch
-    written = next(value for number, value in samples(job.data) if number == ids[0])
-    if job.kind == "decoded":
-        assert np.abs(np.frombuffer(content, np.uint8) - with_pillow(written).ravel().astype(int)).mean() < 3
-    else:
-        assert content == bytes(written), f"sample {ids[0]} is not what was written"
+def check(job: Job, batches: list[tuple[bytes, np.ndarray]]) -> None:
+    """The first sample of each of a few ranks is what was written."""
+    firsts = {ids[0]: content for content, ids in batches if content}
+    for number, written in itertools.islice(samples(job.data), max(firsts) + 1):
+        if number in firsts and job.kind == "decoded":
+            pixels = np.frombuffer(firsts[number], np.uint8).astype(int)
+            assert np.abs(pixels - with_pillow(written).ravel()).mean() < 3, f"sample {number} is another image"
+        elif number in firsts:
+            assert firsts[number] == bytes(written), f"sample {number} has other bytes"
 
 
 def samples(data: str) -> Iterator[tuple[int, Any]]:

@@ -50,18 +50,18 @@ def installed(arguments: dict[str, Any], data: Any) -> Any:
     return stock(arguments, data)
 
 
-def check(arguments: dict[str, Any], data: Any, batch: Any) -> None:
-    """The batch has the very bytes of torch's, random augmentation included."""
+def check(arguments: dict[str, Any], data: Any, batches: list[Any]) -> None:
+    """The batches have the very bytes of torch's, random augmentation included."""
     import torch
 
     import feedline.torch
 
     was_installed = hasattr(torch.utils.data.DataLoader.__init__, "__wrapped__")
     feedline.torch.uninstall()
-    expected = next(iter(stock(arguments, data)))
+    for batch, expected in zip(batches, stock(arguments, data)):
+        assert all(map(torch.equal, batch, expected)), "the batches are not torch's"
     if was_installed:
         feedline.torch.install()
-    assert all(map(torch.equal, batch, expected)), "the first batch is not torch's"
 
 
 def workload(name: str, title: str, data: Callable[[], Any], ratio: float, **arguments: Any) -> Workload:

@@ -19,6 +19,8 @@ import psutil
 from benchmarks.harness import Setting
 from benchmarks.support.consumer import consume_epoch
 
+CHECKED_BATCHES = 4
+
 
 def _named(items: Iterable[Any], name: str) -> Any:
     return next(item for item in items if item.name == name)
@@ -63,13 +65,13 @@ class Subject:
         """Builds the loader and runs an epoch. Gives the fields of a `Start`."""
         began = time.perf_counter()
         self.loader = self.contender.build(self.data, **setting)
-        samples = self._consume(self._noting_first_batch())
+        samples = self._consume(self._noting_first_batches())
         return self.first_arrival - began, samples / (time.perf_counter() - began)
 
     def check(self) -> None:
         if self.workload.check:
-            self.workload.check(self.data, self.first_batch)
-            del self.first_batch
+            self.workload.check(self.data, self.first_batches)
+            self.first_batches.clear()
 
     def turn(self, seconds: float) -> tuple[float, float, float]:
         """Runs whole epochs for at least `seconds`. Gives the fields of a `Turn`."""
@@ -101,12 +103,13 @@ class Subject:
             self.training_seconds += time.perf_counter() - began
             yield batch
 
-    def _noting_first_batch(self) -> Iterator[Any]:
+    def _noting_first_batches(self) -> Iterator[Any]:
+        self.first_batches: list[Any] = []
         for number, batch in enumerate(self.loader):
             if number == 0:
                 self.first_arrival = time.perf_counter()
-                if self.workload.check:
-                    self.first_batch = copy.deepcopy(batch)  # Some loaders fill their buffers again.
+            if number < CHECKED_BATCHES and self.workload.check:
+                self.first_batches.append(copy.deepcopy(batch))  # Some loaders fill their buffers again.
             yield batch
 
 
