@@ -52,16 +52,16 @@ def installed(arguments: dict[str, Any], data: Any) -> Any:
 
 def check(arguments: dict[str, Any], data: Any, batches: list[Any]) -> None:
     """The batches have the very bytes of torch's, random augmentation included."""
+    if HOMES["feedline"] not in sys.modules:
+        return  # This is torch's own process.
     import torch
 
     import feedline.torch
 
-    was_installed = hasattr(torch.utils.data.DataLoader.__init__, "__wrapped__")
     feedline.torch.uninstall()
     for batch, expected in zip(batches, stock(arguments, data)):
         assert all(map(torch.equal, batch, expected)), "the batches are not torch's"
-    if was_installed:
-        feedline.torch.install()
+    feedline.torch.install()
 
 
 def workload(name: str, title: str, data: Callable[[], Any], ratio: float, **arguments: Any) -> Workload:

@@ -73,6 +73,7 @@ def _start(process: SubjectProcess, result: Result) -> None:
         process.ask("close")
         wait_until_quiet()
         result.starts.append(Start(*process.ask("start", result.setting)))
+        wait_until_quiet()
         process.ask("check")
 
 

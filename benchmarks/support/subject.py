@@ -70,7 +70,9 @@ class Subject:
 
     def check(self) -> None:
         if self.workload.check:
+            before = _bytes_held()
             self.workload.check(self.data, self.first_batches)
+            self.bytes_before += _bytes_held() - before  # What the check imports or keeps is not the loader's.
             self.first_batches.clear()
 
     def turn(self, seconds: float) -> tuple[float, float, float]:
