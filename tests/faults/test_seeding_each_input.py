@@ -1,4 +1,4 @@
-"""A `flat_map` is seeded for each input, however the inputs travel, and to the state that NumPy's own `seed` gives."""
+"""A `flat_map` is seeded for each input, however the inputs travel."""
 
 import random
 
@@ -7,25 +7,6 @@ import pytest
 
 import feedline as fl
 from feedline.introspection.code import uses_only_its_argument
-from feedline.randomness.twister import quick_seeder
-
-
-@pytest.mark.parametrize("draws", [0, 1, 700])  # one normal leaves a second over, and 700 refill the words
-def test_quick_seeding_gives_the_state_that_numpy_does(draws):
-    generator, rng = np.random.RandomState(), random.Random(0)
-    seed = quick_seeder(generator)
-    for number in [0, 1, 2**32, 2**32 - 1, 2**63 - 1, *(rng.getrandbits(63) for _ in range(20))]:
-        generator.normal(size=draws)
-        seed(number)
-        np.testing.assert_equal(generator.get_state(), np.random.RandomState(divmod(number, 2**32)).get_state())
-
-
-def test_quick_seeding_follows_a_change_of_the_bit_generator():
-    generator = np.random.RandomState()
-    seed = quick_seeder(generator)
-    generator.__init__(np.random.MT19937(1))
-    seed(5 << 32 | 7)
-    assert generator.rand() == np.random.RandomState([5, 7]).rand()
 
 
 def _rare_draws(number):

@@ -7,8 +7,7 @@ from the generator's name. A name says where the generator was found, and is the
 - `kinds.py` says which objects are generators, and `search.py` finds those in the user's modules. Those inside the
     pipeline are met while it is pickled; `snapshot.capture.survey` takes the same walk for workers that need no pickle.
 - `seeding.py` has `Generators`, which a worker calls around each task. `state.py` is how each kind is seeded, saved
-    and restored, and `diversions.py` makes frameworks that have no generators look like one more kind. `twister.py` is
-    a quicker way to seed NumPy's global generator.
+    and restored, and `diversions.py` makes frameworks that have no generators look like one more kind.
 - `kept.py` is for generators that a task makes and keeps, and `unseeded.py` for random state that can't be reseeded.
 - `watch.py` tells a cache that the code before it draws. `entropy.py` notices generators that are made without a seed.
 

@@ -22,7 +22,6 @@ from feedline.randomness.kept import KeptGenerators
 from feedline.randomness.kinds import ClassAttribute, global_generators, is_generator, is_key
 from feedline.randomness.search import generators_in
 from feedline.randomness.state import OpenCV, Seeder, States, fingerprint, holder_of_state, restore, save, seeder
-from feedline.randomness.twister import quick_seeder
 from feedline.randomness.unseeded import Unseeded
 
 Named = list[tuple[int, Any]]  # each with the number that `derive` makes of its name
@@ -201,7 +200,7 @@ class Generators:
         self._globals = [numpy, python, DIVERTED]
         self._global_seeders = [
             (derive("random"), seeder(python)),
-            (derive("numpy"), quick_seeder(numpy)),
+            (derive("numpy"), seeder(numpy)),
             (_DIVERTED, seeder(DIVERTED)),
         ]
         self._frameworks = frameworks.imported()
