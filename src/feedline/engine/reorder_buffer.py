@@ -27,14 +27,14 @@ begins anew and drops the elements that it has handed on.
 
 import itertools
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from feedline.engine.jobs import Job, State
 from feedline.engine.merging import Pace
 from feedline.engine.submitter import Submitter
 from feedline.tasks.fragment import Fragment
-from feedline.tasks.task import Compute, Computed, Parts, Read, Task, merge
+from feedline.tasks.task import Compute, Computed, Read, Task, merge
 from feedline.workers.pool import HERE, Answer
 
 _UNSEEN = 256 << 10  # bytes to allow for an element until one has come
@@ -117,7 +117,7 @@ class ReorderBuffer:
         if self._is_behind() and not self._catch_up():
             return
         job_size, gathered = self._job_size(), self._gathered
-        while (gathered or self._has_room(job_size)) and (task := self._next_task(job_size)) is not None:
+        while (gathered or self._has_room(job_size)) and (task := self._next_task()) is not None:
             if isinstance(task, Read):
                 self._add(self._submit(task, [task]))
                 continue
@@ -126,7 +126,7 @@ class ReorderBuffer:
             if not fits:
                 self._send_gathered()
             gathered.append(task)
-            if not fits or task.merged or len(gathered) >= job_size or self._gathered_bytes > limits.share:
+            if not fits or len(gathered) >= job_size or self._gathered_bytes > limits.share:
                 self._send_gathered()
                 if not self.jobs[-1].is_open:
                     break  # it was made on the spot, so nothing is gained by running ahead
@@ -150,16 +150,13 @@ class ReorderBuffer:
         # The user has asked for that many calls at a time, however small the window is.
         return self._under_way + job_size <= window or (self._lead > 0 and len(self.jobs) < max(1, 2 * workers))
 
-    def _next_task(self, most: int = 1) -> Task | None:
+    def _next_task(self) -> Task | None:
         """Making a task may collect results from the buffers upstream. Those are the bytes that it carries."""
         if self.exhausted:
             return None
         before = self._submitter.collected_bytes
         try:
-            if self.may_pause and not self._gathered and isinstance(self._tasks, Generator):
-                task: Task | None = self._tasks.send(most)
-            else:
-                task = next(self._tasks)
+            task = next(self._tasks)
         except StopIteration:
             task, self.exhausted = None, True
         except Exception as error:
@@ -183,7 +180,7 @@ class ReorderBuffer:
         parts = self._gathered.copy()
         self._gathered.clear()
         task = merge(parts) if len(parts) > 1 else parts[0]
-        self._add(self._submit(task, Parts(task) if parts[0].merged else parts))
+        self._add(self._submit(task, parts))
 
     def _add(self, job: Job) -> None:
         """Put a job of new tasks at the back."""

@@ -20,7 +20,7 @@ from feedline.tasks.task import Compute
 
 _SPACING = 32  # items for each resume point, at least; or those of a long prefetch would not all be kept
 
-_Tasks = Generator[Compute | None, int | None, None]  # as `Runner.results` takes them
+_Tasks = Generator[Compute | None, None, None]  # as `Runner.results` takes them
 
 
 class ParallelMap(SequentialNode):
@@ -82,7 +82,7 @@ class ParallelMap(SequentialNode):
         return self._items(runner, tasks)
 
     @staticmethod
-    def _items(runner: Runner, tasks: Generator[Compute | None, None, None]) -> Chunks:
+    def _items(runner: Runner, tasks: _Tasks) -> Chunks:
         with contextlib.closing(tasks), contextlib.closing(runner.results(tasks)) as results:
             for result in results:
                 yield [] if result is None else paired(result.names, result.elements)
@@ -99,9 +99,6 @@ class ParallelMap(SequentialNode):
         starts = itertools.count(first, self.size)
         grain = self.node.grain
         chunks = self.node.given.upstream.resume(runner, seed, at)
-        if self.node.expands and self.fragment.fetches_together and self.size == grain == 1:
-            yield from self._merged_tasks(chunks, seed, first)
-            return
         groups = regroup(chunks, self.size * grain, grain)
         with contextlib.closing(groups):
             for items in groups:
@@ -112,33 +109,6 @@ class ParallelMap(SequentialNode):
                     yield Compute(self.number, seed, start, start + -(-len(items) // grain), items)
                 else:
                     yield None
-
-    def _merged_tasks(self, chunks: Chunks, seed: int, start: int) -> _Tasks:
-        """A task for each item, of which as many come merged as the runner asks for, if that many are ready."""
-        held: Sequence[Item] = []
-        most = 1
-        with contextlib.closing(chunks):
-            for chunk in _then_empty(chunks):
-                held, taken = concat([held, chunk]), 0
-                if not held:
-                    most = (yield None) or 1
-                while len(held) - taken >= (most if chunk else 1):
-                    items = held[taken : taken + most]
-                    stop = start + len(items)
-                    merged = tuple(range(start, stop)) if len(items) > 1 else ()
-                    most = (yield Compute(self.number, seed, start, stop, items, merged)) or 1
-                    start, taken = stop, taken + len(items)
-                held = held[taken:]
-
-
-def _then_empty(chunks: Chunks) -> Chunks:
-    """With an empty chunk before their end or their error, so that nothing is held back for more."""
-    try:
-        yield from chunks
-    except Exception:
-        yield []
-        raise
-    yield []
 
 
 def regroup(chunks: Chunks, size: int, grain: int) -> Chunks:

@@ -52,11 +52,7 @@ class Runner(Protocol):
     waiting: bool  # set by a sequential node that has nothing to give until something comes from outside
 
     def results(self, tasks: Iterator[Compute | None]) -> Generator[Computed | None, None, None]:
-        """The result of each task of one fragment, in order. None, going in or coming out, means "not yet".
-
-        The generator of a fragment that `expands` is sent how many tasks the next job may have, and may give them
-        merged.
-        """
+        """The result of each task of one fragment, in order. None, going in or coming out, means "not yet"."""
 
     def portions(self, reads: Iterator[Read], ahead: int) -> Generator[Portion | None, None, None]:
         """As `results`, for the reads of one shard, of which at most `ahead` are under way."""

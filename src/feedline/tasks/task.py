@@ -81,23 +81,6 @@ def merge(tasks: Sequence[Compute]) -> Compute:
     return Compute(first.fragment, first.seed, first.start, tasks[-1].stop, items, tuple(task.start for task in tasks))
 
 
-class Parts(Sequence[Compute]):
-    """The tasks of one position and one item each that a merged task stands for. Each is made only if it is needed."""
-
-    def __init__(self, whole: Compute) -> None:
-        self._whole = whole
-
-    def __len__(self) -> int:
-        return self._whole.stop - self._whole.start
-
-    def __getitem__(self, index: Any) -> Any:
-        fragment, seed, start, stop, items, *_ = self._whole
-        at = range(start, stop)[index]
-        if isinstance(at, range):
-            return Parts(Compute(fragment, seed, at.start, max(at.start, at.stop), items[index]))
-        return Compute(fragment, seed, at, at + 1, items[at - start : at - start + 1])
-
-
 def weigh(result: Result) -> int:
     """About how many bytes it holds."""
     return result.size or (len(result.elements) and len(result.elements) * size_of(result.elements[0]))
