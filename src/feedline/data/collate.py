@@ -23,7 +23,6 @@ ROOT = "sample"  # how the path to a leaf begins, in an error
 
 _TO_KEEP = "Make each list one array and use .batch(n, pad=0), or keep the lists with .batch(n, collate=list)."
 _KNOWN = (list, Struct, Ragged, Strings)  # the kinds of column that need not be `built`
-_FEW = 64  # for more samples, zip's iterator for each would set off the garbage collector
 _ALIGNMENT = 64  # bytes. JAX and TensorFlow copy an array that begins anywhere else.
 _start = operator.attrgetter("start")
 
@@ -127,8 +126,6 @@ def _transpose(column: Sequence[Any], names: Sequence[Any], path: str) -> list[l
     plain = type(first) is dict or isinstance(first, (tuple, list))
     if not plain or operator.countOf(map(len, column), len(first)) < len(column):
         expect_alike(column, path, _outline, _TO_KEEP if type(first) is list else "")
-    if type(first) is tuple and len(column) <= _FEW:
-        return list(map(list, zip(*column)))
     try:
         return [list(map(operator.itemgetter(name), column)) for name in names]
     except KeyError:

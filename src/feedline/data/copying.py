@@ -41,9 +41,6 @@ _LIBRARIES_OF_CONSTANTS = ("pyarrow", "tokenizers")  # their objects are dear to
 _MANY_HOLDERS = 16  # references to one object, from which on it is no part of any one sample
 _HUGE = 16 << 20  # bytes
 
-_ndarray = np.ndarray
-
-
 Policy = Callable[[Any], Any]
 
 
@@ -74,29 +71,13 @@ def copy_value(value: Any, policy: Policy = copy_object) -> Any:
         policy: Copies each object in it that is neither an array nor a built-in container.
     """
     kind = type(value)
-    if kind is tuple:
-        # Most samples are small tuples or dicts, so their usual leaves are dealt with here, without a call.
-        items = []
-        for item in value:
-            kind = type(item)
-            if kind is _ndarray and not item.dtype.hasobject:
-                item = item.copy()
-            elif kind not in IMMUTABLE:
-                item = copy_value(item, policy)
-            items.append(item)
-        return tuple(items)
     if kind in IMMUTABLE:
         return value
+    if kind is tuple:
+        return tuple([copy_value(item, policy) for item in value])
     if kind is dict:
-        twin = value.copy()
-        for key, item in value.items():
-            kind = type(item)
-            if kind is _ndarray and not item.dtype.hasobject:
-                twin[key] = item.copy()
-            elif kind not in IMMUTABLE:
-                twin[key] = copy_value(item, policy)
-        return twin
-    if kind is _ndarray:
+        return {key: copy_value(item, policy) for key, item in value.items()}
+    if kind is np.ndarray:
         return copy_object(value) if value.dtype.hasobject else value.copy()
     if kind is list:
         if IMMUTABLE.issuperset(map(type, value)):

@@ -17,7 +17,6 @@ from typing import Any
 
 import numpy as np
 
-from feedline.data.collecting import collect
 from feedline.data.columns import Kept, Unread, concat, from_samples, nbytes
 from feedline.data.copying import copy_value
 from feedline.data.structure import size_of
@@ -27,8 +26,6 @@ from feedline.tasks.fragment import Fragment, Layout
 from feedline.tasks.task import Compute, Computed
 
 Reseed = Callable[..., object]  # seeds the random generators from some integers
-
-_WORTH_STACKING = 32  # elements of one task; fewer wait for those of the tasks that it is merged with
 
 
 class Computation:
@@ -103,8 +100,6 @@ class Computation:
             return elements.read()
         if not self._copies:
             return list(elements)
-        if self._fragment.regrouped and self._fragment.size >= _WORTH_STACKING:
-            return collect(elements)
         return list(map(copy_value, elements))
 
     def _make_aligned(self, layout: Layout) -> None:
@@ -161,8 +156,6 @@ class Computation:
         add(made)
 
     def _add_column(self, column: Sequence[Any], names: list[Name], is_weighed: bool) -> None:
-        if self._fragment.regrouped and len(column) >= _WORTH_STACKING:
-            column = from_samples(column, np.empty if self._task.merged else self._context.allocate)
         if self._task.room and not is_weighed:
             self._add_size(nbytes(column))
         self._columns.append(column)
