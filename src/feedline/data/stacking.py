@@ -192,11 +192,7 @@ def pad_rows(column: Column, path: str, pad: Any, allocate: Allocate) -> NDArray
     if sizes.min() < longest:
         batch[...] = exact_pad(pad, first.dtype, path)
     if type(column) is Ragged and longest <= _SHORT:
-        places = np.arange(longest, dtype=np.int16)
-        if longest < len(column) // 4:  # picking from the few masks that there are is twice as quick
-            batch[(places < np.arange(longest + 1)[:, None]).take(sizes, axis=0)] = column.flat
-        else:
-            batch[places < sizes.astype(np.int16)[:, None]] = column.flat
+        batch[np.arange(longest, dtype=np.int16) < sizes.astype(np.int16)[:, None]] = column.flat
     else:
         for row, (size, sequence) in enumerate(zip(sizes.tolist(), column)):
             batch[row, :size] = sequence

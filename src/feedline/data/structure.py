@@ -26,7 +26,6 @@ from feedline.tensors import is_tensor
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _SUBSCRIPTED = (tuple, dict, list, Mapping)
 _OBJECT_BYTES = 32  # of a number, or a string without its text
-_ndarray = np.ndarray
 _ATOMS = IMMUTABLE | {np.ndarray}
 
 
@@ -148,39 +147,23 @@ def leaves(value: Any) -> list[Any]:
 
 
 def size_of(value: Any, depth: int = 3) -> int:
-    """About how many bytes it holds. It looks into objects of other classes to this `depth`.
-
-    The engine weighs every element of some stages with this, so the usual leaves are counted without a call.
-    """
+    """About how many bytes it holds. It looks into objects of other classes to this `depth`."""
     kind = type(value)
-    if kind is tuple:
-        pass
-    elif kind is dict:
-        value = value.values()
-    elif kind is _ndarray and not value.dtype.hasobject:
+    if kind is np.ndarray and not value.dtype.hasobject:
         return int(value.nbytes)
-    elif kind is str or kind is bytes:
+    if kind is str or kind is bytes:
         return _OBJECT_BYTES + len(value)
-    elif kind in IMMUTABLE:
+    if kind in IMMUTABLE:
         return _OBJECT_BYTES
-    elif kind is list:
+    if kind is list:  # which may be long, as tokens are
         kinds = set(map(type, value))
         if kinds <= {str, bytes}:
             return _OBJECT_BYTES * len(value) + sum(map(len, value))
         if kinds <= {int, float, bool}:
             return _OBJECT_BYTES * len(value)
-    else:
-        return _size_of_object(value, depth)
-    size = 0
-    for item in value:
-        kind = type(item)
-        if kind is int or kind is float:
-            size += _OBJECT_BYTES
-        elif kind is _ndarray and not item.dtype.hasobject:
-            size += item.nbytes
-        else:
-            size += size_of(item, depth)
-    return size
+    if kind is tuple or kind is list or kind is dict:
+        return sum([size_of(item, depth) for item in (value.values() if kind is dict else value)])
+    return _size_of_object(value, depth)
 
 
 def _size_of_object(value: Any, depth: int) -> int:

@@ -64,7 +64,8 @@ class MapNode(Stage):
 
     def apply(self, function: Function, elements: Iterable[Any], marks: range, context: TaskContext) -> Iterator[Any]:
         progress = context.progress
-        for element, progress[MARK] in zip(elements, marks):
+        for element, mark in zip(elements, marks):
+            progress[MARK] = mark
             if type(element) is Failed:
                 if element.value is not NOTHING:
                     again = range(progress[MARK], progress[MARK] + 1)

@@ -191,12 +191,10 @@ class Source(IndexedNode):
         return Fetched(self._read_together(keys, marks, context.marks(self.name, [keys])[0], context), keys)
 
     def _read_each(self, keys: list[Any], marks: range, context: TaskContext) -> Iterator[Any]:
-        data, progress, guarded = (
-            self.data,
-            context.progress,
-            context.skipped_calls and context.guarded(self.data.__getitem__),
-        )
-        for key, progress[MARK] in zip(keys, marks):
+        data, progress = self.data, context.progress
+        guarded = context.skipped_calls and context.guarded(data.__getitem__)
+        for key, mark in zip(keys, marks):
+            progress[MARK] = mark
             try:
                 sample = guarded(key) if guarded else data[key]
             except BaseException as error:
@@ -216,7 +214,8 @@ class Source(IndexedNode):
             return
         # Read them singly to find out which is at fault. If none is, the failure stands for the first.
         samples = []
-        for key, context.progress[MARK] in zip(keys, marks):
+        for key, own_mark in zip(keys, marks):
+            context.progress[MARK] = own_mark
             try:
                 [sample] = copy_value(context.guarded(self.data.__getitems__)([key]))
             except BaseException as error:
