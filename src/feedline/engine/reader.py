@@ -179,7 +179,7 @@ class Reading:
 
     def __next__(self) -> Any:
         with self._reader.lock:
-            return self._seek_next() if self.facts.is_seekable else self._stream_next()
+            return self._seek_next() if self.facts.is_seekable else self._next_in_order()
 
     def is_of(self, epoch: int) -> bool:
         """Whether a new pass of that epoch would be the same one."""
@@ -210,7 +210,7 @@ class Reading:
             self.pause()
         raise StopIteration
 
-    def _stream_next(self) -> Any:
+    def _next_in_order(self) -> Any:
         if not self._positions:
             raise StopIteration
         if self._pass is None:

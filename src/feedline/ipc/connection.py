@@ -66,16 +66,16 @@ class Connection:
     Both ends are alike: each writes into buffers of its own and lends them to the other.
 
     Args:
-        stream: A connected socket. If it is non-blocking, no method ever waits.
+        endpoint: A connected socket. If it is non-blocking, no method ever waits.
     """
 
-    def __init__(self, stream: socket.socket) -> None:
-        self.channel = Channel(stream)
+    def __init__(self, endpoint: socket.socket) -> None:
+        self.channel = Channel(endpoint)
         # By a proxy, or a cycle would keep the buffers mapped until a collection.
         announce = functools.partial(Connection._announce, weakref.proxy(self))
         self.outgoing, self.incoming = Outgoing(announce), Incoming()
         self._prepared: dict[int, int] = {}  # buffers handed out by `allocate`, by their address
-        self._blocking = stream.getblocking()
+        self._blocking = endpoint.getblocking()
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         """An array that the next `send` can pass on without a copy, and that is not to be used after that."""

@@ -34,7 +34,7 @@ _SEEDS = 1 << 31  # NumPy's global generator takes 32 bits, and a flow counts on
 class _Place:
     """The batch that is being read."""
 
-    key: int  # of the pass
+    pass_seed: int
     index: int
     in_worker: bool
     counts: dict[int, int] = field(default_factory=dict)  # each flow's `total_batches_seen`, by its id
@@ -51,9 +51,9 @@ def placer() -> Callable[[int, int], AbstractContextManager[None]]:
 
 
 @contextlib.contextmanager
-def _placed(owner: int, key: int, index: int) -> Iterator[None]:
+def _placed(owner: int, pass_seed: int, index: int) -> Iterator[None]:
     _divert_attributes()
-    token = _place.set(_Place(key, index, in_worker=os.getpid() != owner))
+    token = _place.set(_Place(pass_seed, index, in_worker=os.getpid() != owner))
     try:
         yield
     finally:
@@ -121,7 +121,7 @@ class _Count(_Diverted):
     def value_at(self, flow: Any, place: _Place) -> int:
         """Flows with one seed, as of images and their masks, get one count, and so stay aligned."""
         seed = flow.seed or 0
-        return place.counts.get(id(flow), (seed + derive(place.key, "flow", place.index)) % _SEEDS - seed)
+        return place.counts.get(id(flow), (seed + derive(place.pass_seed, "flow", place.index)) % _SEEDS - seed)
 
     def __set__(self, flow: Any, value: int) -> None:
         if "total_batches_seen" in vars(flow) and (place := _place_of(flow)) is not None:
@@ -145,7 +145,7 @@ class _Cursor(_Diverted):
         if identity is None:
             identity = xxhash.xxh32_intdigest(np.asarray(flow.index_array).tobytes())
         shuffled = copy.copy(flow)
-        _draw_order(shuffled, derive(place.key, "flow order", int(identity), lap) % _SEEDS)
+        _draw_order(shuffled, derive(place.pass_seed, "flow order", int(identity), lap) % _SEEDS)
         if flow.seed is not None:
             np.random.seed(flow.seed + flow.total_batches_seen)
         return iter([shuffled.index_array[batch * flow.batch_size : (batch + 1) * flow.batch_size]])

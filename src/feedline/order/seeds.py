@@ -1,4 +1,4 @@
-"""Random keys. Every draw comes from a hash of where it is made, so no two places share a stream."""
+"""Seeds. Every draw comes from a hash of where it is made, so no two places share a stream."""
 
 import hashlib
 from typing import Any

@@ -1,7 +1,7 @@
 """Everything about random generators: finding them, seeding them for each task, and noticing draws.
 
 The promise is that a batch depends on the pipeline, the seed and the epoch alone, and not on which worker made it. So
-before each task, every generator that the user's code can reach gets a seed that is derived from the task's key and
+before each task, every generator that the user's code can reach gets a seed that is derived from the task's own and
 from the generator's name. A name says where the generator was found, and is the same in every process.
 
 - `kinds.py` says which objects are generators, and `search.py` finds those in the user's modules. Those inside the

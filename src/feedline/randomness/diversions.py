@@ -38,16 +38,16 @@ class DrawInTrace(BaseException):
 
 
 class Draws:
-    """The draws of one task: its key, and a Python generator that makes seeds from that."""
+    """The draws of one task: its seed, and a Python generator that makes seeds from that."""
 
-    def __init__(self, key: int) -> None:
-        self.key = key
+    def __init__(self, task_seed: int) -> None:
+        self.task_seed = task_seed
         self.has_drawn = self.is_tracing = False
         self.own_generators: list[object] = []  # which the task seeded itself, and so may rely on
 
     @functools.cached_property
     def rng(self) -> random.Random:
-        return random.Random(self.key)
+        return random.Random(self.task_seed)
 
     def supplies(self, generator: object) -> bool:
         """Note a draw from this generator, and say whether the task is to supply it."""
@@ -63,8 +63,8 @@ class Draws:
 class _Diverted:
     """Stands for all the diverted functions, so that they are seeded, saved and restored as one more generator."""
 
-    def manual_seed(self, key: int) -> None:
-        _local.draws = Draws(key)
+    def manual_seed(self, task_seed: int) -> None:
+        _local.draws = Draws(task_seed)
 
     def count(self) -> int:
         """How often tasks on this thread have drawn."""
@@ -97,12 +97,12 @@ def divert(framework: Framework) -> None:
 
 
 @contextlib.contextmanager
-def seeded(key: int) -> Iterator[None]:
-    """Give this thread's diverted draws a key, where no other generator is to be seeded."""
+def seeded(task_seed: int) -> Iterator[None]:
+    """Give this thread's diverted draws a seed, where no other generator is to be seeded."""
     for framework in frameworks.imported():
         divert(framework)
     outer = DIVERTED.get_state()
-    DIVERTED.manual_seed(key)
+    DIVERTED.manual_seed(task_seed)
     try:
         yield
     finally:

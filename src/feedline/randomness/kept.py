@@ -112,8 +112,8 @@ class _Kept:
         self._seed = seeder(self.generator)
         self._as_seeded: Any = None
 
-    def seed(self, key: int) -> None:
-        self._seed(key ^ self.name)
+    def seed(self, task_seed: int) -> None:
+        self._seed(task_seed ^ self.name)
         if self.trials:
             self._as_seeded = _copy(self.generator)
 
@@ -157,7 +157,7 @@ class KeptGenerators:
     def all(self) -> list[Any]:
         return [kept.generator for kept in self._kept]
 
-    def begin_task(self, key: int) -> None:
+    def begin_task(self, task_seed: int) -> None:
         """End the task before, if one is running, and seed those that are known for the next."""
         if self._is_running:
             self._end_task()
@@ -169,7 +169,7 @@ class KeptGenerators:
         elif self._has_streams and self._tasks == self._next_search:  # what a stream has made is left alone
             self._known |= self._search()
         for kept in self._kept:
-            kept.seed(key)
+            kept.seed(task_seed)
 
     def abandon_task(self) -> None:
         """Forget a task that did not run to its end, since what it drew proves nothing."""
@@ -200,7 +200,7 @@ class KeptGenerators:
     def _adopt(self) -> None:
         """Search again, and keep what is new."""
         found = self._search()
-        new = [generator for key, generator in found.items() if key not in self._known]
+        new = [generator for number, generator in found.items() if number not in self._known]
         self._known |= found
         names: dict[Any, int] = {}  # by state, so that twins stay twins
         for generator in new[: _MOST_KEPT - len(self._kept)]:

@@ -1,6 +1,6 @@
 """Reseeds the random generators that the user's code can reach, so that a task's draws depend on the task alone.
 
-Each generator has a name, and its seed in a task comes from that name and the task's key. *Twins*, which are in one
+Each generator has a name, and its seed in a task comes from that name and the task's own. *Twins*, which are in one
 state when the pass begins, go by one name and so stay in one state. A stream finds the user's own generators as they
 were when the pass began, since one may be the fixed seed of a split; only the global ones are seeded for it.
 """
@@ -76,11 +76,11 @@ class OwnGenerators:
 
     def as_they_are(self) -> Iterator[tuple[int, Any, Seeder]]:
         """For each: its name, what its twins have in common with it, and how it is seeded."""
-        for key, generator in self._generators.items():
-            name = self._names[key]
+        for number, generator in self._generators.items():
+            name = self._names[number]
             if isinstance(generator, np.random.SeedSequence):  # its children differ by its own entropy
                 yield _SEQUENCES, _SEQUENCES, seeder(generator)
-            elif key in self._never_twins:
+            elif number in self._never_twins:
                 yield name, name, seeder(generator)
             else:
                 yield name, fingerprint(generator), seeder(generator)
@@ -94,16 +94,18 @@ class Seeding:
     """How one task, or one stream, is seeded. It is for generators that the task reaches only later.
 
     Args:
-        key: What every seed of the task is derived from.
+        task_seed: What every seed of the task is derived from.
         names: The name of each set of twins, by the state that they began in.
         looks: Where to note what can't be reseeded, as it was before the task.
         is_stream: The user's own generators are to be as they were made, and not seeded.
     """
 
-    __slots__ = ("is_stream", "key", "late", "looks", "may_go_on", "names")
+    __slots__ = ("is_stream", "late", "looks", "may_go_on", "names", "task_seed")
 
-    def __init__(self, key: int, names: dict[Any, int], looks: dict[Unseeded, Any], is_stream: bool = False) -> None:
-        self.key, self.is_stream = key, is_stream
+    def __init__(
+        self, task_seed: int, names: dict[Any, int], looks: dict[Unseeded, Any], is_stream: bool = False
+    ) -> None:
+        self.task_seed, self.is_stream = task_seed, is_stream
         self.may_go_on = is_stream  # after other tasks have run
         self.looks = looks  # at what can't be reseeded, from before the task
         self.names = names  # by the state that each set of twins began in
@@ -156,7 +158,7 @@ class LateGenerators:
         if self.own.unseeded and self.own.unseeded not in seeding.looks:
             seeding.looks[self.own.unseeded] = self.own.unseeded.before_task()
         for name, state, seed in self._seeders:
-            seed(seeding.key ^ seeding.name_for(state, name))
+            seed(seeding.task_seed ^ seeding.name_for(state, name))
 
 
 class _CurrentSeeding:
@@ -192,7 +194,7 @@ class Generators:
         self._kept, self._is_computing = kept, False
         self.own, self._opencv = OwnGenerators([(derive(name), obj) for name, obj in found]), opencv
         self._looks: dict[Unseeded, Any] = {}
-        self._key = 0
+        self._task_seed = 0
         self._list_globals()
 
     def _list_globals(self) -> None:
@@ -242,11 +244,11 @@ class Generators:
     def reseed(self, *parts: int | str) -> None:
         """Seed every generator for the task that these parts name."""
         _, names, seeders = self._at_first
-        key = self._seed_globals(Seeding(derive(*parts), names, self._looks))
+        task_seed = self._seed_globals(Seeding(derive(*parts), names, self._looks))
         for name, seed in seeders:
-            seed(key ^ name)
+            seed(task_seed ^ name)
         if self._kept is not None and self._is_computing:
-            self._kept.begin_task(key)
+            self._kept.begin_task(task_seed)
 
     def begin_stream(self, *parts: int | str) -> None:
         """Seed the global generators for the stream that these parts name, and rewind the user's own."""
@@ -265,24 +267,24 @@ class Generators:
 
     def _seed_globals(self, seeding: Seeding) -> int:
         self._refresh()
-        key = self._key = seeding.key
+        task_seed = self._task_seed = seeding.task_seed
         current.task = seeding
         for name, seed in self._global_seeders:
-            seed(key ^ name)
+            seed(task_seed ^ name)
         if "cv2" in sys.modules:
             self._seed_opencv()
-        return key
+        return task_seed
 
     def _seed_opencv(self) -> None:
         if self._opencv and OpenCV.is_loaded():
-            OpenCV.seed(self._key ^ _OPENCV)
+            OpenCV.seed(self._task_seed ^ _OPENCV)
 
     def _seed_framework(self, package: str) -> None:
         if (framework := frameworks.load(package)) is None:
             return
         divert(framework)
         if (generator := framework.global_generator()) is not None:
-            generator.manual_seed(self._key ^ derive(package))
+            generator.manual_seed(self._task_seed ^ derive(package))
 
     def save(self) -> States:
         """The state of them all, for `restore` to go back to when a stream or a paused task goes on."""

@@ -20,9 +20,9 @@ _CONTEXT = "tensorflow.python.eager.context"
 _FUNCTIONS = "tensorflow.python.eager.polymorphic_function.polymorphic_function"
 _FIELDS = "tensorflow.python.framework.extension_type_field"
 _GENERATORS = "tensorflow.python.ops.stateful_random_ops"
-_MOST_KEYS = 1000  # each draw leaves a kernel in TensorFlow's cache
+_MOST_SEEDS = 1000  # each draw leaves a kernel in TensorFlow's cache
 
-_keys_drawn: set[int] = set()
+_seeds_drawn: set[int] = set()
 _drawing_functions: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -62,18 +62,18 @@ def _write_numpy_behavior(ops: object, is_enabled: bool) -> None:
 
 
 def _global_seed(draws: Draws, original: object) -> int:
-    return draws.key
+    return draws.task_seed
 
 
 def _op_seeds(draws: Draws, original: Any, *args: Any, **kwargs: Any) -> Any:
-    """A kernel that is cached for this key has moved on from its first draw, so a replay needs a new one."""
+    """A kernel that is cached for this seed has moved on from its first draw, so a replay needs a new one."""
     draws.note_draw()
     if not draws.has_drawn:
-        if draws.key in _keys_drawn or len(_keys_drawn) >= _MOST_KEYS:
+        if draws.task_seed in _seeds_drawn or len(_seeds_drawn) >= _MOST_SEEDS:
             context = private(sys.modules[_CONTEXT], "context", "tensorflow")()
             private(context, "clear_kernel_cache", "tensorflow")()
-            _keys_drawn.clear()
-        _keys_drawn.add(draws.key)
+            _seeds_drawn.clear()
+        _seeds_drawn.add(draws.task_seed)
         draws.has_drawn = True
     return original(*args, **kwargs)
 
