@@ -1,1 +1,1 @@
-"""Runs generated pipelines under faults, and compares every batch with `workers=0`. See docs/soak.md."""
+"""Runs generated loaders and writes under faults, and compares what comes with an oracle. See docs/soak.md."""

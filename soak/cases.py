@@ -1,36 +1,89 @@
-"""Generates a pipeline, the options of its loader, and what `workers=0` makes of them."""
+"""A case is a loader, and what it must give. Each kind of round generates cases of its own."""
 
+import abc
 import functools
 import hashlib
-import itertools
 import json
+import os
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
 import feedline as fl
 from soak import stages
-from tests import generated
 from tests.support import fingerprint
 
-STREAMS = ("stream", "shards")  # which can't be replayed
-SHORT_TIMEOUT = 1.5
+SHORT_TIMEOUT, LONG_TIMEOUT = 3, 300
 
 State = dict[str, Any]
 
 
 class Step(NamedTuple):
     digest: bytes | None  # None if a sample's error is raised here
-    state: State  # afterwards
+    state: State | None  # afterwards, if the oracle can tell
 
 
 class Epoch(NamedTuple):
-    state: State  # before
+    number: int
+    state: State | None  # before
     steps: list[Step]
+
+
+class Setting(NamedTuple):
+    """What a round gives to each of its cases."""
+
+    folder: Path
+    is_alone: bool  # or other threads share the global generators with it
+    timeout: float
+    url: str  # at which the failing store serves the folder
+
+
+@dataclass
+class Case(abc.ABC):
+    folder: Path = field(repr=False)
+    options: dict[str, Any]  # of its loader
+    epochs: int
+
+    is_stream = False  # one that can't be replayed, so that the death of its reader ends the pass
+    is_tuned = False  # it makes "auto" add and retire workers
+    is_remote = False
+    epochs_are_independent = True  # one comes out the same however far the last was read
+
+    @property
+    def readers(self) -> Path:
+        return self.folder / "readers"
+
+    @abc.abstractmethod
+    def loader(self) -> Any:
+        """A new one, at the start of the first epoch."""
+
+    @abc.abstractmethod
+    def expected(self) -> list[Epoch]:
+        """It is called before any fault strikes."""
+
+
+def loader_options(rng: random.Random, setting: Setting, workers: Any) -> dict[str, Any]:
+    return {
+        "workers": workers,
+        "seed": rng.randrange(1000),
+        "timeout": setting.timeout,
+        "max_errors": rng.choice([0, 10**6]),
+        "frozen": rng.random() < 0.3,
+        "prefetch_bytes": rng.choice([None, None, 1, 1 << 12, 1 << 19]),
+        "trace": setting.folder / "trace.json" if rng.random() < 0.15 else None,
+        "setup": start_hook(setting),
+    }
+
+
+def start_hook(setting: Setting) -> Callable[..., None] | None:
+    """Only under a short timeout are workers left stopped, and only those that have called this."""
+    return functools.partial(stages.show_start, os.getpid()) if setting.timeout == SHORT_TIMEOUT else None
+
+
+def any_workers(rng: random.Random) -> Any:
+    return rng.choice([2, 2, 3, fl.Forked(2), fl.Forked(3), "auto", fl.Threads(2), 0])
 
 
 def digest(batch: Any) -> bytes:
@@ -40,155 +93,38 @@ def digest(batch: Any) -> bytes:
         part = parts.pop()
         if isinstance(part, list | tuple):
             parts += [len(part), *part]
+        elif hasattr(part, "numpy") and not isinstance(part, type):  # a tensor
+            parts.append(fingerprint(part.numpy()))
         else:
             hasher.update(part if isinstance(part, bytes) else repr(part).encode())
     return hasher.digest()
 
 
-def saved(loader: fl.Loader) -> State:
+def saved(loader: Any) -> State:
     state: State = json.loads(json.dumps(loader.state_dict()))
     return state
 
 
-@dataclass
-class Case:
-    folder: Path = field(repr=False)
-    source: str
-    count: int
-    operators: list[tuple[str, int]]
-    pace: str  # how its samples take their time
-    cache: str | None
-    width: int  # of each sample's array
-    regroup: str | None  # which makes those arrays travel both ways
-    batch: int | None
-    shard: tuple[int, int, Any] | None
-    earlier_world: int | None  # the size of the job that began the first epoch
-    epochs: int
-    options: dict[str, Any]
-
-    @property
-    def readers(self) -> Path:
-        return self.folder / "readers"
-
-    def loader(self) -> fl.Loader:
-        return fl.Loader(self._pipeline(self.folder, self.shard, slow=True), **self.options)
-
-    def expected(self) -> list[Epoch]:
-        with self._inline(self.shard) as loader:
-            if self.shard and self.earlier_world:
-                with self._inline((0, self.earlier_world, self.shard[2])) as earlier:
-                    list(itertools.islice(earlier, min(3, len(earlier) // 2)))
-                    loader.load_state_dict(saved(earlier))
-            return [_epoch(loader, number) for number in range(self.epochs)]
-
-    def _inline(self, shard: tuple[int, int, Any] | None) -> fl.Loader:
-        (folder := self.folder / "inline").mkdir(exist_ok=True)
-        options = {name: self.options[name] for name in ("seed", "max_errors")}
-        return fl.Loader(self._pipeline(folder, shard, slow=False), workers=0, **options)
-
-    def _pipeline(self, folder: Path, shard: tuple[int, int, Any] | None, slow: bool) -> fl.Pipeline:
-        source = _source(self.source, self.count, folder / "readers", 0.001 * (slow and self.pace == "slow reader"))
-        pipeline = _paced(source, self.pace, slow)
-        if self.cache:
-            pipeline = pipeline.cache(folder / "cache", "1") if self.cache == "disk" else pipeline.cache()
-        for name, n in self.operators:
-            if not (name == "skip" and pipeline._traits.shuffled):
-                pipeline = generated.OPERATORS[name][0](pipeline, n)
-        if width := self.width:
-            pipeline = pipeline.map(lambda x: stages.inflate(x, width))
-        if self.regroup:
-            pipeline = _REGROUPS[self.regroup](pipeline)
-        if shard:
-            pipeline = pipeline.shard(shard[0], shard[1], tail=shard[2])
-        return pipeline.batch(self.batch) if self.batch else pipeline
+def epochs_of(loader: fl.Loader, count: int, check: Callable[[list[Any]], None] | None = None) -> list[Epoch]:
+    """What this loader gives when nothing disturbs it. `check` is shown the batches of each epoch."""
+    epochs = []
+    for number in range(count):
+        if number:  # or, after a pass that ended in an error, the state would be of that pass
+            loader.set_epoch(number)
+        batches: list[Any] = []
+        epochs.append(Epoch(number, saved(loader), list(_steps(loader, batches))))
+        if check is not None:
+            check(batches)
+    return epochs
 
 
-_REGROUPS: dict[str, Callable[[fl.Pipeline], fl.Pipeline]] = {
-    "filter": lambda pipeline: pipeline.filter(lambda sample: sample["id"] % 5),
-    "window": lambda pipeline: pipeline.flat_map(lambda sample: [sample]).shuffle(12).map(dict),
-}
-
-
-def _epoch(loader: fl.Loader, number: int) -> Epoch:
-    if number:  # or, after a pass that ended in an error, the state would be of that pass
-        loader.set_epoch(number)
-    return Epoch(saved(loader), list(_steps(loader)))
-
-
-def _steps(loader: fl.Loader) -> Iterator[Step]:
+def _steps(loader: fl.Loader, kept: list[Any]) -> Iterator[Step]:
     batches = iter(loader)
     while True:
         try:
-            yield Step(digest(next(batches)), saved(loader))
+            kept.append(next(batches))
+            yield Step(digest(kept[-1]), saved(loader))
         except ZeroDivisionError:
             yield Step(None, saved(loader))
         except StopIteration:
             return
-
-
-def _source(name: str, count: int, readers: Path, seconds: float) -> fl.Pipeline:
-    if name == "stream":
-        return fl.stream(lambda: stages.announced(readers, range(count), seconds))
-    if name == "shards":
-        shards = 2 + count % 19
-        return fl.stream(lambda shard: stages.announced(readers, range(shard, count, shards), seconds), shards=shards)
-    if name == "table":  # large enough to be shared with the workers
-        return fl.source(np.arange(count)[:, None] + np.zeros(512, np.int64)).map(lambda row: int(row[-1]))
-    return generated.SOURCES[name](count)
-
-
-def _paced(pipeline: fl.Pipeline, pace: str, slow: bool) -> fl.Pipeline:
-    seconds = 0.001 * slow
-    if pace == "async":
-        return pipeline.map(functools.partial(stages.doze, seconds=seconds), concurrency=6)
-    if pace == "tuned":
-        return pipeline.map(lambda x: stages.wait_or_compute(x, 8 * seconds))
-    if pace in ("quick", "slow reader"):
-        return pipeline
-    return pipeline.map(lambda x: stages.dawdle(x, seconds), concurrency=4 if pace == "overlapped" else 1)
-
-
-_MERGING = 500, 1500  # samples, enough for short tasks to be merged
-_SEEKABLE = ["map", "take", "repeat", "enumerate", "shuffle", "random_map", "zip", "sample", "stratify"]
-
-
-def generate(rng: random.Random, folder: Path, alone: bool, timeout: float) -> Case:
-    """Unless it runs `alone`, other threads share the global generators with it."""
-    workers = rng.choice([1, 2, 2, 2, 3, 3, 4, "auto", "auto", 0, fl.Threads(3)])
-    tuned, resized = workers == "auto" and rng.random() < 0.15, rng.random() < 0.12
-    shard = None
-    if resized or rng.random() < 0.15:
-        shard = rng.randrange(2), rng.choice([2, 3]), rng.choice(["keep", "drop"])
-    banned = set()
-    if isinstance(workers, fl.Threads) or (workers == 0 and not alone):
-        banned.add("globals")
-    if shard and shard[2] == "drop":
-        banned.add("failing")
-    names = [name for name in (_SEEKABLE if resized else sorted(generated.OPERATORS)) if name not in banned]
-    pace = "tuned" if tuned else rng.choice(["quick", "slow reader", "uneven", "overlapped", "async"])
-    width = 0 if tuned else rng.choice([0, 0, 4, 700, 2500])
-    options = {
-        "workers": workers,
-        "seed": rng.randrange(1000),
-        "timeout": timeout,
-        "max_errors": rng.choice([0, 10**6]),
-        "frozen": rng.random() < 0.3,
-        "prefetch_bytes": rng.choice([None, None, 1, 1 << 12, 1 << 19]),
-        "trace": folder / "trace.json" if rng.random() < 0.15 else None,
-    }
-    source = rng.choice(["source", "arrays", "table", *(() if resized else ("order", "shards", *STREAMS))])
-    return Case(
-        folder,
-        source=source,
-        count=1000 if tuned else rng.choice([0, 1, 30, 60, *(_MERGING if pace == "quick" else (120, 200))]),
-        operators=[(rng.choice(names), rng.randint(1, 5)) for _ in range(rng.randint(0, 1 if tuned else 3))],
-        pace=pace,
-        cache=None if source == "order" else rng.choice([None] * 8 + ["memory", "disk"]),
-        width=width,
-        regroup=rng.choice([None, None, *_REGROUPS]) if width and not resized else None,
-        batch=rng.choice([None, 1, 4, 4, 9, 16]),
-        shard=shard,
-        earlier_world=rng.choice([1, 4]) if resized else None,
-        epochs=1 if tuned else rng.randint(1, 3),
-        options=options,
-    )

@@ -7,13 +7,13 @@ import threading
 import time
 import traceback
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 import feedline as fl
-from soak.cases import STREAMS, Case, Epoch, State, digest, saved
+from soak.cases import SHORT_TIMEOUT, Case, Epoch, digest, saved
 from soak.faults import Saboteur, interrupted_next
 
 _END = b"the end"
@@ -37,9 +37,10 @@ class Consumer:
 
     def run(self) -> None:
         self.alive_at = time.monotonic()
-        self._loader = self.case.loader()
+        self._loader = self._insist(self.case.loader)
         try:
-            self._loader.load_state_dict(self._epochs[0].state)
+            if (state := self._epochs[0].state) is not None:
+                self._insist(lambda: self._loader.load_state_dict(state))
             for epoch in self._epochs:
                 self._read_epoch(epoch)
             self._leave_loader()
@@ -57,7 +58,7 @@ class Consumer:
         self.history.append(f"{event} {detail}")
 
     def _leave_loader(self) -> None:
-        trace = self.case.options["trace"]
+        trace = self.case.options.get("trace")
         if trace or self._rng.random() < 0.7:  # or it is only dropped
             self._loader.close()
         assert not trace or json.loads(trace.read_bytes())["traceEvents"]
@@ -67,7 +68,7 @@ class Consumer:
         at: int | None = 0
         while at is not None:
             self._pass_began.append(len(self._saboteur.blows))
-            self._note("passes", f"of epoch {epoch.state['epoch']} from step {at}")
+            self._note("passes", f"of epoch {epoch.number} from step {at}")
             if (at := self._read_pass(epoch, at)) is not None:
                 at = self._resume(epoch, at)
 
@@ -77,7 +78,7 @@ class Consumer:
         for at in range(first, len(epoch.steps) + 1):
             if at > first and self._rng.random() < self._whims:
                 self._note("passes abandoned", f"before step {at}")
-                return at if self._rng.random() < 0.7 else None
+                return at if self._rng.random() < 0.7 or not self.case.epochs_are_independent else None
             try:
                 self._check(batches, at, epoch.steps[at].digest if at < len(epoch.steps) else _END)
             except fl.FeedlineError as error:
@@ -117,8 +118,10 @@ class Consumer:
             return
         for leaf in batch.values() if isinstance(batch, dict) else [batch]:
             if isinstance(leaf, np.ndarray):
-                leaf.fill(-1)  # it is ours to change
-        if roll > (0.7 if self.case.pace == "tuned" else 0.98):
+                leaf.fill(113)  # it is ours to change
+            elif hasattr(leaf, "fill_"):
+                leaf.fill_(113)
+        if roll > (0.7 if self.case.is_tuned else 0.98):
             self._read_stats()
         elif roll > 0.96:
             time.sleep(0.005)  # for the prefetch to fill up
@@ -134,31 +137,47 @@ class Consumer:
         """Load the loader's own state, into it or into a new one, and say from which step that goes on."""
         while at and epoch.steps[at - 1].digest is None:  # a batch that raised is tried again
             at -= 1
-        state = saved(self._loader)
-        wanted: State = epoch.steps[at - 1].state if at else epoch.state
-        assert state == wanted, f"before step {at} the state should be\n{wanted}, but is\n{state}"
+        state = self._insist(lambda: saved(self._loader))
+        wanted = epoch.steps[at - 1].state if at else epoch.state
+        assert wanted in (None, state), f"before step {at} the state should be\n{wanted}, but is\n{state}"
         self._note("resumes")
         if self._rng.random() < 0.4:
             self._leave_loader()
-            self._loader, self._pool_size = self.case.loader(), None
-        self._loader.load_state_dict(state)
+            self._loader, self._pool_size = self._insist(self.case.loader), None
+        self._insist(lambda: self._loader.load_state_dict(state))
         return at
+
+    def _insist(self, call: Callable[[], Any]) -> Any:
+        """Outside a pass too, a loader may ask the store about its files."""
+        while True:
+            try:
+                return call()
+            except fl.StoreError as error:
+                self._note(self._excuse(error), "between passes")
 
     def _excuse(self, error: fl.FeedlineError) -> str:
         """Which promise of the docs allows this error here. If none does, it is raised."""
         text, blows = str(error), self._saboteur.blows[self._pass_began[0] :]
         kinds = Counter(blow.kind for blow in blows)
-        if self.case.options["workers"] == 0 and self._was_interrupted and "Ctrl-C" in text:
-            return "errors: Ctrl-C with workers=0"
-        if isinstance(error, fl.StallError):
+        options = self.case.options
+        if options.get("workers", options.get("num_workers")) == 0 and self._was_interrupted and "Ctrl-C" in text:
+            return "errors: Ctrl-C without workers"
+        if isinstance(error, fl.StallError | fl.StoreError) and options["timeout"] == SHORT_TIMEOUT:
             stops = sum(blow.kind == "left stopped" for blow in self._saboteur.blows)  # one may be noticed much later
-            if stops >= (1 if self.case.source in STREAMS and text.startswith("stream") else 2):
+            if self.case.is_remote:
+                return "errors: the store failed for longer than a short timeout"
+            if stops >= (1 if self.case.is_stream and text.startswith("stream") else 2):
                 return "errors: stopped twice, or while reading a stream"
-        elif self.case.source in STREAMS and "A stream can't be replayed" in text:
+            if self._saboteur.longest_lag > SHORT_TIMEOUT / 6:
+                return "errors: the machine was too busy for a short timeout"
+        elif self.case.is_stream and "A stream can't be replayed" in text:
             readers = self.case.readers.read_text().split() if self.case.readers.exists() else []
             suspects = {*map(int, readers + re.findall(r"worker process (\d+)", text))}
-            if kinds["spawner killed"] or any(blow.pid in suspects for blow in self._saboteur.blows):
+            if kinds["supervisor killed"] or any(blow.pid in suspects for blow in self._saboteur.blows):
                 return "errors: a stream's reader was killed"
+        elif "held this pass's copy of your objects was killed" in text:
+            if any(blow.kind == "supervisor killed" for blow in self._saboteur.blows):  # it may serve many passes
+                return "errors: the fork server was killed"
         elif isinstance(error, fl.WorkerCrashError) and len(blows) >= _MOST_KILLS and "tried before" in text:
             return "errors: twelve kills on one sample"
         raise error

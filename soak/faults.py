@@ -18,8 +18,6 @@ import psutil
 import feedline as fl
 from soak.stages import STARTED
 
-FAULTS = ("worker killed", "spawner killed", "stopped and continued", "left stopped", "interrupted")
-
 _PACKAGE = os.path.dirname(fl.__file__)
 _MOST_LETHAL = 3  # between two batches: faults that came faster than workers start would let nothing through
 
@@ -30,9 +28,14 @@ class Blow(NamedTuple):
 
 
 class Saboteur:
-    """A thread that signals the workers and the spawner, for the length of a `with` block."""
+    """A thread that signals the workers and their supervisors, for the length of a `with` block.
 
-    def __init__(self, rng: random.Random, tally: Counter[str], leaves_stopped: bool) -> None:
+    A supervisor is the spawner or a fork server: a child of the process that reads, which is `reader` or this one.
+    """
+
+    def __init__(self, rng: random.Random, tally: Counter[str], leaves_stopped: bool, reader: int = 0) -> None:
+        self._reader = reader or os.getpid()
+        self.longest_lag = 0.0  # the seconds for which the machine has kept this thread waiting
         self.blows: list[Blow] = []  # all that may cost a process its life
         self.seen: set[psutil.Process] = set()
         self._rng, self._tally, self._leaves_stopped = rng, tally, leaves_stopped
@@ -58,12 +61,19 @@ class Saboteur:
         self._allowed = _MOST_LETHAL
 
     def _run(self) -> None:
-        while not self._done.wait(self._rng.expovariate(1 / self._interval)):
+        while self._pause(self._rng.expovariate(1 / self._interval)):
             self._continue(time.monotonic())
             with contextlib.suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
                 if self._allowed and (victim := self._choose()) is not None:
                     self._strike(victim)
         self._continue(time.monotonic() + 1)
+
+    def _pause(self, seconds: float) -> bool:
+        """Says whether to go on."""
+        due = time.monotonic() + seconds
+        is_done = self._done.wait(seconds)
+        self.longest_lag = max(self.longest_lag, time.monotonic() - due)
+        return not is_done
 
     def _continue(self, now: float) -> None:
         for process in [process for process, until in self._stopped.items() if until <= now]:
@@ -72,27 +82,27 @@ class Saboteur:
                 process.resume()
 
     def _choose(self) -> psutil.Process | None:
-        spawners = _children(os.getpid())
-        if not (family := spawners + [worker for spawner in spawners for worker in _children(spawner)]):
+        supervisors = children(self._reader)
+        if not (family := supervisors + [worker for each in supervisors for worker in children(each)]):
             return None
         # The youngest is often still starting.
         victim = psutil.Process(max(family) if self._rng.random() < 0.3 else self._rng.choice(family))
-        if victim.ppid() not in (os.getpid(), *spawners) or victim.status() == psutil.STATUS_ZOMBIE:
+        if victim.ppid() not in (self._reader, *supervisors) or victim.status() == psutil.STATUS_ZOMBIE:
             return None
         self.seen.add(victim)  # psutil won't signal another process that comes to have its id
         return victim
 
     def _strike(self, victim: psutil.Process) -> None:
         rng = self._rng
-        is_spawner, roll = victim.ppid() == os.getpid(), rng.random()
+        is_supervisor, roll = victim.ppid() == self._reader, rng.random()
         if self._stopped.get(victim) == math.inf:  # which is for the loader to deal with
             return
         if roll < 0.35:
             if victim not in self._stopped:
                 self._stop(victim, rng.uniform(0, 0.02), "stopped and continued")
-        elif is_spawner:
-            if roll > 0.993:  # rare, as a new one has to import NumPy
-                self._kill(victim, "spawner killed")
+        elif is_supervisor:
+            if roll > 0.993:  # rare, as a new spawner has to import NumPy
+                self._kill(victim, "supervisor killed")
         elif self._leaves_stopped and roll > 0.8 and victim.name() == STARTED:  # or it would have two minutes to start
             self._leaves_stopped = rng.random() < 0.5
             self.blows.append(Blow(victim.pid, "left stopped"))
@@ -112,7 +122,7 @@ class Saboteur:
         self._tally[kind] += 1
 
 
-def _children(pid: int) -> list[int]:
+def children(pid: int) -> list[int]:
     """psutil would read about every process of the machine, which takes longer than many a pass."""
     return [int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
 

@@ -1,10 +1,17 @@
-"""A round runs a few cases at once beside a saboteur, under a watchdog, and then looks for what they left."""
+"""A round runs a few cases at once beside a saboteur, under a watchdog, and then looks for what they left.
+
+A shift is some rounds of one kind, in one process. It ends at its first failure, since nothing in that process can be
+trusted afterwards. `shifts.py` then begins the next.
+"""
 
 import contextlib
 import gc
+import io
 import logging
 import os
+import pkgutil
 import random
+import re
 import shutil
 import sys
 import tempfile
@@ -13,73 +20,116 @@ import time
 import traceback
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
 import psutil
 
 import feedline as fl
-from soak import cases
+from soak import cases, server
 from soak.consumer import Consumer
 from soak.faults import Saboteur
 from soak.stages import SHOW_STACKS
 from tests.support import descendants, running, shared_memory
 
-HANG = 40  # seconds without a batch
+# What generates the cases of each kind. A shift imports only its own, as torch and pyarrow change what a fork meets.
+KINDS = {
+    "clean": "soak.pipelines:clean",
+    "forked": "soak.pipelines:forked",
+    "torch": "soak.dataloaders:generate",
+    "tables": "soak.tables:generate",
+    "store": "soak.remote:generate",
+    "writes": "soak.writes:generate",
+}
+HANG = 150  # seconds without a batch. feedline itself gives a worker two minutes to start.
+FAILED = 86  # the exit code of a shift that has explained its failure
 
-_ROUNDS_OF_A_SPAWNER = 40
-_LOST = "interrupts lost in finalizers"
 
+class Shift:
+    """The store at `url` serves the folder `scratch`."""
 
-class Soak:
-    def __init__(self, seed: int, hang: float = HANG) -> None:
-        self.tally = Counter[str]()
-        self._seed, self._hang, self._round = seed, hang, 0
+    def __init__(self, seed: int, kind: str, hang: float, scratch: Path, url: str) -> None:
+        self._seed, self._kind, self._hang, self._scratch, self._url = seed, kind, hang, scratch, url
+        self._generate = pkgutil.resolve_name(KINDS[kind])
+        self._round, self._tally = 0, Counter[str]()
+        self._lost_interrupts = 0
         self._consumers: list[Consumer] = []
+        self._stories: list[tuple[object, Iterable[str]]] = []  # each case, and its last events
         self._seen: set[psutil.Process] = set()
-        self._scratch = tempfile.TemporaryDirectory(prefix="soak-")
         self._began, self._failure = time.monotonic(), threading.Lock()
 
-    def run(self, rounds: Iterator[int], is_done: Callable[[], bool]) -> None:
+    def run(self, rounds: Iterable[int], report: Callable[[Counter[str]], None]) -> None:
+        """`report` is given the tally of each round that passes."""
         warnings.filterwarnings("ignore", "feedline: ", RuntimeWarning)
+        warnings.filterwarnings("ignore", "This DataLoader will create")
         logging.getLogger("feedline").disabled = True
         threading.excepthook = sys.unraisablehook = self._stray_error
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
-        gc.freeze()  # which makes each round's collection cheap
-        with self._scratch, self._failing():
-            while not is_done():
-                with self._leaving_nothing(spare_spawner=False), _warm_spawner():
-                    for _ in range(_ROUNDS_OF_A_SPAWNER):
-                        if not is_done():
-                            self._round, self._began = next(rounds), time.monotonic()
-                            # The last round may have cost the spawner its life. The next must be in the baseline.
-                            with _warm_spawner(), self._leaving_nothing(spare_spawner=True):
-                                self._play()
+        with self._failing():
+            self._start_what_lasts()
+            gc.freeze()  # which makes each round's collection cheap
+            with self._leaving_nothing(spare_spawner=False), self._warm_spawner():
+                for self._round in rounds:
+                    self._began, self._tally = time.monotonic(), Counter(rounds=1)
+                    # The last round may have cost the spawner its life. The next must be in the baseline.
+                    with self._warm_spawner(), self._leaving_nothing(spare_spawner=True):
+                        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+                        self._play(random.Random(f"{self._seed} {self._round}"), folder)
+                        self._began = time.monotonic()
+                        shutil.rmtree(folder, ignore_errors=True)  # a download may still be adding to a cache
+                    report(self._tally)
 
-    def _play(self) -> None:
-        rng = random.Random(f"{self._seed} {self._round}")
+    def _start_what_lasts(self) -> None:
+        """fsspec's event loop, and the pipe through which pyarrow hears of Ctrl-C, last as long as the process."""
+        if self._kind == "tables":
+            pkgutil.resolve_name("pyarrow.csv:read_csv")(io.BytesIO(b"name\n"))
+        if self._kind == "store":
+            with contextlib.suppress(FileNotFoundError):
+                len(fl.lines(f"{self._url}/nothing"))
+
+    @contextlib.contextmanager
+    def _warm_spawner(self) -> Iterator[None]:
+        """While one loader is open, the others get their workers in milliseconds. This one has none of its own."""
+        with contextlib.ExitStack() as stack:
+            if self._kind != "writes":  # each of which has a process, and so a spawner, of its own
+                list(stack.enter_context(fl.Loader(fl.source([]).map(abs), workers=1)))
+            yield
+
+    def _play(self, rng: random.Random, folder: Path) -> None:
+        if self._kind == "writes":
+            write = self._generate(rng, folder)
+            self._stories = [(write, write.history)]
+            write.play(rng, self._tally)
+        else:
+            self._read(rng, folder)
+
+    def _read(self, rng: random.Random, scratch: Path) -> None:
         count, leaves_stopped = rng.choice([1, 1, 2, 3]), rng.random() < 0.1
-        timeout = cases.SHORT_TIMEOUT if leaves_stopped else 300
+        timeout = cases.SHORT_TIMEOUT if leaves_stopped else cases.LONG_TIMEOUT
         saboteur = Saboteur(random.Random(rng.random()), faults := Counter[str](), leaves_stopped)
-        with tempfile.TemporaryDirectory(dir=self._scratch.name) as scratch:
-            self._consumers = []
-            for number in range(count):
-                (folder := Path(scratch, str(number))).mkdir()
-                case = cases.generate(rng, folder, count == 1, timeout)
-                if case.pace == "tuned":
-                    saboteur.slow_down()
-                self._consumers.append(Consumer(case, random.Random(rng.random()), saboteur))
-            threads = [threading.Thread(target=self._consume, args=[other]) for other in self._consumers[1:]]
-            with saboteur:
-                for thread in threads:
-                    thread.start()
-                self._consume(self._consumers[0])
-                for thread in threads:
-                    thread.join()
-            assert not list(Path(scratch).rglob("*.partial")), "a cache left a draft"
-        self._seen, self._began = saboteur.seen, time.monotonic()
-        self.tally += sum((each.tally for each in self._consumers), faults + Counter(rounds=1, pipelines=count))
+        self._consumers, self._stories = [], []
+        for number in range(count):
+            (folder := scratch / str(number)).mkdir()
+            url = f"{self._url}/{folder.relative_to(self._scratch)}"
+            case = self._generate(rng, cases.Setting(folder, count == 1, timeout, url))
+            if case.is_tuned:
+                saboteur.slow_down()
+            self._stories.append((case, ()))
+            self._consumers.append(consumer := Consumer(case, random.Random(rng.random()), saboteur))
+            self._stories[-1] = case, consumer.history
+        threads = [threading.Thread(target=self._consume, args=[other]) for other in self._consumers[1:]]
+        with saboteur:
+            for thread in threads:
+                thread.start()
+            self._consume(self._consumers[0])
+            for thread in threads:
+                thread.join()
+        assert not list(scratch.glob("*/cache/*.partial")), "a cache left a draft"
+        self._seen = saboteur.seen
+        self._tally += sum((each.tally for each in self._consumers), faults + Counter(pipelines=count))
+        for log in scratch.glob(f"*/{server.LOG}"):
+            self._tally.update(log.read_text().splitlines())
 
     def _consume(self, consumer: Consumer) -> None:
         with self._failing(f"FAILED in case {self._consumers.index(consumer)}"):
@@ -87,22 +137,25 @@ class Soak:
 
     @contextlib.contextmanager
     def _leaving_nothing(self, spare_spawner: bool) -> Iterator[None]:
-        before, lost = _holdings(), self.tally[_LOST]
+        before, lost = _holdings(), self._lost_interrupts
         yield
-        for kind in ("descriptors", "shared memory"):  # each such finalizer may have been about to release one
-            before[kind] += self.tally[_LOST] - lost
         deadline = time.monotonic() + self._hang / 4
-        while left := self._leftovers(before, spare_spawner):
-            assert time.monotonic() < deadline, f"left behind: {left}"
+        while True:
+            processes, held = self._processes(spare_spawner), _holdings() - before
+            # Each finalizer that was interrupted may have been about to release a descriptor and a buffer.
+            if not processes and held.total() <= 2 * (self._lost_interrupts - lost):
+                return
+            assert time.monotonic() < deadline, f"left behind: {[*processes, *held.items()]}"
             gc.collect()
-            time.sleep(0.005)
+            time.sleep(0.01)
 
-    def _leftovers(self, before: Counter[str], spare_spawner: bool) -> list[object]:
-        family = descendants()
+    def _processes(self, spare_spawner: bool) -> list[psutil.Process]:
+        family = running({*descendants(), *self._seen})  # an orphan is no longer a descendant
         with contextlib.suppress(psutil.NoSuchProcess):
-            spared = [process for process in family if spare_spawner and process.ppid() == os.getpid()][:1]
-            family = running({*family, *self._seen} - {*spared})  # an orphan is no longer a descendant
-        return [*family, *(_holdings() - before).items()]
+            for process in family:
+                if spare_spawner and process.ppid() == os.getpid() and "spawner" in " ".join(process.cmdline()):
+                    return [other for other in family if other != process]
+        return family
 
     @contextlib.contextmanager
     def _failing(self, heading: str = "FAILED") -> Iterator[None]:
@@ -113,7 +166,8 @@ class Soak:
 
     def _stray_error(self, stray: Any) -> None:
         if stray.exc_type is KeyboardInterrupt:  # Python drops one that lands in a finalizer
-            self.tally[_LOST] += 1
+            self._tally["interrupts lost in finalizers"] += 1
+            self._lost_interrupts += 1
             self._consumers[0].history.append(f"an interrupt was lost in {traceback.format_tb(stray.exc_traceback)}")
         else:
             self._fail("".join(["FAILED in the background\n", *traceback.format_exception(stray.exc_value)]))
@@ -133,25 +187,20 @@ class Soak:
     def _fail(self, why: str) -> NoReturn:
         """From any thread. The workers go with this process."""
         self._failure.acquire()  # for good: a second failure must not end the process in the middle of this
-        stories = ("\n  ".join([repr(each.case), *list(each.history)]) for each in self._consumers)
-        replay = f"python -m soak --seed {self._seed} --round {self._round}"
-        print(why, *stories, f"Replay it with: {replay}", sep="\n", file=sys.stderr, flush=True)
-        with contextlib.suppress(OSError):
-            # Moved first, as the other loaders are still making files there.
-            shutil.rmtree(Path(self._scratch.name).rename(f"{self._scratch.name}-failed"))
-        os._exit(1)
-
-
-@contextlib.contextmanager
-def _warm_spawner() -> Iterator[None]:
-    """While one loader is open, the others get their workers in milliseconds. This one has none of its own."""
-    with fl.Loader(fl.source([]).map(abs), workers=1) as loader:
-        list(loader)
-        yield
+        stories = ("\n  ".join([repr(case), *list(history)]) for case, history in self._stories)
+        print(why, *stories, sep="\n", file=sys.stderr, flush=True)
+        os._exit(FAILED)
 
 
 def _holdings() -> Counter[str]:
-    """The event loop of `async` maps lasts as long as the process, and so do its thread and three descriptors."""
-    threads = Counter(thread.name for thread in threading.enumerate())
-    descriptors = psutil.Process().num_fds() - 3 * threads.pop("feedline-async", 0)
-    return threads + Counter({"descriptors": descriptors, "shared memory": len(shared_memory())})
+    """Threads, descriptors, shared memory and temporary files, by name."""
+    held = Counter(f"thread {thread.name}" for thread in threading.enumerate())
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # one of them was the listing's own
+            held["descriptor " + re.sub(r":\[\d+\]", "", os.readlink(f"/proc/self/fd/{number}"))] += 1
+    # The event loop of `async` maps lasts as long as the process, and so do its thread and three descriptors.
+    if held.pop("thread feedline-async", 0):
+        held -= Counter({"descriptor socket": 2, "descriptor anon_inode:[eventpoll]": 1})
+    held.update(f"shared memory {name.strip()}" for _, name in shared_memory())
+    held.update(f"temporary {name}" for name in os.listdir(tempfile.gettempdir()) if "feedline" in name)
+    return held

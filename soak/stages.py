@@ -11,12 +11,17 @@ from typing import Any
 
 import numpy as np
 
-SHOW_STACKS = signal.SIGUSR2
-STARTED = "soak"  # the name of a process that has got as far as the user's code
+SHOW_STACKS = signal.SIGURG  # which feedline leaves alone, and other processes ignore
+STARTED = "soak worker"  # the name of a process that has got as far as the user's code
 
 # On import, which is the one thing that happens both in the soak and in its workers.
 faulthandler.register(SHOW_STACKS)
-Path("/proc/self/comm").write_text(STARTED)
+
+
+def show_start(soak: int, *_: object) -> None:
+    """Tells the saboteur that this worker's start is over, after which `timeout` applies to it."""
+    if os.getpid() != soak:
+        Path("/proc/self/comm").write_text(STARTED)
 
 
 def announced(readers: Path, elements: Iterable[int], seconds: float) -> Iterable[int]:
