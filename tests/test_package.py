@@ -10,7 +10,7 @@ ROOT = Path(__file__).parent.parent
 SOURCE = ROOT / "src"
 # Each part may import only those in earlier layers.
 LAYERS = [
-    {"errors", "tensors", "linux", "arguments", "shortages", "bars"},
+    {"errors", "tensors", "linux", "arguments", "shortages", "bars", "checksums"},
     {"introspection", "frameworks"},
     {"data", "order"},
     {"randomness"},

@@ -1,5 +1,6 @@
-"""A short soak, and proof that the soak notices each kind of failure."""
+"""A short soak and a short run of the fuzzer, and proof that they notice each kind of failure."""
 
+import importlib.util
 import re
 import sys
 from pathlib import Path
@@ -25,11 +26,38 @@ PLANTED = """
 """
 
 
-def test_a_short_soak(run_script):
-    script = run_script("", "--seed", 0, "--seconds", 10, how=["-m", "soak"], env=ENV, deadline=110)
-    counts = {name: int(count.replace(",", "")) for count, name in re.findall(r"([\d,]+)  (.*)", script.stdout)}
-    assert counts["worker killed"] and counts["stopped and continued"] and counts["batches"], script
-    assert script.stderr == ""
+def summary_of(script):
+    """Each row of the table, as its numbers by the kind of round."""
+    kinds, *rows = (re.split(r" {2,}", line.strip()) for line in script.stdout.splitlines() if "  " in line)
+    return {name: dict(zip(kinds, (int(each.replace(",", "")) for each in counts))) for name, *counts in rows}
+
+
+@pytest.mark.parametrize("kind", ["clean", "forked", "torch", "tables", "store", "writes"])
+def test_a_short_soak(run_script, kind):
+    if kind == "torch" and not importlib.util.find_spec("torch"):
+        pytest.skip("it needs torch")
+    script = run_script("", "--kind", kind, "--rounds", 2, how=["-m", "soak"], env=ENV, deadline=110)
+    summary = summary_of(script)
+    assert summary["rounds"][kind] == 2
+    assert summary["writes read back" if kind == "writes" else "batches"][kind]
+
+
+def test_a_short_fuzz(run_script):
+    targets = "tar tfrecord example delimited json_lines index shard_cache disk_cache written state image audio video"
+    script = run_script("", *targets.split(), "--inputs", 24, how=["-m", "soak.fuzz"], env=ENV, deadline=110)
+    assert re.findall(r"(\w+) +24 inputs", script.stdout) == targets.split()
+
+
+def test_the_fuzzer_finds_a_check_that_is_missing(run_script):
+    program = """
+        import runpy
+        from feedline.writing import manifest
+
+        manifest.expect_unchanged = lambda *_: None
+        runpy.run_module("soak.fuzz", run_name="__main__")
+    """
+    script = run_script(program, "written", "--inputs", 48, env=ENV, code=1)
+    assert re.search(r"FAILED: python -m soak.fuzz written --seed 0 --first \d+ --inputs 1\n", script.stderr)
 
 
 def test_a_short_look_at_memory_and_descriptors(run_script):
@@ -42,14 +70,32 @@ def test_a_short_look_at_memory_and_descriptors(run_script):
     [
         ("take(self)", 40, "should be"),
         ("threading.Event().wait()", 4, "take_with_a_bug"),
-        ("os.dup(0)", 12, "left behind: [('descriptors'"),
+        ("os.dup(0)", 8, "left behind: ["),
     ],
     ids=["lost batch", "hang", "leak"],
 )
 def test_a_planted_bug_fails_the_soak_with_a_way_to_replay_it(run_script, bug, hang, words):
-    script = run_script(PLANTED.format(bug), "--seed", 11, "--hang", hang, env=ENV, code=1)
+    script = run_script(PLANTED.format(bug), "--kind", "clean", "--failures", 1, "--hang", hang, env=ENV, code=1)
     assert words in script.stderr
-    assert re.search(r"python -m soak --seed 11 --round \d+\n", script.stderr)
+    assert re.search(r"python -m soak --seed 0 --kind clean --round \d+\n", script.stderr)
+
+
+def test_the_soak_goes_on_after_a_failure_and_sees_what_outlives_a_program(run_script):
+    program = """
+        import runpy, subprocess
+        from soak.rounds import Shift
+
+        def play(self, rng, folder):
+            assert self._round != 0, "planted"
+            if self._round == 2:
+                subprocess.run("sleep 100 &", shell=True)
+
+        Shift._play = play
+        runpy.run_module("soak", run_name="__main__")
+    """
+    script = run_script(program, "--kind", "writes", "--rounds", 3, "--hang", 8, env=ENV, code=1)
+    assert re.findall(r"--round (\d)", script.stdout) == ["0", "2"]
+    assert "planted" in script.stderr and "sleep" in script.stderr
 
 
 def test_a_planted_leak_is_not_flat(run_script):
@@ -63,17 +109,16 @@ def test_a_spawner_that_one_round_stopped_is_no_leak_of_the_next(run_script):
     program = """
         import runpy
         from feedline.workers.posix import launcher
-        from soak.rounds import Soak
+        from soak.rounds import Shift
 
-        def play(self):
+        def play(self, rng, folder):
             if self._round % 2:
                 launcher().acquire()
                 launcher().release(True)
             else:
                 launcher().stop()
-            self.tally["interrupted"] += 1
 
-        Soak._play = play
+        Shift._play = play
         runpy.run_module("soak", run_name="__main__")
     """
-    assert "passed: 2 faults" in run_script(program, "--faults", 2, "--hang", 12, env=ENV).stdout
+    assert summary_of(run_script(program, "--kind", "clean", "--rounds", 2, env=ENV))["rounds"]["clean"] == 2

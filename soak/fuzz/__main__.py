@@ -30,7 +30,7 @@ _MODULES = {
 }
 TARGETS = {name: f"soak.fuzz.{module}:{name}" for module, names in _MODULES.items() for name in names}
 
-_CPU_SECONDS, _SECONDS = 5, 120  # for one input. The second limit ends the process, wherever it is stuck.
+_CPU_SECONDS, _SECONDS = 5, 60  # for one input. The second limit ends the process, wherever it is stuck.
 _MOST_GROWTH, _MOST_MEMORY = 300 << 20, 4 << 30  # bytes: of the peak, for one input; and of the process
 _FOUND = 86  # the exit code after findings
 

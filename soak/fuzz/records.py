@@ -1,7 +1,9 @@
 """The formats of records, each against another reader of the same bytes, and read in each way that feedline has."""
 
+import codecs
 import contextlib
 import csv
+import functools
 import gzip
 import io
 import json
@@ -82,7 +84,13 @@ def example(folder: Path) -> Iterator[Sample]:
             with mock.patch("feedline.sources.examples.entries", return_value=None):
                 return read(fl.tfrecord(path, features, stream=True))
 
-        agreed(singly, lambda: read(fl.tfrecord(path, features, stream=True)))
+        try:
+            wanted = singly()
+        except fl.DataError:  # together, damage to a feature that nobody reads goes unseen
+            found = read(fl.tfrecord(path, features, stream=True))
+            expect(found[:9] + found[10:], found[:1] * 18)
+        else:
+            agreed(lambda: wanted, lambda: read(fl.tfrecord(path, features, stream=True)))
 
     yield Sample(sound, mutations.of_bytes, check)
 
@@ -124,15 +132,19 @@ def delimited(folder: Path) -> Iterator[Sample]:
 def json_lines(folder: Path) -> Iterator[Sample]:
     rows = [{**row, "tokens": [row["id"], 2], "unread": {"a": None}} for row in _rows()[:8]]
 
-    def checker(columns: list[str] | None) -> Any:
-        def check(content: bytes) -> None:
-            (path := folder / "rows.jsonl").write_bytes(content)
-            found = agreed(lambda: read(fl.jsonl(path, columns)), lambda: read(fl.jsonl(path, columns, stream=True)))
-            lines = [line.strip(b" \t").decode("utf-8-sig") for line in content.splitlines()]
-            wanted = [json.loads(line) for line in lines if line.strip()]
-            expect(found, [{name: row[name] for name in columns} for row in wanted] if columns else wanted)
-
-        return check
+    def check(columns: list[str] | None, stream: bool, content: bytes) -> None:
+        (path := folder / "rows.jsonl").write_bytes(content)
+        found = read(fl.jsonl(path, columns, stream=stream))
+        lines = [line for line in content.removeprefix(codecs.BOM_UTF8).splitlines() if line.strip(b" \t")]
+        assert len(found) == len(lines), f"it gave {len(found)} rows for {len(lines)} lines"
+        for row, line in zip(found, lines):
+            try:
+                wanted = json.loads(line.strip(b" \t").decode("utf-8-sig"))
+            except (ValueError, RecursionError):
+                assert columns, "it read a line that is no JSON"  # pyarrow passes over a value that nobody reads
+            else:
+                expect(row, {name: wanted[name] for name in columns} if columns else wanted)
 
     for columns in None, ["id", "text", "weight", "flag", "tokens"], ["weight"]:
-        yield Sample(files.json_lines(rows), mutations.of_text, checker(columns))
+        for stream in False, True:
+            yield Sample(files.json_lines(rows), mutations.of_text, functools.partial(check, columns, stream))

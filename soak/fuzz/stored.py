@@ -1,11 +1,11 @@
 """What feedline itself stores: indexes, both caches, written folders and saved states."""
 
-import contextlib
 import functools
 import io
 import itertools
 import json
 import random
+import re
 import shutil
 import struct
 import zipfile
@@ -119,6 +119,7 @@ def disk_cache(folder: Path) -> Iterator[Sample]:
 def written(folder: Path) -> Iterator[Sample]:
     """One file of a written folder is damaged. It is then loaded, or with a damaged journal, the write goes on."""
     pipeline, work = fl.source(range(6)).map(_sample), folder / "work"
+    wanted = read(pipeline)
 
     def write(target: Path, format: str) -> fl.Pipeline:
         return pipeline.write(target, format, shard_size=3, workers=0, progress=False)
@@ -129,14 +130,12 @@ def written(folder: Path) -> Iterator[Sample]:
         (work / path.name).write_bytes(content)
         if path.name.startswith("_journal"):
             (work / "_manifest.feedline.json").unlink()
-            with contextlib.suppress(FileExistsError):  # which says that it is of another write
-                read(write(work, path.parent.name))
+            expect(read(write(work, path.parent.name)), wanted)
             return
-        with contextlib.suppress(FileNotFoundError):  # which names the shard
-            found = read(fl.load(work))
-            assert len(found) == 6, f"it gave {len(found)} samples"
-            if path.suffix == ".tfrecord":  # the others have bytes that no checksum covers
-                expect(found, read(pipeline))
+        found = read(fl.load(work))
+        assert len(found) == len(wanted), f"it gave {len(found)} samples"
+        if path.suffix in (".json", ".tfrecord"):  # the others have bytes that no checksum covers
+            expect(found, wanted)
 
     for format in "parquet", "tar", "tfrecord":
         write(folder / format, format)
@@ -146,18 +145,32 @@ def written(folder: Path) -> Iterator[Sample]:
             yield Sample(path.read_bytes(), mutations.of_bytes, functools.partial(check, path))
 
 
-def _resume(make: Callable[[], Any], content: bytes) -> None:
+def _resume(make: Callable[[], Any], content: bytes) -> list[Any]:
     with make() as loader:
         loader.load_state_dict(json.loads(content))
-        assert len(list(itertools.islice(loader, 1000))) < 1000, "the pass never ends"
-        json.dumps(loader.state_dict())
+        return list(loader)
 
 
 def _states_of(make: Callable[[], Any], resumed: Callable[[], Any]) -> Sample:
     with make() as loader:
         batches = iter(loader)
         list(itertools.islice(batches, 3))
-        return Sample(json.dumps(loader.state_dict()).encode(), mutations.of_json, functools.partial(_resume, resumed))
+        sound = json.dumps(loader.state_dict()).encode()
+    wanted = _resume(resumed, sound)
+
+    def check(content: bytes) -> None:
+        if _users_own(content) == _users_own(sound):
+            expect(_resume(resumed, content), wanted)
+        elif b"given" not in sound:
+            _resume(resumed, content)
+
+    return Sample(sound, mutations.of_json, check)
+
+
+def _users_own(content: bytes) -> object:
+    """What no checksum covers: a `Loader`'s epoch and position, and the states of a `SeekingStream`."""
+    state = json.loads(content)
+    return state.get("epoch"), "epoch" in state and state.get("position"), re.findall(rb'{"given": \d+}', content)
 
 
 def state(folder: Path) -> Iterator[Sample]:

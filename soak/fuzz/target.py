@@ -10,7 +10,7 @@ from soak.fuzz.mutations import Mutation
 
 
 class Sample(NamedTuple):
-    """`check` is given `content` once as it is, and must not raise. Given it damaged, it may raise a `FeedlineError`."""
+    """`check` is given `content` once as it is, and must not raise. On damage it may raise a `FeedlineError`."""
 
     content: bytes
     mutate: Mutation
@@ -40,9 +40,10 @@ def agreed(*ways: Callable[[], Any]) -> Any:
     results = []
     for way in ways:
         with contextlib.suppress(fl.DataError):
-            results.append(way())
+            if result := way():  # a stream of no records is empty, where a source with a length refuses
+                results.append(result)
     if not results:
-        ways[0]()
+        return ways[0]()
     assert len(results) == len(ways), "one way of reading it refused it, and another did not"
     for result in results[1:]:
         expect(result, results[0])

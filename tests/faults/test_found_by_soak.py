@@ -154,3 +154,47 @@ def test_a_loader_that_is_dropped_after_a_crash_goes():
         alive = weakref.ref(loader)
         del loader
         wait_until(lambda: gc.collect() >= 0 and alive() is None, "the loader to go", 5)  # noqa: B023
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_while_a_file_is_read_leaves_it_closed(tmp_path):
+    (path := tmp_path / "lines.txt").write_text("a\nb\n")
+    passed = set()
+    for count in itertools.count(1):
+        with fl.Loader(fl.lines(path), workers=0) as loader, contextlib.suppress(KeyboardInterrupt):
+            next_with_ctrl_c(iter(loader), in_files("files.py"), passed)
+        if len(passed) < count:
+            break
+    gc.collect()
+    assert str(path) not in [file.path for file in psutil.Process().open_files()]
+
+
+def test_a_worker_that_dies_as_it_makes_the_folder_for_blocks_leaves_none(start_script, tmp_path):
+    script = start_script("""
+        import os
+        from feedline.sources.shard_cache import TemporaryCache
+
+        def make_and_die(*arguments, make=os.mkdir):
+            make(*arguments)
+            os._exit(3)
+
+        os.mkdir = make_and_die
+        TemporaryCache("name", 100).get(["key"], lambda: [b"block"], 1)
+    """)
+    script.finish(3)
+    wait_until(lambda: not os.listdir(tmp_path / "temporary"), "the folder to be removed")
+
+
+def test_the_next_write_removes_the_draft_of_an_index_that_a_kill_has_left(run_script, tmp_path):
+    program = """
+        import os, sys
+        import feedline as fl
+
+        if sys.argv[1] == "die":
+            os.replace = lambda old, new, replace=os.replace: os._exit(3) if "index" in new else replace(old, new)
+        fl.source(range(4)).write("out", "tar", workers=0, progress=False)
+    """
+    run_script(program, "die", code=3)
+    assert list(tmp_path.glob("out/.*"))
+    run_script(program, "live")
+    assert not list(tmp_path.glob("out/.*"))

@@ -36,6 +36,8 @@ FORMAT = 2
 _TRAILER = struct.Struct("<QII8s")
 _MAGIC = b"FEEDLINE"
 _ENTRY = 24
+# What comes of bytes that pass their checksum, and yet were not written here.
+_NONSENSE = (AttributeError, LookupError, RecursionError, SyntaxError, TypeError, ValueError, struct.error)
 
 _verified: dict[str, bytearray] = {}  # the rows that this process has checked, for each file
 
@@ -137,15 +139,24 @@ class DiskCache(CacheTable):
     def __init__(self, path: Path) -> None:
         self.path = path
         self._data, self._index, about = _opened(path)
-        self.id: str = about["id"]
-        self.contents = about.get("contents")
+        try:
+            self.id: str = about["id"]
+            self.contents = about.get("contents")
+            self.classes = [defined_class(f"the cache {path}", *described) for described in about["classes"]]
+            self.missing_rows = {
+                row: MissingRow(count, Bookmark.from_json(at)) for row, count, at in about.get("missing", ())
+            }
+            if "inputs" in about:
+                self.inputs = Inputs(*about["inputs"])
+        except _NONSENSE as error:
+            raise _damaged(path, f"its footer makes no sense ({error!r:.200})") from None
         self._edition = f"{self.id} {path.stat().st_mtime_ns}"
-        self.classes = [defined_class(f"the cache {path}", *described) for described in about["classes"]]
-        self.missing_rows = {
-            row: MissingRow(count, Bookmark.from_json(at)) for row, count, at in about.get("missing", ())
-        }
-        if "inputs" in about:
-            self.inputs = Inputs(*about["inputs"])
+
+    def __getitem__(self, row: int) -> Any:
+        try:
+            return super().__getitem__(row)
+        except _NONSENSE as error:
+            raise _damaged(self.path, f"record {row} makes no sense ({error!r:.200})") from None
 
     def __len__(self) -> int:
         return len(self._index)

@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
+from feedline.checksums import checksum_of, expect_unchanged
 from feedline.engine.data_files import expect_splits_unchanged, files_of
 from feedline.engine.metrics import Position
 from feedline.errors import CheckpointError
@@ -39,6 +40,9 @@ FORMAT = 2  # format 1 has no order and no digest of the files. Its outline name
 _KIND = "feedline.Loader"
 _LONGEST = 600  # characters of a description; the rest is a digest
 _FIRST_ORDER = Order(1, dear=())
+# What the checksum covers. The user may set the epoch and the position, and the rest is compared with the loader.
+_COVERED = "format", "rank", "world", "step", "order", "seed", "skipped", "bookmark", "depth", "rest"
+_LAST_POSITION = 2**62
 
 logger = logging.getLogger("feedline")
 
@@ -129,7 +133,7 @@ class Checkpoint:
         return cls(Identity.of(pipeline, plan), plan.order, seed, epoch)
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        state = {
             "kind": _KIND,
             **self.identity._asdict(),
             "files": None if self.identity.files is None else self.identity.files.to_json(),
@@ -142,11 +146,14 @@ class Checkpoint:
             "depth": self.depth,
             "rest": self.rest and self.rest.to_json(),
         }
+        return {**state, "checksum": checksum_of([state[name] for name in _COVERED])}
 
     @classmethod
     def from_json(cls, state: Mapping[str, Any]) -> Self:
         check_format(state, _KIND, FORMAT)
         try:
+            if saved_count(state["position"]) > _LAST_POSITION:
+                raise ValueError(state["position"])
             files, order, step, depth = None, _FIRST_ORDER, 1, 0
             if state["format"] > 1:
                 order, step, depth = (
@@ -166,6 +173,7 @@ class Checkpoint:
             )
             bookmark = state["bookmark"] and Bookmark.from_json(state["bookmark"])
             rest = state["rest"] and Remainder.from_json(state["rest"])
+            expect_unchanged(state, [state.get(name) for name in _COVERED])
             return cls(identity, order, seed, epoch, position, skipped, bookmark, depth, rest)
         except (KeyError, TypeError, ValueError) as error:
             raise damaged(error) from None

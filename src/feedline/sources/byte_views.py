@@ -21,7 +21,7 @@ from feedline.sources.stores import REQUEST_BYTES
 BLOCK = 1 << 20
 
 _ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
-_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+DECOMPRESSORS: dict[str, Callable[[], Any]] = {
     "zlib": zlib.decompressobj,
     "gzip": lambda: zlib.decompressobj(16 + zlib.MAX_WBITS),
     "bzip2": lambda: importlib.import_module("bz2").BZ2Decompressor(),
@@ -143,14 +143,14 @@ def streaming(
 
 def decompressed(pieces: Iterator[bytes], compression: str) -> Iterator[bytes]:
     """Not `bz2.open` or `lzma.open`: they take a corrupt second stream for the end of the file."""
-    decompressor = _DECOMPRESSORS[compression]()
+    decompressor = DECOMPRESSORS[compression]()
     for piece in pieces:
         output = b""
         while piece or output:
             if decompressor.eof:
                 if not (piece := piece.lstrip(b"\0")):  # gzip and xz allow padding
                     break
-                decompressor = _DECOMPRESSORS[compression]()
+                decompressor = DECOMPRESSORS[compression]()
             try:
                 output = decompressor.decompress(piece, BLOCK)
             except Exception as error:  # each library has its own class

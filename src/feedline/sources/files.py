@@ -113,12 +113,9 @@ class LocalFile(File):
 
     def _fetch(self, starts: list[int], sizes: list[int]) -> list[bytes]:
         # Opening costs microseconds, and leaves no descriptor to run out of or to close.
-        descriptor = os.open(self.path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-        try:
-            pieces = list(map(_pread, itertools.repeat(descriptor), sizes, starts))
-            status = os.fstat(descriptor)
-        finally:
-            os.close(descriptor)
+        with open(self.path, "rb", buffering=0) as opened:  # a bare descriptor would leak if Ctrl-C came just after
+            pieces = list(map(_pread, itertools.repeat(opened.fileno()), sizes, starts))
+            status = os.fstat(opened.fileno())
         if (status.st_size, status.st_mtime_ns) != (self.size, self.version) or sum(map(len, pieces)) != sum(sizes):
             raise changed(self.name)
         return pieces

@@ -8,10 +8,9 @@ tells of. docs/formats.md has the format.
 """
 
 import io
+import itertools
 import logging
 import os
-import zipfile
-import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, NamedTuple, Self
@@ -23,6 +22,7 @@ from numpy.typing import NDArray
 from feedline.errors import DataError
 from feedline.order.blocks import edges_of
 from feedline.order.permutation import Positions
+from feedline.sources.byte_views import DECOMPRESSORS
 from feedline.sources.files import INDEX_NAME as INDEX_NAME
 from feedline.sources.files import Location, Options, is_url, read_bytes, url_within, without_secrets
 from feedline.sources.stores import open_store
@@ -188,14 +188,28 @@ def load_index(location: str, options: Options) -> Index:
     content, name = read_bytes(location, options), without_secrets(location)
     try:
         with np.lib.npyio.NpzFile(io.BytesIO(content)) as arrays:
-            if (found := int(arrays["format"])) != FORMAT:
-                raise DataError(f"{name} has format {found}, and this feedline reads format {FORMAT}: upgrade feedline")
-            index = _from_arrays(arrays)
-        for field, values in vars(index).items():
-            if len(values) != (index.block_counts.sum() if field in _OF_BLOCKS else len(index.names)):
-                raise ValueError(f"its {field} don't add up")
-    except (zipfile.BadZipFile, zlib.error, KeyError, ValueError, TypeError, EOFError) as error:
+            if (found := int(arrays["format"])) == FORMAT:
+                return _checked(_from_arrays(arrays))
+    except Exception as error:  # zipfile and NumPy raise nearly every type for damaged bytes
         raise DataError(f"{name} is damaged, or is no index ({error}). Run `feedline index` again.") from None
+    raise DataError(f"{name} has format {found}, and this feedline reads format {FORMAT}: upgrade feedline")
+
+
+def _checked(index: Index) -> Index:
+    """Raises `ValueError` unless files could be as it says. Memory is set aside by its numbers before any is read."""
+    for field, values in vars(index).items():
+        if field not in _TEXTS and (values.ndim != 1 or values.dtype.kind not in "iu" or values.min(initial=0) < 0):
+            raise ValueError(f"its {field} are no list of whole numbers")
+        if len(values) != (index.block_counts.sum() if field in _OF_BLOCKS else len(index.names)):
+            raise ValueError(f"its {field} don't add up")
+    if not set(index.compressions) <= {"", *DECOMPRESSORS}:
+        raise ValueError("it names an unknown compression")
+    has_records = np.repeat(np.array([kind != "parquet" for kind in index.kinds], np.bool_), index.block_counts)
+    if (has_records & ((index.counts < 1) | (index.counts > index.sizes))).any():
+        raise ValueError("a block's records can't be in its bytes")
+    ends = index.starts + np.diff(edges_of(index.sizes)[edges_of(index.block_counts)])
+    if not all(itertools.compress(index.compressions, (ends > index.file_sizes).tolist())):
+        raise ValueError("a block ends after its file")
     return index
 
 
@@ -209,7 +223,8 @@ def save_index(location: str, entries: Sequence[Entry], options: Options) -> Non
         store.call(path, lambda system: system.pipe_file(path, content.getvalue()))
         return
     path = os.path.expanduser(location)
-    draft = os.path.join(os.path.dirname(path), f".{os.urandom(8).hex()}.index")
+    # Named as a write's other drafts are, so that its next run removes one that a kill has left.
+    draft = os.path.join(os.path.dirname(path), f".{os.path.basename(path)}.{os.urandom(4).hex()}.partial")
     try:
         with open(draft, "wb") as opened:
             opened.write(content.getbuffer())

@@ -172,7 +172,7 @@ class ShardCache:
 class TemporaryCache(ShardCache):
     """Lets the worker processes of a rank, which have one parent, download each block once between them.
 
-    The worker that makes the folder also starts a small process, which removes it when that worker ends or drops this
+    A worker that makes the folder first starts a small process, which removes it when that worker ends or drops this
     object. If others still want the folder then, one of them makes it again.
     """
 
@@ -181,6 +181,7 @@ class TemporaryCache(ShardCache):
     def __init__(self, name: str, max_bytes: int) -> None:
         self.path = os.path.join(tempfile.gettempdir(), f"feedline-blocks-{os.getppid()}-{name}")
         self.max_bytes, self._has_warned, self._lock = max_bytes, False, threading.Lock()
+        self._has_sweeper = False
 
     def get(self, key: Sequence[object], make: Callable[[], Parts], timeout: float) -> Parts:
         try:
@@ -193,13 +194,16 @@ class TemporaryCache(ShardCache):
 
     def _make_folder(self) -> None:
         with self._lock, contextlib.suppress(FileExistsError):
-            os.mkdir(self.path, 0o700)
-            command = [sys.executable, "-I", "-S", "-c", _SWEEPER, self.path]
-            quiet = subprocess.DEVNULL
-            sweeper = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
-            )
-            weakref.finalize(self, sweeper.communicate)
+            if not os.path.lexists(self.path):
+                if not self._has_sweeper:  # first, or a kill between the two would leave the folder for good
+                    self._start_sweeper()
+                os.mkdir(self.path, 0o700)
+
+    def _start_sweeper(self) -> None:
+        command, quiet = [sys.executable, "-I", "-S", "-c", _SWEEPER, self.path], subprocess.DEVNULL
+        sweeper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True)
+        weakref.finalize(self, sweeper.communicate)
+        self._has_sweeper = True
 
 
 def _remove(path: str) -> bool:

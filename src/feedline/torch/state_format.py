@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+from feedline.checksums import checksum_of, expect_unchanged
 from feedline.engine import check_format, damaged, saved_count
 from feedline.torch import stored
 from feedline.torch.checkpoint import Checkpoint, InlineLog, PassRecord, SavePoint, Seed
@@ -22,6 +23,7 @@ FORMAT = 2
 
 _KIND = "feedline.torch.DataLoader"
 _OWNS = (OWN, OWN_BEFORE)
+_PLAIN = "rank", "passes", "position", "skipped", "pass", "pipeline", "seed", "epochs", "origins", "generators", "turn"
 
 
 def to_json(saved: Checkpoint) -> dict[str, Any]:
@@ -29,7 +31,7 @@ def to_json(saved: Checkpoint) -> dict[str, Any]:
     times = [saved.now, *filter(None, (pass_record.opened, pass_record.begun) if pass_record else ())]
     has_records = point.workers and not (pass_record and pass_record.is_of_format_1)
     is_stream = saved.outline["dataset"] == "iterable"
-    return {
+    state = {
         "kind": _KIND,
         "format": FORMAT,
         "loader": dict(saved.outline),
@@ -52,6 +54,19 @@ def to_json(saved: Checkpoint) -> dict[str, Any]:
         "workers": [_record_to_json(record, is_stream) for record in point.workers or ()] if has_records else None,
         "turn": point.turn,
     }
+    return {**state, "checksum": checksum_of(_covered(state))}
+
+
+def _covered(state: Mapping[str, Any]) -> object:
+    """What the checksum is of. The user's own `state_dict`s may hold anything, so only their places count."""
+
+    def places(own: Any) -> int | None:
+        return None if own is None else len(own)
+
+    workers = state["workers"] and [
+        {**record, "dataset": [list(map(places, owns)) for owns in record["dataset"]]} for record in state["workers"]
+    ]
+    return [[state[name] for name in _PLAIN], workers, places(state["dataset"]), list(map(sorted, state["samplers"]))]
 
 
 def from_json(state: Mapping[str, Any]) -> Checkpoint:
@@ -59,6 +74,7 @@ def from_json(state: Mapping[str, Any]) -> Checkpoint:
     try:
         if state["format"] == 1:
             state = _from_format_1(state)
+        expect_unchanged(state, _covered(state))
         now, *earlier = _sampler_states_from_json(state)
         point = SavePoint(
             pass_record=state["pass"] and _pass_from_json(state["pass"], *earlier),

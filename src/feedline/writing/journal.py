@@ -47,7 +47,6 @@ class Journal:
         with parsed(folder, JOURNAL) as stored:
             if stored is None:
                 return None
-            del stored["version"]
             stored["manifest"] = Manifest.from_json(stored["manifest"])
             stored["entries"] = [Entry(*entry) for entry in stored["entries"]]
             stored["inputs"] = Inputs(*stored["inputs"])

@@ -27,6 +27,9 @@ def load(path: Location, *, storage_options: Options = None, **options: Any) -> 
         if manifest is not None and not manifest.shards:
             raise ValueError("it lists no shards")
     if manifest is not None:
+        # A shard that is cut between two records reads as a shorter one. A remote one is checked against the index.
+        if not (folder.is_remote or options.get("skip_damaged")):
+            manifest.expect_shards_in(folder, folder.sizes())
         return source_of(manifest, folder, **options)
     if folder.read(JOURNAL) is not None:
         raise DataError(f"the write to {folder} has not finished. Run it again, and it goes on where it stopped.")
@@ -53,10 +56,19 @@ class Restore:
     def __init__(self, manifest: Manifest, folder: Folder) -> None:
         self._format, self._layout = FORMATS[manifest.format], manifest.layout
         self._leaves, self._classes = named_leaves(manifest.layout), classes_in(manifest.layout, str(folder))
+        self._folder = str(folder)
 
     def key_values(self) -> list[object]:
         return [self._format.name, to_json(self._layout), self._classes]
 
     def __call__(self, row: Mapping[str, Any]) -> Any:
-        values = [self._format.value(row, name, leaf) for name, leaf in self._leaves]
+        try:
+            values = [self._format.value(row, name, leaf) for name, leaf in self._leaves]
+        except ImportError:  # of torch, for a tensor
+            raise
+        except Exception as error:  # NumPy and JSON raise nearly every type for damaged bytes
+            raise DataError(
+                f"a sample in {self._folder} is not as it was written ({error!r:.200}). Restore its shard, or write "
+                "to a new folder."
+            ) from error
         return put_together(self._layout, iter(values), self._classes)

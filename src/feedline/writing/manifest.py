@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from feedline.checksums import checksum_of, expect_unchanged
 from feedline.errors import DataError
 from feedline.writing import layout as layouts
 from feedline.writing.folder import Folder
@@ -83,7 +84,7 @@ class Manifest:
 
 def store(folder: Folder, name: str, contents: Mapping[str, Any]) -> None:
     """Writes a manifest or a journal."""
-    folder.put(name, json.dumps({"version": VERSION, **contents}).encode())
+    folder.put(name, json.dumps({"version": VERSION, **contents, "checksum": checksum_of(contents)}).encode())
 
 
 @contextlib.contextmanager
@@ -91,9 +92,15 @@ def parsed(folder: Folder, name: str) -> Iterator[dict[str, Any] | None]:
     """A manifest or a journal, or None if there is none. Whatever is amiss in it, now or in the block, is named."""
     text = folder.read(name)
     try:
-        stored = None if text is None else json.loads(text)
-        if stored is not None and stored["version"] > VERSION:
-            raise DataError(f"{folder} was written in version {stored['version']} of the format: upgrade feedline")
-        yield stored
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        yield None if text is None else _contents(json.loads(text), folder)
+    except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise DataError(f"{name} in {folder} is damaged ({error!r}). Restore it, or write to a new folder.") from None
+
+
+def _contents(stored: dict[str, Any], folder: Folder) -> dict[str, Any]:
+    """What `store` was given."""
+    if stored["version"] > VERSION:
+        raise DataError(f"{folder} was written in version {stored['version']} of the format: upgrade feedline")
+    contents = {name: value for name, value in stored.items() if name not in ("version", "checksum")}
+    expect_unchanged(stored, contents)
+    return contents

@@ -118,9 +118,9 @@ def _expect_no_other_data(
 
 def _remove_leftovers(journal: Journal, folder: Folder, sizes: Mapping[str, int]) -> None:
     """The drafts of this write, and those of its shards that a killed run stored and no later one wrote again."""
-    kept = {shard.name for shard in journal.manifest.shards}
-    for name in sizes.keys() - kept - {JOURNAL, MANIFEST}:
-        if tag_of(final_name(name)) == journal.tag or final_name(name) in (JOURNAL, MANIFEST):
+    kept, beside_shards = {shard.name for shard in journal.manifest.shards}, {JOURNAL, MANIFEST, INDEX_NAME}
+    for name in sizes.keys() - kept - beside_shards:
+        if tag_of(final_name(name)) == journal.tag or final_name(name) in beside_shards:
             folder.remove(name)
 
 
