@@ -89,10 +89,19 @@ class Torch(Case):
         return feedline.torch.DataLoader(dataset, generator=torch.Generator().manual_seed(self.seed), **self.options)
 
     def expected(self) -> list[Epoch]:
-        options = {**self.options, "multiprocessing_context": "fork", "timeout": 0}
+        options = {**self.options, "multiprocessing_context": "fork", "timeout": 0, "collate_fn": _as_arrays}
         dataset = self.dataset(self.count, self.width, 0)
         stock = data.DataLoader(dataset, generator=torch.Generator().manual_seed(self.seed), **options)
-        return [Epoch(number, None, [Step(digest(batch), None) for batch in stock]) for number in range(self.epochs)]
+        return [Epoch(number, None, list(map(_step, stock))) for number in range(self.epochs)]
+
+
+def _as_arrays(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    """torch sends tensors through a socket in the temporary folder, and hangs if that one's path is long."""
+    return {name: tensor.numpy() for name, tensor in data.default_collate(samples).items()}
+
+
+def _step(arrays: dict[str, Any]) -> Step:
+    return Step(digest({name: torch.from_numpy(array) for name, array in arrays.items()}), None)
 
 
 def generate(rng: random.Random, setting: Setting) -> Case:

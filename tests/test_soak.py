@@ -70,7 +70,7 @@ def test_a_short_look_at_memory_and_descriptors(run_script):
     [
         ("take(self)", 40, "should be"),
         ("threading.Event().wait()", 4, "take_with_a_bug"),
-        ("os.dup(0)", 8, "left behind: ["),
+        ("os.dup(0)", 12, "left behind: ["),
     ],
     ids=["lost batch", "hang", "leak"],
 )
