@@ -1,6 +1,8 @@
 """What a function, a class or a module counts as in a cache's key.
 
-The user's own count by their bytecode and by what that reaches. Installed ones count by name and version.
+The user's own count by their bytecode and by what that reaches. Installed ones count by name and version, and
+by what the program has done to their library. Each function here gives *parts*: a list of further values, which the
+`Fingerprinter` digests in the place of the code.
 """
 
 import functools
@@ -10,13 +12,12 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from feedline.caching.reach import is_own_code, is_own_module, reached_by
+from feedline.caching.reach import is_own_function, is_own_module, reached_by
 from feedline.errors import private
-from feedline.introspection.code import closure_of
-from feedline.introspection.objects import attributes
+from feedline.introspection.code import SINGLE_DISPATCH, closure_of
+from feedline.introspection.objects import attributes, nested
 from feedline.snapshot.patches import Place
 
-_SINGLE_DISPATCH = functools.singledispatch(print).__code__  # type: ignore[attr-defined]
 _MEDIA = ("feedline.image", "feedline.audio", "feedline.video")  # functions that users call on their samples
 _CODE_ATTRIBUTES = (types.FunctionType, staticmethod, classmethod, property)
 
@@ -28,10 +29,10 @@ def code_parts(value: Any) -> Sequence[Any] | None:
         return _function_parts(value)
     if kind is types.MethodType:
         function = value.__func__
-        if type(function) is types.FunctionType and is_own_code(function.__code__):
+        if is_own_function(function):
             return ["method", *_signature(function), reached_by(function, value.__self__)]
         return ["method", function, value.__self__]
-    if kind is functools.partial and type(value.func) is types.FunctionType and is_own_code(value.func.__code__):
+    if kind is functools.partial and is_own_function(value.func):
         reached = reached_by(value.func, *value.args, keywords=value.keywords)
         return ["partial", *_signature(value.func), len(value.args), sorted(value.keywords), reached]
     if kind is types.BuiltinFunctionType:
@@ -60,14 +61,14 @@ def _signature(function: types.FunctionType) -> list[Any]:
 
 
 def _function_parts(function: Any) -> Sequence[Any]:
-    if function.__code__ is _SINGLE_DISPATCH:
+    if function.__code__ is SINGLE_DISPATCH:
         return ["dispatch", function.registry]
-    if is_own_code(function.__code__):
+    if is_own_function(function):
         return ["function", *_signature(function), reached_by(function), vars(function)]
     home = function.__globals__.get("__name__", "")
     parts = _installed(home, function.__code__.co_qualname)
     named: Any = sys.modules.get(function.__module__)
-    if is_own_module(named) or _by_name(named, function.__qualname__) is not function:
+    if is_own_module(named) or nested(named, function.__qualname__.split(".")) is not function:
         # The library made it for this program, perhaps as a decorator around a function of the user's.
         parts += closure_of(function), function.__defaults__, function.__kwdefaults__
     return parts
@@ -82,18 +83,12 @@ def _installed(module_name: str, qualified_name: str) -> list[Any]:
     return ["installed", *name, _version(module_name)]
 
 
-def _by_name(holder: Any, qualified_name: str) -> Any:
-    for name in qualified_name.split("."):
-        holder = attributes(holder).get(name)
-    return holder
-
-
 def _class_parts(kind: type) -> Sequence[Any]:
     home = sys.modules.get(kind.__module__)
     members = dict(vars(kind))
-    has_own_code = any(type(each) is types.FunctionType and is_own_code(each.__code__) for each in members.values())
+    has_own_code = any(map(is_own_function, members.values()))
     is_installed = home is not None and not is_own_module(home)
-    if is_installed and not (has_own_code and _by_name(home, kind.__qualname__) is not kind):
+    if is_installed and not (has_own_code and nested(home, kind.__qualname__.split(".")) is not kind):
         return _installed(kind.__module__, kind.__qualname__)
     # Python and libraries keep notes of their own under names with underscores, and add to them as the program runs.
     kept = {

@@ -11,18 +11,18 @@ import itertools
 import logging
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from feedline.caching.fingerprint import Fingerprinter
 from feedline.caching.named_files import NamedFiles
-from feedline.caching.reads import Reads, ReadsCollector, recording
+from feedline.caching.reads import Reads, recorded
 from feedline.caching.records import checksum
 from feedline.caching.table import MissingRow
 from feedline.data.copying import copy_value
 from feedline.data.failures import Failed
-from feedline.data.structure import child, fields
+from feedline.data.structure import child, child_path, fields
 from feedline.errors import FeedlineError
 from feedline.order.seeds import Drew
 from feedline.plan.compiler import Plan
@@ -60,7 +60,12 @@ class RandomCacheError(FeedlineError, ValueError):
 
 
 class Upstream:
-    """The plan before a cache."""
+    """The plan before a cache, and the passes over it.
+
+    Args:
+        plan: What gives the cache's elements.
+        run: Makes a pass on the loader's workers.
+    """
 
     def __init__(self, plan: Plan, run: RunPass) -> None:
         self.plan, self._run = plan, run
@@ -97,7 +102,7 @@ class Upstream:
                     if not self.plan.seekable:  # the rest may have shifted
                         break
                 elif (path := _difference(kept[row], element)) is not None:
-                    return f"`element{path}` at position {row}"
+                    return f"`{path}` at position {row}"
         return None
 
     def _stable_elements(self, bookmarks: dict[int, Bookmark]) -> Iterator[Any]:
@@ -136,7 +141,7 @@ class Upstream:
         return found
 
     def spots(self, length: int, count: int) -> list[int]:
-        """Rows for `some`: if it can, from all over, at uneven nodes, which no period in the data can match."""
+        """Rows for `some`: if it can, from all over, at uneven intervals, which no period in the data can match."""
         if not self.plan.seekable:
             return list(range(count))
         edges = [length * part // max(1, count) for part in range(count + 1)]
@@ -157,16 +162,17 @@ class Upstream:
 
     def _pass(self, choice: Choice, watches_draws: bool = False) -> Iterable[Any]:
         self.has_run = True
-        return self._run(_narrowed(self.plan, functools.partial(_collecting, self.reads, choice), watches_draws))
+        return self._run(recorded(_narrowed(self.plan, choice, watches_draws), self.reads))
 
 
-def _difference(first: Any, second: Any) -> str | None:
+def _difference(first: Any, second: Any, path: str = "element") -> str | None:
     """The way to a part that differs. Rounding doesn't count, as a GPU's sums seldom come out the same twice."""
     names = fields(first)
     if names is not None and names == fields(second):
         for name in names:
-            if (path := _difference(child(first, name), child(second, name))) is not None:
-                return f"[{name!r}]{path}"
+            found = _difference(child(first, name), child(second, name), child_path(path, first, name))
+            if found is not None:
+                return found
         return None
     digest = Fingerprinter(NamedFiles(), keeps_random_state=False).digest
     if digest(first) == digest(second):
@@ -177,7 +183,7 @@ def _difference(first: Any, second: Any) -> str | None:
             largest = np.abs(one[np.isfinite(one)]).max(initial=0)
             if np.allclose(one, other, rtol=0, atol=_ROUNDING * largest, equal_nan=True):
                 return None
-    return ""
+    return path
 
 
 def _checksum(element: Any) -> int | None:
@@ -193,11 +199,12 @@ def _agree(first: Sequence[int | None], second: Sequence[int | None]) -> bool:
 
 
 def _narrowed(plan: Plan, choice: Choice, watches_draws: bool) -> Plan:
+    """The same plan, whose passes give only the chosen items."""
     with_tables = plan.with_tables
     assert with_tables is not None
     return dataclasses.replace(
         plan,
-        program=recording(dataclasses.replace(plan.program, watches_draws=watches_draws)),
+        program=dataclasses.replace(plan.program, watches_draws=watches_draws),
         root=_Chosen(plan.root, choice),
         with_tables=lambda tables: _narrowed(with_tables(tables), choice, watches_draws),
     )
@@ -211,11 +218,8 @@ class _Chosen(SequentialNode):
         return self._choice(self._root, runner)
 
 
-def _collecting(reads: Reads, choice: Choice, root: SequentialNode, runner: Runner) -> Chunks:
-    return choice(root, cast(Runner, ReadsCollector(runner, reads)))
-
-
 def _stretch(start: int, count: int | None, seed: int, root: SequentialNode, runner: Runner) -> Chunks:
+    """So many items from `start` on, or with None all the rest."""
     chunks = root.resume(runner, seed, root.bookmark(ResumeLog(), seed, start))
     return chunks if count is None else _first(count, chunks)
 

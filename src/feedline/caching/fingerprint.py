@@ -30,8 +30,8 @@ from feedline.introspection.objects import attributes
 from feedline.introspection.pickle_walk import reduce_as_pickle
 from feedline.ops.base import Operator
 from feedline.randomness import global_generators, has_random_state, is_key
-from feedline.snapshot import patches
-from feedline.snapshot.handles import is_shared, reduce_handle, reduce_memmap
+from feedline.snapshot import mappings, patches
+from feedline.snapshot.handles import is_shared, reduce_handle
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 _CONTAINERS: dict[type, str] = {list: "list", tuple: "tuple", dict: "dict"}
@@ -169,7 +169,7 @@ class Fingerprinter:
     def _array_parts(self, array: NDArray[Any]) -> Iterator[Any]:
         yield from ("array", array.shape, str(array.dtype))
         may_be_file = not array.flags.writeable and array.nbytes >= _MAPPED_BYTES and not is_shared(array)
-        if may_be_file and (reduced := reduce_memmap(array)) is not NotImplemented:
+        if may_be_file and (reduced := mappings.reduce_array(array)) is not NotImplemented:
             yield reduced[1]
         elif array.dtype.hasobject or (array.dtype.kind == "U" and array.size and looks_like_file(array.item(0))):
             yield array.reshape(-1).tolist()

@@ -6,14 +6,13 @@ from release to release; tests/engine/test_pinned_order.py pins it.
 """
 
 import functools
-import types
 from typing import Any, NamedTuple
 
 import xxhash
 
 from feedline.caching.fingerprint import Fingerprinter
 from feedline.caching.named_files import NamedFiles
-from feedline.caching.reach import as_called, is_own_code, reached_by
+from feedline.caching.reach import as_called, is_own_function, reached_by
 from feedline.ops.cache import Cache
 from feedline.plan.compiler import Plan
 from feedline.tasks.provenance import OperatorRecord
@@ -63,7 +62,7 @@ def _variables(operator: OperatorRecord) -> dict[str, Any]:
         function, bound, keywords = value, (), None
         if type(value) is functools.partial:
             function, bound, keywords = value.func, value.args, value.keywords
-        if type(function) is types.FunctionType and is_own_code(function.__code__):
+        if is_own_function(function):
             variables.update(reached_by(function, *bound, keywords=keywords))
     return variables
 

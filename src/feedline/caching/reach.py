@@ -14,15 +14,20 @@ import os
 import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
-from feedline.introspection.code import closure_of, nested_code
-from feedline.introspection.modules import is_own_path
-from feedline.introspection.objects import attributes
+from feedline.introspection.code import (
+    ATTRIBUTE_LOADS,
+    GLOBAL_LOADS,
+    closure_of,
+    instructions_of,
+    is_subscript,
+    nested_code,
+)
+from feedline.introspection.modules import MAIN, is_own_path
+from feedline.introspection.objects import Hop, attributes
 
-_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _CLOSURE_LOADS = ("LOAD_DEREF", "LOAD_CLASSDEREF", "LOAD_FROM_DICT_OR_DEREF")
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _SETTINGS = (("sys", "argv"), ("absl.flags", "FLAGS"))  # in installed modules, and yet the program's own
 _CONSTANT_LOADS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
@@ -30,16 +35,12 @@ _ABSL_FLAGS = "absl.flags._flagvalues"
 _ABSENT = object()
 
 
-class _Item(NamedTuple):
-    key: Any
-
-
 class _Use(NamedTuple):
     """A variable, and the attributes and items that are taken of it one after another."""
 
     is_global: bool
     name: str
-    steps: tuple[str | _Item, ...]
+    steps: tuple[Hop, ...]
 
 
 class _Import(NamedTuple):
@@ -54,15 +55,19 @@ class _References(NamedTuple):
     strings: list[str]
 
 
-def is_own_code(code: types.CodeType) -> bool:
-    return not code.co_filename.startswith("<frozen ") and is_own_path(code.co_filename)
+def is_own_function(value: object) -> TypeGuard[types.FunctionType]:
+    """Whether this is a plain function whose code is the user's."""
+    if type(value) is not types.FunctionType:
+        return False
+    file = value.__code__.co_filename
+    return not file.startswith("<frozen ") and is_own_path(file)
 
 
 def is_own_module(module: Any) -> bool:
     """The script and a notebook count too, and so does a module that was made by hand."""
     namespace = attributes(module)
     name, file = namespace.get("__name__", "__main__"), namespace.get("__file__")
-    if name in ("__main__", "__mp_main__"):
+    if name in MAIN:
         return True
     if not file and namespace.get("__spec__") is None:
         return "." not in name and name not in sys.stdlib_module_names
@@ -76,26 +81,26 @@ def _lies_in_own_folder(file: str | None, folders: Iterable[str] | None) -> bool
 
 def reached_by(function: types.FunctionType, *bound: Any, keywords: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """The values by the names that the code gives them. A method or a partial has some arguments already."""
-    code, survey = function.__code__, _references_in(function.__code__)
+    code, references = function.__code__, _references_in(function.__code__)
     variables = closure_of(function)
     found: dict[str, Any] = {}
     keywords = keywords or {}
     parameters = code.co_varnames[code.co_posonlyargcount : code.co_argcount + code.co_kwonlyargcount]
     has_names = len(bound) <= code.co_argcount and all(name in parameters for name in keywords)
-    if has_names and not survey.names & {"super", "locals", "vars", "eval"}:
+    if has_names and not references.names & {"super", "locals", "vars", "eval"}:
         variables.update(zip(code.co_varnames, bound), **keywords)
     elif bound or keywords:
         found["its arguments"] = bound, keywords
-    for use in survey.uses:
+    for use in references.uses:
         scope = function.__globals__ if use.is_global else variables
         if use.name in scope:
             name, value = _followed(use.name, scope[use.name], use.steps)
             found[name] = value
-    for statement in survey.imports:
+    for statement in references.imports:
         found.update(_imported(statement, function.__globals__.get("__package__")))
-    if survey.names & {"environ", "getenv"}:
-        found.update({f"${name}": os.environ[name] for name in survey.strings if name in os.environ})
-    if survey.names & {"globals", "eval"}:  # it may look up any of its neighbours by name
+    if references.names & {"environ", "getenv"}:
+        found.update({f"${name}": os.environ[name] for name in references.strings if name in os.environ})
+    if references.names & {"globals", "eval"}:  # it may look up any of its neighbours by name
         neighbours = list(function.__globals__.items())
         found.update({name: value for name, value in neighbours if type(value) is types.FunctionType})
     return found
@@ -103,25 +108,25 @@ def reached_by(function: types.FunctionType, *bound: Any, keywords: Mapping[str,
 
 @functools.lru_cache(maxsize=4096)
 def _references_in(outermost: types.CodeType) -> _References:
-    survey = _References([], [], set(), [])
+    references = _References([], [], set(), [])
     for code in nested_code(outermost):
-        survey.names.update(code.co_names)
-        survey.strings.extend(
+        references.names.update(code.co_names)
+        references.strings.extend(
             constant for constant in code.co_consts if type(constant) is str and constant.isidentifier()
         )
-        instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        instructions = instructions_of(code)
         for place, instruction in enumerate(instructions):
             if instruction.opname == "IMPORT_NAME":
                 level, names = instructions[place - 2].argval, instructions[place - 1].argval
-                survey.imports.append(_Import("." * level + instruction.argval, names or ()))
+                references.imports.append(_Import("." * level + instruction.argval, names or ()))
             else:
-                survey.uses.extend(_uses_at(instructions, place))
-    return survey
+                references.uses.extend(_uses_at(instructions, place))
+    return references
 
 
 def _uses_at(instructions: Sequence[dis.Instruction], place: int) -> Iterator[_Use]:
     operation, argument = instructions[place].opname, instructions[place].argval
-    is_global = operation in _GLOBAL_LOADS
+    is_global = operation in GLOBAL_LOADS
     if not (is_global or operation in _CLOSURE_LOADS or "LOAD_FAST" in operation):
         return
     *others, name = argument if isinstance(argument, tuple) else [argument]  # from Python 3.13, one may load two
@@ -130,39 +135,38 @@ def _uses_at(instructions: Sequence[dis.Instruction], place: int) -> Iterator[_U
     yield _Use(is_global, name, tuple(_steps(instructions, place + 1)))
 
 
-def _steps(instructions: Sequence[dis.Instruction], place: int) -> Iterator[str | _Item]:
+def _steps(instructions: Sequence[dis.Instruction], place: int) -> Iterator[Hop]:
+    """The run of `.name`, `[constant]` and `.get(constant)` that begins at this instruction."""
     while True:
         first, *rest = instructions[place : place + 5]
         constants = list(itertools.takewhile(lambda each: each.opname in _CONSTANT_LOADS, rest))
-        if first.opname in _ATTRIBUTE_LOADS:
+        if first.opname in ATTRIBUTE_LOADS:
             if first.argval == "get" and 0 < len(constants) < len(rest):
                 call = rest[len(constants)]
                 if call.opname in ("PRECALL", "CALL") and call.arg == len(constants):
-                    yield _Item(constants[0].argval)
+                    yield Hop(constants[0].argval, subscript=True)
                     return
-            yield first.argval
+            yield Hop(first.argval)
             place += 1
-        elif first.opname in _CONSTANT_LOADS and (rest[0].opname == "BINARY_SUBSCR" or rest[0].argrepr == "[]"):
-            yield _Item(first.argval)
+        elif first.opname in _CONSTANT_LOADS and is_subscript(rest[0]):
+            yield Hop(first.argval, subscript=True)
             place += 2
         else:
             return
 
 
-def _followed(name: str, value: Any, steps: Sequence[str | _Item]) -> tuple[str, Any]:
+def _followed(name: str, value: Any, steps: Sequence[Hop]) -> tuple[str, Any]:
     """As far along the steps as can be told without running the user's code."""
     for step in steps:
-        if isinstance(step, _Item):
-            words, part = f"[{step.key!r}]", _item(value, step.key)
-        else:
-            words, part = f".{step}", _attribute(value, step)
+        part = _item(value, step.name) if step.subscript else _attribute(value, step.name)
         if part is _ABSENT:
             break
-        name, value = name + words, part
+        name, value = f"{name}{step}", part
     return name, value
 
 
 def _item(holder: Any, key: Any) -> Any:
+    """`holder[key]`, or `_ABSENT` if code of the user's or a library's has a say in that."""
     kind = type(holder)
     if type(key) not in (str, int):
         return _ABSENT
@@ -185,6 +189,7 @@ def as_called(value: Any, methods: Sequence[str]) -> Any:
 
 
 def _attribute(holder: Any, name: str) -> Any:
+    """As `_item`, for `holder.name`. What an installed module holds counts by that module's version."""
     kind = type(holder)
     if issubclass(kind, types.ModuleType):
         namespace = attributes(holder)
@@ -196,15 +201,11 @@ def _attribute(holder: Any, name: str) -> Any:
     if type(kind.__getattribute__) is not types.WrapperDescriptorType or kind is types.MethodType:
         return _ABSENT
     part = inspect.getattr_static(holder, name, _ABSENT)
-    if (
-        type(part) is types.FunctionType
-        and not issubclass(kind, type)
-        and inspect.getattr_static(kind, name, None) is part
-    ):
-        return types.MethodType(part, holder) if is_own_code(part.__code__) else _ABSENT
-    if type(part) is not types.FunctionType and hasattr(type(part), "__get__"):  # a property or the like
-        return _ABSENT
-    return part
+    if type(part) is not types.FunctionType:
+        return _ABSENT if hasattr(type(part), "__get__") else part  # a property or the like would have to be run
+    if issubclass(kind, type) or inspect.getattr_static(kind, name, None) is not part:
+        return part
+    return types.MethodType(part, holder) if is_own_function(part) else _ABSENT
 
 
 def _imported(statement: _Import, package: str | None) -> dict[str, Any]:

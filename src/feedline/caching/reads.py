@@ -1,6 +1,8 @@
 """Records what the code before a cache really reads while it fills: files, environment variables and modules.
 
-Each task's record comes back with its result, so this works on every kind of worker.
+`recorded` changes a plan in two places. In a worker, each task runs inside a `_Recorder`, which hears Python's audit
+events and the calls of a few functions, and its result carries the record back. In the user's process, a `_Collector`
+adds the records up as the results go by. So this works on every kind of worker.
 """
 
 import collections
@@ -30,6 +32,8 @@ _SCRATCH = ("TMPDIR", "TEMP", "TMP")  # a cluster gives each job its own
 
 @dataclasses.dataclass
 class Reads:
+    """What one task has read, or all the tasks so far."""
+
     files: dict[str, list[int] | None] = dataclasses.field(default_factory=dict)  # size and time, when first opened
     written: set[str] = dataclasses.field(default_factory=set)
     variables: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
@@ -139,6 +143,8 @@ _recorder = functools.cache(_Recorder)  # an audit hook can't be removed, so onl
 
 
 class _WithReads:
+    """A result with a record. The engine takes it for a plain one."""
+
     reads: Reads
 
     def _replace(self, **changes: Any) -> Any:
@@ -172,15 +178,11 @@ class _Stream(Stream):
         return _recorded(_Portion, super().read, *arguments)
 
 
-def recording(program: Program) -> Program:
-    """The same program, whose results have an attribute `reads`."""
-    streams = [_Stream(**_fields(stream)) for stream in program.streams]
-    return _Program(**{**_fields(program), "streams": streams})
-
-
 def recorded(plan: Plan, total: Reads) -> Plan:
     """The same plan, whose passes add what they read to `total`. What fills a cache in it isn't counted."""
-    changed = dataclasses.replace(plan, program=recording(plan.program), root=_Collected(plan.root, total))
+    streams = [_Stream(**_fields(stream)) for stream in plan.program.streams]
+    program = _Program(**{**_fields(plan.program), "streams": streams})
+    changed = dataclasses.replace(plan, program=program, root=_Collected(plan.root, total))
     if (with_tables := plan.with_tables) is None:
         return changed
     return dataclasses.replace(changed, with_tables=lambda tables: recorded(with_tables(tables), total))
@@ -194,14 +196,14 @@ class _Collected(SequentialNode):
         return self.inputs[0].bookmark(log, seed, count)
 
     def chunks(self, runner: Runner, seed: int, at: Bookmark) -> Chunks:
-        return self.inputs[0].chunks(cast(Runner, ReadsCollector(runner, self._total)), seed, at)
+        return self.inputs[0].chunks(cast(Runner, _Collector(runner, self._total)), seed, at)
 
 
 def _fields(value: Any) -> dict[str, Any]:
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
-class ReadsCollector:
+class _Collector:
     """Stands for a pass's runner, and adds up the `reads` of the results that go through it."""
 
     def __init__(self, runner: Runner, total: Reads) -> None:

@@ -21,6 +21,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from feedline.data.failures import NOTHING, Incomplete
 from feedline.errors import DataError
+from feedline.introspection.objects import all_classes
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
 
 _ALIGNMENT = 64  # part of the format
@@ -45,16 +46,9 @@ def field_names(kind: type) -> list[str] | None:
 
 def defined_class(holder: str, module: str, name: str, fields: list[str]) -> type:
     """Among the classes that the program has defined: stored data never makes it import anything."""
-    kinds: list[type] = [object]
-    seen: set[int] = set()
-    for kind in kinds:
-        children: list[type] = type.__subclasses__(kind)
-        fresh = [child for child in children if id(child) not in seen]
-        seen.update(map(id, fresh))
-        kinds += fresh
     # Of one defined again, as in a notebook, the latest. A script's class may since have moved to a module.
-    if alike := [kind for kind in reversed(kinds) if kind.__qualname__ == name and field_names(kind) == fields]:
-        return max(alike, key=lambda kind: kind.__module__ == module)
+    if alike := [kind for kind in all_classes() if kind.__qualname__ == name and field_names(kind) == fields]:
+        return max(reversed(alike), key=lambda kind: kind.__module__ == module)
     raise DataError(
         f"{holder} holds instances of {name}({', '.join(fields)}), which this program has not "
         "defined. Import that class first."

@@ -16,13 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from feedline.introspection.objects import namespace_of_class
+
 Namespace = dict[str, Any]
-
-
-def namespace_of_class(cls: type) -> Namespace:
-    """The live dict behind a class's read-only `__dict__`. It must only be read."""
-    namespace: Namespace = gc.get_referents(type.__getattribute__(cls, "__dict__"))[0]
-    return namespace
 
 
 class Stamp:

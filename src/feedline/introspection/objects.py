@@ -1,11 +1,13 @@
 """Walks the user's objects by the names that the user would write, without running any of their code.
 
 `walk` is the one traversal. It goes breadth first, so the first path to an object is the shortest, and a search that is
-cut off has seen what is nearest. Each search says for itself what an object's parts are, usually by way of `parts`.
+cut off has seen what is nearest. Each search says for itself what an object's parts are, by way of `parts` if it needs
+their names, and otherwise of `references`.
 
 A walk that must see just what would travel to a worker is in `pickle_walk.py`.
 """
 
+import builtins
 import contextlib
 import functools
 import gc
@@ -13,15 +15,16 @@ import itertools
 import sys
 import types
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from feedline.errors import ShippingError
-from feedline.introspection.code import closure_of, global_names
+from feedline.introspection.code import closure_of, globals_used_by
 
 Label = TypeVar("Label")
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})  # they have no parts, and never change
 
+_READ_ONLY_DICT_OF = vars(type)["__dict__"].__get__  # a class, whatever its metaclass says
 _MANY = 10_000  # frozen objects; some releases of Python begin with a few
 
 
@@ -34,12 +37,35 @@ class Hop(NamedTuple):
     def __str__(self) -> str:
         return f"[{self.name!r}]" if self.subscript else f".{self.name}"
 
+    def get(self, holder: Any) -> Any:
+        """The part that it leads to. It raises AttributeError or LookupError if there is none."""
+        if self.subscript:
+            return holder[self.name]
+        if issubclass(type(holder), type):
+            return getattr(holder, self.name)
+        return object.__getattribute__(holder, self.name)
+
+    def put(self, holder: Any, value: object) -> None:
+        """Set that part, past any `__setattr__`."""
+        if self.subscript:
+            holder[self.name] = value
+        elif issubclass(type(holder), type):
+            type.__setattr__(holder, self.name, value)
+        else:
+            object.__setattr__(holder, self.name, value)
+
+
+def namespace_of_class(cls: type) -> dict[str, Any]:
+    """The live dict behind a class's read-only `__dict__`. It must only be read."""
+    namespace: dict[str, Any] = gc.get_referents(_READ_ONLY_DICT_OF(cls))[0]
+    return namespace
+
 
 def attributes(obj: object) -> dict[str, Any]:
     """What the object holds in its `__dict__` and its slots. For a class, that is without what it inherits."""
     kind = type(obj)
     if issubclass(kind, type):
-        return dict(type.__getattribute__(obj, "__dict__"))
+        return dict(namespace_of_class(cast(type, obj)))
     try:
         found = dict(object.__getattribute__(obj, "__dict__"))
     except (AttributeError, TypeError):
@@ -50,6 +76,13 @@ def attributes(obj: object) -> dict[str, Any]:
                 with contextlib.suppress(AttributeError):
                     found[name] = member.__get__(obj)
     return found
+
+
+def nested(holder: object, names: Iterable[str]) -> Any:
+    """What stands under a dotted name in a module or class, or None. Unlike `getattr`, it wakes no lazy module."""
+    for name in names:
+        holder = attributes(holder).get(name)
+    return holder
 
 
 def parts(obj: Any, most_items: int | None = None, but: Container[type] = ()) -> list[tuple[Hop, Any]]:
@@ -66,6 +99,19 @@ def parts(obj: Any, most_items: int | None = None, but: Container[type] = ()) ->
         found = [(Hop(key, True), value) for key, value in items if type(value) not in but]
     if kind not in (dict, list, tuple):
         found += [(Hop(name), value) for name, value in attributes(obj).items() if type(value) not in but]
+    return found
+
+
+def references(obj: Any) -> list[Any]:
+    """All that it holds, without names. Unlike `parts`, this sees into sets, caches and other objects written in C.
+
+    A function doesn't lead to its module's globals, nor a class to its subclasses.
+    """
+    if issubclass(type(obj), type):
+        return [namespace_of_class(obj), *obj.__bases__]
+    found = gc.get_referents(obj)
+    if type(obj) is types.FunctionType:
+        return [part for part in found if part is not obj.__globals__ and part is not vars(builtins)]
     return found
 
 
@@ -102,11 +148,15 @@ def reachable(roots: Iterable[Any], parts_of: Callable[[Any], Iterable[Any]], mo
             yield obj
 
 
+def all_classes() -> Iterator[type]:
+    """Every class in this process. Of two with the same base, the one that was defined first comes first."""
+    return reachable([object], type.__subclasses__)
+
+
 def _captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     """The variables that a function reaches outside itself."""
     yield from closure_of(function).items()
-    namespace = function.__globals__
-    yield from ((name, namespace[name]) for name in global_names(function.__code__) if name in namespace)
+    yield from globals_used_by(function).items()
     positional = function.__code__.co_varnames[: function.__code__.co_argcount]
     yield from zip(reversed(positional), reversed(function.__defaults__ or ()))
     yield from (function.__kwdefaults__ or {}).items()
@@ -162,12 +212,6 @@ def assign(root: Any, path: Sequence[Hop], value: object) -> None:
     """Put a value at the end of a path, past any `__setattr__`. It does nothing if there is no such place."""
     holder = root
     with contextlib.suppress(AttributeError, LookupError, TypeError, ShippingError):  # the last is a `Missing`'s
-        for name, subscript in path[:-1]:
-            holder = holder[name] if subscript else getattr(holder, name)
-        name, subscript = path[-1]
-        if subscript:
-            holder[name] = value
-        elif isinstance(holder, type):
-            type.__setattr__(holder, name, value)
-        else:
-            object.__setattr__(holder, name, value)
+        for hop in path[:-1]:
+            holder = hop.get(holder)
+        path[-1].put(holder, value)

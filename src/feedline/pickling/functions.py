@@ -12,7 +12,7 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from feedline.introspection.code import closure_of, global_names, nested_code
+from feedline.introspection.code import closure_of, globals_used_by, nested_code
 
 _MODULE_ATTRIBUTES = ("__package__", "__name__", "__path__", "__file__")
 _ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
@@ -49,7 +49,7 @@ class FunctionReducer:
         cells = tuple(self._stand_in(cell, types.CellType()) for cell in function.__closure__ or ())
         used: dict[str, Any] = {}
         if home is None:
-            used = {name: namespace[name] for name in global_names(code) if name in namespace}
+            used = globals_used_by(function)
             identity = {name: namespace[name] for name in _MODULE_ATTRIBUTES if name in namespace}
             home = self._stand_in(namespace, identity)
         submodules = _submodules(code, [*used.values(), *variables.values()])

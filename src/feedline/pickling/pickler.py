@@ -28,6 +28,8 @@ import numpy as np
 
 from feedline import frameworks
 from feedline.introspection import modules
+from feedline.introspection.code import SINGLE_DISPATCH
+from feedline.introspection.objects import all_classes
 from feedline.introspection.pickle_walk import Reduced as Reduced
 from feedline.introspection.pickle_walk import Reducer
 from feedline.pickling import cached_functions, destructors
@@ -40,7 +42,6 @@ RULES: list[Reducer] = []
 _by_token: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _received: weakref.WeakKeyDictionary[type, int] = weakref.WeakKeyDictionary()
 
-_DISPATCHER = functools.singledispatch(print).__code__  # type: ignore[attr-defined]
 # Sentinels are compared by identity, so a copy of one would pass for a field's real default.
 _SENTINELS = {id(getattr(dataclasses, name)): name for name in ("MISSING", "KW_ONLY")}
 
@@ -101,7 +102,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """By name if the receiver can import it, and otherwise by value."""
         if self.goes_by_name(function):
             return NotImplemented
-        if function.__code__ is _DISPATCHER:
+        if function.__code__ is SINGLE_DISPATCH:
             parts = vars(function)
             return functools.singledispatch, (parts["__wrapped__"],), dict(parts["registry"]), None, None, _register_all
         return self.functions.reduce(function, self.home_for(function))
@@ -181,19 +182,11 @@ def _finish_class(cls: Any, parts: tuple[Any, Any, dict[str, dict[str, Any]], in
 
 def _class_of(token: int) -> type:
     if token not in _by_token:  # named by a fork of the user's process, in which it has the same address
-        _by_token[token] = _class_at(token)
+        found = next((cls for cls in all_classes() if id(cls) == token), None)
+        if found is None:
+            raise LookupError("its class no longer exists in this process")
+        _by_token[token] = found
     return _by_token[token]
-
-
-def _class_at(address: int) -> type:
-    """The class with this id, among all that exist."""
-    classes: list[type] = [object]
-    for cls in classes:
-        if id(cls) == address:
-            return cls
-        subclasses: list[type] = type.__subclasses__(cls)
-        classes += (sub for sub in subclasses if sub.__base__ is cls)
-    raise LookupError("its class no longer exists in this process")
 
 
 def by_token(cls: type) -> Reduced:

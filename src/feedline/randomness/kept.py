@@ -10,25 +10,22 @@ each time, all is well. So it is if the system seeded it, since its first draws 
 on drawing from any other seed, that is an error.
 """
 
-import copy
 import functools
-import gc
-import random
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from feedline.errors import FeedlineError
 from feedline.introspection import modules
-from feedline.introspection.code import global_names
-from feedline.introspection.objects import ATOMS, attributes, find_path, reachable
+from feedline.introspection.code import globals_used_by
+from feedline.introspection.objects import ATOMS, attributes, find_path, namespace_of_class, reachable, references
 from feedline.order.seeds import derive
 from feedline.randomness import entropy
 from feedline.randomness.kinds import has_random_state, is_generator
-from feedline.randomness.state import fingerprint, follows, holder_of_state, seeder
+from feedline.randomness.state import Origin, fingerprint, holder_of_state, seeder
 
 if TYPE_CHECKING:
     from feedline.tasks.program import Program
@@ -36,7 +33,7 @@ if TYPE_CHECKING:
 _MOST_OBJECTS, _MOST_PARTS = 600, 200  # of one search, and of one object in it; more are data
 _MOST_KEPT = 16  # more are one for each sample or file
 _TRIALS = 8  # tasks in which a new one is watched for draws
-_BARREN = ATOMS | {np.ndarray, types.BuiltinFunctionType, types.ModuleType}
+_BARREN = ATOMS | {np.ndarray, types.BuiltinFunctionType, types.CodeType, types.GetSetDescriptorType, types.ModuleType}
 
 
 def _users_objects(program: "Program") -> list[tuple[str, Any]]:
@@ -63,37 +60,29 @@ def _is_users(module_name: object) -> bool:
     return type(module_name) is str and (module_name not in sys.modules or modules.is_users_module(module_name))
 
 
-def _used_by(function: types.FunctionType) -> list[Any]:
-    """What a function holds and, if it is the user's, the globals that its code names."""
-    found = [function.__closure__, function.__defaults__, function.__kwdefaults__, function.__dict__]
-    code, namespace = function.__code__, function.__globals__
-    if _is_users(namespace.get("__name__")):
-        used = [namespace[name] for name in global_names(code) if name in namespace]
-        for module in used:
-            if type(module) is types.ModuleType and _is_users(module.__name__):
-                found += map(vars(module).get, code.co_names)
-        found += used
-    return [each for each in found if each is not None]
-
-
-def _parts(obj: Any) -> Sequence[Any]:
-    """Where the search goes from this object. It leaves out libraries' classes, and containers that look like data."""
+def _parts_worth_a_look(obj: Any) -> list[object]:
+    """Where the search goes from this object. It leaves out libraries' code, and containers that look like data."""
     kind = type(obj)
-    if kind is types.FunctionType:
-        return _used_by(obj)
-    if issubclass(kind, type):
-        found = attributes(obj)
-        return [*found.values(), *obj.__bases__] if _is_users(found.get("__module__")) else ()
-    if issubclass(kind, types.ModuleType) or kind.__name__ == "PerWorker":  # which seeds its own
-        return ()
+    if has_random_state(obj) or issubclass(kind, types.ModuleType) or kind.__name__ == "PerWorker":  # it seeds its own
+        return []
+    if issubclass(kind, type) and not _is_users(namespace_of_class(obj).get("__module__")):
+        return []
     for container in (dict, list, tuple, set, frozenset):
         if issubclass(kind, container) and container.__len__(obj) > _MOST_PARTS:
-            return ()
-    return gc.get_referents(obj)  # which sees into caches and thread-local objects too
+            return []
+    found = references(obj)
+    if kind is types.FunctionType and _is_users(obj.__globals__.get("__name__")):
+        found += _globals_near(obj)
+    return [part for part in found if type(part) not in _BARREN]
 
 
-def _parts_worth_a_look(obj: object) -> list[object]:
-    return [] if has_random_state(obj) else [part for part in _parts(obj) if type(part) not in _BARREN]
+def _globals_near(function: types.FunctionType) -> list[object]:
+    """The globals that its code names, also those of the user's other modules, as in `helpers.rng`."""
+    found = list(globals_used_by(function).values())
+    for module in list(found):
+        if type(module) is types.ModuleType and _is_users(module.__name__):
+            found += map(vars(module).get, function.__code__.co_names)
+    return found
 
 
 @functools.cache
@@ -103,39 +92,29 @@ def _listen_from_now_on() -> None:
 
 
 class _Kept:
-    """One generator that a task has made, with a copy that shows what is done to it."""
+    """One generator that a task has made, with a note of its state that shows what is done to it."""
 
     def __init__(self, found: object, name: int) -> None:
         self.found, self.name = found, name
         self.generator = holder_of_state(found)
         self.trials = 0 if entropy.has_seeded(self.generator) else _TRIALS
         self._seed = seeder(self.generator)
-        self._as_seeded: Any = None
+        self._as_seeded: Origin | None = None
 
     def seed(self, task_seed: int) -> None:
         self._seed(task_seed ^ self.name)
         if self.trials:
-            self._as_seeded = _copy(self.generator)
+            self._as_seeded = Origin(self.generator)
 
     def has_gone_on(self) -> bool:
         """Whether the task drew from it without first giving it a seed of its own. It says so only once."""
         if not self.trials or self._as_seeded is None:
             return False
         self.trials -= 1
-        if fingerprint(self.generator) == fingerprint(self._as_seeded):
+        if self._as_seeded.is_unmoved():
             return False
         self.trials = 0
-        return follows(self.generator, self._as_seeded)
-
-
-def _copy(generator: Any) -> Any:
-    if isinstance(generator, random.Random):  # a subclass may want arguments
-        twin = random.Random(0)
-        twin.setstate(random.Random.getstate(generator))
-        return twin
-    if hasattr(generator, "manual_seed"):
-        return type(generator)().set_state(generator.get_state())
-    return copy.deepcopy(generator)
+        return self._as_seeded.has_only_drawn()
 
 
 class KeptGenerators:

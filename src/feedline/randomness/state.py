@@ -7,7 +7,7 @@ bound methods. A state from here is for this process's memory only; checkpoints 
 import functools
 import random
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,10 @@ import numpy as np
 from feedline.order.seeds import HashedSeed
 from feedline.tensors import is_tensor
 
-Seeder = Callable[[int], Any]
+Seeder = Callable[[int], object]
 States = list[tuple[Any, Any]]  # generators, each with its state
 
-_MOST_WORDS = 1 << 24  # of a Mersenne Twister, over which `follows` looks: noise for a batch of images
+_MOST_WORDS = 1 << 24  # of a Mersenne Twister, over which an `Origin` looks: noise for a batch of images
 _NUMPY_1 = np.__version__.startswith("1.")
 
 
@@ -114,22 +114,33 @@ def _restore_bits(bits: Any, state: dict[str, Any], sequence: Any, spawned: tupl
         bits.__setstate__((state, sequence))
 
 
-def fingerprint(generator: object) -> Any:
+def fingerprint(generator: object) -> Hashable:
     """A hashable value that is equal for two generators if they will draw alike."""
     if isinstance(generator, np.random.BitGenerator):
         return _frozen(generator.state)
     return _frozen(state_of(generator))
 
 
-def follows(generator: Any, start: Any) -> bool:
-    """Whether draws alone are known to lead from `start` to the generator's state."""
-    if hasattr(generator, "initial_seed"):
-        return bool(generator.initial_seed() == start.initial_seed())
-    now, then = _bits_state(generator), _bits_state(start)
-    if now["bit_generator"] == "MT19937":
-        return _twister_follows(now, then)
-    constant = now["state"].keys() & {"inc", "key"}  # draws leave PCG's increment and Philox's key as they are
-    return any(np.array_equal(now["state"][name], then["state"][name]) for name in constant)
+class Origin:
+    """A generator's state at one moment, from which to tell later what has been done to it."""
+
+    def __init__(self, generator: Any) -> None:
+        self._generator, self._fingerprint = generator, fingerprint(generator)
+        self._knows_seed = hasattr(generator, "initial_seed")
+        self._then = generator.initial_seed() if self._knows_seed else _bits_state(generator)
+
+    def is_unmoved(self) -> bool:
+        return fingerprint(self._generator) == self._fingerprint
+
+    def has_only_drawn(self) -> bool:
+        """Whether draws alone are known to have led to its present state, and no new seed."""
+        if self._knows_seed:
+            return bool(self._generator.initial_seed() == self._then)
+        now, then = _bits_state(self._generator), self._then
+        if now["bit_generator"] == "MT19937":
+            return _twister_follows(now, then)
+        constant = now["state"].keys() & {"inc", "key"}  # draws leave PCG's increment and Philox's key as they are
+        return any(np.array_equal(now["state"][name], then["state"][name]) for name in constant)
 
 
 def _bits_state(generator: Any) -> dict[str, Any]:
@@ -155,7 +166,7 @@ def _twister_follows(now: Any, then: Any) -> bool:
     return False
 
 
-def _frozen(state: object) -> Any:
+def _frozen(state: object) -> Hashable:
     """A state made of tuples and bytes, so that it can be a key."""
     if isinstance(state, dict):
         return _frozen(tuple(state.values()))

@@ -1,4 +1,8 @@
-"""Random state that tasks can't be given afresh. Moving it is an error, as workers would repeat each other."""
+"""Random state that tasks can't be given afresh. Moving it is an error, as workers would repeat each other.
+
+There are two kinds. A key is a value, so the places that hold one are found, and are read before and after each task.
+Bit generators and seed sequences that are too many to seed are compared with how they were, ever more seldom.
+"""
 
 import types
 from collections.abc import Iterator
@@ -18,22 +22,16 @@ class _Place(NamedTuple):
     """An attribute, item or variable that holds a random key."""
 
     holder: Any
-    hop: Hop | None  # a closure's cell has none
+    hop: Hop
 
     def read(self) -> Any:
         try:
-            if self.hop is None:
-                return self.holder.cell_contents
-            if self.hop.subscript:
-                return self.holder[self.hop.name]
-            if isinstance(self.holder, type):
-                return getattr(self.holder, self.hop.name)
-            return object.__getattribute__(self.holder, self.hop.name)
+            return self.hop.get(self.holder)
         except (AttributeError, LookupError, ValueError):
             return None
 
     def __str__(self) -> str:
-        if self.hop is None:
+        if type(self.holder) is types.CellType:
             return f"`{_name_of_cell(self.holder)}`"
         if not self.hop.subscript:
             return f"`{type(self.holder).__name__}{self.hop}`"
@@ -59,7 +57,7 @@ def _places_of(keys: list[Any]) -> Iterator[_Place]:
             if holder is keys:
                 continue
             if type(holder) is types.CellType:
-                yield _Place(holder, None)
+                yield _Place(holder, Hop("cell_contents"))
             elif isinstance(holder, tuple):
                 tuples.append(holder)
             else:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from feedline.introspection import modules, origins
+from feedline.introspection.objects import nested
 
 _ASSIGNMENT = re.compile(rb"(?:^|[;:])[ \t]*(?!self\.)(\w+(?:\.\w+)+)[ \t]*=[ \t]*[A-Za-z_]", re.MULTILINE)
 
@@ -22,16 +23,10 @@ def to_libraries(users: set[str]) -> Iterator[tuple[Any, str]]:
         file = namespace.get("__file__")
         for first, *middle, last in _targets(file, origins.text_of(file)) if isinstance(file, str) else ():
             holder = namespace.get(first, sys.modules.get(first))  # a function may import it for itself
-            for name in middle:
-                holder = _attributes(holder).get(name)
-            if issubclass(type(_attributes(holder).get(last)), modules.CODE):
+            holder = nested(holder, middle)
+            is_code = issubclass(type(nested(holder, [last])), modules.CODE)
+            if is_code and issubclass(type(holder), (type, types.ModuleType)):
                 yield holder, last
-
-
-def _attributes(holder: object) -> Any:
-    if issubclass(type(holder), type):
-        return type.__getattribute__(holder, "__dict__")
-    return modules.namespace_of(holder) if issubclass(type(holder), types.ModuleType) else {}
 
 
 @functools.lru_cache(maxsize=4096)

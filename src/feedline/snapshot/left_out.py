@@ -1,11 +1,15 @@
-"""The settings of an object that its `__getstate__` leaves out. A worker's own would keep those of the import."""
+"""The settings of an object that its `__getstate__` leaves out. A worker's own would keep those of the import.
 
-import dis
+A `__getstate__` that drops a connection often drops the settings beside it too, and `__setstate__` starts over from the
+defaults. For a global of the user's, those attributes are sent beside the pickle and set afterwards. The class's
+bytecode is read to tell a setting from what its own methods keep.
+"""
+
 import functools
 import types
 from typing import Any
 
-from feedline.introspection.code import nested_code
+from feedline.introspection.code import all_instructions
 from feedline.introspection.objects import ATOMS, attributes
 
 _MAKERS = ("__init__", "__post_init__", "__setstate__")
@@ -42,10 +46,9 @@ def _is_managed(cls: type, name: str) -> bool:
 def _stored(code: types.CodeType, only_results: bool) -> frozenset[str]:
     """The attributes that the code assigns to, or those that it assigns the result of a call to."""
     names, has_called = set(), False
-    for each in nested_code(code):
-        for instruction in dis.get_instructions(each):
-            if instruction.opname == "STORE_ATTR" and (has_called or not only_results):
-                names.add(instruction.argval)
-            if instruction.opname.startswith(("CALL", "STORE", "POP_TOP")):
-                has_called = instruction.opname.startswith("CALL")
+    for instruction in all_instructions(code):
+        if instruction.opname == "STORE_ATTR" and (has_called or not only_results):
+            names.add(instruction.argval)
+        if instruction.opname.startswith(("CALL", "STORE", "POP_TOP")):
+            has_called = instruction.opname.startswith("CALL")
     return frozenset(names)

@@ -4,25 +4,22 @@ Handlers are not copied, since one that rotates a file, or opens it with mode "w
 written. A handler is described by its `Output`, and the worker makes a plain one that appends to the same place, with
 the same formatter and filters.
 
-The `read_` functions run in the user's process, and `Writer` and `write_loguru` in a worker.
+The `read_` functions run in the user's process, and `Writer` in a worker. `loguru_settings.py` does the same for
+that library.
 """
 
 import contextlib
 import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 from feedline.introspection import modules
-from feedline.snapshot.missing import obstacle_in
 
 Pack = Callable[[object, str], object]  # pickles a value that has this name, or raises
 Load = Callable[[Any], Any]
-
-_LOOKS_LIKE_MARKUP = re.compile(r"</?[^<>\s{}]*>")  # to loguru, whose formats travel without their colours
 
 
 class Output(NamedTuple):
@@ -33,7 +30,7 @@ class Output(NamedTuple):
     encoding: str | None = None
 
 
-def _output_of(stream: Any) -> Output | None:
+def output_of(stream: Any) -> Output | None:
     """Where a stream leads, if a worker can write there too. A file is switched to appending."""
     for name in ("stderr", "stdout"):
         if stream is getattr(sys, name) or stream is getattr(sys, f"__{name}__"):
@@ -111,12 +108,12 @@ def _read_handler(handler: logging.Handler, pack: Pack) -> _Handler | None:
         return None
     output = None
     if isinstance(handler, logging.FileHandler):
-        _output_of(handler.stream)
+        output_of(handler.stream)
         output = Output(None, handler.baseFilename, handler.encoding)
     elif isinstance(handler, logging.StreamHandler) and not modules.is_users_module(kind.__module__):
         if hasattr(handler.stream, "getvalue"):  # it collects text in the memory of this process
             return None
-        output = _output_of(handler.stream) or Output("stderr")
+        output = output_of(handler.stream) or Output("stderr")
     elif not _feeds_a_thread(handler) and (pickled := _pack_if_possible(handler, pack)) is not None:
         return _Handler(handler.level, None, pickled)
     # What a worker can't do as the handler does, it shows on stderr.
@@ -285,68 +282,3 @@ def _set_up(name: str, setup: _Setup) -> None:
     logger = logging.getLogger(name)
     logger.level, logger.propagate, logger.disabled, handlers, filters = setup
     logger.handlers, logger.filters = list(handlers), list(filters)
-
-
-# Loguru
-
-
-def read_loguru(loguru: Any) -> dict[str, Any]:
-    """Arguments for `logger.configure`. Only the user's process rotates, compresses and removes files."""
-    core = loguru.logger._core
-    levels = [level._asdict() for level in core.levels.values()]
-    handlers = [_read_loguru_handler(handler) for handler in core.handlers.values()]
-    activation = [(name.removesuffix("."), status) for name, status in reversed(core.activation_list)]
-    return {
-        "levels": levels,
-        "handlers": handlers,
-        "extra": core.extra,
-        "patcher": core.patcher,
-        "activation": activation,
-    }
-
-
-def _read_loguru_handler(handler: Any) -> dict[str, Any]:
-    parts = vars(handler._sink)
-    if "_file_path" in parts:
-        _output_of(parts["_file"])
-        sink = Output(None, parts["_file_path"] or parts["_path"], parts["encoding"])
-    elif "_stream" in parts:
-        sink = _output_of(parts["_stream"]) or Output("stderr")
-    elif "_handler" in parts or "_loop" in parts or obstacle_in(handler._sink._function):
-        sink = Output("stderr")
-    else:
-        sink = handler._sink._function
-    return {
-        "sink": sink,
-        "level": handler._levelno,
-        "format": handler._formatter if handler._is_formatter_dynamic else handler._formatter.strip(),
-        "filter": handler._filter,
-        "serialize": handler._serialize,
-    }
-
-
-def write_loguru(loguru: Any, state: dict[str, Any]) -> None:
-    for level in state["levels"]:
-        if level["name"] in loguru.logger._core.levels:
-            del level["no"]  # it can't be set twice
-    for handler in state["handlers"]:
-        if isinstance(handler["format"], str):
-            text = handler["format"].removesuffix("\n{exception}")
-            handler["format"] = _LOOKS_LIKE_MARKUP.sub(r"\\\g<0>", text)
-        if isinstance(output := handler["sink"], Output):
-            if output.stream is not None:
-                handler["sink"] = getattr(sys, output.stream)
-            else:
-                handler.update(sink=output.path, encoding=output.encoding, delay=True, watch=True)
-    loguru.logger.configure(**state)
-
-
-def reduce_loguru(logger: object) -> Any:
-    """Every logger that `bind` or `opt` makes shares the one core, which holds the sinks."""
-    if logger is sys.modules["loguru"].logger._core:
-        return _loguru_core, (sys.modules["loguru"],)
-    return NotImplemented
-
-
-def _loguru_core(loguru: Any) -> Any:
-    return loguru.logger._core

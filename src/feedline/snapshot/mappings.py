@@ -13,9 +13,11 @@ import contextlib
 import ctypes
 import functools
 import mmap
+import operator
 import os
 import stat
 import sys
+import types
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -53,9 +55,8 @@ class Mapping:
 
 
 def reduce_array(array: NDArray[Any]) -> Reduced:
-    """How the array travels if it is mapped or shared, or else NotImplemented."""
-    mapping = mapping_of(array) if array.size and not array.dtype.hasobject else None
-    if mapping is None:
+    """An array that is mapped or shared, however it was sliced, maps the same again. Others are NotImplemented."""
+    if array.base is None or not array.size or array.dtype.hasobject or (mapping := mapping_of(array)) is None:
         return NotImplemented
     _keep(array, mapping)
     layout = array.shape, array.dtype, mapping, array.ctypes.data - mapping.start, array.strides
@@ -91,6 +92,24 @@ def reduce_c_data(obj: Any) -> Reduced:
 
 def _c_data(kind: Any, memory: Any, offset: int) -> Any:
     return kind.from_buffer(memory, offset)
+
+
+def reduce_c_type(kind: Any) -> Reduced:
+    """The types of a `RawArray` and of a `RawValue`, which have no name to import, or one in the script."""
+    if not issubclass(kind, C_DATA):
+        return NotImplemented
+    if issubclass(kind, ctypes.Array) and kind.__base__ is ctypes.Array and kind is kind._type_ * kind._length_:
+        return operator.mul, (kind._type_, kind._length_)
+    is_importable = kind.__module__ != "__main__" and "<locals>" not in kind.__qualname__
+    if issubclass(kind, (ctypes.Structure, ctypes.Union)) and not is_importable:
+        made_anew = {"__dict__", "__weakref__", *(field[0] for field in getattr(kind, "_fields_", ()))}
+        members = {name: value for name, value in vars(kind).items() if name not in made_anew}
+        return _c_type, (kind.__name__, kind.__bases__, members)
+    return NotImplemented
+
+
+def _c_type(name: str, bases: tuple[Any, ...], members: dict[str, Any]) -> Any:
+    return types.new_class(name, bases, exec_body=lambda namespace: namespace.update(members))
 
 
 def mapping_of(obj: object) -> Mapping | None:

@@ -2,6 +2,9 @@
 
 `module_state.py` describes an object by its `members`, and `module_restorer.py` brings the worker's own up to date with
 `put` and `remove`. Neither runs a `__setattr__` of the user's, so a frozen dataclass is updated like any other object.
+
+The members of a plain object or container are its `introspection.objects.parts`. This adds what only a restore needs:
+a function's slots and closure, what each thread has for itself, and what of a module or class to leave alone.
 """
 
 import collections
@@ -15,7 +18,7 @@ from typing import Any, NamedTuple
 
 from feedline.introspection.code import closure_of
 from feedline.introspection.modules import namespace_of
-from feedline.introspection.objects import attributes
+from feedline.introspection.objects import Hop, attributes
 from feedline.pickling import destructors
 from feedline.snapshot.plain import is_plain
 
@@ -114,18 +117,14 @@ def put(obj: Any, key: Any, value: Any) -> None:
     kind = type(obj)
     if kind is list:
         obj[key : key + 1] = [value]
-    elif kind in MAPPINGS:
-        obj[key] = value
     elif type(key) is Variable:
         _cell(obj, key).cell_contents = value
-    elif issubclass(kind, type):
-        type.__setattr__(obj, key, value)
     elif issubclass(kind, (types.ModuleType, threading.local)):
         vars(obj)[key] = value
     elif kind is contextvars.ContextVar:
         obj.set(value)
     else:
-        object.__setattr__(obj, key, value)
+        Hop(key, kind in MAPPINGS).put(obj, value)
 
 
 def remove(obj: Any, key: Any) -> None:
@@ -151,11 +150,9 @@ def _cell(function: Any, variable: Variable) -> Any:
 
 def label(holder: object, path: str, key: object) -> str:
     """How the user would write this part of what is at `path`."""
-    if type(holder) is list or type(holder) in MAPPINGS:
-        return f"{path}[{key!r}]"
     if type(key) is Variable:
         return f"{path}.<closure>.{key.name}"
-    return f"{path}.{key}"
+    return f"{path}{Hop(key, type(holder) is list or type(holder) in MAPPINGS)}"
 
 
 def parts_of_wrapper(obj: Any) -> tuple[Any, ...]:

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from feedline.introspection import changes, modules
+from feedline.introspection.objects import namespace_of_class
 from feedline.snapshot import assignments
 
 _HEAP_TYPE = 1 << 9  # the flag of a class whose attributes can be set
@@ -98,7 +99,7 @@ def _search(name: str, module: object, users: set[str]) -> _Search:
     holders: dict[str | None, changes.Namespace] = {None: namespace}
     for key, value in namespace.copy().items():
         if issubclass(type(value), type) and type.__getattribute__(value, "__flags__") & _HEAP_TYPE:
-            attributes = changes.namespace_of_class(value)
+            attributes = namespace_of_class(value)
             if attributes.get("__module__") == name:
                 holders[key] = attributes
     read_stamp = changes.stamper(list(holders.values()))
@@ -126,7 +127,7 @@ def _is_patch(value: Any, users: set[str]) -> bool:
         # As in `np.load = partial(np.load, allow_pickle=True)`, it may only have taken its function's place.
         return _is_patch(value.func, users) or _under_its_name(value.func) is value
     if issubclass(kind, type):
-        return _is_named(type.__getattribute__(value, "__dict__").get("__module__"), users)
+        return _is_named(namespace_of_class(value).get("__module__"), users)
     return callable(value) and _is_named(kind.__module__, users)
 
 

@@ -26,7 +26,7 @@ from feedline.ipc import codec
 from feedline.pickling import destructors
 from feedline.pickling.pickler import Pickler, Reduced
 from feedline.randomness.kinds import global_generators, has_random_state, random_state_of
-from feedline.snapshot import handles, patches, sentinels, settings, shared_arrays
+from feedline.snapshot import handles, mappings, patches, sentinels, settings, shared_arrays
 from feedline.snapshot.sealed import Sealed
 from feedline.snapshot.views import Views
 
@@ -141,7 +141,7 @@ class SnapshotPickler(Pickler):
 
     def reduce_array(self, array: NDArray[Any]) -> Reduced:
         """An array is mapped again, made a view of its owner, copied into the pickle, or else lifted out."""
-        if (mapped := handles.reduce_memmap(array)) is not NotImplemented:
+        if (mapped := mappings.reduce_array(array)) is not NotImplemented:
             return mapped
         if (shared := self._views.reduce(array)) is not NotImplemented:
             return shared

@@ -8,6 +8,7 @@ one that writes it. Writing must also work in a worker that has the setting of a
 """
 
 import contextlib
+import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 from feedline import frameworks
 from feedline.errors import ShippingError
 from feedline.introspection import modules
-from feedline.snapshot import log_settings
+from feedline.snapshot import loguru_settings
 from feedline.snapshot.missing import or_missing
 
 
@@ -44,10 +45,7 @@ def getter_and_setter(module: str, getter: str, setter: str) -> Setting:
 
 
 def _call(module: str, path: str, *arguments: object) -> Any:
-    function = modules.look_up(module, path)
-    if function is None:
-        raise AttributeError(f"{module} has no {path}")
-    return function(*arguments)
+    return _reach(module, path)(*arguments)
 
 
 def _set_if_other(module: Any, getter: str, setter: str, value: Any) -> None:
@@ -77,10 +75,7 @@ def _each_or_missing(entries: dict[Any, Any], name: str) -> dict[Any, Any]:
 
 
 def _reach(module: str, path: str) -> Any:
-    found = sys.modules[module]
-    for name in path.split("."):
-        found = getattr(found, name)
-    return found
+    return operator.attrgetter(path)(sys.modules[module])
 
 
 def _update_registry(module: Any, path: str, entries: dict[Any, Any]) -> None:
@@ -238,7 +233,7 @@ TABLE = [
     getter_and_setter("socket", "getdefaulttimeout", "setdefaulttimeout"),
     Setting("decimal", lambda decimal: decimal.getcontext(), _write_decimal),
     Setting("locale", lambda locale: locale.setlocale(locale.LC_ALL), _write_locale),
-    Setting("loguru", log_settings.read_loguru, log_settings.write_loguru),
+    Setting("loguru", loguru_settings.read, loguru_settings.write),
     _keywords("numpy", "geterr", "seterr"),
     getter_and_setter("numpy", "geterrcall", "seterrcall"),
     Setting("numpy", lambda numpy: numpy.get_printoptions(), _write_print_options),
@@ -303,5 +298,5 @@ def reduce_singleton(obj: object) -> Any:
     if home == "absl.flags._flagvalues" and obj is sys.modules[home].FLAGS:
         return getattr, (sys.modules["absl.flags"], "FLAGS")
     if home == "loguru._logger":
-        return log_settings.reduce_loguru(obj)
+        return loguru_settings.reduce_core(obj)
     return NotImplemented

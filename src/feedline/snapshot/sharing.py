@@ -7,6 +7,7 @@ import mmap
 import multiprocessing
 import os
 import sys
+from collections.abc import Callable
 from multiprocessing import connection, heap, managers, queues, sharedctypes, synchronize
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
@@ -58,13 +59,18 @@ def reduce_shared(obj: Any) -> Reduced:
     if issubclass(kind, managers.BaseManager):
         lending.keep(obj)
         is_started = obj._state.value == _STARTED
-        return _manager, (_family(), kind, obj.address, bytes(obj._authkey), obj._serializer, is_started)
+        return _in_family(_manager, kind, obj.address, bytes(obj._authkey), obj._serializer, is_started)
     return NotImplemented
 
 
-def _family() -> Call:
-    """Unpickling this makes the worker what a child of `multiprocessing` would be to the user's other processes."""
-    return Call(_join_family, bytes(multiprocessing.current_process().authkey) if lending.current() else b"")
+def _in_family(rebuild: Callable[..., object], *arguments: object) -> Reduced:
+    """Unpickles as this call, in a worker that is to the user's other processes as a child of `multiprocessing` is."""
+    key = bytes(multiprocessing.current_process().authkey) if lending.current() else b""
+    return _second, (Call(_join_family, key), Call(rebuild, *arguments))
+
+
+def _second(first: None, second: object) -> object:
+    return second
 
 
 def _join_family(key: bytes) -> None:
@@ -90,20 +96,16 @@ def _reduce_served(obj: object, stand_in: type, served: type, *options: object) 
     """The real object stays here behind a `served`, and the worker gets a `stand_in` that calls it."""
     if not type(obj).__module__.startswith("multiprocessing."):
         raise TypeError("workers would get a stand-in, without what this subclass adds; hold the object in a class")
-    return _stand_in, (_family(), stand_in, lending.lend(obj, lambda: served(obj, *options)))
-
-
-def _stand_in(family: None, kind: type, loan: Loan) -> Any:
-    return kind(loan)
+    return _in_family(stand_in, lending.lend(obj, lambda: served(obj, *options)))
 
 
 def _reduce_connection(end: Any) -> Reduced:
     """An end of a pipe. The worker gets a copy of its descriptor."""
     loan = None if end.closed else lending.lend(end, lambda: Descriptor.duplicate(end.fileno()))
-    return _connection, (_family(), type(end), loan, end.readable, end.writable)
+    return _in_family(_connection, type(end), loan, end.readable, end.writable)
 
 
-def _connection(family: None, kind: Any, loan: Loan | None, readable: bool, writable: bool) -> Any:
+def _connection(kind: Any, loan: Loan | None, readable: bool, writable: bool) -> Any:
     if loan is not None:
         return kind(loan.descriptor(), readable, writable)
     end, other_end = multiprocessing.Pipe()
@@ -151,14 +153,10 @@ def _reduce_proxy(proxy: Any) -> Reduced:
     lending.keep(proxy)
     rebuild, (kind, token, serializer, options) = proxy.__reduce__()
     options = {**options, "authkey": bytes(proxy._authkey), "incref": False}
-    return _proxy, (_family(), rebuild, kind, token, serializer, options)
+    return _in_family(rebuild, kind, token, serializer, options)
 
 
-def _proxy(family: None, rebuild: Any, *arguments: Any) -> Any:
-    return rebuild(*arguments)
-
-
-def _manager(family: None, kind: Any, address: Any, key: bytes, serializer: str, is_started: bool) -> Any:
+def _manager(kind: Any, address: Any, key: bytes, serializer: str, is_started: bool) -> Any:
     """A client of the same manager, which can't shut it down."""
     manager = object.__new__(kind)
     managers.BaseManager.__init__(manager, address, key, serializer)

@@ -9,11 +9,9 @@ are compared by their own pickles. A global that holds something large, open or 
 described in every pass.
 """
 
-import builtins
 import collections
 import contextvars
 import functools
-import gc
 import logging
 import pickle
 import re
@@ -26,8 +24,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from feedline.introspection import modules
-from feedline.introspection.changes import Stamp, namespace_of_class
-from feedline.introspection.objects import ATOMS, reachable
+from feedline.introspection.changes import Stamp
+from feedline.introspection.objects import ATOMS, reachable, references
 from feedline.randomness import has_random_state
 from feedline.snapshot import handles, shared_arrays
 
@@ -81,9 +79,9 @@ def fingerprint(value: object, own: Container[str], described: Container[int]) -
         return modules.has_own_name(obj) and not is_by_value(obj.__module__)
 
     def parts_of(obj: object) -> list[object]:
-        if is_named(obj):
+        if is_named(obj) or _is_constant(obj):
             return []
-        return [part for part in _parts(obj) if type(part) not in ATOMS]
+        return [part for part in references(obj) if type(part) not in ATOMS]
 
     def is_too_much(obj: object) -> bool:
         if type(obj) is types.FunctionType:  # it may take its globals along
@@ -130,17 +128,6 @@ def _own_pickle(obj: object) -> bytes:
         return pickle.dumps(obj)
     except Exception:
         return b""
-
-
-def _parts(obj: Any) -> list[object]:
-    if _is_constant(obj):
-        return []
-    if issubclass(type(obj), type):
-        return [namespace_of_class(obj), *obj.__bases__]
-    parts = gc.get_referents(obj)
-    if type(obj) is types.FunctionType:  # its module is described by itself
-        return [part for part in parts if part is not obj.__globals__ and part is not vars(builtins)]
-    return parts
 
 
 def _is_transparent(kind: type) -> bool:

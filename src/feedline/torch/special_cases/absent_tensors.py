@@ -4,11 +4,11 @@ A collator often holds a whole model only to read its configuration. This is imp
 """
 
 import pickle
-from collections.abc import Iterator
 from typing import NoReturn
 
 import torch
 
+from feedline.data.structure import leaves
 from feedline.errors import ShippingError
 from feedline.introspection.objects import holders_of, parts
 
@@ -20,7 +20,7 @@ class AbsentTensor(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, function: object, types: object, args: object = (), kwargs: object = None) -> NoReturn:
-        _refuse(next(_absent_in([args, kwargs])))
+        _refuse(next(leaf for leaf in leaves([args, kwargs]) if isinstance(leaf, AbsentTensor)))
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         _refuse(self)
@@ -38,14 +38,6 @@ def absent_tensor(shape: tuple[int, ...], dtype: torch.dtype, device: str, is_pa
     tensor.description = f"a {dtype} tensor of shape {shape} on {device}"
     vars(tensor)["_is_param"] = is_parameter  # for isinstance(tensor, Parameter)
     return tensor
-
-
-def _absent_in(value: object) -> Iterator[AbsentTensor]:
-    if isinstance(value, AbsentTensor):
-        yield value
-    elif isinstance(value, (list, tuple, dict)):
-        for _, part in parts(value):
-            yield from _absent_in(part)
 
 
 def _refuse(tensor: AbsentTensor) -> NoReturn:
