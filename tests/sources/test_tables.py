@@ -64,13 +64,13 @@ def large(tmp_path, monkeypatch):
 @pytest.fixture
 def decodes(monkeypatch):
     """How often each block of each file has been decoded."""
-    counts, original = collections.Counter(), BlockTable._sheets
+    counts, original = collections.Counter(), BlockTable._decoded_blocks
 
     def counting(self, numbers):
         counts.update((self.files[0].name, number) for number in numbers)
         return original(self, numbers)
 
-    monkeypatch.setattr(BlockTable, "_sheets", counting)
+    monkeypatch.setattr(BlockTable, "_decoded_blocks", counting)
     return counts
 
 

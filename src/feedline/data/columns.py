@@ -16,7 +16,6 @@ joined as a list. `collate.py` makes a batch of a column.
 
 import abc
 import contextlib
-import importlib
 import itertools
 import operator
 import sys
@@ -37,7 +36,6 @@ Integers = NDArray[np.integer[Any]]
 
 _FEW = 4  # samples that are not worth stacking
 _LONG = 32  # items in a row, from which on a slice for each row costs less than an index for each item
-_MANY = 512  # short rows, from which on Arrow gathers them faster than NumPy
 _layout = operator.attrgetter("shape", "dtype")
 
 
@@ -176,24 +174,22 @@ class Ragged(Columnar):
         return self.with_values(self.values, self.offsets[start : stop + 1])
 
     def take(self, rows: Integers) -> Self:
-        values = self.values
-        is_plain = type(values) is np.ndarray and values.dtype.kind in "biuf" and values.flags.c_contiguous
-        are_many_and_short = len(rows) >= _MANY and 0 < self.offsets[-1] - self.offsets[0] <= _LONG * len(self)
-        if are_many_and_short and is_plain and values.ndim == 1 and values.itemsize <= 8 and "pyarrow" in sys.modules:
-            return self.with_values(*_taken_by_arrow(values, self.offsets, rows))
-        starts, stops = self.offsets[rows], self.offsets[1:][rows]
-        sizes = stops - starts
+        starts = self.offsets[rows]
+        taken = Ragged.of_pieces(self.values, starts, self.offsets[1:][rows] - starts)
+        return self.with_values(taken.values, taken.offsets)
+
+    @staticmethod
+    def of_pieces(values: Any, starts: Integers, sizes: Integers) -> "Ragged":
+        """A copy of the rows that begin at these items of `values`, and have so many."""
         offsets = offsets_of(sizes)
-        if is_plain and offsets[-1] > _LONG * len(rows):
-            is_much = offsets[-1] * values[0].nbytes >= LARGE and len(self) <= _MANY * len(rows)
-            if is_much and "pyarrow" in sys.modules:
-                return self.with_values(_copied_by_arrow(values, self.offsets, rows), offsets)
+        is_plain = type(values) is np.ndarray and values.dtype.kind in "biuf" and values.flags.c_contiguous
+        if is_plain and offsets[-1] > _LONG * len(starts):
             # Slices of a memoryview cost half of what those of an array do, and joining them keeps the GIL.
-            data = bytearray().join(map(values.data.__getitem__, map(slice, starts.tolist(), stops.tolist())))
-            return self.with_values(np.ndarray((offsets[-1], *values.shape[1:]), values.dtype, data), offsets)
+            data = bytearray().join(map(values.data.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist())))
+            return Ragged(np.ndarray((offsets[-1], *values.shape[1:]), values.dtype, data), offsets)
         items = (starts - offsets[:-1]).repeat(sizes)
         items += np.arange(len(items))
-        return self.with_values(take(values, items), offsets)
+        return Ragged(take(values, items), offsets)
 
     def concat(self, parts: Sequence[Self]) -> Column | None:
         flats = [part.flat for part in parts]
@@ -201,34 +197,6 @@ class Ragged(Columnar):
             return None
         values = concat(flats) if type(flats[0]) is list else np.concatenate(flats, dtype=flats[0].dtype)
         return self.with_values(values, offsets_of(np.concatenate([part.sizes for part in parts])))
-
-
-def _taken_by_arrow(values: NDArray[Any], offsets: Integers, rows: Integers) -> tuple[NDArray[Any], Integers]:
-    """In a third of NumPy's time, and without the interpreter lock. Arrow sees only the bits of the values."""
-    arrow = importlib.import_module("pyarrow")
-
-    def integers(array: NDArray[Any]) -> Any:
-        kind = arrow.type_for_alias(f"int{8 * array.itemsize}")
-        return arrow.Array.from_buffers(kind, len(array), [None, arrow.py_buffer(array)])
-
-    items, edges = integers(values), arrow.py_buffer(np.ascontiguousarray(offsets, np.int64))
-    lists = arrow.Array.from_buffers(arrow.large_list(items.type), len(offsets) - 1, [None, edges], children=[items])
-    _, taken_offsets, _, taken_values = lists.take(integers(np.ascontiguousarray(rows, np.int64))).buffers()
-    offsets = np.frombuffer(taken_offsets, np.int64, len(rows) + 1)
-    if not offsets[-1]:
-        return values[:0].copy(), offsets
-    return np.frombuffer(taken_values, values.dtype, int(offsets[-1])), offsets
-
-
-def _copied_by_arrow(values: NDArray[Any], offsets: Integers, rows: Integers) -> NDArray[Any]:
-    """The values of long rows, each copied as one string of bytes, without the interpreter lock."""
-    arrow = importlib.import_module("pyarrow")
-    edges, numbers = np.multiply(offsets, values[0].nbytes, dtype=np.int64), np.ascontiguousarray(rows, np.int64)
-    buffers = [None, arrow.py_buffer(edges), arrow.py_buffer(values)]
-    strings = arrow.Array.from_buffers(arrow.large_binary(), len(edges) - 1, buffers)
-    taken = strings.take(arrow.Array.from_buffers(arrow.int64(), len(rows), [None, arrow.py_buffer(numbers)]))
-    count = int(np.subtract(offsets[1:][rows], offsets[rows], dtype=np.int64).sum())
-    return np.ndarray((count, *values.shape[1:]), values.dtype, taken.buffers()[2])
 
 
 class Strings(Ragged):

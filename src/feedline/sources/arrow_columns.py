@@ -6,6 +6,7 @@ Everything else, such as structs and lists with nulls in them, is made row by ro
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -17,13 +18,12 @@ from feedline.errors import DataError, require
 from feedline.order.permutation import Positions
 from feedline.sources import arrow_shapes
 from feedline.sources.arrow_shapes import ArrayShape, has_dtype, has_null_value, is_list, is_text
-from feedline.sources.block_table import Lazy
+from feedline.sources.gathering import Lazy, Picks
 from feedline.sources.rows import LARGE
 
 Take = Callable[[Positions], Column]
 
 _SHORT, _MOST_SHARED = 64, 1 << 16  # bytes of a text, on average, and texts
-_shared: dict[str | bytes, str | bytes] = {}
 
 
 def from_arrow(column: Any, field: Any = None, place: str = "a column") -> Column:
@@ -68,13 +68,22 @@ class Coded(Lazy):
 
     @classmethod
     def of(cls, array: Any) -> "Coded":
-        texts, codes = np.append(_shared_texts(array.dictionary), np.array([None])), array.indices
+        texts, codes = np.append(array.dictionary.to_numpy(zero_copy_only=False), np.array([None])), array.indices
         if codes.null_count:
             codes = codes.cast("int32").fill_null(len(texts) - 1)
+        is_small = len(texts) <= _MOST_SHARED // 4 and array.dictionary.nbytes <= _SHORT * len(texts)
+        if is_small and (found := _SHARED.places_of(texts.tolist())):
+            places, texts = found
+            return cls(places.take(codes.to_numpy()), texts)
         return cls(codes.to_numpy(), texts)
 
     def take(self, rows: Integers) -> Column:
         return self._texts.take(self._codes.take(rows))
+
+    def gathered(self, parts: Sequence["Coded"], picks: Picks) -> Column | None:
+        if not self._shares_texts(parts):
+            return None
+        return self._texts.take(np.asarray(picks.taken([part._codes for part in parts])))
 
     def with_arrays(self, replace: Callable[[Any], Any]) -> Column:
         return Coded(replace(self._codes), self._texts)
@@ -83,20 +92,45 @@ class Coded(Lazy):
         return Coded
 
     def concat(self, parts: Sequence["Coded"]) -> "Coded":
-        firsts = offsets_of([len(part._texts) for part in parts]).tolist()
-        codes = [part._codes.astype(np.int32) + first for part, first in zip(parts, firsts)]
-        return Coded(np.concatenate(codes), np.concatenate([part._texts for part in parts]))
+        if self._shares_texts(parts):
+            return Coded(np.concatenate([part._codes for part in parts]), self._texts)
+        dictionaries = {id(part._texts): part._texts for part in parts}
+        firsts = dict(zip(dictionaries, offsets_of(list(map(len, dictionaries.values()))).tolist()))
+        codes = [part._codes.astype(np.int32) + firsts[id(part._texts)] for part in parts]
+        return Coded(np.concatenate(codes), np.concatenate(list(dictionaries.values())))
+
+    def _shares_texts(self, parts: Sequence["Coded"]) -> bool:
+        return all(part._texts is self._texts for part in parts)
 
 
-def _shared_texts(dictionary: Any) -> NDArray[Any]:
-    """All blocks get the same object for a short text. A batch's texts are then few enough to stay in the processor's
-    cache, which is what counts, since each is touched several times with the interpreter lock held."""
-    texts: NDArray[Any] = dictionary.to_numpy(zero_copy_only=False)
-    if len(texts) > _MOST_SHARED // 4 or dictionary.nbytes > _SHORT * len(texts):
-        return texts
-    if len(_shared) > _MOST_SHARED:
-        _shared.clear()
-    return np.fromiter(map(_shared.setdefault, texts, texts), object, len(texts))
+class _SharedTexts:
+    """One dictionary for the short texts of all blocks, so that a code means the same in each.
+
+    A batch's texts are then few enough to stay in the processor's cache, which is what counts, since each is touched
+    several times with the interpreter lock held. It only grows. When it is full, a new one takes over.
+    """
+
+    def __init__(self) -> None:
+        self._places: dict[str | bytes | None, int] = {}
+        self._texts: NDArray[Any] = np.empty(0, object)
+        self._lock = threading.Lock()
+
+    def places_of(self, texts: list[Any]) -> tuple[NDArray[np.uint16], NDArray[Any]] | None:
+        """Their places, and the dictionary."""
+        if not self._lock.acquire(timeout=0.1):  # after a fork, the thread that holds it may be gone
+            return None
+        try:
+            if len(self._places) + len(texts) > len(self._texts):
+                self._places, self._texts = {}, np.empty(_MOST_SHARED, object)
+            for text in set(texts).difference(self._places):
+                self._texts[len(self._places)] = text
+                self._places[text] = len(self._places)
+            return np.fromiter(map(self._places.__getitem__, texts), np.uint16, len(texts)), self._texts
+        finally:
+            self._lock.release()
+
+
+_SHARED = _SharedTexts()
 
 
 class Texts(Lazy):

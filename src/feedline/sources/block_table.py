@@ -4,7 +4,7 @@ A format says how many rows each block has and about how large it is, and decode
 
 1. finds the blocks that some rows lie in, and gets their bundles from the plan's `BlockCache`;
 2. keeps each decoded bundle as *sheets*: blocks that are alike, joined end to end in row-major form;
-3. takes each sheet's share of the rows, and puts the shares back in the order that was asked for.
+3. takes the rows from all sheets that are alike at once (`gathering.py`). Mostly, all are.
 
 A block that can't be decoded is a `Damaged` column, so it is decoded once, and fails each of its rows in turn.
 """
@@ -13,52 +13,26 @@ import abc
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from feedline.data.columns import Column, Columnar, Integers, Ragged, Struct, concat, copied, take
+from feedline.data.columns import Column, Integers, Ragged, Struct, concat, copied, take
 from feedline.data.memory import Allocate, BatchMemory, is_from
 from feedline.errors import DataError
 from feedline.ops.base import Context
 from feedline.order.blocks import Blocks, edges_of, find, grouped
 from feedline.order.permutation import Positions, inverse
 from feedline.sources.files import File, LocalFile
+from feedline.sources.gathering import Lazy, Picks
 from feedline.sources.row_major import Layout, from_row_major, to_row_major
 from feedline.sources.rows import FileTable, are_consecutive, recycle_freed_pages
 from feedline.tasks.block_cache import BlockCache, Bundle
 
 _BUNDLES = 16  # that a full cache has, where blocks are small enough
 _RUN = 8  # consecutive rows, which show that a table is being read in order
-
-
-class Lazy(Columnar):
-    """A column whose rows are made only when they are taken. A subclass writes `take`."""
-
-    def __init__(self, length: int) -> None:
-        self._length = length
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.slice(0, len(self)))
-
-    @property
-    def nbytes(self) -> int:
-        return 0
-
-    def slice(self, start: int, stop: int) -> Column:
-        return self.take(np.arange(start, stop))
-
-    def with_arrays(self, replace: Callable[[Any], Any]) -> Column:
-        """The same rows, over `replace(array)` for the large arrays of numbers that it holds."""
-        return self
-
-    def likeness(self) -> Hashable:
-        """Equal for columns that `concat` can join with no row being made."""
-        return id(self)
 
 
 class Damaged(Lazy):
@@ -73,18 +47,11 @@ class Damaged(Lazy):
 
 
 class _Sheet(NamedTuple):
-    numbers: list[int]  # of its blocks
-    shifts: list[int]  # for each, from the number of a row in the table to that in `body`
+    numbers: Positions  # of its blocks
+    shifts: Positions  # for each, from the number of a row in the table to that in `body`
     layout: Layout | None
     body: Column
-
-
-class _Share(NamedTuple):
-    """The rows that one sheet gave."""
-
-    places: Positions  # among those that were asked for
-    layout: Layout | None
-    body: Column
+    kind: Hashable  # equal for sheets that can be taken from at once
 
 
 class BlockTable(FileTable):
@@ -166,11 +133,21 @@ class BlockTable(FileTable):
         bundles = self.cache.bundles_for(self._owner, wanted, self._bundled)
         if not {number for bundle in bundles for number in bundle.numbers}.issuperset(wanted):
             return self.read_scattered(rows)
-        shares = list(self._shares(rows, numbers, first, bundles))
-        return self._in_order(shares, allocate)
+        by_block = functools.cache(lambda: dict(grouped(numbers + first)))
+        shares, places = [], []
+        for sheets in self._alike(bundles):
+            held = set(np.concatenate([sheet.numbers for sheet in sheets]).tolist())
+            if held.issuperset(wanted):
+                return self._taken(sheets, rows, numbers, first, allocate)
+            if own := [by_block()[number] for number in held if number in by_block()]:
+                places.append(np.concatenate(own))
+                shares.append(self._taken(sheets, rows[places[-1]], numbers[places[-1]], first, np.empty))
+        if len(set(map(_likeness, shares))) > 1:
+            shares = list(map(self.as_samples, shares))
+        return take(concat(shares), inverse(np.concatenate(places)), allocate)
 
     def _bundled(self, missing: list[int]) -> Iterator[Bundle]:
-        """Small blocks are joined, since a batch pays a few calls for each sheet that it draws on."""
+        """Small blocks are joined, since a batch pays a little for each sheet that it draws on."""
         if not self.may_decode(missing):
             return
         numbers: list[int] = []
@@ -183,101 +160,95 @@ class BlockTable(FileTable):
             size += own_size
         yield Bundle(self._owner, numbers, size)
 
-    def _shares(self, rows: Positions, numbers: Positions, first: int, bundles: list[Bundle]) -> Iterator[_Share]:
-        """`numbers` are those of the rows' blocks, less `first`. Each bundle is let go once it has given its rows."""
-        homes = {number: place for place, bundle in enumerate(bundles) for number in bundle.numbers}
-        count = int(numbers.max()) + 1
-        by_bundle = {0: np.arange(len(rows))}
-        if len(bundles) > 1:
-            by_bundle = dict(grouped(_table(homes.items(), first, count).take(numbers)))
-        for bundle in self.cache.decoded(bundles, self._sheets):
-            places, sheets = by_bundle[homes[bundle.numbers[0]]], bundle.content
-            groups = [(0, places)]
-            if len(sheets) > 1:
-                pairs = ((number, place) for place, sheet in enumerate(sheets) for number in sheet.numbers)
-                sheet_of = _table(pairs, first, count).take(numbers.take(places))
-                groups = [(place, places[own]) for place, own in grouped(sheet_of)]
-            for place, own in groups:
-                sheet = sheets[place]
-                inner = rows.take(own)
-                if len(sheet.numbers) == 1:
-                    inner += sheet.shifts[0]
+    def _alike(self, bundles: list[Bundle]) -> Iterator[list[_Sheet]]:
+        """Their sheets, by kind. Of more than the cache holds they come one by one, so that each can be let go."""
+        fit = sum(bundle.size for bundle in bundles) <= self.cache.limit
+        by_kind: dict[Hashable, list[_Sheet]] = {}
+        for bundle in self.cache.decoded(bundles, self._decoded_blocks, self._sheets):
+            for sheet in bundle.content:
+                if fit:
+                    by_kind.setdefault(sheet.kind, []).append(sheet)
                 else:
-                    inner += _table(zip(sheet.numbers, sheet.shifts), first, count).take(numbers.take(own))
-                yield _Share(own, sheet.layout, take(sheet.body, inner))
+                    yield [sheet]
+        yield from by_kind.values()
 
-    def _in_order(self, shares: list[_Share], allocate: Allocate) -> Column:
-        layout, bodies = shares[0].layout, [share.body for share in shares]
-        if len(shares) == 1:
-            return _joined(layout, bodies, None, allocate)
-        if len({(share.layout, _likeness(share.body)) for share in shares}) > 1:
-            layout = None
-            bodies = [self.as_samples(_joined(share.layout, [share.body], None, np.empty)) for share in shares]
-        return _joined(layout, bodies, inverse(np.concatenate([share.places for share in shares])), allocate)
+    def _taken(self, sheets: list[_Sheet], rows: Positions, blocks: Positions, first: int, allocate: Allocate) -> Column:
+        """`blocks` are the numbers of the rows' blocks, less `first`."""
+        numbers = np.concatenate([sheet.numbers for sheet in sheets]) - first
+        known = numbers >= 0
+        homes, shifts = np.zeros((2, numbers.max() + 1), np.int64)
+        homes[numbers[known]] = np.arange(len(sheets)).repeat([len(sheet.numbers) for sheet in sheets])[known]
+        shifts[numbers[known]] = np.concatenate([sheet.shifts for sheet in sheets])[known]
+        picks, bodies = Picks(rows, blocks, homes, shifts, self.cache.memory), [sheet.body for sheet in sheets]
+        if (layout := sheets[0].layout) is None:
+            return picks.taken(bodies, allocate)
+        return from_row_major(layout, bodies, picks, allocate)
 
-    def _sheets(self, numbers: Sequence[int]) -> list[_Sheet]:
-        edges, allocate = self.blocks.edges, BatchMemory(self._allocator(numbers))
-        alike: dict[tuple[Layout | None, Hashable], dict[int, Column]] = {}
+    def _decoded_blocks(self, numbers: Sequence[int]) -> dict[int, Column]:
+        columns: dict[int, Column] = {}
         for number in numbers:
-            column: Column
             try:
-                column = self.decode_block(number)
+                columns[number] = self.decode_block(number)
             except DataError as error:
-                column = Damaged(int(edges[number + 1] - edges[number]), str(error))
-            layout, body = to_row_major(column, allocate if len(numbers) == 1 else np.empty)
-            alike.setdefault((layout, _likeness(body)), {})[number] = body
+                columns[number] = Damaged(int(self.blocks.edges[number + 1] - self.blocks.edges[number]), str(error))
+        return columns
+
+    def _sheets(self, columns: dict[int, Column]) -> list[_Sheet]:
+        """Moves decoded blocks into the cache's memory."""
+        allocate = BatchMemory(self.cache.allocator(sum(map(_room_for, columns.values()))))
+        alike: dict[Hashable, list[int]] = {}
+        for number, column in columns.items():
+            alike.setdefault(_likeness(column), []).append(number)
         sheets = []
-        for (layout, _), bodies in alike.items():
-            shifts = edges_of(list(map(len, bodies.values())))[:-1] - edges[list(bodies)]
-            sheets.append(
-                _Sheet(list(bodies), shifts.tolist(), layout, _moved(concat(bodies.values(), allocate), allocate))
-            )
+        for numbers in alike.values():
+            parts = [columns[number] for number in numbers]
+            shifts = edges_of(list(map(len, parts)))[:-1] - self.blocks.edges[numbers]
+            layout, body = to_row_major(parts, allocate)
+            body = _with_arrays(body, functools.partial(_moved, allocate=allocate))
+            kind = id(body) if isinstance(body, Lazy) else (layout, _likeness(body, lazy_alike=True))
+            sheets.append(_Sheet(np.array(numbers), shifts, layout, body, kind))
         return sheets
 
-    def _allocator(self, numbers: Sequence[int]) -> Allocate:
-        """The memory is taken only once an array needs it, when an older bundle is more likely to have left its own."""
-        made = functools.cache(lambda: self.cache.memory.allocator(int(self.sizes[numbers].sum())))
-        return lambda shape, dtype: made()(shape, dtype)
 
-
-def _moved(column: Column, allocate: Allocate) -> Column:
-    """With its numbers in memory that `allocate` gave."""
+def _with_arrays(column: Column, replace: Callable[[NDArray[Any]], Any]) -> Any:
+    """The same column over `replace(array)` for each of its arrays of numbers."""
     if type(column) is Struct:
-        return column.with_fields(_moved(field, allocate) for field in column.fields)
+        return column.with_fields(_with_arrays(field, replace) for field in column.fields)
     if isinstance(column, Ragged):
-        return column.with_values(_moved(column.values, allocate), np.asarray(_moved(column.offsets, allocate)))
+        return column.with_values(_with_arrays(column.values, replace), replace(column.offsets))
     if isinstance(column, Lazy):
-        return column.with_arrays(lambda array: _moved(array, allocate))
-    if type(column) is not np.ndarray or column.dtype.hasobject or is_from(allocate, column):
-        return column
-    moved = allocate(column.shape, column.dtype)
-    moved[...] = column
+        return column.with_arrays(replace)
+    return replace(column) if type(column) is np.ndarray and not column.dtype.hasobject else column
+
+
+def _room_for(column: Column) -> int:
+    """The bytes of its arrays, with one more row for each."""
+    sizes = []
+
+    def note(array: NDArray[Any]) -> NDArray[Any]:
+        sizes.append(array.nbytes + array[:1].nbytes)
+        return array
+
+    _with_arrays(column, note)
+    return sum(sizes)
+
+
+def _moved(array: NDArray[Any], allocate: Allocate) -> NDArray[Any]:
+    if is_from(allocate, array):
+        return array
+    moved = allocate(array.shape, array.dtype)
+    moved[...] = array
     return moved
 
 
-def _table(pairs: Iterable[tuple[int, int]], first: int, count: int) -> Positions:
-    """The value that is paired with each of `count` blocks from `first` on."""
-    table = np.zeros(count, np.int64)
-    for number, value in pairs:
-        if 0 <= number - first < count:
-            table[number - first] = value
-    return table
-
-
-def _joined(layout: Layout | None, bodies: list[Column], order: Positions | None, allocate: Allocate) -> Column:
-    if layout is not None:
-        return from_row_major(layout, bodies, order, allocate)
-    return concat(bodies) if order is None else take(concat(bodies), order, allocate)
-
-
-def _likeness(column: Column) -> Hashable:
-    """Equal for columns that join into one of the same kind."""
+def _likeness(column: Column, lazy_alike: bool = False) -> Hashable:
+    """Equal for columns that join into one of the same kind. Lazy ones needn't, for rows to be taken from each."""
     if isinstance(column, np.ndarray):
         return column.dtype, column.shape[1:]
     if isinstance(column, Struct):
-        return tuple(column.names), *map(_likeness, column.fields)
+        return tuple(column.names), *(_likeness(field, lazy_alike) for field in column.fields)
     if isinstance(column, Ragged):
-        return type(column), _likeness(column.values)
+        return type(column), column.offsets.dtype, _likeness(column.values)
     if isinstance(column, Lazy):
-        return column.likeness()
+        return Lazy if lazy_alike else column.likeness()
     return type(column)

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feedline.data.columns import Column, Struct, concat, take
+from feedline.data.columns import Column, Integers, Struct, concat
 from feedline.data.memory import Allocate, adopt
-from feedline.order.permutation import Positions
+from feedline.sources.gathering import Picks
 
 _FEWEST = 2  # columns that are worth a matrix
 _WIDEST = 256  # bytes in a row of one matrix, so that a batch of it fits in the cache
@@ -31,68 +31,71 @@ class Layout(NamedTuple):
     others: tuple[Any, ...]
 
 
-def to_row_major(column: Column, allocate: Allocate) -> tuple[Layout | None, Column]:
-    """The same rows in the form that is quickest to take from. With no layout, it is the column itself."""
-    if type(column) is not Struct or column.keys is None or column.template is not None:
-        return None, column
-    fields = dict(zip(column.keys, column.fields))
-    by_width: dict[int, dict[Any, NDArray[Any]]] = {}
+def to_row_major(parts: Sequence[Any], allocate: Allocate) -> tuple[Layout | None, Column]:
+    """Columns that are alike, end to end, in the form that is quickest to take from. With no layout, it is theirs."""
+    first = parts[0]
+    if type(first) is not Struct or first.keys is None or first.template is not None:
+        return None, concat(parts, allocate)
+    fields = dict(zip(first.keys, zip(*(part.fields for part in parts))))
+    groups = _groups(dict(zip(first.keys, first.fields)))
+    if not groups:
+        return None, concat(parts, allocate)
+    members = tuple(tuple((name, fields[name][0].dtype) for name in names) for names in groups)
+    matrices = [_matrix([fields.pop(name) for name in names], allocate) for names in groups]
+    others = [concat(pieces, allocate) for pieces in fields.values()]
+    return Layout(tuple(first.keys), members, tuple(fields)), Struct([*matrices, *others])
+
+
+def _groups(fields: dict[Any, Column]) -> list[list[Any]]:
+    """The names of the columns that share each matrix."""
+    by_width: dict[int, list[Any]] = {}
     for name, field in fields.items():
         if type(field) is np.ndarray and field.ndim == 1 and field.dtype.kind in "biufmM":
-            by_width.setdefault(field.itemsize, {})[name] = field
+            by_width.setdefault(field.itemsize, []).append(name)
     groups = []
-    for width, arrays in by_width.items():
-        if len(arrays) >= _FEWEST:
-            names, count = list(arrays), -(-len(arrays) * width // _WIDEST)
-            groups += [{name: arrays[name] for name in names[first::count]} for first in range(count)]
-    if not groups:
-        return None, column
-    for group in groups:
-        for name in group:
-            del fields[name]
-    matrices = tuple(tuple((name, array.dtype) for name, array in group.items()) for group in groups)
-    layout = Layout(tuple(column.keys), matrices, tuple(fields))
-    return layout, Struct([*(_matrix(list(group.values()), allocate) for group in groups), *fields.values()])
+    for width, names in by_width.items():
+        if len(names) >= _FEWEST:
+            count = -(-len(names) * width // _WIDEST)
+            groups += [names[first::count] for first in range(count)]
+    return groups
 
 
-def _matrix(arrays: list[NDArray[Any]], allocate: Allocate) -> NDArray[Any]:
-    """Of their bits, since they have one width but may differ in dtype."""
-    bits = [array.view(f"u{array.itemsize}") for array in arrays]
-    matrix = allocate((len(bits[0]), len(bits)), bits[0].dtype)
+def _matrix(columns: list[Sequence[NDArray[Any]]], allocate: Allocate) -> NDArray[Any]:
+    """Of their bits, since they have one width but may differ in dtype. Each column comes as a piece for each block."""
+    dtype = np.dtype(f"u{columns[0][0].itemsize}")
+    matrix = rest = allocate((sum(map(len, columns[0])), len(columns)), dtype)
     rows = _IN // matrix[0].nbytes | 1  # a stride that is a power of two would map all columns to one set of the cache
-    for start in range(0, len(matrix), rows):
-        tile = np.concatenate([array[start : start + rows] for array in bits])
-        matrix[start : start + rows] = tile.reshape(len(bits), -1).T
+    for pieces in zip(*columns):
+        bits = [piece.view(dtype) for piece in pieces]
+        for start in range(0, len(bits[0]), rows):
+            tile = np.concatenate([array[start : start + rows] for array in bits]).reshape(len(bits), -1).T
+            rest[: len(tile)] = tile
+            rest = rest[len(tile) :]
     return matrix
 
 
-def from_row_major(layout: Layout, bodies: Sequence[Column], order: Positions | None, allocate: Allocate) -> Struct:
-    """The columns of several bodies end to end, with their rows in this order.
+def from_row_major(layout: Layout, bodies: Sequence[Any], picks: Picks, allocate: Allocate) -> Struct:
+    """The picked rows of several bodies, as columns.
 
     The columns of one matrix lie in one piece of memory, each contiguous and aligned.
     """
-    parts = list(zip(*(body.fields for body in bodies if isinstance(body, Struct))))
-    fields = {}
-    for name, pieces in zip(layout.others, parts[len(layout.matrices) :]):
-        fields[name] = concat(pieces) if order is None else take(concat(pieces), order, allocate)
+    parts = list(zip(*(body.fields for body in bodies)))
+    fields = {name: picks.taken(each, allocate) for name, each in zip(layout.others, parts[len(layout.matrices) :])}
     for members, pieces in zip(layout.matrices, parts):
-        for (name, dtype), bits in zip(members, _turned(np.asarray(concat(pieces)), order, allocate)):
+        matrix, order = picks.located(pieces)
+        for (name, dtype), bits in zip(members, _turned(np.asarray(matrix), order, allocate)):
             fields[name] = adopt(allocate, bits.view(dtype))
     return Struct(map(fields.__getitem__, layout.names), list(layout.names))
 
 
-def _turned(matrix: NDArray[Any], order: Positions | None, allocate: Allocate) -> NDArray[Any]:
-    """Each tile is turned by itself, within the first-level cache, and then put in its place."""
-    (count, width), rows = matrix.shape, _OUT // matrix[0].nbytes
+def _turned(matrix: NDArray[Any], order: Integers, allocate: Allocate) -> NDArray[Any]:
+    """These rows as columns. Each tile is turned by itself, within the first-level cache, and then put in its place."""
+    count, width, rows = len(order), matrix.shape[1], _OUT // matrix[0].nbytes
     stride = (count * matrix.itemsize // _LINE + 1) * _LINE // matrix.itemsize
     turned, whole = allocate((width, stride), matrix.dtype)[:, :count], count - count % rows
-
-    def part(span: slice) -> NDArray[Any]:
-        return matrix[span] if order is None else matrix.take(order[span], axis=0, mode="clip")
-
     for start in range(0, whole, _TILES * rows):
         span = slice(start, min(start + _TILES * rows, whole))
-        tiles = part(span).reshape(-1, rows, width).transpose(0, 2, 1).copy()
+        tiles = matrix.take(order[span], axis=0, mode="clip").reshape(-1, rows, width).transpose(0, 2, 1).copy()
         turned[:, span].reshape(width, -1, rows)[...] = tiles.transpose(1, 0, 2)
-    turned[:, whole:] = part(slice(whole, count)).T
+    turned[:, whole:] = matrix.take(order[whole:], axis=0, mode="clip").T
     return turned

@@ -20,8 +20,9 @@ from feedline.data.memory import Allocate
 from feedline.ops.base import Context
 from feedline.order.blocks import find
 from feedline.order.permutation import Positions
-from feedline.sources.block_table import BlockTable, Lazy
+from feedline.sources.block_table import BlockTable
 from feedline.sources.files import File
+from feedline.sources.gathering import Lazy
 from feedline.sources.offsets import Index
 from feedline.sources.rows import FileTable, column_of
 from feedline.sources.text import Text

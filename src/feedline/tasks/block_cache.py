@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
+from feedline.data.memory import Allocate
 from feedline.tasks.block_memory import BlockMemory
 
 
@@ -22,6 +23,7 @@ class Bundle:
     def __init__(self, owner: Hashable, numbers: list[int], size: int) -> None:
         self.owner, self.numbers, self.size = owner, numbers, size
         self.content: Any = None  # until it has been decoded
+        self.was_held = False
         self.lock = threading.Lock()  # held by the thread that decodes it
 
 
@@ -98,8 +100,24 @@ class BlockCache:
                     self._register(bundle)
                     self._hold(bundle)
 
-    def decoded(self, bundles: list[Bundle], decode: Callable[[Sequence[int]], Any]) -> Iterator[Bundle]:
-        """Each bundle, once it has its content. The list is emptied on the way, so that it keeps none alive."""
+    def allocator(self, size: int) -> Allocate:
+        """For the arrays of one bundle. The memory has room for gaps, and for dropped ones that are still being read."""
+        held = min(self.total, self.limit)
+        return self.memory.allocator(size, held + held // 2 + self.largest)
+
+    def decoded(
+        self,
+        bundles: list[Bundle],
+        decode: Callable[[Sequence[int]], Any],
+        store: Callable[[Any], Any] = lambda content: content,
+    ) -> Iterator[Bundle]:
+        """Each bundle, once it has its content. The list is emptied on the way, so that it keeps none alive.
+
+        Args:
+            bundles: From `bundles_for`.
+            decode: Of the numbers of a bundle's blocks.
+            store: Makes the content of what `decode` gave. By then older bundles have made room for it.
+        """
         while bundles:
             ready = (bundle for bundle in bundles if bundle.content is not None)
             free = (bundle for bundle in bundles if not bundle.lock.locked())
@@ -107,12 +125,16 @@ class BlockCache:
             if bundle.content is None:
                 with bundle.lock:
                     if bundle.content is None:
-                        content = decode(bundle.numbers)
-                        with self._lock:
-                            self._hold(bundle)
-                        bundle.content = content
+                        bundle.content = store(self._make_room(bundle, decode(bundle.numbers)))
             bundles.remove(bundle)
             yield bundle
+
+    def _make_room(self, bundle: Bundle, decoded: Any) -> Any:
+        """Only once it is decoded, so that a thread which is a little behind still finds the older ones."""
+        with self._lock:
+            if not bundle.was_held:  # as it was if storing it has failed once
+                self._hold(bundle)
+        return decoded
 
     @staticmethod
     def _empty(reference: "weakref.ref[BlockCache]", owner: Hashable) -> None:
@@ -128,7 +150,7 @@ class BlockCache:
         self._homes.update({(bundle.owner, number): bundle for number in bundle.numbers})
 
     def _hold(self, bundle: Bundle) -> None:
-        """Room is made only once it is decoded, so a thread that is a little behind still finds the older ones."""
+        bundle.was_held = True
         while self._bundles and self._size + bundle.size > self.limit:
             self._remove(next(iter(self._bundles)))
         self._bundles[bundle] = None
