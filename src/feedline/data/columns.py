@@ -18,7 +18,6 @@ import abc
 import contextlib
 import itertools
 import operator
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, cast
 
@@ -185,7 +184,9 @@ class Ragged(Columnar):
         is_plain = type(values) is np.ndarray and values.dtype.kind in "biuf" and values.flags.c_contiguous
         if is_plain and offsets[-1] > _LONG * len(starts):
             # Slices of a memoryview cost half of what those of an array do, and joining them keeps the GIL.
-            data = bytearray().join(map(values.data.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist())))
+            data = bytearray().join(
+                map(values.data.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist()))
+            )
             return Ragged(np.ndarray((offsets[-1], *values.shape[1:]), values.dtype, data), offsets)
         items = (starts - offsets[:-1]).repeat(sizes)
         items += np.arange(len(items))

@@ -172,7 +172,9 @@ class BlockTable(FileTable):
                     yield [sheet]
         yield from by_kind.values()
 
-    def _taken(self, sheets: list[_Sheet], rows: Positions, blocks: Positions, first: int, allocate: Allocate) -> Column:
+    def _taken(
+        self, sheets: list[_Sheet], rows: Positions, blocks: Positions, first: int, allocate: Allocate
+    ) -> Column:
         """`blocks` are the numbers of the rows' blocks, less `first`."""
         numbers = np.concatenate([sheet.numbers for sheet in sheets]) - first
         known = numbers >= 0

@@ -91,7 +91,7 @@ class Picks:
 
     @functools.cached_property
     def shares(self) -> tuple[list[tuple[int, Positions]], Positions]:
-        """The rows that each part has, and the order that puts those shares, end to end, back as they were asked for."""
+        """The rows of each part, and the order that puts those shares, end to end, back as they were asked for."""
         inner = self._moved(self._rows, self._shifts)
         places = dict(grouped(self._homes.take(self._blocks)))
         shares = [(home, inner.take(own)) for home, own in places.items()]

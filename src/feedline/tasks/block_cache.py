@@ -101,7 +101,7 @@ class BlockCache:
                     self._hold(bundle)
 
     def allocator(self, size: int) -> Allocate:
-        """For the arrays of one bundle. The memory has room for gaps, and for dropped ones that are still being read."""
+        """For the arrays of one bundle. There is room for gaps, and for dropped bundles that are still being read."""
         held = min(self.total, self.limit)
         return self.memory.allocator(size, held + held // 2 + self.largest)
 
