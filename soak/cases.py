@@ -50,6 +50,7 @@ class Case(abc.ABC):
     is_tuned = False  # it makes "auto" add and retire workers
     is_remote = False
     epochs_are_independent = True  # one comes out the same however far the last was read
+    goes_on_after_ctrl_c = True  # with the same iterator. If not, the state from before it is loaded.
 
     @property
     def readers(self) -> Path:

@@ -1,5 +1,6 @@
 """Reads a case as an unruly user would, and checks all that comes."""
 
+import itertools
 import json
 import random
 import re
@@ -13,11 +14,15 @@ from typing import Any
 import numpy as np
 
 import feedline as fl
-from soak.cases import SHORT_TIMEOUT, Case, Epoch, digest, saved
+from soak.cases import SHORT_TIMEOUT, Case, Epoch, State, digest, saved
 from soak.faults import Saboteur, interrupted_next
 
 _END = b"the end"
 _MOST_KILLS = 12  # that one sample survives
+
+
+class _BrokenOff(Exception):
+    """Ctrl-C has ended a pass that need not go on after one."""
 
 
 class Consumer:
@@ -30,6 +35,9 @@ class Consumer:
         steps = max(10, sum(len(epoch.steps) for epoch in self._epochs))
         self._whims = rng.choice([0, 2, 6]) / steps  # the chance of leaving a pass, at each batch
         self._interrupts = rng.choice([0, 0.3, 0.8])
+        if not case.goes_on_after_ctrl_c:  # each then costs a resume
+            self._interrupts = min(0.5, 10 * self._interrupts / steps)
+        self._state_before_ctrl_c: State | None = None
         self._kept: list[tuple[Any, bytes]] = []
         self._pass_began = deque([0, 0], maxlen=2)  # in blows; a frozen loader starts a pass during the one before
         self._was_interrupted = False
@@ -74,16 +82,19 @@ class Consumer:
 
     def _read_pass(self, epoch: Epoch, first: int) -> int | None:
         """How many steps were behind it when it broke off, or None if the next pass is the next epoch's."""
-        batches, self._was_interrupted = iter(self._loader), False
-        for at in range(first, len(epoch.steps) + 1):
-            if at > first and self._rng.random() < self._whims:
-                self._note("passes abandoned", f"before step {at}")
-                return at if self._rng.random() < 0.7 or not self.case.epochs_are_independent else None
-            try:
+        at, self._was_interrupted = first, False
+        try:
+            batches = self._next(map(iter, itertools.repeat(self._loader)))  # torch's loader forks here
+            for at in range(first, len(epoch.steps) + 1):
+                if at > first and self._rng.random() < self._whims:
+                    self._note("passes abandoned", f"before step {at}")
+                    return at if self._rng.random() < 0.7 or not self.case.epochs_are_independent else None
                 self._check(batches, at, epoch.steps[at].digest if at < len(epoch.steps) else _END)
-            except fl.FeedlineError as error:
-                self._note(self._excuse(error), f"at step {at}")
-                return at
+        except fl.FeedlineError as error:
+            self._note(self._excuse(error), f"at step {at}")
+            return at
+        except _BrokenOff:
+            return at
         return None
 
     def _check(self, batches: Iterator[Any], at: int, wanted: bytes | None) -> None:
@@ -101,6 +112,7 @@ class Consumer:
 
     def _next(self, batches: Iterator[Any]) -> Any:
         while threading.current_thread() is threading.main_thread() and self._rng.random() < self._interrupts:
+            state = None if self.case.goes_on_after_ctrl_c else saved(self._loader)
             try:
                 return interrupted_next(batches, 10 ** self._rng.uniform(-5.5, -2))
             except KeyboardInterrupt as interrupt:
@@ -108,7 +120,9 @@ class Consumer:
                     f"{frame.f_code.co_name}:{line}" for frame, line in traceback.walk_tb(interrupt.__traceback__)
                 ]
                 self._note("interrupted", " > ".join(places[2:-1]))
-                self._was_interrupted = True
+                self._was_interrupted, self._state_before_ctrl_c = True, state
+            if state is not None:
+                raise _BrokenOff
         return next(batches)
 
     def _use(self, batch: Any, found: bytes) -> None:
@@ -137,7 +151,7 @@ class Consumer:
         """Load the loader's own state, into it or into a new one, and say from which step that goes on."""
         while at and epoch.steps[at - 1].digest is None:  # a batch that raised is tried again
             at -= 1
-        state = self._insist(lambda: saved(self._loader))
+        state, self._state_before_ctrl_c = self._state_before_ctrl_c or self._insist(lambda: saved(self._loader)), None
         wanted = epoch.steps[at - 1].state if at else epoch.state
         assert wanted in (None, state), f"before step {at} the state should be\n{wanted}, but is\n{state}"
         self._note("resumes")
@@ -160,7 +174,7 @@ class Consumer:
         text, blows = str(error), self._saboteur.blows[self._pass_began[0] :]
         kinds = Counter(blow.kind for blow in blows)
         options = self.case.options
-        if options.get("workers", options.get("num_workers")) == 0 and self._was_interrupted and "Ctrl-C" in text:
+        if options.get("workers") == 0 and self._was_interrupted and "Ctrl-C" in text:
             return "errors: Ctrl-C without workers"
         if isinstance(error, fl.StallError | fl.StoreError) and options["timeout"] == SHORT_TIMEOUT:
             stops = sum(blow.kind == "left stopped" for blow in self._saboteur.blows)  # one may be noticed much later

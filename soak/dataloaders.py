@@ -83,6 +83,7 @@ class Torch(Case):
     seed: int
 
     epochs_are_independent = False  # the generators run on
+    goes_on_after_ctrl_c = False
 
     def loader(self) -> Any:
         dataset = self.dataset(self.count, self.width, self.seconds)
