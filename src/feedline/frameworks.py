@@ -15,6 +15,7 @@ The one thing that is asked for every sample, whether a leaf is a tensor, has pl
 import importlib
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Protocol
 
 from feedline.errors import require
@@ -45,7 +46,7 @@ class FrameworkGenerator(Protocol):
 
     def get_state(self) -> Any: ...
 
-    def set_state(self, state: Any, /) -> object: ...
+    def set_state(self, state: object, /) -> object: ...
 
 
 class Framework:
@@ -60,12 +61,12 @@ class Framework:
     compilers: Sequence[str] = ()  # its packages whose objects compile a function, and hold that as `__wrapped__`
     waits_by_polling = False  # it waits for its own threads in short spans, also when they are gone
 
-    def __init__(self, package: str, module: Any) -> None:
+    def __init__(self, package: str, module: ModuleType) -> None:
         self.package, self.module = package, module
 
     # Pickles and snapshots
 
-    def reduce(self, obj: Any) -> "Reduced":
+    def reduce(self, obj: object) -> "Reduced":
         """How an object is pickled, to a worker and back. NotImplemented leaves it to the usual rules."""
         return NotImplemented
 
@@ -95,7 +96,7 @@ class Framework:
         """Whether this is a `FrameworkGenerator`."""
         return False
 
-    def is_key(self, obj: Any) -> bool:
+    def is_key(self, obj: object) -> bool:
         """Whether this may be a random key: state that is a value, and so can't be reseeded."""
         return False
 
@@ -105,11 +106,11 @@ class Framework:
 
     # Batches and caches
 
-    def stack(self, column: Sequence[Any], path: str, pad: Any) -> Any | None:
+    def stack(self, column: Sequence[Any], path: str, pad: object) -> Any | None:
         """If some of these values are its tensors: all of them in one. `data.stacking.stack` has the arguments."""
         return None
 
-    def key_parts(self, value: Any) -> list[Any] | None:
+    def key_parts(self, value: object) -> list[Any] | None:
         """What stands for a value in a cache's key, where its pickle would differ from run to run."""
         return None
 

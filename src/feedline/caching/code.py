@@ -75,6 +75,7 @@ def _function_parts(function: Any) -> Sequence[Any]:
 
 
 def _installed(module_name: str, qualified_name: str) -> list[Any]:
+    """A library's function or class, which counts by its name and the library's version."""
     if module_name.startswith(_MEDIA):  # by its public name, so that it may move to another file
         module_name = ".".join(module_name.split(".")[:2])
     elif module_name.startswith("feedline."):

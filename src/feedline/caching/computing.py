@@ -186,7 +186,7 @@ def _difference(first: Any, second: Any, path: str = "element") -> str | None:
     return path
 
 
-def _checksum(element: Any) -> int | None:
+def _checksum(element: object) -> int | None:
     return None if type(element) is Failed else checksum(element, [], may_pickle=True)
 
 

@@ -82,6 +82,7 @@ class Draft:
 
 @contextlib.contextmanager
 def draft_in(folder: Path) -> Iterator[Draft]:
+    """A new file in the folder, which is made if need be."""
     folder.mkdir(parents=True, exist_ok=True)
     partial = folder / f"{os.urandom(8).hex()}.partial"
 
@@ -107,6 +108,7 @@ def draft_in(folder: Path) -> Iterator[Draft]:
 
 
 def footer(path: Path) -> dict[str, Any]:
+    """What the file says of itself. It raises `DataError` if the file is damaged."""
     return _opened(path)[2]
 
 
@@ -136,6 +138,8 @@ def _damaged(path: Path, how: str) -> DataError:
 
 
 class DiskCache(CacheTable):
+    """A published file, mapped read-only. Each process checks a record's CRC when it first reads that."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._data, self._index, about = _opened(path)

@@ -47,6 +47,13 @@ logger = logging.getLogger("feedline")
 
 
 def tables_for(plan: Plan, run: RunPass, setup: object) -> dict[Cache, CacheTable]:
+    """An up-to-date table for each of the plan's caches.
+
+    Args:
+        plan: The plan of the pass that is about to begin.
+        run: Makes a pass on the loader's workers.
+        setup: The loader's `setup`, which counts in the key.
+    """
     tables = {}
     for cache, upstream in plan.caches:
         if cache not in tables:
@@ -81,6 +88,7 @@ class _Filler:
         self._failed_elements: dict[int, Failed] = {}  # what this pass has in the place of the table's missing rows
 
     def table(self) -> CacheTable:
+        """The table as this pass is to read it."""
         found = self._find()
         if not isinstance(found, CacheTable):
             table = self._fill(found)
@@ -106,6 +114,7 @@ class _Filler:
         return change
 
     def _fill(self, reason: str | None) -> CacheTable:
+        """Compute every element. `reason` says why the last table won't do, if there was one."""
         if reason is None or self._cache in _filled_in_vain:
             logger.info("filling %s", self._cache.label)
         else:

@@ -68,7 +68,8 @@ class Fingerprinter:
         self._digests: dict[object, bytes] = {}
         self._alive: list[Any] = []  # or another object could get the id of one that was made along the way
 
-    def digest(self, value: Any) -> str:
+    def digest(self, value: object) -> str:
+        """In hexadecimal. An object that was met before, also in an earlier call, is not taken apart again."""
         stack = [_Open(None, iter([value]), xxhash.xxh3_128())]  # a chain of objects may be too long for recursion
         while True:
             top = stack[-1]
@@ -90,6 +91,7 @@ class Fingerprinter:
                 stack[-1].hasher.update(top.hasher.digest())
 
     def _flat(self, atoms: Sequence[Any], small: bool) -> bytes:
+        """The digest of plain values. With `small`, they are too few to be samples."""
         self._files.note([atom for atom in atoms if type(atom) is str], are_few=small)
         file = io.BytesIO()
         pickler = pickle.Pickler(file, 4)
@@ -98,6 +100,7 @@ class Fingerprinter:
         return xxhash.xxh3_128_digest(file.getvalue())
 
     def _parts(self, value: Any) -> Iterable[Any]:
+        """The values that stand for an object, each of which is digested in its turn."""
         kind = type(value)
         if kind is list or kind is tuple:
             return self._sequence_parts(kind.__name__, value)
@@ -134,6 +137,7 @@ class Fingerprinter:
             yield from self._chunk_parts(items[start : start + _CHUNK_ITEMS], len(items))
 
     def _chunk_parts(self, level: Sequence[Any], total: int) -> Iterator[Any]:
+        """For some of a sequence's `total` items."""
         for _ in range(_DEEPEST_LEVEL):
             outline, containers, others = self._sorted_out(level)
             yield self._flat(outline, small=max(total, len(level)) <= _FEW_ITEMS)
@@ -167,6 +171,7 @@ class Fingerprinter:
         return outline, containers, others
 
     def _array_parts(self, array: NDArray[Any]) -> Iterator[Any]:
+        """Its bytes, unless it is a large file that is mapped read-only, or holds objects or the names of files."""
         yield from ("array", array.shape, str(array.dtype))
         may_be_file = not array.flags.writeable and array.nbytes >= _MAPPED_BYTES and not is_shared(array)
         if may_be_file and (reduced := mappings.reduce_array(array)) is not NotImplemented:
@@ -181,6 +186,7 @@ class Fingerprinter:
                 yield xxhash.xxh3_128_digest(chunk.reshape(-1).view(np.uint8).data)
 
     def _object_parts(self, value: Any) -> Sequence[Any]:
+        """What its pickle would hold, but for objects whose pickle has too little or too much to tell runs apart."""
         kind = type(value)
         library = kind.__module__.partition(".")[0]
         if issubclass(kind, threading.local):
@@ -217,7 +223,8 @@ class Fingerprinter:
             return [kind, reduced]
         return [kind, *reduced[:3], *(list(items or ()) for items in reduced[3:5])]
 
-    def _unpicklable_parts(self, value: Any) -> Sequence[Any]:
+    def _unpicklable_parts(self, value: object) -> Sequence[Any]:
+        """Its attributes. One that has none is noted as `opaque`."""
         kind = type(value)
         if issubclass(kind, io.IOBase):  # it is for output, as a file that is being read does pickle
             return [kind]
@@ -226,7 +233,7 @@ class Fingerprinter:
         return [kind, found]
 
 
-def _identity(value: Any) -> object:
+def _identity(value: object) -> object:
     if type(value) is types.MethodType:  # each look at a method makes a new object
         return id(value.__func__), id(value.__self__)
     return id(value)
@@ -246,7 +253,7 @@ def _lists_files(column: Any) -> bool:
     return type(first) is str and looks_like_file(first)
 
 
-def _shared_contents(value: Any) -> Any:
+def _shared_contents(value: object) -> Any:
     """Of one of multiprocessing's objects, whose pickle only says where it is. Locks and queues have none."""
     for method in ("_getvalue", "get_obj"):  # of a manager's proxy, and of a `Value` or an `Array`
         if hasattr(type(value), method):

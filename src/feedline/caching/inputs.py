@@ -7,7 +7,7 @@ with its size and time or with a digest, and are compared with the present befor
 import importlib
 import os
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import xxhash
 
@@ -63,6 +63,7 @@ class InputWatch:
 
 
 def _versions_now(names: Iterable[str]) -> Versions:
+    """For the names in `Inputs.read`."""
     found, paths = {}, []
     for name in names:
         if name.startswith(_VARIABLE):
@@ -90,5 +91,5 @@ def _number(value: str | None) -> int:
     return xxhash.xxh32_intdigest(ascii(value).encode())
 
 
-def _digest(value: Any) -> str:
+def _digest(value: object) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(value).encode())

@@ -23,6 +23,8 @@ _MOST_PARTS = 500
 
 
 class Key(NamedTuple):
+    """The digest by which a table is found, and what was learnt in making it."""
+
     digest: str
     parts: Parts  # only for saying why two keys differ
     files: NamedFiles  # their versions are no part of the digest, as only filling shows which of them are inputs
@@ -30,6 +32,13 @@ class Key(NamedTuple):
 
 
 def key_of(cache: Cache, upstream: Plan, setup: object) -> Key:
+    """The key as it is now.
+
+    Args:
+        cache: The operator.
+        upstream: The plan before it.
+        setup: The loader's `setup`, which may change what the code does.
+    """
     files = NamedFiles()
     for listing in upstream.files.listings:
         files.note([listing[row][0] for row in range(len(listing))], are_few=False)
@@ -57,6 +66,7 @@ def key_of(cache: Cache, upstream: Plan, setup: object) -> Key:
 
 
 def _variables(operator: OperatorRecord) -> dict[str, Any]:
+    """What the operator's functions reach, by name, so that a message can say which value has changed."""
     variables: dict[str, Any] = {}
     for value in operator.values:
         function, bound, keywords = value, (), None

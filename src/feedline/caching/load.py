@@ -1,4 +1,7 @@
-"""A cache's file as a source, with no need for the pipeline that filled it."""
+"""A cache's file as a source, with no need for the pipeline that filled it.
+
+Nothing is checked against a key, and nothing can be computed again. So a row whose sample failed is an error here.
+"""
 
 import functools
 import os

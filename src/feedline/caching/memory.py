@@ -1,4 +1,8 @@
-"""A cache in shared memory: one copy, which every worker maps."""
+"""A cache in shared memory: one copy, which every worker maps.
+
+The records lie end to end in a few `Sealed` parts, and an array says where each one is. Such a part travels in a
+snapshot as a handle, so a pass costs nothing for the size of the cache.
+"""
 
 import array
 from collections.abc import Iterable
@@ -15,6 +19,12 @@ _FIRST_PART, _LARGEST_PART = 4 << 20, 4 << 30
 
 
 class MemoryCache(CacheTable):
+    """Is filled as it is made.
+
+    Args:
+        elements: What it is to hold. One that is no plain data is kept as a pickle.
+    """
+
     may_unpickle = True
 
     def __init__(self, elements: Iterable[Any]) -> None:

@@ -24,11 +24,14 @@ def looks_like_file(text: str) -> bool:
 
 
 class NamedFiles:
+    """Collects the strings and paths that a `Fingerprinter` meets, and later asks which of them are files."""
+
     def __init__(self) -> None:
         self.names: set[str] = set()
         self._settings: set[str] = set()  # strings that are too few to be samples, and may be folders or patterns
 
     def note(self, strings: Sequence[str], are_few: bool) -> None:
+        """Keep those that may name a file. With `are_few`, they are settings and not samples."""
         self.names.update(filter(looks_like_file, strings))
         if are_few:
             self._settings.update(text for text in strings if len(text) <= _LONGEST_NAME and "\n" not in text)
@@ -51,6 +54,7 @@ class NamedFiles:
 
 
 def versions_of(paths: Iterable[str]) -> Versions:
+    """Of those that are regular files, by absolute path."""
     found, here = {}, os.getcwd()
     for path in paths:
         try:

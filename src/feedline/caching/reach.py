@@ -63,7 +63,7 @@ def is_own_function(value: object) -> TypeGuard[types.FunctionType]:
     return not file.startswith("<frozen ") and is_own_path(file)
 
 
-def is_own_module(module: Any) -> bool:
+def is_own_module(module: object) -> bool:
     """The script and a notebook count too, and so does a module that was made by hand."""
     namespace = attributes(module)
     name, file = namespace.get("__name__", "__main__"), namespace.get("__file__")
@@ -79,7 +79,9 @@ def _lies_in_own_folder(file: str | None, folders: Iterable[str] | None) -> bool
     return bool(places) and all(os.path.isabs(place) and is_own_path(place) for place in places)
 
 
-def reached_by(function: types.FunctionType, *bound: Any, keywords: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def reached_by(
+    function: types.FunctionType, *bound: object, keywords: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """The values by the names that the code gives them. A method or a partial has some arguments already."""
     code, references = function.__code__, _references_in(function.__code__)
     variables = closure_of(function)
@@ -108,6 +110,7 @@ def reached_by(function: types.FunctionType, *bound: Any, keywords: Mapping[str,
 
 @functools.lru_cache(maxsize=4096)
 def _references_in(outermost: types.CodeType) -> _References:
+    """All that the code, and the code nested in it, takes from outside."""
     references = _References([], [], set(), [])
     for code in nested_code(outermost):
         references.names.update(code.co_names)
@@ -125,6 +128,7 @@ def _references_in(outermost: types.CodeType) -> _References:
 
 
 def _uses_at(instructions: Sequence[dis.Instruction], place: int) -> Iterator[_Use]:
+    """The variables that this instruction loads. Only the last can have steps."""
     operation, argument = instructions[place].opname, instructions[place].argval
     is_global = operation in GLOBAL_LOADS
     if not (is_global or operation in _CLOSURE_LOADS or "LOAD_FAST" in operation):
@@ -155,7 +159,7 @@ def _steps(instructions: Sequence[dis.Instruction], place: int) -> Iterator[Hop]
             return
 
 
-def _followed(name: str, value: Any, steps: Sequence[Hop]) -> tuple[str, Any]:
+def _followed(name: str, value: object, steps: Sequence[Hop]) -> tuple[str, Any]:
     """As far along the steps as can be told without running the user's code."""
     for step in steps:
         part = _item(value, step.name) if step.subscript else _attribute(value, step.name)
@@ -177,7 +181,7 @@ def _item(holder: Any, key: Any) -> Any:
     return _ABSENT
 
 
-def as_called(value: Any, methods: Sequence[str]) -> Any:
+def as_called(value: object, methods: Sequence[str]) -> Any:
     """What stands for an object of which only these methods are called, so that its other attributes don't count."""
     kind = type(value)
     if any(getattr(kind, name, None) is not getattr(object, name, None) for name in _PICKLING):

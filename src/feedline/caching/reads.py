@@ -47,7 +47,7 @@ class Reads:
         self.modules |= later.modules
 
 
-def _note_file(reads: Reads, name: Any, flags: int = os.O_RDONLY) -> None:
+def _note_file(reads: Reads, name: object, flags: int = os.O_RDONLY) -> None:
     if not isinstance(name, (str, bytes, os.PathLike)):
         return
     with contextlib.suppress(OSError, ValueError):  # the call itself will say what is wrong
@@ -65,11 +65,11 @@ def _may_be_data(path: str) -> bool:
     return not (is_system or path.endswith(".py")) and is_own_path(path)
 
 
-def _note_image(reads: Reads, filename: Any = None, *others: Any, **options: Any) -> None:
+def _note_image(reads: Reads, filename: object = None, *others: object, **options: object) -> None:
     _note_file(reads, filename)
 
 
-def _note_variable(reads: Reads, environment: object, key: Any) -> None:
+def _note_variable(reads: Reads, environment: object, key: object) -> None:
     if environment is os.environ and isinstance(key, str) and key not in _SCRATCH:
         reads.variables[key] += 1
 
@@ -95,6 +95,7 @@ class _Recorder:
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[Reads]:
+        """Gives the record, which grows until the block ends."""
         reads = Reads()
         try:
             self._active[id(reads)] = reads
@@ -123,7 +124,7 @@ class _Recorder:
         if event == "open" and self._active:
             self._note(_note_file, arguments[0], arguments[2])
 
-    def _note(self, note: Callable[..., None], /, *arguments: Any, **keywords: Any) -> None:
+    def _note(self, note: Callable[..., None], /, *arguments: object, **keywords: object) -> None:
         if not _is_importing():
             for reads in list(self._active.values()):
                 note(reads, *arguments, **keywords)
@@ -147,7 +148,7 @@ class _WithReads:
 
     reads: Reads
 
-    def _replace(self, **changes: Any) -> Any:
+    def _replace(self, **changes: object) -> Any:
         changed = super()._replace(**changes)  # type: ignore[misc]
         changed.reads = self.reads
         return changed
@@ -161,7 +162,7 @@ class _Portion(_WithReads, Portion):
     pass
 
 
-def _recorded(kind: type[_Computed | _Portion], run: Callable[..., Any], *arguments: Any) -> Any:
+def _recorded(kind: type[_Computed | _Portion], run: Callable[..., Any], *arguments: object) -> Any:
     with _recorder().recording() as reads:
         result = kind(*run(*arguments))
     result.reads = reads
@@ -169,12 +170,12 @@ def _recorded(kind: type[_Computed | _Portion], run: Callable[..., Any], *argume
 
 
 class _Program(Program):
-    def compute(self, *arguments: Any) -> Any:
+    def compute(self, *arguments: object) -> Any:
         return _recorded(_Computed, super().compute, *arguments)
 
 
 class _Stream(Stream):
-    def read(self, *arguments: Any) -> Any:
+    def read(self, *arguments: object) -> Any:
         return _recorded(_Portion, super().read, *arguments)
 
 
@@ -212,7 +213,7 @@ class _Collector:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._runner, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self._runner, name, value)
 
     def results(self, tasks: Iterator[Compute | None]) -> Iterator[Result | None]:

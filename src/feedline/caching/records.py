@@ -34,6 +34,7 @@ _BYTES: dict[str, Any] = {"bytes": bytes, "bytearray": bytearray}
 
 
 def padded(size: int) -> int:
+    """Rounded up to where the next blob begins."""
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
@@ -63,7 +64,7 @@ class RecordWriter:
         self._may_pickle = may_pickle
         self._blobs: list[Any] = []
 
-    def pieces(self, element: Any) -> Iterator[Any]:
+    def pieces(self, element: object) -> Iterator[Any]:
         """The buffers that make up an element's record."""
         self._blobs = []
         outline = json.dumps(self._outline(element), separators=(",", ":")).encode()
@@ -75,12 +76,13 @@ class RecordWriter:
         self._blobs.append(data)
         return len(data)
 
-    def _number(self, kind: Any) -> int:
+    def _number(self, kind: object) -> int:
         if kind not in self.classes:
             self.classes.append(kind)
         return self.classes.index(kind)
 
     def _outline(self, value: Any) -> Any:
+        """The outline of a value. Its blobs are noted in the order in which a reader will meet them."""
         kind, name = type(value), type(value).__name__
         if kind in _LITERALS:
             return value
@@ -102,7 +104,7 @@ class RecordWriter:
             return [name, self._blob(value)]
         return self._unusual(value)
 
-    def _unusual(self, value: Any) -> Any:
+    def _unusual(self, value: object) -> Any:
         if self._may_pickle:
             file = io.BytesIO()
             _Pickler(file, self._number).dump(value)
@@ -118,7 +120,7 @@ class RecordWriter:
         )
 
 
-def checksum(element: Any, classes: list[Any], may_pickle: bool) -> int:
+def checksum(element: object, classes: list[Any], may_pickle: bool) -> int:
     """Of the record that the element would have in a table with these classes."""
     writer, total = RecordWriter(may_pickle), 0
     writer.classes += classes
@@ -134,7 +136,7 @@ class _Pickler(pickle.Pickler):
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self._number = number
 
-    def persistent_id(self, obj: Any) -> int | None:
+    def persistent_id(self, obj: object) -> int | None:
         return self._number(obj) if isinstance(obj, (type, types.FunctionType)) else None
 
 
@@ -156,6 +158,7 @@ class RecordReader:
     copy: bool = False
 
     def element(self) -> Any:
+        """The whole element, for a reader at position 0."""
         [size] = _LENGTH.unpack_from(self.record)
         return self.value(_parse(str(self._blob(4 + size)[4:], "ascii"))[0])
 
@@ -164,7 +167,8 @@ class RecordReader:
         self.position += padded(size)
         return self.record[start : start + size]
 
-    def value(self, outline: Any) -> Any:
+    def value(self, outline: object) -> Any:
+        """What this part of the outline stands for. It takes that part's blobs."""
         if type(outline) is not list:
             return outline
         kind, *parts = outline

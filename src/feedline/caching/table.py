@@ -1,4 +1,8 @@
-"""A filled cache, as a source."""
+"""A filled cache, as a source.
+
+`memory.py` and `disk.py` only say where each row's record lies. `CacheTable` makes elements of those: one at a time for
+the user's code, or a whole batch side by side, where equal leaves are copied straight into the batch's arrays.
+"""
 
 import abc
 import copy
@@ -31,7 +35,9 @@ class MissingRow(NamedTuple):
 
 
 class CacheTable(Table):
-    classes: list[Any]
+    """The base of the caches in memory and on disk."""
+
+    classes: list[Any]  # that the records name by number
     missing_rows: dict[int, MissingRow]
     inputs: Inputs
     contents: str | None = None  # a digest of the records
@@ -45,13 +51,13 @@ class CacheTable(Table):
     def __len__(self) -> int: ...
 
     @abc.abstractmethod
-    def records(self, rows: list[int]) -> list[memoryview]: ...
+    def records(self, rows: list[int]) -> list[memoryview]:
+        """The bytes of these rows, in the form of `records.py`."""
 
     def __getitem__(self, row: int) -> Any:
+        """With arrays of its own, since the user's code may change them."""
         [record] = self.records([row])
-        return RecordReader(
-            record, 0, self.classes, self.may_unpickle, copy=True
-        ).element()  # the user's code may change it
+        return RecordReader(record, 0, self.classes, self.may_unpickle, copy=True).element()
 
     def columns(self, rows: Positions, allocate: Allocate) -> Column:
         records = self.records(rows.tolist())
@@ -100,6 +106,7 @@ class _Gathering:
         self._table, self._records, self._positions, self._allocate = table, records, positions, allocate
 
     def column(self, outlines: Sequence[Any]) -> Column:
+        """The column of one node of the samples' structure, given that node of each record's outline."""
         types = set(map(type, outlines))
         if list not in types:
             return list(outlines)
@@ -110,15 +117,13 @@ class _Gathering:
             kinds, *parts = zip(*outlines)
             if kind == "tuple" and parts and _are_equal(kinds):
                 return Struct(map(self.column, parts))
-            if (
-                kind == "dict"
-                and parts
-                and all(type(keys[0]) is str and _are_equal(keys) for keys in [kinds, *parts[::2]])
-            ):
+            names = [kinds, *parts[::2]]
+            if kind == "dict" and parts and all(type(name[0]) is str and _are_equal(name) for name in names):
                 return Struct(map(self.column, parts[1::2]), first[::2])
         return self._values(outlines)
 
     def _stacked(self, size: int, dtype: str, shape: list[int]) -> Column:
+        """The next blob of every record, in one array."""
         batch = self._allocate((len(self._records), *shape), np.dtype(dtype))
         target, step = batch.reshape(-1).view(np.uint8).data, padded(size)
         for start, record, position in zip(range(0, len(target), size), self._records, self._positions):
@@ -127,6 +132,7 @@ class _Gathering:
         return batch
 
     def _values(self, outlines: Sequence[Any]) -> list[Any]:
+        """The general way, for records that differ at this node."""
         classes, may_unpickle = self._table.classes, self._table.may_unpickle
         readings = [RecordReader(*place, classes, may_unpickle) for place in zip(self._records, self._positions)]
         values = list(map(RecordReader.value, readings, outlines))

@@ -1,4 +1,7 @@
-"""The specs that `.check` takes: an element's structure, with a shape and dtype, a type or None for each leaf."""
+"""The specs that `.check` takes: an element's structure, with a shape and dtype, a type or None for each leaf.
+
+The spec and the element are walked side by side, and the first difference is an error that spells the way to it.
+"""
 
 from collections.abc import Mapping
 from typing import Any

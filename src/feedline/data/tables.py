@@ -1,4 +1,8 @@
-"""Tells the tables of other libraries, whose `[]` and `for` go by label or by column, and not by row."""
+"""Tells the tables of other libraries, whose `[]` and `for` go by label or by column, and not by row.
+
+Taking one for a sequence of samples would give wrong data with no error. So code that is handed the user's data asks
+here first, and reads a table by position.
+"""
 
 import sys
 from typing import Any

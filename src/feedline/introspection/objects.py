@@ -208,7 +208,7 @@ def holders_of(*objects: object) -> list[Any]:
         gc.freeze()
 
 
-def assign(root: Any, path: Sequence[Hop], value: object) -> None:
+def assign(root: object, path: Sequence[Hop], value: object) -> None:
     """Put a value at the end of a path, past any `__setattr__`. It does nothing if there is no such place."""
     holder = root
     with contextlib.suppress(AttributeError, LookupError, TypeError, ShippingError):  # the last is a `Missing`'s

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from feedline.errors import FeedlineError, ShippingError
 from feedline.introspection.objects import attributes
+from feedline.introspection.pickle_walk import Writable
 from feedline.pickling.pickler import Pickler, Reduced
 
 PLACEHOLDER = pickle.PickleBuffer(bytearray())  # stands in the pickle for the next lifted array
@@ -34,7 +35,7 @@ def dtype_code(dtype: np.dtype[Any]) -> Any:
 
 
 class _Encoder(Pickler):
-    def __init__(self, file: object, known: Container[int], arrays: list[NDArray[Any]] | None) -> None:
+    def __init__(self, file: Writable, known: Container[int], arrays: list[NDArray[Any]] | None) -> None:
         super().__init__(file, known, stays_in_band)
         self.arrays = arrays
         self.last: Any = None

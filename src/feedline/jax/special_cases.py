@@ -4,6 +4,7 @@ JAX has no generators. Its random state is a key, which the core can't reseed an
 """
 
 import sys
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -49,12 +50,12 @@ def _is_of_jax(kind: type) -> bool:
     return kind.__module__.partition(".")[0] in ("jax", "jaxlib")
 
 
-def _read_options(jax: Any) -> dict[str, Any]:
+def _read_options(jax: ModuleType) -> dict[str, Any]:
     values = jax.config.values
     return {f"jax_{name}": values[f"jax_{name}"] for name in _OPTIONS.split() if f"jax_{name}" in values}
 
 
-def _write_options(jax: Any, values: dict[str, Any]) -> None:
+def _write_options(jax: ModuleType, values: dict[str, Any]) -> None:
     current = _read_options(jax)
     for name, value in values.items():
         if current[name] != value:

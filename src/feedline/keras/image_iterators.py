@@ -21,6 +21,7 @@ import numpy as np
 import xxhash
 
 from feedline.errors import ShippingError, UsageError, private
+from feedline.introspection.pickle_walk import Reduced
 from feedline.order.seeds import derive
 from feedline.pickling import pickler
 
@@ -190,7 +191,7 @@ def _blank_copy(kind: type) -> Any:
     return flow
 
 
-def _reduce_flow(obj: Any) -> Any:
+def _reduce_flow(obj: Any) -> Reduced:
     if not hasattr(type(obj), "_flow_index") or (package := _package_of(obj)) is None:
         return NotImplemented
     private(obj, "total_batches_seen", package)

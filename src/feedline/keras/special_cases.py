@@ -86,24 +86,26 @@ def _load(load: Callable[..., Any], arguments: tuple[Any, ...], custom: dict[str
         return load(*arguments)
 
 
-def _read_policy(policies: Any) -> str | None:
+def _read_policy(policies: types.ModuleType) -> str | None:
     """Asking Keras for its policy would fix the default one, which follows `floatx` until then."""
     policy = policies.global_state.get_global_attribute("dtype_policy")
     return None if policy is None else str(policy.name)
 
 
-def _write_policy(policies: Any, name: str | None) -> None:
+def _write_policy(policies: types.ModuleType, name: str | None) -> None:
     if name is not None:
         policies.set_dtype_policy(name)
 
 
-def _make_seed_generator(draws: Draws, original: Any, generator: Any, /, *args: Any, **kwargs: Any) -> None:
+def _make_seed_generator(
+    draws: Draws, original: Callable[..., Any], generator: Any, /, *args: Any, **kwargs: Any
+) -> None:
     original(generator, *args, **kwargs)
     if private(generator, "_initial_seed", "keras") is not None:
         draws.own_generators.append(generator)
 
 
-def _next_seed(draws: Draws, original: Any, generator: Any, ordered: bool = True) -> Any:
+def _next_seed(draws: Draws, original: Callable[..., Any], generator: Any, ordered: bool = True) -> Any:
     """Keras's `SeedGenerator` asks this for the seed of each draw."""
     if not draws.supplies(generator):
         return original(generator, ordered)

@@ -1,10 +1,15 @@
-"""Keras's dataset base classes travel as a stand-in, so that a worker whose code needs no Keras doesn't import it."""
+"""Keras's dataset base classes travel as a stand-in, so that a worker whose code needs no Keras doesn't import it.
+
+A rule of the pickler sends `PyDataset` and `Sequence` as a call. In a worker that has Keras, the call gives the real
+class. In any other it gives `StandIn`, which becomes the base of the user's class there.
+"""
 
 import itertools
 import sys
 from collections.abc import Iterator
 from typing import Any
 
+from feedline.introspection.pickle_walk import Reduced
 from feedline.pickling import pickler
 
 # The public name of each base, under `utils` of its package.
@@ -52,7 +57,7 @@ def _base_or_stand_in(package: str) -> type:
     return loaded_base(package) or StandIn
 
 
-def _reduce_base(obj: Any) -> Any:
+def _reduce_base(obj: Any) -> Reduced:
     if type(obj) is type and obj.__name__ in BASES.values():
         for package in BASES:
             if obj is loaded_base(package):

@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from feedline.introspection.pickle_walk import Reduced
+
 _copies: set[int] = set()  # the ids of those that are alive
 
 
@@ -35,7 +37,7 @@ def has_destructor(kind: type) -> bool:
     return isinstance(destructor, types.FunctionType) and not str(destructor.__module__).startswith("multiprocessing.")
 
 
-def without_destructor(reduced: Any) -> Any:
+def without_destructor(reduced: Reduced) -> Reduced:
     """Changes what `__reduce__` gave, so that the object is known as a copy from the moment that it exists."""
     if isinstance(reduced, str):
         return reduced

@@ -31,7 +31,7 @@ from feedline.introspection import modules
 from feedline.introspection.code import SINGLE_DISPATCH
 from feedline.introspection.objects import all_classes
 from feedline.introspection.pickle_walk import Reduced as Reduced
-from feedline.introspection.pickle_walk import Reducer
+from feedline.introspection.pickle_walk import Reducer, Writable
 from feedline.pickling import cached_functions, destructors
 from feedline.pickling.functions import FunctionReducer
 
@@ -69,7 +69,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     sends_large_results = False  # of cached functions
 
     def __init__(
-        self, file: object, known: Container[int], buffer_callback: Callable[[Any], Any] | None = None
+        self, file: Writable, known: Container[int], buffer_callback: Callable[[Any], Any] | None = None
     ) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL, buffer_callback)
         self.known = known

@@ -13,7 +13,7 @@ on drawing from any other seed, that is an error.
 import functools
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from feedline.introspection.objects import ATOMS, attributes, find_path, namespa
 from feedline.order.seeds import derive
 from feedline.randomness import entropy
 from feedline.randomness.kinds import has_random_state, is_generator
-from feedline.randomness.state import Origin, fingerprint, holder_of_state, seeder
+from feedline.randomness.state import Origin, StateHolder, fingerprint, holder_of_state, seeder
 
 if TYPE_CHECKING:
     from feedline.tasks.program import Program
@@ -133,7 +133,7 @@ class KeptGenerators:
         self._error: FeedlineError | None = None
 
     @property
-    def all(self) -> list[Any]:
+    def all(self) -> list[StateHolder]:
         return [kept.generator for kept in self._kept]
 
     def begin_task(self, task_seed: int) -> None:
@@ -181,7 +181,7 @@ class KeptGenerators:
         found = self._search()
         new = [generator for number, generator in found.items() if number not in self._known]
         self._known |= found
-        names: dict[Any, int] = {}  # by state, so that twins stay twins
+        names: dict[Hashable, int] = {}  # by state, so that twins stay twins
         for generator in new[: _MOST_KEPT - len(self._kept)]:
             name = names.setdefault(fingerprint(holder_of_state(generator)), derive("kept", len(self._kept)))
             self._kept.append(_Kept(generator, name))

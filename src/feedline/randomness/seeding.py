@@ -9,10 +9,11 @@ import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.random import RandomState
 
 from feedline import frameworks
 from feedline.introspection.modules import ImportWatcher
@@ -21,10 +22,20 @@ from feedline.randomness.diversions import DIVERTED, divert
 from feedline.randomness.kept import KeptGenerators
 from feedline.randomness.kinds import ClassAttribute, global_generators, is_generator, is_key
 from feedline.randomness.search import generators_in
-from feedline.randomness.state import OpenCV, Seeder, States, fingerprint, holder_of_state, restore, save, seeder
-from feedline.randomness.unseeded import Unseeded
+from feedline.randomness.state import (
+    OpenCV,
+    Seeder,
+    StateHolder,
+    States,
+    fingerprint,
+    holder_of_state,
+    restore,
+    save,
+    seeder,
+)
+from feedline.randomness.unseeded import Look, Unseeded
 
-Named = list[tuple[int, Any]]  # each with the number that `derive` makes of its name
+Named = list[tuple[int, object]]  # each with the number that `derive` makes of its name
 
 _MOST_BARE = 256  # bit generators and seed sequences; beyond these they are data, such as a seed for each sample
 _OPENCV, _SEQUENCES, _DIVERTED = derive("cv2"), derive("seed sequences"), derive("tensorflow")
@@ -41,7 +52,7 @@ class OwnGenerators:
 
     def __init__(self, found: Named) -> None:
         self._names: dict[int, int] = {}  # by the id of what holds the state
-        self._generators: dict[int, Any] = {}
+        self._generators: dict[int, StateHolder] = {}
         self._never_twins: set[int] = set()
         for name, obj in found:
             if is_generator(obj):
@@ -54,8 +65,8 @@ class OwnGenerators:
         self.unseeded = Unseeded([obj for _, obj in found if is_key(obj)], crowd)
 
     def _add(self, name: int, generator: object) -> None:
-        generator = holder_of_state(generator)
-        self._names[id(generator)], self._generators[id(generator)] = name, generator
+        holder = holder_of_state(generator)
+        self._names[id(holder)], self._generators[id(holder)] = name, holder
 
     def _add_class_attribute(self, place: ClassAttribute) -> None:
         generator = getattr(place.owner, place.name, None)
@@ -65,16 +76,16 @@ class OwnGenerators:
 
     def _add_bare(self, found: Named) -> list[Any]:
         """Add the bit generators and seed sequences that no generator covers. Gives those that are too many."""
-        legacy = [each for each in (*self._generators.values(), global_generators()[1]) if _is_legacy(each)]
-        covered = {*self._generators, *(id(each._bit_generator) for each in legacy)}
+        others = *self._generators.values(), global_generators()[1]
+        covered = {*self._generators, *(id(each._bit_generator) for each in others if isinstance(each, RandomState))}
         bits = [pair for pair in found if isinstance(pair[1], np.random.BitGenerator) and id(pair[1]) not in covered]
-        sequences = [pair for pair in found if isinstance(pair[1], np.random.SeedSequence)]
+        sequences = [(name, obj) for name, obj in found if isinstance(obj, np.random.SeedSequence)]
         sequences.sort(key=lambda pair: len(pair[1].spawn_key))  # a root before its many children
         for name, obj in (*bits[:_MOST_BARE], *sequences[:_MOST_BARE]):
             self._add(name, obj)
         return [obj for _, obj in (*bits[_MOST_BARE:], *sequences[_MOST_BARE:])]
 
-    def as_they_are(self) -> Iterator[tuple[int, Any, Seeder]]:
+    def as_they_are(self) -> Iterator[tuple[int, Hashable, Seeder]]:
         """For each: its name, what its twins have in common with it, and how it is seeded."""
         for number, generator in self._generators.items():
             name = self._names[number]
@@ -84,10 +95,6 @@ class OwnGenerators:
                 yield name, name, seeder(generator)
             else:
                 yield name, fingerprint(generator), seeder(generator)
-
-
-def _is_legacy(generator: object) -> bool:
-    return isinstance(generator, np.random.RandomState)
 
 
 class Seeding:
@@ -103,7 +110,7 @@ class Seeding:
     __slots__ = ("is_stream", "late", "looks", "may_go_on", "names", "task_seed")
 
     def __init__(
-        self, task_seed: int, names: dict[Any, int], looks: dict[Unseeded, Any], is_stream: bool = False
+        self, task_seed: int, names: dict[Hashable, int], looks: dict[Unseeded, Look], is_stream: bool = False
     ) -> None:
         self.task_seed, self.is_stream = task_seed, is_stream
         self.may_go_on = is_stream  # after other tasks have run
@@ -190,10 +197,12 @@ class Generators:
         kept: For a worker process, which forgets after each pass the generators that its tasks have made.
     """
 
-    def __init__(self, found: list[tuple[str, Any]], opencv: bool = True, kept: KeptGenerators | None = None) -> None:
+    def __init__(
+        self, found: Sequence[tuple[str, object]], opencv: bool = True, kept: KeptGenerators | None = None
+    ) -> None:
         self._kept, self._is_computing = kept, False
         self.own, self._opencv = OwnGenerators([(derive(name), obj) for name, obj in found]), opencv
-        self._looks: dict[Unseeded, Any] = {}
+        self._looks: dict[Unseeded, Look] = {}
         self._task_seed = 0
         self._list_globals()
 
@@ -203,7 +212,7 @@ class Generators:
         self._global_seeders = [
             (derive("random"), seeder(python)),
             (derive("numpy"), seeder(numpy)),
-            (_DIVERTED, seeder(DIVERTED)),
+            (_DIVERTED, DIVERTED.manual_seed),
         ]
         self._frameworks = frameworks.imported()
         for framework in self._frameworks:
@@ -218,9 +227,9 @@ class Generators:
             self._list_globals()
 
     @functools.cached_property
-    def _at_first(self) -> tuple[States, dict[Any, int], list[tuple[int, Seeder]]]:
+    def _at_first(self) -> tuple[States, dict[Hashable, int], list[tuple[int, Seeder]]]:
         """The own generators' states before the first task, the name for each state, and how each is seeded."""
-        names: dict[Any, int] = {}
+        names: dict[Hashable, int] = {}
         seeders = [(names.setdefault(state, name), seed) for name, state, seed in self.own.as_they_are()]
         return save(self.own.all), names, seeders
 
@@ -256,7 +265,7 @@ class Generators:
         self._seed_globals(Seeding(derive(*parts), names, {}, is_stream=True))
         restore(states)
 
-    def stream_has_drawn_from(self) -> Any:
+    def stream_has_drawn_from(self) -> StateHolder | None:
         """One of the user's own generators that has moved since `begin_stream`, or None."""
         moved = [fingerprint(generator) for generator in self.own.all]
         now = save(self.own.all)

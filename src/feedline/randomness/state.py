@@ -11,34 +11,37 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
+from numpy.random import BitGenerator, RandomState, SeedSequence
 
+from feedline.frameworks import FrameworkGenerator
 from feedline.order.seeds import HashedSeed
 from feedline.tensors import is_tensor
 
 Seeder = Callable[[int], object]
+# What holds random state, and can be seeded and restored in place.
+StateHolder = random.Random | RandomState | BitGenerator | SeedSequence | FrameworkGenerator
 States = list[tuple[Any, Any]]  # generators, each with its state
 
 _MOST_WORDS = 1 << 24  # of a Mersenne Twister, over which an `Origin` looks: noise for a batch of images
 _NUMPY_1 = np.__version__.startswith("1.")
 
 
-def holder_of_state(generator: object) -> Any:
+def holder_of_state(generator: Any) -> StateHolder:
     """A NumPy `Generator` is only a front for its bit generator, which several may share."""
     return generator.bit_generator if isinstance(generator, np.random.Generator) else generator
 
 
-def seeder(generator: Any) -> Seeder:
+def seeder(generator: StateHolder) -> Seeder:
     """A function that seeds this generator with a 64-bit number. It takes what `holder_of_state` gives."""
     if isinstance(generator, random.Random):
         return generator.seed
-    if isinstance(generator, np.random.BitGenerator):
+    if isinstance(generator, BitGenerator):
         return functools.partial(_seed_bits, generator)
-    if isinstance(generator, np.random.RandomState):
+    if isinstance(generator, RandomState):
         return functools.partial(_seed_legacy, generator)
-    if isinstance(generator, np.random.SeedSequence):
+    if isinstance(generator, SeedSequence):
         return functools.partial(_seed_children, generator, state_of(generator))
-    manual_seed: Seeder = generator.manual_seed
-    return manual_seed
+    return generator.manual_seed
 
 
 def _seed_bits(bits: Any, seed: int) -> None:
@@ -49,7 +52,7 @@ def _seed_bits(bits: Any, seed: int) -> None:
         bits.__setstate__(type(bits)(HashedSeed(seed)).__getstate__())
 
 
-def _seed_legacy(generator: np.random.RandomState, seed: int) -> None:
+def _seed_legacy(generator: RandomState, seed: int) -> None:
     try:
         generator.seed(divmod(seed, 1 << 32))
     except TypeError:  # it was made over another bit generator than its usual one
@@ -63,17 +66,17 @@ def _seed_children(sequence: Any, state: tuple[Any, ...], seed: int) -> None:
     sequence.__setstate__((entropy, children, pool, pool_size, (*spawn_key, seed), *rest))
 
 
-def state_of(generator: Any) -> Any:
+def state_of(generator: StateHolder) -> Any:
     """All that `restore` needs, including how many children a seed sequence has spawned."""
     if isinstance(generator, random.Random):
         return generator.getstate()
-    if isinstance(generator, np.random.BitGenerator):
+    if isinstance(generator, BitGenerator):
         sequence: Any = generator.seed_seq
-        spawned = state_of(sequence) if isinstance(sequence, np.random.SeedSequence) else None
+        spawned = state_of(sequence) if isinstance(sequence, SeedSequence) else None
         return generator.state, sequence, spawned
-    if isinstance(generator, np.random.SeedSequence):
+    if isinstance(generator, SeedSequence):
         return _state_of_sequence(generator)
-    if not isinstance(generator, np.random.RandomState):
+    if not isinstance(generator, RandomState):
         return generator.get_state()
     state: Any = generator.get_state(legacy=False)
     if state["bit_generator"] == "MT19937":
@@ -96,9 +99,9 @@ def restore(states: States) -> None:
     for generator, state in states:
         if isinstance(generator, random.Random):
             generator.setstate(state)
-        elif isinstance(generator, np.random.BitGenerator):
+        elif isinstance(generator, BitGenerator):
             _restore_bits(generator, *state)
-        elif isinstance(generator, np.random.SeedSequence):
+        elif isinstance(generator, SeedSequence):
             generator.__setstate__(state)  # type: ignore[attr-defined]
         else:
             generator.set_state(state)
@@ -114,9 +117,9 @@ def _restore_bits(bits: Any, state: dict[str, Any], sequence: Any, spawned: tupl
         bits.__setstate__((state, sequence))
 
 
-def fingerprint(generator: object) -> Hashable:
+def fingerprint(generator: StateHolder) -> Hashable:
     """A hashable value that is equal for two generators if they will draw alike."""
-    if isinstance(generator, np.random.BitGenerator):
+    if isinstance(generator, BitGenerator):
         return _frozen(generator.state)
     return _frozen(state_of(generator))
 

@@ -13,7 +13,9 @@ import numpy as np
 from feedline.errors import FeedlineError
 from feedline.introspection.objects import Hop, holders_of, parts
 from feedline.randomness.kinds import is_key
-from feedline.randomness.state import fingerprint
+from feedline.randomness.state import StateHolder, fingerprint
+
+Look = tuple[list[object], list[object]]  # the key in each place, and how far each of the crowd has got
 
 _DEEPEST = 3  # tuples in tuples, that are replaced whole
 
@@ -73,20 +75,20 @@ class Unseeded:
         crowd: Bit generators and seed sequences, where there are too many to seed for each task.
     """
 
-    def __init__(self, keys: list[Any], crowd: list[Any]) -> None:
+    def __init__(self, keys: list[object], crowd: list[StateHolder]) -> None:
         self._places, self._crowd = list(_places_of(keys)), crowd
         self._tasks = 0
 
     def __bool__(self) -> bool:
         return bool(self._places or self._crowd)
 
-    def before_task(self) -> tuple[list[Any], list[Any]]:
+    def before_task(self) -> Look:
         """A look at them, for `after_task`."""
         self._tasks += 1
         is_due = self._tasks.bit_count() == 1  # ever more seldom, as a look at them all is dear
         return [place.read() for place in self._places], [_progress(each) for each in self._crowd if is_due]
 
-    def after_task(self, before: tuple[list[Any], list[Any]]) -> None:
+    def after_task(self, before: Look) -> None:
         """Raise an error with the remedy if one has moved since that look."""
         keys, crowd = before
         for place, old in zip(self._places, keys):
@@ -106,7 +108,7 @@ class Unseeded:
                 )
 
 
-def _progress(generator: object) -> Any:
+def _progress(generator: StateHolder) -> object:
     if isinstance(generator, np.random.SeedSequence):
         return generator.n_children_spawned
     return fingerprint(generator)

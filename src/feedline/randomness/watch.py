@@ -10,7 +10,6 @@ import contextlib
 import ctypes
 import random
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -19,12 +18,12 @@ from feedline.randomness import entropy
 from feedline.randomness.diversions import DIVERTED
 from feedline.randomness.kinds import global_generators
 from feedline.randomness.seeding import LateGenerators
-from feedline.randomness.state import OpenCV, fingerprint
+from feedline.randomness.state import OpenCV, StateHolder, fingerprint
 
 _MT19937_BYTES = 625 * 4
 
 
-def _glance(generator: object) -> Any:
+def _glance(generator: StateHolder) -> object:
     """As `fingerprint`, but quick for the global generators, which are looked at twice for each sample."""
     if type(generator) is random.Random:
         return generator.getstate()
@@ -41,9 +40,9 @@ class DrawWatch:
         own: The user's generators. The global ones are always watched.
     """
 
-    def __init__(self, own: list[Any]) -> None:
+    def __init__(self, own: list[StateHolder]) -> None:
         self._own = own
-        self._before: list[Any] | None = None
+        self._before: list[object] | None = None
         self._next_of_opencv: int | None = None
         self._has_drawn = False
 
@@ -71,7 +70,7 @@ class DrawWatch:
             self._has_drawn |= self._next_of_opencv is not None and OpenCV.draw() != self._next_of_opencv
         self._before = None
 
-    def _look(self) -> list[Any]:
+    def _look(self) -> list[object]:
         generators = global_generators() + self._own
         sequences = [getattr(generator, "seed_seq", None) for generator in generators]
         spawned = [getattr(sequence, "n_children_spawned", 0) for sequence in sequences]

@@ -29,4 +29,15 @@ The rules throughout:
 Every pass takes a snapshot, so what has not changed must be cheap. Arrays are hashed, and written only where they
 differ. Code is described again, and libraries are searched again, only when a stamp has moved
 (`introspection/changes.py`).
+
+The other files, by the part that they serve:
+
+- Any pickle: `plain.py` tells plain data, `sentinels.py` what is compared by identity, and `views.py` the windows over
+  one array. `packed.py` is for long lists, and `sealed.py` for a cache in memory.
+- What is open or shared: `open_files.py`, `mappings.py` and `sharing.py`. The last two borrow from the user's process
+  (`lending.py`), which also serves the locks and queues (`synchronization.py`).
+- The user's modules: `descriptions.py` is the form that their state travels in, and `members.py` reads and writes their
+  parts. `unchanged.py`, `first_use.py` and `left_out.py` each answer one question about a global.
+- Libraries: `assignments.py` finds more patches, and `loguru_settings.py` is one entry of the table of settings. What
+  the frameworks need is with their adapters (`feedline/frameworks.py`).
 """

@@ -14,12 +14,15 @@ import os
 import sys
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from feedline.introspection import modules
 
-Pack = Callable[[object, str], object]  # pickles a value that has this name, or raises
-Load = Callable[[Any], Any]
+if TYPE_CHECKING:
+    from feedline.snapshot.descriptions import Pickled
+
+Pack = Callable[[object, str], "Pickled"]  # pickles a value that has this name, or raises
+Load = Callable[["Pickled"], Any]
 
 
 class Output(NamedTuple):
@@ -53,7 +56,7 @@ def output_of(stream: Any) -> Output | None:
 class _Handler(NamedTuple):
     level: int
     output: Output | None
-    pickled: Any  # with an `output`, its formatter and filters; without, the whole handler
+    pickled: "Pickled | None"  # with an `output`, its formatter and filters; without, the whole handler
 
 
 class _Logger(NamedTuple):
@@ -61,7 +64,7 @@ class _Logger(NamedTuple):
     propagate: bool
     disabled: bool
     handlers: list[int]
-    filters: Any
+    filters: "Pickled | None"
 
 
 class Logging(NamedTuple):
@@ -95,7 +98,7 @@ def read_logging(pack: Pack) -> Logging:
     return Logging(loggers, handlers, logging.getLevelNamesMapping(), logging.root.manager.disable, captures)
 
 
-def _pack_if_possible(value: object, pack: Pack) -> Any:
+def _pack_if_possible(value: object, pack: Pack) -> "Pickled | None":
     try:
         return pack(value, "logging")
     except Exception:
@@ -147,6 +150,7 @@ class _Deferred(logging.Handler):
         _, output, pickled = self._description
         handler: logging.Handler
         if output is None:
+            assert pickled is not None
             return cast(logging.Handler, self._load(pickled))
         if output.stream is not None:
             handler = logging.StreamHandler(getattr(sys, output.stream))
@@ -168,7 +172,7 @@ class _Deferred(logging.Handler):
 class _DeferredFilters:
     """A logger's filters, which are unpickled for its first record."""
 
-    def __init__(self, pickled: object, load: Load) -> None:
+    def __init__(self, pickled: "Pickled", load: Load) -> None:
         self._pickled, self._load = pickled, load
         self._real: logging.Filterer | None = None
 

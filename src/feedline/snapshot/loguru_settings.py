@@ -5,6 +5,7 @@ As in `log_settings.py`, a sink that is a file or a stream is described by its `
 
 import re
 import sys
+from types import ModuleType
 from typing import Any
 
 from feedline.introspection.pickle_walk import Reduced
@@ -14,7 +15,7 @@ from feedline.snapshot.missing import obstacle_in
 _LOOKS_LIKE_MARKUP = re.compile(r"</?[^<>\s{}]*>")  # to loguru, whose formats travel without their colours
 
 
-def read(loguru: Any) -> dict[str, Any]:
+def read(loguru: ModuleType) -> dict[str, Any]:
     """Arguments for `logger.configure`. Only the user's process rotates, compresses and removes files."""
     core = loguru.logger._core
     levels = [level._asdict() for level in core.levels.values()]
@@ -49,7 +50,7 @@ def _read_handler(handler: Any) -> dict[str, Any]:
     }
 
 
-def write(loguru: Any, state: dict[str, Any]) -> None:
+def write(loguru: ModuleType, state: dict[str, Any]) -> None:
     for level in state["levels"]:
         if level["name"] in loguru.logger._core.levels:
             del level["no"]  # it can't be set twice
@@ -72,5 +73,5 @@ def reduce_core(logger: object) -> Reduced:
     return NotImplemented
 
 
-def _loguru_core(loguru: Any) -> Any:
+def _loguru_core(loguru: ModuleType) -> Any:
     return loguru.logger._core

@@ -8,7 +8,7 @@ import re
 from typing import Any, NoReturn
 
 from feedline.errors import ShippingError
-from feedline.introspection.pickle_walk import Discard
+from feedline.introspection.pickle_walk import Discard, Reduced
 from feedline.pickling.pickler import Call, Pickler
 from feedline.snapshot import handles
 
@@ -56,7 +56,7 @@ for _operation in _OPERATIONS.split():
 class _Trial(Pickler):
     """Pickles only to see whether that works."""
 
-    def reducer_override(self, obj: object) -> Any:
+    def reducer_override(self, obj: object) -> Reduced:
         reduced = handles.reduce_handle(obj)
         return super().reducer_override(obj) if reduced is NotImplemented else reduced
 

@@ -22,6 +22,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.introspection import modules
+from feedline.introspection.pickle_walk import Writable
 from feedline.ipc import codec
 from feedline.pickling import destructors
 from feedline.pickling.pickler import Pickler, Reduced
@@ -58,7 +59,7 @@ class SnapshotPickler(Pickler):
     issues_tokens = True
     sends_large_results = True
 
-    def __init__(self, file: object, context: SnapshotContext) -> None:
+    def __init__(self, file: Writable, context: SnapshotContext) -> None:
         super().__init__(file, (), codec.stays_in_band)
         self.context = context
         self.generators: list[Any] = []

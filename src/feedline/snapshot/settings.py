@@ -12,11 +12,13 @@ import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from feedline import frameworks
 from feedline.errors import ShippingError
 from feedline.introspection import modules
+from feedline.introspection.pickle_walk import Reduced
 from feedline.snapshot import loguru_settings
 from feedline.snapshot.missing import or_missing
 
@@ -25,7 +27,7 @@ class Setting(NamedTuple):
     """`read` and `write` are given the module first. `write` travels by name."""
 
     module: str
-    read: Callable[[Any], Any]
+    read: Callable[[ModuleType], object]
     write: Callable[..., None]
     arguments: tuple[Any, ...] = ()  # for `write`, between the module and the value
 
@@ -35,7 +37,7 @@ def _attributes(module: str, *names: str) -> Setting:
     return Setting(module, lambda found: {name: vars(found)[name] for name in names if name in vars(found)}, _assign)
 
 
-def _assign(module: object, values: dict[str, Any]) -> None:
+def _assign(module: ModuleType, values: dict[str, Any]) -> None:
     vars(module).update(values)
 
 
@@ -48,7 +50,7 @@ def _call(module: str, path: str, *arguments: object) -> Any:
     return _reach(module, path)(*arguments)
 
 
-def _set_if_other(module: Any, getter: str, setter: str, value: Any) -> None:
+def _set_if_other(module: ModuleType, getter: str, setter: str, value: Any) -> None:
     if _call(module.__name__, getter) != value:  # some setters import a great deal
         _call(module.__name__, setter, value)
 
@@ -58,7 +60,7 @@ def _keywords(module: str, getter: str, setter: str) -> Setting:
     return Setting(module, lambda _: dict(_call(module, getter)), _set_keywords, (setter,))
 
 
-def _set_keywords(module: object, setter: str, values: dict[str, Any]) -> None:
+def _set_keywords(module: ModuleType, setter: str, values: dict[str, Any]) -> None:
     getattr(module, setter)(**values)
 
 
@@ -78,24 +80,24 @@ def _reach(module: str, path: str) -> Any:
     return operator.attrgetter(path)(sys.modules[module])
 
 
-def _update_registry(module: Any, path: str, entries: dict[Any, Any]) -> None:
+def _update_registry(module: ModuleType, path: str, entries: dict[Any, Any]) -> None:
     _reach(module.__name__, path).update(entries)
 
 
 # NumPy, decimal and locale
 
 
-def _write_print_options(numpy: Any, options: dict[str, Any]) -> None:
+def _write_print_options(numpy: ModuleType, options: dict[str, Any]) -> None:
     options.pop("override_repr", None)
     numpy.set_printoptions(**options)
 
 
-def _write_locale(locale: Any, name: str) -> None:
+def _write_locale(locale: ModuleType, name: str) -> None:
     with contextlib.suppress(locale.Error):  # another machine may not have it
         locale.setlocale(locale.LC_ALL, name)
 
 
-def _write_decimal(decimal: Any, context: Any) -> None:
+def _write_decimal(decimal: ModuleType, context: Any) -> None:
     decimal.setcontext(context)
 
 
@@ -105,7 +107,7 @@ def _write_decimal(decimal: Any, context: Any) -> None:
 _PILLOW_TABLES = ("OPEN", "MIME", "SAVE", "SAVE_ALL", "EXTENSION", "DECODERS", "ENCODERS")
 
 
-def _read_pillow(image: object) -> dict[str, dict[str, Any]]:
+def _read_pillow(image: ModuleType) -> dict[str, dict[str, Any]]:
     """What plug-ins have registered. Pillow loads its own when it needs them."""
 
     def is_foreign(entry: object) -> bool:
@@ -120,7 +122,7 @@ def _read_pillow(image: object) -> dict[str, dict[str, Any]]:
     return found
 
 
-def _write_pillow(image: Any, tables: dict[str, dict[str, Any]]) -> None:
+def _write_pillow(image: ModuleType, tables: dict[str, dict[str, Any]]) -> None:
     if any(tables.values()):
         image.init()  # or Pillow's own, loaded later, would take the place of a plug-in for the same format
     image.ID.extend(name for name in tables["OPEN"] if name not in image.ID)
@@ -128,14 +130,14 @@ def _write_pillow(image: Any, tables: dict[str, dict[str, Any]]) -> None:
         getattr(image, name).update(entries)
 
 
-def _read_constants(module: object) -> dict[str, Any]:
+def _read_constants(module: ModuleType) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if name.isupper()}
 
 
 # pandas and Hugging Face's datasets
 
 
-def _read_pandas(config: Any) -> dict[str, Any]:
+def _read_pandas(config: ModuleType) -> dict[str, Any]:
     """The options that are not at their defaults."""
     found = {}
     for name, option in config._registered_options.items():
@@ -147,14 +149,14 @@ def _read_pandas(config: Any) -> dict[str, Any]:
     return found
 
 
-def _write_pandas(config: Any, values: dict[str, Any]) -> None:
+def _write_pandas(config: ModuleType, values: dict[str, Any]) -> None:
     defaults = {name: config._registered_options[name].defval for name in _read_pandas(config)}
     with warnings.catch_warnings(action="ignore"):  # the script has been told what is deprecated
         for name, value in {**defaults, **values}.items():
             config.set_option(name, value)
 
 
-def _write_caching(datasets: Any, is_enabled: bool) -> None:
+def _write_caching(datasets: ModuleType, is_enabled: bool) -> None:
     if is_enabled:
         datasets.enable_caching()
     else:
@@ -164,13 +166,13 @@ def _write_caching(datasets: Any, is_enabled: bool) -> None:
 # Configuration libraries
 
 
-def _read_gin(gin: Any) -> tuple[dict[Any, Any], dict[str, Any]]:
+def _read_gin(gin: ModuleType) -> tuple[dict[Any, Any], dict[str, Any]]:
     constants = {name: value for name, value in gin._CONSTANTS.items() if value is not gin.REQUIRED}
     bindings = {key: _each_or_missing(values, f"gin's {key[1]}") for key, values in gin._CONFIG.items()}
     return bindings, _each_or_missing(constants, "gin's constants")
 
 
-def _write_gin(gin: Any, state: tuple[dict[Any, Any], dict[str, Any]]) -> None:
+def _write_gin(gin: ModuleType, state: tuple[dict[Any, Any], dict[str, Any]]) -> None:
     bindings, constants = state
     gin.enter_interactive_mode()  # so that a module which is imported later may define its constants again
     gin._CONFIG.clear()
@@ -183,12 +185,12 @@ def _is_importing_users_code() -> bool:
     return any(map(modules.is_being_imported, modules.own_modules()))
 
 
-def _read_resolvers(container: Any) -> dict[str, Any]:
+def _read_resolvers(container: ModuleType) -> dict[str, Any]:
     resolvers = container.BaseContainer._resolvers
     return _each_or_missing({name: resolvers[name] for name in resolvers if name[:3] != "oc."}, "OmegaConf's resolvers")
 
 
-def _write_resolvers(container: Any, resolvers: dict[str, Any]) -> None:
+def _write_resolvers(container: ModuleType, resolvers: dict[str, Any]) -> None:
     """Registering a name twice is an error, so they are found only where a worker's imports have registered none."""
     registered = container.BaseContainer._resolvers
     if not isinstance(registered, _WithFallback):
@@ -206,13 +208,13 @@ class _WithFallback(dict[str, Any]):
         return self.fallback[name] if name in self.fallback else super().__getitem__(name)
 
 
-def _read_flags(flags: Any) -> dict[str, Any] | None:
+def _read_flags(flags: ModuleType) -> dict[str, Any] | None:
     if not flags.FLAGS.is_parsed():
         return None
     return _each_or_missing({name: flags.FLAGS[name].value for name in flags.FLAGS}, "FLAGS")
 
 
-def _write_flags(flags: Any, values: dict[str, Any] | None) -> None:
+def _write_flags(flags: ModuleType, values: dict[str, Any] | None) -> None:
     """A flag that only the script defines is defined here. A module that defines it later doesn't undo its value."""
     if values is None:
         return
@@ -256,7 +258,7 @@ TABLE = [
 ]
 
 
-def read_all() -> Iterator[tuple[Setting, Any]]:
+def read_all() -> Iterator[tuple[Setting, object]]:
     """Those of the libraries that this process has imported."""
     of_frameworks = [setting for framework in frameworks.imported() for setting in framework.settings()]
     for setting in TABLE + of_frameworks:
@@ -273,7 +275,7 @@ def read_all() -> Iterator[tuple[Setting, Any]]:
             ) from error
 
 
-def refuse(module: object, reason: str) -> None:
+def refuse(module: ModuleType, reason: str) -> None:
     """Takes the place of `write` for a setting that can't travel."""
     raise ShippingError(f"{reason}. Keep the work in this process with workers=fl.Threads(n) or workers=0.")
 
@@ -292,7 +294,7 @@ def _version(package: str) -> str:
     return "(of an unknown version)"
 
 
-def reduce_singleton(obj: object) -> Any:
+def reduce_singleton(obj: object) -> Reduced:
     """A library's object that holds its settings stands for the worker's own, to which the table gives them."""
     home = type(obj).__module__
     if home == "absl.flags._flagvalues" and obj is sys.modules[home].FLAGS:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline import frameworks
+from feedline.introspection.pickle_walk import Reduced
 from feedline.snapshot.mappings import bytes_of_storage
 
 
@@ -50,7 +51,7 @@ class Views:
         self._copied: dict[tuple[int, int], int] = {}  # bytes, by the owner's address and size
         self._wholes: dict[tuple[int, int], NDArray[np.uint8]] = {}
 
-    def reduce(self, view: NDArray[Any]) -> Any:
+    def reduce(self, view: NDArray[Any]) -> Reduced:
         """NotImplemented, if it is to be copied."""
         owner = owner_of(view)
         if owner is None or not view.size or view.dtype.hasobject:

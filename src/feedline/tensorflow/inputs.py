@@ -1,4 +1,8 @@
-"""A `tf.data.Dataset` read as plain arrays, which become its elements again in a worker."""
+"""A `tf.data.Dataset` read as plain arrays, which become its elements again in a worker.
+
+This is the input side of `feedline.tensorflow.map`. `flattened` takes each element apart inside tf.data, a `Cursor`
+reads the parts, and `element_of` puts them together by the dataset's spec.
+"""
 
 import functools
 from collections.abc import Sequence

@@ -6,6 +6,8 @@ Most of it is for random ops, which are made to draw from the running task. `ran
 import pickle
 import sys
 import weakref
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -56,7 +58,7 @@ class SpecialCases(Framework):
         ]
 
 
-def _write_numpy_behavior(ops: object, is_enabled: bool) -> None:
+def _write_numpy_behavior(ops: ModuleType, is_enabled: bool) -> None:
     if is_enabled:
         sys.modules["tensorflow"].experimental.numpy.experimental_enable_numpy_behavior()
 
@@ -65,7 +67,7 @@ def _global_seed(draws: Draws, original: object) -> int:
     return draws.task_seed
 
 
-def _op_seeds(draws: Draws, original: Any, *args: Any, **kwargs: Any) -> Any:
+def _op_seeds(draws: Draws, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """A kernel that is cached for this seed has moved on from its first draw, so a replay needs a new one."""
     draws.note_draw()
     if not draws.has_drawn:
@@ -78,7 +80,7 @@ def _op_seeds(draws: Draws, original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
-def _set_global_seed(draws: Draws, original: Any, seed: Any) -> None:
+def _set_global_seed(draws: Draws, original: Callable[..., Any], seed: Any) -> None:
     """`tf.random.set_seed` inside a task seeds the rest of that task, and not the process."""
     draws.note_draw()
     if seed is not None:
@@ -89,7 +91,7 @@ def _operation_seed(draws: Draws, original: object) -> int:
     return draws.rng.randint(0, 2**31 - 1)
 
 
-def _call_function(draws: Draws, original: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_function(draws: Draws, original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A `tf.function` runs as a graph, unless it turns out to draw."""
     if function not in _drawing_functions:
         nested, draws.is_tracing = draws.is_tracing, True
@@ -108,12 +110,12 @@ def _as_argument(value: object) -> Any:
     return sys.modules["tensorflow"].constant(value) if isinstance(value, (np.ndarray, np.generic)) else value
 
 
-def _make_generator(draws: Draws, original: Any, generator: Any, /, *args: Any, **kwargs: Any) -> None:
+def _make_generator(draws: Draws, original: Callable[..., Any], generator: Any, /, *args: Any, **kwargs: Any) -> None:
     original(generator, *args, **kwargs)
     draws.own_generators.append(generator)
 
 
-def _skip(draws: Draws, original: Any, generator: Any, delta: Any) -> Any:
+def _skip(draws: Draws, original: Callable[..., Any], generator: Any, delta: Any) -> Any:
     """`tf.random.Generator` asks this for the state of each draw."""
     if not draws.supplies(generator):
         return original(generator, delta)

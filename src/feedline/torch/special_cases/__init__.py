@@ -6,6 +6,7 @@ ones, and those on a GPU.
 
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 from numpy.typing import NDArray
@@ -21,7 +22,7 @@ from feedline.torch.special_cases import storages
 
 
 class SpecialCases(Framework):
-    def reduce(self, obj: Any) -> Reduced:
+    def reduce(self, obj: object) -> Reduced:
         """Torch would pickle the whole storage behind a view, and slowly."""
         return _reduce_plain(obj) if is_plain_tensor(obj) else NotImplemented
 
@@ -53,7 +54,7 @@ class SpecialCases(Framework):
     def is_generator(self, obj: object) -> bool:
         return issubclass(type(obj), self.module.Generator)
 
-    def stack(self, column: Sequence[Any], path: str, pad: Any) -> Any | None:
+    def stack(self, column: Sequence[Any], path: str, pad: object) -> Any | None:
         return _stack(self.module, column, path, pad) if any(map(is_tensor, column)) else None
 
     def key_parts(self, value: Any) -> list[Any] | None:
@@ -88,7 +89,7 @@ def _as_permuted_tensor(array: NDArray[Any], order: list[int], dtype: str, requi
     return as_tensor(array.transpose([order.index(axis) for axis in range(len(order))]), dtype, requires_grad)
 
 
-def _stack(torch: Any, column: Sequence[Any], path: str, pad: Any) -> Any:
+def _stack(torch: ModuleType, column: Sequence[Any], path: str, pad: Any) -> Any:
     """Dtypes promote as torch has it, unless that would change an integer."""
     tensors = stacking.with_shaped_empties([torch.as_tensor(value) for value in column], column)
     dtype = torch.cat([tensor.new_empty(0) for tensor in tensors]).dtype
@@ -107,13 +108,13 @@ def _stack(torch: Any, column: Sequence[Any], path: str, pad: Any) -> Any:
     return stacking.fill_corners(batch, tensors)
 
 
-def _read_ranks(distributed: Any) -> tuple[int, int] | None:
+def _read_ranks(distributed: ModuleType) -> tuple[int, int] | None:
     if distributed.is_available() and distributed.is_initialized():
         return distributed.get_rank(), distributed.get_world_size()
     return None
 
 
-def _write_ranks(distributed: Any, ranks: tuple[int, int] | None) -> None:
+def _write_ranks(distributed: ModuleType, ranks: tuple[int, int] | None) -> None:
     """A group without a backend knows its rank and size, and raises if it is asked to communicate."""
     if ranks is not None:
         distributed.group.WORLD = distributed.ProcessGroup(*ranks)
