@@ -5,7 +5,6 @@ calls the function, and returns arrays, which `tf_data.bridge` turns into the el
 """
 
 import functools
-import time
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -22,7 +21,6 @@ from feedline.tf_data.bridge import Readers, as_dataset
 
 _PROBED = 4  # elements from which a spec is inferred
 _MOST_AHEAD, _BYTES_AHEAD = 256, 64 << 20  # of the input
-_BURST_SECONDS = 0.01
 
 
 def map(tf_dataset: Any, fn: Callable[..., Any], *, spec: Any = None, **loader_options: Any) -> Any:
@@ -85,14 +83,12 @@ class _Results:
         raise StopIteration
 
     def _feed(self, current: ReaderPass) -> None:
-        """Keep every worker supplied. The rest is read in bursts, so that short tasks can share a message."""
+        """Keep every worker supplied. Beyond that, read on only while no result is ready."""
         feed, workers, before = current.feed, current.workers, self._fed
         least = max(1, 2 * workers)
-        burst_end = time.monotonic() + _BURST_SECONDS * (self._fed - current.position <= self._window * 3 // 4)
         while not feed.ended and self._input_error is None:
             ahead = self._fed - current.position
-            is_wanted = current.has_ready and time.monotonic() >= burst_end
-            if ahead >= least and (ahead >= self._window or is_wanted or not workers):
+            if ahead >= least and (ahead >= self._window or current.has_ready or not workers):
                 break
             self._read_one(current)
             if ahead < least or feed.ended:
