@@ -60,6 +60,20 @@ def test_a_long_list_changed_in_place(item):
             assert list(loader) == data[24_998:]
 
 
+@pytest.mark.parametrize("view", [np.s_[:], np.s_[:, ::2]])
+def test_threads_see_each_change_to_arrays_of_one_shape_and_none_in_mid_pass(view):
+    x, y = (np.zeros((600, 2000), np.float32)[view] for _ in range(2))  # each is hashed in several pieces
+    with fl.Loader(fl.arrays(x, y).batch(100), prefetch_bytes=1) as loader:
+        for array, row, value in [(x, 0, 0), (x, 0, 0), (y, -1, 1), (x, 300, 2), (y, -1, 0), (y, -1, 0)]:
+            array[row, -1] = value
+            expected, batches = (x.copy(), y.copy()), iter(loader)
+            first = next(batches)
+            x[-1] += 1
+            found = [np.concatenate(column) for column in zip(first, *batches)]
+            x[-1] -= 1
+            np.testing.assert_array_equal(found, expected)
+
+
 def test_changes_during_a_pass_wait_for_the_next_even_if_a_worker_is_replaced(tmp_path):
     data, settings, marker = np.zeros((60, 3000)), {"offset": 0}, tmp_path / "died"
 

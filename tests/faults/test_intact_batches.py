@@ -61,6 +61,19 @@ def test_changing_what_arrives_changes_neither_the_source_nor_other_batches(work
     assert not data.any()
 
 
+@pytest.mark.parametrize("layouts", ["CF", "FC", "CS"])
+@pytest.mark.parametrize("shape", [(6,), (3, 4), (0, 4)])
+def test_small_arrays_of_any_layout_share_a_batch(layouts, shape):
+    expected = np.arange(4 * np.prod(shape)).reshape(4, *shape)
+
+    def sample(index):
+        row, layout = expected[index], layouts[index % 2]
+        return row[::-1].copy()[::-1] if layout == "S" else np.array(row, order=layout)
+
+    [batch] = one_pass(fl.source(range(4)).map(sample).batch(4), workers=0)
+    np.testing.assert_array_equal(batch, expected, strict=True)
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("width", [2, 50_000], ids=["small", "large"])
 def test_code_that_fills_one_buffer_again_and_again(workers, width):

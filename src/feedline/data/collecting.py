@@ -3,7 +3,7 @@
 The user's code may fill one object again for every sample, so a list of references could show the last values in every
 row. `collect` therefore takes each sample apart at once, and hands each leaf to a *sink*, which keeps a copy:
 
-    `_SmallArrays`   as bytes, which are joined at the end
+    `_SmallArrays`   as bytes, end to end in one buffer
     `_BatchRows`     straight in its row of the batch, while it is still in the CPU's cache
     `_Objects`       as a deep copy in a list
 
@@ -15,11 +15,13 @@ For cheap samples this loop is most of the cost of loading, and a call for each 
 `dataclasses` does for `__init__`, it is written out for the structure at hand and compiled once. For `(array, label)`:
 
     def loop(samples, constants):
-        [kind0, names0, count0, dtype1, append1, add1, append2] = constants
+        [kind0, names0, count0, dtype1, write1, append1, add1, append2] = constants
         for value0 in samples:
             if type(value0) is not kind0 or len(value0) != count0: return [value0]
             [value1, value2] = value0
-            if type(value1) is ndarray and value1.dtype is dtype1 and value1.ndim == 1: append1(value1.tobytes())
+            if type(value1) is ndarray and value1.dtype is dtype1 and value1.ndim == 1:
+                try: append1(write1(value1))
+                except NOT_CONTIGUOUS: add1(value1)
             else: add1(value1)
             append2(value2 if type(value2) in IMMUTABLE else copy_value(value2))
         return []
@@ -28,9 +30,9 @@ Nothing of the user's goes into that text: keys and dtypes are passed as constan
 """
 
 import functools
+import io
 import itertools
 import math
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Protocol
 
@@ -43,7 +45,7 @@ from feedline.data.memory import LARGE, Allocate, adopt
 from feedline.data.structure import child, sample_fields
 from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor
 
-_SMALL = 4096  # bytes of an array, up to which its `tobytes` is quicker than an assignment to a row of the batch
+_SMALL = 4096  # bytes of an array, up to which two plain copies cost less than NumPy's assignment to a row
 _MOST_VALUES = 128  # containers and leaves that the loop names. The rest of a larger sample is copied whole.
 
 
@@ -96,14 +98,16 @@ _CONTAINERS = {
     "dict": ("[*value{n}] != names{n}", "value{n}.values()"),
     "other": ("sample_fields(value{n}) != names{n}", "[child(value{n}, name) for name in names{n}]"),
 }
-_IF_SMALL = "if type(value{n}) is ndarray and value{n}.dtype is dtype{n} and %s: append{n}(value{n}.tobytes())"
+_IF_SMALL = "if type(value{n}) is ndarray and value{n}.dtype is dtype{n} and %s:"
+_WRITE = [
+    "    try: append{n}(write{n}(value{n}))",
+    "    except NOT_CONTIGUOUS: add{n}(value{n})",
+    "else: add{n}(value{n})",
+]
 _LEAVES = {
     "object": ("append{n}", ["append{n}(value{n} if type(value{n}) in IMMUTABLE else copy_value(value{n}))"]),
-    "vector": ("dtype{n}, append{n}, add{n}", [_IF_SMALL % "value{n}.ndim == 1", "else: add{n}(value{n})"]),
-    "small": (
-        "dtype{n}, shape{n}, append{n}, add{n}",
-        [_IF_SMALL % "value{n}.shape == shape{n}", "else: add{n}(value{n})"],
-    ),
+    "vector": ("dtype{n}, write{n}, append{n}, add{n}", [_IF_SMALL % "value{n}.ndim == 1", *_WRITE]),
+    "small": ("dtype{n}, shape{n}, write{n}, append{n}, add{n}", [_IF_SMALL % "value{n}.shape == shape{n}", *_WRITE]),
     "large": ("add{n}", ["add{n}(value{n})"]),
 }
 
@@ -149,10 +153,10 @@ class _Plan:
         sink = _SmallArrays(first)
         if first.ndim == 1:
             self.steps.append(("vector", n, _LEAF))
-            self.constants += first.dtype, sink.rows.append, sink.add
+            self.constants += first.dtype, sink.data.write, sink.sizes.append, sink.add
         else:
             self.steps.append(("small", n, _LEAF))
-            self.constants += first.dtype, first.shape, sink.rows.append, sink.add
+            self.constants += first.dtype, first.shape, sink.data.write, sink.sizes.append, sink.add
         return sink
 
     def _fields(self, kind: str, first: Any, names: Sequence[Any], n: int) -> _Sink:
@@ -188,6 +192,7 @@ def _loop_for(steps: tuple[_Step, ...]) -> Callable[[Iterable[Any], list[Any]], 
     ]
     scope: dict[str, Any] = {"ndarray": np.ndarray, "IMMUTABLE": IMMUTABLE, "__name__": __name__}
     scope |= {"copy_value": copy_value, "sample_fields": sample_fields, "child": child}
+    scope["NOT_CONTIGUOUS"] = ValueError, BufferError
     exec(compile("\n".join(text), f"{__file__} (loop)", "exec"), scope)
     loop: Callable[[Iterable[Any], list[Any]], list[Any]] = scope["loop"]
     return loop
@@ -214,23 +219,24 @@ class _SmallArrays:
 
     def __init__(self, first: NDArray[Any]) -> None:
         self._dtype, self._shape = first.dtype, first.shape
-        self.rows: list[bytes] = []
+        self.data = io.BytesIO()
+        self.sizes: list[int] = []  # the bytes of each row
         self._misfits: dict[int, Any] = {}  # by row
 
     def add(self, leaf: Any) -> None:
         """For a leaf that failed the loop's quick test."""
         is_like = type(leaf) is np.ndarray and leaf.dtype == self._dtype  # an unpickled dtype is equal, but another
         if is_like and (leaf.shape == self._shape or leaf.ndim == len(self._shape) == 1):
-            self.rows.append(leaf.tobytes())
+            self.sizes.append(self.data.write(leaf.tobytes()))
         else:
-            self._misfits[len(self.rows)] = copy_value(leaf)
-            self.rows.append(b"")
+            self._misfits[len(self.sizes)] = copy_value(leaf)
+            self.sizes.append(0)
 
     def column(self) -> Column:
-        data, rows = bytearray().join(self.rows), self.rows
-        if not self._misfits and operator.countOf(map(len, rows), len(rows[0])) == len(rows):
-            return np.ndarray((len(rows), *self._shape), self._dtype, data)
-        ragged = Ragged(np.frombuffer(data, self._dtype), offsets_of(list(map(len, rows))) // self._dtype.itemsize)
+        data, sizes = self.data.getbuffer(), self.sizes
+        if not self._misfits and sizes.count(sizes[0]) == len(sizes):
+            return np.ndarray((len(sizes), *self._shape), self._dtype, data)
+        ragged = Ragged(np.frombuffer(data, self._dtype), offsets_of(sizes) // self._dtype.itemsize)
         if not self._misfits:
             return ragged
         shape = self._shape if len(self._shape) > 1 else -1
