@@ -56,6 +56,9 @@ class Case(abc.ABC):
     def readers(self) -> Path:
         return self.folder / "readers"
 
+    def write_files(self) -> None:  # noqa: B027
+        """Those that it reads, if any."""
+
     @abc.abstractmethod
     def loader(self) -> Any:
         """A new one, at the start of the first epoch."""

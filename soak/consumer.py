@@ -31,6 +31,7 @@ class Consumer:
         self.history: deque[str] = deque(maxlen=12)
         self.alive_at: float | None = None  # when it last got anywhere, while it runs
         self._rng, self._saboteur = rng, saboteur
+        case.write_files()
         self._epochs = case.expected()
         steps = max(10, sum(len(epoch.steps) for epoch in self._epochs))
         self._whims = rng.choice([0, 2, 6]) / steps  # the chance of leaving a pass, at each batch
@@ -182,7 +183,7 @@ class Consumer:
                 return "errors: the store failed for longer than a short timeout"
             if stops >= (1 if self.case.is_stream and text.startswith("stream") else 2):
                 return "errors: stopped twice, or while reading a stream"
-            if self._saboteur.longest_lag > SHORT_TIMEOUT / 6:
+            if self._saboteur.is_machine_busy(SHORT_TIMEOUT):
                 return "errors: the machine was too busy for a short timeout"
         elif self.case.is_stream and "A stream can't be replayed" in text:
             readers = self.case.readers.read_text().split() if self.case.readers.exists() else []

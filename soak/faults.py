@@ -1,12 +1,14 @@
 """Kills, stops and interrupts at random moments. Only this process and its descendants are ever signalled."""
 
 import contextlib
+import ctypes
 import math
 import os
 import random
 import signal
 import threading
 import time
+import traceback
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +21,7 @@ import feedline as fl
 from soak.stages import STARTED
 
 _PACKAGE = os.path.dirname(fl.__file__)
+_SET_CHILD_SUBREAPER = 36
 _MOST_LETHAL = 3  # between two batches: faults that came faster than workers start would let nothing through
 
 
@@ -35,7 +38,7 @@ class Saboteur:
 
     def __init__(self, rng: random.Random, tally: Counter[str], leaves_stopped: bool, reader: int = 0) -> None:
         self._reader = reader or os.getpid()
-        self.longest_lag = 0.0  # the seconds for which the machine has kept this thread waiting
+        self._longest_lag = 0.0  # the seconds for which the machine has kept this thread waiting
         self.blows: list[Blow] = []  # all that may cost a process its life
         self.seen: set[psutil.Process] = set()
         self._rng, self._tally, self._leaves_stopped = rng, tally, leaves_stopped
@@ -57,6 +60,10 @@ class Saboteur:
         """The tuner adds no workers while they keep dying."""
         self._interval = 0.25
 
+    def is_machine_busy(self, seconds: float) -> bool:
+        """Whether a short call might have taken this long."""
+        return self._longest_lag > seconds / 6 or os.getloadavg()[0] > 3 * len(os.sched_getaffinity(0))
+
     def note_progress(self) -> None:
         self._allowed = _MOST_LETHAL
 
@@ -72,7 +79,7 @@ class Saboteur:
         """Says whether to go on."""
         due = time.monotonic() + seconds
         is_done = self._done.wait(seconds)
-        self.longest_lag = max(self.longest_lag, time.monotonic() - due)
+        self._longest_lag = max(self._longest_lag, time.monotonic() - due)
         return not is_done
 
     def _continue(self, now: float) -> None:
@@ -82,8 +89,8 @@ class Saboteur:
                 process.resume()
 
     def _choose(self) -> psutil.Process | None:
-        supervisors = children(self._reader)
-        if not (family := supervisors + [worker for each in supervisors for worker in children(each)]):
+        supervisors = _children(self._reader)
+        if not (family := supervisors + [worker for each in supervisors for worker in _children(each)]):
             return None
         # The youngest is often still starting.
         victim = psutil.Process(max(family) if self._rng.random() < 0.3 else self._rng.choice(family))
@@ -122,7 +129,12 @@ class Saboteur:
         self._tally[kind] += 1
 
 
-def children(pid: int) -> list[int]:
+def adopt_orphans() -> None:
+    """What a descendant leaves running stays a descendant of this process."""
+    ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def _children(pid: int) -> list[int]:
     """psutil would read about every process of the machine, which takes longer than many a pass."""
     return [int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
 
@@ -138,7 +150,12 @@ def interrupted_next(batches: Iterator[Any], seconds: float) -> Any:
 
 
 def _interrupt(number: int, frame: FrameType | None) -> None:
-    """Only inside feedline: once `next` has returned, losing the batch would be the caller's doing."""
+    """Only inside feedline: once `next` has returned, losing the batch would be the caller's doing.
+
+    Not inside an import, where Python itself may turn it into another error, or be left with half a module.
+    """
+    if frame is None or any("importlib" in each.f_code.co_filename for each, _ in traceback.walk_stack(frame)):
+        return
     while frame is not None and not frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
     while frame is not None and frame.f_code is not interrupted_next.__code__:

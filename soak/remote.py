@@ -65,21 +65,25 @@ class Remote(Case):
         cache = fl.ShardCache(self.folder / "cache", self.cache_bytes) if self.cache_bytes else None
         return fl.Loader(self._pipeline(0, cache), **self.options)
 
-    def expected(self) -> list[Epoch]:
-        """The store begins to fail once this is known."""
+    def _shards(self) -> list[list[str]]:
         numbers = itertools.count()
-        shards = [[_text(next(numbers), self.sample_bytes) for _ in range(size)] for size in self.sizes]
-        for name, texts in zip(self._names, shards):
+        return [[_text(next(numbers), self.sample_bytes) for _ in range(size)] for size in self.sizes]
+
+    def write_files(self) -> None:
+        for name, texts in zip(self._names, self._shards()):
             content = _shard(self.format, texts)
             (self.folder / name).write_bytes(gzip.compress(content, 1) if self.compressed else content)
         if self.indexed:
             fl.make_index([self.folder / name for name in self._names])
+
+    def expected(self) -> list[Epoch]:
+        """The store begins to fail once this is known."""
         found: list[str] = []
         options = {name: self.options[name] for name in ("seed", "max_errors")}
         for rank in reversed(range(self.world)):
             with fl.Loader(self._pipeline(rank, None), workers=0, **options) as loader:
                 epochs = epochs_of(loader, self.epochs, lambda batches: found.extend(itertools.chain(*batches)))
-        wanted = list(itertools.chain(*shards)) * self.epochs
+        wanted = list(itertools.chain(*self._shards())) * self.epochs
         assert sorted(found) == sorted(wanted), "the ranks together did not get each sample once in each epoch"
         (self.folder / "rate").write_text(str(self.fault_rate))
         (self.folder / "rate").rename(self.folder / server.RATE)

@@ -29,7 +29,7 @@ import psutil
 import feedline as fl
 from soak import cases, server
 from soak.consumer import Consumer
-from soak.faults import Saboteur
+from soak.faults import Saboteur, adopt_orphans
 from soak.stages import SHOW_STACKS
 from tests.support import descendants, running, shared_memory
 
@@ -41,7 +41,9 @@ KINDS = {
     "tables": "soak.tables:generate",
     "store": "soak.remote:generate",
     "writes": "soak.writes:generate",
+    "exits": "soak.exits:generate",
 }
+_IN_OTHER_PROCESSES = ("writes", "exits")  # these play themselves, and each has a spawner of its own
 HANG = 150  # seconds without a batch. feedline itself gives a worker two minutes to start.
 FAILED = 86  # the exit code of a shift that has explained its failure
 
@@ -66,6 +68,8 @@ class Shift:
         logging.getLogger("feedline").disabled = True
         threading.excepthook = sys.unraisablehook = self._stray_error
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
+        if self._kind in _IN_OTHER_PROCESSES:
+            adopt_orphans()
         with self._failing():
             self._start_what_lasts()
             gc.freeze()  # which makes each round's collection cheap
@@ -92,17 +96,20 @@ class Shift:
     def _warm_spawner(self) -> Iterator[None]:
         """While one loader is open, the others get their workers in milliseconds. This one has none of its own."""
         with contextlib.ExitStack() as stack:
-            if self._kind != "writes":  # each of which has a process, and so a spawner, of its own
+            if self._kind not in _IN_OTHER_PROCESSES:
                 list(stack.enter_context(fl.Loader(fl.source([]).map(abs), workers=1)))
             yield
 
     def _play(self, rng: random.Random, folder: Path) -> None:
-        if self._kind == "writes":
-            write = self._generate(rng, folder)
-            self._stories = [(write, write.history)]
-            write.play(rng, self._tally)
+        if self._kind in _IN_OTHER_PROCESSES:
+            program = self._generate(rng, self._setting(folder, True, cases.LONG_TIMEOUT))
+            self._stories = [(program, program.history)]
+            program.play(rng, self._tally)
         else:
             self._read(rng, folder)
+
+    def _setting(self, folder: Path, is_alone: bool, timeout: float) -> cases.Setting:
+        return cases.Setting(folder, is_alone, timeout, f"{self._url}/{folder.relative_to(self._scratch)}")
 
     def _read(self, rng: random.Random, scratch: Path) -> None:
         count, leaves_stopped = rng.choice([1, 1, 2, 3]), rng.random() < 0.1
@@ -111,8 +118,7 @@ class Shift:
         self._consumers, self._stories = [], []
         for number in range(count):
             (folder := scratch / str(number)).mkdir()
-            url = f"{self._url}/{folder.relative_to(self._scratch)}"
-            case = self._generate(rng, cases.Setting(folder, count == 1, timeout, url))
+            case = self._generate(rng, self._setting(folder, count == 1, timeout))
             if case.is_tuned:
                 saboteur.slow_down()
             self._stories.append((case, ()))

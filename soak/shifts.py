@@ -22,12 +22,14 @@ from typing import IO
 import psutil
 
 from soak import server
+from soak.faults import adopt_orphans
 from soak.rounds import FAILED, Shift
 from tests.support import descendants
 
 _SHIFT_SECONDS = 40  # after which it begins no other round
-_SET_PDEATHSIG, _SET_CHILD_SUBREAPER = 1, 36  # for prctl
-_FAULTS = ("worker killed", "supervisor killed", "stopped and", "left stopped", "interrupted", "store:", "writer sent")
+_SET_PDEATHSIG = 1
+# How the names of faults begin. The tally also counts other things.
+_FAULTS = ("worker", "supervisor", "stopped", "left stopped", "interrupted", "store", "writer", "program ended by SIG")
 
 
 def _fork() -> int:
@@ -67,7 +69,7 @@ class Soak:
     def run(self) -> None:
         began = time.monotonic()
         self.tallies = {kind: Counter() for kind in self.kinds}
-        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
+        adopt_orphans()
         self._scratch, holder = Path(tempfile.mkdtemp(prefix="soak-")).resolve(), server.reserve_port()
         self._url, soak = f"http://127.0.0.1:{holder.getsockname()[1]}", os.getpid()
         if not (pid := _fork()):

@@ -67,11 +67,13 @@ class Table(Case):
     def loader(self) -> fl.Loader:
         return fl.Loader(self._pipeline(), **self.options)
 
-    def expected(self) -> list[Epoch]:
+    def write_files(self) -> None:
         numbers = itertools.count()
         for place, size in enumerate(self.sizes):
             rows = [self._row(next(numbers)) for _ in range(size)]
             (self.folder / f"{place}.{self.format}").write_bytes(_WRITERS[self.format](rows))
+
+    def expected(self) -> list[Epoch]:
         options = {name: self.options[name] for name in ("seed", "max_errors")}
         with fl.Loader(self._pipeline(), workers=0, **options) as loader:
             return epochs_of(loader, self.epochs, self._check_packed if self.pack else self._check_rows)

@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 
 import feedline as fl
 from soak import files, stages
-from soak.cases import any_workers, digest
+from soak.cases import Setting, any_workers, digest
 from soak.faults import Saboteur
 
 _BESIDE_SHARDS = {"_feedline.index", "_journal.feedline.json", "_manifest.feedline.json"}
@@ -71,6 +71,10 @@ class Write:
             code = _INTERRUPTED
         except fl.WorkerCrashError:
             code = _LOST_WORKERS
+        except Exception as error:  # inside an import, Python may make another error of a Ctrl-C
+            if not isinstance(error.__context__ or error.__cause__, KeyboardInterrupt):
+                raise
+            code = _INTERRUPTED
         os._exit(code)
 
     def play(self, rng: random.Random, tally: Counter[str]) -> None:
@@ -146,9 +150,9 @@ def _count(shard: Path) -> int:
         return len({name.partition(".")[0] for name in archive.getnames()})
 
 
-def generate(rng: random.Random, folder: Path) -> Write:
+def generate(rng: random.Random, setting: Setting) -> Write:
     return Write(
-        folder / "shards",
+        setting.folder / "shards",
         format=rng.choice(["parquet", "tar", "tfrecord"]),
         count=rng.choice([10, 100, 300]),
         shard_size=rng.choice([7, 20, 64]),
