@@ -183,6 +183,21 @@ def test_a_second_shuffle_keeps_the_members_that_the_first_one_chose(large):
     assert sorted(itertools.chain(*shards)) == sorted(again)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_start_of_a_split_keeps_its_order_and_is_read_many_batches_at_a_time(kind, large, decodes, monkeypatch):
+    monkeypatch.setattr("feedline.ops.split._FIRST_AHEAD", 64)
+    monkeypatch.setattr("feedline.ops.split._AHEAD_SHARE", 1)
+    monkeypatch.setattr("feedline.ops.split._LEAST_ROW_BYTES", 1)
+    part, numbers = (rows.split([0.9, 0.1])[0] for rows in (large(kind), fl.source(range(ROWS))))
+    for shape in lambda rows: rows.take(1500), lambda rows: rows.map(lambda row: row).skip(30).take(1500):
+        decodes.clear()
+        assert ids(shape(part)) == read(shape(numbers))
+        assert decodes.total() <= 12 * len(decodes)  # of 38 batches, each of which has rows of most blocks
+    assert fingerprint(read(part.batch(50, pad=0).take(30))) == fingerprint(
+        read(part.map(dict).batch(50, pad=0).take(30))
+    )
+
+
 def test_scattered_rows_of_text_are_read_one_by_one(large, decodes):
     assert len(set(ids(large("csv").split([0.95, 0.05])[0].take(1900)))) == 1900
     assert decodes.total() < 12 * len(decodes)
@@ -225,6 +240,16 @@ def test_a_null_is_named_first_only_if_a_batch_will_meet_it(kind, values, tmp_pa
         assert read(batches)
 
 
+def test_a_null_that_the_footer_tells_of_is_named_first_however_far_in(tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.sources.row_groups._LOOK_BYTES", 0)
+    table = pa.table({"id": range(200), "v": [1] * 190 + [None] + [1] * 9})
+    rows = write("parquet", table, tmp_path / "a", filters=[("id", "!=", 199)])
+    for reaching in rows, rows.take(191):
+        with pytest.raises(fl.DataError, match=r"row group 3: column 'v' has nulls.*fill="):
+            next(iter(fl.Loader(reaching.batch(2), workers=0)))
+    assert len(read(rows.take(190).batch(2))) == 95
+
+
 def edits_a_cell(row):
     row["tokens"][0] = -1
     return row["id"] % 2
@@ -244,6 +269,9 @@ def test_a_filter_gives_the_same_by_columns_as_by_rows(kind, large, monkeypatch)
         seen.append((type(row["id"]), type(row["text"]), random.random()))
         return row["text"] < "é, 4"
 
+    def draws(row):
+        return row["x"] > 150 * random.random()
+
     def batches(rows, function):
         seen.clear()
         return fingerprint(read(rows.filter(function).batch(50, pad=0))), seen.copy()
@@ -251,16 +279,29 @@ def test_a_filter_gives_the_same_by_columns_as_by_rows(kind, large, monkeypatch)
     narrow = [notes_types, lambda row: row["id"] > 590, lambda row: True, *[edits_a_cell] * (kind != "csv")]
     wide = [edits_its_row, lambda row: len(row) > 4, lambda row: len(locals()["row"]) > 4, lambda row: (lambda: row)()]
     expected = [batches(rows.map(dict), function) for function in narrow + wide]
+    chained = batches(rows.map(dict).filter(draws), notes_types)
     assert [batches(rows, function) for function in wide] == expected[len(narrow) :]
     monkeypatch.setattr(BlockTable, "decode", None)
     assert [batches(rows, function) for function in narrow] == expected[: len(narrow)]
 
-    failing = a.filter(lambda row: 1 // int(row["id"] - 77) < 9).batch(50, pad=0)
-    with pytest.raises(ZeroDivisionError) as caught:
-        read(failing)
-    assert "77" in "".join(caught.value.__notes__)
-    with fl.Loader(failing, workers=0, max_errors=1) as loader:
-        assert [row for batch in loader for row in batch["id"]] == [*range(77), *range(78, 300)]
+    assert batches(rows.filter(draws), notes_types) == chained
+
+    def fails(row):
+        return 1 // int(row["id"] - 77) < 9
+
+    def is_late(row):
+        return row["id"] >= 60
+
+    for failing, first in (
+        (a.filter(fails), 0),
+        (a.filter(fails).filter(is_late), 60),
+        (a.filter(is_late).filter(fails), 60),
+    ):
+        with pytest.raises(ZeroDivisionError) as caught:
+            read(failing.batch(50, pad=0))
+        assert "77" in "".join(caught.value.__notes__)
+        with fl.Loader(failing.batch(50, pad=0), workers=0, max_errors=1) as loader:
+            assert [row for batch in loader for row in batch["id"]] == [*range(first, 77), *range(78, 300)]
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])

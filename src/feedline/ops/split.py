@@ -3,6 +3,7 @@
 A split by position cuts one fixed permutation into stretches. It raises if the data's length changes, since the parts
 would then have other members. Large Parquet files give each part a share of every row group instead. The members may
 never change, but where they are scattered over more blocks than fit in memory, they are read in another order.
+If that order decides which are seen, as before a `.take`, it stays, and the tables are told of many rows ahead instead.
 
 A split by key is a filter on a hash of the key, so there the data may change.
 """
@@ -21,13 +22,17 @@ from numpy.typing import NDArray
 from feedline.errors import DataError
 from feedline.ops.base import Context, Node, Operator, seekable_nodes
 from feedline.ops.shuffle import IndexedShuffle, needs_windows, windows_of
-from feedline.order.blocks import Blocks, Part
+from feedline.order.blocks import Blocks, Order, Part
 from feedline.order.permutation import Positions, Tables, permute
 from feedline.order.seeds import derive
-from feedline.tasks.indexed import IndexedNode, Moved, Source, nodes_in
+from feedline.tasks.context import TaskContext
+from feedline.tasks.indexed import Fetched, IndexedNode, Moved, Selection, Source, nodes_in
 from feedline.tasks.stages import Function
 
 _AT_ONCE = 1 << 15  # positions, whose arithmetic stays in the processor's cache
+_FIRST_AHEAD, _GROWTH = 1024, 8  # rows in the first stretch that is announced, and how those grow
+_AHEAD_SHARE = 8  # of the memory for blocks, one such part holds a stretch
+_LEAST_ROW_BYTES = 32  # with its number
 _REMEDY = (
     "so its parts would have other members, and a sample that was trained on could be used for validation. For data "
     "that changes, split by a key that each sample keeps, as in .split([0.9, 0.1], key=lambda row: row['id'])."
@@ -63,6 +68,8 @@ class Split(Operator):
         if is_scattered and context.order.version > 1 and context.demand.whole and part.length:
             rising = part.in_blocks()
             return IndexedShuffle(rising, 0, windows_of(rising, context.order), fixed=seed)
+        if is_scattered and part.single:
+            part.look_ahead(context.order)
         return part
 
     def cuts(self) -> bool:
@@ -81,9 +88,41 @@ class SplitPart(Moved):
     def __init__(self, child: IndexedNode, split: Split, length: int) -> None:
         super().__init__(child, length)
         self._known, self._bounds = split.whole.members, (split.begin, split.end)
+        self._most_ahead = 0
+        self._announced: list[tuple[int, int]] = []  # the last two stretches: their seeds and their starts
+
+    def look_ahead(self, order: Order) -> None:
+        """From now on the tables are told of each stretch of its rows, so that they decode a block once for all."""
+        tables = [each for each in nodes_in(self) if isinstance(each, Source) and each.blocks]
+        if not any(each.blocks and each.blocks.dear for each in tables):
+            row_bytes = max([_LEAST_ROW_BYTES, *(each.row_bytes or 0 for each in tables)])
+            self._most_ahead = (order.window_bytes or 0) // _AHEAD_SHARE // row_bytes
+
+    def fetch(self, positions: Positions, seed: int, context: TaskContext) -> Fetched:
+        self._announce(positions, seed)
+        return super().fetch(positions, seed, context)
+
+    def select(self, positions: Positions, seed: int) -> Selection | None:
+        self._announce(positions, seed)
+        return super().select(positions, seed)
+
+    def _announce(self, positions: Positions, seed: int) -> None:
+        """Stretches grow from a short first one, since a `.take` further on may want only a few rows."""
+        if not self._most_ahead or not len(positions) or (positions[1:] < positions[:-1]).any():
+            return
+        for position in int(positions[0]), int(positions[-1]):
+            start, stop = 0, min(_FIRST_AHEAD, self._most_ahead)
+            while stop <= position and _GROWTH * stop < self._most_ahead:
+                start, stop = stop, _GROWTH * stop
+            if stop <= position:
+                start = position - (position - stop) % self._most_ahead
+                stop = start + self._most_ahead
+            if (seed, start) not in self._announced and stop - start > len(positions):
+                self._announced = [*self._announced[-1:], (seed, start)]
+                self.expect(np.arange(start, min(stop, int(self.length or 0))), seed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_known": {}}
+        return {**vars(self), "_known": {}, "_announced": []}
 
     def in_blocks(self) -> IndexedNode:
         if self.keeps_blocks or not self.length:

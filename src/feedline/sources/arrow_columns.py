@@ -23,6 +23,11 @@ from feedline.sources.rows import LARGE
 
 Take = Callable[[Positions], Column]
 
+_PLAIN_DTYPES: dict[str, np.dtype[Any]] = {  # by Arrow's names
+    "float": np.dtype(np.float32),
+    "double": np.dtype(np.float64),
+    **{f"{kind}{bits}": np.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+}
 _SHORT, _MOST_SHARED = 64, 1 << 16  # bytes of a text, on average, and texts
 
 
@@ -41,7 +46,7 @@ def from_arrow(column: Any, field: Any = None, place: str = "a column") -> Colum
         column, field = column.cast(column.type.value_type), None
     kind = column.type
     if _fits_dtype(column):
-        return np.asarray(column.to_numpy())
+        return numbers_of(column)
     if is_text(kind):
         if column.nbytes >= LARGE * len(column):  # each is copied only once, when it is wanted
             return _ByRow(len(column), functools.partial(_take_singly, column), place)
@@ -57,6 +62,17 @@ def from_arrow(column: Any, field: Any = None, place: str = "a column") -> Colum
     if shape is not None and shape.sizes:
         return _arrays(array, shape, place)
     return _ByRow(len(array), _nested_taker(array, field), place)
+
+
+def numbers_of(column: Any) -> NDArray[Any]:
+    """A chunked array as NumPy's. pyarrow's own conversion imports pandas, which takes 0.3 s and 50 MB."""
+    dtype = _PLAIN_DTYPES.get(str(column.type))
+    if dtype is None or column.null_count or column.num_chunks != 1 or not len(column):
+        return np.asarray(column.to_numpy())
+    array = column.chunk(0)
+    numbers = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
+    numbers.flags.writeable = False
+    return numbers
 
 
 class Coded(Lazy):

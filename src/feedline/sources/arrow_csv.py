@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from feedline.data.columns import Column
 from feedline.errors import require
-from feedline.sources.arrow_columns import from_arrow
+from feedline.sources.arrow_columns import from_arrow, numbers_of
 from feedline.sources.byte_views import Malformed
 from feedline.sources.cells import Converter
 from feedline.sources.column_types import LARGEST_EXACT
@@ -42,8 +42,10 @@ def parse(
         return None
     kinds = {place: each.kind for place, each in zip(layout.places, converters)}
     unwanted = [place for place in [0] * layout.has_row_numbers + layout.unnamed if place not in kinds]
+    quote = layout.dialect.quote
+    has_quotes = quote is not None and quote.encode() in data
     try:
-        table = _read(codes, layout, kinds | dict.fromkeys(unwanted, str), decimal)
+        table = _read(codes, layout, kinds | dict.fromkeys(unwanted, str), decimal, has_quotes)
         if table.num_rows != count or not _is_plain_table(table, layout, kinds):
             return None
         _check_numbers(table, codes, layout, converters, decimal)
@@ -52,15 +54,16 @@ def parse(
     return [from_arrow(table[str(place)]) for place in layout.places]
 
 
-def _read(codes: Codes, layout: Layout, kinds: dict[int, Any], decimal: str) -> Any:
-    """The columns at the places in `kinds`, each named by its place."""
+def _read(codes: Codes, layout: Layout, kinds: dict[int, Any], decimal: str, has_quotes: bool = True) -> Any:
+    """The columns at the places in `kinds`, each named by its place. Not looking for quotes saves a tenth."""
     library, csv, dialect = require("pyarrow", "csv"), require("pyarrow.csv", "csv"), layout.dialect
     types = {str(place): _TYPES[kind] for place, kind in kinds.items()}
     names = list(map(str, range(len(layout.names))))
+    quote = (has_quotes and dialect.quote) or False
     return csv.read_csv(
         library.BufferReader(library.py_buffer(codes)),
         csv.ReadOptions(use_threads=False, block_size=len(codes) + 1, column_names=names),
-        csv.ParseOptions(delimiter=dialect.delimiter, quote_char=dialect.quote or False, newlines_in_values=True),
+        csv.ParseOptions(delimiter=dialect.delimiter, quote_char=quote, newlines_in_values=True),
         csv.ConvertOptions(
             check_utf8=False, column_types=types, null_values=_GAPS, decimal_point=decimal, include_columns=list(types)
         ),
@@ -70,6 +73,8 @@ def _read(codes: Codes, layout: Layout, kinds: dict[int, Any], decimal: str) -> 
 def _trimmed(data: bytes, layout: Layout) -> Codes | None:
     """Without the spaces around bare cells. None if a quote stands where it would need thought."""
     dialect, codes = layout.dialect, np.frombuffer(data, np.uint8)
+    if b" " not in data and (dialect.quote is None or dialect.quote.encode() not in data):
+        return codes
     for _ in range(_MOST_SPACES):
         quotes = dialect.regular_quotes(codes)
         if quotes is None or len(quotes) % 2:
@@ -106,15 +111,19 @@ def _may_have_stray_quotes(codes: Codes, layout: Layout) -> bool:
 
 def _is_plain_table(table: Any, layout: Layout, kinds: dict[int, Any]) -> bool:
     """Whether it has no gap that its types can't hold, no second header, and nothing in the columns left out."""
-    compute = require("pyarrow.compute", "csv")
     if any(table[str(place)].null_count for place, kind in kinds.items() if kind is not float):
         return False
     last = layout.places[-1]
-    if layout.is_all_text and compute.index(table[str(last)], layout.names[last]).as_py() >= 0:
+    if layout.is_all_text and _compute().index(table[str(last)], layout.names[last]).as_py() >= 0:
         return False
     if layout.has_row_numbers and 0 not in kinds and _matching(table["0"], "[^0-9]").any():
         return False
-    return not any(compute.max(compute.binary_length(table[str(place)])).as_py() for place in layout.unnamed)
+    return not any(_matching(table[str(place)], "(?s).").any() for place in layout.unnamed)
+
+
+def _compute() -> Any:
+    """It takes 0.1 s to import, and most tables don't need it."""
+    return require("pyarrow.compute", "csv")
 
 
 def _check_numbers(table: Any, codes: Codes, layout: Layout, converters: Sequence[Converter], decimal: str) -> None:
@@ -132,7 +141,7 @@ def _check_numbers(table: Any, codes: Codes, layout: Layout, converters: Sequenc
 
 def _extreme(floats: Any) -> NDArray[np.bool_]:
     """Which are too large to be exact, or NaN though they are no gap."""
-    rows: NDArray[np.bool_] = ~(np.abs(floats.to_numpy()) < LARGEST_EXACT)
+    rows: NDArray[np.bool_] = ~(np.abs(numbers_of(floats)) < LARGEST_EXACT)
     if floats.null_count:
         rows &= floats.is_valid().to_numpy()
     return rows
@@ -152,5 +161,5 @@ def _has_leading_zero(codes: Codes, dialect: Dialect) -> bool:
 
 
 def _matching(texts: Any, pattern: str) -> NDArray[np.bool_]:
-    matches: NDArray[np.bool_] = require("pyarrow.compute", "csv").match_substring_regex(texts, pattern).to_numpy()
+    matches: NDArray[np.bool_] = _compute().match_substring_regex(texts, pattern).to_numpy()
     return matches

@@ -12,6 +12,7 @@ A block that can't be decoded is a `Damaged` column, so it is decoded once, and 
 import abc
 import copy
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Self
@@ -25,6 +26,7 @@ from feedline.errors import DataError
 from feedline.ops.base import Context
 from feedline.order.blocks import Blocks, edges_of, find, grouped
 from feedline.order.permutation import Positions, inverse
+from feedline.sources.byte_views import Malformed
 from feedline.sources.files import File, LocalFile
 from feedline.sources.gathering import Lazy, Picks
 from feedline.sources.row_major import Layout, from_row_major, to_row_major
@@ -54,6 +56,31 @@ class _Sheet(NamedTuple):
     kind: Hashable  # equal for sheets that can be taken from at once
 
 
+class _Expected:
+    """Rows from all over the table that will be read soon. The first read of any takes all from their blocks."""
+
+    def __init__(self, rows: Positions) -> None:
+        self.rows = np.sort(rows)
+        self._column: Column | None = None
+        self._has_failed = False
+        self._lock = threading.Lock()
+
+    def places_of(self, rows: Positions) -> tuple[Positions, NDArray[np.bool_]]:
+        """Where they are among these, and which are."""
+        places = self.rows.searchsorted(rows)
+        return places, self.rows.take(places, mode="clip") == rows
+
+    def column(self, read: Callable[[Positions, Allocate], Column]) -> Column | None:
+        """None if one of them is bad. It will then fail when it is read with its own batch."""
+        with self._lock:
+            if self._column is None and not self._has_failed:
+                try:
+                    self._column = read(self.rows, np.empty)
+                except (DataError, Malformed):
+                    self._has_failed = True
+            return self._column
+
+
 class BlockTable(FileTable):
     """It may serve many passes. Each plan reads a copy of it that `opened` has tied to that plan's cache."""
 
@@ -69,6 +96,7 @@ class BlockTable(FileTable):
         self.cache = BlockCache(0)
         self._owner = object()  # what caches know it by, and its copies too
         self._caches: list[weakref.ref[BlockCache]] = []
+        self._expected: list[_Expected] = []  # the last two stretches
 
     @abc.abstractmethod
     def decode_block(self, number: int) -> Column:
@@ -93,7 +121,7 @@ class BlockTable(FileTable):
         return int(self.blocks.edges[-1])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_caches": []}
+        return {**vars(self), "_caches": [], "_expected": []}
 
     def opened(self, context: Context) -> Self:
         """It takes over what the loader's last pass has left decoded."""
@@ -120,12 +148,38 @@ class BlockTable(FileTable):
         recycle_freed_pages()
         return self.gather(rows, allocate)
 
+    def expect(self, rows: Positions) -> None:
+        if len(rows):
+            self._expected = [*self._expected[-1:], _Expected(rows)]
+
     def gather(self, rows: Positions, allocate: Allocate) -> Column:
         """A copy of these rows, but for the objects in lists."""
+        if isinstance(file := self.file_of(int(find(self.blocks.edges, rows[:1])[0])), LocalFile):
+            file.check_unchanged()
+        column = self._from_expected(rows, allocate) if self._expected else None
+        return self.from_blocks(rows, allocate) if column is None else column
+
+    def _from_expected(self, rows: Positions, allocate: Allocate) -> Column | None:
+        """None unless all of the rows were expected, and could be read."""
+        found, left = [], np.arange(len(rows))
+        for expected in self._expected:
+            inner, has = expected.places_of(rows[left])
+            if has.any():
+                found.append((expected, inner[has], left[has]))
+                left = left[~has]
+        if len(left):
+            return None
+        shares = []
+        for expected, inner, _ in found:
+            if (column := expected.column(self.from_blocks)) is None:
+                return None
+            shares.append(take(column, inner))
+        return self._in_order(shares, [places for _, _, places in found], allocate)
+
+    def from_blocks(self, rows: Positions, allocate: Allocate) -> Column:
+        """As `gather`, for rows that were not expected, or for all that are."""
         numbers = find(self.blocks.edges, rows)
         first = int(numbers.min())
-        if isinstance(file := self.file_of(int(numbers[0])), LocalFile):
-            file.check_unchanged()
         if len(rows) >= _RUN and not self.cache.holds_all and are_consecutive(rows):
             self.cache.drop(self._owner, before=first - 1)
         numbers -= first
@@ -142,6 +196,10 @@ class BlockTable(FileTable):
             if own := [by_block()[number] for number in held if number in by_block()]:
                 places.append(np.concatenate(own))
                 shares.append(self._taken(sheets, rows[places[-1]], numbers[places[-1]], first, np.empty))
+        return self._in_order(shares, places, allocate)
+
+    def _in_order(self, shares: list[Column], places: list[Positions], allocate: Allocate) -> Column:
+        """One column, in which the rows of each share are at its places."""
         if len(set(map(_likeness, shares))) > 1:
             shares = list(map(self.as_samples, shares))
         return take(concat(shares), inverse(np.concatenate(places)), allocate)

@@ -26,7 +26,7 @@ from feedline.sources.files import File, FileList, RemoteFile, any_remote, each,
 from feedline.sources.index_file import LEAST_BLOCK_BYTES, Index
 from feedline.sources.record_blocks import MOST_STAND_INS
 from feedline.sources.records import Reading
-from feedline.sources.row_groups import Catalogue, Group, RowGroups, decode_group
+from feedline.sources.row_groups import Catalogue, Group, RowGroups, decode_group, refuse_nulls
 from feedline.sources.shard_cache import Parts
 from feedline.tasks.timeout import TIMEOUT
 
@@ -233,6 +233,10 @@ class FetchedGroups(BlockTable):
     def check_batchable(self, start: int, stop: int) -> None:
         if self.is_batched and self._listed is not None:
             self._listed.check_nulls(start, stop)
+        elif self.is_batched:  # with an index, only the first file's footer has been read
+            for group, begin, end in zip(self._loader.catalogue.first_groups, self.blocks.edges, self.blocks.edges[1:]):
+                if start <= begin and end <= stop:
+                    refuse_nulls(group, group.nulls)
 
     def check_splittable(self) -> None:
         if self._listed is not None:

@@ -12,7 +12,7 @@ import copy
 import itertools
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -307,6 +307,20 @@ def _column(group: Group, arrays: dict[Any, Any], name: str, rows: Any, fill: nu
     return from_arrow(array, field, f"{_place(group)}: column {name!r}")
 
 
+def _are_numbers(column: Column) -> bool:
+    return type(column) is Ragged or (isinstance(column, np.ndarray) and not column.dtype.hasobject)
+
+
+def refuse_nulls(group: Group, names: Sequence[str]) -> None:
+    """Raises for the first of these columns, if there is one."""
+    if names:
+        raise DataError(
+            f"{_place(group)}: column {names[0]!r} has nulls, which a batch of its type can't hold. "
+            f"Pass fill={{{names[0]!r}: 0}} or another value, leave those rows out with filters=, "
+            "or replace None in a .map() before .batch()."
+        )
+
+
 class RowGroups(BlockTable):
     """The rows of some groups, none of which is empty."""
 
@@ -317,7 +331,7 @@ class RowGroups(BlockTable):
         # With no function of the user's either, this keeps the work on threads, which share what is decoded.
         self.runs_user_code = any_remote(self.files)
         self._decodes = 0
-        self._looks: dict[tuple[int, int, int], tuple[str, ...]] = {}  # what `_nulls_in` found, for later passes
+        self._looks: dict[Hashable, tuple[str, ...]] = {}  # what `_nulls_in` found, for later passes
 
     def key_values(self) -> list[object]:
         files = [(group.file.path, group.file.size, group.file.version, group.number) for group in self.groups]
@@ -335,23 +349,26 @@ class RowGroups(BlockTable):
             self.check_nulls(start, stop)
 
     def check_nulls(self, start: int, stop: int) -> None:
-        """Names a null in these rows. Where the footers leave that open, it looks at the first few such groups."""
+        """Names a null in these rows.
+
+        Where a footer tells of one, but not all of the group's rows are read, it looks at that column. Of lists that
+        may only be empty it looks at the first few groups.
+        """
         edges, room = self.blocks.edges.tolist(), _LOOK_BYTES
         for number in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
             group = self.groups[number]
             low, high = max(0, start - edges[number]), min(group.kept, stop - edges[number])
-            found = group.nulls if high - low == group.rows else ()
-            if not found and (group.nulls or group.doubts) and room > 0 and isinstance(group.file, LocalFile):
+            if high - low == group.rows:
+                refuse_nulls(group, group.nulls)
+            if group.doubts and room > 0 and isinstance(group.file, LocalFile):
                 room -= max(group.size, _LOOK_BYTES // _MOST_LOOKS)
-                if (number, low, high) not in self._looks:
-                    self._looks[number, low, high] = self._nulls_in(group, slice(low, high))
-                found = self._looks[number, low, high]
-            if found:
-                raise DataError(
-                    f"{_place(group)}: column {found[0]!r} has nulls, which a batch of its type can't hold. "
-                    f"Pass fill={{{found[0]!r}: 0}} or another value, leave those rows out with filters=, "
-                    "or replace None in a .map() before .batch()."
-                )
+            else:
+                group = group._replace(doubts=())
+            if group.nulls or group.doubts:
+                look = number, low, high, group.doubts
+                if look not in self._looks:
+                    self._looks[look] = self._nulls_in(group, slice(low, high))
+                refuse_nulls(group, self._looks[look])
 
     def _nulls_in(self, group: Group, rows: slice) -> tuple[str, ...]:
         """Such a row is None, or a list where the others are arrays."""
@@ -364,7 +381,7 @@ class RowGroups(BlockTable):
         return tuple(
             name
             for name, part in zip(names, parts)
-            if type(part) is not Ragged and not {type(None), list}.isdisjoint(map(type, part))
+            if not _are_numbers(part) and not {type(None), list}.isdisjoint(map(type, part))
         )
 
     def decode_block(self, number: int) -> Column:

@@ -95,9 +95,9 @@ class TextBlocks(BlockTable):
     def as_samples(self, column: Column) -> Column:
         return self.kind.as_samples(column)
 
-    def gather(self, rows: Positions, allocate: Allocate) -> Column:
+    def from_blocks(self, rows: Positions, allocate: Allocate) -> Column:
         self._used += len(rows) * (self.row_bytes or 0)
-        return super().gather(rows, allocate)
+        return super().from_blocks(rows, allocate)
 
     def may_decode(self, missing: list[int]) -> bool:
         size = int(self.sizes[missing].sum())

@@ -136,7 +136,7 @@ class Computation:
             self._add_column(made, list(map(layout.samples.__getitem__, origins)), weighs_each)
 
         wants_column = self._fragment.regrouped and len(layout.starts) == 1 and not weighs_each
-        if wants_column and type(layout.elements) is Kept and (kept := layout.elements.read()) is not None:
+        if wants_column and isinstance(layout.elements, Kept) and (kept := layout.elements.read()) is not None:
             column, origins = kept
             add(column)
             return

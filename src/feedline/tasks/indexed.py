@@ -72,7 +72,7 @@ class Table(abc.ABC):
         raise NotImplementedError
 
     def expect(self, rows: Positions) -> None:  # noqa: B027
-        """The blocks that hold these rows will be read soon, so it may fetch them ahead."""
+        """These rows will be read soon, so it may fetch their blocks ahead, or read them all at once."""
 
     def check_batchable(self, start: int, stop: int) -> None:  # noqa: B027
         """Raises if these rows go straight into batches, and it can tell now that one of them won't fit there."""
