@@ -21,6 +21,8 @@ QUIET_SECONDS = 2
 # No library reports home or looks for updates, and no client of S3 looks for an instance's credentials.
 VARIABLES = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_DATASETS_OFFLINE": "1",
+    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "NO_ALBUMENTATIONS_UPDATE": "1",
     "LITDATA_DISABLE_VERSION_CHECK": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
