@@ -61,7 +61,6 @@ def check(arguments: dict[str, Any], data: Any, batches: list[Any]) -> None:
     feedline.torch.uninstall()
     for batch, expected in zip(batches, stock(arguments, data)):
         assert all(map(torch.equal, batch, expected)), "the batches are not torch's"
-    feedline.torch.install()
 
 
 def workload(name: str, title: str, data: Callable[[], Any], ratio: float, **arguments: Any) -> Workload:

@@ -18,7 +18,8 @@ def draw(races: list[Race], *paths: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    rows = [standing for standing in standings([race for race in races if race.is_job]) if standing.ratio()]
+    jobs = standings([race for race in races if race.is_job])
+    rows = [standing for standing in jobs if standing.ours.name == "feedline" and standing.ratio()]
     if not rows:
         return
     ratios = [standing.ratio() for standing in rows]
@@ -29,16 +30,17 @@ def draw(races: list[Race], *paths: Path) -> None:
     axes.set_xscale("log", base=2)
     for place, (standing, ratio) in enumerate(zip(rows, ratios)):
         axes.barh(place, ratio - 1, 0.7, left=1, color=_colour(ratio))
-        text = f"{ratio:.2f}x {standing.rival().name}"
+        rival = standing.rival()
+        text = f"{ratio:.2f}x {'a plain loop' if rival.role == 'plain' else rival.name}"
         axes.annotate(text, (max(ratio, 1), place), (4, 0), textcoords="offset points", va="center")
     axes.axvline(1, color="black", linewidth=0.8)
     ticks = [2.0**power for power in range(-4, 6)]
     axes.set_xticks(ticks, [f"{tick:g}x" for tick in ticks])
-    axes.set_xlim(min(0.5, min(ratios) / 1.1), max(2, *ratios) * 2.5)
+    axes.set_xlim(min(0.5, min(ratios) / 1.1), max(2, *ratios) * 2)
     axes.set_yticks(range(len(rows)), [standing.label for standing in rows])
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.tick_params(axis="y", length=0)
     axes.set_xlabel("feedline's throughput, as a multiple of the best peer's")
     axes.spines[["top", "right", "left"]].set_visible(False)
     for path in paths:
-        figure.savefig(path, dpi=120, metadata={"Date": None, "Creator": None})
+        figure.savefig(path, dpi=120, bbox_inches="tight", metadata={"Date": None, "Creator": None})

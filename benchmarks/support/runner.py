@@ -73,8 +73,6 @@ def _start(process: SubjectProcess, result: Result) -> None:
         process.ask("close")
         wait_until_quiet()
         result.starts.append(Start(*process.ask("start", result.setting)))
-        wait_until_quiet()
-        process.ask("check")
 
 
 def _take_turn(process: SubjectProcess, result: Result, seconds: float) -> None:
@@ -82,6 +80,12 @@ def _take_turn(process: SubjectProcess, result: Result, seconds: float) -> None:
     with _recording_failure(result):
         result.turns.append(Turn(*process.ask("turn", seconds)))
         result.megabytes = process.ask("megabytes")
+
+
+def _check(process: SubjectProcess, result: Result) -> None:
+    if not result.failure:
+        with _recording_failure(result):
+            process.ask("check")
 
 
 def _deserves_a_turn(result: Result, results: Sequence[Result]) -> bool:
@@ -119,6 +123,7 @@ def race(suite: str, workload: Workload, contenders: Sequence[Contender], schedu
         if workload.first_epoch_counts:
             for _ in range(schedule.rounds - 1):
                 start_all()
+        list(threads.map(_check, processes, results))
         list(threads.map(SubjectProcess.close, processes[1:]))
     return results
 
@@ -142,6 +147,7 @@ def _try_until_one_fails(process: SubjectProcess, results: Sequence[Result], sch
         _start(process, result)
         while not result.failure and len(result.turns) < schedule.rounds:
             _take_turn(process, result, schedule.seconds)
+        _check(process, result)
         if result.failure:
             return
 

@@ -4,8 +4,10 @@ import contextlib
 import copy
 import gc
 import importlib
+import pickle
 import re
 import sys
+import tempfile
 import time
 import traceback
 from collections.abc import Iterable, Iterator
@@ -66,14 +68,17 @@ class Subject:
         began = time.perf_counter()
         self.loader = self.contender.build(self.data, **setting)
         samples = self._consume(self._noting_first_batches())
-        return self.first_arrival - began, samples / (time.perf_counter() - began)
+        figures = self.first_arrival - began, samples / (time.perf_counter() - began)
+        # They wait on disk until after the turns, so that neither they nor their check add to the memory.
+        self.put_aside = tempfile.TemporaryFile()  # noqa: SIM115
+        pickle.dump(self.first_batches, self.put_aside)
+        self.first_batches.clear()
+        return figures
 
     def check(self) -> None:
         if self.workload.check:
-            before = _bytes_held()
-            self.workload.check(self.data, self.first_batches)
-            self.bytes_before += _bytes_held() - before  # What the check imports or keeps is not the loader's.
-            self.first_batches.clear()
+            self.put_aside.seek(0)
+            self.workload.check(self.data, pickle.load(self.put_aside))
 
     def turn(self, seconds: float) -> tuple[float, float, float]:
         """Runs whole epochs for at least `seconds`. Gives the fields of a `Turn`."""
