@@ -30,6 +30,14 @@ def is_plain_tensor(value: Any) -> bool:
     )
 
 
+def values_of(tensor: Any) -> NDArray[Any] | None:
+    """The numbers of a dense CPU tensor, also of a subclass such as MONAI's or torchvision's. None for any other."""
+    base = sys.modules["torch"].Tensor
+    if type(tensor) is not base and type(tensor).__torch_dispatch__ is base.__torch_dispatch__:  # or it holds none
+        tensor = tensor.as_subclass(base)
+    return as_array(tensor) if is_plain_tensor(tensor) else None
+
+
 def dtype_name(tensor: Any) -> str:
     """As NumPy would spell it. It takes a tensor, or a tensor's dtype."""
     return str(getattr(tensor, "dtype", tensor)).removeprefix("torch.")

@@ -72,6 +72,15 @@ assert found(data.DataLoader([{"name": "a"}, {"name": "b"}], 2)) == ({}, 2)
 assert found(data.DataLoader(Split(), 2, num_workers=2)) == ({"nonfinite": [0]}, 6)
 assert found(feedline.torch.DataLoader(fl.source([1, 0]).map(lambda x: 1 // x), 2)) == ({"error": [1]}, 2)
 
+class Image(torch.Tensor):
+    pass
+
+class Crops(Signals):
+    def __getitem__(self, i):
+        return [{"image": (torch.ones(2) / i).as_subclass(Image)} for _ in range(2)]
+
+assert found(data.DataLoader(Crops(), 5, collate_fn=len)) == ({"nonfinite": [0]}, 10)
+
 class Fatal(data.Dataset):
     def __len__(self):
         return 9

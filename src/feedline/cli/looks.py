@@ -18,7 +18,7 @@ from feedline.data.columns import Struct
 from feedline.data.padding import Padding, pads_of
 from feedline.data.structure import NUMBERS, child, child_path, fields, is_list_of
 from feedline.pickling.pickler import Pickler
-from feedline.tensors import as_array, dtype_name, is_plain_tensor, is_tensor
+from feedline.tensors import dtype_name, is_tensor, values_of
 
 # What is expected of the sizes of a leaf
 FIXED = "fixed"  # it is stacked
@@ -93,7 +93,7 @@ def _leaves(value: Any, path: str, sizes: str, pad: Any) -> Iterator[tuple[str, 
 def _as_array(leaf: Any) -> tuple[str, Any]:
     """The name of its dtype and its numbers; or the name of its type and None."""
     if is_tensor(leaf):
-        return dtype_name(leaf), as_array(leaf) if is_plain_tensor(leaf) else None
+        return dtype_name(leaf), values_of(leaf)
     if type(leaf) is list and not leaf:
         return EMPTY, np.empty(0)
     if isinstance(leaf, (str, bytes)):
@@ -117,6 +117,9 @@ def _digest(leaf: Any, array: Any) -> int:
         return zlib.crc32(array.ravel().view(np.uint8).data, hash(array.shape) & 0xFFFFFFFF)
     if isinstance(leaf, (str, bytes)):
         return zlib.crc32(leaf.encode(errors="surrogatepass") if isinstance(leaf, str) else leaf)
+    if names := fields(leaf):  # a pickle of the tensors in it may hold their addresses
+        parts = [(name, _digest(part, _as_array(part)[1])) for name in names for part in [child(leaf, name)]]
+        return zlib.crc32(ascii(parts).encode())
     with contextlib.suppress(Exception):  # what can't be pickled has no bytes to compare
         pickler = Pickler(file := io.BytesIO(), ())
         pickler.fast = True  # no memo, by which equal values would differ in what they share
@@ -131,7 +134,7 @@ def _nonfinite(leaf: Any, array: Any, dtype: str, allows_nan: bool) -> str:
         found = (_nonfinite(item, array, dtype, allows_nan) for item in inner for dtype, array in [_as_array(item)])
         return next(filter(None, found), "")
     if "float" in dtype and array.dtype.kind != "f":  # bfloat16 and the like
-        array = as_array(leaf.float()) if is_tensor(leaf) else array.astype(np.float32)
+        array = values_of(leaf.float()) if is_tensor(leaf) else array.astype(np.float32)
     if array.dtype.kind not in "fc" or np.isfinite(array).all():
         return ""
     if not allows_nan and np.isnan(array).any():

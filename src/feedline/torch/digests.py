@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import xxhash
 
-from feedline.tensors import as_array, is_plain_tensor
+from feedline.tensors import values_of
 
 _MOST_VALUES = 4096  # of one array or list; of a larger one, as many that lie evenly apart
 _DEEPEST = 6
@@ -22,8 +22,7 @@ def digest_of(batch: Any) -> int:
 
 def _add(hasher: xxhash.xxh3_64, value: Any, depth: int) -> None:
     if isinstance(value, torch.Tensor):
-        value = value.as_subclass(torch.Tensor) if type(value) is not torch.Tensor else value
-        value = as_array(value) if is_plain_tensor(value) else None
+        value = values_of(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         spread = value if value.size <= _MOST_VALUES else value.flat[:: value.size // _MOST_VALUES | 1]
         hasher.update(spread.tobytes())

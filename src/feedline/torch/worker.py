@@ -83,7 +83,8 @@ class Handler:
 
         def run() -> TaskResult:
             assert self._worker is not None
-            context.progress[MARK] = catching_up
+            if task.replays:
+                context.progress[MARK] = catching_up
             caught_up = self._worker.catch_up(task, context.progress)
             context.progress[MARK] = opening
             return self._worker.deliver(task, marks, context, caught_up)
