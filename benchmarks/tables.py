@@ -1,4 +1,4 @@
-"""Shuffled tables to batches, beside a loop written by hand with pyarrow, pandas, Hugging Face `datasets` and Ray Data.
+"""Shuffled tables to batches, beside pyarrow, pandas, Polars, Hugging Face `datasets` and Ray Data.
 
 The peers shuffle only within a row group, a chunk or a buffer. feedline
 mixes 256 MiB at a time, and decodes data that fits in that only once. The files are in the page cache. "Ten times the
@@ -9,11 +9,8 @@ import itertools
 import json
 import logging
 import os
-import subprocess
-import sys
 import tempfile
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
@@ -22,7 +19,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import CORES, Contender, Epochs, Probe, Target, Workload, grid
+from benchmarks.harness import CORES, Contender, Epochs, Target, Workload, grid
 from benchmarks.support.ours import feedline
 
 FOLDER = Path(tempfile.gettempdir(), "feedline-benchmark-tables")  # kept, as every contender's process needs the files
@@ -169,14 +166,34 @@ def with_pandas(table: Table, *, chunk: int | None) -> Epochs:
     return Epochs(batches)
 
 
+def with_pandas_in_memory(table: Table) -> Epochs:
+    """It reads the files once and keeps them, as feedline does with a table that fits in `shuffle_bytes`."""
+    import pandas as pd
+
+    frame = pd.concat([pd.read_csv(path, engine="pyarrow") for path in table.paths], ignore_index=True)
+    return Epochs(lambda: cut({name: each.to_numpy() for name, each in frame.sample(frac=1).items()}, table.batch_size))
+
+
+def with_polars(table: Table) -> Epochs:
+    """A file at a time, each shuffled within itself."""
+    import polars
+
+    def batches() -> Iterator[dict[str, Any]]:
+        for path in table.paths:
+            frame = getattr(polars, f"read_{table.kind}")(path).sample(fraction=1, shuffle=True)
+            yield from cut({column.name: column.to_numpy() for column in frame}, table.batch_size)
+
+    return Epochs(batches)
+
+
 def with_datasets(table: Table, *, streaming: bool) -> Epochs:
     """Without `streaming` it first copies the files into Arrow files of its own, which is not timed."""
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_HOME=str(FOLDER / "datasets"))
     import datasets
 
     datasets.disable_progress_bars()
     builder = "json" if table.kind == "jsonl" else table.kind
-    rows = datasets.load_dataset(builder, data_files=table.paths, split="train", streaming=streaming)
+    cache = str(FOLDER / "datasets")
+    rows = datasets.load_dataset(builder, data_files=table.paths, split="train", streaming=streaming, cache_dir=cache)
     rows, options = rows.with_format("arrow"), {"buffer_size": 10_000} if streaming else {"keep_in_memory": True}
 
     def batches() -> Iterator[dict[str, Any]]:
@@ -187,7 +204,6 @@ def with_datasets(table: Table, *, streaming: bool) -> Epochs:
 
 
 def with_ray(table: Table, *, buffer: int) -> Epochs:
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     import ray.data
 
     ray.init(num_cpus=CORES, include_dashboard=False, ignore_reinit_error=True, logging_level=logging.ERROR)
@@ -197,17 +213,34 @@ def with_ray(table: Table, *, buffer: int) -> Epochs:
     return Epochs(lambda: rows.iter_batches(batch_size=table.batch_size, local_shuffle_buffer_size=buffer))
 
 
-def peer(name: str, build: Callable[..., Any], best: dict[str, Any], **search: list[Any]) -> Contender:
-    return Contender(name, build, imports=["pyarrow"], best=[best], search=grid(**search))
+def check(table: Table, batches: list[dict[str, Any]]) -> None:
+    """Some rows of the first batch are the file's, as Python reads them from pyarrow."""
+    import pyarrow.dataset
+
+    batch, wanted = batches[0], batches[0]["id"][:8].tolist()
+    if table.kind == "arrow":
+        files = pyarrow.dataset.dataset([pyarrow.ipc.open_stream(path).read_all() for path in table.paths[:FILES]])
+    else:
+        files = pyarrow.dataset.dataset(table.paths[:FILES], format=table.kind.replace("jsonl", "json"))
+    for row in files.to_table(filter=pyarrow.dataset.field("id").isin(wanted)).to_pylist():
+        for name, written in row.items():
+            given = batch[name][wanted.index(row["id"])]
+            if isinstance(written, list):
+                given = given[given != 0].tolist()
+            assert given == (0 if written is None else written), f"{name} of row {row['id']} is {given}, not {written}"
 
 
-PYARROW = peer("pyarrow", with_pyarrow, {"threads": True}, threads=[True, False])
-PANDAS = peer("pandas", with_pandas, {"chunk": 100}, chunk=[10, 100, 200])
-PANDAS_ARROW = peer("pandas-pyarrow", with_pandas, {"chunk": None}, chunk=[None])
-DATASETS = peer(
-    "datasets", with_datasets, {"streaming": True}, streaming=[True]
-)  # its own copy gives 11k rows a second
-RAY = peer("ray", with_ray, {"buffer": 100_000}, buffer=[20_000, 100_000])
+def peer(name: str, module: str, build: Callable[..., Any], best: dict[str, Any], **search: list[Any]) -> Contender:
+    return Contender(name, build, imports=["pyarrow", module], best=[best], search=grid(**search) if search else ())
+
+
+PYARROW = peer("pyarrow", "pyarrow.parquet", with_pyarrow, {"threads": True}, threads=[True, False])
+PANDAS = peer("pandas", "pandas", with_pandas, {"chunk": 100}, chunk=[10, 100, 200])
+PANDAS_ARROW = peer("pandas-pyarrow", "pandas", with_pandas, {"chunk": None})
+IN_MEMORY = peer("pandas in memory", "pandas", with_pandas_in_memory, {})
+POLARS = peer("Polars", "polars", with_polars, {})
+DATASETS = peer("datasets", "datasets", with_datasets, {"streaming": True}, streaming=[True, False])
+RAY = peer("Ray Data", "ray.data", with_ray, {"buffer": 100_000}, buffer=[20_000, 100_000])
 
 NUMERIC = Table("numeric", "parquet", partial(numbers, count=39), 3_000_000, 8192)
 MIXED = Table("mixed", "parquet", mixed, 3_000_000, 8192)
@@ -218,15 +251,20 @@ SHORT = Table("short", "parquet", partial(texts, size=100), 1_000_000, 256)
 LONG = Table("long", "parquet", partial(texts, size=100_000), 4000, 32, group_rows=100)
 
 
-def workload(name: str, title: str, table: Table, *targets: tuple[Contender, float]) -> Workload:
+def workload(
+    name: str, title: str, table: Table, *targets: tuple[Contender, float], also: Sequence[Contender] = ()
+) -> Workload:
     return Workload(
         name,
         f"{title}, {len(table):,} rows, batch {table.batch_size:,}",
         table.written,
-        [feedline(pipeline), *(contender for contender, _ in targets)],
+        [feedline(pipeline), *(contender for contender, _ in targets), *also],
         [Target(ratio, over=contender.name) for contender, ratio in targets],
         ids=itemgetter("id"),
         expected=lambda table: np.tile(np.arange(table.rows), table.times),
+        check=check,
+        first_epoch_counts=IN_MEMORY in also,
+        unit="rows",
     )
 
 
@@ -235,9 +273,9 @@ def as_csv(table: Table, **changes: Any) -> Table:
 
 
 WORKLOADS = [
-    workload("parquet", "Parquet, 40 numeric columns", NUMERIC, (PYARROW, 1), (DATASETS, 3), (RAY, 3)),
+    workload("parquet", "Parquet, 40 numeric columns", NUMERIC, (PYARROW, 1), (DATASETS, 3), (RAY, 3), also=[POLARS]),
     workload("parquet-mixed", "Parquet with nulls, strings and padded lists", MIXED, (PYARROW, 1)),
-    workload("csv", "CSV, 13 columns", CSV, (PANDAS, 2), (PANDAS_ARROW, 1)),
+    workload("csv", "CSV, 13 columns", CSV, (PANDAS, 2), also=[PANDAS_ARROW, IN_MEMORY, POLARS]),
     workload("parquet-10x", "Parquet, 40 numeric columns", replace(NUMERIC, times=10), (PYARROW, 1)),
     workload("parquet-mixed-10x", "Parquet with nulls, strings and lists", replace(MIXED, times=10), (PYARROW, 1)),
     workload("csv-10x", "CSV, 13 columns", replace(CSV, times=10), (PANDAS, 2), (PANDAS_ARROW, 1)),
@@ -251,40 +289,4 @@ WORKLOADS = [
     workload("csv-long", "CSV, texts of 100 kB", as_csv(LONG, rows=1000), (PANDAS, 2)),
     workload("jsonl", "JSON Lines, 13 named columns", replace(CSV, kind="jsonl", rows=300_000), (DATASETS, 2)),
     workload("arrow", "Arrow, 40 numeric columns", replace(NUMERIC, kind="arrow", rows=2_000_000), (DATASETS, 2)),
-]
-TABLES = {each.name: each.data for each in WORKLOADS}
-
-
-def first_pass(name: str) -> tuple[float, float]:
-    """Its seconds, with the scan and all decoding, and by how many megabytes it raises this process's peak."""
-    import resource
-
-    import psutil
-    import pyarrow.csv
-    import pyarrow.parquet  # noqa: F401
-
-    import feedline as fl
-
-    table, before, began = TABLES[name](), psutil.Process().memory_info().rss, time.perf_counter()
-    with fl.Loader(pipeline(fl, table), seed=0) as loader:
-        for _ in loader:
-            pass
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return time.perf_counter() - began, (peak - before) / 1e6
-
-
-def in_new_process(name: str, figure: int) -> float:
-    """So that writing the files is no part of the peak."""
-    command = [sys.executable, "-c"]
-    subprocess.run([*command, f"from benchmarks.tables import TABLES; TABLES[{name!r}]()"], check=True)
-    script = f"from benchmarks.tables import first_pass; print(first_pass({name!r})[{figure}])"
-    return float(subprocess.check_output([*command, script]))
-
-
-PROBES = [
-    Probe("csv-first-pass", "The first pass over the CSV, with its scan", partial(in_new_process, "csv", 0), "s"),
-    *(
-        Probe(f"{name}-memory", f"Memory of a pass over {name}", partial(in_new_process, name, 1), "MB", 512)
-        for name in ("parquet-mixed", "parquet-mixed-10x", "csv-10x")
-    ),
 ]

@@ -6,12 +6,12 @@ tokenizer is GPT-2's, which is downloaded from Hugging Face on first use.
 
 import functools
 import gzip
+import itertools
 import json
 import os
 import random
-import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,19 +20,24 @@ import numpy as np
 
 from benchmarks.harness import CORES, Contender, Epochs, Probe, Target, Workload, grid
 from benchmarks.peers import by_hand
-from benchmarks.support.by_hand import ROW, packed
+from benchmarks.support.batching import collate
 from benchmarks.support.ours import feedline
+from benchmarks.support.storage import FOLDER, kept
 
 SHARDS = 4
+ROW, BATCH = 2048, 8
 ROW_GROUP = 10_000
 WINDOW = 1000  # of the contenders that shuffle text through a buffer
 AT_ONCE = 128  # texts for one call of the tokenizer
 
 
 class Files:
-    def __init__(self, count: int, suffix: str) -> None:
-        self.count, self.folder = count, tempfile.TemporaryDirectory()
-        self.paths = [os.path.join(self.folder.name, f"{shard}.{suffix}") for shard in range(SHARDS)]
+    """Shards of `count` documents in all. `write` gets the path of each, and its documents' numbers."""
+
+    def __init__(self, count: int, name: str, write: Callable[[np.ndarray, str], None]) -> None:
+        shards = enumerate(np.array_split(np.arange(count), SHARDS))
+        self.count = count
+        self.paths = [kept(f"documents-{count}/{shard}-{name}", partial(write, numbers)) for shard, numbers in shards]
 
     def __len__(self) -> int:
         return self.count
@@ -42,12 +47,11 @@ class Tokenised(Files):
     """Parquet. Lengths are log-normal about a median, and a document's first token is its number."""
 
     def __init__(self, count: int, median: int) -> None:
-        import pyarrow as pa
-        import pyarrow.parquet as pq
+        def write(numbers: np.ndarray, path: str) -> None:
+            import pyarrow as pa
+            import pyarrow.parquet as pq
 
-        super().__init__(count, "parquet")
-        rng = np.random.default_rng(0)
-        for path, numbers in zip(self.paths, np.array_split(np.arange(count), SHARDS)):
+            rng = np.random.default_rng(numbers[0])
             sizes = rng.lognormal(np.log(median), 0.8, len(numbers)).astype(int).clip(1, ROW)
             offsets = np.concatenate([[0], sizes.cumsum()])
             tokens = (rng.zipf(1.2, 1 << 20) % 50_257).astype(np.int32)[rng.integers(1 << 20, size=offsets[-1])]
@@ -55,28 +59,33 @@ class Tokenised(Files):
             table = pa.table({"tokens": pa.ListArray.from_arrays(offsets.astype(np.int32), tokens)})
             pq.write_table(table, path, row_group_size=ROW_GROUP)
 
+        super().__init__(count, f"{median}.parquet", write)
+
 
 class Compressed(Files):
     """Gzipped JSON Lines. A text is 200 to 2,000 characters of Python's own manual."""
 
     def __init__(self, count: int) -> None:
-        from pydoc_data.topics import topics
+        def write(numbers: np.ndarray, path: str) -> None:
+            from pydoc_data.topics import topics
 
-        super().__init__(count, "jsonl.gz")
-        manual, rng = " ".join(" ".join(topics.values()).split()), random.Random(0)
-        for path in self.paths:
-            starts = [rng.randrange(len(manual) - 2000) for _ in range(count // SHARDS)]
+            manual, rng = " ".join(" ".join(topics.values()).split()), random.Random(int(numbers[0]))
+            starts = [rng.randrange(len(manual) - 2000) for _ in numbers]
             lines = [json.dumps({"text": manual[start : start + rng.randrange(200, 2000)]}) for start in starts]
             Path(path).write_bytes(gzip.compress("\n".join(lines).encode(), 1))
+
+        super().__init__(count, "texts.jsonl.gz", write)
 
 
 @functools.cache
 def tokenizer() -> Any:
     """Each contender has a process for each core, so the tokenizer's own threads would only compete with those."""
-    os.environ["TOKENIZERS_PARALLELISM"], os.environ["HF_HUB_DISABLE_TELEMETRY"] = "false", "1"
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     from tokenizers import Tokenizer
 
-    return Tokenizer.from_pretrained("openai-community/gpt2")
+    return Tokenizer.from_file(
+        kept("gpt2.json", lambda path: Tokenizer.from_pretrained("openai-community/gpt2").save(path))
+    )
 
 
 def encode(texts: list[str]) -> list[list[int]]:
@@ -85,6 +94,27 @@ def encode(texts: list[str]) -> list[list[int]]:
 
 def encode_rows(loaded: Any, rows: list[dict[str, str]]) -> list[list[int]]:
     return [encoding.ids for encoding in loaded.encode_batch_fast([row["text"] for row in rows])]
+
+
+def packed(documents: Iterable[np.ndarray]) -> Iterator[Any]:
+    """Packing as people write it by hand. No document is longer than a row."""
+
+    def rows() -> Iterator[dict[str, np.ndarray]]:
+        row, used, segment = None, ROW, 0
+        for tokens in documents:
+            if used + len(tokens) > ROW:
+                yield from [row] if row else ()
+                row = {name: np.zeros(ROW, np.int32) for name in ("tokens", "segment_ids", "positions")}
+                used = segment = 0
+            span, used, segment = slice(used, used + len(tokens)), used + len(tokens), segment + 1
+            row["tokens"][span] = tokens
+            row["segment_ids"][span] = segment
+            row["positions"][span] = steps[: len(tokens)]
+        yield row
+
+    steps, remaining = np.arange(ROW, dtype=np.int32), rows()
+    while batch := list(itertools.islice(remaining, BATCH)):
+        yield collate(batch)
 
 
 def row_groups_by_hand(data: Tokenised, worker: int, workers: int) -> Iterator[Any]:
@@ -104,13 +134,13 @@ def row_groups_by_hand(data: Tokenised, worker: int, workers: int) -> Iterator[A
 
 
 def with_datasets(data: Compressed, *, workers: int) -> Iterable[Any]:
-    os.environ["HF_DATASETS_CACHE"] = data.folder.name
-    os.environ["HF_DATASETS_OFFLINE"], os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "1", "0"
     import datasets
 
     from benchmarks.peers.torch import stream
 
-    texts = datasets.load_dataset("json", data_files=data.paths, split="train", streaming=True)
+    texts = datasets.load_dataset(
+        "json", data_files=data.paths, split="train", streaming=True, cache_dir=FOLDER / "datasets"
+    )
     texts = texts.shuffle(0, buffer_size=WINDOW)
     tokens = texts.map(
         lambda batch: {"ids": encode(batch["text"])}, batched=True, batch_size=AT_ONCE, remove_columns="text"
@@ -185,6 +215,28 @@ def one_for_each_document(batch: dict[str, np.ndarray]) -> np.ndarray:
     return np.zeros(batch["segment_ids"].max(axis=1).sum(), int)
 
 
+def documents_in(batch: dict[str, np.ndarray]) -> Iterator[list[int]]:
+    for tokens, segments, positions in zip(batch["tokens"], batch["segment_ids"], batch["positions"]):
+        for number in range(1, segments.max() + 1):
+            inside = segments == number
+            assert positions[inside].tolist() == list(range(inside.sum())), "the positions don't count from 0"
+            yield tokens[inside].tolist()
+
+
+def check_parquet(data: Tokenised, batches: list[Any]) -> None:
+    import pyarrow.parquet as pq
+
+    written = pq.read_table(data.paths)["tokens"]
+    for document in documents_in(batches[0]):
+        assert document == written[document[0]].as_py(), f"document {document[0]} has other tokens"
+
+
+def check_text(data: Compressed, batches: list[Any]) -> None:
+    texts = {text for path in data.paths for text in read_texts(path)}
+    for document in documents_in(batches[0]):
+        assert tokenizer().decode(document) in texts, "a document doesn't decode to any text of the files"
+
+
 def from_parquet(fl: Any, data: Tokenised, **options: Any) -> Any:
     return fl.parquet(data.paths).shuffle().pack(ROW, **options).batch(8)
 
@@ -197,7 +249,16 @@ def from_text(fl: Any, data: Compressed) -> Any:
 
 def parquet(name: str, title: str, count: int, median: int) -> Workload:
     contenders = [feedline(from_parquet), *by_hand(row_groups_by_hand)]
-    return Workload(name, title, partial(Tokenised, count, median), contenders, [Target(2, "torch")], first_tokens)
+    return Workload(
+        name,
+        title,
+        partial(Tokenised, count, median),
+        contenders,
+        [Target(2, "torch")],
+        first_tokens,
+        check=check_parquet,
+        unit="documents",
+    )
 
 
 WORKLOADS = [
@@ -216,6 +277,8 @@ WORKLOADS = [
         [Target(1)],
         ids=one_for_each_document,
         expected=lambda data: np.zeros(len(data), int),
+        check=check_text,
+        unit="documents",
     ),
 ]
 
