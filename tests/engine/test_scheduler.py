@@ -17,6 +17,7 @@ from feedline.engine.retries import RetryPolicy
 from feedline.engine.wording import FOR_LOADER
 from feedline.tasks.task import Compute, Computed, merge
 from feedline.workers.pool import Answer, Death, Progress, Snapshot, Stall
+from feedline.workers.usage import Usage
 
 pytestmark = pytest.mark.filterwarnings("ignore:feedline")
 
@@ -28,7 +29,7 @@ IN_A_CALL = Progress(1, 1, 0)
 
 
 def new_scheduler(workers):
-    scheduler = s.Scheduler(RetryPolicy(Capacity(workers, workers), TIMEOUT, FOR_LOADER), TIMEOUT, 2)
+    scheduler = s.Scheduler(RetryPolicy(Capacity(workers, workers), TIMEOUT, FOR_LOADER), TIMEOUT, 64)
     scheduler.use(range(workers))
     return scheduler
 
@@ -72,13 +73,13 @@ class Model(RuleBasedStateMachine):
         job, skip = self.queues[slot][0]
         return not skip and self.fate(job) == "stalls"
 
-    def work(self, slot):
+    def work(self, slot, seconds=0.0):
         job, skip = self.queues[slot][0]
         if skip or self.fate(job) in ("sound", "raises"):
             self.queues[slot].popleft()
             error = KeyError() if self.fate(job) == "raises" else None
             result = Computed([part.start for part in job.parts], [], [])
-            self.scheduler.answered(Answer(slot, result, error, skipped=skip))
+            self.scheduler.answered(Answer(slot, result, error, usage=Usage(seconds), skipped=skip))
         elif self.fate(job) == "crashes":
             self.lose(Death(slot, IN_A_CALL, "", False, ""))
         self.obey()
@@ -108,9 +109,9 @@ class Model(RuleBasedStateMachine):
         self.obey()
 
     @precondition(lambda self: self.busy())
-    @rule(data=st.data())
-    def answer(self, data):
-        self.work(data.draw(st.sampled_from(self.busy())))
+    @rule(data=st.data(), seconds=st.sampled_from([0.0001, 1.0]))
+    def answer(self, data, seconds):
+        self.work(data.draw(st.sampled_from(self.busy())), seconds)
 
     @precondition(lambda self: self.busy())
     @rule(data=st.data())
@@ -220,12 +221,16 @@ def test_a_call_that_costs_its_worker_has_so_many_tries_and_each_but_the_last_is
 
 
 def test_work_queued_behind_a_straggler_moves_to_an_idle_worker():
-    scheduler, jobs, runs = started(4, workers=2)
-    assert runs == [s.Run(number % 2, job) for number, job in enumerate(jobs)]
-    for _ in range(2):
-        scheduler.answered(Answer(1))
+    scheduler, jobs, _ = started(6, workers=2)
+    scheduler.answered(Answer(1, usage=Usage(0.0001)))
+    on_free_worker = [command for command in scheduler.commands() if isinstance(command, s.Run) and command.slot == 1]
+    for _ in on_free_worker:
+        scheduler.answered(Answer(1, usage=Usage(0.0001)))
+    scheduler.commands()
     for _ in range(2):
         scheduler.tick(0.01, 0.01, {0: Progress(1, 1, 0)})
-    assert scheduler.commands() == [s.Recall(0, 1)]
-    scheduler.recalled(0, 1)
-    assert scheduler.commands() == [s.Run(1, jobs[2])]
+    recalls = scheduler.commands()
+    assert recalls == [s.Recall(0, 1), s.Recall(0, 2)]
+    for recall in recalls:
+        scheduler.recalled(*recall)
+    assert scheduler.commands() == [s.Run(1, jobs[3]), s.Run(1, jobs[5])]

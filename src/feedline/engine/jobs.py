@@ -6,10 +6,10 @@ A reorder buffer makes each job and reads how it ended. Only the scheduler chang
 
 import enum
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from feedline.tasks.task import Compute, Task
+from feedline.tasks.task import Compute, Read, Task
 from feedline.workers.pool import HERE, Answer, Snapshot
 
 _NO_ANSWER = Answer(HERE)
@@ -51,6 +51,12 @@ class Job:
     @property
     def is_open(self) -> bool:
         return self.state in _OPEN
+
+    @property
+    def kind(self) -> Hashable:
+        """Jobs of one kind take about equally long."""
+        task = self.task
+        return ("stream", task.stream) if isinstance(task, Read) else task.fragment
 
     @property
     def is_merged(self) -> bool:

@@ -26,9 +26,9 @@ knows that an answer, a death or a stall is about the job at its head.
 2. No worker is idle while a job that it may run is waiting.
 3. Every job ends. A worker that stays on one call for the timeout is killed, and a job has only so many tries.
 
-*Queues.* A job goes to the worker with the shortest queue, or to the slot that it is pinned to. A worker has its next
-job while it runs one, so that it never waits for a message. If a job turns out to be slow while another worker is idle,
-the job behind it is *recalled*: its worker is told to skip it, and it waits again.
+*Queues.* A job goes to the worker with the shortest queue, or to the slot that it is pinned to. Short jobs are queued
+some milliseconds deep, so that a worker never waits for its next message. If a job turns out to be slow while another
+worker is idle, the jobs behind it are *recalled*: their worker is told to skip them, and they wait again.
 
 *Answers that nobody wants.* A recalled or cancelled job leaves `None` in the copy of the queue, since the worker will
 still answer it. That slot gets no new jobs until it has, and if that takes over `GRACE`, the worker is killed.
@@ -40,7 +40,7 @@ for the timeout, counting only the time for which the consumer has waited.
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 from feedline.engine.jobs import Job, State
@@ -50,6 +50,7 @@ from feedline.workers.pool import Answer, Death, Progress, Stall
 SLOW = 30.0  # seconds on one sample after which its stack is logged
 GRACE = 1.0  # seconds for which a job that nobody wants any more may keep its worker
 
+_QUEUED_SECONDS = 0.006  # of work, for each worker
 _TICK = 0.025  # seconds between looks at the progress of busy workers
 
 
@@ -127,6 +128,7 @@ class Scheduler:
         self._general: dict[int, _Slot] = {}  # those that take the jobs that aren't pinned
         self._waiting: dict[int | None, _Heap] = {None: []}  # by pin
         self._order = itertools.count()
+        self._seconds: dict[Hashable, float] = {}  # that a job of each kind has lately taken
         self._commands: list[Command] = []
 
     # Events from the passes
@@ -173,6 +175,9 @@ class Scheduler:
         if answer.skipped:
             self.submit(job)
             return None
+        kind, seconds = job.kind, answer.usage.seconds
+        usual = self._seconds.get(kind, seconds)
+        self._seconds[kind] = usual + (seconds - usual) / 8
         verdict = self._policy.after_answer(job, answer)
         self._settle(job, verdict, answer)
         return job if verdict is Verdict.ACCEPT else None
@@ -267,20 +272,25 @@ class Scheduler:
     # Transitions
 
     def _assign(self, waiting: _Heap, slots: Mapping[int, _Slot]) -> None:
-        """Give each job in turn to the shortest of these queues, until that one is full."""
+        """Give each job in turn to the shortest of these queues, until that one is long enough."""
         free = [(len(slot.queue), number) for number, slot in slots.items() if not (slot.unwanted or slot.recalling)]
         heapq.heapify(free)
         while waiting and free:
             job = waiting[0][2]
             if job.state is State.WAITING:  # or it was cancelled
                 depth, number = free[0]
-                if depth >= self._depth:
+                if depth and not self._may_queue(job, depth):
                     return
                 heapq.heapreplace(free, (depth + 1, number))
                 job.state = State.SENT
                 slots[number].queue.append(job)
                 self._commands.append(Run(number, job))
             heapq.heappop(waiting)
+
+    def _may_queue(self, job: Job, depth: int) -> bool:
+        """Behind `depth` others. A busy worker may always have its next job, once one of that kind has been timed."""
+        usual = self._seconds.get(job.kind)
+        return usual is not None and depth < self._depth and (depth == 1 or depth * usual <= _QUEUED_SECONDS)
 
     def _settle(self, job: Job, verdict: Verdict, answer: Answer) -> None:
         """The one way on for a job that has run, whether it gave a result, raised an error or cost its worker."""

@@ -121,7 +121,7 @@ class Worker(abc.ABC):
 class WorkerPool(abc.ABC):
     """`snapshot` is called by the consumer and `wake` by anybody; all else by the one thread that drives."""
 
-    depth = 2  # the most tasks that one worker may have unanswered: the one that it runs, and its next
+    depth = 64  # the most tasks that one worker may have unanswered
     progress_is_current = True  # so that seeing one mark twice means a slow call
     serves_one_snapshot = False  # the next one takes a new pool
     notice = 0.25  # seconds that closing gives workers to finish their call and leave
