@@ -96,7 +96,7 @@ class TextBlocks(BlockTable):
         return self.kind.as_samples(column)
 
     def from_blocks(self, rows: Positions, allocate: Allocate) -> Column:
-        self._used += len(rows) * (self.row_bytes or 0)
+        self._used += len(rows) * (1 + self.blocks.total_bytes // len(self))
         return super().from_blocks(rows, allocate)
 
     def may_decode(self, missing: list[int]) -> bool:

@@ -39,6 +39,7 @@ logger = logging.getLogger("feedline")
 _TASK_BYTES = 1 << 20  # of a table's rows. Fewer cost less to gather than to schedule.
 # A read from blocks makes some hundred calls whatever its size, and at each, threads hand over the interpreter lock.
 _BLOCK_TASK_BYTES = 8 << 20
+_BLOCK_TASK_ROWS = 1 << 17  # or the arithmetic on their positions would not stay in the processor's cache
 _MOST_BATCHES = 256  # in one task
 
 
@@ -188,8 +189,10 @@ class Batch(Batcher):
         self.may_gather = child.tabular and collation.takes_columns
         if collation.takes_columns and child.row_bytes:
             reads_blocks = self.may_gather and any(node.blocks for node in nodes_in(child))
-            task_bytes = _BLOCK_TASK_BYTES if reads_blocks else _TASK_BYTES
-            self.per_task = max(1, min(_MOST_BATCHES, task_bytes // (size * child.row_bytes)))
+            rows = _TASK_BYTES // child.row_bytes
+            if reads_blocks:
+                rows = min(_BLOCK_TASK_ROWS, _BLOCK_TASK_BYTES // child.row_bytes)
+            self.per_task = max(1, min(_MOST_BATCHES, rows // size))
 
     def _members(self, first: int, count: int = 1) -> Positions:
         """The child's positions, for `count` batches in a row."""
