@@ -16,6 +16,7 @@ joined as a list. `collate.py` makes a batch of a column.
 
 import abc
 import contextlib
+import importlib
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -35,6 +36,7 @@ Integers = NDArray[np.integer[Any]]
 
 _FEW = 4  # samples that are not worth stacking
 _LONG = 32  # items in a row, from which on a slice for each row costs less than an index for each item
+_MANY = 512  # rows of a column for each that is taken, up to which Arrow is worth handing all of its offsets
 _layout = operator.attrgetter("shape", "dtype")
 
 
@@ -172,25 +174,23 @@ class Ragged(Columnar):
     def slice(self, start: int, stop: int) -> Self:
         return self.with_values(self.values, self.offsets[start : stop + 1])
 
-    def take(self, rows: Integers) -> Self:
-        starts = self.offsets[rows]
-        taken = Ragged.of_pieces(self.values, starts, self.offsets[1:][rows] - starts)
-        return self.with_values(taken.values, taken.offsets)
+    @property
+    def has_long_rows(self) -> bool:
+        """Whether they are better copied each as a whole than item by item."""
+        return bool(self.offsets[-1] - self.offsets[0] > _LONG * len(self))
 
-    @staticmethod
-    def of_pieces(values: Any, starts: Integers, sizes: Integers) -> "Ragged":
-        """A copy of the rows that begin at these items of `values`, and have so many."""
-        offsets = offsets_of(sizes)
+    def take(self, rows: Integers) -> Self:
+        values, starts, stops = self.values, self.offsets[rows], self.offsets[1:][rows]
+        offsets = offsets_of(stops - starts)
         is_plain = type(values) is np.ndarray and values.dtype.kind in "biuf" and values.flags.c_contiguous
-        if is_plain and offsets[-1] > _LONG * len(starts):
-            # Slices of a memoryview cost half of what those of an array do, and joining them keeps the GIL.
-            data = bytearray().join(
-                map(values.data.__getitem__, map(slice, starts.tolist(), (starts + sizes).tolist()))
-            )
-            return Ragged(np.ndarray((offsets[-1], *values.shape[1:]), values.dtype, data), offsets)
-        items = (starts - offsets[:-1]).repeat(sizes)
-        items += np.arange(len(items))
-        return Ragged(take(values, items), offsets)
+        if not is_plain or offsets[-1] <= _LONG * len(rows):
+            return self.with_values(take(values, items_of(starts, offsets)), offsets)
+        is_much = offsets[-1] * values[0].nbytes >= LARGE and len(self) <= _MANY * len(rows)
+        if is_much and "pyarrow" in sys.modules:
+            data = _copied_by_arrow(values, self.offsets, rows)
+        else:  # slices of a memoryview cost half of what those of an array do
+            data = bytearray().join(map(values.data.__getitem__, map(slice, starts.tolist(), stops.tolist())))
+        return self.with_values(np.ndarray((offsets[-1], *values.shape[1:]), values.dtype, data), offsets)
 
     def concat(self, parts: Sequence[Self]) -> Column | None:
         flats = [part.flat for part in parts]
@@ -198,6 +198,23 @@ class Ragged(Columnar):
             return None
         values = concat(flats) if type(flats[0]) is list else np.concatenate(flats, dtype=flats[0].dtype)
         return self.with_values(values, offsets_of(np.concatenate([part.sizes for part in parts])))
+
+
+def items_of(starts: Integers, offsets: Integers) -> Integers:
+    """The number of each item of rows that begin at `starts`. `offsets` are those of the rows once end to end."""
+    items = (starts - offsets[:-1]).repeat(np.diff(offsets))
+    items += np.arange(len(items))
+    return items
+
+
+def _copied_by_arrow(values: NDArray[Any], offsets: Integers, rows: Integers) -> Any:
+    """A buffer with the values of long rows, each copied as one string of bytes, without the interpreter lock."""
+    arrow = importlib.import_module("pyarrow")
+    edges, numbers = np.multiply(offsets, values[0].nbytes, dtype=np.int64), np.ascontiguousarray(rows, np.int64)
+    buffers = [None, arrow.py_buffer(edges), arrow.py_buffer(values)]
+    strings = arrow.Array.from_buffers(arrow.large_binary(), len(edges) - 1, buffers)
+    taken = strings.take(arrow.Array.from_buffers(arrow.int64(), len(rows), [None, arrow.py_buffer(numbers)]))
+    return taken.buffers()[2]
 
 
 class Strings(Ragged):

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from feedline.data.columns import Column, Columnar, Integers, Ragged, Struct, concat, take
+from feedline.data.columns import Column, Columnar, Integers, Ragged, Struct, concat, items_of, offsets_of, take
 from feedline.data.memory import Allocate
 from feedline.order.blocks import grouped
 from feedline.order.permutation import Positions, inverse
@@ -75,7 +75,7 @@ class Picks:
         if len(parts) > 1 and len(set(map(type, parts))) == 1:
             if isinstance(first, Lazy) and (column := first.gathered(parts, self)) is not None:
                 return column
-            if type(first) is Ragged and (column := self._sequences(parts)) is not None:
+            if type(first) is Ragged and not first.has_long_rows and (column := self._sequences(parts)) is not None:
                 return column
         return take(*self.located(parts), allocate)
 
@@ -98,6 +98,7 @@ class Picks:
         return shares, inverse(np.concatenate(list(places.values())))
 
     def _sequences(self, parts: Sequence[Ragged]) -> Column | None:
+        """Short rows, item by item. None unless their arrays lie in the mapping."""
         found_offsets = self._memory.spanning([part.offsets for part in parts])
         found_values = found_offsets and self._memory.spanning([part.values for part in parts])
         if not found_offsets or not found_values:
@@ -105,8 +106,9 @@ class Picks:
         (offsets, first_rows), (values, first_items) = found_offsets, found_values
         rows = self._moved(self._rows, first_rows[self._homes] + self._shifts)
         starts = offsets.take(rows)
-        sizes = offsets[1:].take(rows) - starts
-        return Ragged.of_pieces(values, self._moved(starts, first_items[self._homes]), sizes)
+        taken_offsets = offsets_of(offsets[1:].take(rows) - starts)
+        items = items_of(self._moved(starts, first_items[self._homes]), taken_offsets)
+        return Ragged(take(values, items), taken_offsets)
 
     def _moved(self, numbers: Integers, by_block: Positions) -> Positions:
         moved = by_block.take(self._blocks)
