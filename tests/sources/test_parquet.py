@@ -92,8 +92,9 @@ def test_columns_are_chosen_and_checked(tmp_path):
         fl.parquet(tmp_path / "*", ["z"])
 
 
-def test_a_shuffled_pass_decodes_each_row_group_once(large, decodes):
-    loader = fl.Loader(large.map(dict).shuffle().batch(32), workers=0, seed=0)
+def test_a_shuffled_pass_decodes_each_row_group_once(large, path, decodes):
+    rows = fl.parquet(path, shuffle_bytes=8 * 950)  # half of it holds four groups
+    loader = fl.Loader(rows.map(dict).shuffle().batch(32), workers=0, seed=0)
     first = ids(loader)
     assert sorted(first) == list(range(GROUPS * ROWS))
     assert sorted(decodes) == list(range(GROUPS))

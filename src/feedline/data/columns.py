@@ -19,6 +19,7 @@ import contextlib
 import importlib
 import itertools
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Self, cast
 
