@@ -142,7 +142,14 @@ def written(folder: Path) -> Iterator[Sample]:
         for path in sorted((folder / format).glob("_*.json")):
             yield Sample(path.read_bytes(), mutations.of_json, functools.partial(check, path))
         for path in folder / format / "_manifest.feedline.json", min((folder / format).glob("0*")):
-            yield Sample(path.read_bytes(), mutations.of_bytes, functools.partial(check, path))
+            mutate = _before_the_footer if path.suffix == ".parquet" else mutations.of_bytes
+            yield Sample(path.read_bytes(), mutate, functools.partial(check, path))
+
+
+def _before_the_footer(rng: random.Random, content: bytes) -> bytes:
+    """Parquet's footer is pyarrow's to parse, and some damage there makes it abort the process."""
+    start = len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+    return mutations.of_bytes(rng, content[:start]) + content[start:]
 
 
 def _resume(make: Callable[[], Any], content: bytes) -> list[Any]:

@@ -202,6 +202,22 @@ def test_a_hole_is_never_passed_over(files, kind, junk):
     np.testing.assert_array_equal(late, audio.decode(files[kind], start=7))
 
 
+@pytest.mark.parametrize(("length", "rate"), [(4000, 8000), (4096, 48_000), (4100, 11_025), (4096 * 130 + 1, 8000)])
+def test_a_flac_header_that_states_too_few_samples_is_never_a_short_sound(length, rate):
+    data = encode("flac", np.sin(np.arange(length, dtype="f") / 9) / 2, rate)
+    assert len(audio.decode(data)) == length
+    for stated in length - 1, length // 2:
+        with pytest.raises(fl.DataError, match=f"states {stated:,} samples, and it has {length:,}"):
+            audio.decode(data[:22] + stated.to_bytes(4) + data[26:])
+
+
+def test_flac_frames_that_were_copied_from_the_end_of_a_longer_file_are_whole():
+    data = encode("flac", np.sin(np.arange(3 * 4096, dtype="f") / 9) / 2, 8000)
+    with av.open(io.BytesIO(data)) as container:
+        first, second, _ = (packet.pos for packet in container.demux() if packet.size)
+    assert audio.info(data[:22] + (2 * 4096).to_bytes(4) + data[26:first] + data[second:]).samples == 2 * 4096
+
+
 def test_a_damaged_index_is_never_a_short_sound(files):
     data = bytearray(files["aac"])
     place = data.rindex(b"stsz") + 400

@@ -9,7 +9,7 @@ import struct
 import zlib
 from typing import IO
 
-from feedline.media import matroska, mp4, mpegts
+from feedline.media import flac, matroska, mp4, mpegts
 from feedline.media.opening import size_of
 
 WAV_SIGNATURES = (b"RIFF", b"RF64", b"RIFX")  # AVI has the first too
@@ -36,6 +36,8 @@ def check_whole(file: IO[bytes], stream_id: int | None = None) -> int:
         _check_riff(file, size, ">" if signature == b"RIFX" else "<")
     elif signature == b"OggS":
         _check_ogg(file)
+    elif signature == flac.SIGNATURE:
+        flac.check_length(file, size)
     elif signature == matroska.SIGNATURE:
         frames = matroska.count_frames(file, size)
     elif first_box in mp4.FIRST_BOXES:
