@@ -11,6 +11,7 @@ import random
 import re
 import select
 import socket
+import socketserver
 import threading
 import time
 from pathlib import Path
@@ -38,8 +39,9 @@ def serve(holder: socket.socket, root: Path) -> NoReturn:
         time.sleep(random.uniform(0.02, 0.3))
 
 
-class _Server(http.server.ThreadingHTTPServer):
-    allow_reuse_port, request_queue_size, timeout = True, 256, 0.1
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = allow_reuse_port = daemon_threads = True
+    request_queue_size, timeout = 256, 0.1
 
     def __init__(self, address: tuple[str, int], root: Path) -> None:
         self.root, self.is_refusing = root, threading.Event()

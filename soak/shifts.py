@@ -6,6 +6,7 @@ This process adopts whatever a shift orphans, so it also sees what outlives a pr
 import contextlib
 import ctypes
 import json
+import math
 import os
 import select
 import shutil
@@ -81,6 +82,8 @@ class Soak:
                     break
                 kind = min(kinds, key=lambda kind: self.tallies[kind]["seconds"])
                 self._run_shift(kind, min(_SHIFT_SECONDS, self.seconds / len(self.kinds), left))
+                so_far = f"{self._played(kind)} {kind} rounds so far, and {len(self.replays)} failures in all"
+                print(f"after {time.monotonic() - began:.0f} s: {so_far}", flush=True)
         finally:
             if os.getpid() == soak:  # a shift leaves through here too, so that it exits as any program does
                 _kill(descendants())
@@ -104,7 +107,7 @@ class Soak:
         first = self.first + (0 if self.repeats else self._played(kind))
         number, code = self._follow(pid, reading, tally, first)
         left = self._leftovers(temporary)
-        tally["seconds"] += round(time.monotonic() - began)
+        tally["seconds"] += math.ceil(time.monotonic() - began)
         if code or left:
             if code != FAILED:
                 print(

@@ -29,7 +29,7 @@ def check_length(file: IO[bytes], size: int) -> None:
     # Samples may look like the start of a frame. The checksums, which are slow, tell a true one.
     starts = [sync.start() for sync in _SYNC.finditer(tail)][-_MOST_STARTS:]
     ends = {start: _end_of(tail[start : start + 16], frame_samples) for start in starts}
-    for start, end in ends.items():
+    for start, end in reversed(ends.items()):
         if end > stated and _crc(tail[start:], 0x8005, 16) == 0 and _begins_at_zero(file):
             raise ValueError(f"it is damaged: its header states {stated:,} samples, and it has {end:,}")
 
