@@ -1,117 +1,98 @@
-"""feedline's engine on default settings, beside five peers on their best."""
+"""feedline's engine on default settings, beside torch, Grain and SPDL on their best, all calling the same dataset."""
 
+import importlib
+from collections.abc import Iterable
 from functools import partial
+from typing import Any
 
-from benchmarks.harness import CORES, Contender, Target, Workload, grid
-from benchmarks.peers import WORKERS, peer, plain_loop
+from benchmarks.harness import CORES, Contender, Setting, Target, Workload, grid
+from benchmarks.support.batching import Batches, Fetch, fetch_samples
 from benchmarks.support.datasets import Columns, Rows, Scaled, Texts, take
-from benchmarks.support.ours import feedline, shuffled_arrays, shuffled_source
+from benchmarks.support.ours import feedline
 from benchmarks.support.photographs import Photographs
 
-# The winners of `--search` on two cores.
+WORKERS = sorted({1, CORES, CORES + 1})
+SEARCH = {
+    "torch": grid(collate=["default", "numpy", "to tensors"], workers=WORKERS),
+    "grain": [*grid(threads=WORKERS, prefetch=[4, 16]), *grid(processes=[CORES], prefetch=[4])],
+    "spdl": [*grid(threads=WORKERS, prefetch=[2, 16]), *grid(processes=WORKERS[1:], prefetch=[4])],
+}
+
+# The winners of `--search` on two cores. Large samples are raced against parallel settings only.
 PURE_PYTHON = {
-    "torch": grid(collate=["numpy"], workers=[CORES], prefetch=[2]),
-    "keras": grid(processes=[CORES], queue=[10]),
-    "tfdata": grid(parallel_calls=[1], prefetch=[2]),
+    "torch": grid(collate=["numpy"], workers=[CORES]),
     "grain": grid(processes=[CORES], prefetch=[4]),
     "spdl": grid(processes=[CORES + 1], prefetch=[4]),
 }
-BEST = {
-    "small": {
-        "torch": grid(collate=["numpy"], workers=[CORES], prefetch=[2]),
-        "keras": grid(threads=[CORES], queue=[10]),
-        "tfdata": grid(parallel_calls=[CORES], prefetch=[2]),
-        "grain": grid(threads=[1, CORES], prefetch=[16]),
-        "spdl": grid(threads=[CORES + 1], prefetch=[16]),
-    },
-    "rows": {
-        "torch": grid(collate=["to tensors"], workers=[CORES], prefetch=[2]),
-        "keras": grid(threads=[CORES], queue=[10]),
-        "tfdata": grid(parallel_calls=[1], prefetch=[2]),
-        "grain": grid(threads=[1, CORES], prefetch=[4]),
-        "spdl": grid(threads=[1], prefetch=[16]),
-    },
-    "large": {
-        "torch": grid(collate=["default"], workers=[CORES], prefetch=[2]),
-        "keras": grid(threads=[CORES], queue=[3]),
-        "tfdata": grid(parallel_calls=[CORES], prefetch=[2]),
-        "grain": grid(threads=[CORES + 1], prefetch=[16]),
-        "spdl": grid(threads=[CORES + 1], prefetch=[16]),
-    },
-    "tokens": PURE_PYTHON,
-    "jpeg": {
-        "torch": grid(collate=["default"], workers=[CORES + 1], prefetch=[2]),
-        "keras": grid(threads=[CORES], queue=[3]),
-        "tfdata": grid(parallel_calls=[CORES + 1], prefetch=[2]),
-        "grain": grid(threads=[CORES], prefetch=[4]),
-        "spdl": grid(threads=[CORES + 1], prefetch=[2]),
-    },
-    "short": PURE_PYTHON,
-    "arrays": {
-        "torch": grid(collate=["to tensors"], workers=[1], prefetch=[2]),
-        "keras": grid(threads=[CORES], queue=[3]),
-        "tfdata": grid(parallel_calls=[1], prefetch=[8], native=[True]),
-        "grain": grid(threads=[1], prefetch=[4]),
-        "spdl": grid(threads=[CORES], prefetch=[2]),
-    },
+SMALL = {
+    "torch": grid(collate=["numpy"], workers=[CORES]),
+    "grain": grid(threads=[1, CORES], prefetch=[16]),
+    "spdl": grid(threads=[CORES + 1], prefetch=[16]),
 }
+ROWS = {
+    "torch": grid(collate=["to tensors"], workers=[CORES]),
+    "grain": grid(threads=[1, CORES], prefetch=[4]),
+    "spdl": grid(threads=[1], prefetch=[16]),
+}
+LARGE = {
+    "torch": grid(collate=["default"], workers=[CORES]),
+    "grain": grid(threads=[CORES + 1], prefetch=[16]),
+    "spdl": grid(threads=[CORES + 1], prefetch=[16]),
+}
+JPEG = {
+    "torch": grid(collate=["default"], workers=[CORES + 1]),
+    "grain": grid(threads=[CORES], prefetch=[4]),
+    "spdl": grid(threads=[CORES + 1], prefetch=[2]),
+}
+ARRAYS = {"grain": grid(threads=[1], prefetch=[4]), "spdl": grid(threads=[CORES], prefetch=[2])}
 
-AHEAD_OF_ALL = [Target(1), Target(1, over="plain")]
+
+def contenders(best: dict[str, list[Setting]], batch_size: int, fetch: Fetch = fetch_samples) -> list[Contender]:
+    def pipeline(fl: Any, data: Any) -> Any:
+        source = fl.arrays(*data.columns) if fetch is take else fl.source(data)
+        return source.shuffle().batch(batch_size)
+
+    def peer(name: str) -> Contender:
+        module = f"benchmarks.peers.{name}"
+
+        def build(data: Any, **setting: Any) -> Iterable[Any]:
+            return importlib.import_module(module).build(Batches(data, batch_size, fetch), **setting)
+
+        # Grain and SPDL have a setting for going on into the next epoch, and are given it.
+        ahead = name != "torch"
+        return Contender(name, build, imports=[module], best=best[name], search=SEARCH[name], works_ahead=ahead)
+
+    plain = Contender("plain", partial(Batches, batch_size=batch_size, fetch=fetch), role="plain")
+    return [feedline(pipeline), plain, *map(peer, best)]
+
+
+FROZEN = feedline(lambda fl, data: fl.source(data).shuffle().batch(32), name="frozen", frozen=True)
 USES_EVERY_CORE = [Target(1), Target(0.9 * CORES, over="plain")]
 
-
-def per_sample(workload: str, batch_size: int) -> list[Contender]:
-    also = {"torch": grid(collate=["default"], workers=WORKERS[1:], prefetch=[2])}
-    peers = [peer(name, batch_size, best, also=also.get(name, ())) for name, best in BEST[workload].items()]
-    return [feedline(shuffled_source(batch_size)), plain_loop(batch_size), *peers]
-
-
-def per_batch(workload: str, batch_size: int) -> list[Contender]:
-    also = {"tfdata": grid(parallel_calls=WORKERS, prefetch=[2, 8], native=[True])}
-    peers = [peer(name, batch_size, best, take, also.get(name, ())) for name, best in BEST[workload].items()]
-    return [feedline(shuffled_arrays(batch_size)), plain_loop(batch_size, take), *peers]
-
-
 WORKLOADS = [
-    Workload(
-        "small", "32 floats and a label, batch 256", partial(Rows, 100_000, 32), per_sample("small", 256), [Target(2)]
-    ),
-    Workload(
-        "rows",
-        "28x28 floats from a 188 MB array, batch 512",
-        partial(Rows, 60_000, 28, 28),
-        per_sample("rows", 512),
-        [Target(3)],
-    ),
+    Workload("small", "32 floats, batch 256", partial(Rows, 100_000, 32), contenders(SMALL, 256), [Target(2)]),
+    Workload("rows", "28x28 floats, batch 512", partial(Rows, 60_000, 28, 28), contenders(ROWS, 512), [Target(3)]),
     Workload(
         "large",
         "3x224x224 floats, one multiply, batch 64",
         partial(Scaled, 2048, (3, 224, 224)),
-        per_sample("large", 64),
+        contenders(LARGE, 64),
         [Target(2.5)],
     ),
-    Workload(
-        "tokens", "Pure-Python tokenising, batch 32", partial(Texts, 2048), per_sample("tokens", 32), USES_EVERY_CORE
-    ),
-    Workload(
-        "jpeg",
-        "Pillow decode, crop, resize of 500x375 JPEGs, batch 16",
-        partial(Photographs, 512),
-        per_sample("jpeg", 16),
-        USES_EVERY_CORE,
-    ),
+    Workload("tokens", "Word pieces, batch 32", partial(Texts, 2048), contenders(PURE_PYTHON, 32), USES_EVERY_CORE),
+    Workload("jpeg", "Crops of 500x375, batch 16", partial(Photographs, 512), contenders(JPEG, 16), USES_EVERY_CORE),
     Workload(
         "short",
         "Epochs of six batches of 32, tokenising",
         partial(Texts, 6 * 32),
-        [*per_sample("short", 32), feedline(shuffled_source(32), name="frozen", frozen=True)],
-        [*AHEAD_OF_ALL, Target(1.8, contender="frozen")],
+        [*contenders(PURE_PYTHON, 32), FROZEN],
+        [Target(1), Target(1, over="plain"), Target(1.8, contender="frozen")],
     ),
     Workload(
         "arrays",
-        "`fl.arrays` on the 188 MB array, batch 512; the plain loop uses `take`",
+        "`fl.arrays` on the 188 MB array, batch 512; the others use `take`",
         partial(Columns, 60_000, 28, 28),
-        per_batch("arrays", 512),
+        contenders(ARRAYS, 512, take),
         [Target(1, over="plain")],
     ),
 ]

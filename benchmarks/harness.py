@@ -1,21 +1,7 @@
 """The names that a suite is written with.
 
-A suite is any module in `benchmarks/` with a list `WORKLOADS`, a list `PROBES`, or both. Every contender's process
-imports it, so it imports frameworks only inside its functions and makes no data until it is asked.
-
-    WORKLOADS = [
-        Workload(
-            name="small",
-            title="32 floats and a label, batch 256",
-            data=Rows,  # a sample is (features, its own index)
-            contenders=[
-                Contender("feedline", with_feedline, role="feedline", imports=["feedline"]),
-                Contender("plain", plain_loop, role="plain"),
-                Contender("torch", with_torch, imports=["torch"], best=[{"workers": 2}], search=grid(workers=[1, 2])),
-            ],
-            targets=[Target(2.0), Target(1.0, over="plain")],
-        )
-    ]
+A suite is a module in `benchmarks/` with a list `WORKLOADS`. Every contender's process imports it, so it imports
+frameworks only inside its functions and makes no data until it is asked.
 
 `lineup.py` lists the workloads that an ordinary run has.
 """
@@ -114,14 +100,3 @@ class Workload:
     first_epoch_counts: bool = False
     """Caches make later epochs another job, so the first is timed in each round too, and ranked by itself."""
     unit: str = "samples"
-
-
-@dataclass(frozen=True)
-class Probe:
-    """A figure that should stay at or under `limit`. Each round calls `measure()` in a fresh process."""
-
-    name: str
-    title: str
-    measure: Callable[[], float]
-    unit: str
-    limit: float | None = None

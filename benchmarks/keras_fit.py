@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks import recipes
 from benchmarks.harness import CORES, Contender, Epochs, Target, Workload, grid
 from benchmarks.peers.images import crops_with_pillow, tfdata_crops
-from benchmarks.support.datasets import Files, Rows, Texts
+from benchmarks.support.datasets import Files, Rows
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
@@ -99,25 +99,10 @@ def recipe_with_pillow(files: Files, **pool: int) -> Epochs:
 
 
 def recipe_with_tfdata(files: Files, calls: int) -> Epochs:
-    return fitting(files.through(crops_with_pillow()), tfdata_crops(files, True, calls, epochs=1), 1)
+    return fitting(files.through(crops_with_pillow()), tfdata_crops(files, calls, epochs=1), 1)
 
 
-POOLS = grid(threads=[1, CORES, 2 * CORES]) + grid(processes=[CORES])
-
-
-def wrapping(name: str, title: str, data: Any, batch_size: int, epochs: int, ratio: float, threads: int) -> Workload:
-    """One PyDataset, wrapped and not."""
-    plain = partial(stock, batch_size, epochs)
-    contenders = [
-        Contender("feedline", partial(wrapped, batch_size, epochs), "feedline", ["keras"]),
-        Contender("PyDataset", plain, imports=["keras"], best=grid(threads=[threads]), search=POOLS),
-    ]
-    return Workload(
-        name, title, data, contenders, [Target(ratio)], expected=lambda data: np.tile(np.arange(len(data)), epochs)
-    )
-
-
-PICTURES = partial(Pictures, 768, 224, 224, 3, dtype=np.uint8)
+POOLS = {"best": grid(threads=[2 * CORES]), "search": grid(threads=[1, CORES, 2 * CORES]) + grid(processes=[CORES])}
 
 WORKLOADS = [
     Workload(
@@ -126,15 +111,22 @@ WORKLOADS = [
         recipes.photographs,
         [
             Contender("feedline", recipe_with_feedline, "feedline", ["keras"]),
-            Contender("PyDataset", recipe_with_pillow, imports=["keras"], best=grid(threads=[2 * CORES]), search=POOLS),
+            Contender("PyDataset", recipe_with_pillow, imports=["keras"], **POOLS),
             Contender("tf.data", recipe_with_tfdata, imports=["keras", "tensorflow"], best=grid(calls=[2 * CORES])),
         ],
         [Target(2)],
         unit="images",
     ),
-    wrapping("large", "224x224x3 bytes to floats, batch 64", PICTURES, 64, epochs=2, ratio=2, threads=2 * CORES),
-    wrapping(
-        "short", "Epochs of six batches of 32, tokenising", partial(Texts, 192), 32, epochs=10, ratio=1, threads=1
+    Workload(
+        "large",
+        "One PyDataset, wrapped and not: 224x224x3 bytes to floats, batch 64, two epochs a call",
+        partial(Pictures, 768, 224, 224, 3, dtype=np.uint8),
+        [
+            Contender("feedline", partial(wrapped, 64, 2), "feedline", ["keras"]),
+            Contender("PyDataset", partial(stock, 64, 2), imports=["keras"], **POOLS),
+        ],
+        [Target(2)],
+        expected=lambda data: np.tile(np.arange(len(data)), 2),
+        unit="images",
     ),
-    wrapping("small", "32 floats, batch 32", partial(Rows, 8000, 32), 32, epochs=2, ratio=1, threads=1),
 ]

@@ -39,14 +39,3 @@ GUARDS = {
     "ray_data/small": "Ray: 32 floats",
     "ray_data/large": "Ray: 3x224x224 floats",
 }
-
-# Peers that are slow to start and were far from the best. They run only when their suite is named.
-LEFT_OUT = {
-    "engine/small": {"keras", "tfdata"},
-    "engine/rows": {"keras", "torch"},
-    "engine/large": {"keras", "tfdata"},
-    "engine/tokens": {"keras", "tfdata"},
-    "engine/jpeg": {"keras", "tfdata"},
-    "engine/short": {"keras", "tfdata"},
-    "engine/arrays": {"keras", "torch"},
-}

@@ -1,4 +1,4 @@
-"""Ray workers beside Ray Data, on one cluster of two nodes on loopback, and what a task costs the consumer."""
+"""Ray workers beside Ray Data, on one cluster of two nodes on loopback."""
 
 import atexit
 import json
@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.harness import CORES, Contender, Probe, Setting, Target, Workload, grid
+from benchmarks.harness import CORES, Contender, Setting, Target, Workload, grid
 from benchmarks.support.datasets import Scaled
 
 SMALL, LARGE = (32,), (3, 224, 224)
@@ -64,6 +64,12 @@ def contenders(batch_size: int, best_map: list[Setting], best_batches: list[Sett
     ]
 
 
+def consumer_seconds(data: Any) -> float:
+    """The CPU time so far of this process and of feedline's broker, through which every result passes."""
+    brokers = [child for child in psutil.Process().children() if "ray.broker" in " ".join(child.cmdline())]
+    return time.process_time() + sum(sum(broker.cpu_times()[:2]) for broker in brokers)
+
+
 def around(middle: Setting, **others: list[Any]) -> list[Setting]:
     """A setting, and those that differ from it in one respect."""
     return [middle, *({**middle, **change} for name in others for change in grid(**{name: others[name]}))]
@@ -82,6 +88,7 @@ WORKLOADS = [
         partial(samples, 102_400, SMALL),
         contenders(256, [BEST], [BEST]),
         TARGETS,
+        trainer_seconds=consumer_seconds,
     ),
     Workload(
         "large",
@@ -89,41 +96,6 @@ WORKLOADS = [
         partial(samples, 512, LARGE),
         contenders(64, [{**BEST, "blocks": 8}], [{**BEST, "prefetch": 2}]),
         TARGETS,
-    ),
-]
-
-
-def consumer_seconds() -> float:
-    """The CPU time so far of this process and of its broker, through which every result passes."""
-    brokers = [child for child in psutil.Process().children() if "ray.broker" in " ".join(child.cmdline())]
-    return time.process_time() + sum(sum(broker.cpu_times()[:2]) for broker in brokers)
-
-
-def consumer_milliseconds(shape: tuple[int, ...], batch_size: int, tasks: int) -> float:
-    """The CPU time of the consumer and its broker for each task. They sleep for 10 ms, so that none are merged."""
-    import feedline as fl
-
-    join_cluster()
-    batch = Scaled(1, (batch_size, *shape)).image
-    pipeline = fl.source(range(tasks)).map(lambda _: time.sleep(0.01) or batch)
-    with fl.Loader(pipeline, workers=fl.ray.Workers(16, cpus=0.25)) as loader:
-        for _ in range(2):  # the first starts the workers and touches the buffers
-            began = consumer_seconds()
-            count = sum(1 for _ in loader)
-        return 1000 * (consumer_seconds() - began) / count
-
-
-PROBES = [
-    Probe(
-        "task",
-        "Consumer's and broker's CPU for a task of 32 kB",
-        partial(consumer_milliseconds, SMALL, 256, 1500),
-        "ms",
-    ),
-    Probe(
-        "bytes",
-        "Consumer's and broker's CPU for a task of 9.6 MB",
-        partial(consumer_milliseconds, LARGE, 16, 150),
-        "ms",
+        trainer_seconds=consumer_seconds,
     ),
 ]

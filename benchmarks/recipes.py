@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import CORES, Contender, Setting, Target, Workload, grid
+from benchmarks.harness import CORES, Contender, Target, Workload, grid
 from benchmarks.peers import images as theirs
 from benchmarks.peers.images import CACHED_SIDE, MEAN, SIDE, STD, Recipe
 from benchmarks.peers.recordings import (
@@ -21,25 +21,25 @@ from benchmarks.peers.recordings import (
     mel_filters,
     speech_with_torch,
 )
-from benchmarks.support import recordings
 from benchmarks.support.batching import Batches, fetch_samples
 from benchmarks.support.datasets import Files
 from benchmarks.support.ours import feedline
 from benchmarks.support.photographs import jpeg_files
+from benchmarks.support.recordings import write_film, write_sound
 from benchmarks.support.storage import kept
 
 
-def photographs(length: int = 1536, zoom: int = 1) -> Files:
-    return Files(jpeg_files(zoom), length, batch_size=32)
+def photographs() -> Files:
+    return Files(jpeg_files(), length=1536, batch_size=32)
 
 
-def sounds(extension: str, rate: int) -> Files:
+def sounds() -> Files:
     mel_filters()
-    return Files([recordings.sound(extension, rate)], length=192, batch_size=8)
+    return Files([kept("48000-10.flac", write_sound)], length=192, batch_size=8)
 
 
-def films(codec: str, height: int) -> Files:
-    return Files([recordings.film(codec, height)], length=24 if height > 360 else 64, batch_size=2)
+def films() -> Files:
+    return Files([kept("libx264-720-10.mp4", write_film)], length=24, batch_size=2)
 
 
 # feedline's recipes
@@ -53,10 +53,10 @@ def supervised(source: Any, rng: np.random.Generator) -> np.ndarray:
     return image.normalize(pixels, MEAN, STD, channels_first=True)
 
 
-def contrastive(path: str, rng: np.random.Generator, antialias: bool) -> np.ndarray:
+def contrastive(path: str, rng: np.random.Generator) -> np.ndarray:
     from feedline import image
 
-    pixels = image.random_flip(image.random_resized_crop(path, rng, SIDE, antialias), rng)
+    pixels = image.random_flip(image.random_resized_crop(path, rng, SIDE, antialias=False), rng)
     if rng.random() < 0.8:
         pixels = image.color_jitter(pixels, rng, 0.4, 0.4, 0.4, 0.1)
     if rng.random() < 0.2:
@@ -66,10 +66,10 @@ def contrastive(path: str, rng: np.random.Generator, antialias: bool) -> np.ndar
     return image.normalize(pixels, MEAN, STD, channels_first=True)
 
 
-def crops(path: str, rng: np.random.Generator, antialias: bool = True) -> np.ndarray:
+def crops(path: str, rng: np.random.Generator) -> np.ndarray:
     from feedline import image
 
-    return image.random_flip(image.random_resized_crop(path, rng, SIDE, antialias), rng)
+    return image.random_flip(image.random_resized_crop(path, rng, SIDE), rng)
 
 
 def speech(path: str, rng: np.random.Generator) -> np.ndarray:
@@ -99,17 +99,15 @@ def ours(recipe: Callable[..., np.ndarray], cached: bool = False) -> Contender:
 # The peers' loaders
 
 
-def in_torch(
-    name: str, make: Callable[..., Recipe], imports: Sequence[str], best: Setting, **choices: Any
-) -> Contender:
-    def build(files: Files, workers: int, **options: Any) -> Any:
+def in_torch(name: str, make: Callable[[], Recipe], imports: Sequence[str], workers: int = CORES) -> Contender:
+    def build(files: Files, workers: int) -> Any:
         from torch.utils.data import DataLoader
 
-        dataset = files.through(make(**options))
+        dataset = files.through(make())
         return DataLoader(dataset, files.batch_size, shuffle=True, num_workers=workers, persistent_workers=True)
 
-    search = grid(workers=[CORES, CORES + 1], **choices)
-    return Contender(name, build, imports=["torch", *imports], best=[{"workers": CORES, **best}], search=search)
+    settings = {"best": grid(workers=[workers]), "search": grid(workers=[CORES, CORES + 1])}
+    return Contender(name, build, imports=["torch", *imports], **settings)
 
 
 def in_spdl(make: Callable[[], Recipe], imports: Sequence[str] = (), threads: int = CORES) -> Contender:
@@ -124,21 +122,20 @@ def in_spdl(make: Callable[[], Recipe], imports: Sequence[str] = (), threads: in
     return Contender("SPDL", build, imports=["spdl.io", "spdl.pipeline", *imports], works_ahead=True, **settings)
 
 
-def tfdata(antialias: bool) -> Contender:
-    build = partial(theirs.crops_with_tfdata, antialias=antialias)
-    settings = {"best": grid(calls=[2 * CORES]), "search": grid(calls=[CORES, 2 * CORES])}
-    return Contender("tf.data", build, imports=["tensorflow"], works_ahead=True, **settings)
-
-
-VISION, BACKENDS = ["torchvision.transforms.v2"], ["pillow", "tensor"]
-TIMM = in_torch("timm", theirs.supervised_with_timm, ["timm.data"], {})
-TORCHVISION = in_torch(
-    "torchvision", theirs.supervised_with_torchvision, VISION, {"backend": "pillow"}, backend=BACKENDS
+TFDATA = Contender(
+    "tf.data",
+    theirs.crops_with_tfdata,
+    imports=["tensorflow"],
+    works_ahead=True,
+    best=grid(calls=[2 * CORES]),
+    search=grid(calls=[CORES, 2 * CORES]),
 )
-CACHED = in_torch(
-    "torchvision, cached", partial(theirs.supervised_with_torchvision, cached=True), VISION, {"backend": "pillow"}
-)
-PILLOW = in_torch("Pillow", theirs.crops_with_pillow, [], {"workers": CORES + 1})
+VISION = ["torchvision.transforms.v2"]
+TIMM = in_torch("timm", theirs.supervised_with_timm, ["timm.data"])
+TORCHVISION = in_torch("torchvision", theirs.supervised_with_torchvision, VISION)
+CACHED = in_torch("torchvision-cached", partial(theirs.supervised_with_torchvision, cached=True), VISION)
+PILLOW = in_torch("Pillow", theirs.crops_with_pillow, [], CORES + 1)
+TORCHCODEC = in_torch("torchcodec", clip_with_torchcodec, ["torchcodec.decoders"])
 FFCV = Contender(
     "FFCV",
     theirs.crops_with_ffcv,
@@ -193,29 +190,8 @@ def check_clips(files: Files, batches: list[Any]) -> None:
     assert (clips[:, 1:] != clips[:, :-1]).any(axis=(2, 3, 4)).all(), "a frame came twice"
 
 
-def image_workload(name: str, title: str, contenders: list[Contender], *targets: Target, **size: int) -> Workload:
-    return Workload(name, title, partial(photographs, **size), contenders, targets, check=check_images, unit="images")
-
-
-def speech_workload(extension: str, rate: int) -> Workload:
-    contenders = [
-        ours(speech),
-        in_torch("torchcodec", partial(speech_with_torch, "torchcodec"), ["torchcodec.decoders"], {}),
-        in_torch("soundfile", partial(speech_with_torch, "soundfile"), ["soundfile", "soxr"], {}),
-        in_spdl(partial(speech_with_torch, "spdl"), ["torch"]),
-    ]
-    name, title = f"{extension}-{rate // 1000}k", f"10 s of {extension} at {rate / 1000:g} kHz to log-mel at 16 kHz"
-    data = partial(sounds, extension, rate)
-    return Workload(name, title, data, contenders, [Target(1.3, "torchcodec")], check=check_speech, unit="sounds")
-
-
-def clip_workload(name: str, codec: str, height: int) -> Workload:
-    best = {"seek": "approximate", "resize": "decoder" if height > 360 else "torchvision"}
-    choices = {"seek": ["exact", "approximate"], "resize": ["torchvision", "decoder"]}
-    torchcodec = in_torch("torchcodec", clip_with_torchcodec, ["torchcodec.decoders", *VISION], best, **choices)
-    contenders = [ours(clip), torchcodec, in_spdl(clip_with_spdl)]
-    title, data = f"16 frames at a stride of 4, from 10 s of {height}p", partial(films, codec, height)
-    return Workload(name, title, data, contenders, [Target(2, "torchcodec")], check=check_clips, unit="clips")
+def image_workload(name: str, title: str, contenders: list[Contender], *targets: Target) -> Workload:
+    return Workload(name, title, photographs, contenders, targets, check=check_images, unit="images")
 
 
 WORKLOADS = [
@@ -232,31 +208,41 @@ WORKLOADS = [
         Target(4, "timm"),
     ),
     image_workload(
-        "supervised-large", "The same from 1500x1125 JPEG", [ours(supervised), TIMM], Target(2), length=256, zoom=3
-    ),
-    image_workload(
         "contrastive",
         "500x375 JPEG: crop, flip, colour jitter, grey, blur, normalize; not anti-aliased, as albumentations isn't",
         [
-            ours(partial(contrastive, antialias=False)),
-            in_torch(
-                "albumentations", theirs.contrastive_with_albumentations, ["albumentations"], {"workers": CORES + 1}
-            ),
+            ours(contrastive),
+            in_torch("albumentations", theirs.contrastive_with_albumentations, ["albumentations"], CORES + 1),
         ],
         Target(2),
     ),
     image_workload(
         "crops",
         "500x375 JPEG: anti-aliased crop and flip, to bytes",
-        [ours(crops), PILLOW, tfdata(antialias=True), in_spdl(theirs.crops_with_spdl, threads=CORES + 1), FFCV],
+        [ours(crops), PILLOW, TFDATA, in_spdl(theirs.crops_with_spdl, threads=CORES + 1), FFCV],
         Target(2, "Pillow"),
     ),
-    image_workload(
-        "crops-bilinear", "The same, not anti-aliased", [ours(partial(crops, antialias=False)), tfdata(False), FFCV]
+    Workload(
+        "flac-48k",
+        "10 s of FLAC at 48 kHz to log-mel at 16 kHz",
+        sounds,
+        [
+            ours(speech),
+            in_torch("torchcodec", partial(speech_with_torch, "torchcodec"), ["torchcodec.decoders"]),
+            in_torch("soundfile", partial(speech_with_torch, "soundfile"), ["soundfile", "soxr"]),
+            in_spdl(partial(speech_with_torch, "spdl"), ["torch"]),
+        ],
+        [Target(1.3, "torchcodec")],
+        check=check_speech,
+        unit="sounds",
     ),
-    speech_workload("flac", 48_000),
-    speech_workload("mp3", 48_000),
-    clip_workload("h264-720p", "libx264", 720),
-    clip_workload("h264-360p", "libx264", 360),
-    clip_workload("vp9-360p", "libvpx-vp9", 360),
+    Workload(
+        "h264-720p",
+        "16 frames at a stride of 4, from 10 s of 720p H.264",
+        films,
+        [ours(clip), TORCHCODEC, in_spdl(clip_with_spdl)],
+        [Target(2, "torchcodec")],
+        check=check_clips,
+        unit="clips",
+    ),
 ]

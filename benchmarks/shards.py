@@ -15,24 +15,23 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from benchmarks.harness import CORES, Contender, Target, Workload, grid
+from benchmarks.harness import Contender, Target, Workload, grid
 from benchmarks.support.photographs import jpegs
 from benchmarks.support.ranks import Ranks
 from benchmarks.support.storage import FOLDER, kept
 from benchmarks.support.store import served
 
-DELAY, SHARDS, SIDE, LENGTH = 0.03, 24, 224, 1024
+DELAY, SHARDS, LENGTH = 0.03, 24, 1024
 COUNTS = {"jpeg": 6144, "tokens": 98304}
-BATCH = 64
+RANKS, BATCH = 8, 64
 
 
 class Job:
-    """A server and idle ranks. `kind` is "jpeg", "decoded" or "tokens"."""
+    """A server and idle ranks. `kind` is "jpeg" or "tokens"."""
 
-    def __init__(self, kind: str, ranks: int) -> None:
-        self.kind, self.data = kind, stored_as(kind)
+    def __init__(self, kind: str) -> None:
+        self.kind = kind
         self.url = served(FOLDER / "shards", DELAY)
         # Every client goes to this server, with dummy keys, and looks nowhere else for credentials.
         for name in [name for name in os.environ if name.startswith("AWS_") or name.lower().endswith("_proxy")]:
@@ -41,14 +40,10 @@ class Job:
         os.environ |= dict.fromkeys(["AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"], "dummy")
         os.environ |= dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull)
         os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "AWS_DEFAULT_REGION": "us-east-1"}
-        self.ranks = Ranks(ranks, values_and_ids)
+        self.ranks = Ranks(RANKS, values_and_ids)
 
     def __len__(self) -> int:
-        return COUNTS[self.data]
-
-
-def stored_as(kind: str) -> str:
-    return "tokens" if kind == "tokens" else "jpeg"
+        return COUNTS[self.kind]
 
 
 def values_and_ids(batch: Any) -> tuple[Any, Any]:
@@ -63,35 +58,31 @@ def values_and_ids(batch: Any) -> tuple[Any, Any]:
 def check(job: Job, batches: list[tuple[bytes, np.ndarray]]) -> None:
     """The first sample of each of a few ranks is what was written."""
     firsts = {ids[0]: content for content, ids in batches if content}
-    for number, written in itertools.islice(samples(job.data), max(firsts) + 1):
-        if number in firsts and job.kind == "decoded":
-            pixels = np.frombuffer(firsts[number], np.uint8).astype(int)
-            assert np.abs(pixels - with_pillow(written).ravel()).mean() < 3, f"sample {number} is another image"
-        elif number in firsts:
-            assert firsts[number] == bytes(written), f"sample {number} has other bytes"
+    for number, written in itertools.islice(samples(job.kind), max(firsts) + 1):
+        assert number not in firsts or firsts[number] == bytes(written), f"sample {number} has other bytes"
 
 
-def samples(data: str) -> Iterator[tuple[int, Any]]:
+def samples(kind: str) -> Iterator[tuple[int, Any]]:
     """A row of tokens begins with its own number."""
-    photographs, rng = jpegs(64) if data == "jpeg" else [], np.random.default_rng(0)
-    for number in range(COUNTS[data]):
+    photographs, rng = jpegs(64) if kind == "jpeg" else [], np.random.default_rng(0)
+    for number in range(COUNTS[kind]):
         if photographs:
             yield number, photographs[number % len(photographs)]
         else:
             yield number, np.append(np.int32(number), rng.integers(50_000, size=LENGTH - 1, dtype=np.int32))
 
 
-def shards_of(data: str) -> Iterator[tuple[int, list[tuple[int, Any]]]]:
-    remaining, each = samples(data), COUNTS[data] // SHARDS
+def shards_of(kind: str) -> Iterator[tuple[int, list[tuple[int, Any]]]]:
+    remaining, each = samples(kind), COUNTS[kind] // SHARDS
     return ((shard, [next(remaining) for _ in range(each)]) for shard in range(SHARDS))
 
 
-def shard_bytes(data: str) -> int:
-    return sum(len(bytes(value)) for _, value in next(shards_of(data))[1])
+def shard_bytes(kind: str) -> int:
+    return sum(len(bytes(value)) for _, value in next(shards_of(kind))[1])
 
 
-def write_tar(folder: Path, data: str) -> None:
-    for shard, members in shards_of(data):
+def write_tar(folder: Path, kind: str) -> None:
+    for shard, members in shards_of(kind):
         with tarfile.open(folder / f"{shard:02}.tar", "w", format=tarfile.USTAR_FORMAT) as archive:
             for number, value in members:
                 member = tarfile.TarInfo(f"{number}.bin")
@@ -99,53 +90,43 @@ def write_tar(folder: Path, data: str) -> None:
                 archive.addfile(member, io.BytesIO(content))
 
 
-def write_for_feedline(folder: Path, data: str) -> None:
+def write_for_feedline(folder: Path, kind: str) -> None:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     import feedline as fl
 
-    if data == "jpeg":
-        write_tar(folder, data)
-    for shard, rows in shards_of(data) if data == "tokens" else ():
-        column = pa.FixedSizeListArray.from_arrays(np.concatenate([row for _, row in rows]), LENGTH)
+    if kind == "jpeg":
+        write_tar(folder, kind)
+    else:
         options = {"row_group_size": 2048, "compression": "none", "use_dictionary": False}
-        pq.write_table(pa.table({"tokens": column}), folder / f"{shard:02}.parquet", **options)
+        for shard, rows in shards_of(kind):
+            column = pa.FixedSizeListArray.from_arrays(np.concatenate([row for _, row in rows]), LENGTH)
+            pq.write_table(pa.table({"tokens": column}), folder / f"{shard:02}.parquet", **options)
     fl.make_index(folder / "*")
 
 
-def write_for_litdata(folder: Path, data: str) -> None:
+def write_for_litdata(folder: Path, kind: str) -> None:
     import torch
     from litdata.streaming import Cache, TokensLoader
 
-    if data == "tokens":
-        cache = Cache(str(folder), chunk_size=COUNTS[data] // SHARDS * LENGTH, item_loader=TokensLoader(LENGTH))
+    if kind == "tokens":
+        cache = Cache(str(folder), chunk_size=COUNTS[kind] // SHARDS * LENGTH, item_loader=TokensLoader(LENGTH))
     else:
-        cache = Cache(str(folder), chunk_size=COUNTS[data] // SHARDS)
-    for number, value in samples(data):
-        cache[number] = torch.from_numpy(value) if data == "tokens" else (value, number)
+        cache = Cache(str(folder), chunk_size=COUNTS[kind] // SHARDS)
+    for number, value in samples(kind):
+        cache[number] = torch.from_numpy(value) if kind == "tokens" else (value, number)
     cache.done()
     cache.merge()
 
 
-def write_for_mosaic(folder: Path, data: str) -> None:
+def write_for_mosaic(folder: Path, kind: str) -> None:
     from streaming import MDSWriter
 
-    columns = {"value": "bytes" if data == "jpeg" else f"ndarray:int32:{LENGTH}", "number": "int"}
-    with MDSWriter(out=str(folder), columns=columns, size_limit=shard_bytes(data) * 101 // 100) as writer:
-        for number, value in samples(data):
+    columns = {"value": "bytes" if kind == "jpeg" else f"ndarray:int32:{LENGTH}", "number": "int"}
+    with MDSWriter(out=str(folder), columns=columns, size_limit=shard_bytes(kind) * 101 // 100) as writer:
+        for number, value in samples(kind):
             writer.write({"value": value, "number": number})
-
-
-def with_pillow(content: bytes) -> np.ndarray:
-    image = Image.open(io.BytesIO(content))
-    image.draft("RGB", (SIDE, SIDE))
-    return np.array(image.resize((SIDE, SIDE), Image.Resampling.BILINEAR))
-
-
-def finished(kind: str, value: Any, number: int) -> tuple[Any, int]:
-    """A peer's sample."""
-    return with_pillow(value) if kind == "decoded" else value, number
 
 
 def in_torch(dataset: Any, workers: int, batch_size: int | None) -> Iterable[Any]:
@@ -157,11 +138,9 @@ def in_torch(dataset: Any, workers: int, batch_size: int | None) -> Iterable[Any
 def with_feedline(url: str, kind: str, cache: str, *, s3: bool = False) -> Iterable[Any]:
     import feedline as fl
 
-    files = f"{'s3:/' if s3 else url}/feedline/{stored_as(kind)}/{{00..{SHARDS - 1}}}"
+    files = f"{'s3:/' if s3 else url}/feedline/{kind}/{{00..{SHARDS - 1}}}"
     read, extension = (fl.parquet, "parquet") if kind == "tokens" else (fl.webdataset, "tar")
     pipeline = read(f"{files}.{extension}", cache=fl.ShardCache(cache, 1 << 40)).shuffle().shard(tail="drop")
-    if kind == "decoded":
-        pipeline = pipeline.map(lambda sample: (fl.image.resize(sample["bin"], (SIDE, SIDE)), int(sample["__key__"])))
     return fl.Loader(pipeline.batch(BATCH), seed=0)
 
 
@@ -171,9 +150,9 @@ def with_webdataset(url: str, kind: str, cache: str, *, workers: int) -> Iterabl
 
     def finish(sample: dict[str, Any]) -> tuple[Any, int]:
         value = np.frombuffer(sample["bin"], np.int32) if kind == "tokens" else sample["bin"]
-        return finished(kind, value, int(sample["__key__"]))
+        return value, int(sample["__key__"])
 
-    files = f"{url}/webdataset/{stored_as(kind)}/{{00..{SHARDS - 1}}}.tar"
+    files = f"{url}/webdataset/{kind}/{{00..{SHARDS - 1}}}.tar"
     shards = webdataset.WebDataset(files, shardshuffle=SHARDS, cache_dir=cache, nodesplitter=webdataset.split_by_node)
     return in_torch(shards.shuffle(1000).map(finish).batched(BATCH), workers, batch_size=None)
 
@@ -185,9 +164,7 @@ def with_litdata(url: str, kind: str, cache: str, *, workers: int) -> Iterable[A
     options: dict[str, Any] = {"shuffle": True, "cache_dir": cache, "max_pre_download": 8, "max_cache_size": "100GB"}
     if kind == "tokens":
         options["item_loader"] = litdata.TokensLoader(LENGTH)
-    elif kind == "decoded":
-        options["transform"] = lambda sample: finished(kind, *sample)
-    dataset = litdata.StreamingDataset(f"s3://litdata/{stored_as(kind)}", **options)
+    dataset = litdata.StreamingDataset(f"s3://litdata/{kind}", **options)
     return litdata.StreamingDataLoader(dataset, batch_size=BATCH, num_workers=workers)
 
 
@@ -196,9 +173,10 @@ def with_mosaic(url: str, kind: str, cache: str, *, workers: int) -> Iterable[An
 
     class Dataset(StreamingDataset):
         def get_item(self, number: int, retry: int = 7) -> Any:
-            return finished(kind, **super().get_item(number, retry))
+            sample = super().get_item(number, retry)
+            return sample["value"], sample["number"]
 
-    dataset = Dataset(remote=f"s3://streaming/{stored_as(kind)}", local=cache, shuffle=True, batch_size=BATCH)
+    dataset = Dataset(remote=f"s3://streaming/{kind}", local=cache, shuffle=True, batch_size=BATCH)
     return in_torch(dataset, workers, BATCH)
 
 
@@ -209,17 +187,18 @@ def contender(name: str, read: Callable[..., Any], write: Callable[[Path, str], 
     def convert(job: Job) -> None:
         def write_folder(folder: str) -> None:
             os.mkdir(folder)
-            write(Path(folder), job.data)
+            write(Path(folder), job.kind)
 
-        kept(f"shards/{name.removesuffix('-s3').lower()}/{job.data}", write_folder)
+        kept(f"shards/{name.removesuffix('-s3').lower()}/{job.kind}", write_folder)
 
     return Contender(name, build, convert=convert, **fields)
 
 
-def workload(name: str, title: str, kind: str, ranks: int) -> Workload:
+def workload(kind: str, title: str) -> Workload:
     # With more ranks than cores, worker processes only add copying.
-    workers = {"best": grid(workers=[CORES if ranks == 1 else 0]), "search": grid(workers=[0, 1, 3])}
-    ours = ["feedline.engine.loader", "feedline.image", "feedline.sources.indexing", "pyarrow.parquet", "aiohttp"]
+    workers = {"best": grid(workers=[0]), "search": grid(workers=[0, 1, 3])}
+    ours = ["feedline.engine.loader", "feedline.sources.indexing", "pyarrow.parquet"]
+    ours += ["fsspec.implementations.http", "tenacity"]  # which feedline imports on first use
     contenders = [
         contender("feedline", with_feedline, write_for_feedline, role="feedline", imports=ours),
         contender(
@@ -232,9 +211,9 @@ def workload(name: str, title: str, kind: str, ranks: int) -> Workload:
     targets = [Target(2, "webdataset", from_first_epoch=True)]
     targets += [Target(1, peer, "feedline-s3", from_first_epoch=True) for peer in ("litdata", "Streaming")]
     return Workload(
-        name,
-        f"{title}, batch {BATCH}, on {ranks} ranks",
-        partial(Job, kind, ranks),
+        kind,
+        f"{title}, batch {BATCH}, on {RANKS} ranks",
+        partial(Job, kind),
         contenders,
         targets,
         check=check,
@@ -243,8 +222,4 @@ def workload(name: str, title: str, kind: str, ranks: int) -> Workload:
     )
 
 
-KINDS = {"jpeg": "JPEG files as bytes", "decoded": "JPEG files decoded and resized", "tokens": "Rows of 1,024 tokens"}
-WORKLOADS = [
-    *(workload(kind, title, kind, 8) for kind, title in KINDS.items()),
-    *(workload(f"{kind}-1", title, kind, 1) for kind, title in KINDS.items()),
-]
+WORKLOADS = [workload("jpeg", "JPEG files as bytes"), workload("tokens", "Rows of 1,024 tokens")]

@@ -1,28 +1,22 @@
 """Shuffled tables to batches, beside pyarrow, pandas, Polars, Hugging Face `datasets` and Ray Data.
 
-The peers shuffle only within a row group, a chunk or a buffer. feedline
-mixes 256 MiB at a time, and decodes data that fits in that only once. The files are in the page cache. "Ten times the
-size" lists the same files ten times.
+The peers shuffle only within a row group, a chunk, a buffer or a file. feedline mixes more at a time, and decodes data
+that fits in its `shuffle_bytes` only once. The files are in the page cache. "10x" lists the same files ten times.
 """
 
-import itertools
-import json
 import logging
-import os
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from benchmarks.harness import CORES, Contender, Epochs, Target, Workload, grid
 from benchmarks.support.ours import feedline
+from benchmarks.support.storage import FOLDER, kept
 
-FOLDER = Path(tempfile.gettempdir(), "feedline-benchmark-tables")  # kept, as every contender's process needs the files
 FILES = 5
 
 Columns = Callable[[np.random.Generator, int], dict[str, Any]]
@@ -50,11 +44,6 @@ def mixed(rng: np.random.Generator, rows: int) -> dict[str, Any]:
     return columns
 
 
-def texts(rng: np.random.Generator, rows: int, size: int) -> dict[str, Any]:
-    letters = rng.integers(ord("a"), ord("z") + 1, rows * size, dtype=np.uint8).tobytes().decode()
-    return {"text": [letters[start : start + size] for start in range(0, len(letters), size)]}
-
-
 def readings(rng: np.random.Generator, rows: int, count: int) -> dict[str, Any]:
     decimals = {f"x{place}": rng.normal(size=rows).round(3) for place in range(count // 2)}
     return decimals | {f"c{place}": rng.integers(0, 1000, rows) for place in range(count - len(decimals))}
@@ -71,44 +60,31 @@ class Table:
     batch_size: int
     group_rows: int = 100_000
     times: int = 1
-
-    @property
-    def paths(self) -> list[str]:
-        return [str(FOLDER / f"{self.name}-{self.rows}-{number}.{self.kind}") for number in range(FILES)] * self.times
+    paths: Sequence[str] = ()
 
     def __len__(self) -> int:
         return self.rows * self.times
 
     def written(self) -> "Table":
-        FOLDER.mkdir(exist_ok=True)
-        for path, ids in zip(self.paths, np.array_split(np.arange(self.rows, dtype=np.int32), FILES)):
-            if not os.path.exists(path):
-                unfinished = f"{path}.{os.getpid()}"
-                self._write(unfinished, {"id": ids, **self.columns(np.random.default_rng(ids[0]), len(ids))})
-                os.replace(unfinished, path)
-        return self
+        parts = enumerate(np.array_split(np.arange(self.rows, dtype=np.int32), FILES))
+        paths = [kept(f"tables/{self.name}-{self.rows}-{n}.{self.kind}", partial(self._write, ids)) for n, ids in parts]
+        return replace(self, paths=paths * self.times)
 
-    def _write(self, path: str, columns: dict[str, Any]) -> None:
+    def _write(self, ids: np.ndarray, path: str) -> None:
         import pyarrow.csv
         import pyarrow.parquet
 
-        table = pyarrow.table(columns)
+        table = pyarrow.table({"id": ids, **self.columns(np.random.default_rng(ids[0]), len(ids))})
         if self.kind == "parquet":
             pyarrow.parquet.write_table(table, path, row_group_size=self.group_rows)
-        elif self.kind == "csv":
-            pyarrow.csv.write_csv(table, path)
-        elif self.kind == "jsonl":
-            Path(path).write_text("".join(json.dumps(row) + "\n" for row in table.to_pylist()))
         else:
-            with pyarrow.ipc.new_stream(path, table.schema) as writer:
-                writer.write_table(table, max_chunksize=1000)  # as `datasets` does
+            pyarrow.csv.write_csv(table, path)
 
 
 def pipeline(fl: Any, table: Table) -> Any:
     if table.name == "mixed":
         return fl.parquet(table.paths, fill=0).shuffle().batch(table.batch_size, pad=0)
-    columns = ["id", *table.columns(np.random.default_rng(0), 1)] if table.kind == "jsonl" else None
-    return getattr(fl, table.kind)(table.paths, columns).shuffle().batch(table.batch_size)
+    return getattr(fl, table.kind)(table.paths).shuffle().batch(table.batch_size)
 
 
 def cut(columns: dict[str, Any], size: int) -> Iterator[dict[str, Any]]:
@@ -148,20 +124,18 @@ def with_pyarrow(table: Table, *, threads: bool) -> Epochs:
     return Epochs(batches)
 
 
-def with_pandas(table: Table, *, chunk: int | None) -> Epochs:
-    """In chunks of so many batches, or with None, a file at a time through pyarrow. Each is shuffled within itself."""
+def shuffled_frame(frame: Any, size: int) -> Iterator[dict[str, Any]]:
+    return cut({name: column.to_numpy() for name, column in frame.sample(frac=1).items()}, size)
+
+
+def with_pandas(table: Table, *, chunk: int) -> Epochs:
+    """In chunks of so many batches, each shuffled within itself."""
     import pandas as pd
 
-    def frames(path: str) -> Any:
-        if chunk is None:
-            return [pd.read_csv(path, engine="pyarrow")]
-        return pd.read_csv(path, chunksize=chunk * table.batch_size)
-
     def batches() -> Iterator[dict[str, Any]]:
-        for frame in itertools.chain.from_iterable(map(frames, table.paths)):
-            shuffled = frame.sample(frac=1).items()
-            columns = {name: each.tolist() if name == "text" else each.to_numpy() for name, each in shuffled}
-            yield from cut(columns, table.batch_size)
+        for path in table.paths:
+            for frame in pd.read_csv(path, chunksize=chunk * table.batch_size):
+                yield from shuffled_frame(frame, table.batch_size)
 
     return Epochs(batches)
 
@@ -171,7 +145,7 @@ def with_pandas_in_memory(table: Table) -> Epochs:
     import pandas as pd
 
     frame = pd.concat([pd.read_csv(path, engine="pyarrow") for path in table.paths], ignore_index=True)
-    return Epochs(lambda: cut({name: each.to_numpy() for name, each in frame.sample(frac=1).items()}, table.batch_size))
+    return Epochs(lambda: shuffled_frame(frame, table.batch_size))
 
 
 def with_polars(table: Table) -> Epochs:
@@ -186,18 +160,15 @@ def with_polars(table: Table) -> Epochs:
     return Epochs(batches)
 
 
-def with_datasets(table: Table, *, streaming: bool) -> Epochs:
-    """Without `streaming` it first copies the files into Arrow files of its own, which is not timed."""
+def with_datasets(table: Table) -> Epochs:
+    """Streaming. Shuffling its own copy of the files is 40 times slower."""
     import datasets
 
-    datasets.disable_progress_bars()
-    builder = "json" if table.kind == "jsonl" else table.kind
-    cache = str(FOLDER / "datasets")
-    rows = datasets.load_dataset(builder, data_files=table.paths, split="train", streaming=streaming, cache_dir=cache)
-    rows, options = rows.with_format("arrow"), {"buffer_size": 10_000} if streaming else {"keep_in_memory": True}
+    rows = datasets.load_dataset("parquet", data_files=table.paths, streaming=True, cache_dir=FOLDER / "datasets")
+    rows = rows["train"].with_format("arrow")
 
     def batches() -> Iterator[dict[str, Any]]:
-        for batch in rows.shuffle(**options).iter(table.batch_size):
+        for batch in rows.shuffle(buffer_size=10_000).iter(table.batch_size):
             yield dict(zip(batch.column_names, map(as_numpy, batch.columns)))
 
     return Epochs(batches)
@@ -218,10 +189,7 @@ def check(table: Table, batches: list[dict[str, Any]]) -> None:
     import pyarrow.dataset
 
     batch, wanted = batches[0], batches[0]["id"][:8].tolist()
-    if table.kind == "arrow":
-        files = pyarrow.dataset.dataset([pyarrow.ipc.open_stream(path).read_all() for path in table.paths[:FILES]])
-    else:
-        files = pyarrow.dataset.dataset(table.paths[:FILES], format=table.kind.replace("jsonl", "json"))
+    files = pyarrow.dataset.dataset(table.paths[:FILES], format=table.kind)
     for row in files.to_table(filter=pyarrow.dataset.field("id").isin(wanted)).to_pylist():
         for name, written in row.items():
             given = batch[name][wanted.index(row["id"])]
@@ -236,10 +204,9 @@ def peer(name: str, module: str, build: Callable[..., Any], best: dict[str, Any]
 
 PYARROW = peer("pyarrow", "pyarrow.parquet", with_pyarrow, {"threads": True}, threads=[True, False])
 PANDAS = peer("pandas", "pandas", with_pandas, {"chunk": 100}, chunk=[10, 100, 200])
-PANDAS_ARROW = peer("pandas-pyarrow", "pandas", with_pandas, {"chunk": None})
 IN_MEMORY = peer("pandas in memory", "pandas", with_pandas_in_memory, {})
 POLARS = peer("Polars", "polars", with_polars, {})
-DATASETS = peer("datasets", "datasets", with_datasets, {"streaming": True}, streaming=[True, False])
+DATASETS = peer("datasets", "datasets", with_datasets, {})
 RAY = peer("Ray Data", "ray.data", with_ray, {"buffer": 100_000}, buffer=[20_000, 100_000])
 
 NUMERIC = Table("numeric", "parquet", partial(numbers, count=39), 3_000_000, 8192)
@@ -247,8 +214,6 @@ MIXED = Table("mixed", "parquet", mixed, 3_000_000, 8192)
 CSV = Table("readings", "csv", partial(readings, count=12), 1_000_000, 1024)
 NARROW = Table("narrow", "parquet", partial(numbers, count=2), 10_000_000, 8192)
 WIDE = Table("wide", "parquet", partial(numbers, count=399), 300_000, 1024, group_rows=10_000)
-SHORT = Table("short", "parquet", partial(texts, size=100), 1_000_000, 256)
-LONG = Table("long", "parquet", partial(texts, size=100_000), 4000, 32, group_rows=100)
 
 
 def workload(
@@ -268,25 +233,12 @@ def workload(
     )
 
 
-def as_csv(table: Table, **changes: Any) -> Table:
-    return replace(table, kind="csv", **changes)
-
-
 WORKLOADS = [
     workload("parquet", "Parquet, 40 numeric columns", NUMERIC, (PYARROW, 1), (DATASETS, 3), (RAY, 3), also=[POLARS]),
     workload("parquet-mixed", "Parquet with nulls, strings and padded lists", MIXED, (PYARROW, 1)),
-    workload("csv", "CSV, 13 columns", CSV, (PANDAS, 2), also=[PANDAS_ARROW, IN_MEMORY, POLARS]),
+    workload("csv", "CSV, 13 columns", CSV, (PANDAS, 2), also=[IN_MEMORY, POLARS]),
     workload("parquet-10x", "Parquet, 40 numeric columns", replace(NUMERIC, times=10), (PYARROW, 1)),
-    workload("parquet-mixed-10x", "Parquet with nulls, strings and lists", replace(MIXED, times=10), (PYARROW, 1)),
-    workload("csv-10x", "CSV, 13 columns", replace(CSV, times=10), (PANDAS, 2), (PANDAS_ARROW, 1)),
+    workload("csv-10x", "CSV, 13 columns", replace(CSV, times=10), (PANDAS, 2), also=[POLARS]),
     workload("parquet-narrow", "Parquet, 3 columns", NARROW, (PYARROW, 1)),
     workload("parquet-wide", "Parquet, 400 columns", WIDE, (PYARROW, 1)),
-    workload("parquet-short", "Parquet, texts of 100 bytes", SHORT, (PYARROW, 1)),
-    workload("parquet-long", "Parquet, texts of 100 kB", LONG, (PYARROW, 1)),
-    workload("csv-narrow", "CSV, 3 columns", as_csv(NARROW, rows=3_000_000), (PANDAS, 2)),
-    workload("csv-wide", "CSV, 400 columns", as_csv(WIDE, rows=30_000), (PANDAS, 2)),
-    workload("csv-short", "CSV, texts of 100 bytes", as_csv(SHORT), (PANDAS, 2)),
-    workload("csv-long", "CSV, texts of 100 kB", as_csv(LONG, rows=1000), (PANDAS, 2)),
-    workload("jsonl", "JSON Lines, 13 named columns", replace(CSV, kind="jsonl", rows=300_000), (DATASETS, 2)),
-    workload("arrow", "Arrow, 40 numeric columns", replace(NUMERIC, kind="arrow", rows=2_000_000), (DATASETS, 2)),
 ]

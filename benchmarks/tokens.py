@@ -10,7 +10,6 @@ import itertools
 import json
 import os
 import random
-import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -18,8 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import CORES, Contender, Epochs, Probe, Target, Workload, grid
-from benchmarks.peers import by_hand
+from benchmarks.harness import CORES, Contender, Epochs, Target, Workload, grid
 from benchmarks.support.batching import collate
 from benchmarks.support.ours import feedline
 from benchmarks.support.storage import FOLDER, kept
@@ -133,6 +131,12 @@ def row_groups_by_hand(data: Tokenised, worker: int, workers: int) -> Iterator[A
     return packed(documents())
 
 
+def by_hand_in_torch(data: Tokenised, *, workers: int) -> Iterable[Any]:
+    from benchmarks.peers.torch import stream
+
+    return stream(partial(row_groups_by_hand, data), workers)
+
+
 def with_datasets(data: Compressed, *, workers: int) -> Iterable[Any]:
     import datasets
 
@@ -153,58 +157,6 @@ def read_texts(path: str) -> Iterator[str]:
     with gzip.open(path) as file:
         for line in file:
             yield json.loads(line)["text"]
-
-
-def with_grain(data: Compressed, *, workers: int) -> Iterable[Any]:
-    """Grain has no reader for JSON Lines. One endless iterator, as it starts its workers again for each."""
-    import grain
-    from absl import flags
-
-    flags.FLAGS.mark_as_parsed()
-
-    class Over(grain.DatasetIterator):
-        def __init__(self, elements: Iterator[Any]) -> None:
-            super().__init__()
-            self.elements = elements
-
-        def __next__(self) -> Any:
-            return next(self.elements)
-
-        def get_state(self) -> dict[str, Any]:
-            return {}
-
-        def set_state(self, state: dict[str, Any]) -> None:
-            """Nothing is resumed here."""
-
-    class Texts(grain.IterDataset):
-        def __init__(self, paths: list[str]) -> None:
-            super().__init__()
-            self.paths = paths
-
-        def set_slice(self, share: slice, sequential_slice: bool = False) -> None:
-            self.paths = self.paths[share]
-
-        def __iter__(self) -> Any:
-            return Over(text for _ in iter(int, 1) for path in self.paths for text in read_texts(path))
-
-    texts = grain.experimental.WindowShuffleIterDataset(Texts(data.paths), window_size=WINDOW, seed=0)
-    tokens = texts.map(lambda text: {"tokens": np.array(encode([text])[0], np.int32)})
-    rows = grain.experimental.FirstFitPackIterDataset(tokens, length_struct={"tokens": ROW}, num_packing_bins=8)
-    batches = iter(rows.batch(8).mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=16)))
-
-    def epoch() -> Iterator[Any]:
-        """As many documents as the files have, to which the last batch is cut."""
-        left = len(data)
-        while left > 0:
-            batch = next(batches)
-            batch = {name.removeprefix("tokens_"): array for name, array in batch.items()}
-            count = len(one_for_each_document(batch))
-            if count > left:
-                batch = {name: np.full((left, 1), name == "segment_ids") for name in batch}
-            left -= count
-            yield batch
-
-    return Epochs(epoch)
 
 
 def first_tokens(batch: dict[str, np.ndarray]) -> np.ndarray:
@@ -237,8 +189,8 @@ def check_text(data: Compressed, batches: list[Any]) -> None:
         assert tokenizer().decode(document) in texts, "a document doesn't decode to any text of the files"
 
 
-def from_parquet(fl: Any, data: Tokenised, **options: Any) -> Any:
-    return fl.parquet(data.paths).shuffle().pack(ROW, **options).batch(8)
+def from_parquet(fl: Any, data: Tokenised) -> Any:
+    return fl.parquet(data.paths).shuffle().pack(ROW).batch(8)
 
 
 def from_text(fl: Any, data: Compressed) -> Any:
@@ -247,24 +199,21 @@ def from_text(fl: Any, data: Compressed) -> Any:
     return fl.jsonl(data.paths).shuffle(WINDOW).map(tokenize, batch=AT_ONCE).pack(ROW).batch(8)
 
 
-def parquet(name: str, title: str, count: int, median: int) -> Workload:
-    contenders = [feedline(from_parquet), *by_hand(row_groups_by_hand)]
-    return Workload(
-        name,
-        title,
-        partial(Tokenised, count, median),
-        contenders,
+WORKLOADS = [
+    Workload(
+        "parquet",
+        "Parquet, 120,000 documents of about 300 tokens",
+        partial(Tokenised, 120_000, 220),
+        [
+            feedline(from_parquet),
+            Contender("plain", lambda data: Epochs(partial(row_groups_by_hand, data, 0, 1)), role="plain"),
+            Contender("torch", by_hand_in_torch, imports=["torch"], best=grid(workers=[CORES])),
+        ],
         [Target(2, "torch")],
-        first_tokens,
+        ids=first_tokens,
         check=check_parquet,
         unit="documents",
-    )
-
-
-WORKLOADS = [
-    parquet("parquet", "Parquet, 120,000 documents of about 300 tokens", 120_000, 220),
-    parquet("parquet-short", "The same, 400,000 of about 40", 400_000, 30),
-    parquet("parquet-large", "The same, 1,200,000 of about 300", 1_200_000, 220),
+    ),
     Workload(
         "text",
         "Gzipped JSON Lines, through GPT-2's tokenizer",
@@ -272,7 +221,6 @@ WORKLOADS = [
         [
             feedline(from_text),
             Contender("datasets", with_datasets, imports=["datasets", "torch"], best=grid(workers=[CORES])),
-            Contender("grain", with_grain, imports=["grain"], best=grid(workers=[CORES]), works_ahead=True),
         ],
         [Target(1)],
         ids=one_for_each_document,
@@ -280,31 +228,4 @@ WORKLOADS = [
         check=check_text,
         unit="documents",
     ),
-]
-
-
-def trainer_microseconds() -> float:
-    """The CPU time of this process, for each document, when worker processes read the files."""
-    import feedline as fl
-
-    data = Tokenised(120_000, 220)
-    with fl.Loader(from_parquet(fl, data), seed=0, workers=CORES) as loader:
-        sum(1 for _ in loader)
-        began = time.process_time()
-        sum(1 for _ in loader)
-        return (time.process_time() - began) / len(data) * 1e6
-
-
-def padding(**options: Any) -> float:
-    import feedline as fl
-
-    data = Tokenised(20_000, 220)
-    with fl.Loader(from_parquet(fl, data, **options), seed=0, workers=0) as loader:
-        return 100 * np.concatenate([batch["segment_ids"] == 0 for batch in loader]).mean()
-
-
-PROBES = [
-    Probe("trainer", "CPU time in the trainer's process, for each document", trainer_microseconds, "µs", 2),
-    Probe("padding", "Padding, in order", padding, "%"),
-    Probe("best-fit", "Padding, with `window=1000`", partial(padding, window=1000), "%", 2),
 ]

@@ -5,7 +5,6 @@ import itertools
 import math
 import random
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -65,14 +64,14 @@ def crops_with_spdl() -> Recipe:
     return crop
 
 
-def crops_with_tfdata(files: Files, *, antialias: bool, calls: int) -> Epochs:
+def crops_with_tfdata(files: Files, *, calls: int) -> Epochs:
     """The fused pipeline of TensorFlow's ImageNet models, which decodes only the crop."""
     # One endless iterator, since ending one can wait seconds for tf.data's autotuner.
-    batches = tfdata_crops(files, antialias, calls).as_numpy_iterator()
+    batches = tfdata_crops(files, calls).as_numpy_iterator()
     return Epochs(lambda: itertools.islice(batches, len(files) // files.batch_size))
 
 
-def tfdata_crops(files: Files, antialias: bool, calls: int, epochs: int | None = None) -> Any:
+def tfdata_crops(files: Files, calls: int, epochs: int | None = None) -> Any:
     import tensorflow as tf
 
     def augment(path: Any, index: Any) -> tuple[Any, Any]:
@@ -87,7 +86,7 @@ def tfdata_crops(files: Files, antialias: bool, calls: int, epochs: int | None =
             use_image_if_no_bounding_boxes=True,
         )
         crop = tf.io.decode_and_crop_jpeg(data, tf.concat([corner[:2], size[:2]], 0), channels=3)
-        image = tf.image.resize(crop, (SIDE, SIDE), antialias=antialias)
+        image = tf.image.resize(crop, (SIDE, SIDE), antialias=True)
         return tf.image.random_flip_left_right(tf.cast(image, tf.uint8)), index
 
     dataset = tf.data.Dataset.from_tensor_slices(tuple(map(list, zip(*files.samples)))).shuffle(len(files))
@@ -117,24 +116,20 @@ def crops_with_ffcv(files: Files, *, threads: int) -> Any:
     return Loader(ffcv_file(files), files.batch_size, threads, order=OrderOption.RANDOM, pipelines=steps)
 
 
-def _after_the_crop(backend: str) -> list[Any]:
+def _after_the_crop() -> list[Any]:
     import torch
     from torchvision.transforms import v2
 
-    steps = [v2.RandAugment(), v2.PILToTensor()] if backend == "pillow" else [v2.RandAugment()]
-    steps += [v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD, inplace=True)]
-    return [*steps, v2.RandomErasing(0.25, inplace=True)]
+    steps = [v2.RandAugment(), v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
+    return [*steps, v2.Normalize(MEAN, STD, inplace=True), v2.RandomErasing(0.25, inplace=True)]
 
 
-def supervised_with_torchvision(backend: str, cached: bool = False) -> Recipe:
-    """`cached` keeps each file's resized pixels in the worker, which its users have to write themselves."""
-    from torchvision.io import decode_image
+def supervised_with_torchvision(cached: bool = False) -> Recipe:
+    """On Pillow's images, which is faster than on tensors. `cached` keeps each file's resized pixels in the worker."""
     from torchvision.transforms import v2
 
-    read: Recipe = open_rgb if backend == "pillow" else partial(decode_image, mode="RGB")
-    if cached:
-        read = functools.cache(v2.Compose([read, v2.Resize(CACHED_SIDE)]).__call__)
-    transform = v2.Compose([v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip(), *_after_the_crop(backend)])
+    read = functools.cache(v2.Compose([open_rgb, v2.Resize(CACHED_SIDE)]).__call__) if cached else open_rgb
+    transform = v2.Compose([v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip(), *_after_the_crop()])
     return lambda path: transform(read(path))
 
 
@@ -144,7 +139,7 @@ def supervised_with_spdl() -> Recipe:
     from torchvision.transforms import v2
 
     torch.set_num_threads(1)
-    crop, rest = crops_with_spdl(), v2.Compose(_after_the_crop("pillow"))
+    crop, rest = crops_with_spdl(), v2.Compose(_after_the_crop())
     return lambda path: rest(Image.fromarray(crop(path))).numpy()
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.peers.images import SIDE, Recipe, crop_filter
+from benchmarks.peers.images import SIDE, Recipe, crop_filter, random_box
 from benchmarks.support.recordings import FRAME_RATE
 from benchmarks.support.storage import kept
 
@@ -60,28 +60,19 @@ def speech_with_torch(decoder: str) -> Recipe:
     return features
 
 
-def clip_with_torchcodec(seek: str, resize: str) -> Recipe:
-    """`resize="decoder"` has FFmpeg crop and resize, which takes a second look at the header for the size."""
-    import torch
+def clip_with_torchcodec() -> Recipe:
+    """FFmpeg crops and resizes, which is faster than torchvision. Each file's size is looked up once."""
     from torchcodec import transforms
     from torchcodec.decoders import VideoDecoder
-    from torchvision.transforms import v2
 
-    crop = v2.RandomResizedCrop(SIDE)
-    shapes: dict[str, tuple[int, int]] = {}
+    header = functools.cache(lambda path: VideoDecoder(path, seek_mode="approximate").metadata)
 
     def random_clip(path: str) -> Any:
-        steps = None
-        if resize == "decoder":
-            if path not in shapes:
-                header = VideoDecoder(path, seek_mode="approximate").metadata
-                shapes[path] = header.height, header.width
-            box = crop.make_params([torch.empty(()).expand(3, *shapes[path])])
-            steps = [transforms.RandomCrop((box["height"], box["width"])), transforms.Resize((SIDE, SIDE))]
-        decoder = VideoDecoder(path, seek_mode=seek, transforms=steps)
+        *_, width, height = random_box(header(path).width, header(path).height)
+        steps = [transforms.RandomCrop((height, width)), transforms.Resize((SIDE, SIDE))]
+        decoder = VideoDecoder(path, seek_mode="approximate", transforms=steps)
         first = random.randrange(len(decoder) - (FRAMES - 1) * STRIDE)
-        frames = decoder.get_frames_at(list(range(first, first + FRAMES * STRIDE, STRIDE))).data
-        return frames if steps else crop(frames)
+        return decoder.get_frames_at(list(range(first, first + FRAMES * STRIDE, STRIDE))).data
 
     return random_clip
 

@@ -19,9 +19,9 @@ def unchanged(batch: Any) -> Any:
 CONVERSIONS = {"numpy": unchanged, "to tensors": default_convert}
 
 
-def build(batches: Batches, *, collate: str, workers: int, prefetch: int) -> DataLoader:
+def build(batches: Batches, *, collate: str, workers: int) -> DataLoader:
     torch.set_num_threads(1)
-    pool = {"num_workers": workers, "prefetch_factor": prefetch, "persistent_workers": True}
+    pool = {"num_workers": workers, "persistent_workers": True}
     if collate == "default":
         sampler = Epochs(lambda: map(np.ndarray.tolist, map(batches.indices, batches.next_epoch())))
         return DataLoader(batches.data, batch_sampler=sampler, **pool)

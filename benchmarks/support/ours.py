@@ -18,11 +18,3 @@ def feedline(pipeline: Describe, name: str = "feedline", frozen: bool = False) -
         return fl.Loader(pipeline(fl, data), seed=0, frozen=frozen, **options)
 
     return Contender(name, build, role="feedline", imports=["feedline"], works_ahead=frozen)
-
-
-def shuffled_source(batch_size: int, **batch_options: Any) -> Describe:
-    return lambda fl, data: fl.source(data).shuffle().batch(batch_size, **batch_options)
-
-
-def shuffled_arrays(batch_size: int) -> Describe:
-    return lambda fl, data: fl.arrays(*data.columns).shuffle().batch(batch_size)

@@ -24,16 +24,10 @@ def jpegs(count: int, width: int = 500, height: int = 375) -> list[bytes]:
     return [file.getvalue() for file in files]
 
 
-def jpeg_files(zoom: int = 1) -> list[str]:
-    """32 files of `zoom` times 500x375. Even ones are of the brighter photograph. Tiling keeps large ones detailed."""
-
-    def write(folder: str) -> None:
-        Path(folder).mkdir()
-        for number, content in enumerate(jpegs(32)):
-            tiled = np.tile(Image.open(io.BytesIO(content)), (zoom, zoom, 1))
-            Image.fromarray(tiled).save(Path(folder, f"{number:02}.jpg"), quality=90)
-
-    return sorted(map(str, Path(kept(f"photographs-{zoom}", write)).iterdir()))
+def jpeg_files() -> list[str]:
+    """Even ones are of the bluer photograph."""
+    paths = [f"jpegs/{number}.jpg" for number in range(32)]
+    return [kept(path, lambda path, data=data: Path(path).write_bytes(data)) for path, data in zip(paths, jpegs(32))]
 
 
 class Photographs(Sized):

@@ -3,13 +3,12 @@
 import importlib.metadata
 import platform
 import re
-import statistics
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import psutil
 
-from benchmarks.harness import CORES, Probe, Target
+from benchmarks.harness import CORES, Target
 from benchmarks.support.runner import Result
 from benchmarks.support.standings import Race, Standing, standings
 
@@ -98,14 +97,6 @@ def waiting(races: list[Race]) -> str:
 def details(race: Race) -> str:
     header = ["Contender", "Setting", "A second", "Range", "First epoch", "Trainer's CPU", "First batch", "Memory"]
     return f"### {race.name}: {race.title}\n\n" + table(header, map(_contender_row, _fastest_first(race.results)))
-
-
-def probe_line(probe: Probe, figures: list[float]) -> str:
-    median = statistics.median(figures)
-    line = f"{probe.title}: {median:.3g} {probe.unit}, at worst {max(figures):.3g}"
-    if probe.limit is None:
-        return line
-    return f"{line}; limit {probe.limit:g}: {'met' if median <= probe.limit else 'missed'}"
 
 
 def _figure(value: float) -> str:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from benchmarks.harness import CORES, Contender, Probe, Setting, Workload
+from benchmarks.harness import CORES, Setting, Workload
 from benchmarks.support.process import SubjectError, SubjectProcess, wait_until_quiet
 
 # A peer that is this far behind another peer after its first turn can't be the best, and gets no more turns.
@@ -20,6 +20,8 @@ class Schedule:
     rounds: int
     seconds: float
     timeout: float
+    search: bool
+    """Whether to try all of each contender's settings."""
 
 
 class Start(NamedTuple):
@@ -97,9 +99,13 @@ def _deserves_a_turn(result: Result, results: Sequence[Result]) -> bool:
     return result.median.rate >= HOPELESS * best
 
 
-def race(suite: str, workload: Workload, contenders: Sequence[Contender], schedule: Schedule) -> list[Result]:
+def race(suite: str, workload: Workload, schedule: Schedule) -> list[Result]:
     """Gives each setting a process, and lets them take turns so that a slow spell of the machine hits all alike."""
-    results = [Result(each.name, each.role, setting) for each in contenders for setting in each.best]
+    results = [
+        Result(each.name, each.role, setting)
+        for each in workload.contenders
+        for setting in (each.search if schedule.search and each.search else each.best)
+    ]
 
     def prepare(process: SubjectProcess, result: Result) -> None:
         with _recording_failure(result):
@@ -126,37 +132,3 @@ def race(suite: str, workload: Workload, contenders: Sequence[Contender], schedu
         list(threads.map(_check, processes, results))
         list(threads.map(SubjectProcess.close, processes[1:]))
     return results
-
-
-def search(suite: str, workload: Workload, contenders: Sequence[Contender], schedule: Schedule) -> list[Result]:
-    """Tries every setting. Those of one contender share a process, until one fails, to spare its imports."""
-    results = []
-    for contender in contenders:
-        untried = [Result(contender.name, contender.role, setting) for setting in contender.search or contender.best]
-        results += untried
-        while untried:
-            with contextlib.closing(SubjectProcess(schedule.timeout)) as process, _recording_failure(untried[0]):
-                process.ask("prepare", suite, workload.name, contender.name)
-                _try_until_one_fails(process, untried, schedule)
-            untried = [result for result in untried if not result.turns and not result.failure]
-    return results
-
-
-def _try_until_one_fails(process: SubjectProcess, results: Sequence[Result], schedule: Schedule) -> None:
-    for result in results:
-        _start(process, result)
-        while not result.failure and len(result.turns) < schedule.rounds:
-            _take_turn(process, result, schedule.seconds)
-        _check(process, result)
-        if result.failure:
-            return
-
-
-def measure(suite: str, probe: Probe, schedule: Schedule) -> list[float]:
-    """A figure for each round. Raises `SubjectError`."""
-    figures = []
-    for _ in range(schedule.rounds):
-        with contextlib.closing(SubjectProcess(schedule.timeout)) as process:
-            wait_until_quiet()
-            figures.append(process.ask("probe", suite, probe.name))
-    return figures

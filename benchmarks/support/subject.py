@@ -43,9 +43,6 @@ class Subject:
 
     loader: Iterable[Any] = ()
 
-    def probe(self, suite: str, name: str) -> float:
-        return _named(importlib.import_module(suite).PROBES, name).measure()
-
     def prepare(self, suite: str, workload: str, contender: str) -> None:
         self.workload = _named(importlib.import_module(suite).WORKLOADS, workload)
         self.contender = _named(self.workload.contenders, contender)
