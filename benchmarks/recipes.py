@@ -135,7 +135,7 @@ TIMM = in_torch("timm", theirs.supervised_with_timm, ["timm.data"])
 TORCHVISION = in_torch("torchvision", theirs.supervised_with_torchvision, VISION)
 CACHED = in_torch("torchvision-cached", partial(theirs.supervised_with_torchvision, cached=True), VISION)
 PILLOW = in_torch("Pillow", theirs.crops_with_pillow, [], CORES + 1)
-TORCHCODEC = in_torch("torchcodec", clip_with_torchcodec, ["torchcodec.decoders"])
+TORCHCODEC = in_torch("torchcodec", clip_with_torchcodec, ["torchcodec.decoders", *VISION])
 FFCV = Contender(
     "FFCV",
     theirs.crops_with_ffcv,
