@@ -238,6 +238,20 @@ class Map(unittest.TestCase):
         self.assertEqual(scalars(ftf.map(tf.data.Dataset.range(2), read, **options)), [5, 5])
         self.assertEqual(scalars(ftf.dataset(fl.source(range(2)).map(read), **options)), [5, 5])
 
+    def test_a_seeded_shuffle_stays_in_step_with_its_twin(self):
+        for length in (2, 30):  # shorter and longer than the look that infers the spec
+            images, labels = (tf.data.Dataset.range(length).shuffle(9, seed=3).batch(1) for _ in range(2))
+            pairs = tf.data.Dataset.zip(ftf.map(images, lambda image: -image, workers=0), labels)
+            for _ in range(3):
+                self.assertEqual([int(image[0] + label[0]) for image, label in pairs], [0] * length)
+
+    def test_any_other_input_is_read_when_its_pass_begins(self):
+        numbers = [1, 2]
+        source = tf.data.Dataset.from_generator(lambda: numbers, output_signature=Spec([], tf.int64))
+        dataset = ftf.map(source, abs, workers=0)
+        numbers[0] = 7
+        self.assertEqual(scalars(dataset), [7, 2])
+
     def test_a_zero_keeps_its_sign(self):
         zeros = tf.data.Dataset.from_tensor_slices(np.array([0.0, -0.0]))
         self.assertEqual(scalars(ftf.map(zeros, np.signbit, workers=0)), [False, True])

@@ -5,6 +5,7 @@ reads the parts, and `element_of` puts them together by the dataset's spec.
 """
 
 import functools
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,6 +69,67 @@ class Cursor:
         except tf.errors.OutOfRangeError:
             return None
         return tuple(tensor.numpy() for tensor in tensors)
+
+
+class _Rewindable(Cursor):
+    """After `rewind`, it gives again what it has given or raised, and then goes on."""
+
+    def __init__(self, flat: Any) -> None:
+        super().__init__(flat)
+        self._given: deque[Arrays | Exception | None] = deque()
+        self._is_rewound = False
+
+    def rewind(self) -> None:
+        self._is_rewound = True
+
+    def read(self) -> Arrays | None:
+        if not self._is_rewound:
+            try:
+                self._given.append(super().read())
+            except tf.errors.OpError as error:
+                self._given.append(error)
+            outcome = self._given[-1]
+        elif self._given:
+            outcome = self._given.popleft()
+        else:
+            return super().read()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+
+class Input:
+    """Opens the cursors over one dataset.
+
+    A seeded shuffle moves on to its next order each time that it is iterated. A look at the first elements would put it
+    one epoch ahead of a twin with the same seed, such as the labels that it is zipped with. So behind such a shuffle,
+    the first pass goes on with the cursor of that look.
+    """
+
+    def __init__(self, dataset: Any) -> None:
+        self.flat = flattened(dataset)
+        self._looked_at: list[_Rewindable] = []
+
+    def look(self) -> Cursor:
+        cursor = _Rewindable(self.flat)
+        if _has_seeded_shuffle(self.flat):
+            self._looked_at.append(cursor)
+        return cursor
+
+    def open(self) -> Cursor:
+        try:
+            cursor = self._looked_at.pop()
+        except IndexError:
+            return Cursor(self.flat)
+        cursor.rewind()
+        return cursor
+
+
+def _has_seeded_shuffle(dataset: Any) -> bool:
+    """To tf.data, two seeds of 0 mean that there is none."""
+    if getattr(dataset, "_reshuffle_each_iteration", False) and (dataset._seed != 0 or dataset._seed2 != 0):
+        return True
+    return any(map(_has_seeded_shuffle, private(dataset, "_inputs", "tensorflow")()))
 
 
 def size_of(arrays: Arrays) -> int:

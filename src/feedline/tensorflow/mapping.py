@@ -30,21 +30,22 @@ def map(tf_dataset: Any, fn: Callable[..., Any], *, spec: Any = None, **loader_o
         tf_dataset: The input. It is read in this process.
         fn: Any Python function. It runs in the workers.
         spec: The `tf.TypeSpec` or dtype of each leaf of the result. Without it, `fn` is called now on the first few
-            elements to infer dtypes and ranks. Sizes stay open, as they do behind `tf.py_function`.
+            elements to infer dtypes and ranks. Sizes stay open, as they do behind `tf.py_function`. If the input has
+            a seeded shuffle, that is also when its first epoch begins.
         **loader_options: Those of `feedline.Loader`.
     """
     if not isinstance(tf_dataset, tf.data.Dataset):
         raise TypeError(f"map takes a tf.data.Dataset and then a function, not a {type(tf_dataset).__name__}")
     if not callable(fn):
         raise TypeError(f"map takes a function, not {fn!r}")
-    flat, name = inputs.flattened(tf_dataset), f"map({function_name(fn)})"
-    dtypes = [leaf.dtype.as_datatype_enum for leaf in flat.element_spec]
+    source, name = inputs.Input(tf_dataset), f"map({function_name(fn)})"
+    dtypes = [leaf.dtype.as_datatype_enum for leaf in source.flat.element_spec]
     call = functools.partial(_call, fn, inputs.element_spec(tf_dataset), dtypes)
     readers = Readers(map_over_feed(name, fn, call), with_seed(loader_options))
     if spec is None:
-        spec = specs.ranks_only(specs.infer(_Results(flat, readers.first, 0, _PROBED)))
+        spec = specs.ranks_only(specs.infer(_Results(source.look, readers.first, 0, _PROBED)))
     cardinality = tf.data.UNKNOWN_CARDINALITY if readers.first.may_skip else tf_dataset.cardinality()
-    begin = functools.partial(_Results, flat)
+    begin = functools.partial(_Results, source.open)
     follow_fit()
     return as_dataset(readers, begin, specs.given(spec), int(cardinality), in_chunks=True)
 
@@ -58,8 +59,10 @@ def _call(fn: Callable[..., Any], spec: Any, dtypes: list[int], arrays: inputs.A
 class _Results:
     """One pass. The thread that asks for a result also reads the input and hands it to the workers."""
 
-    def __init__(self, flat: Any, reader: Reader, epoch: int, limit: int | None = None) -> None:
-        self._dataset, self._reader, self._epoch, self._limit = flat, reader, epoch, limit
+    def __init__(
+        self, open_input: Callable[[], inputs.Cursor], reader: Reader, epoch: int, limit: int | None = None
+    ) -> None:
+        self._open_input, self._reader, self._epoch, self._limit = open_input, reader, epoch, limit
         self._pass: ReaderPass | None = None
         self._begun = False
         self._fed = 0
@@ -71,7 +74,7 @@ class _Results:
 
     def __next__(self) -> Any:
         if not self._begun:
-            self._begun, self._cursor = True, inputs.Cursor(self._dataset)
+            self._begun, self._cursor = True, self._open_input()
             self._pass = self._reader.begin(self._epoch)
         while (current := self._pass) is not None:
             self._feed(current)
