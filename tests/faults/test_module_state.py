@@ -496,9 +496,9 @@ def test_settings_behind_a_cache_or_left_out_of_a_pickle(check):
 
 def test_cached_results_travel_however_large_and_many(check):
     config = """
-        import functools, numpy as np
+        import functools, threading, numpy as np
         @functools.cache
-        def vocabulary(): return {str(number): number for number in range(50_000)}
+        def vocabulary(): return {str(number): number for number in range(50_000)} | {"lock": threading.Lock()}
         @functools.lru_cache(maxsize=100)
         def table(shape): return np.zeros(shape)
         @functools.cache

@@ -13,6 +13,7 @@ import gc
 import math
 import pickle
 import sys
+import threading
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ CACHED_FUNCTION = type(functools.cache(int))
 
 _FEW_RESULTS, _SMALL = 8, 64 << 10  # the most results in a small cache, and the most bytes in a small result
 _CODE = (type, types.FunctionType, types.ModuleType, CACHED_FUNCTION, enum.Enum)  # these have rules of their own
+_LOCKS = (type(threading.Lock()), type(threading.RLock()))  # a snapshot has a rule for these
 
 
 class Result(NamedTuple):
@@ -49,7 +51,7 @@ def results_in(cached: Any, also_large: bool) -> list[Result]:
 
     Args:
         cached: The function.
-        also_large: Otherwise there are only the small ones, and none if the cache has many.
+        also_large: Otherwise there are only the small ones that any pickler takes, and none if the cache has many.
     """
     count, is_typed = cached.cache_info().currsize, cached.cache_parameters()["typed"]
     if not count or (count > _FEW_RESULTS and not also_large):
@@ -58,9 +60,8 @@ def results_in(cached: Any, also_large: bool) -> list[Result]:
     for key, value in _entries(cached):
         if not _is_constant(value) and (call := _call_of(key, is_typed)) is not None:
             found.append(Result(*call, value))
-    most = sys.maxsize if also_large else _SMALL
-    if not _Scale(most).accepts(found):
-        found = [result for result in found if _Scale(most).accepts(result)]
+    if not _Scale(also_large).accepts(found):
+        found = [result for result in found if _Scale(also_large).accepts(result)]
     return sorted(found, key=lambda result: repr(result[:2]))  # the cache's own order changes with use
 
 
@@ -100,10 +101,11 @@ def _equals_its_copy(key: object) -> bool:
 
 
 class _Scale:
-    """Tries whether a value can be pickled, and in at most so many bytes."""
+    """Tries whether a value can be pickled and, unless `also_large`, whether it is small."""
 
-    def __init__(self, most: int) -> None:
-        self._room = most
+    def __init__(self, also_large: bool) -> None:
+        self._room = sys.maxsize if also_large else _SMALL
+        self._leaves = (*_CODE, *_LOCKS) if also_large else _CODE
 
     def accepts(self, value: object) -> bool:
         return walk_as_pickle(value, self._visit, self)
@@ -118,7 +120,7 @@ class _Scale:
 
     def _visit(self, obj: Any) -> Reduced:
         kind = type(obj)
-        if issubclass(kind, _CODE):
+        if issubclass(kind, self._leaves):
             return LEAF
         if hasattr(kind, "__del__") or kind.__module__ == "ctypes":  # it owns a handle, which may be a plain number
             raise pickle.PicklingError
