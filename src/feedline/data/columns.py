@@ -35,7 +35,6 @@ from feedline.tensors import as_array, as_tensor, dtype_name, is_plain_tensor, s
 Column = Sequence[Any] | NDArray[Any]
 Integers = NDArray[np.integer[Any]]
 
-_FEW = 4  # samples that are not worth stacking
 _LONG = 32  # items in a row, from which on a slice for each row costs less than an index for each item
 _MANY = 512  # rows of a column for each that is taken, up to which Arrow is worth handing all of its offsets
 _layout = operator.attrgetter("shape", "dtype")
@@ -404,7 +403,7 @@ def from_samples(samples: Sequence[Any], allocate: Allocate = np.empty) -> Seque
     """
     if type(samples) is Struct:
         return samples.with_fields(from_samples(_as_sequence(field), allocate) for field in samples.fields)
-    if type(samples) is not list or len(samples) <= _FEW:
+    if type(samples) is not list or len(samples) < 2:
         return samples
     first, kind = samples[0], type(samples[0])
     if operator.countOf(map(type, samples), kind) < len(samples):

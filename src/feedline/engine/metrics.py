@@ -8,10 +8,10 @@ import time
 from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, field
-from typing import Any
 
 from feedline.engine.trace import Trace
 from feedline.engine.wording import FOR_LOADER, Wording
+from feedline.tasks.context import Name
 from feedline.tasks.program import Program
 from feedline.tasks.task import Read, Task
 from feedline.workers.usage import SLOWEST, Usage, name_of
@@ -74,7 +74,7 @@ class Metrics:
         self.tuned = False
         self.receiving = 0.0  # CPU seconds of the driving thread
         self.work: dict[str, Work] = {}
-        self.slowest: dict[tuple[str, Any], float] = {}  # replaced whole
+        self.slowest: dict[tuple[str, Name], float] = {}  # replaced whole
         self._least_slow = 0.0
 
     @property
@@ -146,7 +146,7 @@ class Metrics:
         """Whether a call of this length would be among the slowest."""
         return seconds > self._least_slow
 
-    def note_slow(self, seconds: float, stage: str, sample: Any) -> None:
+    def note_slow(self, seconds: float, stage: str, sample: Name) -> None:
         if self.is_slow(seconds) and (name := name_of(sample)) is not None:
             calls = {**self.slowest, (stage, name): max(seconds, self.slowest.get((stage, name), 0))}
             self.slowest = dict(sorted(calls.items(), key=lambda call: -call[1])[:SLOWEST])

@@ -33,13 +33,15 @@ _MOST_INLINE = 48 * 1024  # more than this could fill the socket and keep the se
 _MOST_LOOSE = 8  # more large arrays than this share one buffer
 _BYTE = np.dtype(np.uint8)
 
+Tag = tuple[Any, ...]  # of numbers, strings and tuples. Its first says what the others are.
+Pickle = bytes | memoryview | NDArray[np.uint8]
 Location = bytes | tuple[int, int, int]  # an array's bytes, or their buffer, offset and size
 
 
 class Payload(NamedTuple):
     """A value that has arrived but is not yet unpickled."""
 
-    pickled: bytes | NDArray[np.uint8]
+    pickled: Pickle
     arrays: list[NDArray[np.uint8]]
 
     def open(self) -> Any:
@@ -55,7 +57,7 @@ class Payload(NamedTuple):
 class Message(NamedTuple):
     """What `Connection.messages` gives: a tag, with a value if it was sent by `send`, or a handle if by `share`."""
 
-    tag: Any
+    tag: Tag
     payload: Payload | None
     handle: Handle | None  # of shared memory, which the receiver must release
 
@@ -87,15 +89,15 @@ class Connection:
         self._prepared[array.ctypes.data] = number
         return array
 
-    def share(self, tag: Any, memory: SharedMemory) -> None:
+    def share(self, tag: Tag, memory: SharedMemory) -> None:
         """Queue a message that hands over some shared memory."""
         self.channel.put(marshal.dumps((tag, None, ())), memory)
 
-    def send(self, tag: object, value: object = None, known_classes: Container[int] = ()) -> None:
+    def send(self, tag: Tag, value: object = None, known_classes: Container[int] = ()) -> None:
         """Queue a message for `flush`.
 
         Args:
-            tag: Made of numbers, strings and tuples, and not None.
+            tag: What kind of message it is, and its small details.
             value: Anything that pickles. With None, the message has no payload.
             known_classes: The ids of the script's classes that the other end has already.
         """
@@ -103,7 +105,7 @@ class Connection:
             return self.forward(tag, None, ())
         return self.forward(tag, *codec.encode(value, known_classes))
 
-    def forward(self, tag: Any, pickled: Any, arrays: Sequence[NDArray[Any]]) -> None:
+    def forward(self, tag: Tag, pickled: Pickle | None, arrays: Sequence[NDArray[Any]]) -> None:
         """Queue a message whose value, if it has one, is encoded already."""
         contents: Any = None
         if pickled is not None:

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feedline.errors import FeedlineError
-from feedline.ipc.connection import Connection, Message, Payload
+from feedline.ipc.connection import Connection, Message, Payload, Tag
 from feedline.ipc.memory import attach, release
 from feedline.ray.reservations import Node, Reservations
 from feedline.ray.session import PartTag, forward, gather
@@ -150,7 +150,7 @@ class Relay:
                 if session.number in self._sessions:
                     self._send(("report", session.number, report.tag), report.payload)
 
-    def _send(self, tag: object, payload: Payload | None = None) -> None:
+    def _send(self, tag: Tag, payload: Payload | None = None) -> None:
         with contextlib.suppress(EOFError):  # `run` finds out too
             forward(self._link, tag, payload)
             self._link.flush()

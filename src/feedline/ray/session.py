@@ -12,7 +12,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from feedline.ipc.connection import Connection, Message, Payload
+from feedline.ipc.connection import Connection, Message, Payload, Tag
 from feedline.ipc.memory import SharedMemory
 from feedline.ray import own_code
 from feedline.tasks.program import Program
@@ -46,7 +46,7 @@ class _ForwardingPool(ProcessPool):
     protocol_type = _Forwarding
 
 
-def forward(link: Connection, tag: object, payload: Payload | None) -> None:
+def forward(link: Connection, tag: Tag, payload: Payload | None) -> None:
     """Queue a message whose value, if it has one, came from elsewhere and is still pickled."""
     if payload is None:
         link.forward(tag, None, ())

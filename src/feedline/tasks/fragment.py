@@ -73,7 +73,7 @@ class Fragment:
     def name(self) -> str:
         """Its named nodes, from the source up."""
         names = []
-        node: Any = self.node
+        node: IndexedNode | None = self.node
         while node is not None:
             names.append(getattr(node, "name", ""))
             node = getattr(node, "child", None) or getattr(node, "children", [None])[0]

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from feedline.data.columns import from_samples
 from feedline.errors import ShippingError
-from feedline.ipc.connection import Message
+from feedline.ipc.connection import Message, Tag
 from feedline.tasks.program import Program
 from feedline.tasks.task import Read, Task
 from feedline.workers import serve
@@ -19,7 +19,7 @@ from feedline.workers.usage import Usage
 
 
 class Sender(Protocol):
-    def send(self, tag: object, value: object = None, known_classes: Container[int] = ()) -> None: ...
+    def send(self, tag: Tag, value: object = None, known_classes: Container[int] = ()) -> None: ...
 
 
 class TaskProtocol:
