@@ -214,7 +214,8 @@ class Pipeline:
         A long generator is run 4 MB or 16,384 elements at a time, and waits while the prefetch is full. If it fails in
         its first stretch none of its elements arrive, and later all that it has yielded do. After a crash or a resume
         it runs again from its start, so it must give the same elements each time. A `map` with `concurrency` right
-        after it takes them all at once.
+        after it takes them all at once. Each input is seeded by itself, so for a very cheap function, give it many at
+        once: `.batch(n).flat_map(fn)`.
 
         Args:
             fn: A function of one element, which returns its replacements in a list, or yields them.
