@@ -7,7 +7,6 @@ those of the first file's rows, whether there is an index or not.
 
 import functools
 import logging
-import threading
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -22,7 +21,7 @@ from feedline.order.blocks import find
 from feedline.order.permutation import Positions
 from feedline.sources.block_table import BlockTable
 from feedline.sources.fetcher import Fetcher
-from feedline.sources.files import File, FileList, RemoteFile, any_remote, each, unlike_index, with_version
+from feedline.sources.files import File, FileList, OncePerFile, RemoteFile, any_remote, each, unlike_index, with_version
 from feedline.sources.index_file import LEAST_BLOCK_BYTES, Index
 from feedline.sources.record_blocks import MOST_STAND_INS
 from feedline.sources.records import Reading
@@ -115,18 +114,15 @@ class _Loader:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        remembered = functools.lru_cache(_FOOTERS)
-        self._versioned, self._footer = remembered(with_version), remembered(Fetched.of)
-        self._groups = remembered(self.catalogue.read_groups)
-        self._locks = [threading.Lock() for _ in range(64)]  # so that a file's groups don't each ask for its footer
+        self._versioned, self._footer = OncePerFile(with_version), OncePerFile(Fetched.of)
+        self._groups = functools.lru_cache(_FOOTERS)(self.catalogue.read_groups)
 
     def name(self) -> str:
         return f"{self.files[0].name} {self.files[-1].name} {self.count} {self.catalogue.columns}"
 
     def file(self, number: int) -> File:
         home = int(self.homes[number])
-        with self._locks[home % len(self._locks)]:
-            return self._versioned(self.files[home])
+        return self._versioned(home, self.files[home])
 
     def group(self, number: int, file: Fetched) -> Group:
         """The block's row group, which will read from `file`."""
@@ -151,8 +147,7 @@ class _Loader:
 
     def load(self, number: int) -> Parts:
         file = self.file(number)
-        with self._locks[int(self.homes[number]) % len(self._locks)]:
-            fetched = self._footer(file)
+        fetched = self._footer(int(self.homes[number]), file)
         group = self.group(number, fetched)
         merged: list[list[int]] = []
         for start, stop in sorted(self.spans(group, self._columns(group.tested))):

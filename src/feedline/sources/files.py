@@ -8,16 +8,18 @@ import abc
 import collections
 import contextlib
 import errno
+import functools
 import glob
 import itertools
 import os
 import pickle
 import re
 import stat
+import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 
@@ -36,6 +38,7 @@ Result = TypeVar("Result")
 INDEX_NAME = "_feedline.index"
 REQUESTS_AT_ONCE = 16
 
+_REMEMBERED_FILES = 512
 _WORTH_A_LISTING = 32  # files of one folder
 _WEB = ("http://", "https://")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
@@ -242,6 +245,25 @@ class FileList(Sequence[File]):
 def with_version(file: File) -> File:
     """The file with what its store says of it, if only an index has told of it so far."""
     return file._asked_for() if isinstance(file, RemoteFile) and file.is_from_index else file
+
+
+class OncePerFile(Generic[Result]):
+    """Remembers what a request gave for the latest files. Threads that want the same file wait for the first.
+
+    A copy that is sent to another process is empty.
+    """
+
+    def __init__(self, ask: Callable[[File], Result]) -> None:
+        self._ask, self._remembered = ask, functools.lru_cache(_REMEMBERED_FILES)(ask)
+        self._locks = [threading.Lock() for _ in range(4 * REQUESTS_AT_ONCE)]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OncePerFile, (self._ask,)
+
+    def __call__(self, number: int, file: File) -> Result:
+        """`number` is the file's place in its source."""
+        with self._locks[number % len(self._locks)]:
+            return self._remembered(file)
 
 
 def unlike_index(file: File, how: str) -> DataError:

@@ -18,7 +18,17 @@ from feedline.order.blocks import Blocks, Order, edges_of, find
 from feedline.order.permutation import Positions
 from feedline.sources.byte_views import Held, Malformed, decompressed
 from feedline.sources.fetcher import Fetcher
-from feedline.sources.files import File, FileList, RemoteFile, any_remote, each, nothing_in, unlike_index, with_version
+from feedline.sources.files import (
+    File,
+    FileList,
+    OncePerFile,
+    RemoteFile,
+    any_remote,
+    each,
+    nothing_in,
+    unlike_index,
+    with_version,
+)
 from feedline.sources.framing import Format, naming
 from feedline.sources.index_file import LEAST_BLOCK_BYTES, Entry, Index, RecordCounter, checksum
 from feedline.sources.rows import LARGE, Decoded, FileTable, Record
@@ -50,6 +60,7 @@ class _Place(NamedTuple):
     compression: str
     offset: int  # in its file, once decompressed
     first: int  # the number of its first record in that file
+    home: int  # the number of that file
 
 
 class _Block(NamedTuple):
@@ -65,7 +76,7 @@ class _Loader:
     """
 
     def __init__(self, kind: Format, files: Sequence[File], index: Index, is_kept: bool) -> None:
-        self._is_kept = is_kept
+        self._is_kept, self._versioned = is_kept, OncePerFile(with_version)
         self.kind, self.files, self.index = kind, FileList(files), index
         self.firsts = edges_of(index.block_counts)  # the number of each file's first block
         self.count, self.timeout = len(index.counts), TIMEOUT.get()
@@ -79,13 +90,13 @@ class _Loader:
         file = int(self.firsts.searchsorted(number, side="right")) - 1
         index, before = self.index, slice(self.firsts[file], number)
         offset = int(index.starts[file]) + int(index.sizes[before].sum())
-        return _Place(self.files[file], index.compressions[file], offset, int(index.counts[before].sum()))
+        return _Place(self.files[file], index.compressions[file], offset, int(index.counts[before].sum()), file)
 
     def key(self, number: int) -> Sequence[object] | None:
         place, index = self.place(number), self.index
         if not (isinstance(place.file, RemoteFile) or place.compression):
             return None
-        version = str(with_version(place.file).version) if self._is_kept else None
+        version = str(self._versioned(place.home, place.file).version) if self._is_kept else None
         size, digest = int(index.sizes[number]), int(index.checksums[number])
         return place.file.name, version, place.offset, size, digest, self.kind.limit
 
@@ -204,7 +215,7 @@ class RecordBlocks(FileTable):
         except Malformed as cause:
             if len(rows) > 1:  # they will be read singly, to find which is at fault
                 raise
-            file, _, offset, first = self._loader.place(numbers[0])
+            file, _, offset, first, _ = self._loader.place(numbers[0])
             raise self._loader.kind.error(file, first + row, offset + edges[row], cause) from cause.__cause__
 
     def _blocks(self, numbers: list[int]) -> dict[int, Any]:

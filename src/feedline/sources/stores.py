@@ -7,6 +7,7 @@ it must see their headers and keep the part of a body that came before a cut. Al
 import asyncio
 import contextlib
 import datetime
+import io
 import itertools
 import os
 import re
@@ -239,16 +240,18 @@ class _Download:
         self.is_complete = self._at == self._stop
 
     async def next_piece(self) -> bytes:
-        chunks: list[bytes] = []
+        # Fresh pages are dear. Each chunk is freed once it is in here, and `getvalue` makes no copy.
+        piece = io.BytesIO(bytes(min(self._piece_bytes, 2 * REQUEST_BYTES)))
         try:
             if self._response is None:
                 await self._ask()
-            await self._receive(chunks)
+            await self._receive(piece)
         except Exception:
             self._hang_up()
-            if not chunks:
+            if not piece.tell():
                 raise
-        return b"".join(chunks)
+        piece.truncate()
+        return piece.getvalue()
 
     async def _ask(self) -> None:
         name, headers = self._store.name_of(self._path), {}
@@ -268,7 +271,7 @@ class _Download:
                 'stream=True, or put "simplecache::" before the URL to download the file.'
             )
 
-    async def _receive(self, chunks: list[bytes]) -> None:
+    async def _receive(self, piece: io.BytesIO) -> None:
         goal, seconds = self._at + self._piece_bytes, longest_silence(self._store.timeout)
         while self._at < goal and not self.is_complete:
             async with asyncio.timeout(seconds):
@@ -279,9 +282,7 @@ class _Download:
             chunk, self._unwanted = chunk[self._unwanted :], max(0, self._unwanted - len(chunk))
             if self._stop is not None and self._at + len(chunk) >= self._stop:
                 chunk, self.is_complete = chunk[: self._stop - self._at], True
-            if chunk:
-                chunks.append(chunk)
-                self._at += len(chunk)
+            self._at += piece.write(chunk)
         if self.is_complete:
             self._hang_up()
 
