@@ -200,9 +200,16 @@ def _stored(array: Any) -> Any:
     return getattr(array, "storage", array)
 
 
+def _as_numpy(array: Any) -> NDArray[Any]:
+    """Plain numbers don't go through `to_numpy`, which imports pandas: a quarter of a second and 60 MB."""
+    types = require("pyarrow", "parquet").types
+    if len(array) and not array.null_count and (types.is_integer(array.type) or types.is_floating(array.type)):
+        return np.from_dlpack(array)
+    return np.asarray(array.to_numpy(zero_copy_only=False))
+
+
 def _present(array: Any) -> NDArray[np.bool_]:
-    present: NDArray[np.bool_] = array.is_valid().to_numpy(zero_copy_only=False)
-    return present
+    return _as_numpy(array.is_valid()) if array.null_count else np.ones(len(array), np.bool_)
 
 
 def _running_total(counts: NDArray[Any]) -> Positions:
@@ -213,7 +220,7 @@ def _item_edges(lists: Any) -> Positions:
     """Where each list begins and ends in `lists.flatten()`, which leaves the null ones out."""
     if hasattr(lists.type, "list_size"):
         return _running_total(lists.type.list_size * _present(lists))
-    return _running_total(np.diff(lists.offsets.to_numpy()) * _present(lists))
+    return _running_total(np.diff(_as_numpy(lists.offsets)) * _present(lists))
 
 
 def _array_taker(array: Any, shape: ArrayShape) -> Take:
@@ -269,7 +276,7 @@ def _arrays(array: Any, shape: ArrayShape, place: str) -> Column:
 def _flat_values(flat: Any, edges: Positions) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     """The values in their own dtype, and which rows hold any that it can't stand for."""
     if _fits_dtype(flat):
-        return flat.to_numpy(zero_copy_only=False), np.zeros(len(edges) - 1, np.bool_)
+        return _as_numpy(flat), np.zeros(len(edges) - 1, np.bool_)
     if not has_dtype(flat.type):  # a tensor of text
         return np.empty(0), np.ones(len(edges) - 1, np.bool_)
     zero = require("pyarrow", "parquet").scalar(0).cast(flat.type)
