@@ -26,7 +26,7 @@ SHARDS = 4
 ROW, BATCH = 2048, 8
 ROW_GROUP = 10_000
 WINDOW = 1000  # of the contenders that shuffle text through a buffer
-AT_ONCE = 128  # texts for one call of the tokenizer
+AT_ONCE = 512  # texts for one call of the tokenizer
 
 
 class Files:
@@ -137,7 +137,7 @@ def by_hand_in_torch(data: Tokenised, *, workers: int) -> Iterable[Any]:
     return stream(partial(row_groups_by_hand, data), workers)
 
 
-def with_datasets(data: Compressed, *, workers: int) -> Iterable[Any]:
+def with_datasets(data: Compressed, *, workers: int, at_once: int) -> Iterable[Any]:
     import datasets
 
     from benchmarks.peers.torch import stream
@@ -147,7 +147,7 @@ def with_datasets(data: Compressed, *, workers: int) -> Iterable[Any]:
     )
     texts = texts.shuffle(0, buffer_size=WINDOW)
     tokens = texts.map(
-        lambda batch: {"ids": encode(batch["text"])}, batched=True, batch_size=AT_ONCE, remove_columns="text"
+        lambda batch: {"ids": encode(batch["text"])}, batched=True, batch_size=at_once, remove_columns="text"
     )
     # Inside a worker of torch's, it reads only that worker's files.
     return stream(lambda *_: packed(row["ids"] for row in tokens), workers)
@@ -157,6 +157,64 @@ def read_texts(path: str) -> Iterator[str]:
     with gzip.open(path) as file:
         for line in file:
             yield json.loads(line)["text"]
+
+
+def read_tokens(path: str) -> Iterator[list[int]]:
+    texts = read_texts(path)
+    while some := list(itertools.islice(texts, AT_ONCE)):
+        yield from encode(some)
+
+
+def with_grain(data: Compressed, *, workers: int) -> Iterable[Any]:
+    """Grain has no reader for JSON Lines. One endless iterator, as it starts its workers again for each."""
+    import grain
+    from absl import flags
+
+    flags.FLAGS.mark_as_parsed()
+
+    class Over(grain.DatasetIterator):
+        def __init__(self, elements: Iterator[Any]) -> None:
+            super().__init__()
+            self.elements = elements
+
+        def __next__(self) -> Any:
+            return next(self.elements)
+
+        def get_state(self) -> dict[str, Any]:
+            return {}
+
+        def set_state(self, state: dict[str, Any]) -> None:
+            """Nothing is resumed here."""
+
+    class Texts(grain.IterDataset):
+        def __init__(self, paths: list[str]) -> None:
+            super().__init__()
+            self.paths = paths
+
+        def set_slice(self, share: slice, sequential_slice: bool = False) -> None:
+            self.paths = self.paths[share]
+
+        def __iter__(self) -> Any:
+            return Over(ids for _ in iter(int, 1) for path in self.paths for ids in read_tokens(path))
+
+    texts = grain.experimental.WindowShuffleIterDataset(Texts(data.paths), window_size=WINDOW, seed=0)
+    tokens = texts.map(lambda ids: {"tokens": np.array(ids, np.int32)})
+    rows = grain.experimental.FirstFitPackIterDataset(tokens, length_struct={"tokens": ROW}, num_packing_bins=8)
+    batches = iter(rows.batch(8).mp_prefetch(grain.MultiprocessingOptions(workers, per_worker_buffer_size=16)))
+
+    def epoch() -> Iterator[Any]:
+        """As many documents as the files have, to which the last batch is cut."""
+        left = len(data)
+        while left > 0:
+            batch = next(batches)
+            batch = {name.removeprefix("tokens_"): np.asarray(array) for name, array in batch.items()}
+            count = len(one_for_each_document(batch))
+            if count > left:
+                batch = {name: np.full((left, 1), name == "segment_ids") for name in batch}
+            left -= count
+            yield batch
+
+    return Epochs(epoch)
 
 
 def first_tokens(batch: dict[str, np.ndarray]) -> np.ndarray:
@@ -196,7 +254,7 @@ def from_parquet(fl: Any, data: Tokenised) -> Any:
 def from_text(fl: Any, data: Compressed) -> Any:
     """The peers' workers keep their tokenizer from epoch to epoch. For feedline's, that takes `per_worker`."""
     tokenize = partial(encode_rows, fl.per_worker(tokenizer))
-    return fl.jsonl(data.paths).shuffle(WINDOW).map(tokenize, batch=AT_ONCE).pack(ROW).batch(8)
+    return fl.jsonl(data.paths).shuffle().map(tokenize, batch=AT_ONCE).pack(ROW).batch(8)
 
 
 WORKLOADS = [
@@ -220,7 +278,14 @@ WORKLOADS = [
         partial(Compressed, 24_000),
         [
             feedline(from_text),
-            Contender("datasets", with_datasets, imports=["datasets", "torch"], best=grid(workers=[CORES])),
+            Contender(
+                "datasets",
+                with_datasets,
+                imports=["datasets", "torch"],
+                best=grid(workers=[CORES], at_once=[AT_ONCE]),
+                search=grid(workers=[CORES], at_once=[64, 128, 512, 1000]),
+            ),
+            Contender("grain", with_grain, imports=["grain"], best=grid(workers=[CORES]), works_ahead=True),
         ],
         [Target(1)],
         ids=one_for_each_document,

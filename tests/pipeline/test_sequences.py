@@ -223,3 +223,37 @@ def test_packing_many_rows_at_once_keeps_every_segment_and_resumes(split):
         with fl.Loader(pipeline, seed=0, workers=0) as loader:
             loader.load_state_dict(steps[done - 1][1])
             assert rows_of(loader) == expected[3 * done :]
+
+
+def test_a_row_s_dtype_is_that_of_its_own_sequences():
+    documents = [np.full(2, number, np.int32 if number == 70 else np.int16) for number in range(200)]
+    documents.insert(10, [])  # which NumPy takes for floats
+    rows = one_pass(fl.source(documents).pack(4), workers=0)
+    assert [row["tokens"].tolist() for row in rows] == [[n, n, n + 1, n + 1] for n in range(0, 200, 2)]
+    assert [row["tokens"].dtype for row in rows] == [np.int32 if n == 35 else np.int16 for n in range(100)]
+
+
+def test_a_list_of_tokens_has_the_dtype_that_numpy_gives_it():
+    for tokens in ([1, 2], [1, True], [True, False], [1, 2.5], [2**63, 1]):
+        [row] = one_pass(fl.source([tokens]).pack(2), workers=0)
+        assert row["tokens"].tolist() == tokens
+        assert row["tokens"].dtype == (np.uint64 if 2**63 in tokens else np.asarray(tokens).dtype)
+
+
+@pytest.mark.parametrize("options", [{}, {"split": "any"}, {"window": 7}])
+def test_packing_gives_each_failure_once_wherever_it_is_resumed(options):
+    def tokens(number):
+        if number % 5 == 3 or 20 < number < 30:
+            raise ValueError(number)
+        return [number] * (number % 7)
+
+    pipeline = fl.source(range(40)).map(tokens).pack(4, **options)
+    with fl.Loader(pipeline, workers=0, seed=0, max_errors=40) as loader:
+        steps = [(row["tokens"].tolist(), len(loader.errors), loader.state_dict()) for row in loader]
+        failed = [error.sample for error in loader.errors]
+    assert failed == [number for number in range(40) if number % 5 == 3 or 20 < number < 30]
+    for step, (_, count, state) in enumerate(steps[:-1], 1):
+        with fl.Loader(pipeline, workers=0, seed=0, max_errors=40) as loader:
+            loader.load_state_dict(state)
+            assert [row["tokens"].tolist() for row in loader] == [row for row, _, _ in steps[step:]]
+            assert [error.sample for error in loader.errors] == failed[count:]

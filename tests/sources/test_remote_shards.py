@@ -121,6 +121,17 @@ def test_large_files_are_read_in_blocks_and_a_window_at_a_time(site, tmp_path, m
     assert sorted(train + test) == list(range(2000))
 
 
+def test_a_cache_asks_for_the_version_of_each_file_and_not_of_each_block(site, tmp_path, monkeypatch):
+    monkeypatch.setattr("feedline.sources.index_file.LEAST_BLOCK_BYTES", 200)
+    monkeypatch.setattr("feedline.sources.index_file.MOST_BLOCK_BYTES", 400)
+    urls = publish(site, tmp_path, "tfrecord", files=2, each=200)
+    source = fl.tfrecord(urls, cache=fl.ShardCache(tmp_path / "cache", 1 << 20))
+    site.requests.clear()
+    assert sorted(KINDS["tfrecord"].numbers(read(source.shuffle()))) == list(range(400))
+    assert len(downloads(site)) > 10
+    assert sum(method == "HEAD" for method, _, _ in site.requests) == 2
+
+
 def test_the_next_blocks_are_fetched_while_the_consumer_is_busy(site, tmp_path):
     [loader] = job(fl.webdataset(publish(site, tmp_path), shuffle_bytes=20 << 20), 1)
     batches = iter(loader)

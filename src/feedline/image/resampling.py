@@ -1,5 +1,6 @@
 """Stretch a box of an array to a new shape, each case by the library that is fastest at it."""
 
+import functools
 import importlib
 import importlib.util
 import math
@@ -87,14 +88,22 @@ def _convolve_bytes(crop: Array, box: Box, shape: Shape, interpolation: Interpol
     kind = simd.PixelType["U8" if channels == 1 else f"U8x{channels}"]
     if not hasattr(_per_thread, "resizer"):
         _per_thread.resizer = simd.Resizer()
-    options = simd.ResizeOptions(
-        simd.ResizeAlg.convolution(simd.FilterType[_SIMD_FILTERS[interpolation]]),
-        use_alpha=False,
-        crop_box=simd.CropBox(box.left, box.top, box.right - box.left, box.bottom - box.top),
-    )
+    if box == (0, 0, height, width):
+        options = _options_for_all(interpolation)
+    else:
+        options = _options(interpolation, simd.CropBox(box.left, box.top, box.right - box.left, box.bottom - box.top))
     result = simd.ImageData(shape[1], shape[0], kind)
     _per_thread.resizer.resize(simd.ImageData(width, height, kind, crop.tobytes()), result, options)
     return np.frombuffer(result.get_buffer(), np.uint8).copy()
+
+
+def _options(interpolation: Interpolation, crop_box: object = None) -> object:
+    assert simd
+    method = simd.ResizeAlg.convolution(simd.FilterType[_SIMD_FILTERS[interpolation]])
+    return simd.ResizeOptions(method, use_alpha=False, crop_box=crop_box)
+
+
+_options_for_all = functools.cache(_options)
 
 
 def _convolve_planes(crop: Array, box: Box, shape: Shape, interpolation: Interpolation) -> Array:

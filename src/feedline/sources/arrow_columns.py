@@ -65,11 +65,11 @@ def from_arrow(column: Any, field: Any = None, place: str = "a column") -> Colum
 
 
 def numbers_of(column: Any) -> NDArray[Any]:
-    """A chunked array as NumPy's. pyarrow's own conversion imports pandas, which takes 0.3 s and 50 MB."""
+    """An array, or a chunked one, as NumPy's. pyarrow's own conversion imports pandas, which takes 0.3 s and 50 MB."""
     dtype = _PLAIN_DTYPES.get(str(column.type))
-    if dtype is None or column.null_count or column.num_chunks != 1 or not len(column):
-        return np.asarray(column.to_numpy())
-    array = column.chunk(0)
+    array, *others = getattr(column, "chunks", None) or [column]
+    if dtype is None or column.null_count or others or not len(column):
+        return np.asarray(column.to_numpy(zero_copy_only=False))
     numbers = np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
     numbers.flags.writeable = False
     return numbers
@@ -200,16 +200,8 @@ def _stored(array: Any) -> Any:
     return getattr(array, "storage", array)
 
 
-def _as_numpy(array: Any) -> NDArray[Any]:
-    """Plain numbers don't go through `to_numpy`, which imports pandas: a quarter of a second and 60 MB."""
-    types = require("pyarrow", "parquet").types
-    if len(array) and not array.null_count and (types.is_integer(array.type) or types.is_floating(array.type)):
-        return np.from_dlpack(array)
-    return np.asarray(array.to_numpy(zero_copy_only=False))
-
-
 def _present(array: Any) -> NDArray[np.bool_]:
-    return _as_numpy(array.is_valid()) if array.null_count else np.ones(len(array), np.bool_)
+    return numbers_of(array.is_valid()) if array.null_count else np.ones(len(array), np.bool_)
 
 
 def _running_total(counts: NDArray[Any]) -> Positions:
@@ -220,7 +212,7 @@ def _item_edges(lists: Any) -> Positions:
     """Where each list begins and ends in `lists.flatten()`, which leaves the null ones out."""
     if hasattr(lists.type, "list_size"):
         return _running_total(lists.type.list_size * _present(lists))
-    return _running_total(np.diff(_as_numpy(lists.offsets)) * _present(lists))
+    return _running_total(np.diff(numbers_of(lists.offsets)) * _present(lists))
 
 
 def _array_taker(array: Any, shape: ArrayShape) -> Take:
@@ -276,7 +268,7 @@ def _arrays(array: Any, shape: ArrayShape, place: str) -> Column:
 def _flat_values(flat: Any, edges: Positions) -> tuple[NDArray[Any], NDArray[np.bool_]]:
     """The values in their own dtype, and which rows hold any that it can't stand for."""
     if _fits_dtype(flat):
-        return _as_numpy(flat), np.zeros(len(edges) - 1, np.bool_)
+        return numbers_of(flat), np.zeros(len(edges) - 1, np.bool_)
     if not has_dtype(flat.type):  # a tensor of text
         return np.empty(0), np.ones(len(edges) - 1, np.bool_)
     zero = require("pyarrow", "parquet").scalar(0).cast(flat.type)
