@@ -1,13 +1,15 @@
 """`model.fit` of a tiny model, which counts the samples that it sees. The backend is JAX, or KERAS_BACKEND."""
 
 import os
+import time
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from benchmarks import recipes
-from benchmarks.harness import CORES, Contender, Epochs, Target, Workload, grid
+from benchmarks.harness import CORES, Contender, Target, Workload, grid
 from benchmarks.peers.images import crops_with_pillow, tfdata_crops
 from benchmarks.support.datasets import Files, Rows
 
@@ -38,7 +40,7 @@ def py_dataset(data: Any, batch_size: int, **pool: Any) -> Any:
     return Dataset()
 
 
-def fitting(data: Any, batches: Any, epochs: int, exact: bool = True) -> Epochs:
+def fitting(data: Any, batches: Any, epochs: int, exact: bool = True) -> Iterable[Any]:
     """A pass is one call of `fit`. It gives the ids that the model has counted, or if not `exact`, as many."""
     import keras
     from keras import ops
@@ -64,29 +66,36 @@ def fitting(data: Any, batches: Any, epochs: int, exact: bool = True) -> Epochs:
     model = keras.Model(inputs, keras.layers.Dense(1)(keras.layers.Flatten()(corner)))
     model.compile(keras.optimizers.SGD(1e-12), "mae", metrics=[metric := Counts()])
 
-    def one_fit() -> Any:
-        metric.counts.assign(np.zeros(len(data), np.int32))
-        model.fit(batches, epochs=epochs, verbose=0)
-        counts = metric.counts.numpy()
-        yield (np.repeat(np.arange(len(data)), counts if exact else counts.sum() // len(data)),)
+    class Fits:
+        first_arrival = 0.0
 
-    return Epochs(one_fit)
+        def __iter__(self) -> Iterator[Any]:
+            metric.counts.assign(np.zeros(len(data), np.int32))
+            watch = [] if self.first_arrival else [keras.callbacks.LambdaCallback(on_train_batch_begin=self.note)]
+            model.fit(batches, epochs=epochs, verbose=0, callbacks=watch)
+            counts = metric.counts.numpy()
+            yield (np.repeat(np.arange(len(data)), counts if exact else counts.sum() // len(data)),)
+
+        def note(self, step: int, logs: Any) -> None:
+            self.first_arrival = self.first_arrival or time.perf_counter()
+
+    return Fits()
 
 
-def stock(batch_size: int, epochs: int, data: Any, threads: int = 1, processes: int = 0) -> Epochs:
+def stock(batch_size: int, epochs: int, data: Any, threads: int = 1, processes: int = 0) -> Iterable[Any]:
     pool = {"workers": processes or threads, "use_multiprocessing": processes > 0}
     # With a pool, `fit` on JAX trains on what its first look at the data left in the queue, so some batches come twice
     # and others never. That costs no time, so the peer is timed all the same.
     return fitting(data, py_dataset(data, batch_size, **pool), epochs, exact=False)
 
 
-def wrapped(batch_size: int, epochs: int, data: Any) -> Epochs:
+def wrapped(batch_size: int, epochs: int, data: Any) -> Iterable[Any]:
     import feedline.keras
 
     return fitting(data, feedline.keras.dataset(py_dataset(data, batch_size)), epochs)
 
 
-def recipe_with_feedline(files: Files) -> Epochs:
+def recipe_with_feedline(files: Files) -> Iterable[Any]:
     import feedline as fl
     import feedline.keras
 
@@ -94,11 +103,11 @@ def recipe_with_feedline(files: Files) -> Epochs:
     return fitting(files.through(crops_with_pillow()), batches, 1)
 
 
-def recipe_with_pillow(files: Files, **pool: int) -> Epochs:
+def recipe_with_pillow(files: Files, **pool: int) -> Iterable[Any]:
     return stock(files.batch_size, 1, files.through(crops_with_pillow()), **pool)
 
 
-def recipe_with_tfdata(files: Files, calls: int) -> Epochs:
+def recipe_with_tfdata(files: Files, calls: int) -> Iterable[Any]:
     return fitting(files.through(crops_with_pillow()), tfdata_crops(files, calls, epochs=1), 1)
 
 

@@ -111,7 +111,8 @@ class Subject:
         self.first_batches: list[Any] = []
         for number, batch in enumerate(self.loader):
             if number == 0:
-                self.first_arrival = time.perf_counter()
+                # A loader that hands its batches straight to a model has to note the time itself.
+                self.first_arrival = getattr(self.loader, "first_arrival", 0) or time.perf_counter()
             if number < CHECKED_BATCHES and self.workload.check:
                 self.first_batches.append(copy.deepcopy(batch))  # Some loaders fill their buffers again.
             yield batch
