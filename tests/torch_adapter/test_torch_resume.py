@@ -561,3 +561,41 @@ def test_a_pipeline_resumes_on_another_number_of_ranks():
         loader.load_state_dict(before[0].state_dict())
         seen += loader
     assert sorted(torch.cat(seen).tolist()) == list(range(24))
+
+
+class Lapping(data.IterableDataset):
+    """It draws, so a resume makes its latest batch again. Its state goes back to the start when it ends."""
+
+    def __init__(self, length):
+        self.length, self.given, self.laps = length, 0, 0
+
+    def __iter__(self):
+        while self.given < self.length:
+            self.given += 1
+            yield 100 * self.laps + self.given + random.random()
+        self.given, self.laps = 0, self.laps + 1
+
+    def state_dict(self):
+        return {"given": self.given, "laps": self.laps}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@pytest.mark.parametrize("length", [2, 5, 6, 8])
+def test_a_resume_after_a_streams_short_last_batch_loses_nothing_of_the_next_epochs(length):
+    def make(kind):
+        generator = torch.Generator().manual_seed(0)
+        return kind(Lapping(length), 3, num_workers=1, persistent_workers=True, generator=generator)
+
+    stock, loader, found = make(data.DataLoader), make(DataLoader), []
+    wanted = [batch.tolist() for _ in range(3) for batch in stock]
+    for _ in range(3):
+        batches = iter(loader)
+        while (batch := next(batches, None)) is not None:
+            found.append(batch.tolist())
+            if len(found) >= len(wanted) // 3:
+                loader.load_state_dict(loader.state_dict())
+                batches = iter(loader)
+    loader.close()
+    assert found == wanted

@@ -14,7 +14,7 @@ from feedline.checksums import checksum_of, expect_unchanged
 from feedline.engine import check_format, damaged, saved_count
 from feedline.torch import stored
 from feedline.torch.checkpoint import Checkpoint, InlineLog, PassRecord, SavePoint, Seed
-from feedline.torch.dataset_state import OWN, OWN_BEFORE, State
+from feedline.torch.dataset_state import OWN, OWN_BEFORE, PASSES_SINCE, State
 from feedline.torch.replay import RestorePoint, WorkerRecord
 from feedline.torch.sampler_states import SamplerState
 from feedline.torch.sampling import KeyLog
@@ -23,6 +23,7 @@ FORMAT = 2
 
 _KIND = "feedline.torch.DataLoader"
 _OWNS = (OWN, OWN_BEFORE)
+_FOR_LATER_PASSES = (OWN_BEFORE, PASSES_SINCE)  # of a persistent worker
 _PLAIN = "rank", "passes", "position", "skipped", "pass", "pipeline", "seed", "epochs", "origins", "generators", "turn"
 
 
@@ -147,6 +148,9 @@ def _record_to_json(record: WorkerRecord, is_stream: bool) -> dict[str, Any]:
     """The state that a resumed worker starts from; and for a stream, the one from before the pass."""
     restore_point = RestorePoint(record.made, record.state) if record.has_ended else record.point_to_resume_from()
     states = [restore_point.state, record.opened] if is_stream and record.made else [restore_point.state]
+    if len(states) > 1 and record.state.get(OWN_BEFORE):
+        # A resumed worker sends no update for the batches that it makes again, and its stream may end in those.
+        states.append({name: record.state[name] for name in _FOR_LATER_PASSES})
     return {
         "made": record.made,
         "ended": record.has_ended,
@@ -163,9 +167,11 @@ def _record_from_json(saved: Mapping[str, Any]) -> WorkerRecord:
     states = [generators | dict(zip(_OWNS, map(_own_from_json, owns))) for generators, owns in pairs]
     restore_point, lost = RestorePoint(saved_count(saved["anchor"]), states[0]), saved["lost"]
     made, has_ended = saved_count(saved["made"]), bool(saved["ended"])
-    return WorkerRecord(
-        made, states[0], states[-1], restore_point, restore_point, has_ended, saved["digest"], lost, lost
-    )
+    latest = states[0]
+    if len(states) > 2:
+        for_later = states.pop()
+        latest = latest | {name: for_later[name] for name in _FOR_LATER_PASSES}
+    return WorkerRecord(made, latest, states[-1], restore_point, restore_point, has_ended, saved["digest"], lost, lost)
 
 
 def _without_own(state: State) -> State:
