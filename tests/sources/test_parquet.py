@@ -56,10 +56,11 @@ def test_values_keep_their_types(path):
         "words": ([["a"], []], [["a"], []]),
         "image": ([{"bytes": b"x", "path": None}] * 2, [{"bytes": b"x", "path": None}] * 2),
         "long": (["é" * 9000, None], ["é" * 9000, None]),
-        "view": (pa.array(["a", None], pa.string_view()), ["a", None]),
-        "views": (pa.array([[b"a"], []], pa.list_(pa.binary_view())), [[b"a"], []]),
         "a.b": ([b"", b"\0"], [b"", b"\0"]),
     }
+    if hasattr(pa, "string_view"):  # the oldest pyarrow that is supported has none
+        columns["view"] = pa.array(["a", None], pa.string_view()), ["a", None]
+        columns["views"] = pa.array([[b"a"], []], pa.list_(pa.binary_view())), [[b"a"], []]
     for row_group_size in (1, 2):
         path.write_bytes(
             parquet_bytes({name: pair[0] for name, pair in columns.items()}, row_group_size=row_group_size)

@@ -330,7 +330,7 @@ def test_filters_pass_over_row_groups_and_partitions_unread(tmp_path, monkeypatc
 def test_arrow_files_in_both_forms_with_dictionaries(tmp_path, monkeypatch):
     monkeypatch.setattr("feedline.sources.arrow._GROUP_BYTES", 1)
     batches = [
-        pa.record_batch({"word": pa.array(words).dictionary_encode()})
+        pa.RecordBatch.from_pydict({"word": pa.array(words).dictionary_encode()})
         for words in (["a", "b"], ["b", "b"], ["b"], ["c"])
     ]
     table = pa.Table.from_batches(batches)
@@ -344,6 +344,7 @@ def test_arrow_files_in_both_forms_with_dictionaries(tmp_path, monkeypatch):
         read(fl.arrow(tmp_path / "stream"))
 
 
+@pytest.mark.skipif(not hasattr(pa, "string_view"), reason="they came with pyarrow 16")
 def test_string_views_as_polars_writes_them(tmp_path):
     texts = pa.array(["a", None, "more than twelve bytes"] * 20, pa.string_view())
     coded = pa.DictionaryArray.from_arrays(pa.array([2, None, 0] * 20, "uint32"), pa.array([*"xyz"], pa.string_view()))

@@ -17,13 +17,16 @@ from typing import NamedTuple
 import numpy as np
 
 from feedline.order.dealing import stretch_starts
-from feedline.order.permutation import Positions, Tables, permute
+from feedline.order.permutation import TABLE_LIMIT, Positions, Tables, permute
 from feedline.order.seeds import derive
 
 SHUFFLE_BYTES = 256 << 20
 
 _GOLDEN = 0.6180339887498949
 _CELLS = 32  # for each stretch, in the table that `find` makes
+# Rows of a window, up to which its permutation is a table. Making one stops all threads, for 15 ns a row. It decides
+# the order in version 2.
+_LONGEST_TABLE = 1 << 16
 _MOST_BLOCKS = 1 << 20  # that the laps of a repeat may add up to
 
 
@@ -45,10 +48,10 @@ NEWEST = Order()
 class Windows:
     """Block `i` holds the rows from `edges[i]` up to `edges[i + 1]`. A shuffle mixes `window` blocks at a time."""
 
-    def __init__(self, edges: Positions, window: int, ranks: int = 1) -> None:
+    def __init__(self, edges: Positions, window: int, ranks: int = 1, longest_table: int = TABLE_LIMIT) -> None:
         self.edges, self.window, self.ranks = edges, window, ranks
         self._layout: tuple[int, Positions, Positions, Positions] | None = None
-        self._tables = Tables()
+        self._tables = Tables(longest=longest_table)
 
     def shuffled(self, positions: Positions, seed: int) -> Positions:
         """Shuffles the blocks, then the rows within each `window` of them."""
@@ -156,7 +159,7 @@ class Blocks:
         window = self.window(order)
         if window is None or (window >= len(self.edges) - 1 and not self.dear):
             return None
-        return Windows(self.edges, window, ranks)
+        return Windows(self.edges, window, ranks, _LONGEST_TABLE)
 
     def moved(self, move: Callable[[Positions], Positions]) -> "Blocks":
         """Those of a node that keeps some of these rows, in order. `move` gives its edges for these."""

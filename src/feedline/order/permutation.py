@@ -12,19 +12,25 @@ from feedline.order.seeds import HashedSeed, generator
 
 Positions = NDArray[np.int64]
 
-_TABLE_LIMIT = 1 << 20  # up to here a 4 MB table is faster than arithmetic
+TABLE_LIMIT = 1 << 20  # up to here a 4 MB table is faster than arithmetic
 _ROUNDS = 6
 
 
 class Tables(dict[tuple[int, int], NDArray[np.int32]]):
     """The permutations last used by one owner. They are dropped together when a third would be one too many."""
 
-    def __init__(self, lock: contextlib.AbstractContextManager[object] | None = None, room: int = 1 << 17) -> None:
+    def __init__(
+        self,
+        lock: contextlib.AbstractContextManager[object] | None = None,
+        room: int = 1 << 17,
+        longest: int = TABLE_LIMIT,
+    ) -> None:
         self.entries, self.room = 0, room  # it has room for at least so many entries
+        self.longest = longest  # a longer permutation is computed, and is another one than its table would be
         self.lock = lock or threading.Lock()  # or each thread would make the table
 
-    def __reduce__(self) -> tuple[type["Tables"], tuple[None, int]]:
-        return Tables, (None, self.room)
+    def __reduce__(self) -> tuple[type["Tables"], tuple[None, int, int]]:
+        return Tables, (None, self.room, self.longest)
 
     def __missing__(self, name: tuple[int, int]) -> NDArray[np.int32]:
         length, seed = name
@@ -39,12 +45,12 @@ class Tables(dict[tuple[int, int], NDArray[np.int32]]):
         return table
 
 
-_shared = Tables(contextlib.nullcontext(), 3 * _TABLE_LIMIT)  # a fork would inherit a lock as it is
+_shared = Tables(contextlib.nullcontext(), 3 * TABLE_LIMIT)  # a fork would inherit a lock as it is
 
 
 def permute(positions: Positions, length: int, seed: int, tables: Tables = _shared) -> Positions:
     """Where each of `positions` goes in the permutation of `range(length)` that `seed` names."""
-    if length <= _TABLE_LIMIT:
+    if length <= tables.longest:
         with tables.lock:
             table = tables[length, seed]
         return table.take(positions).astype(np.int64)
