@@ -599,3 +599,21 @@ def test_a_resume_after_a_streams_short_last_batch_loses_nothing_of_the_next_epo
                 batches = iter(loader)
     loader.close()
     assert found == wanted
+
+
+def with_a_draw(samples):
+    return samples, random.random()
+
+
+@pytest.mark.parametrize("dataset", [Lapping(5), range(5)], ids=["stream", "map-style"])
+def test_a_state_from_just_after_iter_holds_the_draws_of_persistent_workers(dataset):
+    def make(kind):
+        return kind(dataset, 3, generator=torch.Generator().manual_seed(0), collate_fn=with_a_draw, **PERSISTENT)
+
+    stock = make(data.DataLoader)
+    epochs = [list(stock) for _ in range(3)]
+    with make(DataLoader) as loader, make(DataLoader) as resumed:
+        list(loader)
+        iter(loader)
+        resumed.load_state_dict(loader.state_dict())
+        assert [list(resumed), list(resumed)] == epochs[1:]

@@ -92,6 +92,8 @@ class LoaderIterator:
         rested = None if checkpointer.just_loaded else self.workers_at_rest()
         opening = self._opening = checkpointer.open(loader, self.torch_iterator, take)
         self.torch_iterator, self._pinned = opening.torch_iterator, None
+        if rested:  # a state from before the first `next` must hold where the last pass has left the workers
+            checkpointer.stand_at(checkpointer.reached()._replace(workers=rested))
         if not isinstance(loader.dataset, PipelineDataset):
             batches = self._start(loader, opening, rested)
             assert self._lease is not None
