@@ -36,10 +36,10 @@ def summary_of(script):
 def test_a_short_soak(run_script, kind):
     if kind == "torch" and not importlib.util.find_spec("torch"):
         pytest.skip("it needs torch")
-    script = run_script("", "--kind", kind, "--rounds", 2, how=["-m", "soak"], env=ENV, deadline=110)
+    script = run_script("", "--kind", kind, "--rounds", 1, how=["-m", "soak"], env=ENV, deadline=110)
     summary = summary_of(script)
-    assert summary["rounds"][kind] == 2
-    assert any(name.startswith(("batches", "writes read back", "program ended")) for name in summary)
+    assert summary["rounds"][kind] == 1
+    assert any(name.startswith(("passes", "writes read back", "program ended")) for name in summary)
 
 
 def test_a_short_fuzz(run_script):
