@@ -362,6 +362,18 @@ def test_parquet_has_one_order_and_one_split_with_an_index_or_none_and_here_or_t
     assert sorted(KINDS["parquet"].numbers(kept)) == list(range(201, 225))
 
 
+@pytest.mark.parametrize("indexed", [False, True])
+def test_a_null_in_remote_parquet_is_named_before_the_first_batch(indexed, site, tmp_path):
+    (tmp_path / "0.parquet").write_bytes(parquet_bytes({"id": range(40), "v": [1] * 38 + [None, 1]}, row_group_size=10))
+    if indexed:
+        assert main(["index", f"{tmp_path}/*.parquet"]) == 0
+    site.put_folder(tmp_path)
+    for filters in None, [("id", "<", 39)]:
+        rows = fl.parquet(f"{site.url}/{{0..0}}.parquet", filters=filters)
+        with pytest.raises(fl.DataError, match=r"row group 3: column 'v' has nulls.*fill="):
+            next(iter(fl.Loader(rows.batch(2), workers=0)))
+
+
 def test_parquet_is_cached_checked_against_its_index_and_made_up_for(site, tmp_path, caplog):
     urls = publish(site, tmp_path, "parquet", files=4, each=500)
     source = fl.parquet(urls, ["id", "x4"], cache=fl.ShardCache(tmp_path / "cache", 1 << 30))
