@@ -15,7 +15,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -25,7 +24,7 @@ from feedline.data.columns import Column, Integers, Ragged, Struct, concat, copi
 from feedline.data.memory import Allocate, BatchMemory, is_from
 from feedline.errors import DataError
 from feedline.ops.base import Context
-from feedline.order.blocks import Blocks, Order, edges_of, find, grouped
+from feedline.order.blocks import Blocks, edges_of, find, grouped
 from feedline.order.permutation import Positions, inverse
 from feedline.sources.byte_views import Malformed
 from feedline.sources.files import File, LocalFile
@@ -35,9 +34,6 @@ from feedline.sources.rows import FileTable, are_consecutive, recycle_freed_page
 from feedline.tasks.block_cache import BlockCache, Bundle
 
 _BUNDLES = 16  # that a full cache has, where blocks are small enough
-# A table that doesn't fit counts so many times its size, which leaves half of the budget for the blocks that are being
-# decoded and for the pages that Arrow keeps. It decides the order of a shuffle.
-_WITH_DECODING = 2
 _RUN = 8  # consecutive rows, which show that a table is being read in order
 
 
@@ -133,20 +129,13 @@ class BlockTable(FileTable):
         twin.cache, twin.is_batched = cache, context.demand.read_only and context.demand.group > 1
         if context.demand.whole:
             twin.check_batchable(0, len(self))
-        if twin._is_decoded_in_turns(context.order):
-            twin.sizes = _WITH_DECODING * self.sizes
-            twin.blocks = replace(self.blocks, largest_bytes=int(twin.sizes.max()), total_bytes=int(twin.sizes.sum()))
-        cache.expect(twin.blocks.largest_bytes, twin.blocks.total_bytes)
+        cache.expect(self.blocks.largest_bytes, self.blocks.total_bytes)
         earlier = [each for each in (reference() for reference in self._caches) if each is not None]
         for other in earlier:
             if other is not cache:
                 cache.adopt(other, self._owner)
         self._caches = [weakref.ref(each) for each in (*earlier, cache)]
         return twin
-
-    def _is_decoded_in_turns(self, order: Order) -> bool:
-        """Whether blocks are being decoded all through a pass, while a whole window of others is held."""
-        return order.version > 1 and not self.blocks.dear and self.blocks.window(order) is not None
 
     def decode(self, rows: Positions) -> list[Any]:
         return list(self.sample_column(rows))
