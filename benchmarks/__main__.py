@@ -15,7 +15,7 @@ from benchmarks.support import chart, report, runner, standings
 
 GROUPS = {"jobs": JOBS, "guards": GUARDS}
 MODULES = {each.name for each in pkgutil.iter_modules([str(Path(__file__).parent)]) if not each.ispkg}
-SUITES = sorted(MODULES - {"__main__", "harness", "lineup"})
+SUITES = sorted(MODULES - {"__main__", "harness", "lineup", "many_shards"})
 
 
 def names(text: str) -> list[str]:
