@@ -205,6 +205,29 @@ def test_cached_functions(check):
     """)
 
 
+def test_a_cached_result_whose_key_leads_back_to_the_function(check):
+    check("""
+        @dataclasses.dataclass(frozen=True)
+        class Vocabulary:
+            name: str
+            @functools.cache
+            def table(self): return {"size": 1}
+        @dataclasses.dataclass(frozen=True)
+        class Config:
+            look_up: typing.Callable
+        @functools.cache
+        def table_for(config): return {"size": 1}
+        def anew(x):
+            Vocabulary.table.cache_clear()
+            return vocabulary.table()["size"]
+
+        vocabulary, config = Vocabulary("a"), Config(lambda: table_for(config))
+        vocabulary.table()["size"], table_for(config)["size"] = 2, 3
+        assert through(lambda x: (vocabulary.table()["size"], config.look_up()["size"])) == [(2, 3)] * 4
+        assert through(anew) == [1] * 4
+    """)
+
+
 def test_single_dispatch_and_generic_classes(check):
     check("""
         T = typing.TypeVar("T")

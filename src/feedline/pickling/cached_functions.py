@@ -15,7 +15,7 @@ import pickle
 import sys
 import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -131,20 +131,55 @@ class _Scale:
 
 
 def _make(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    """A cache can be filled only by calls, so `_fill` makes some whose results are ready."""
+    """A cache can be filled only by calls, so `_fill` makes some whose results are ready.
+
+    A key that leads back to the function, as a frozen dataclass does to its method, is not yet whole by then. Its
+    result waits for the first real call.
+    """
     ready: list[Any] = []
+    waiting: list[Result] = []
+    late: dict[Hashable, Any] = {}
+
+    def key_of(arguments: tuple[object, ...], keywords: dict[str, object]) -> Hashable:
+        kinds = map(type, (*arguments, *keywords.values())) if parameters["typed"] else ()
+        return arguments, *keywords.items(), *kinds
 
     @functools.wraps(function)
     def compute(*arguments: object, **keywords: object) -> Any:
-        return ready.pop() if ready else function(*arguments, **keywords)
+        if ready:
+            return ready.pop()
+        if waiting:
+            late.update({key_of(each.arguments, each.keywords): each.value for each in waiting.copy()})
+            waiting.clear()
+        if late and (key := key_of(arguments, keywords)) in late:
+            return late[key]
+        return function(*arguments, **keywords)
+
+    def clear() -> None:
+        waiting.clear()
+        late.clear()
+        CACHED_FUNCTION.cache_clear(cached)
 
     cached: Any = functools.lru_cache(**parameters)(compute)
-    cached.__wrapped__, cached._feedline_ready = function, ready
+    cached.__wrapped__, cached.cache_clear = function, clear
+    cached._feedline_ready, cached._feedline_waiting = ready, waiting
     return cached
 
 
 def _fill(cached: Any, results: list[tuple[Any, ...]]) -> None:
     for arguments, keywords, value in results:
-        cached._feedline_ready.append(value)
-        cached(*arguments, **keywords)
-        cached._feedline_ready.clear()
+        if all(map(_is_whole, (*arguments, *keywords.values()))):
+            cached._feedline_ready.append(value)
+            cached(*arguments, **keywords)
+            cached._feedline_ready.clear()
+        else:
+            cached._feedline_waiting.append(Result(arguments, keywords, value))
+
+
+def _is_whole(key: object) -> bool:
+    """False while it is being unpickled, and its class has no `__hash__` yet, or it has no attributes."""
+    try:
+        hash(key)
+    except Exception:
+        return False
+    return issubclass(type(key), _CODE) or (_equals_its_copy(key) and getattr(key, "__dict__", None) != {})
