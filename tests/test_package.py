@@ -143,6 +143,24 @@ def test_special_cases_load_with_their_framework_and_bring_nothing_else(run_scri
     assert {name for name in script.stdout.split() if ".special_cases" not in name} == adapters
 
 
+def test_a_thread_finds_a_framework_that_another_is_just_loading(run_script):
+    run_script("""
+        import sys, threading, types
+        from feedline import frameworks
+
+        def ask_meanwhile(frame, event, function):
+            if event == "c_return" and frame.f_code is frameworks.load.__code__ and function.__name__ == "setdefault":
+                other = threading.Thread(target=lambda: seen.extend(frameworks.imported()))
+                other.start()
+                other.join()
+
+        seen, sys.modules["jax"] = [], types.ModuleType("jax")
+        sys.modules["jax"].__version__ = "1"
+        sys.setprofile(ask_meanwhile)
+        assert list(frameworks.imported()) == seen != []
+    """)
+
+
 def test_the_built_wheel_runs_the_demo_outside_the_checkout(tmp_path, run_script):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     [wheel] = tmp_path.glob("*.whl")

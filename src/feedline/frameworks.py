@@ -147,7 +147,7 @@ def load(package: str) -> Framework | None:
     global _awaited, _in_order
     module = sys.modules.get(package)
     # What has no version is not the framework, but a folder or a module of the user's with its name.
-    if package not in _loaded and hasattr(module, "__version__"):
+    if package in _awaited and hasattr(module, "__version__"):
         special_cases = importlib.import_module(f"feedline.{ADAPTERS[package]}.special_cases")
         _loaded.setdefault(package, special_cases.SpecialCases(package, module))
         _in_order = tuple(_loaded[name] for name in ADAPTERS if name in _loaded)
