@@ -198,3 +198,38 @@ def test_the_next_write_removes_the_draft_of_an_index_that_a_kill_has_left(run_s
     assert list(tmp_path.glob("out/.*"))
     run_script(program, "live")
     assert not list(tmp_path.glob("out/.*"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks, and counts descriptors")
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_while_a_fork_looks_at_the_sockets_leaves_no_copy_of_one():
+    passed, descriptors = set(), psutil.Process().num_fds()
+    for count in itertools.count(1):
+        with fl.Loader(fl.source([0]).map(abs), workers=fl.Forked(1)) as loader, contextlib.suppress(KeyboardInterrupt):
+            next_with_ctrl_c(iter(loader), lambda code: code.co_name == "_server_of", passed)
+        if len(passed) < count:
+            break
+    assert len(passed) > 3
+    gc.collect()
+    wait_until(lambda: psutil.Process().num_fds() <= descriptors, "the descriptors to close", 10)
+
+
+def test_requests_that_overlap_neither_need_the_main_thread_nor_hold_up_the_exit(run_script):
+    script = run_script("""
+        import threading
+        from feedline.sources.files import each
+
+        def request(number):
+            return 1 / number if number < 3 else threading.Event().wait()
+
+        def train():
+            threading.main_thread().join()
+            print(each(request, [1, 2], at_once=True))
+            try:
+                each(request, [0, 3], at_once=True)
+            except ZeroDivisionError:
+                print("failed")
+
+        threading.Thread(target=train).start()
+    """)
+    assert script.stdout == "[1.0, 0.5]\nfailed\n"

@@ -16,8 +16,9 @@ import pickle
 import re
 import stat
 import threading
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -412,8 +413,25 @@ def each(function: Callable[[Item], Result], items: Sequence[Item], at_once: boo
     """`at_once` overlaps the calls, for those that wait on a network."""
     if not at_once or len(items) < 2:
         return list(map(function, items))
-    threads = ThreadPoolExecutor(REQUESTS_AT_ONCE)
+    futures: list[Future[Result]] = [Future() for _ in items]
+    calls = deque(zip(items, futures))
+
+    def work() -> None:
+        while True:
+            try:
+                item, future = calls.popleft()
+            except IndexError:
+                return
+            try:
+                future.set_result(function(item))
+            except BaseException as error:
+                future.set_exception(error)
+
+    # A `ThreadPoolExecutor` would keep the program from ending while a call retries, and refuses all work once the
+    # main thread has ended.
     try:
-        return list(threads.map(function, items))
+        for _ in range(min(REQUESTS_AT_ONCE, len(items))):
+            threading.Thread(target=work, name="feedline-request", daemon=True).start()
+        return [future.result() for future in futures]
     finally:
-        threads.shutdown(wait=False, cancel_futures=True)  # an error or Ctrl-C needn't wait for the others
+        calls.clear()  # an error or Ctrl-C needn't wait for the others

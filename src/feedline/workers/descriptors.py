@@ -14,6 +14,7 @@ import stat
 from dataclasses import dataclass, field
 
 from feedline import linux
+from feedline.ipc.interrupts import uninterrupted
 
 _STANDARD_STREAMS = (0, 1, 2)
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | getattr(os, "O_DIRECT", 0)
@@ -79,7 +80,7 @@ def take_stock() -> Inherited:
 def _server_of(number: int) -> str:
     """The far address of a connection. The ends of a `multiprocessing.Pipe` have none, and are meant to be shared."""
     blocks = os.get_blocking(number)
-    with socket.socket(fileno=os.dup(number)) as copy:
+    with uninterrupted(), socket.socket(fileno=os.dup(number)) as copy:
         os.set_blocking(number, blocks)  # which a `setdefaulttimeout` has just changed
         address = copy.getpeername() if copy.type == socket.SOCK_STREAM else ""
     return f"{address[0]}:{address[1]}" if isinstance(address, tuple) else os.fsdecode(address)
