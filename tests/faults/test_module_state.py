@@ -519,6 +519,35 @@ def test_cached_results_travel_however_large_and_many(check):
     check(source, config=config)
 
 
+@pytest.mark.parametrize("home", ["script", "module"])
+def test_results_that_a_worker_would_not_come_to_by_itself(check, home):
+    code = """
+        import functools, os, sys, uuid
+        @functools.cache
+        def run_name(): return uuid.uuid4().hex
+        @functools.cache
+        def descriptor(): return os.open(sys.executable, os.O_RDONLY)
+        class Dataset:
+            @property
+            @functools.lru_cache
+            def settings(self): return {"size": 1}
+            @functools.lru_cache(typed=True)
+            def name(self, split): return uuid.uuid4().hex
+            def read(self, _): return self.settings["size"], self.name("a"), run_name(), os.pread(descriptor(), 4, 0)
+        shared = Dataset()
+    """
+    source = """
+        train, test = Dataset(), Dataset()
+        def read(_): return train.read(0), shared.read(0), Dataset().settings
+        with fl.Loader(fl.source([0]).map(read), workers=1) as loader:
+            for size in (224, 64):
+                train.settings["size"], test.settings["size"], shared.settings["size"] = size, -size, size + 1
+                assert [read(0)] == list(loader)
+    """
+    prelude = code if home == "script" else "\n        from data import Dataset, shared"
+    check(prelude + source, data=code)
+
+
 def test_a_patch_whose_value_is_library_code(check):
     source = """
         import math, string, textwrap

@@ -1,25 +1,31 @@
-"""Pickles a `functools.lru_cache` function with its results, which the program may have changed since they were made.
+"""Pickles a `functools.lru_cache` function with its results, which a worker might not come to by itself.
 
-It does so in `get_settings().size = 224` and in `get_tokenizer().add_tokens(...)`. Nothing shows whether it has, so
-each result that can change travels, whatever its size. Two kinds are left for each process to compute:
+The program may have changed one, as in `get_settings().size = 224`, or the function may have drawn it at random.
+Nothing shows whether that is so, and so in a snapshot every result travels, whatever its size. Only what no pickle can
+stand for, such as a connection, is left for each process to compute. A cached function is the usual way to have one in
+each process.
 
-- What no pickle can stand for, such as a connection. A cached function is the usual way to have one in each process.
-- What was cached under an object that is known by its identity, as a method's `self` is. The key would be a copy.
+A method's results are cached under its `self`, which is mostly known by its identity. To send those keys would send
+every instance that was ever called. So a key names its instance by the id that it has in the user's process, and a
+worker notes that id for each copy that it unpickles.
 """
 
 import enum
 import functools
 import gc
 import math
+import os
 import pickle
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from feedline.introspection import modules
 from feedline.introspection.objects import ATOMS
 from feedline.introspection.pickle_walk import LEAF, Reduced, walk_as_pickle
 from feedline.randomness import has_random_state
@@ -28,8 +34,18 @@ from feedline.tensors import is_tensor
 CACHED_FUNCTION = type(functools.cache(int))
 
 _FEW_RESULTS, _SMALL = 8, 64 << 10  # the most results in a small cache, and the most bytes in a small result
+_MOST_DESCRIPTORS = 1 << 20
 _CODE = (type, types.FunctionType, types.ModuleType, CACHED_FUNCTION, enum.Enum)  # these have rules of their own
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))  # a snapshot has a rule for these
+
+
+class _Original(NamedTuple):
+    """In a key, stands for the instance that has this id in the user's process."""
+
+    id: int
+
+
+_originals: dict[int, _Original] = {}  # by the id of each one's copy in this process
 
 
 class Result(NamedTuple):
@@ -47,26 +63,62 @@ def reduce(cached: Any, also_large: bool) -> Reduced:
 
 
 def results_in(cached: Any, also_large: bool) -> list[Result]:
-    """The results that the program may have changed, and that can be copied.
+    """The results that can be copied.
 
     Args:
         cached: The function.
-        also_large: Otherwise there are only the small ones that any pickler takes, and none if the cache has many.
+        also_large: Otherwise there are only the small ones that can change and that any pickler takes, and none if the
+            cache has many.
     """
     count, is_typed = cached.cache_info().currsize, cached.cache_parameters()["typed"]
     if not count or (count > _FEW_RESULTS and not also_large):
         return []
     found = []
     for key, value in _entries(cached):
-        if not _is_constant(value) and (call := _call_of(key, is_typed)) is not None:
+        if _is_constant(value) and (not also_large or _may_be_descriptor(value)):
+            continue
+        if (call := _call_of(key, is_typed, also_large)) is not None:
             found.append(Result(*call, value))
-    if not _Scale(also_large).accepts(found):
+    if not _Scale(also_large).accepts(list(map(tuple, found))):
         found = [result for result in found if _Scale(also_large).accepts(result)]
     return sorted(found, key=lambda result: repr(result[:2]))  # the cache's own order changes with use
 
 
+def has_cached_methods(kind: type) -> bool:
+    """Whether a method or a property that the user wrote for this class holds results."""
+    bases = [base for base in kind.__mro__ if modules.is_users_module(base.__module__)]
+    members = [member for base in bases for member in vars(base).values()]
+    functions = [member.fget if type(member) is property else member for member in members]
+    return any(type(function) is CACHED_FUNCTION and function.cache_info().currsize for function in functions)
+
+
+def with_identity(instance: object, reduced: Reduced) -> Reduced:
+    """Changes what `__reduce__` gave, so that the copy finds the results that were cached for the instance."""
+    if isinstance(reduced, str) or _equals_its_copy(instance) or not type(instance).__weakrefoffset__:
+        return reduced
+    return _make_copy_of, (id(instance), *reduced[:2]), *reduced[2:]
+
+
+def _make_copy_of(original: int, make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    copy = make(*arguments)
+    _originals[id(copy)] = _Original(original)
+    weakref.finalize(copy, _originals.pop, id(copy), None)
+    return copy
+
+
 def _is_constant(value: object) -> bool:
     return type(value) in ATOMS or (type(value) is tuple and ATOMS.issuperset(map(type, value)))
+
+
+def _may_be_descriptor(value: object) -> bool:
+    """What `os.open` gave would be another file in a worker."""
+    if type(value) is not int or not 0 <= value < _MOST_DESCRIPTORS:
+        return False
+    try:
+        os.fstat(value)
+    except OSError:
+        return False
+    return True
 
 
 def _entries(cached: Any) -> list[tuple[Any, Any]]:
@@ -84,13 +136,15 @@ def _entries(cached: Any) -> list[tuple[Any, Any]]:
     return entries
 
 
-def _call_of(key: Any, is_typed: bool) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+def _call_of(key: Any, is_typed: bool, also_methods: bool) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     """A key is the arguments, then a bare object and each keyword with its value, then perhaps their types."""
     items = list(key) if type(key) is tuple else [key]
     while is_typed and items and isinstance(items[-1], type):
         items.pop()
     mark = next((index for index, item in enumerate(items) if type(item) is object), len(items))
     arguments, keywords = items[:mark], items[mark + 1 :]
+    if also_methods and arguments and not _equals_its_copy(arguments[0]):
+        arguments[0] = _Original(id(arguments[0]))
     if not all(map(_equals_its_copy, arguments + keywords)):
         return None
     return tuple(arguments), dict(zip(keywords[::2], keywords[1::2]))
@@ -134,7 +188,7 @@ def _make(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
     """A cache can be filled only by calls, so `_fill` makes some whose results are ready.
 
     A key that leads back to the function, as a frozen dataclass does to its method, is not yet whole by then. Its
-    result waits for the first real call.
+    result waits for the first real call, as does one whose key names an instance.
     """
     ready: list[Any] = []
     waiting: list[Result] = []
@@ -151,8 +205,10 @@ def _make(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
         if waiting:
             late.update({key_of(each.arguments, each.keywords): each.value for each in waiting.copy()})
             waiting.clear()
-        if late and (key := key_of(arguments, keywords)) in late:
-            return late[key]
+        if late:
+            first = [_originals.get(id(argument), argument) for argument in arguments[:1]]
+            if (key := key_of((*first, *arguments[1:]), keywords)) in late:
+                return late[key]
         return function(*arguments, **keywords)
 
     def clear() -> None:
@@ -178,6 +234,8 @@ def _fill(cached: Any, results: list[tuple[Any, ...]]) -> None:
 
 def _is_whole(key: object) -> bool:
     """False while it is being unpickled, and its class has no `__hash__` yet, or it has no attributes."""
+    if type(key) is _Original:
+        return False
     try:
         hash(key)
     except Exception:

@@ -11,10 +11,12 @@ import, and the large arrays, which it lifts out.
 """
 
 import abc
+import functools
 import os
 import pickle
 import types
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Generic
 
@@ -24,7 +26,7 @@ from numpy.typing import NDArray
 from feedline.introspection import modules
 from feedline.introspection.pickle_walk import Writable
 from feedline.ipc import codec
-from feedline.pickling import destructors
+from feedline.pickling import cached_functions, destructors
 from feedline.pickling.pickler import Pickler, Reduced
 from feedline.randomness.kinds import global_generators, has_random_state, random_state_of
 from feedline.snapshot import handles, mappings, patches, sentinels, settings, shared_arrays
@@ -46,6 +48,9 @@ class SnapshotContext:
     classes: dict[int, type] = field(default_factory=dict)  # sent by value
     homes: set[str] = field(default_factory=set)  # the modules that the values of globals need
     records: dict[type, bool] = field(default_factory=dict)  # classes that need no rule, and whether to quicken them
+    has_cached_methods: Callable[[type], bool] = field(
+        default_factory=lambda: functools.cache(cached_functions.has_cached_methods)
+    )
 
 
 class SnapshotPickler(Pickler):
@@ -93,15 +98,22 @@ class SnapshotPickler(Pickler):
             if issubclass(kind, (type, types.FunctionType, types.ModuleType)):
                 reduced = self._reduce_code(obj)
             elif (reduced := super().reducer_override(obj)) is NotImplemented:
-                if _is_record(obj):
+                if _is_record(obj) and not self.context.has_cached_methods(kind):
                     self.context.records[kind] = _pickles_by_default(kind)
                 if self._quickened < _MOST_QUICKENED and _pickles_by_default(kind):
                     reduced = self._quicken(obj)
-        if destructors.has_destructor(kind) and kind not in self.dispatch_table:
-            if reduced is NotImplemented:
-                reduced = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-            return destructors.without_destructor(reduced)
-        return reduced
+        return reduced if kind in self.dispatch_table else self._noted_as_copy(obj, reduced)
+
+    def _noted_as_copy(self, obj: object, reduced: Reduced) -> Reduced:
+        """A worker must know a copy for one if it has a `__del__`, or if results are cached under its original."""
+        kind = type(obj)
+        has_destructor = destructors.has_destructor(kind)
+        has_results = self.sends_large_results and not issubclass(kind, type) and self.context.has_cached_methods(kind)
+        if reduced is NotImplemented and (has_destructor or has_results):
+            reduced = obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        if has_destructor:
+            reduced = destructors.without_destructor(reduced)
+        return cached_functions.with_identity(obj, reduced) if has_results else reduced
 
     def _reduce_code(self, obj: object) -> Reduced:
         """For a function, a class or a module."""
