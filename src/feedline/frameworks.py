@@ -150,8 +150,10 @@ def load(package: str) -> Framework | None:
     if package in _awaited and hasattr(module, "__version__"):
         special_cases = importlib.import_module(f"feedline.{ADAPTERS[package]}.special_cases")
         _loaded.setdefault(package, special_cases.SpecialCases(package, module))
-        _in_order = tuple(_loaded[name] for name in ADAPTERS if name in _loaded)
-        _awaited = ADAPTERS.keys() - set(_loaded)
+        # Another thread may load one meanwhile. A lock could be held for ever in a fork, so this goes round again.
+        while len(_in_order) < len(_loaded) or not _awaited.isdisjoint(list(_loaded)):
+            _in_order = tuple(_loaded[name] for name in ADAPTERS if name in _loaded)
+            _awaited = ADAPTERS.keys() - set(_loaded)
     return _loaded.get(package)
 
 

@@ -57,6 +57,20 @@ def test_the_next_copy_runs_during_the_step():
     assert not batches[1].thread.is_alive()
 
 
+def test_a_thread_trains_on_after_the_main_one_has_ended(run_script):
+    script = run_script("""
+        import threading, torch
+        from feedline.torch import prefetch
+
+        def train():
+            threading.main_thread().join()
+            print([batch.device.type for batch in prefetch([torch.ones(1)] * 2, "meta")])
+
+        threading.Thread(target=train).start()
+    """)
+    assert script.stdout == "['meta', 'meta']\n"
+
+
 def test_an_error_keeps_its_place():
     batches = iter(prefetch(DataLoader(range(5), None, collate_fn=lambda index: 6 // (index - 2)), "cpu"))
     assert [next(batches), next(batches)] == [-3, -6]

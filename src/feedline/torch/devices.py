@@ -63,8 +63,14 @@ def pinner() -> Start:
         torch.set_num_threads(1)  # of this thread alone, whose copies would otherwise take every core
         select(device)  # a new thread is on device 0, and would open a context there for every rank
 
-    thread = ThreadPoolExecutor(1, "feedline-pin", set_up)
-    return lambda batch: thread.submit(pin, batch).result
+    return functools.partial(_start, ThreadPoolExecutor(1, "feedline-pin", set_up), pin)
+
+
+def _start(thread: ThreadPoolExecutor, work: Callable[[Any], Any], batch: Any) -> Callable[[], Any]:
+    try:
+        return thread.submit(work, batch).result
+    except RuntimeError:  # it refuses work once the main thread has ended, while another may still be training
+        return functools.partial(work, batch)
 
 
 def _map_parts(function: Callable[[Any], Any], batch: Any) -> Any:
@@ -85,30 +91,29 @@ def _map_tensors(function: Callable[[torch.Tensor], Any], other: Callable[[Any],
 
 
 def _copier(device: torch.device) -> Start:
-    thread = ThreadPoolExecutor(1, "feedline-copy")  # it ends when the pass is dropped
     if device.type == "cuda":
-        return _CudaCopier(device, thread).start
+        return _CudaCopier(device).start
 
     def move(part: Any) -> Any:
         return part.to(device)
 
-    return lambda batch: thread.submit(_map_tensors, move, move, batch).result
+    thread = ThreadPoolExecutor(1, "feedline-copy")  # it ends when the pass is dropped
+    return functools.partial(_start, thread, functools.partial(_map_tensors, move, move))
 
 
 class _CudaCopier:
     """Copies on a stream of its own, from pinned memory: both are needed for a copy to overlap with kernels."""
 
-    def __init__(self, device: torch.device, thread: ThreadPoolExecutor) -> None:
+    def __init__(self, device: torch.device) -> None:
         self._device = device if device.index is not None else torch.device("cuda", torch.cuda.current_device())
         self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
-        self._thread = thread
+        self._thread = ThreadPoolExecutor(1, "feedline-copy", torch.cuda.set_device, (self._device,))
 
     def start(self, batch: Any) -> Callable[[], Any]:
-        copied = self._thread.submit(self._copy, batch)
-        return lambda: _map_tensors(self._hand_over, lambda part: part.to(self._device), copied.result())
+        copied = _start(self._thread, self._copy, batch)
+        return lambda: _map_tensors(self._hand_over, lambda part: part.to(self._device), copied())
 
     def _copy(self, batch: Any) -> Any:
-        torch.cuda.set_device(self._device)
         with torch.cuda.stream(self._stream):
             copied = _map_tensors(self._copy_tensor, lambda part: part, batch)
         self._stream.synchronize()  # `batch` is held until here, so its memory can't be reused under the copy
