@@ -617,3 +617,35 @@ def test_a_state_from_just_after_iter_holds_the_draws_of_persistent_workers(data
         iter(loader)
         resumed.load_state_dict(loader.state_dict())
         assert [list(resumed), list(resumed)] == epochs[1:]
+
+
+class Reshuffling(data.IterableDataset):
+    """Counts its epochs by itself, as MONAI's `ShuffleBuffer` does."""
+
+    def __init__(self):
+        self.laps = 0
+
+    def __iter__(self):
+        self.laps += 1
+        yield from np.random.default_rng(self.laps).permutation(LENGTH)
+
+
+@pytest.mark.parametrize(("dataset", "batches", "name"), [(Counter, 2, "calls"), (Reshuffling, None, "laps")])
+def test_without_workers_a_resume_names_the_attribute_that_it_cannot_restore(dataset, batches, name):
+    loader = DataLoader(dataset(), batch_size=3)
+    list(itertools.islice(loader, batches))
+    state = json.loads(json.dumps(loader.state_dict()))
+    for _ in range(2):  # a state of the resumed loader lacks it too
+        resumed = DataLoader(dataset(), batch_size=3)
+        with pytest.warns(RuntimeWarning, match=f"`dataset.{name}` changes"):
+            resumed.load_state_dict(state)
+        state = resumed.state_dict()
+
+
+def test_what_the_script_sets_between_passes_is_not_taken_for_lost():
+    loader = DataLoader(Noisy(), batch_size=3)
+    for loader.dataset.size in (32, 64):
+        list(loader)
+    resumed = DataLoader(Noisy(), batch_size=3)
+    resumed.load_state_dict(loader.state_dict())  # a warning would be an error
+    assert len(list(resumed)) == 4

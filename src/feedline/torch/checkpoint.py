@@ -107,6 +107,7 @@ class Checkpoint:
     origins: dict[str, str]  # how each generator was seeded
     now: SamplerState
     point: SavePoint
+    lost: str | None = None  # without workers, an attribute of the dataset that has changed and is not saved
 
     def expect_to_fit(self, loader: data.DataLoader[object]) -> None:
         found, midway = outline_of(loader), self.point.pass_record is not None

@@ -16,6 +16,7 @@ from torch.utils import data
 from feedline.lookahead import Received
 from feedline.torch import pipelines, sampler_states, stock, stored
 from feedline.torch.advice import warn
+from feedline.torch.attribute_watch import LOST
 from feedline.torch.checkpoint import BETWEEN, Checkpoint, PassRecord, SavePoint, Seed, outline_of
 from feedline.torch.pipelines import PipelineDataset
 from feedline.torch.replay import WorkerRecord
@@ -100,13 +101,17 @@ class Checkpointer:
         rank, _ = sampler_states.rank_and_world_of(loader)
         generators = self.local_state(loader).awaited | sampler_states.all_generators_of(loader).states()
         now = sampler_states.capture(loader)._replace(generators=generators)
-        return Checkpoint(outline_of(loader), rank, self.passes, seed, self._note_origins(loader), now, point)
+        lost = None if point.own else self.local_state(loader).attributes.lost()
+        return Checkpoint(outline_of(loader), rank, self.passes, seed, self._note_origins(loader), now, point, lost)
 
     def load(self, loader: data.DataLoader[object], saved: Checkpoint) -> None:
         """Set the generators now, and keep the rest of the state for the next pass."""
         saved.expect_to_fit(loader)
         if isinstance(loader.dataset, PipelineDataset):
             pipelines.take_seed(loader, loader.dataset, saved.point.pipeline)
+        self.local_state(loader).attributes.in_earlier_passes = saved.lost
+        if saved.lost:
+            warn(LOST.format(saved.lost))
         origins = self._note_origins(loader)
         if saved.rank != sampler_states.rank_and_world_of(loader)[0]:
             kept = [path for path, each in sampler_states.generators_of(loader).items() if each in self.synchronised]

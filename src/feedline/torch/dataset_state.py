@@ -6,19 +6,13 @@ states leave out what is still as it was set up, which a worker with the same se
 
 import contextlib
 import functools
-import io
-import itertools
 import pickle
-from collections import deque
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from feedline.errors import private
-from feedline.introspection.objects import attributes
 from feedline.lookahead import is_stateful
 from feedline.torch import stored
+from feedline.torch.attribute_watch import AttributeWatch
 from feedline.torch.fetching import Fetcher
 from feedline.torch.survey import Generators, named_globals, survey
 
@@ -29,11 +23,6 @@ OWN_BEFORE = "state_dict before"  # of a persistent worker's stream, from before
 PASSES_SINCE = "passes since"  # how many passes have read one batch each from there, the first of them its rest
 HAS_WORKED = "has worked"  # the dataset may have set itself up while it made its first batch
 NOT_GENERATORS = frozenset({OWN, OWN_BEFORE, PASSES_SINCE, HAS_WORKED})
-
-Outliner = Callable[[Any], dict[str, Any]]
-
-_KEEP_ONLY_THEIR_PLACE = ("torch.", "datasets.")  # in a pass, for their own snapshots
-_MOST_WATCHED, _MOST_ITEMS = 64, 32  # objects, and the items of a container in one
 
 
 class OwnState:
@@ -99,15 +88,7 @@ class DatasetState:
         self.has_generators = bool(found.generators)
         self.has_new_generators = any(self._generators.get(path) is not each for path, each in found.generators.items())
         self._generators = Generators(named_globals() | found.generators | found.epochs)
-        # A library's transforms note what they last did, which means nothing. In a stream its counters may.
-        outlined: dict[str, tuple[Any, Outliner]] = {path: (each, _outline) for path, each in found.holders.items()}
-        if self._fetcher.spec.is_stream:
-            outlined |= {path: (each, _counters) for path, each in found.others.items()}
-        self._watched = [
-            (path, holder, outline, outline(holder))
-            for path, (holder, outline) in itertools.islice(outlined.items(), _MOST_WATCHED)
-            if not type(holder).__module__.startswith(_KEEP_ONLY_THEIR_PLACE)
-        ]
+        self.attributes = AttributeWatch(found, self._fetcher.spec.is_stream)
 
     def changes(self) -> State:
         """What differs from the last call."""
@@ -119,14 +100,6 @@ class DatasetState:
         last.update(changes)
         return changes
 
-    def changed_attribute(self) -> str | None:
-        """One that is not as `look_again` found it. Such state is in no saved one, and only a replay brings it back."""
-        for path, holder, outline, before in self._watched:
-            now = outline(holder)
-            if now != before:
-                return f"{path}.{next(name for name in {**now, **before} if now.get(name) != before.get(name))}"
-        return None
-
     def set_generators(self, state: State) -> None:
         self._generators.set_states(self._as_set_up | state)
         self.forget_what_was_told()
@@ -134,43 +107,6 @@ class DatasetState:
     def forget_what_was_told(self) -> None:
         """The next changes will say everything, whatever their listener last heard."""
         self._last, self.last_own = {}, self.own.save(self._fetcher.iterator)
-
-
-def _outline(holder: Any) -> dict[str, Any]:
-    """Plain data that differs if an attribute was replaced or, where that is quick to see, changed in place."""
-    return {name: _glance(value, 2) for name, value in attributes(holder).items() if name not in stored.EPOCH_NAMES}
-
-
-def _counters(holder: Any) -> dict[str, Any]:
-    found = attributes(holder).items()
-    return {name: value for name, value in found if type(value) is int and name not in stored.EPOCH_NAMES}
-
-
-def _glance(value: Any, depth: int) -> Any:
-    kind = type(value)
-    if kind in (int, str, bool, type(None)):
-        return value
-    if kind is float:
-        return value.hex()
-    if issubclass(kind, dict | list | set | deque):
-        items = value.values() if issubclass(kind, dict) else value
-        is_small = depth and len(value) <= _MOST_ITEMS
-        return [_glance(item, depth - 1) for item in items] if is_small else len(value)
-    if kind is np.ndarray and value.size <= _MOST_ITEMS:
-        return value.tobytes()
-    if hasattr(kind, "__next__") and not issubclass(kind, io.IOBase):
-        return object()  # an iterator doesn't show its place, and so is taken to have moved
-    return _Same(value)
-
-
-class _Same:
-    """Equal to another only if both hold the very same object. Holding it keeps its address from being used again."""
-
-    def __init__(self, value: Any) -> None:
-        self._value = value
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other._value is self._value
 
 
 def generators_are_same(one: State, other: State) -> bool:

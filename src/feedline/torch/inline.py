@@ -66,6 +66,8 @@ class InlineBatches:
         self.cursor.position = start.position
         seeks = start.position > 0 and start.own is not None
         local.look_again()
+        if self._saves:
+            local.attributes.before_pass()
         if self._spec.is_stream and local.awaited:
             self._set_up_stream(log.starts[0] if log.starts and not seeks else local.awaited)
         if seeks:
@@ -118,10 +120,15 @@ class InlineBatches:
             batch = self._make(request)
             del self._keys.drawn[0]  # only now, so that a batch that Ctrl-C broke off is made again
         else:
+            self._local.attributes.after_pass()
             return END
         if self._is_first:
             self._is_first, self._local.awaited = False, {}
             self._local.look_again()
+            if self._saves:
+                self._local.attributes.after_first_batch()
+        if batch is END:
+            self._local.attributes.after_pass()
         self.cursor.position += batch is not END
         return batch
 

@@ -16,17 +16,13 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from feedline.torch.attribute_watch import LOST
 from feedline.torch.dataset_state import OWN_BEFORE, PASSES_SINCE, State, generators_are_same
 from feedline.torch.fetching import END
 from feedline.torch.messages import BatchTask, PassStart, Replay, StateUpdate, TaskResult
 from feedline.torch.worker import LONGEST_REPLAY
 
 logger = logging.getLogger("feedline")
-
-LOST = (
-    "`{}` changes as batches are made, and a new worker doesn't get those changes. That is harmless if it is a cache. "
-    "If samples depend on it, give the dataset state_dict() and load_state_dict()."
-)
 
 
 class RestorePoint(NamedTuple):

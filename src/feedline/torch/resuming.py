@@ -8,13 +8,14 @@ from torch.utils import data
 
 from feedline.torch import format_1
 from feedline.torch.advice import warn
+from feedline.torch.attribute_watch import LOST
 from feedline.torch.checkpoint import SavePoint
 from feedline.torch.checkpointer import Opening
 from feedline.torch.dataset_state import OWN
 from feedline.torch.duplicates import DuplicateWatch
 from feedline.torch.parallel import Beginning, Cursor
 from feedline.torch.pipelines import PipelineDataset
-from feedline.torch.replay import LOST, WorkerRecord
+from feedline.torch.replay import WorkerRecord
 
 logger = logging.getLogger("feedline")
 

@@ -17,9 +17,10 @@ from torch.utils import data
 from feedline.lookahead import is_stateful
 from feedline.randomness import global_generators
 from feedline.torch import stock, stored
+from feedline.torch.attribute_watch import InlineWatch
 from feedline.torch.dataset_state import OwnState, State
 from feedline.torch.pipelines import PipelineDataset
-from feedline.torch.survey import GLOBAL_NAMES, Generators, named_globals, survey
+from feedline.torch.survey import GLOBAL_NAMES, Generators, Survey, named_globals, survey
 
 _PLAIN_PACKAGES = "builtins", "numpy", "torch"
 
@@ -57,9 +58,13 @@ def _is_own_generator(value: Any) -> bool:
     return stored.can_save(value) and not any(value is shared for shared in global_generators())
 
 
+def _survey_of(loader: data.DataLoader[object]) -> Survey:
+    return survey(dataset=loader.dataset, collate_fn=loader.collate_fn)
+
+
 def generators_of_batches(loader: data.DataLoader[object]) -> Generators:
     """Those that making a batch in this process may draw from. The dataset's own epoch is the script's to set."""
-    found = survey(dataset=loader.dataset, collate_fn=loader.collate_fn)
+    found = _survey_of(loader)
     inner_epochs = {path: each for path, each in found.epochs.items() if path.rpartition(".")[0] != "dataset"}
     return Generators(named_globals() | found.generators | inner_epochs)
 
@@ -75,6 +80,8 @@ class LocalState:
         self.own = OwnState(loader.dataset)
         self.awaited: State = {}
         self._loader = weakref.proxy(loader)  # which holds this
+        look = functools.partial(_survey_of, self._loader)
+        self.attributes = InlineWatch(look, isinstance(loader.dataset, data.IterableDataset))
 
     @functools.cached_property
     def generators(self) -> Generators:

@@ -24,7 +24,20 @@ FORMAT = 2
 _KIND = "feedline.torch.DataLoader"
 _OWNS = (OWN, OWN_BEFORE)
 _FOR_LATER_PASSES = (OWN_BEFORE, PASSES_SINCE)  # of a persistent worker
-_PLAIN = "rank", "passes", "position", "skipped", "pass", "pipeline", "seed", "epochs", "origins", "generators", "turn"
+_PLAIN = (
+    "rank",
+    "passes",
+    "position",
+    "skipped",
+    "pass",
+    "pipeline",
+    "seed",
+    "epochs",
+    "origins",
+    "generators",
+    "turn",
+    "lost",
+)
 
 
 def to_json(saved: Checkpoint) -> dict[str, Any]:
@@ -54,6 +67,7 @@ def to_json(saved: Checkpoint) -> dict[str, Any]:
         "dataset": _own_to_json(point.own),
         "workers": [_record_to_json(record, is_stream) for record in point.workers or ()] if has_records else None,
         "turn": point.turn,
+        "lost": saved.lost,
     }
     return {**state, "checksum": checksum_of(_covered(state))}
 
@@ -88,7 +102,7 @@ def from_json(state: Mapping[str, Any]) -> Checkpoint:
         )
         rank, passes = saved_count(state["rank"]), saved_count(state["passes"])
         seed = state["seed"] and Seed(*state["seed"])
-        return Checkpoint(dict(state["loader"]), rank, passes, seed, dict(state["origins"]), now, point)
+        return Checkpoint(dict(state["loader"]), rank, passes, seed, dict(state["origins"]), now, point, state["lost"])
     except (AttributeError, LookupError, TypeError, ValueError, zlib.error) as error:
         raise damaged(error) from None
 
@@ -101,7 +115,7 @@ def _from_format_1(state: Mapping[str, Any]) -> dict[str, Any]:
         "inline": stored.pack([None, [], []]),
         "number": state["passes"] if state["pass"]["number"] is None else state["pass"]["number"],
     }
-    return {**state, "pass": pass_record, "skipped": 0, "dataset": None, "workers": None, "turn": 0}
+    return {**state, "pass": pass_record, "skipped": 0, "dataset": None, "workers": None, "turn": 0, "lost": None}
 
 
 def _pass_to_json(pass_record: PassRecord, position: int) -> dict[str, Any]:

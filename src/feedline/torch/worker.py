@@ -166,7 +166,7 @@ class Worker:
 
     def _look_at_attributes(self) -> bool:
         """Whether the generators are all that has changed. What a worker's first batch changes is taken for set-up."""
-        changed = self._unsaved or self._state.changed_attribute()
+        changed = self._unsaved or self._state.attributes.changed()
         if self._has_worked:
             self._unsaved = changed
         if self._is_first:
