@@ -18,6 +18,8 @@ from support import fingerprint, one_pass, wait_until
 
 import feedline as fl
 from feedline.errors import UsageError
+from feedline.sources.files import each
+from feedline.sources.retries import retried
 
 pytestmark = pytest.mark.usefixtures("warm_start", "nothing_left")
 
@@ -233,3 +235,21 @@ def test_requests_that_overlap_neither_need_the_main_thread_nor_hold_up_the_exit
         threading.Thread(target=train).start()
     """)
     assert script.stdout == "[1.0, 0.5]\nfailed\n"
+
+
+def test_a_request_that_nobody_waits_for_is_not_made_again():
+    began = threading.Event()
+
+    def refused():
+        began.set()
+        raise ConnectionRefusedError
+
+    def request(number):
+        if number:
+            return retried(refused, "a file", timeout=300)
+        began.wait()
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        each(request, [0, 1], at_once=True)
+    wait_until(lambda: "feedline-request" not in {one.name for one in threading.enumerate()}, "it to give up", 30)

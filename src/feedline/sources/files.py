@@ -25,7 +25,7 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 
 from feedline.errors import DataError, StoreError
-from feedline.sources.retries import scrubbed
+from feedline.sources.retries import abandoned, scrubbed
 from feedline.sources.stores import REQUEST_BYTES, Status, Store, changed, open_store
 from feedline.sources.stores import Options as Options
 from feedline.tasks.timeout import TIMEOUT
@@ -415,8 +415,11 @@ def each(function: Callable[[Item], Result], items: Sequence[Item], at_once: boo
         return list(map(function, items))
     futures: list[Future[Result]] = [Future() for _ in items]
     calls = deque(zip(items, futures))
+    is_over = threading.Event()
+    callers = (*abandoned.get(), is_over)
 
     def work() -> None:
+        abandoned.set(callers)
         while True:
             try:
                 item, future = calls.popleft()
@@ -435,3 +438,4 @@ def each(function: Callable[[Item], Result], items: Sequence[Item], at_once: boo
         return [future.result() for future in futures]
     finally:
         calls.clear()  # an error or Ctrl-C needn't wait for the others
+        is_over.set()

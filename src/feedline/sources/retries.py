@@ -12,6 +12,7 @@ import ssl
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from feedline.errors import FeedlineError, StoreError, require
@@ -33,6 +34,9 @@ _LASTING_ERRNOS |= {errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EEXIST
 _NETWORK_CLASS = re.compile("Connect|Timeout|Payload|Incomplete|Protocol|Transport|HTTPClient|ResponseParser")
 
 logger = logging.getLogger("feedline")
+
+# On a thread that makes requests for others: once one of these is set, nobody waits for them, and none is made again.
+abandoned: ContextVar[tuple[threading.Event, ...]] = ContextVar("abandoned", default=())
 
 
 class ShortAnswer(ConnectionError):
@@ -73,7 +77,8 @@ def retried(request: Callable[[], Result], name: str, timeout: float) -> Result:
     def is_worth_retrying(error: BaseException) -> bool:
         nonlocal short_answers
         short_answers += isinstance(error, ShortAnswer)  # a server that keeps giving these is broken, and not down
-        return short_answers < _MOST_SHORT_ANSWERS and _may_pass(error)
+        is_wanted = not any(event.is_set() for event in abandoned.get())
+        return is_wanted and short_answers < _MOST_SHORT_ANSWERS and _may_pass(error)
 
     def warn(state: Any) -> None:
         if state.attempt_number == _WARN_AT_ATTEMPT:
