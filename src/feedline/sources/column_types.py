@@ -76,17 +76,19 @@ def find_decimal(columns: Mapping[str, Sequence[str]]) -> str:
 
 def infer(name: str, cells: Sequence[str], decimals: Sequence[str]) -> type:
     """The type of a column that begins with these cells, each of which has its file's decimal mark."""
-    counts = Counter(zip(map(str.strip, cells), decimals))
-    filled = {pair: count for pair, count in counts.items() if not is_missing(pair[0])}
-    present = [cell for cell, _ in filled]
+    distinct = set(map(str.strip, cells))
+    present = {cell for cell in distinct if cell.lower() not in _MISSING}
     if not present or any(map(_CODE.fullmatch, present)):
         return str
     if all(map(is_flag, present)):
         return bool
     if all(map(WHOLE.fullmatch, present)):
-        if len(filled) == len(counts):
+        if present == distinct:
             return int
         return float if all(abs(int(cell)) <= LARGEST_EXACT for cell in present) else str
+    if "," not in decimals and all(map(_REAL.fullmatch, present)):
+        return float
+    filled = Counter(pair for pair in zip(map(str.strip, cells), decimals) if pair[0] in present)
     odd = [(cell, decimal) for cell, decimal in filled if not _REAL.fullmatch(with_point(cell, decimal))]
     if not odd:
         return float

@@ -5,7 +5,6 @@ decodes them many at a time (`arrow_csv.py`). Rows that it can't be trusted with
 `cells.py`, which is the definition of what is right, and the source of the messages.
 """
 
-import contextlib
 import itertools
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -139,8 +138,8 @@ class Csv(TextTable):
                 columns = {name: cells for name, *cells in zip(self.columns, *rows) if types.get(name, float) is float}
                 self.semicolon_decimal = column_types.find_decimal(columns)
             decimals = [self._decimal(layout) for _, layout in sample]
-            for place, name in enumerate(self.columns):
-                kind = types.get(name) or column_types.infer(name, [row[place] for row, _ in sample], decimals)
+            for name, *cells in zip(self.columns, *(row for row, _ in sample)):
+                kind = types.get(name) or column_types.infer(name, cells, decimals)
                 self.converters.append(Converter(name, kind, inferred=name not in types))
         self._layouts.clear()  # they were made before the types were known
 
@@ -148,8 +147,10 @@ class Csv(TextTable):
         seen = 0
         for layout, edges, found in itertools.chain.from_iterable(map(self.streamed, files)):
             for record in found:
-                with contextlib.suppress(Malformed):  # it fails in its turn, where it can be skipped
+                try:
                     yield self._row(self.text(record), layout), layout
+                except Malformed:  # it fails in its turn, where it can be skipped
+                    continue
             if (seen := seen + edges[-1] - edges[0]) > _SAMPLE_BYTES:
                 return
 
@@ -187,7 +188,7 @@ class Csv(TextTable):
     def _header(self, window: Window, start: int, beginning: Beginning) -> tuple[int, Row]:
         """Where the header ends, and its names."""
         dialect = beginning.dialect
-        end = next(itertools.chain.from_iterable(self.scan_lines(window, start, dialect)), None)
+        end = next((int(ends[0]) for ends in self.scan_lines(window, start, dialect)), None)
         if end is None:
             raise Malformed("it is empty, with not even a header")
         text = self.text(window.at(start, end - start))
@@ -235,10 +236,10 @@ class Csv(TextTable):
         places = {name: place for place, name in enumerate(names)}
         return [places[name] for name in self.columns]
 
-    def scan(self, window: Window, start: int, head: Layout) -> Iterator[list[int]]:
-        for ends in filter(None, self.scan_lines(window, start, head.dialect)):
+    def scan(self, window: Window, start: int, head: Layout) -> Iterator[Positions]:
+        for ends in self.scan_lines(window, start, head.dialect):
             yield ends
-            start = ends[-1]
+            start = int(ends[-1])
         if self.empty_rows is EmptyRows.REFUSE and _has_empty_row(self.text(window.at(start, LARGE)), head):
             raise layouts.empty_row_error("last")
 

@@ -9,8 +9,11 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from feedline.arguments import whole_number
 from feedline.errors import DataError
+from feedline.order.permutation import Positions
 from feedline.sources.byte_views import Malformed, Window, compression_by_name, streaming
 from feedline.sources.files import File
 from feedline.sources.rows import Decoded, FileTable, Record
@@ -44,7 +47,7 @@ class Format(abc.ABC):
         return None
 
     @abc.abstractmethod
-    def scan(self, window: Window, start: int, head: Any) -> Iterator[list[int]]:
+    def scan(self, window: Window, start: int, head: Any) -> Iterator[list[int] | Positions]:
         """Where each record ends and the next begins, a block's worth at a time. All of it has been seen to exist."""
 
     @abc.abstractmethod
@@ -72,13 +75,13 @@ class Format(abc.ABC):
         with naming(file):
             return self.head(window, file)
 
-    def edges(self, window: Window, file: File, start: int, head: Any) -> Iterator[list[int]]:
-        """As `scan`, but each list opens with where its first record begins, and errors say where they are."""
+    def edges(self, window: Window, file: File, start: int, head: Any) -> Iterator[Positions]:
+        """As `scan`, but each array opens with where its first record begins, and errors say where they are."""
         count = 0
         try:
-            for ends in filter(None, self.scan(window, start, head)):
-                yield [start, *ends]
-                count, start = count + len(ends), ends[-1]
+            for ends in filter(len, self.scan(window, start, head)):
+                yield np.concatenate([[start], ends], dtype=np.int64)
+                count, start = count + len(ends), int(ends[-1])
         except Malformed as cause:
             raise self.error(file, count, start, cause) from cause.__cause__
 
@@ -87,7 +90,7 @@ class Format(abc.ABC):
         stored = file.pieces() if cache is None else cache.pieces(file)
         with streaming(stored, self.compression(file), self.recode_from) as window:
             start, head = self.read_head(window, file)
-            for edges in self.edges(window, file, start, head):
+            for edges in map(np.ndarray.tolist, self.edges(window, file, start, head)):
                 yield head, edges, window.take(edges)
 
 

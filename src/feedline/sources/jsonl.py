@@ -105,10 +105,10 @@ class JsonLines(TextTable):
             return start, "one JSON object"
         return start, None
 
-    def scan(self, window: Window, start: int, head: str | None) -> Iterator[list[int]]:
+    def scan(self, window: Window, start: int, head: str | None) -> Iterator[Positions]:
         document = head
-        for ends in filter(None, self.scan_lines(window, start, Lines())):
-            if document and not window.at(ends[0], 4096).strip():
+        for ends in self.scan_lines(window, start, Lines()):
+            if document and not window.at(int(ends[0]), 4096).strip():
                 raise Malformed(f"the file is {document}, {_LOAD_IT}")
             document = None
             yield ends

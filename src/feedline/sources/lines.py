@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from feedline.order.permutation import Positions
 from feedline.plan.pipeline import Pipeline
 from feedline.sources.byte_views import Window
 from feedline.sources.files import Locations, Options, find_files
@@ -51,7 +52,7 @@ class PlainLines(Text):
     def key_values(self) -> list[object]:
         return ["lines", self.skips_blank, self.recode_from or self.encoding]
 
-    def scan(self, window: Window, start: int, head: Any) -> Iterator[list[int]]:
+    def scan(self, window: Window, start: int, head: Any) -> Iterator[Positions]:
         return self.scan_lines(window, start, Lines() if self.skips_blank else _EveryLine())
 
     def decode(self, records: Sequence[Record], heads: Sequence[Any]) -> Decoded:

@@ -5,7 +5,6 @@ records end. It is then held as it is, and only the records that a task asks for
 """
 
 import contextlib
-import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
@@ -115,7 +114,7 @@ class _Loader:
             raise unlike_index(file, f"the {size:,} bytes from byte {place.offset:,} on differ")
         with naming(file):
             scanned = self.kind.scan(Held(data, self.kind.trailer), 0, self.kind.block_head(file))
-            edges = np.array([0, *itertools.chain.from_iterable(scanned)], np.int64)
+            edges = np.concatenate([[0], *filter(len, scanned)], dtype=np.int64)
         if len(edges) - 1 != index.counts[number]:
             raise unlike_index(file, "it has another number of records")
         return [data, edges.tobytes()]

@@ -94,7 +94,8 @@ class Text(Format):
             raise Malformed(f'it is binary, or needs encoding="utf-16-le" or the like: it begins {beginning[:16]!r}')
         return len(codecs.BOM_UTF8) * beginning.startswith(codecs.BOM_UTF8), None
 
-    def scan_lines(self, window: Window, start: int, lines: Lines) -> Iterator[list[int]]:
+    def scan_lines(self, window: Window, start: int, lines: Lines) -> Iterator[Positions]:
+        """As `scan`. No array is empty."""
         at, size = start, min(BLOCK // 2, self.limit)
         while block := window.at(at, size):
             ends = lines.ends(block)
@@ -105,12 +106,13 @@ class Text(Format):
             if not len(ends):
                 block = self.record_at(window, at, lines)
                 ends = np.array([len(block)])
-            found = (at + ends[lines.are_filled(block, ends)]).tolist()
+            found = at + ends[lines.are_filled(block, ends)]
             at += int(ends[-1])
-            if (found[0] if found else at) - start > self.limit:
+            if (found[0] if len(found) else at) - start > self.limit:
                 raise self.too_large()
-            yield found
-            start = found[-1] if found else start
+            if len(found):
+                yield found
+                start = int(found[-1])
 
     def record_at(self, window: Window, start: int, lines: Lines) -> bytes:
         size = 0
