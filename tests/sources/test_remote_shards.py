@@ -363,15 +363,42 @@ def test_parquet_has_one_order_and_one_split_with_an_index_or_none_and_here_or_t
 
 
 @pytest.mark.parametrize("indexed", [False, True])
-def test_a_null_in_remote_parquet_is_named_before_the_first_batch(indexed, site, tmp_path):
-    (tmp_path / "0.parquet").write_bytes(parquet_bytes({"id": range(40), "v": [1] * 38 + [None, 1]}, row_group_size=10))
+@pytest.mark.parametrize("faulty", [0, 2])
+def test_a_null_in_remote_parquet_is_named_before_the_first_batch(indexed, faulty, site, tmp_path):
+    for number in range(3):
+        columns = {"id": range(40), "v": [1] * 38 + [None if number == faulty else 1, 1], "x": [0.5, None] * 20}
+        (tmp_path / f"{number}.parquet").write_bytes(parquet_bytes(columns, row_group_size=10))
     if indexed:
         assert main(["index", f"{tmp_path}/*.parquet"]) == 0
     site.put_folder(tmp_path)
-    for filters in None, [("id", "<", 39)]:
-        rows = fl.parquet(f"{site.url}/{{0..0}}.parquet", filters=filters)
-        with pytest.raises(fl.DataError, match=r"row group 3: column 'v' has nulls.*fill="):
-            next(iter(fl.Loader(rows.batch(2), workers=0)))
+    urls, place = site.url + "/{0..2}.parquet", 40 * faulty + 38
+    rows = fl.parquet(urls)
+    for reaching in rows, rows.shuffle(), rows.take(place + 1), fl.parquet(urls, filters=[("id", "<", 39)]):
+        with pytest.raises(fl.DataError, match=rf"{faulty}\.parquet, row group 3: column 'v' has nulls.*fill="):
+            next(iter(fl.Loader(reaching.batch(2), workers=0)))
+    for sound in rows.take(place), rows.skip(place + 1), fl.parquet(urls, fill=0), fl.parquet(urls, ["id", "x"]):
+        assert read(sound.batch(2))
+
+
+def test_an_index_spares_the_footers_whose_nulls_do_no_harm_and_need_not_tell_of_nulls(site, tmp_path):
+    for number in range(3):
+        (tmp_path / f"{number}.parquet").write_bytes(parquet_bytes({"id": [1, 2], "v": [1, None], "x": [0.5, None]}))
+    assert main(["index", f"{tmp_path}/*.parquet"]) == 0
+    site.put_folder(tmp_path)
+    for options in {"fill": 0}, {"fill": {"v": 0}}, {"columns": ["id", "x"]}:
+        assert len(fl.parquet(site.url + "/{0..2}.parquet", **options).batch(2)) == 3
+    assert {name for _, name, _ in site.requests} == {INDEX_NAME, "0.parquet"}
+    with np.load(tmp_path / INDEX_NAME) as stored:
+        arrays = {name: array for name, array in stored.items() if name != "nulls"}
+    with open(tmp_path / INDEX_NAME, "wb") as file:
+        np.savez(file, **arrays)
+    assert [(entry.counts, entry.nulls) for entry in read_index(tmp_path)] == [([2], "")] * 3
+
+
+def test_the_members_of_a_remote_split_do_not_depend_on_shuffle_bytes(site):
+    url = site.put("0.parquet", parquet_bytes({"id": range(100)}, row_group_size=10))
+    with pytest.raises(ValueError, match="split_by='row_groups'"):
+        read(fl.parquet(url, shuffle_bytes=1).split([0.9, 0.1])[1])
 
 
 def test_parquet_is_cached_checked_against_its_index_and_made_up_for(site, tmp_path, caplog):

@@ -53,8 +53,13 @@ def is_text(kind: Any) -> bool:
 
 def has_dtype(kind: Any) -> bool:
     """Whether NumPy has a dtype for values of this type."""
+    return has_null_value(kind) or cannot_hold_null(kind)
+
+
+def cannot_hold_null(kind: Any) -> bool:
+    """Whether it has a dtype in which no value stands for a null: that of integers or flags."""
     types = require("pyarrow", "parquet").types
-    return has_null_value(kind) or bool(types.is_integer(kind) or types.is_boolean(kind))
+    return bool(types.is_integer(kind) or types.is_boolean(kind))
 
 
 def has_null_value(kind: Any) -> bool:

@@ -23,9 +23,10 @@ from feedline.sources.block_table import BlockTable
 from feedline.sources.fetcher import Fetcher
 from feedline.sources.files import File, FileList, OncePerFile, RemoteFile, any_remote, each, unlike_index, with_version
 from feedline.sources.index_file import LEAST_BLOCK_BYTES, Index
+from feedline.sources.nulls import unfilled_numbers
 from feedline.sources.record_blocks import MOST_STAND_INS
 from feedline.sources.records import Reading
-from feedline.sources.row_groups import Catalogue, Group, RowGroups, decode_group, refuse_nulls
+from feedline.sources.row_groups import Catalogue, Group, RowGroups, decode_group
 from feedline.sources.shard_cache import Parts
 from feedline.tasks.timeout import TIMEOUT
 
@@ -175,6 +176,7 @@ class FetchedGroups(BlockTable):
         self._loader, self._skip_damaged = loader, reading.skip_damaged
         self._fetcher = Fetcher(loader, self.blocks.window(context.order) or loader.count, reading.cache)
         self._listed: RowGroups | None = None
+        self._suspects: list[int] = []  # the files in which an index tells of nulls that no batch can hold
 
     @classmethod
     def of_footers(cls, catalogue: Catalogue, spans: Spans, context: Context, reading: Reading, dear: bool) -> Self:
@@ -195,10 +197,18 @@ class FetchedGroups(BlockTable):
         homes = np.repeat(np.arange(len(files)), index.block_counts)[is_filled]
         counts = index.counts[is_filled].astype(np.int64)
         loader = _Loader(catalogue, spans, files, homes, counts, None)
-        return cls(loader, context, reading, counts * _row_bytes(catalogue), dear=True).opened(context)
+        table = cls(loader, context, reading, counts * _row_bytes(catalogue), dear=True)
+        table._suspects = index.files_with_nulls(unfilled_numbers(catalogue.request.fill, catalogue.columns))
+        return table.opened(context)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_listed": None}
+        return {**super().__getstate__(), "_listed": None, "_suspects": []}
+
+    def __copy__(self) -> Self:
+        """The checks are made on the copy from `opened`, so it keeps what only the workers go without."""
+        twin = object.__new__(type(self))
+        vars(twin).update(super().__getstate__())
+        return twin
 
     @property
     def files(self) -> Sequence[File]:  # type: ignore[override]
@@ -220,18 +230,28 @@ class FetchedGroups(BlockTable):
 
     def labels(self) -> list[Any]:
         loader = self._loader
-        if self._listed is not None:
-            return self._listed.labels()
         shown = list(map(loader.catalogue.labels_of, loader.files))
         return list(filter(None, map(shown.__getitem__, loader.homes.tolist()))) if any(shown) else []
 
     def check_batchable(self, start: int, stop: int) -> None:
         if self.is_batched and self._listed is not None:
             self._listed.check_nulls(start, stop)
-        elif self.is_batched:  # with an index, only the first file's footer has been read
-            for group, begin, end in zip(self._loader.catalogue.first_groups, self.blocks.edges, self.blocks.edges[1:]):
-                if start <= begin and end <= stop:
-                    refuse_nulls(group, group.nulls)
+        elif self.is_batched:
+            for home in dict.fromkeys([0, *self._suspects]):  # the first file's footer has been read anyway
+                begin, end = self.blocks.edges[self._loader.homes.searchsorted([home, home + 1])].tolist()
+                if max(start, begin) < min(stop, end):
+                    self._check_nulls_of(home, max(start, begin) - begin, min(stop, end) - begin)
+
+    def _check_nulls_of(self, home: int, start: int, stop: int) -> None:
+        """Names a null in these rows of one file, as if there were no index."""
+        catalogue = self._loader.catalogue
+        try:
+            groups = catalogue.read_groups(self._loader.files[home]) if home else catalogue.first_groups
+        except DataError:  # its rows will say so, and may be skipped
+            return
+        if groups:
+            rows = RowGroups(catalogue.kind, groups, catalogue.request)
+            rows.check_nulls(start, min(stop, len(rows)))
 
     def check_splittable(self) -> None:
         if self._listed is not None:

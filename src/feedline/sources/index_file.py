@@ -9,6 +9,7 @@ tells of. docs/formats.md has the format.
 
 import io
 import itertools
+import json
 import logging
 import os
 from collections.abc import Iterable, Sequence
@@ -48,6 +49,7 @@ class Entry(NamedTuple):
     start: int = 0  # of the first block
     compression: str = ""
     damage: str = ""  # why it has no blocks, if it could not be read
+    nulls: str = ""  # of Parquet: its columns of integers or flags that have nulls, if any, as a JSON list
 
 
 def checksum(data: bytes | memoryview) -> int:
@@ -87,12 +89,13 @@ class RecordCounter:
         return Entry(name, kind, size, list(self._counts), list(self._sizes), checksums, start, self._compression)
 
 
-def parquet_entry(name: str, size: int, rows: Sequence[int]) -> Entry:
-    """Of a Parquet file of `size` bytes, with so many `rows` in each row group."""
-    return Entry(name, "parquet", size, list(rows), [0] * len(rows), [0] * len(rows))
+def parquet_entry(name: str, size: int, rows: Sequence[int], nulls: Sequence[str]) -> Entry:
+    """Of a Parquet file of `size` bytes, with so many `rows` in each row group, and `nulls` in these columns."""
+    zeros = [0] * len(rows)
+    return Entry(name, "parquet", size, list(rows), zeros, zeros, nulls=json.dumps(nulls) if nulls else "")
 
 
-_TEXTS = ("names", "kinds", "compressions", "damages")
+_TEXTS = ("names", "kinds", "compressions", "damages", "nulls")
 _OF_BLOCKS = ("counts", "sizes", "checksums")
 
 
@@ -104,6 +107,7 @@ class Index:
     kinds: list[str]
     compressions: list[str]
     damages: list[str]
+    nulls: list[str]
     file_sizes: NDArray[Any]
     starts: NDArray[Any]
     block_counts: NDArray[Any]
@@ -118,6 +122,7 @@ class Index:
             [entry.kind for entry in entries],
             [entry.compression for entry in entries],
             [entry.damage for entry in entries],
+            [entry.nulls for entry in entries],
             _narrowed(entry.size for entry in entries),
             _narrowed(entry.start for entry in entries),
             _narrowed(len(entry.counts) for entry in entries),
@@ -153,12 +158,15 @@ class Index:
     def entries(self) -> list[Entry]:
         firsts, entries = edges_of(self.block_counts).tolist(), []
         for number, (size, start) in enumerate(zip(self.file_sizes.tolist(), self.starts.tolist())):
-            name, kind, compression, damage = (getattr(self, field)[number] for field in _TEXTS)
+            name, kind, *texts = (getattr(self, field)[number] for field in _TEXTS)
             counts, sizes, sums = (getattr(self, field)[firsts[number] : firsts[number + 1]] for field in _OF_BLOCKS)
-            entries.append(
-                Entry(name, kind, size, counts.tolist(), sizes.tolist(), sums.tolist(), start, compression, damage)
-            )
+            entries.append(Entry(name, kind, size, counts.tolist(), sizes.tolist(), sums.tolist(), start, *texts))
         return entries
+
+    def files_with_nulls(self, columns: set[str]) -> list[int]:
+        """The numbers of those that have nulls among the integers or flags of these columns."""
+        wanted = {text for text in set(self.nulls) if text and not columns.isdisjoint(json.loads(text))}
+        return [number for number, text in enumerate(self.nulls) if text in wanted]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _from_arrays, (self.arrays(),)  # which the workers share
@@ -177,6 +185,7 @@ def _narrowed(numbers: Iterable[int]) -> NDArray[Any]:
 
 
 def _from_arrays(arrays: Any) -> Index:
+    arrays = {"nulls": np.zeros(len(arrays["file_sizes"]), np.uint8), **arrays}  # an index needn't tell of them
     columns: dict[str, Any] = {field.name: arrays[field.name] for field in fields(Index)}
     for name in _TEXTS:
         columns[name] = columns[name].tobytes().decode("utf-8", "surrogatepass").split("\0")[:-1]
@@ -204,6 +213,7 @@ def _checked(index: Index) -> Index:
             raise ValueError(f"its {field} don't add up")
     if not set(index.compressions) <= {"", *DECOMPRESSORS}:
         raise ValueError("it names an unknown compression")
+    index.files_with_nulls(set())  # which parses them
     has_records = np.repeat(np.array([kind != "parquet" for kind in index.kinds], np.bool_), index.block_counts)
     if (has_records & ((index.counts < 1) | (index.counts > index.sizes))).any():
         raise ValueError("a block's records can't be in its bytes")

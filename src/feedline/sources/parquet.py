@@ -18,7 +18,7 @@ from feedline.errors import DataError, require
 from feedline.ops.base import Context
 from feedline.order.blocks import SHUFFLE_BYTES, Windows
 from feedline.plan.pipeline import Pipeline
-from feedline.sources.arrow_shapes import is_text
+from feedline.sources.arrow_shapes import cannot_hold_null, is_text
 from feedline.sources.catalog import Catalog, find_catalog
 from feedline.sources.fetched_groups import Fetched, FetchedGroups, Span
 from feedline.sources.files import File, Location, Locations, Options, RemoteFile, any_remote, nothing_in
@@ -118,8 +118,14 @@ def _find(files: Locations, options: Options, index: Location | None, skip: bool
 def count_rows(file: File) -> Entry:
     """Reads a file's footer, for its entry in an index. The entry has no name."""
     with reading(file, "footer") as reader:
-        groups = map(reader.metadata.row_group, range(reader.metadata.num_row_groups))
-        return parquet_entry("", file.size or 0, [group.num_rows for group in groups])
+        groups = list(map(reader.metadata.row_group, range(reader.metadata.num_row_groups)))
+        exact = {field.name for field in reader.schema_arrow if cannot_hold_null(field.type)}
+        nulls = [
+            name
+            for leaf, (name, *_) in enumerate(reader.reader.column_paths)
+            if name in exact and any(_has_nulls(group.column(leaf)) for group in groups)
+        ]
+        return parquet_entry("", file.size or 0, [group.num_rows for group in groups], nulls)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -23,7 +23,7 @@ from feedline.errors import DataError, require
 from feedline.plan.pipeline import Pipeline
 from feedline.sources import nulls
 from feedline.sources.arrow_columns import from_arrow
-from feedline.sources.arrow_shapes import is_list, without_views
+from feedline.sources.arrow_shapes import cannot_hold_null, is_list, without_views
 from feedline.sources.block_table import BlockTable
 from feedline.sources.files import File, LocalFile, Locations, Options, any_remote, as_of_now, each, nothing_in
 from feedline.sources.filters import Filters
@@ -248,7 +248,7 @@ class Catalogue:
                 continue  # its nulls may lie in any of its fields
             elif value is not None:
                 nulls.filled(library.chunked_array([library.nulls(1, field.type)]), value, name)
-            elif library.types.is_integer(field.type) or library.types.is_boolean(field.type):
+            elif cannot_hold_null(field.type):
                 gaps.add(name)
         return [
             group._replace(
@@ -311,7 +311,7 @@ def _are_numbers(column: Column) -> bool:
     return type(column) is Ragged or (isinstance(column, np.ndarray) and not column.dtype.hasobject)
 
 
-def refuse_nulls(group: Group, names: Sequence[str]) -> None:
+def _refuse_nulls(group: Group, names: Sequence[str]) -> None:
     """Raises for the first of these columns, if there is one."""
     if names:
         raise DataError(
@@ -359,7 +359,7 @@ class RowGroups(BlockTable):
             group = self.groups[number]
             low, high = max(0, start - edges[number]), min(group.kept, stop - edges[number])
             if high - low == group.rows:
-                refuse_nulls(group, group.nulls)
+                _refuse_nulls(group, group.nulls)
             if group.doubts and room > 0 and isinstance(group.file, LocalFile):
                 room -= max(group.size, _LOOK_BYTES // _MOST_LOOKS)
             else:
@@ -368,7 +368,7 @@ class RowGroups(BlockTable):
                 look = number, low, high, group.doubts
                 if look not in self._looks:
                     self._looks[look] = self._nulls_in(group, slice(low, high))
-                refuse_nulls(group, self._looks[look])
+                _refuse_nulls(group, self._looks[look])
 
     def _nulls_in(self, group: Group, rows: slice) -> tuple[str, ...]:
         """Such a row is None, or a list where the others are arrays."""

@@ -11,6 +11,7 @@ import numpy as np
 
 from feedline.errors import StructureError, require
 from feedline.plan.pipeline import Pipeline
+from feedline.sources.arrow_shapes import cannot_hold_null
 from feedline.sources.index_file import Entry, parquet_entry
 from feedline.sources.parquet import parquet
 from feedline.writing.formats import SHAPE, Contents, ShardFormat, expect_distinct
@@ -39,7 +40,8 @@ class ParquetShards(ShardFormat):
         )
         contents, [footer] = memoryview(sink.getvalue()).cast("B"), footers
         counts = [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
-        return contents, parquet_entry(file, len(contents), counts)
+        nulls = [name for name, array in zip(names, arrays) if array.null_count and cannot_hold_null(array.type)]
+        return contents, parquet_entry(file, len(contents), counts, nulls)
 
     def source(self, files: list[str], layout: Layout, largest: int, **options: Any) -> Pipeline:
         leaves = named_leaves(layout)
