@@ -1,3 +1,4 @@
+import contextlib
 import io
 import struct
 import wave
@@ -209,6 +210,26 @@ def test_a_flac_header_that_states_too_few_samples_is_never_a_short_sound(length
     for stated in length - 1, length // 2:
         with pytest.raises(fl.DataError, match=f"states {stated:,} samples, and it has {length:,}"):
             audio.decode(data[:22] + stated.to_bytes(4) + data[26:])
+
+
+@pytest.mark.parametrize("rate", [8000, 44_100, 11_025, 37_000, 100_010])
+@pytest.mark.parametrize("tag", [b"", b"ID3\3\0\0\0\0\1\x20" + bytes(160)], ids=["plain", "tagged"])
+def test_damage_to_a_flac_header_is_refused_or_changes_nothing(rate, tag):
+    data = encode("flac", sweeps(5000 / rate, rate), rate)
+    expected = audio.decode(tag + data)
+    for place in range(8, 26):
+        with contextlib.suppress(fl.DataError):
+            damaged = tag + data[:place] + bytes([data[place] ^ 0x10]) + data[place + 1 :]
+            np.testing.assert_array_equal(audio.decode(damaged), expected)
+            assert audio.info(damaged) == (rate, 1, 5000)
+
+
+def test_samples_without_a_header_are_not_taken_for_mpeg():
+    frame = b"\xff\xff\xe0\x00".ljust(484, b"\0")  # as quiet samples of -1 and 224 may begin
+    with pytest.raises(fl.DataError, match="no valid header"):
+        audio.decode(bytes(44) + b"\1" + 2 * frame + b"\1" * 600)
+    with_pyav(sweeps(1, 48_000), 48_000, "mp2", "mp2", file := io.BytesIO())
+    assert len(audio.decode(file.getvalue())) >= 48_000
 
 
 def test_flac_frames_that_were_copied_from_the_end_of_a_longer_file_are_whole():

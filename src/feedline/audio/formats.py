@@ -22,11 +22,14 @@ from feedline.media.integrity import WAV_SIGNATURES, check_whole
 Samples = NDArray[np.float32]
 Packet: TypeAlias = "av.Packet[av.AudioStream]"
 
+_FORMATS = "WAV, FLAC, MP3, Ogg or M4A"
 # What libsndfile gives as the length of a FLAC file whose header has none.
 _UNKNOWN_LENGTH = 2**63 - 1
 # An MP3 frame may keep up to 511 bytes in earlier frames. At the lowest bit rate, these span less than this.
 _MP3_WARM_UP_SECONDS = 3
 _MP3_TAG_BYTES = 4096
+# FFmpeg's score for a file that begins with a run of MPEG frames. It settles for less if nothing else fits.
+_SURELY_MPEG = 51
 
 
 class Info(NamedTuple):
@@ -67,7 +70,7 @@ def open_sound(file: IO[bytes]) -> Iterator[Sound]:
             if opened.frames != _UNKNOWN_LENGTH and opened.subtype != "MPEG_LAYER_III":
                 yield _Lossless(opened)
                 return
-    with ffmpeg.open_container(file, "mp3,ogg,mov,flac,wav", "WAV, FLAC, MP3, Ogg or M4A") as container:
+    with ffmpeg.open_container(file, "mp3,ogg,mov,flac,wav", _FORMATS) as container:
         yield _Packets(container)
 
 
@@ -106,6 +109,9 @@ class _Packets:
         if not (self._rate and self._channels):
             raise ValueError("its header gives no sample rate or no channels")
         self._format, self._codec = container.format.name, decoder.codec.canonical_name
+        if self._format == "mp3" and self._codec != "mp3" and container.probe_score < _SURELY_MPEG:
+            # The samples of a file that has lost its header can look like MPEG's layers 1 and 2, and give noise.
+            raise ValueError(f"it has no valid header of {_FORMATS}")
         self._samples_a_tick = Fraction(
             self._stream.time_base.numerator * self._rate, self._stream.time_base.denominator
         )

@@ -36,8 +36,8 @@ def check_whole(file: IO[bytes], stream_id: int | None = None) -> int:
         _check_riff(file, size, ">" if signature == b"RIFX" else "<")
     elif signature == b"OggS":
         _check_ogg(file)
-    elif signature == flac.SIGNATURE:
-        flac.check_length(file, size)
+    elif (start := flac.start_of(file)) is not None:
+        flac.check_header(file, start, size)
     elif signature == matroska.SIGNATURE:
         frames = matroska.count_frames(file, size)
     elif first_box in mp4.FIRST_BOXES:
