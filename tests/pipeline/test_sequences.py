@@ -257,3 +257,25 @@ def test_packing_gives_each_failure_once_wherever_it_is_resumed(options):
             loader.load_state_dict(state)
             assert [row["tokens"].tolist() for row in loader] == [row for row, _, _ in steps[step:]]
             assert [error.sample for error in loader.errors] == failed[count:]
+
+
+def test_a_pad_for_a_sequence_that_is_not_there_is_refused():
+    rows = fl.source([{"ids": [1, 2], "labels": [2, 3]}]).pack(4, pad={"label": -100})
+    for pipeline in rows, rows.batch(2):
+        with pytest.raises(fl.StructureError, match=r"pad=\{'label': -100\} doesn't match.*'labels'"):
+            pipeline.peek()
+
+
+def test_what_a_batch_adds_to_packed_rows_is_segment_0():
+    [batch] = fl.source([[1, 2]]).pack(3, pad=9).batch(2, pad=9, pad_to=4, pad_last=True).peek()
+    assert batch["tokens"].tolist() == [[1, 2, 9, 9], [9] * 4]
+    assert batch["segment_ids"].tolist() == [[1, 1, 0, 0], [0] * 4]
+    assert batch["positions"].tolist() == [[0, 1, 0, 0], [0] * 4]
+
+
+@pytest.mark.parametrize("document", [None, [1, None]])
+def test_none_among_tokens_is_called_that(document):
+    documents = fl.source([{"ids": [1, 2]}, {"ids": document}])
+    for pipeline in documents.pack(4), documents.batch(2, pad=0):
+        with pytest.raises(fl.StructureError, match=r"None.*fill="):
+            pipeline.peek()

@@ -240,6 +240,15 @@ def test_a_null_is_named_first_only_if_a_batch_will_meet_it(kind, values, tmp_pa
         assert read(batches)
 
 
+def test_a_null_document_is_named_before_the_first_packed_row_or_bucket(tmp_path):
+    rows = write("parquet", pa.table({"ids": [[1, 2]] * 100 + [None]}), tmp_path / "a")
+    for pipeline in rows.shuffle().pack(4).batch(2), rows.bucket("ids", [3], 2, pad=0):
+        with pytest.raises(fl.DataError, match=r"row group 2: column 'ids' has nulls.*fill="):
+            next(iter(fl.Loader(pipeline, workers=0)))
+    assert len(read(rows.map(lambda row: [] if row["ids"] is None else row["ids"]).pack(4))) == 50
+    assert len(read(rows.bucket(lambda row: 1, [3], 2, collate=list))) == 51
+
+
 def test_a_null_that_the_footer_tells_of_is_named_first_however_far_in(tmp_path, monkeypatch):
     monkeypatch.setattr("feedline.sources.row_groups._LOOK_BYTES", 0)
     table = pa.table({"id": range(200), "v": [1] * 190 + [None] + [1] * 9})

@@ -159,6 +159,8 @@ def _build(
     sizes = tokens.fields[0].sizes
     edges = offsets_of(sizes)[offsets_of(counts)]
     rooms = row.length - (edges[1:] - edges[:-1])
+    if isinstance(row.pad, Mapping) and not row.pad.keys() <= set(tokens.names):
+        raise StructureError(f"pack's pad={row.pad!r} doesn't match its sequences, which are {list(tokens.names)}")
     built = {}
     for name, field in zip(tokens.names, tokens.fields):
         array = built[name] = allocate(shape, field.values.dtype)

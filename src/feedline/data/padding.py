@@ -13,6 +13,7 @@ import numpy as np
 
 from feedline.data.columns import Column, Ragged, Struct
 from feedline.data.memory import Allocate
+from feedline.data.packing import ADDED
 from feedline.data.stacking import Mismatch, exact_pad, stack
 from feedline.data.structure import child, fields
 from feedline.errors import StructureError
@@ -46,6 +47,9 @@ def pads_of(pad: Any, struct: Struct, path: str) -> list[Any]:
     if type(pad) is not Padding:
         return _for_each_field("pad", pad, struct, path)
     values = _for_each_field("pad", pad.value, struct, path)
+    if np.isscalar(pad.value) and set(ADDED) <= set(struct.names):
+        # These are packed rows, in which any other segment than 0 would pass for data.
+        values = [0 if name in ADDED else value for name, value in zip(struct.names, values)]
     sizes = _for_each_field("pad_to", pad.size, struct, path)
     multiples = _for_each_field("pad_multiple", pad.multiple, struct, path)
     return [Padding(*own, pad.rows, pad.mask) for own in zip(values, sizes, multiples)]

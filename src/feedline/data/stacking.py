@@ -22,6 +22,8 @@ from feedline.data.structure import NUMBERS
 from feedline.data.tables import library_of
 from feedline.tensors import is_tensor, stack_tensors
 
+FOR_NULLS = "For the nulls of a Parquet or Arrow file, pass fill=."
+
 _TINY = 1024  # bytes of an array that is quicker to join as bytes
 _SHORT = 1024  # items in a row, up to which padding through a mask is quicker than row by row
 _EXACT_FLOATS = 2**53  # up to here, a float64 holds every integer
@@ -116,12 +118,9 @@ def _stack_list(column: list[Any], path: str, pad: Any, allocate: Allocate) -> A
         return list(map(copy_value, column))
     if "other" in kinds:
         remedy = "Give them one type in a .map(), which may fill in missing values, or use .batch(n, collate=list)."
-        if any(value is None for value in column):
-            remedy += (
-                " For the nulls of a Parquet or Arrow file, pass fill=. For the gaps in a DataFrame, use its "
-                'fillna(-1), or astype("float64") to get NaN.'
-            )
-        expect_alike(column, path, lambda value: type_name(value) if _kind(value) == "other" else "numbers", remedy)
+        if any(value is None or _is_list_with_none(value) for value in column):
+            remedy += f' {FOR_NULLS} For the gaps in a DataFrame, use its fillna(-1), or astype("float64") to get NaN.'
+        expect_alike(column, path, _content_name, remedy)
     if hasattr(first, "iloc") and (found := pandas_samples.reordered(column)) is not None:
         row, labels, usual = found
         remedy = "Give them one order, as with .reindex(...), or call .to_numpy() to stack them by position."
@@ -134,6 +133,16 @@ def _stack_list(column: list[Any], path: str, pad: Any, allocate: Allocate) -> A
         masks = _stack_arrays([np.ma.getmaskarray(value) for value in column], path, pad is not None or None, allocate)
         return np.ma.array(_stack_arrays(column, path, pad, allocate), mask=masks)
     return _stack_arrays(column, path, pad, allocate)
+
+
+def _is_list_with_none(value: Any) -> bool:
+    return type(value) is list and any(item is None or _is_list_with_none(item) for item in value)
+
+
+def _content_name(value: Any) -> str:
+    if _kind(value) != "other":
+        return "numbers"
+    return "a list that holds None" if _is_list_with_none(value) else type_name(value)
 
 
 def _stack_uniform(first: Any, column: Sequence[Any], allocate: Allocate) -> Any:

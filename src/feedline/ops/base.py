@@ -66,6 +66,7 @@ class Demand(NamedTuple):
     repeated: bool = False  # they are read for several laps
     split: bool = False  # a split by position is drawn from them
     outputs: int = 0  # before a flat_map: how many of its outputs are wanted together
+    stacked: bool = False  # several become one array, which can't hold every null
 
 
 class Context(NamedTuple):
@@ -181,7 +182,7 @@ class Operator:
         Args:
             downstream: What the next operator asks of it.
         """
-        if downstream.read_only and not self.only_moves:
+        if (downstream.read_only or downstream.stacked) and not self.only_moves:
             return Demand(downstream.group, False, downstream.unbatches)
         return downstream
 

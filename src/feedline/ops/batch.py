@@ -23,7 +23,8 @@ class Batch(Operator):
 
     def demand(self, downstream: Demand) -> Demand:
         stacks = self.collation.function is None  # which copies, whereas the user's function may edit its samples
-        return Demand(self.size, read_only=stacks, unbatches=max(0, downstream.unbatches - 1))
+        unbatches = max(0, downstream.unbatches - 1)
+        return Demand(self.size, read_only=stacks, unbatches=unbatches, stacked=stacks and self.size > 1)
 
     def user_objects(self, name: str) -> Sequence[UserObject]:
         return [("collate", self.collation.function)]

@@ -153,7 +153,8 @@ class Bucket(Operator):
     def demand(self, downstream: Demand) -> Demand:
         largest = max(self.labeller.sizes)
         group = _LABELLED_TOGETHER if largest == UNLIMITED else largest
-        return Demand(group, unbatches=max(0, downstream.unbatches - 1))
+        stacked = self.collation.function is None and largest > 1
+        return Demand(group, unbatches=max(0, downstream.unbatches - 1), stacked=stacked)
 
     def owner(self) -> object:
         return self.labeller.length_fn if "<lambda>" in self.label else None

@@ -33,7 +33,7 @@ from feedline.data.columns import (
 )
 from feedline.data.failures import NOTHING, Failed, Failure
 from feedline.data.packing import ADDED, NO_SEGMENTS, TOKEN_BYTES, PackedRows, RowShape, Segments, stacked
-from feedline.data.stacking import exact_array
+from feedline.data.stacking import FOR_NULLS, exact_array
 from feedline.errors import StructureError
 from feedline.ops.base import Context, Demand, Node, Operator, as_indexed
 from feedline.ops.map import ColumnMapNode
@@ -52,7 +52,7 @@ class Pack(Operator):
     window: int | None = None  # how many sequences at a time may change their order
 
     def demand(self, downstream: Demand) -> Demand:
-        return Demand(_PACKED_TOGETHER, unbatches=downstream.unbatches)
+        return Demand(_PACKED_TOGETHER, unbatches=downstream.unbatches, stacked=True)
 
     def lower(self, inputs: Sequence[Node], context: Context) -> Node:
         checked = ColumnMapNode(as_indexed(inputs[0]), context.name, as_sequences, _column_as_sequences)
@@ -74,6 +74,9 @@ def as_sequences(element: Any) -> dict[str, NDArray[Any]]:
     sequences = {name: exact_array(sequence) for name, sequence in named.items()}
     shapes = {array.shape for array in sequences.values()}
     if len(shapes) != 1 or len(shapes.pop()) != 1 or any(a.dtype.kind not in "biuf" for a in sequences.values()):
+        for name, array in sequences.items():
+            if array.dtype.hasobject and any(value is None for value in array.flat):
+                raise StructureError(f"pack takes numbers, but {name!r} is or holds None. {FOR_NULLS}")
         found = {name: f"{array.dtype} of shape {array.shape}" for name, array in sequences.items()}
         raise StructureError(f"pack takes a sequence of numbers, or a dict of equally long ones, but got {found}")
     if clash := sequences.keys() & ADDED:

@@ -126,7 +126,7 @@ class BlockTable(FileTable):
     def opened(self, context: Context) -> Self:
         """It takes over what the loader's last pass has left decoded."""
         twin, cache = copy.copy(self), context.block_cache or BlockCache(0)
-        twin.cache, twin.is_batched = cache, context.demand.read_only and context.demand.group > 1
+        twin.cache, twin.is_batched = cache, context.demand.stacked
         if context.demand.whole:
             twin.check_batchable(0, len(self))
         cache.expect(self.blocks.largest_bytes, self.blocks.total_bytes)
