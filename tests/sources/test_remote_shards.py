@@ -380,6 +380,15 @@ def test_a_null_in_remote_parquet_is_named_before_the_first_batch(indexed, fault
         assert read(sound.batch(2))
 
 
+def test_the_index_of_a_write_tells_of_a_shard_with_nothing_but_none(site, tmp_path):
+    fl.source([{"v": value} for value in (1, 2, None, None)]).write(tmp_path, shard_size=2, workers=0, progress=False)
+    site.put_folder(tmp_path)
+    urls = [f"{site.url}/{path.name}" for path in sorted(tmp_path.glob("*.parquet"))]
+    with pytest.raises(fl.DataError, match=r"000001.*column 'v' has nulls"):
+        next(iter(fl.Loader(fl.parquet(urls, ["v"]).batch(2), workers=0)))
+    assert read(fl.parquet(urls, ["v"], fill=-1).batch(4))[0]["v"].tolist() == [1, 2, -1, -1]
+
+
 def test_an_index_spares_the_footers_whose_nulls_do_no_harm_and_need_not_tell_of_nulls(site, tmp_path):
     for number in range(3):
         (tmp_path / f"{number}.parquet").write_bytes(parquet_bytes({"id": [1, 2], "v": [1, None], "x": [0.5, None]}))

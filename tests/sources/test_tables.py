@@ -2,6 +2,7 @@
 
 import collections
 import csv
+import functools
 import importlib.util
 import itertools
 import json
@@ -238,6 +239,37 @@ def test_a_null_is_named_first_only_if_a_batch_will_meet_it(kind, values, tmp_pa
     sound += [rows.filter(lambda row: row["id"] != 170).take(190), rows.map(lambda row: {**row, "v": 0}).take(190)]
     for batches in [*(each.batch(2, pad=0) for each in sound), rows.batch(2, pad=0).take(85)]:
         assert read(batches)
+
+
+@pytest.mark.parametrize("kind", ["parquet", "arrow"])
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_a_column_without_a_type_in_one_file_has_that_of_the_others(kind, names, tmp_path):
+    typed = {"n": pa.array([7], "int32"), "x": [0.5], "s": ["a"], "l": [[1]], "m": [[2]], "d": [{"k": 1}], "z": [None]}
+    write(kind, pa.table(typed), tmp_path / names[0])
+    write(kind, pa.table({**{name: [None] for name in typed}, "m": [[None]]}), tmp_path / names[1])
+    source, blank = functools.partial(getattr(fl, kind), tmp_path), names.index("b")
+    row = read(source(fill=-1))[blank]
+    assert plain([row]) == [{"n": -1, "x": -1, "s": None, "l": [], "m": [-1], "d": None, "z": None}]
+    assert row["n"].dtype == np.int32 and np.isnan(read(source())[blank]["x"])
+    assert plain(read(source(["s", "l", "z"], fill={"s": "?", "l": [3], "z": 4})))[blank] == {
+        "s": "?",
+        "l": [3],
+        "z": 4,
+    }
+    assert plain(read(source(["s"], filters=[("n", ">", 0)]))) == [{"s": "a"}]
+    with pytest.raises(fl.DataError, match=r"column 'n' has nulls.*fill="):
+        next(iter(fl.Loader(source(["n"]).batch(2), workers=0)))
+
+
+def test_a_null_partition_is_filled_or_named_like_any_null(tmp_path):
+    table = pa.table({"id": [0, 1, 2], "day": [1, None, 2], "city": ["a", "b", None]})
+    pq.write_to_dataset(table, tmp_path, partition_cols=["day", "city"])
+    for fill, days, cities in (-1, [1, 2, -1], ["a", None, "b"]), ({"day": 0, "city": "?"}, [1, 2, 0], ["a", "?", "b"]):
+        [batch] = read(fl.parquet(tmp_path, ["day", "city"], fill=fill).batch(3))
+        assert (batch["day"].tolist(), batch["city"]) == (days, cities)
+    assert ids(fl.parquet(tmp_path, filters=[("day", ">", 1)])) == [2]
+    with pytest.raises(fl.DataError, match=r"column 'day' has nulls.*fill="):
+        next(iter(fl.Loader(fl.parquet(tmp_path).batch(2), workers=0)))
 
 
 def test_a_null_document_is_named_before_the_first_packed_row_or_bucket(tmp_path):

@@ -23,7 +23,6 @@ from feedline.sources.block_table import BlockTable
 from feedline.sources.fetcher import Fetcher
 from feedline.sources.files import File, FileList, OncePerFile, RemoteFile, any_remote, each, unlike_index, with_version
 from feedline.sources.index_file import LEAST_BLOCK_BYTES, Index
-from feedline.sources.nulls import unfilled_numbers
 from feedline.sources.record_blocks import MOST_STAND_INS
 from feedline.sources.records import Reading
 from feedline.sources.row_groups import Catalogue, Group, RowGroups, decode_group
@@ -198,7 +197,7 @@ class FetchedGroups(BlockTable):
         counts = index.counts[is_filled].astype(np.int64)
         loader = _Loader(catalogue, spans, files, homes, counts, None)
         table = cls(loader, context, reading, counts * _row_bytes(catalogue), dear=True)
-        table._suspects = index.files_with_nulls(unfilled_numbers(catalogue.request.fill, catalogue.columns))
+        table._suspects = index.files_with_nulls(catalogue.columns_that_refuse_nulls())
         return table.opened(context)
 
     def __getstate__(self) -> dict[str, Any]:

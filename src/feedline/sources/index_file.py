@@ -49,7 +49,7 @@ class Entry(NamedTuple):
     start: int = 0  # of the first block
     compression: str = ""
     damage: str = ""  # why it has no blocks, if it could not be read
-    nulls: str = ""  # of Parquet: its columns of integers or flags that have nulls, if any, as a JSON list
+    nulls: str = ""  # of Parquet: its columns of integers, flags or no type that have nulls, as a JSON list
 
 
 def checksum(data: bytes | memoryview) -> int:

@@ -41,13 +41,6 @@ def fill_for(fill: Fill, field: Any) -> Any:
     return fill if suits else None
 
 
-def unfilled_numbers(fill: Fill, names: list[str]) -> set[str]:
-    """Those of these columns that would keep their nulls if they held numbers."""
-    if isinstance(fill, Mapping):
-        return {name for name in names if fill.get(name) is None}
-    return set() if isinstance(fill, numbers.Real) else set(names)
-
-
 def filled(column: Any, value: Any, name: str) -> Any:
     """A chunked array without nulls.
 

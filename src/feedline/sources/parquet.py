@@ -119,12 +119,12 @@ def count_rows(file: File) -> Entry:
     """Reads a file's footer, for its entry in an index. The entry has no name."""
     with reading(file, "footer") as reader:
         groups = list(map(reader.metadata.row_group, range(reader.metadata.num_row_groups)))
-        exact = {field.name for field in reader.schema_arrow if cannot_hold_null(field.type)}
-        nulls = [
-            name
-            for leaf, (name, *_) in enumerate(reader.reader.column_paths)
-            if name in exact and any(_has_nulls(group.column(leaf)) for group in groups)
-        ]
+        schema = reader.schema_arrow
+        exact = {field.name for field in schema if cannot_hold_null(field.type)}
+        nulls = [field.name for field in schema if str(field.type) == "null"]
+        for leaf, (name, *_) in enumerate(reader.reader.column_paths):
+            if name in exact and any(_has_nulls(group.column(leaf)) for group in groups):
+                nulls.append(name)
         return parquet_entry("", file.size or 0, [group.num_rows for group in groups], nulls)
 
 

@@ -21,7 +21,7 @@ import numpy as np
 from feedline.data.columns import Column, Ragged, Struct
 from feedline.errors import DataError, require
 from feedline.plan.pipeline import Pipeline
-from feedline.sources import nulls
+from feedline.sources import nulls, untyped
 from feedline.sources.arrow_columns import from_arrow
 from feedline.sources.arrow_shapes import cannot_hold_null, is_list, without_views
 from feedline.sources.block_table import BlockTable
@@ -36,6 +36,7 @@ logger = logging.getLogger("feedline")
 VALUE_BYTES = 8  # of a partition's value, or of a reference to a Python object
 
 _LOOK_BYTES, _MOST_LOOKS = 64 << 20, 64  # of groups that are decoded before the first batch, to look for nulls
+_MODEL_FILES = 8  # that are asked for the type of a column which has none in the first
 _THRASHING = 100  # times that each group has been decoded, on average
 
 
@@ -95,6 +96,7 @@ class Group(NamedTuple):
     kept: int = -1  # how many rows pass the filters, once the catalogue has counted them
     tested: Sequence[str] = ()  # the columns that the filters read
     doubts: tuple[str, ...] = ()  # the wanted lists that may have nulls. Parquet counts an empty list as one.
+    model: bytes = b""  # the table's types, if its file lacks some: see `untyped.py`
 
 
 @dataclass(frozen=True)
@@ -166,9 +168,30 @@ class Catalogue:
         if isinstance(request.fill, Mapping) and (unknown := request.fill.keys() - columns):
             raise ValueError(f"fill names {sorted(unknown, key=str)}, but the columns are {columns}")
         self.columns, self.request = columns, replace(request, columns=columns)
-        self.first_groups = self.read_groups(self.files[0])
+        schema, groups = kind.groups(self.files[0], columns, self._partitions.get(self.files[0].path, {}))
+        self._model = self._find_model(without_views(schema))
+        self.first_groups = self._prepared(self.files[0], schema, groups)
         self._groups = {self.files[0]: self.first_groups}
         self._last: tuple[list[File], RowGroups] | None = None
+
+    def _find_model(self, first: Any) -> bytes:
+        """From the first file's schema, the paths of all files, and if need be the schemas of a few more."""
+        library, schemas = require("pyarrow", "parquet"), [first]
+        if any(untyped.is_untyped(field.type) for field in first if field.name in self.columns):
+            others = self.files[: 0 : -max(1, len(self.files) // _MODEL_FILES)][:_MODEL_FILES]
+            schemas += map(without_views, each(self.kind.schema, others, any_remote(others)))
+        values: dict[str, PartitionValue] = {}
+        for from_path in self._partitions.values():
+            values = from_path | {key: value for key, value in values.items() if value is not None}
+        for key, value in values.items():
+            if key not in first.names:
+                schemas[0] = schemas[0].append(library.field(key, _repeated(value, 1).type))
+        return untyped.model_of(schemas, self.request.fill)
+
+    def columns_that_refuse_nulls(self) -> set[str]:
+        """The wanted columns of integers or flags that `fill` leaves as they are."""
+        fields = (field for field in untyped.parsed(self._model) if cannot_hold_null(field.type))
+        return {field.name for field in fields if nulls.fill_for(self.request.fill, field) is None} & {*self.columns}
 
     def current(self) -> "RowGroups":
         """The table of the files as they are now."""
@@ -197,9 +220,10 @@ class Catalogue:
 
     def read_groups(self, file: File) -> list[Group]:
         """Those that have rows."""
-        from_path = self._partitions.get(file.path, {})
-        schema, groups = self.kind.groups(file, self.columns, from_path)
-        schema = without_views(schema)
+        return self._prepared(file, *self.kind.groups(file, self.columns, self._partitions.get(file.path, {})))
+
+    def _prepared(self, file: File, schema: Any, groups: list[Group]) -> list[Group]:
+        from_path, schema = self._partitions.get(file.path, {}), without_views(schema)
         # Some writers also keep a partition column in the file, with its own type.
         partitions = {key: value for key, value in from_path.items() if key not in schema.names}
         self._check_columns(file, schema.names, list(partitions))
@@ -209,6 +233,15 @@ class Catalogue:
             for group in groups
             if group.rows
         ]
+        for key, value in partitions.items():
+            schema = schema.append(require("pyarrow", "parquet").field(key, _repeated(value, 1).type))
+        if any(map(untyped.is_untyped, schema.types)):
+            blank = [field.name for field in schema if str(field.type) == "null" and field.name in self.columns]
+            groups = [
+                group._replace(model=self._model, nulls=tuple(dict.fromkeys([*group.nulls, *blank])))
+                for group in groups
+            ]
+            schema = untyped.typed_schema(schema, self._model)
         if self.request.filters is not None and groups:
             groups = self._filtered(groups, schema, self.request.filters)
         return self._with_gaps(groups, schema)
@@ -224,8 +257,6 @@ class Catalogue:
 
     def _filtered(self, groups: list[Group], schema: Any, filters: Filters) -> list[Group]:
         """Counts the rows that pass, so that a position is still a number. It decodes few columns of few groups."""
-        for key, value in groups[0].partitions.items():
-            schema = schema.append(require("pyarrow", "parquet").field(key, _repeated(value, 1).type))
         tested, counted = filters.columns_in(schema), []
         for group in self.kind.may_pass(groups, schema, filters):
             group = group._replace(tested=tested)
@@ -260,19 +291,24 @@ class Catalogue:
 
 
 def _read(kind: GroupFormat, group: Group, columns: Sequence[str]) -> dict[Any, Any]:
-    """A chunked array for each name. Under `None` is the schema of those that are stored."""
-    stored = [name for name in columns if name not in group.partitions]
-    arrays: dict[Any, Any] = {
-        name: _repeated(group.partitions[name], group.rows) for name in columns if name in group.partitions
-    }
-    if stored:
+    """A chunked array for each name, whether the file stores it or its path gives it. Under `None` is their schema."""
+    library = require("pyarrow", "parquet")
+    fields, arrays = [], []
+    if stored := [name for name in columns if name not in group.partitions]:
         table = kind.read(group, stored)
         if table.num_rows != group.rows:
             raise DataError(f"{_place(group)}: it is corrupt, with {table.num_rows} rows of {group.rows}")
         if (schema := without_views(table.schema)) != table.schema:
             table = table.cast(schema)
-        arrays |= {None: table.schema, **dict(zip(table.column_names, table.columns))}
-    return arrays
+        fields, arrays = list(schema), table.columns
+    for name in filter(group.partitions.__contains__, columns):
+        arrays.append(_repeated(group.partitions[name], group.rows))
+        fields.append(library.field(name, arrays[-1].type))
+    schema = library.schema(fields)
+    if group.model:
+        schema = untyped.typed_schema(schema, group.model)
+        arrays = list(map(untyped.typed_column, arrays, schema.types))
+    return {None: schema, **dict(zip(schema.names, arrays))}
 
 
 def _repeated(value: PartitionValue, count: int) -> Any:
@@ -294,10 +330,7 @@ def decode_group(kind: GroupFormat, group: Group, request: Request) -> Struct:
 
 
 def _column(group: Group, arrays: dict[Any, Any], name: str, rows: Any, fill: nulls.Fill) -> Column:
-    if name in group.partitions:
-        value = group.partitions[name]
-        if value is None:
-            value = fill.get(name) if isinstance(fill, Mapping) else None
+    if (value := group.partitions.get(name)) is not None:
         return np.full(group.kept, value, np.int64 if isinstance(value, int) else object)
     array, field = arrays.pop(name), arrays[None].field(name)
     if rows is not None:

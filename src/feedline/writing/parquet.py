@@ -40,7 +40,12 @@ class ParquetShards(ShardFormat):
         )
         contents, [footer] = memoryview(sink.getvalue()).cast("B"), footers
         counts = [footer.row_group(number).num_rows for number in range(footer.num_row_groups)]
-        nulls = [name for name, array in zip(names, arrays) if array.null_count and cannot_hold_null(array.type)]
+        exact = [
+            (name, array)
+            for name, array in zip(names, arrays)
+            if cannot_hold_null(array.type) or array.type == pyarrow.null()
+        ]
+        nulls = [name for name, array in exact if array.null_count]
         return contents, parquet_entry(file, len(contents), counts, nulls)
 
     def source(self, files: list[str], layout: Layout, largest: int, **options: Any) -> Pipeline:
