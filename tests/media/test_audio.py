@@ -157,6 +157,16 @@ def test_files_from_a_pipe_and_files_with_tags_are_whole(files, tmp_path):
         np.testing.assert_array_equal(audio.decode(data), audio.decode(files[kind]))
 
 
+def test_a_wav_header_that_states_too_few_samples_is_never_a_short_sound(files):
+    wav = files["wav"]
+    for stated in 0, 4000:
+        with pytest.raises(fl.DataError, match=f"unfinished: its header states {stated:,} bytes"):
+            audio.decode(wav[:4] + struct.pack("<I", 36 + stated) + wav[8:40] + struct.pack("<I", stated) + wav[44:])
+    notes = b"note" + struct.pack("<I", 5000) + b"x" * 5000
+    for trailer in notes, b"\0" + notes, bytes(5000), b"ID3\3\0\0\0\0\x27\x08" + bytes(5000), b"\1" * 100:
+        assert len(audio.decode(wav + trailer)) == 8 * 48_000
+
+
 def test_joined_files_are_never_only_their_first_part(files):
     with pytest.raises(fl.DataError, match="joined"):
         audio.decode(files["vorbis"] * 2)

@@ -5,6 +5,7 @@ In most containers each part has a known size, so walking the parts shows the da
 and the others in modules of their own.
 """
 
+import re
 import struct
 import zlib
 from typing import IO
@@ -16,6 +17,8 @@ WAV_SIGNATURES = (b"RIFF", b"RF64", b"RIFX")  # AVI has the first too
 
 # A recorder that writes to a pipe can't go back to fill in a size. It leaves a number just under 2 or 4 GiB.
 _PLACEHOLDER_SIZES = (range(0x7FFF0000, 0x80000001), range(0xFFFF0000, 0x100000000))
+_STRAY_BYTES = 1024  # after the samples of a WAV file, which may be anything
+_TAGS, _CHUNK_NAME = (b"ID3", b"TAG", b"APETAGEX"), re.compile(rb"[ -~]{4}")
 
 _OGG_PAGE = struct.Struct("<4sxB8xIIIB")  # signature, flags, stream, page number, checksum, count of segments
 _OGG_LAST_PAGE = 4
@@ -57,12 +60,29 @@ def _check_riff(file: IO[bytes], size: int, byte_order: str) -> None:
         if name == b"ds64":  # RF64 keeps the length of its samples here
             long_length = int.from_bytes(content[8:], "little")
         if name == b"data" or (name == b"LIST" and content.startswith(b"movi")):
-            if any(length in sizes for sizes in _PLACEHOLDER_SIZES):
+            if is_placeholder := any(length in sizes for sizes in _PLACEHOLDER_SIZES):
                 length = long_length
             if (end := offset + 8 + length) > size:
                 raise ValueError(f"it is cut off: it has {size:,} bytes, and should have at least {end:,}")
+            if name == b"data" and (length or not is_placeholder) and _has_samples_from(file, end, size, byte_order):
+                raise ValueError(
+                    f"it is damaged or unfinished: its header states {length:,} bytes of samples, and {size - end:,} "
+                    "more follow"
+                )
             return
         offset += 8 + length + length % 2
+
+
+def _has_samples_from(file: IO[bytes], start: int, size: int, byte_order: str) -> bool:
+    """Whether the rest of a WAV file is neither chunks, a tag nor padding, as when its recorder was killed."""
+    if size - start <= _STRAY_BYTES:
+        return False
+    file.seek(start)
+    rest = file.read(_STRAY_BYTES).lstrip(b"\0").ljust(8, b"\0")
+    if rest.startswith(_TAGS) or not any(rest):
+        return False
+    name, length = struct.unpack_from(byte_order + "4sI", rest)
+    return not (_CHUNK_NAME.fullmatch(name) and length <= size - start)
 
 
 def _check_ogg(file: IO[bytes]) -> None:
