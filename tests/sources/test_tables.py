@@ -261,6 +261,22 @@ def test_a_column_without_a_type_in_one_file_has_that_of_the_others(kind, names,
         next(iter(fl.Loader(source(["n"]).batch(2), workers=0)))
 
 
+@pytest.mark.parametrize("kind", ["float32", "float64", "struct"])
+def test_filters_find_a_nan_that_the_footer_leaves_out(kind, tmp_path, monkeypatch):
+    x = pa.array(np.where(np.arange(200) % 70 == 1, np.nan, 1), "float64" if kind == "struct" else kind)
+    table = pa.table({"id": range(200), "x": pa.StructArray.from_arrays([x], ["y"]) if kind == "struct" else x, "z": x})
+    field = pc.field("x", "y") if kind == "struct" else pc.field("x")
+    for test in field != 1, field.is_nan(), ~(field <= 1), (field != 1) & (pc.field("z") != 1):
+        assert ids(write("parquet", table, tmp_path / "a", filters=test)) == [1, 71, 141]
+    if kind != "struct":  # the other row groups are still ruled out
+        seen, real = set(), pq.ParquetFile.read_row_group
+        monkeypatch.setattr(
+            pq.ParquetFile, "read_row_group", lambda *given, **more: seen.add(given[1]) or real(*given, **more)
+        )
+        test = (field > 1) | ((field != 1) & (pc.field("id") < 50))
+        assert (ids(fl.parquet(tmp_path / "a", filters=test)), seen) == ([1], {0})
+
+
 def test_a_null_partition_is_filled_or_named_like_any_null(tmp_path):
     table = pa.table({"id": [0, 1, 2], "day": [1, None, 2], "city": ["a", "b", None]})
     pq.write_to_dataset(table, tmp_path, partition_cols=["day", "city"])

@@ -7,6 +7,7 @@ changes the order, and needs a new version of `Order`. `_size_in_format_1` decid
 import contextlib
 import functools
 import operator
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -34,6 +35,8 @@ from feedline.sources.shard_cache import ShardCache
 _FOOTER_BYTES = 4 << 20  # as stored; parsed, they take several times that
 _NANOSECOND_RANGE = np.datetime64("1677-09-21T00:12:44"), np.datetime64("2262-04-11T23:47:15")
 _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # in bytes; the other types take 8
+_FLOATS = re.compile("float|double")  # in the name of a type, at any depth
+_MOST_FLOATS = 4  # among the columns that filters test, up to which the footer rules out row groups
 _INDEX_BYTES = 4  # at most, for a value that is stored as its place in a dictionary
 _OBJECT_BYTES = 56  # of a Python string and a reference to it, besides its text
 
@@ -154,10 +157,13 @@ class _ParquetFiles(IndexedFiles):
 def reading(file: File, place: str, metadata: Any = None, **options: Any) -> Iterator[Any]:
     """pyarrow's reader of the file. With the `metadata` of an earlier one, it needn't parse the footer again."""
     reader = require("pyarrow.parquet", "parquet").ParquetFile
-    if isinstance(file, RemoteFile) and file.size is not None:
-        file = Fetched.of(file)
-    with opening(file, place, "Parquet") as opened:
+    with opening(_with_footer(file), place, "Parquet") as opened:
         yield reader(opened, metadata=metadata, pre_buffer=False, page_checksum_verification=True, **options)
+
+
+def _with_footer(file: File) -> File:
+    """That of a remote file is fetched now, in one request."""
+    return Fetched.of(file) if isinstance(file, RemoteFile) and file.size is not None else file
 
 
 class _Address(NamedTuple):
@@ -206,13 +212,23 @@ class Parquet(GroupFormat):
         return schema, groups
 
     def may_pass(self, groups: list[Group], schema: Any, filters: Filters) -> list[Group]:
-        """By the least and greatest values in the footer, and by the file's partition."""
-        datasets, file = require("pyarrow.dataset", "parquet"), groups[0].file
+        """By the least and greatest values in the footer, and by the file's partition.
+
+        Those values leave NaN out. So Arrow is asked again for each way in which the tested floats could be NaN.
+        """
+        library, datasets = require("pyarrow", "parquet"), require("pyarrow.dataset", "parquet")
+        floats = [field for field in map(schema.field, groups[0].tested) if _FLOATS.search(str(field.type))]
+        if len(floats) > _MOST_FLOATS or any(str(field.type) not in ("float", "double") for field in floats):
+            return groups
         known = [datasets.field(key) == value for key, value in groups[0].partitions.items() if value is not None]
-        with opening(file, "footer", "Parquet") as opened:
-            partition = functools.reduce(operator.and_, known, datasets.scalar(True))
-            fragment = datasets.ParquetFileFormat().make_fragment(opened, partition_expression=partition)
-            numbers = {group.id for group in fragment.subset(filters.expression, schema).row_groups}
+        cases = [functools.reduce(operator.and_, known, datasets.scalar(True))]
+        for field in floats:
+            cases += [case & (datasets.field(field.name) == library.scalar(np.nan, field.type)) for case in cases]
+        numbers = set()
+        with opening(_with_footer(groups[0].file), "footer", "Parquet") as opened:
+            for case in cases:
+                fragment = datasets.ParquetFileFormat().make_fragment(opened, partition_expression=case)
+                numbers |= {group.id for group in fragment.subset(filters.expression, schema).row_groups}
         return [group for group in groups if group.number in numbers]
 
     def read(self, group: Group, columns: list[str]) -> Any:

@@ -258,8 +258,7 @@ class Catalogue:
     def _filtered(self, groups: list[Group], schema: Any, filters: Filters) -> list[Group]:
         """Counts the rows that pass, so that a position is still a number. It decodes few columns of few groups."""
         tested, counted = filters.columns_in(schema), []
-        for group in self.kind.may_pass(groups, schema, filters):
-            group = group._replace(tested=tested)
+        for group in self.kind.may_pass([group._replace(tested=tested) for group in groups], schema, filters):
             table = _read(self.kind, group, tested)
             if kept := len(filters.rows(table, tested, group.rows)):
                 counted.append(group._replace(kept=kept, size=group.size * kept // group.rows))
