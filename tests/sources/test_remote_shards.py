@@ -380,6 +380,14 @@ def test_a_null_in_remote_parquet_is_named_before_the_first_batch(indexed, fault
         assert read(sound.batch(2))
 
 
+def test_few_remote_row_groups_are_searched_for_nulls_that_a_filter_may_have_left(site, monkeypatch):
+    monkeypatch.setattr("feedline.sources.row_groups._MOST_LOOKS", 2)
+    url = site.put("0.parquet", parquet_bytes({"v": [1, None] * 30}, row_group_size=2))
+    rows = fl.parquet(url, filters=[("v", ">", 0)])
+    site.requests.clear()
+    assert len(rows.batch(2)) == 15 and len(site.requests) < 10
+
+
 def test_the_index_of_a_write_tells_of_a_shard_with_nothing_but_none(site, tmp_path):
     fl.source([{"v": value} for value in (1, 2, None, None)]).write(tmp_path, shard_size=2, workers=0, progress=False)
     site.put_folder(tmp_path)

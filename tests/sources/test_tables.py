@@ -226,7 +226,7 @@ def test_nulls_are_filled_or_named_before_the_first_batch(kind, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["parquet", "arrow"])
-@pytest.mark.parametrize("values", [(1, None), ([1], None), ([1], [None]), ([0.5], None)])
+@pytest.mark.parametrize("values", [(1, None), ([1], None), ([1], [None]), ([0.5], None), ([True], None)])
 def test_a_null_is_named_first_only_if_a_batch_will_meet_it(kind, values, tmp_path):
     table = pa.table({"id": range(200), "v": [values[row == 170] for row in range(200)], "l": [[], [1]] * 100})
     rows, others = write(kind, table, tmp_path / "a"), write(kind, table, tmp_path / "b", filters=[("id", "!=", 170)])

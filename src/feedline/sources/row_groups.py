@@ -23,7 +23,7 @@ from feedline.errors import DataError, require
 from feedline.plan.pipeline import Pipeline
 from feedline.sources import nulls, untyped
 from feedline.sources.arrow_columns import from_arrow
-from feedline.sources.arrow_shapes import cannot_hold_null, is_list, without_views
+from feedline.sources.arrow_shapes import cannot_hold_null, has_dtype, is_list, without_views
 from feedline.sources.block_table import BlockTable
 from feedline.sources.files import File, LocalFile, Locations, Options, any_remote, as_of_now, each, nothing_in
 from feedline.sources.filters import Filters
@@ -271,8 +271,7 @@ class Catalogue:
             field = schema.field(name)
             value = nulls.fill_for(self.request.fill, field)
             if is_list(field.type):
-                items = field.type.value_type
-                if value is None and (library.types.is_integer(items) or library.types.is_floating(items)):
+                if value is None and has_dtype(field.type.value_type):
                     doubts.add(name)
             elif library.types.is_nested(field.type):
                 continue  # its nulls may lie in any of its fields
@@ -383,8 +382,8 @@ class RowGroups(BlockTable):
     def check_nulls(self, start: int, stop: int) -> None:
         """Names a null in these rows.
 
-        Where a footer tells of one, but not all of the group's rows are read, it looks at that column. Of lists that
-        may only be empty it looks at the first few groups.
+        Where a footer tells of one, but not all of the group's rows are read, it looks at that column. It looks at
+        only the first few such groups of remote files, and at the first few local ones whose lists may only be empty.
         """
         edges, room = self.blocks.edges.tolist(), _LOOK_BYTES
         for number in range(bisect.bisect_right(edges, start) - 1, bisect.bisect_left(edges, stop)):
@@ -392,10 +391,13 @@ class RowGroups(BlockTable):
             low, high = max(0, start - edges[number]), min(group.kept, stop - edges[number])
             if high - low == group.rows:
                 _refuse_nulls(group, group.nulls)
-            if group.doubts and room > 0 and isinstance(group.file, LocalFile):
-                room -= max(group.size, _LOOK_BYTES // _MOST_LOOKS)
-            else:
+            is_local = isinstance(group.file, LocalFile)
+            if room <= 0 and not is_local:
+                continue
+            if room <= 0 or not is_local:
                 group = group._replace(doubts=())
+            if group.doubts or (group.nulls and not is_local):
+                room -= max(group.size, _LOOK_BYTES // _MOST_LOOKS)
             if group.nulls or group.doubts:
                 look = number, low, high, group.doubts
                 if look not in self._looks:
