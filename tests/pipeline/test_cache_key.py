@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import threading
+import typing
 
 import numpy as np
 import pytest
@@ -81,6 +82,61 @@ def local(value):
     return holder
 
 
+class ByName:
+    """As the decorators of cachetools and toolz."""
+
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+
+    def __call__(self, index):
+        return self.__wrapped__(index)
+
+    def __reduce__(self):
+        return self.__qualname__
+
+
+class ByLookup(ByName):
+    def __reduce__(self):
+        return getattr, (self.__module__, self.__qualname__)
+
+
+def typed(value):
+    class Row:
+        x: [int, float][value - 1]
+
+    return lambda index: only_rare(typing.get_type_hints(Row)["x"](1), index)
+
+
+def modelled(library, base, declare):
+    """`declare(library, value)` gives the namespace of a class whose field `x` is an integer."""
+
+    def make(value):
+        module = pytest.importorskip(library)
+        parent = getattr(module, base)
+        namespace = {"__module__": __name__, "__annotations__": {"x": int}, **declare(module, value)}
+        model = type(parent)("Model", (parent,), namespace)
+        return lambda index: only_rare(model().x, index)
+
+    return mapped(make)
+
+
+def validated(pydantic, value):
+    doubled = pydantic.field_validator("x", mode=["before", "after"][value - 1])(lambda x: x * 2)
+    return {"x": pydantic.Field("3", validate_default=True), "doubled": doubled}
+
+
+def tagged_tensor(value):
+    tensor = pytest.importorskip("torch").ones(1)
+    tensor.value = value
+    return functools.partial(lambda tensor, index: only_rare(vars(tensor)["value"], index), tensor)
+
+
+def looked_up(value):
+    namespace = {"__name__": __name__}
+    exec(f"class Scale:\n    by = {value}\ndef f(index): return eval('Scale').by * (index == 157)", namespace)
+    return namespace["f"]
+
+
 def one_cell(value):
     array = np.zeros((COUNT, 700))
     array[RARE, 123] = value
@@ -105,6 +161,14 @@ VARIANTS = {
     "object": mapped(Scaler),
     "method": mapped(lambda value: Scaler(value).scaled),
     "decorated": mapped(decorated),
+    "pickled by name": mapped(lambda value: functools.partial(ByName(with_default(value)))),
+    "pickled as a look-up": mapped(lambda value: functools.partial(ByLookup(with_default(value)))),
+    "annotation": mapped(typed),
+    "pydantic's default": modelled("pydantic", "BaseModel", lambda _, value: {"x": value}),
+    "pydantic's validator": modelled("pydantic", "BaseModel", validated),
+    "msgspec's default": modelled("msgspec", "Struct", lambda _, value: {"x": value}),
+    "a tensor's attribute": mapped(tagged_tensor),
+    "a class by its name": mapped(looked_up),
     "per_worker": mapped(lambda value: fl.per_worker(lambda: Scaler(value))),
     "shared value": mapped(lambda value: functools.partial(from_shared, multiprocessing.Value("i", value))),
     "item": mapped(lambda value: functools.partial(from_config, {"a": {"b": value}})),
@@ -314,6 +378,23 @@ def test_the_key_is_the_same_in_each_run_and_follows_the_helpers(run_script, tmp
     assert [run(1, 0), run(2, 2, unused=1)] == [(1, 1, "")] * 2
     assert run(3, 0, factor=2)[:2] == (2, 2)
     assert run(4, 0, extra=5)[:2] == (6, 3)
+
+
+def test_the_key_of_declared_fields_is_the_same_in_each_run(run_script, tmp_path):
+    pytest.importorskip("attrs"), pytest.importorskip("pydantic")
+    source = """
+        import attrs, pydantic, typing, feedline as fl
+        @attrs.frozen
+        class Size:
+            side: int = 1
+        class Options(pydantic.BaseModel):
+            parent: typing.Optional["Options"] = None
+            mode: typing.Literal["a", "b", "c"] = "a"
+            check = pydantic.field_validator("mode")(lambda mode: mode)
+        list(fl.Loader(fl.source([1]).map(lambda _: (Size().side, Options().mode)).cache("cache"), workers=0))
+    """
+    assert [run_script(source, env={"PYTHONHASHSEED": seed}).stderr for seed in "12"] == ["", ""]
+    assert len(os.listdir(tmp_path / "cache")) == 1
 
 
 def test_setup_is_part_of_the_key(tmp_path, caplog):

@@ -5,8 +5,10 @@ by what the program has done to their library. Each function here gives *parts*:
 `Fingerprinter` digests in the place of the code.
 """
 
+import contextlib
 import functools
 import importlib.metadata
+import inspect
 import sys
 import types
 from collections.abc import Sequence
@@ -20,6 +22,8 @@ from feedline.snapshot.patches import Place
 
 _MEDIA = ("feedline.image", "feedline.audio", "feedline.video")  # functions that users call on their samples
 _CODE_ATTRIBUTES = (types.FunctionType, staticmethod, classmethod, property)
+# Where pydantic and msgspec keep what a class says of its fields. Dataclasses and attrs write it into `__init__`.
+_FIELD_TABLES = ("__pydantic_fields__", "__private_attributes__", "__struct_defaults__", "__struct_encode_fields__")
 
 
 def code_parts(value: Any) -> Sequence[Any] | None:
@@ -97,7 +101,19 @@ def _class_parts(kind: type) -> Sequence[Any]:
         for name, member in members.items()
         if not name.startswith("__") or (isinstance(member, _CODE_ATTRIBUTES) and "annotat" not in name)
     }
-    return ["class", kind.__name__, kind.__bases__, dict(sorted(kept.items()))]
+    if is_own_function(hasher := kept.get("__hash__")) and hasher.__code__.co_filename.startswith("<attrs generated"):
+        del kept["__hash__"]  # its code holds the hash of a string, which differs in each run
+    return ["class", kind.__name__, kind.__bases__, dict(sorted((kept | _declarations(kind)).items()))]
+
+
+def _declarations(kind: type) -> dict[str, Any]:
+    """The types, defaults and validators of its fields, by which libraries convert and fill in values."""
+    found = {name: inspect.getattr_static(kind, name, None) and getattr(kind, name) for name in _FIELD_TABLES}
+    with contextlib.suppress(NameError):  # since Python 3.14 they are evaluated only now
+        found["__annotations__"] = inspect.get_annotations(kind)
+    for group, validators in attributes(vars(kind).get("__pydantic_decorators__")).items():
+        found[f"pydantic's {group}"] = {name: each.info for name, each in validators.items()}
+    return {name: value for name, value in found.items() if value}
 
 
 def _module_parts(module: types.ModuleType) -> Sequence[Any]:

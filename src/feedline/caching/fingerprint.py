@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 from feedline import frameworks
 from feedline.caching.code import code_parts, library_settings
 from feedline.caching.named_files import NamedFiles, looks_like_file
-from feedline.introspection.modules import own_modules
+from feedline.introspection.modules import is_users_module, own_modules
 from feedline.introspection.objects import attributes
 from feedline.introspection.pickle_walk import reduce_as_pickle
 from feedline.ops.base import Operator
@@ -220,8 +220,8 @@ class Fingerprinter:
         if (reduced := reduce_handle(value)) is NotImplemented:
             reduced = reduce_as_pickle(value)
         if isinstance(reduced, str):  # a global of that name
-            return [kind, reduced]
-        return [kind, *reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+            return [kind, reduced, *_behind_the_name(value)]
+        return [kind, *reduced[:3], *(list(items or ()) for items in reduced[3:5]), *_decorated_code(value)]
 
     def _unpicklable_parts(self, value: object) -> Sequence[Any]:
         """Its attributes. One that has none is noted as `opaque`."""
@@ -237,6 +237,17 @@ def _identity(value: object) -> object:
     if type(value) is types.MethodType:  # each look at a method makes a new object
         return id(value.__func__), id(value.__self__)
     return id(value)
+
+
+def _behind_the_name(value: object) -> list[Any]:
+    """What counts of an object that is pickled by its name. A library's own counts by that alone."""
+    return [attributes(value)] if is_users_module(type(value).__module__) else _decorated_code(value)
+
+
+def _decorated_code(value: object) -> list[Any]:
+    """The functions in an object that a decorator has made of the user's code. Its pickle may only name them."""
+    found = attributes(value) if callable(value) else {}
+    return list(filter(callable, found.values())) if is_users_module(found.get("__module__")) else []
 
 
 def _contents(containers: Iterable[Any]) -> list[Any]:

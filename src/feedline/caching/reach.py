@@ -102,9 +102,9 @@ def reached_by(
         found.update(_imported(statement, function.__globals__.get("__package__")))
     if references.names & {"environ", "getenv"}:
         found.update({f"${name}": os.environ[name] for name in references.strings if name in os.environ})
-    if references.names & {"globals", "eval"}:  # it may look up any of its neighbours by name
-        neighbours = list(function.__globals__.items())
-        found.update({name: value for name, value in neighbours if type(value) is types.FunctionType})
+    if references.names & {"globals", "eval"} or references.names >= {"modules", "__name__"}:
+        neighbours = list(function.__globals__.items())  # it may look up any of them by name
+        found.update({name: value for name, value in neighbours if issubclass(type(value), (types.FunctionType, type))})
     return found
 
 

@@ -58,12 +58,12 @@ class SpecialCases(Framework):
         return _stack(self.module, column, path, pad) if any(map(is_tensor, column)) else None
 
     def key_parts(self, value: Any) -> list[Any] | None:
-        """A tensor counts by its numbers, wherever and however they are stored."""
+        """A tensor counts by its numbers, wherever and however they are stored, and by a subclass's attributes."""
         if not is_tensor(value):
             return None
         dense = value.detach().cpu()
         dense = dense.dequantize() if dense.is_quantized else dense.to_dense()
-        return [type(value), dtype_name(value), as_array(dense)]
+        return [type(value), dtype_name(value), as_array(dense), *vars(value).items()]
 
     def after_fork(self) -> None:
         self.module.set_num_threads(1)  # the threads of its OpenMP pool didn't survive the fork
