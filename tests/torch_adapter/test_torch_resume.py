@@ -500,12 +500,19 @@ def test_a_sampler_that_cannot_repeat_itself_is_reported():
         iter(loader)
 
 
-def test_a_sampler_whose_state_cannot_be_had_still_serves():
-    class Demanding(Counting):
-        def state_dict(self, consumed):
-            return {"yielded": consumed}
+class Demanding(Counting):
+    def state_dict(self, consumed):
+        return {"yielded": consumed}
 
-    loader = DataLoader(range(LENGTH), None, sampler=Demanding())
+
+class Refusing(Counting):
+    def state_dict(self):
+        raise RuntimeError("checkpointing requires indexed inputs")  # as lhotse's samplers do
+
+
+@pytest.mark.parametrize("sampler", [Demanding, Refusing])
+def test_a_sampler_whose_state_cannot_be_had_still_serves(sampler):
+    loader = DataLoader(range(LENGTH), None, sampler=sampler())
     loader.load_state_dict(after(loader, 10))
     assert list(loader) == [10, 11]
 

@@ -162,7 +162,7 @@ def _states_of_samplers(loader: data.DataLoader[object]) -> dict[str, Any]:
     states = {}
     for path, sampler in samplers_of(loader).items():
         if is_stateful(sampler):
-            with contextlib.suppress(TypeError, NotImplementedError):
+            with contextlib.suppress(Exception):
                 states[path] = copy.deepcopy(sampler.state_dict())
     return states
 
