@@ -49,6 +49,65 @@ def test_patches_travel_and_may_call_what_they_replaced(installed):
     installed(source, {"mend": mend}, library=LIBRARY)
 
 
+def test_an_accessor_that_a_library_holds_in_a_descriptor(installed):
+    library = """
+        class Table: pass
+        class Accessor:
+            def __init__(self, cls): self.cls = cls
+            def __get__(self, table, _): return self.cls()
+        def register(cls):
+            Table.mine = Accessor(cls)
+    """
+    source = """
+        import library
+        @library.register
+        class Mine:
+            size = 3
+        agree(lambda _: library.Table().mine.size)
+    """
+    installed(source, library=library)
+
+
+def test_what_was_registered_with_sqlite_and_yaml(installed):
+    pytest.importorskip("yaml")
+    library = """
+        import yaml
+        def upper(loader, node): return node.value.upper()
+        yaml.SafeLoader.add_constructor("!upper", upper)
+    """
+    source = """
+        import json, re, sqlite3, yaml, library
+        sqlite3.register_converter("json", json.loads)
+        sqlite3.register_adapter(list, json.dumps)
+        yaml.SafeLoader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"\\de-\\d"), list("123"))
+        def look(x):
+            import library, sqlite3, yaml
+            connection = sqlite3.connect(":memory:", detect_types=sqlite3.PARSE_COLNAMES)
+            return connection.execute('SELECT ? AS "a [json]"', [[x]]).fetchone(), yaml.safe_load("[1e-3, !upper a]")
+        assert look(1) == (([1],), [0.001, "A"])
+        agree(look)
+    """
+    installed(source, library=library)
+
+
+def test_a_library_that_pip_put_in_another_folder_is_not_the_users(check, tmp_path):  # noqa: F811
+    (tmp_path / "library-1.0.dist-info").mkdir()
+    (tmp_path / "library-1.0.dist-info" / "RECORD").write_text("library.py,sha256=0,1\n")
+    library = """
+        context = None
+        def compiled(x):
+            global context
+            context = (each for each in [context and 0])
+            return x
+    """
+    source = """
+        import library, mine
+        mine.SIZE = library.compiled(2)
+        agree(lambda x: library.compiled(x) * mine.SIZE)
+    """
+    check(source, library=library, mine="SIZE = 1")
+
+
 def test_modules_that_were_imported_for_their_effect(installed):
     source = """
         import library, unused_plugin, used_plugin, own_plugin

@@ -1,5 +1,6 @@
 """Whatever the program changed in its own modules reaches a clean worker, or the worker says what didn't."""
 
+import sys
 import textwrap
 
 import pytest
@@ -558,3 +559,80 @@ def test_a_patch_whose_value_is_library_code(check):
         agree(lambda text: (string.capwords(text), original(text), math.floor(0.5), textwrap.fill(text)), " a b")
     """
     check(source)
+
+
+def test_the_scripts_classes_are_found_by_name(check):
+    source = """
+        import dataclasses, pickle, random, sys
+        from shapes import Box
+        SCALE, rng, table = 2, random.Random(), list(range(10**6))
+        class Base:
+            def size(self): return self.side * SCALE
+        @dataclasses.dataclass
+        class Sample(Base):
+            side: int
+        class Drawing:
+            def draw(self): return rng.random()
+        class Large:
+            def look(self): return table
+        def find(name): return getattr(sys.modules["__main__"], name)
+        def load(data):
+            sample = pickle.loads(data)
+            return sample, sample.size(), isinstance(sample, Base), find("Box").__name__
+        agree(load, pickle.dumps(Sample(3)))
+        SCALE = 3
+        assert through(pickle.loads, pickle.dumps(Sample(3))) == [Sample(3)]
+        assert "random generator" in error_of(find, "Drawing") and "large values" in error_of(find, "Large")
+        assert "looked up by a string" in error_of(find, "load")
+    """
+    check(source, shapes="class Box: pass")
+
+
+def test_a_function_of_the_script_under_a_decorator_that_pickles_by_name(check):
+    source = """
+        import functools
+        class Doubled:
+            def __init__(self, function): functools.update_wrapper(self, function)
+            def __call__(self, x): return 2 * self.__wrapped__(x)
+            def __reduce__(self): return self.__qualname__
+        @Doubled
+        def power(x): return x and power(x - 1) + 1
+        agree(power, 3)
+    """
+    check(source)
+
+
+def test_a_msgspec_class_of_the_script_is_refused_with_the_remedy(check):
+    pytest.importorskip("msgspec")
+    source = """
+        import msgspec
+        class Row(msgspec.Struct):
+            x: int
+        assert "define Row in a module" in error_of(lambda x: Row(x).x)
+    """
+    check(source)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it passes a descriptor")
+def test_a_reducer_that_is_registered_with_multiprocessing(check):
+    memory = """
+        import mmap, tempfile
+        from multiprocessing import reduction
+        class Memory:
+            def __init__(self, file):
+                self.file, self.bytes = file, mmap.mmap(file.fileno(), 8)
+        def attach(copy): return Memory(open(copy.detach(), "r+b"))
+        reduction.register(Memory, lambda memory: (attach, (reduction.DupFd(memory.file.fileno()),)))
+    """
+    source = """
+        import tempfile
+        from memory import Memory
+        file = tempfile.TemporaryFile()
+        file.truncate(8)
+        shared = Memory(file)
+        def count(place): shared.bytes[place] += 1
+        with fl.Loader(fl.source(range(8)).map(count), workers=2) as loader:
+            list(loader), list(loader)
+        assert shared.bytes[:] == bytes([2] * 8)
+    """
+    check(source, memory=memory)

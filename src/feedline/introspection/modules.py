@@ -1,12 +1,14 @@
 """Tells the user's own modules from installed ones, and finds which installed ones their code needs.
 
 A module is the user's *own* if its `.py` file is neither Python's, nor feedline's, nor under `site-packages` or
-`dist-packages`. The script is the user's too, but is kept apart, since no worker may import it. The distinction decides
-what a snapshot carries: all the state of an own module, and only the patches and well-known settings of an installed
-one.
+`dist-packages`, nor put elsewhere by an installer. The script is the user's too, but is kept apart, since no worker may
+import it. The distinction decides what a snapshot carries: all the state of an own module, and only the patches and
+well-known settings of an installed one.
 """
 
+import contextlib
 import functools
+import glob
 import os
 import sys
 import types
@@ -36,7 +38,21 @@ def namespace_of(module: object) -> dict[str, Any]:
 def is_own_path(path: str) -> bool:
     """Whether a file or folder is neither installed, nor Python's, nor ours."""
     path = os.path.join(os.path.normcase(path), "")
-    return not (path.startswith(_NOT_OWN) or "site-packages" in path or "dist-packages" in path)
+    if path.startswith(_NOT_OWN) or "site-packages" in path or "dist-packages" in path:
+        return False
+    folders = (os.path.join(os.path.normcase(os.path.abspath(entry)), "") for entry in map(str, sys.path))
+    return not any(path.startswith(folder) and path[len(folder) :] in _installed_in(folder) for folder in folders)
+
+
+@functools.lru_cache(maxsize=256)
+def _installed_in(folder: str) -> frozenset[str]:
+    """The source files that an installer has listed in a folder, as `pip install --target` does."""
+    found: set[str] = set()
+    for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
+        with contextlib.suppress(OSError), open(record, encoding="utf-8", errors="replace") as lines:
+            files = (line.partition(",")[0] for line in lines)
+            found.update(os.path.join(os.path.normcase(file), "") for file in files if file.endswith(".py"))
+    return frozenset(found)
 
 
 def is_own_file(file: object) -> bool:

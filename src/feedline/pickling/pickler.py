@@ -29,9 +29,9 @@ import numpy as np
 from feedline import frameworks
 from feedline.introspection import modules
 from feedline.introspection.code import SINGLE_DISPATCH
-from feedline.introspection.objects import all_classes
+from feedline.introspection.objects import all_classes, attributes
 from feedline.introspection.pickle_walk import Reduced as Reduced
-from feedline.introspection.pickle_walk import Reducer, Writable
+from feedline.introspection.pickle_walk import Reducer, Writable, reduce_as_pickle
 from feedline.pickling import cached_functions, destructors
 from feedline.pickling.functions import FunctionReducer
 
@@ -96,7 +96,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         for framework in frameworks.imported():
             if (reduced := framework.reduce(obj)) is not NotImplemented:
                 return reduced
-        return NotImplemented
+        return _reduce_decorated(obj) if callable(obj) else NotImplemented
 
     def reduce_function(self, function: types.FunctionType) -> Reduced:
         """By name if the receiver can import it, and otherwise by value."""
@@ -139,6 +139,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = self.apply_rules(cls) or super().reducer_override(cls)
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
+        if hasattr(type(cls), "__struct_fields__"):
+            raise TypeError(f"a copy of a msgspec.Struct has no fields, so define {cls.__name__} in a module")
         make, arguments, state, _, _, set_state = reduced
         if isinstance(cls, enum.EnumMeta):
             members = _member_attributes(cls)
@@ -152,6 +154,21 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             token = id(cls)
             self.classes[token] = _by_token[token] = cls
         return make, arguments, (set_state, state, members, token), None, None, _finish_class
+
+
+def _reduce_decorated(obj: object) -> Reduced:
+    """A decorator's object may pickle as its function's name, which leads nowhere if that is in the script."""
+    found = attributes(obj)
+    home = found.get("__module__")
+    if "__wrapped__" not in found or not isinstance(home, str) or not (home == "__main__" or is_sent_by_value(home)):
+        return NotImplemented
+    reduced = reduce_as_pickle(obj)
+    return (object.__new__, (type(obj),), found, None, None, _set_each) if isinstance(reduced, str) else reduced
+
+
+def _set_each(obj: object, found: dict[str, Any]) -> None:
+    for name, value in found.items():
+        object.__setattr__(obj, name, value)
 
 
 def _member_attributes(enumeration: Any) -> dict[str, dict[str, Any]]:
@@ -173,9 +190,9 @@ def _finish_class(cls: Any, parts: tuple[Any, Any, dict[str, dict[str, Any]], in
     set_state(cls, state)
     if was_guarded:  # a copy from an earlier pass may still be alive
         destructors.guard(cls)
-    for name, attributes in members.items():
+    for name, values in members.items():
         if name in cls.__members__:
-            vars(cls[name]).update(attributes)
+            vars(cls[name]).update(values)
     if token is not None and _by_token.get(token) is not cls:
         _by_token[token], _received[cls] = cls, token
 

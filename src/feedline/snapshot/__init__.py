@@ -33,9 +33,10 @@ differ. Code is described again, and libraries are searched again, only when a s
 The other files, by the part that they serve:
 
 - Any pickle: `plain.py` tells plain data, `sentinels.py` what is compared by identity, and `views.py` the windows over
-  one array. `packed.py` is for long lists, and `sealed.py` for a cache in memory.
-- What is open or shared: `open_files.py`, `mappings.py` and `sharing.py`. The last two borrow from the user's process
-  (`lending.py`), which also serves the locks and queues (`synchronization.py`).
+  one array. `packed.py` is for long lists, `sealed.py` for a cache in memory, and `script_classes.py` for the classes
+  that a worker may look up by name.
+- What is open or shared: `open_files.py`, `mappings.py`, `sharing.py` and `registered.py`. The last three borrow from
+  the user's process (`lending.py`), which also serves the locks and queues (`synchronization.py`).
 - The user's modules: `descriptions.py` is the form that their state travels in, and `members.py` reads and writes their
   parts. `unchanged.py`, `first_use.py` and `left_out.py` each answer one question about a global.
 - Libraries: `assignments.py` finds more patches, and `loguru_settings.py` is one entry of the table of settings. What

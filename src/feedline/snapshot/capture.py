@@ -33,7 +33,7 @@ from feedline.pickling.pickler import Reduced, is_sent_by_value
 from feedline.randomness import search
 from feedline.randomness.kinds import ClassAttribute, numbered
 from feedline.randomness.search import Path
-from feedline.snapshot import log_settings, patches, plugins, settings
+from feedline.snapshot import log_settings, patches, plugins, script_classes, settings
 from feedline.snapshot.descriptions import Description, Pickled
 from feedline.snapshot.module_state import Describer, GeneratorFinder, Own
 from feedline.snapshot.pickler import SnapshotContext, SnapshotPickler
@@ -55,6 +55,7 @@ class Contents:
     versions: dict[str, int]
     generator_places: dict[str, list[tuple[Path, int]]]
     cells: dict[str, Any]  # linecache's entries for code that is in no file, as in a notebook
+    script_classes: script_classes.Packed
     settings: list[tuple[str, Pickled]]  # a library's module, and a function with arguments that writes a setting
     patches: dict[patches.Place, Pickled | str]  # or why one can't travel
     plugins: dict[str, frozenset[str]]
@@ -208,6 +209,7 @@ def pack(value: object, roots: Sequence[tuple[str, Any]]) -> Capture:
         first = len(context.arrays)
         context.arrays += main_arrays
         _dump(pickler, states.generators.named, roots)  # the same pickler, so that they stay the same objects
+        by_name = script_classes.pack(context, pickler.classes)
     files = {code.co_filename for code in pickler.codes}
     contents = Contents(
         main=(file.getvalue(), range(first, len(context.arrays))),
@@ -216,6 +218,7 @@ def pack(value: object, roots: Sequence[tuple[str, Any]]) -> Capture:
         versions={name: modules.version_of(name, module) for name, module in own.items()},
         generator_places=states.generators.places,
         cells={name: entry for name in files if (entry := linecache.cache.get(name, ()))[1:2] == (None,)},
+        script_classes=by_name,
         settings=written,
         patches=patched,
         plugins=plugins.find(everything, own, files),

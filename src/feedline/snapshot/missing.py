@@ -84,6 +84,8 @@ def explain(error: BaseException) -> str:
     if isinstance(error, (KeyError, AttributeError, NameError)) or any(map(_SOUNDS_LIKE_SETUP.search, texts)):
         return (
             "\nIf this works with workers=0, the worker process lacks something that your script set up in an "
-            "installed library. Repeat that in fl.Loader(setup=fn). `feedline check` lists what differs."
+            "installed library. Repeat that in fl.Loader(setup=fn). `feedline check` lists what differs. Of the "
+            "script's functions and variables, a worker has only those that the code names, so keep any that are "
+            "looked up by a string in a module."
         )
     return ""

@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from feedline.introspection import changes, modules
-from feedline.introspection.objects import namespace_of_class
+from feedline.introspection.objects import attributes, namespace_of_class
 from feedline.snapshot import assignments
 
 _HEAP_TYPE = 1 << 9  # the flag of a class whose attributes can be set
@@ -99,13 +99,13 @@ def _search(name: str, module: object, users: set[str]) -> _Search:
     holders: dict[str | None, changes.Namespace] = {None: namespace}
     for key, value in namespace.copy().items():
         if issubclass(type(value), type) and type.__getattribute__(value, "__flags__") & _HEAP_TYPE:
-            attributes = namespace_of_class(value)
-            if attributes.get("__module__") == name:
-                holders[key] = attributes
+            members = namespace_of_class(value)
+            if members.get("__module__") == name:
+                holders[key] = members
     read_stamp = changes.stamper(list(holders.values()))
     search = _Search(module, read_stamp, read_stamp(), [])
-    for cls, attributes in holders.items():
-        for key, value in attributes.copy().items():
+    for cls, members in holders.items():
+        for key, value in members.copy().items():
             if type(value) not in _NEVER_PATCHES and _is_patch(value, users) and key != "_":  # a prompt's last result
                 search.found.append(Place(name, cls, key))
     return search
@@ -128,7 +128,12 @@ def _is_patch(value: Any, users: set[str]) -> bool:
         return _is_patch(value.func, users) or _under_its_name(value.func) is value
     if issubclass(kind, type):
         return _is_named(namespace_of_class(value).get("__module__"), users)
-    return callable(value) and _is_named(kind.__module__, users)
+    if callable(value) and _is_named(kind.__module__, users):
+        return True
+    if not hasattr(kind, "__get__"):
+        return False
+    # A library's descriptor around the user's code, as for the accessors of pandas, xarray and polars.
+    return any(issubclass(type(part), modules.CODE) and _is_patch(part, users) for part in attributes(value).values())
 
 
 def _is_named(module_name: object, users: set[str]) -> bool:

@@ -3,7 +3,7 @@
 For each object it tries, in this order:
 
 1. A name, if the worker has the same thing and a copy would not do: a global generator, `os.environ`, a sentinel.
-2. A rule of `handles.py`, if the object is open or shared.
+2. A reducer that is registered with `multiprocessing`, or a rule of `handles.py` if the object is open or shared.
 3. The rules of `pickling.Pickler`, and then pickle's own.
 
 On its way it notes what the rest of the snapshot needs to know: the generators, the modules that unpickling will
@@ -29,7 +29,7 @@ from feedline.ipc import codec
 from feedline.pickling import cached_functions, destructors
 from feedline.pickling.pickler import Pickler, Reduced
 from feedline.randomness.kinds import global_generators, has_random_state, random_state_of
-from feedline.snapshot import handles, mappings, patches, sentinels, settings, shared_arrays
+from feedline.snapshot import handles, mappings, patches, registered, sentinels, settings, shared_arrays
 from feedline.snapshot.sealed import Sealed
 from feedline.snapshot.views import Views
 
@@ -93,6 +93,8 @@ class SnapshotPickler(Pickler):
             self.codes.append(obj)
         if kind is Sealed:
             self.context.sealed.append(obj)
+        if (reduced := registered.reduce(obj)) is not NotImplemented:
+            return self._noted_as_copy(obj, reduced)
         reduced = handles.reduce_handle(obj)
         if reduced is NotImplemented:
             if issubclass(kind, (type, types.FunctionType, types.ModuleType)):

@@ -19,7 +19,7 @@ from typing import Any
 
 from feedline.introspection import modules, objects, origins
 from feedline.pickling.pickler import received_classes
-from feedline.snapshot import log_settings, module_restorer, patches
+from feedline.snapshot import log_settings, module_restorer, patches, script_classes
 from feedline.snapshot.capture import Contents, NamedGenerators
 from feedline.snapshot.descriptions import Pickled
 from feedline.snapshot.missing import Missing
@@ -51,6 +51,7 @@ class Rebuilder:
         self._logs = log_settings.Writer(contents.logging, contents.filters, self._restorer.load)
         self._outermost = ""  # the latest import that began while no other was under way
         awaited = {name for names, _ in self._waiting + self._plugins() for name in names}
+        awaited.update(home for _, pickled in contents.settings for home in pickled.homes)
         self._watched = {*contents.modules, *awaited, *self._loud, *(name.partition(".")[0] for name in awaited)}
 
     def _actions(self) -> list[Action]:
@@ -74,6 +75,7 @@ class Rebuilder:
         self._forget_reloaded_modules()
         origins.served.update(contents.sources)
         linecache.cache.update(contents.cells)
+        script_classes.serve(contents.script_classes)
         patches.undo_all()
         self._logs.begin()
         warnings.simplefilter("ignore")  # until the end of this: the user's process has seen those of the imports
@@ -180,6 +182,8 @@ class Rebuilder:
         )
 
     def _write_setting(self, module: str, pickled: Pickled) -> None:
+        if any(self._restorer.is_unfinished(name) for home in pickled.homes for name in _with_packages(home)):
+            raise NotYet  # an entry is from a library that is importing this one, and hasn't defined it yet
         write, arguments = self._restorer.load(pickled)
         write(sys.modules[module], *arguments)
 

@@ -20,7 +20,7 @@ from feedline.errors import ShippingError
 from feedline.introspection import modules
 from feedline.introspection.pickle_walk import Reduced
 from feedline.snapshot import loguru_settings
-from feedline.snapshot.missing import or_missing
+from feedline.snapshot.missing import obstacle_in, or_missing
 
 
 class Setting(NamedTuple):
@@ -99,6 +99,35 @@ def _write_locale(locale: ModuleType, name: str) -> None:
 
 def _write_decimal(decimal: ModuleType, context: Any) -> None:
     decimal.setcontext(context)
+
+
+# SQLite and YAML
+
+
+def _write_adapters(sqlite3: ModuleType, adapters: dict[type, Any]) -> None:
+    for kind, adapter in adapters.items():
+        sqlite3.register_adapter(kind, adapter)
+
+
+def _read_adapters(sqlite3: ModuleType) -> dict[type, Any]:
+    adapters = {kind: adapter for (kind, _), adapter in sqlite3.adapters.items() if obstacle_in(kind) is None}
+    return _each_or_missing(adapters, "sqlite3.adapters")
+
+
+def _read_yaml(yaml: ModuleType) -> dict[tuple[str, str], dict[Any, Any]]:
+    """A loader has a table of its own only once something has been added to it."""
+    return {
+        (name, table): _each_or_missing(entries, f"yaml.{name}.{table}")
+        for name, cls in vars(yaml).items()
+        if name.endswith("Loader") and isinstance(cls, type)
+        for table, entries in vars(cls).items()
+        if table.startswith("yaml_")
+    }
+
+
+def _write_yaml(yaml: ModuleType, tables: dict[tuple[str, str], dict[Any, Any]]) -> None:
+    for (name, table), entries in tables.items():
+        setattr(getattr(yaml, name), table, entries)
 
 
 # Pillow
@@ -235,6 +264,9 @@ TABLE = [
     getter_and_setter("socket", "getdefaulttimeout", "setdefaulttimeout"),
     Setting("decimal", lambda decimal: decimal.getcontext(), _write_decimal),
     Setting("locale", lambda locale: locale.setlocale(locale.LC_ALL), _write_locale),
+    _registry("sqlite3", "converters"),
+    Setting("sqlite3", _read_adapters, _write_adapters),
+    Setting("yaml", _read_yaml, _write_yaml),
     Setting("loguru", loguru_settings.read, loguru_settings.write),
     _keywords("numpy", "geterr", "seterr"),
     getter_and_setter("numpy", "geterrcall", "seterrcall"),
@@ -251,6 +283,8 @@ TABLE = [
     _keywords("sklearn", "get_config", "set_config"),
     Setting("datasets", lambda datasets: datasets.is_caching_enabled(), _write_caching),
     _registry("dask.config", "config"),
+    _registry("xarray.core.options", "OPTIONS"),
+    _registry("zarr.core.config", "config.config"),
     _registry("fsspec.config", "conf"),
     Setting("gin.config", _read_gin, _write_gin),
     Setting("omegaconf.basecontainer", _read_resolvers, _write_resolvers),

@@ -12,7 +12,7 @@ from multiprocessing import connection, heap, managers, queues, sharedctypes, sy
 from multiprocessing.shared_memory import SharedMemory
 from typing import Any
 
-from feedline.pickling.pickler import Call, Reduced, received_classes
+from feedline.pickling.pickler import Call, Reduced
 from feedline.snapshot import lending, synchronization
 from feedline.snapshot.lending import Descriptor, Loan
 
@@ -75,15 +75,6 @@ def _second(first: None, second: object) -> object:
 
 def _join_family(key: bytes) -> None:
     multiprocessing.current_process().authkey = key  # nested proxies, and tensors on a queue, are fetched with it
-    vars(sys.modules["__main__"]).setdefault("__getattr__", _class_of_the_script)
-
-
-def _class_of_the_script(name: str) -> type:
-    """Queues, pipes and managers use the standard pickler, which looks for the script's classes in `__main__`."""
-    for cls in reversed(received_classes()):
-        if cls.__module__ == "__main__" and cls.__qualname__ == name:
-            return cls
-    raise AttributeError(f"the pipeline doesn't use the script's `{name}`, so a worker doesn't have it")
 
 
 def _is_semaphore(lock: object) -> bool:
