@@ -90,6 +90,27 @@ def test_what_was_registered_with_sqlite_and_yaml(installed):
     installed(source, library=library)
 
 
+def test_the_job_of_hydra_and_the_options_of_xarray(installed, tmp_path):
+    """Stand-ins, which keep them where those libraries do."""
+    files = {
+        "hydra/__init__.py": "",
+        "hydra/core/hydra_config.py": "class HydraConfig:\n cfg = None\n instance = classmethod(lambda cls: cls)",
+        "xarray/__init__.py": "",
+        "xarray/core/options.py": "OPTIONS = {'arithmetic_join': 'inner'}",
+    }
+    for name, text in files.items():
+        (tmp_path / "site-packages" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "site-packages" / name).write_text(text)
+    source = """
+        sys.path.insert(0, sys.path.pop())  # before the real ones, if they are installed
+        from hydra.core.hydra_config import HydraConfig
+        from xarray.core import options
+        HydraConfig.cfg, options.OPTIONS["arithmetic_join"] = {"cwd": "/data"}, "outer"
+        agree(lambda _: (HydraConfig.cfg, options.OPTIONS))
+    """
+    installed(source)
+
+
 def test_a_library_that_pip_put_in_another_folder_is_not_the_users(check, tmp_path):  # noqa: F811
     (tmp_path / "library-1.0.dist-info").mkdir()
     (tmp_path / "library-1.0.dist-info" / "RECORD").write_text("library.py,sha256=0,1\n")

@@ -397,6 +397,24 @@ def test_the_key_of_declared_fields_is_the_same_in_each_run(run_script, tmp_path
     assert len(os.listdir(tmp_path / "cache")) == 1
 
 
+@pytest.mark.parametrize("name", ["APP_SIZE", "app_size__side", "SIDE"])
+def test_the_variables_that_fill_a_class_of_settings_count(name, tmp_path, monkeypatch):
+    pydantic = pytest.importorskip("pydantic")
+
+    class Settings(pydantic.BaseModel):
+        """As one of pydantic-settings."""
+
+        model_config = pydantic.ConfigDict(env_prefix="APP_", env_nested_delimiter="__")
+        size: int = pydantic.Field(0, validation_alias=pydantic.AliasChoices("side"))
+
+    def fill(variable):
+        monkeypatch.setenv(variable, "1")
+        one_pass(fl.source(range(3)).map(lambda _: Settings().size).cache(tmp_path), workers=0)
+        return len(list(tmp_path.iterdir()))
+
+    assert [fill("APP_OTHER"), fill("APP_SIZES"), fill(name)] == [1, 1, 2]
+
+
 def test_setup_is_part_of_the_key(tmp_path, caplog):
     pipeline = fl.source(range(3)).cache(tmp_path)
     for setup in (None, dict, None):

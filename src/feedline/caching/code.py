@@ -9,6 +9,7 @@ import contextlib
 import functools
 import importlib.metadata
 import inspect
+import os
 import sys
 import types
 from collections.abc import Sequence
@@ -113,7 +114,20 @@ def _declarations(kind: type) -> dict[str, Any]:
         found["__annotations__"] = inspect.get_annotations(kind)
     for group, validators in attributes(vars(kind).get("__pydantic_decorators__")).items():
         found[f"pydantic's {group}"] = {name: each.info for name, each in validators.items()}
+    if found["__pydantic_fields__"] and "env_prefix" in (config := vars(kind).get("model_config", {})):
+        found["its variables"] = _variables_for(found["__pydantic_fields__"], config)
     return {name: value for name, value in found.items() if value}
+
+
+def _variables_for(fields: dict[str, Any], config: dict[str, Any]) -> list[tuple[str, str]]:
+    """Those that may fill a class of pydantic-settings. It copies the whole environment, so no read of one is seen."""
+    names = [*fields]
+    for field in fields.values():
+        names += getattr(field.validation_alias, "choices", [field.validation_alias])
+    whole = {(prefix + name).lower() for prefix in ("", config["env_prefix"]) for name in names if type(name) is str}
+    delimiter = config.get("env_nested_delimiter")
+    starts = tuple(name + delimiter.lower() for name in whole) if delimiter else ()
+    return sorted(item for item in os.environ.items() if item[0].lower() in whole or item[0].lower().startswith(starts))
 
 
 def _module_parts(module: types.ModuleType) -> Sequence[Any]:

@@ -7,12 +7,19 @@ A snapshot goes to many workers, so that role is played here, and each worker bo
 import sys
 from typing import NamedTuple
 
+from feedline import frameworks
 from feedline.introspection import modules
 from feedline.pickling.pickler import Reduced
 from feedline.snapshot import lending
 from feedline.snapshot.lending import Descriptor, Loan
 
-_HAVE_OWN_RULES = ("builtins", "functools", "multiprocessing", "socket", "torch")  # the packages of the types
+_HAVE_OWN_RULES = (
+    "builtins",
+    "functools",
+    "multiprocessing",
+    "socket",
+    *frameworks.ADAPTERS,
+)  # by their types' packages
 
 
 class _LentDescriptor(NamedTuple):

@@ -237,6 +237,15 @@ class _WithFallback(dict[str, Any]):
         return self.fallback[name] if name in self.fallback else super().__getitem__(name)
 
 
+def _read_hydra(config: ModuleType) -> object:
+    """The job's own configuration, which `to_absolute_path` and `${hydra:...}` read."""
+    return or_missing(config.HydraConfig.instance().cfg, "HydraConfig")
+
+
+def _write_hydra(config: ModuleType, job: object) -> None:
+    config.HydraConfig.instance().cfg = job
+
+
 def _read_flags(flags: ModuleType) -> dict[str, Any] | None:
     if not flags.FLAGS.is_parsed():
         return None
@@ -288,6 +297,7 @@ TABLE = [
     _registry("fsspec.config", "conf"),
     Setting("gin.config", _read_gin, _write_gin),
     Setting("omegaconf.basecontainer", _read_resolvers, _write_resolvers),
+    Setting("hydra.core.hydra_config", _read_hydra, _write_hydra),
     Setting("absl.flags", _read_flags, _write_flags),
 ]
 
