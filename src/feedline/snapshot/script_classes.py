@@ -7,6 +7,7 @@ its own, which a worker loads only if `__main__` is asked for that name.
 import io
 import pickle
 import sys
+import weakref
 from collections.abc import Container
 from typing import Any
 
@@ -22,6 +23,9 @@ Packed = dict[str, bytes | str]  # by its name in the script: a class's pickle, 
 
 _MOST_OBJECTS, _MOST_BYTES = 1000, 1 << 18  # for one class, since every pass pays for classes that few workers want
 _LARGE = "its code uses large values"
+
+# By id. They are not tried again, since a library may serialise all of a table before the limit is met.
+_large: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 
 
 class _SmallFile(io.BytesIO):
@@ -55,19 +59,26 @@ class _ClassPickler(SnapshotPickler):
 
 def pack(context: SnapshotContext, known: Container[int]) -> Packed:
     """The user's classes among the script's globals. `known` has the ids of those that the pipeline's pickle holds."""
-    packed: Packed = {}
-    for name, value in modules.namespace_of(sys.modules.get("__main__")).copy().items():
-        if issubclass(type(value), type) and modules.is_users_module(value.__module__):
-            file = _SmallFile()
-            pickler = _ClassPickler(file, SnapshotContext(context.sentinels, context.patches))
-            pickler.known = known
-            try:
-                pickler.dump(value)
-            except Exception as error:
-                packed[name] = str(error)
-            else:
-                packed[name] = file.getvalue()
-    return packed
+    script = modules.namespace_of(sys.modules.get("__main__")).copy()
+    classes = {name: value for name, value in script.items() if issubclass(type(value), type)}
+    return {
+        name: _pickle(cls, context, known) for name, cls in classes.items() if modules.is_users_module(cls.__module__)
+    }
+
+
+def _pickle(cls: type, context: SnapshotContext, known: Container[int]) -> bytes | str:
+    if id(cls) in _large and id(cls) not in known:
+        return _LARGE
+    file = _SmallFile()
+    pickler = _ClassPickler(file, SnapshotContext(context.sentinels, context.patches))
+    pickler.known = known
+    try:
+        pickler.dump(cls)
+    except Exception as error:
+        if str(error) == _LARGE:
+            _large[id(cls)] = cls
+        return str(error)
+    return file.getvalue()
 
 
 def serve(packed: Packed) -> None:
