@@ -636,3 +636,37 @@ def test_a_reducer_that_is_registered_with_multiprocessing(check):
         assert shared.bytes[:] == bytes([2] * 8)
     """
     check(source, memory=memory)
+
+
+def test_functions_whose_calls_pydantic_validates(check):
+    pytest.importorskip("pydantic")
+    mine = """
+        import pydantic
+        @pydantic.validate_call
+        def double(x: int): return 2 * x
+    """
+    source = """
+        import pydantic, mine
+        unrelated = (each for each in "it can't be pickled")
+        @pydantic.validate_call
+        def halve(x: float): return x / 2
+        agree(lambda x: (mine.double(x), halve(x)), "3")
+    """
+    check(source, mine=mine)
+
+
+def test_a_global_whose_class_has_a_subclass_of_str_as_its_module(check):
+    library = """
+        class Name(str): pass
+        class Dispatcher: size = 3
+        Dispatcher.__module__ = Name(__name__)
+    """
+    mine = """
+        import library
+        dispatcher = library.Dispatcher()
+        dispatcher._cache = {}
+        def size(_): return dispatcher.size
+    """
+    before = "import os, sys; sys.path.append(os.path.abspath('site-packages'))"
+    source = "import mine; mine.dispatcher._cache[int] = 1; agree(mine.size)"
+    check(source, before, mine=mine, **{"site-packages__library": library})

@@ -137,6 +137,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if cls in _received:
             return _class_of, (_received[cls],)
         reduced = self.apply_rules(cls) or super().reducer_override(cls)
+        if reduced is NotImplemented and type(cls.__module__) is not str:  # as with plum's functions
+            raise TypeError(f"a pickle of {cls.__name__} can't be loaded, as its __module__ is no plain string")
         if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         if hasattr(type(cls), "__struct_fields__"):

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from feedline import frameworks
-from feedline.introspection.objects import assign
+from feedline.introspection.objects import assign, attributes
 from feedline.introspection.pickle_walk import Reducer
 from feedline.pickling.pickler import Reduced
 from feedline.randomness import is_generator
@@ -73,6 +73,8 @@ def _reducer_for(kind: type) -> Reducer | None:
         return sharing.reduce_shared
     if kind.__module__ == "datasets.iterable_dataset" and kind.__name__ == "IterableDataset":
         return _reduce_streamed_dataset
+    if kind.__module__ == "pydantic._internal._validate_call" and kind.__name__ == "ValidateCallWrapper":
+        return _reduce_validated_call
     if isinstance(getattr(kind, "__setstate__", None), types.FunctionType) and kind.__dictoffset__:
         return _reduce_with_generators
     return None
@@ -110,6 +112,14 @@ def _reduce_streamed_dataset(dataset: Any) -> Reduced:
     if lender is None or not lender.remote or not is_tensor(vars(dataset).get("_epoch")):
         return NotImplemented
     return object.__new__, (type(dataset),), {**vars(dataset), "_epoch": int(dataset._epoch)}
+
+
+def _reduce_validated_call(wrapper: object) -> Reduced:
+    """pydantic's needs its configuration and all of its module's globals only until it has made its validators."""
+    state = attributes(wrapper)
+    if not state.get("__pydantic_complete__"):
+        return NotImplemented
+    return object.__new__, (type(wrapper),), (None, {**state, "ns_resolver": None, "config_wrapper": None})
 
 
 def is_shared(obj: object) -> bool:
