@@ -160,7 +160,7 @@ def test_files_from_a_pipe_and_files_with_tags_are_whole(files, tmp_path):
 def test_a_wav_header_that_states_too_few_samples_is_never_a_short_sound(files):
     wav = files["wav"]
     for stated in 0, 4000:
-        with pytest.raises(fl.DataError, match=f"unfinished: its header states {stated:,} bytes"):
+        with pytest.raises(fl.DataError, match=f"unfinished.*: its header states {stated:,} bytes"):
             audio.decode(wav[:4] + struct.pack("<I", 36 + stated) + wav[8:40] + struct.pack("<I", stated) + wav[44:])
     notes = b"note" + struct.pack("<I", 5000) + b"x" * 5000
     for trailer in notes, b"\0" + notes, bytes(5000), b"ID3\3\0\0\0\0\x27\x08" + bytes(5000), b"\1" * 100:
@@ -218,7 +218,7 @@ def test_a_flac_header_that_states_too_few_samples_is_never_a_short_sound(length
     data = encode("flac", np.sin(np.arange(length, dtype="f") / 9) / 2, rate)
     assert len(audio.decode(data)) == length
     for stated in length - 1, length // 2:
-        with pytest.raises(fl.DataError, match=f"states {stated:,} samples, and it has {length:,}"):
+        with pytest.raises(fl.DataError, match=f"states {stated:,} samples, and its last frame ends at {length:,}"):
             audio.decode(data[:22] + stated.to_bytes(4) + data[26:])
 
 
@@ -232,6 +232,14 @@ def test_damage_to_a_flac_header_is_refused_or_changes_nothing(rate, tag):
             damaged = tag + data[:place] + bytes([data[place] ^ 0x10]) + data[place + 1 :]
             np.testing.assert_array_equal(audio.decode(damaged), expected)
             assert audio.info(damaged) == (rate, 1, 5000)
+
+
+@pytest.mark.parametrize("kind", ["wav", "flac"])
+@pytest.mark.parametrize("lengths", [(9000, 5000), (5000, 9000)])
+def test_joined_files_are_never_their_first(kind, lengths):
+    joined = b"".join(encode(kind, np.sin(np.arange(length, dtype="f") / 9) / 2, 8000) for length in lengths)
+    with pytest.raises(fl.DataError, match="several files joined"):
+        audio.decode(joined)
 
 
 def test_samples_without_a_header_are_not_taken_for_mpeg():
@@ -294,8 +302,7 @@ def test_a_playlist_is_not_followed(files, tmp_path, monkeypatch):
 
 
 def test_limits_are_checked_from_the_header(files):
-    flac = bytearray(files["flac"])
-    flac[22:26] = (2 * 3600 * 48_000).to_bytes(4)
+    flac = encode("flac", np.zeros(2 * 3600 * 100, "f"), 100)
     with pytest.raises(fl.DataError, match=r"7,200\.0 seconds.*limit of 3,600"):
         audio.decode(flac)
     for kind in ("wav", "aac"):

@@ -36,7 +36,7 @@ def start_of(file: IO[bytes]) -> int | None:
 
 
 def check_header(file: IO[bytes], start: int, size: int) -> None:
-    """Raises `ValueError` if the frames have another rate than the header states, or more samples."""
+    """Raises `ValueError` if the frames have another rate than the header states, or end at another sample."""
     file.seek(start)
     header = file.read(26)
     frame_samples, frame_bytes = int.from_bytes(header[10:12]), int.from_bytes(header[15:18])  # the most of each
@@ -56,8 +56,13 @@ def check_header(file: IO[bytes], start: int, size: int) -> None:
     for at in reversed([sync.start() for sync in _SYNC.finditer(tail)][-_MOST_STARTS:]):
         if frame := _parsed(tail[at : at + _HEAD_BYTES]):
             end = frame.number * frame_samples + frame.samples
-            if end > stated and _crc(tail[at:], 0x8005, 16) == 0:
-                raise ValueError(f"it is damaged: its header states {stated:,} samples, and it has {end:,}")
+            if end == stated:
+                return
+            if _crc(tail[at:], 0x8005, 16) == 0:
+                raise ValueError(
+                    f"it is cut off, damaged, or several files joined: its header states {stated:,} samples, and its "
+                    f"last frame ends at {end:,}"
+                )
 
 
 def _first_frame(file: IO[bytes], start: int) -> _Frame | None:

@@ -66,15 +66,18 @@ def _check_riff(file: IO[bytes], size: int, byte_order: str) -> None:
                 raise ValueError(f"it is cut off: it has {size:,} bytes, and should have at least {end:,}")
             if name == b"data" and (length or not is_placeholder) and _has_samples_from(file, end, size, byte_order):
                 raise ValueError(
-                    f"it is damaged or unfinished: its header states {length:,} bytes of samples, and {size - end:,} "
-                    "more follow"
+                    f"it is damaged, unfinished, or several files joined: its header states {length:,} bytes of "
+                    f"samples, and {size - end:,} more follow"
                 )
             return
         offset += 8 + length + length % 2
 
 
 def _has_samples_from(file: IO[bytes], start: int, size: int, byte_order: str) -> bool:
-    """Whether the rest of a WAV file is neither chunks, a tag nor padding, as when its recorder was killed."""
+    """Whether the rest of a WAV file is more than chunks, a tag or padding, as when its recorder was killed.
+
+    Another file that was joined to it looks like a chunk, and counts too.
+    """
     if size - start <= _STRAY_BYTES:
         return False
     file.seek(start)
@@ -82,7 +85,7 @@ def _has_samples_from(file: IO[bytes], start: int, size: int, byte_order: str) -
     if rest.startswith(_TAGS) or not any(rest):
         return False
     name, length = struct.unpack_from(byte_order + "4sI", rest)
-    return not (_CHUNK_NAME.fullmatch(name) and length <= size - start)
+    return name in WAV_SIGNATURES or not (_CHUNK_NAME.fullmatch(name) and length <= size - start)
 
 
 def _check_ogg(file: IO[bytes]) -> None:
