@@ -16,7 +16,7 @@ from PIL import Image
 
 import feedline as fl
 from feedline import image
-from feedline.demo import photographs, random_square
+from feedline.demo import photographs
 
 SIZE = 32
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -26,9 +26,10 @@ def make_folder(root):
     rng = np.random.default_rng(0)
     for path in sorted(set(photographs(None))):
         (root / path.stem).mkdir()
-        with Image.open(path) as photograph:
-            for number in range(60):
-                photograph.crop(random_square(photograph.size, rng)).save(root / path.stem / f"{number}.jpg")
+        photograph = image.decode(path)
+        for number in range(60):
+            crop = image.random_resized_crop(photograph, rng, 4 * SIZE, scale=(0.3, 1))
+            Image.fromarray(crop).save(root / path.stem / f"{number}.jpg")
     return root
 
 
