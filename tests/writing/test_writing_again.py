@@ -20,8 +20,8 @@ class Outside:
     def __init__(self):
         self.fails_at, self.calls = None, []
 
-    def __reduce__(self):
-        return "outside"
+    def __getstate__(self):
+        return None
 
     def __call__(self, number):
         self.calls.append(number)

@@ -110,7 +110,8 @@ def _class_parts(kind: type) -> Sequence[Any]:
 def _declarations(kind: type) -> dict[str, Any]:
     """The types, defaults and validators of its fields, by which libraries convert and fill in values."""
     found = {name: inspect.getattr_static(kind, name, None) and getattr(kind, name) for name in _FIELD_TABLES}
-    with contextlib.suppress(NameError):  # since Python 3.14 they are evaluated only now
+    # Since Python 3.14 they are evaluated only now. Cython's types have a descriptor in their place.
+    with contextlib.suppress(NameError, ValueError):
         found["__annotations__"] = inspect.get_annotations(kind)
     for group, validators in attributes(vars(kind).get("__pydantic_decorators__")).items():
         found[f"pydantic's {group}"] = {name: each.info for name, each in validators.items()}
