@@ -4,6 +4,7 @@ import gzip
 import itertools
 import json
 import os
+import random
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from support import error_text, fingerprint
 from website import Site
 
 import feedline as fl
+from feedline.sources.stores import open_store
 
 fsspec = pytest.importorskip("fsspec")
 
@@ -158,12 +160,26 @@ def test_batches_are_unchanged_by_refusals_cuts_and_an_outage(name, stream, site
     urls = [site.put(f"{start}.data", kind.content(range(start, start + 20))) for start in range(0, 200, 20)]
 
     def batches():
-        return fingerprint(read(kind.source(urls, **({"stream": True} if stream else {})).shuffle(50).batch(25)))
+        samples = kind.source(urls, **({"stream": True} if stream else {})).shuffle(50)
+        return fingerprint([read(samples.batch(25)), read(samples.map(lambda _: random.random()).batch(25))])
 
     expected = batches()
     faults = [each for fault in (503, "cut", "reset", 429, "short", 500) for each in (fault, None, None, None, None)]
     site.faults = itertools.chain([None] * 25, [503] * 40, itertools.cycle(faults))
     assert batches() == expected
+
+
+@pytest.mark.parametrize("mode", [None, "legacy", "standard"], ids=["http", "s3, legacy retries", "s3"])
+def test_a_retry_leaves_the_global_generator_alone(mode, site):
+    url, options = site.put("bucket/a", b"abc"), {}
+    if mode:
+        pytest.importorskip("s3fs")
+        url = "s3://bucket/a"
+        options = {"anon": True, "endpoint_url": site.url, "config_kwargs": {"retries": {"mode": mode}}}
+    store, path = open_store(url, options)
+    site.faults, before = iter([500]), random.getstate()
+    assert store.call(path, lambda system: system.cat_file(path)) == b"abc"
+    assert site.requests[0][2] == 0 and random.getstate() == before
 
 
 @pytest.mark.parametrize("serves_ranges", [True, False])

@@ -1,12 +1,14 @@
 """Ranks over shards on a web server: what each downloads, the index, the cache, damage, and resuming."""
 
 import collections
+import gc
 import gzip
 import itertools
 import json
 import os
 import pathlib
 import tempfile
+import threading
 
 import numpy as np
 import pytest
@@ -139,6 +141,22 @@ def test_the_next_blocks_are_fetched_while_the_consumer_is_busy(site, tmp_path):
     wait_until(lambda: len(downloads(site)) == 10, "the first window")
     assert len(list(itertools.islice(batches, 20))) == 20  # of the 50 in the first window
     wait_until(lambda: len(downloads(site)) == 20, "the next window")
+
+
+def test_a_dropped_loader_stops_asking_a_store_that_is_down(site, tmp_path):
+    before = set(threading.enumerate())
+    [loader] = job(fl.webdataset(publish(site, tmp_path), shuffle_bytes=20 << 20), 1)
+    batches = iter(loader)
+    next(batches)
+    wait_until(lambda: len(downloads(site)) == 10, "the first window")
+    site.faults, asked = itertools.repeat(503), len(site.requests)
+    assert len(list(itertools.islice(batches, 20))) == 20
+    wait_until(lambda: len(site.requests) > asked, "a refused request for the next window")
+    loader.close()
+    del loader, batches
+    gc.collect()
+    fetching = [one for one in set(threading.enumerate()) - before if one.name == "feedline-fetch"]
+    wait_until(lambda: not any(one.is_alive() for one in fetching), "it to give up", 30)
 
 
 @pytest.mark.parametrize("workers", [2, fl.Forked(2)][: 1 + hasattr(os, "fork")], ids=str)

@@ -17,6 +17,7 @@ from typing import Any, Protocol
 import xxhash
 
 from feedline.sources.files import REQUESTS_AT_ONCE, FileList, RemoteFile
+from feedline.sources.retries import abandoned
 from feedline.sources.shard_cache import Parts, ShardCache, TemporaryCache
 
 _IN_ORDER_BYTES = 64 << 20  # fetched ahead when blocks come in order
@@ -61,6 +62,8 @@ class Fetcher:
         self._lock = threading.Lock()
         self._threads = self._taken = 0
         self._is_told = False
+        self._is_gone = threading.Event()
+        weakref.finalize(self, self._is_gone.set).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fetcher, (self._loader, self._window, self._cache, 0)
@@ -86,7 +89,8 @@ class Fetcher:
             file = self._loader.files[0]
             at_once = file.store.downloads_at_once if isinstance(file, RemoteFile) else REQUESTS_AT_ONCE
             for _ in range(min(len(self._queue), at_once - self._threads)):
-                threading.Thread(target=_work, args=(weakref.ref(self),), name="feedline-fetch", daemon=True).start()
+                arguments = weakref.ref(self), self._is_gone
+                threading.Thread(target=_work, args=arguments, name="feedline-fetch", daemon=True).start()
                 self._threads += 1
 
     def take(self, number: int) -> Parts:
@@ -143,8 +147,9 @@ def _fetch(loader: BlockLoader, cache: ShardCache | None, number: int) -> Parts:
     return cache.get(key, lambda: loader.load(number), loader.timeout)
 
 
-def _work(owner: "weakref.ref[Fetcher]") -> None:
+def _work(owner: "weakref.ref[Fetcher]", is_gone: threading.Event) -> None:
     """A daemon thread's: one of a pool would keep the program from ending while it retries."""
+    abandoned.set((is_gone,))
     while (fetcher := owner()) is not None and (job := fetcher._next()) is not None:
         (number, future), loader, cache = job, fetcher._loader, fetcher._sharing()
         del fetcher

@@ -16,6 +16,7 @@ from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from feedline.errors import FeedlineError, StoreError, require
+from feedline.sources import jitter
 
 Result = TypeVar("Result")
 
@@ -72,7 +73,9 @@ def retried(request: Callable[[], Result], name: str, timeout: float) -> Result:
         StoreError: Anything else went wrong for good.
     """
     tenacity = require("tenacity", "remote")
+    backoff = tenacity.wait_exponential(FIRST_PAUSE, min(LONGEST_PAUSE, timeout / 16))
     short_answers = 0
+    jitter.divert_clients()
 
     def is_worth_retrying(error: BaseException) -> bool:
         nonlocal short_answers
@@ -86,7 +89,7 @@ def retried(request: Callable[[], Result], name: str, timeout: float) -> Result:
 
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(is_worth_retrying),
-        wait=tenacity.wait_random_exponential(FIRST_PAUSE, min(LONGEST_PAUSE, timeout / 16)),
+        wait=lambda state: jitter.SYSTEM.uniform(0, backoff(state)),  # tenacity's own would draw from `random`
         stop=tenacity.stop_before_delay(timeout * 0.7),
         before_sleep=warn,
         reraise=True,
