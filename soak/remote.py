@@ -31,6 +31,10 @@ def _text_in(sample: Any) -> str:
     return text if isinstance(text, str) else text.decode()
 
 
+def _with_draw(texts: list[str]) -> list[str]:
+    return [f"{text}|{random.random()}" for text in texts]
+
+
 @dataclass
 class Remote(Case):
     url: str = field(repr=False)
@@ -44,6 +48,7 @@ class Remote(Case):
     world: int
     batch: int
     fault_rate: float
+    draws: bool  # from the global generator, which no retry may touch
 
     is_remote = True
 
@@ -59,7 +64,8 @@ class Remote(Case):
             samples = samples.shuffle()
         if self.world > 1:
             samples = samples.shard(rank, self.world, tail="keep")
-        return samples.map(_text_in).batch(self.batch)
+        batches = samples.map(_text_in).batch(self.batch)
+        return batches.map(_with_draw) if self.draws else batches
 
     def loader(self) -> fl.Loader:
         cache = fl.ShardCache(self.folder / "cache", self.cache_bytes) if self.cache_bytes else None
@@ -84,6 +90,7 @@ class Remote(Case):
             with fl.Loader(self._pipeline(rank, None), workers=0, **options) as loader:
                 epochs = epochs_of(loader, self.epochs, lambda batches: found.extend(itertools.chain(*batches)))
         wanted = list(itertools.chain(*self._shards())) * self.epochs
+        found = [text.partition("|")[0] for text in found]
         assert sorted(found) == sorted(wanted), "the ranks together did not get each sample once in each epoch"
         (self.folder / "rate").write_text(str(self.fault_rate))
         (self.folder / "rate").rename(self.folder / server.RATE)
@@ -93,9 +100,10 @@ class Remote(Case):
 def generate(rng: random.Random, setting: Setting) -> Case:
     format = rng.choice(list(_SOURCES))
     is_large = rng.random() < 0.1  # so that a shard has several blocks
+    workers = any_workers(rng)
     return Remote(
         setting.folder,
-        loader_options(rng, setting, any_workers(rng)),
+        loader_options(rng, setting, workers),
         epochs=rng.randint(1, 3),
         url=setting.url,
         format=format,
@@ -108,4 +116,5 @@ def generate(rng: random.Random, setting: Setting) -> Case:
         world=rng.choice([1, 1, 2]),
         batch=rng.choice([2, 7]),
         fault_rate=rng.choice([0.05, 0.2, 0.4]),
+        draws=setting.is_alone and not isinstance(workers, fl.Threads),
     )
