@@ -253,3 +253,41 @@ def test_a_request_that_nobody_waits_for_is_not_made_again():
     with pytest.raises(KeyboardInterrupt):
         each(request, [0, 1], at_once=True)
     wait_until(lambda: "feedline-request" not in {one.name for one in threading.enumerate()}, "it to give up", 30)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts descriptors")
+def test_a_socket_that_another_thread_closes_while_a_pass_begins_leaves_no_descriptor(run_script):
+    run_script("""
+        import os, socket, sys
+        import psutil
+        import feedline as fl
+
+        number = socket.socket().detach()
+
+        def reuse_its_number(frame, event, _):
+            if event == "call" and frame.f_code.co_name == "_server_of" and frame.f_locals["number"] == number:
+                with open("taken", "w") as file:
+                    os.dup2(file.fileno(), number)
+
+        with fl.Loader(fl.source([-1]).map(abs), workers=fl.Forked(1)) as loader:
+            sys.setprofile(reuse_its_number)
+            assert list(loader) == [1]
+        assert [file.fd for file in psutil.Process().open_files() if file.path.endswith("taken")] == [number]
+    """)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system has no fork")
+def test_a_fork_cuts_nothing_that_has_only_the_number_of_a_closed_connection(run_script):
+    run_script("""
+        import os, socket
+        import feedline as fl
+
+        server = socket.create_server(("127.0.0.1", 0))
+        number = socket.create_connection(server.getsockname()).detach()
+        near, far = socket.socketpair()
+        os.register_at_fork(before=lambda: os.dup2(near.fileno(), number))  # as another thread might
+
+        with fl.Loader(fl.source([b"a"]).map(lambda data: os.write(number, data)), workers=fl.Forked(2)) as loader:
+            assert list(loader) == [1]
+        assert far.recv(1) == b"a"
+    """)

@@ -2,6 +2,9 @@
 
 The user's process takes stock just before it forks, since it may read on afterwards. Each worker then swaps the
 descriptors, under the same numbers, so that the objects that hold them need not know.
+
+Other threads go on meanwhile. Any of them may close a descriptor, whose number then soon belongs to something else. So
+a number is never trusted to be what it was a moment ago.
 """
 
 import contextlib
@@ -24,15 +27,23 @@ _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | getattr(os, "O_DIRECT", 0)
 class Inherited:
     """The descriptors that need care, by their numbers."""
 
+    statuses: dict[int, os.stat_result]  # of all that were open
     positions: dict[int, int] = field(default_factory=dict)  # of readable regular files
     servers: dict[int, str] = field(default_factory=dict)  # the address that each socket is connected to
 
+    def _is_still_there(self, number: int) -> bool:
+        """False if an after-fork hook has closed it, or another thread did before the fork."""
+        try:
+            return os.path.samestat(os.fstat(number), self.statuses[number])
+        except OSError:
+            return False
+
     def make_positions_private(self) -> None:
         """Open each file again, so that workers that seek and read don't move each other."""
-        for number, position in self.positions.items():
-            with contextlib.suppress(OSError):  # an after-fork hook has closed it
+        for number in filter(self._is_still_there, self.positions):
+            with contextlib.suppress(OSError):  # this process may no longer have the right to open it
                 own = os.open(f"/proc/self/fd/{number}", fcntl.fcntl(number, fcntl.F_GETFL) & _KEPT_FLAGS)
-                os.lseek(own, position, os.SEEK_SET)
+                os.lseek(own, self.positions[number], os.SEEK_SET)
                 _replace(number, own)
 
     def cut_connections(self) -> None:
@@ -40,10 +51,9 @@ class Inherited:
 
         `shutdown` would cut the user's process off too, and an end of file would look like the end of the data.
         """
-        for number in self.servers:
+        for number in filter(self._is_still_there, self.servers):
             with contextlib.suppress(OSError):
-                if stat.S_ISSOCK(os.fstat(number).st_mode):  # an after-fork hook may have closed it
-                    _replace(number, socket.socket().detach())
+                _replace(number, socket.socket().detach())
 
 
 def _replace(number: int, replacement: int) -> None:
@@ -58,7 +68,7 @@ def take_stock() -> Inherited:
         with contextlib.suppress(OSError):  # one of them was the listing's own
             statuses[int(name)] = os.fstat(int(name))
     standard = [statuses[number] for number in _STANDARD_STREAMS if number in statuses]
-    found, maybe_logs = Inherited(), set()
+    found, maybe_logs = Inherited(statuses), set()
     for number, status in statuses.items():
         if any(os.path.samestat(status, stream) for stream in standard):
             continue
@@ -79,10 +89,14 @@ def take_stock() -> Inherited:
 
 def _server_of(number: int) -> str:
     """The far address of a connection. The ends of a `multiprocessing.Pipe` have none, and are meant to be shared."""
-    blocks = os.get_blocking(number)
-    with uninterrupted(), socket.socket(fileno=os.dup(number)) as copy:
-        os.set_blocking(number, blocks)  # which a `setdefaulttimeout` has just changed
-        address = copy.getpeername() if copy.type == socket.SOCK_STREAM else ""
+    with uninterrupted(), contextlib.ExitStack() as stack:
+        stack.callback(os.close, copy := os.dup(number))
+        blocks = os.get_blocking(copy)
+        connection = socket.socket(fileno=copy)  # raises if it is no longer a socket
+        stack.callback(connection.detach)
+        if socket.getdefaulttimeout() is not None:  # which has just made it non-blocking, for its owner too
+            os.set_blocking(copy, blocks)
+        address = connection.getpeername() if connection.type == socket.SOCK_STREAM else ""
     return f"{address[0]}:{address[1]}" if isinstance(address, tuple) else os.fsdecode(address)
 
 
