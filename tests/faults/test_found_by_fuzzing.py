@@ -86,3 +86,14 @@ def test_an_index_that_makes_no_sense_is_passed_over(tmp_path, caplog, damage):
     index.write_bytes(damage(index.read_bytes()))
     assert one_pass(fl.jsonl(tmp_path / "rows.jsonl"), workers=0) == [1, 2]
     assert "is damaged" in caplog.text
+
+
+def test_an_index_cannot_give_a_small_parquet_file_billions_of_rows(tmp_path):
+    pyarrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    parquet.write_table(pyarrow.table({"a": pyarrow.nulls(1 << 20)}), path := tmp_path / "a.parquet")
+    fl.make_index([path])
+    index = tmp_path / "_feedline.index"
+    assert len(fl.parquet(path, index=index)) == 1 << 20
+    index.write_bytes(with_array(index.read_bytes(), "counts", [2**32]))
+    with pytest.raises(fl.DataError, match="rows for each byte"):
+        fl.parquet(path, index=index)

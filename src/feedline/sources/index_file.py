@@ -33,6 +33,7 @@ FORMAT = 1
 # A block ends with the record that brings it to half of all before it in its file, within these bounds. The order of
 # every shuffle follows from them, so they may change only with its version.
 LEAST_BLOCK_BYTES, MOST_BLOCK_BYTES = 2 << 20, 8 << 20
+_MOST_ROWS_A_BYTE = 1 << 14  # of a Parquet file. With pyarrow's defaults, even one of nothing but nulls has fewer.
 
 logger = logging.getLogger("feedline")
 
@@ -217,6 +218,9 @@ def _checked(index: Index) -> Index:
     has_records = np.repeat(np.array([kind != "parquet" for kind in index.kinds], np.bool_), index.block_counts)
     if (has_records & ((index.counts < 1) | (index.counts > index.sizes))).any():
         raise ValueError("a block's records can't be in its bytes")
+    most_rows = np.repeat(index.file_sizes * float(_MOST_ROWS_A_BYTE), index.block_counts)
+    if (~has_records & (index.counts > most_rows)).any():
+        raise ValueError(f"a row group has over {_MOST_ROWS_A_BYTE:,} rows for each byte of its file")
     ends = index.starts + np.diff(edges_of(index.sizes)[edges_of(index.block_counts)])
     if not all(itertools.compress(index.compressions, (ends > index.file_sizes).tolist())):
         raise ValueError("a block ends after its file")
