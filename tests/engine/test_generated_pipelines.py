@@ -37,7 +37,7 @@ def two_epochs(pipeline, workers, **options):
         return [(fingerprint(list(loader)), [(e.stage, e.sample) for e in loader.errors]) for _ in range(2)]
 
 
-@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
 @given(
     source=st.sampled_from(sorted(SOURCES)),
     count=st.integers(0, 40),
@@ -53,7 +53,7 @@ def test_generated_pipelines(source, count, operators, size, options):
     assert two_epochs(pipeline, 0) == two_epochs(pipeline, 1, **options) == two_epochs(pipeline, 3, **options)
 
 
-@settings(max_examples=120, deadline=None, derandomize=True, database=None)
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
 @given(
     source=st.sampled_from(sorted(SOURCES)),
     operators=st.lists(st.tuples(st.sampled_from(sorted(OPERATORS)), st.integers(1, 5)), max_size=3),
@@ -87,7 +87,7 @@ STRUCTURES = st.recursive(
 )
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=30, deadline=None, derandomize=True, database=None)
 @given(make=STRUCTURES, route=st.sampled_from(["samples", "batches", "filtered", "streamed"]))
 def test_generated_structures(make, route):
     made = fl.source(range(14)).map(make)

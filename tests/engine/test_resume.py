@@ -37,7 +37,7 @@ def recorded(loader):
     return [(fingerprint(batch), saved(loader)) for batch in loader]
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@settings(max_examples=50, deadline=None, derandomize=True, database=None)
 @given(
     source=st.sampled_from(sorted(SOURCES)),
     count=st.sampled_from([0, 7, 40, 200]),

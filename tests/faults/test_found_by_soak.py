@@ -39,8 +39,9 @@ def next_with_ctrl_c(batches, where, passed):
     """Sends Ctrl-C at the first place that is not in `passed`, of those in `where` at which Python can raise it."""
 
     def watch(frame, event, _):
-        place = frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti
-        if event in ("call", "c_return") and place not in passed and any(map(where, place[::2])):
+        if event not in ("call", "c_return") or not (where(frame.f_code) or where(frame.f_back.f_code)):
+            return
+        if (place := (frame.f_code, frame.f_lasti, frame.f_back.f_code, frame.f_back.f_lasti)) not in passed:
             passed.add(place)
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
@@ -66,7 +67,8 @@ def outcomes(loader, take=next):
 
 
 def in_files(*names):
-    return lambda code: os.path.basename(code.co_filename) in names
+    endings = tuple(os.sep + name for name in names)
+    return lambda code: code.co_filename.endswith(endings)
 
 
 @pytest.mark.parametrize("options", [{}, {"max_errors": 2}, {"frozen": True}], ids=str)

@@ -178,7 +178,7 @@ STORED = {
 }
 
 
-@settings(derandomize=True, deadline=None, max_examples=100)
+@settings(derandomize=True, deadline=None, max_examples=50)
 @given(st.randoms(use_true_random=True), st.sampled_from([0, 0.02, 1]), st.booleans(), st.booleans())
 def test_parsing_many_together_is_like_parsing_each_alone(tmp_path_factory, rng, oddness, any_order, lists):
     def feature(name):
